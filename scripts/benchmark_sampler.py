@@ -25,11 +25,7 @@ Engine = Callable[[int, int], int]
 """Samples the workload, given a seed and the most new tokens, and returns the completion tokens."""
 
 DEVICE, DTYPE = ("cuda", "bfloat16") if torch.cuda.is_available() else ("cpu", "float32")
-VLLM_SETTINGS = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-}
+VLLM_SETTINGS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
 def local_engines(path: str, prompts: list[list[int]], samples: int, end: int) -> dict[str, Engine]:

@@ -68,10 +68,7 @@ def disturbed_runs(nodes, shelf, straight, count, rng):
             time.sleep(rng.uniform(0, 0.3))
             if (seconds := job.strike(*faults[0], rng)) is None:
                 break
-            print(
-                f"{faults[0][1]} {faults[0][0]}: recovered in {seconds:.1f} s, at step {job.step()}",
-                flush=True,
-            )
+            print(f"{faults[0][1]} {faults[0][0]}: recovered in {seconds:.1f} s, at step {job.step()}", flush=True)
             times[faults.pop(0)].append(seconds)
         job.finish()
         assert_identical_run(job.run, straight)

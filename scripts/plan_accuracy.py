@@ -23,7 +23,7 @@ import chatflow as cf
 from chatflow.cli.main import main as chatflow
 from chatflow.config.load import load_config
 from chatflow.data.storage import Folder
-from chatflow.planner.calibration import read_run
+from chatflow.job.calibration import measure_run
 from chatflow.runtime.cluster import embedded, usable_cores
 from chatflow.schedule.placement import place
 
@@ -35,11 +35,7 @@ def apart(**devices):
 
 
 PLACEMENTS = {
-    "ppo": {
-        "one device": [ONE],
-        "data-parallel": [TWO],
-        "apart": apart(actor=0, reward=0, critic=1, ref=1),
-    },
+    "ppo": {"one device": [ONE], "data-parallel": [TWO], "apart": apart(actor=0, reward=0, critic=1, ref=1)},
     "grpo": {
         "one device": [ONE],
         "data-parallel": [TWO],
@@ -104,7 +100,7 @@ def compare(name, path, overrides, predicted, folder):
     config = load_config(path, [*overrides, f"output_dir={run}"])
     with watching_memory(config) as peaks, redirect_stdout(io.StringIO()):
         cf.run(config)
-    measured, peak = read_run(Folder(run)), max(peaks.values())
+    measured, peak = measure_run(Folder(run)), max(peaks.values())
     seconds, size = predicted["step_seconds"], predicted["peak_device_bytes"]
     print(
         f"| {name} | {seconds:.2f} | {measured.step_seconds:.2f} | {seconds / measured.step_seconds - 1:+.0%} "

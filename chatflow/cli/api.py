@@ -8,8 +8,8 @@ from typing import Any
 from chatflow.cli.display import messages
 from chatflow.cli.progress import progress
 from chatflow.cli.report import summarise_run
+from chatflow.config.addresses import without_credentials
 from chatflow.config.load import load_config
-from chatflow.data.storage import without_credentials
 
 
 def run(

@@ -92,10 +92,7 @@ def describe(summary: dict[str, Any]) -> str:
     lines += ["Memory of each device, estimated", *describe_memory(summary["memory"])]
     batch = summary["batch"]
     samples = f", {batch['samples_per_step']} samples" if batch["samples_per_step"] else ""
-    lines += [
-        "A step",
-        f"  {batch['prompts_per_step']} prompts{samples}; the run makes {batch['epochs']:.3g} epochs",
-    ]
+    lines += ["A step", f"  {batch['prompts_per_step']} prompts{samples}; the run makes {batch['epochs']:.3g} epochs"]
     lines += [f"  {name}: {count} update(s)" for name, count in batch["updates_per_step"].items()]
     lines.append("Data")
     for name, split in summary["data"].items():

@@ -14,10 +14,15 @@ def as_text(text: str) -> str:
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
+def warn(*warnings: str) -> None:
+    for warning in warnings:
+        print(f"warning: {as_text(warning)}", file=sys.stderr, flush=True)
+
+
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
-            print(f"warning: {as_text(record.getMessage())}", file=sys.stderr, flush=True)
+            warn(record.getMessage())
         else:
             print(as_text(record.getMessage()), flush=True)
 

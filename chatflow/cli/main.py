@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from chatflow.cli import plan, replay, report
-from chatflow.cli.display import as_text
+from chatflow.cli.display import as_text, warn
 from chatflow.cli.recipes import recipe_names, write_recipe
 from chatflow.records.errors import ChatflowError, Refused
 
@@ -31,7 +31,7 @@ def _check(args: argparse.Namespace) -> None:
 
     with redirect_stdout(sys.stderr):  # what the user's files print must not spoil the JSON
         summary = summarise(checked := preflight(config))
-    _warn(summary["warnings"])
+    warn(*summary["warnings"])
     if args.draw:
         draw = drawing.svg if args.draw == "svg" else drawing.mermaid
         print(draw(outline.outline(checked.graph, checked.config)))
@@ -45,31 +45,14 @@ def _run(args: argparse.Namespace) -> None:
     run(args.config, overrides=args.overrides, local=args.local, allow_changes=args.allow_changes)
 
 
-def _plan(args: argparse.Namespace) -> None:
-    plan.execute(args)
-
-
-def _replay(args: argparse.Namespace) -> None:
-    replay.execute(args)
-
-
-def _report(args: argparse.Namespace) -> None:
-    report.execute(args)
-
-
 def _kuberay(args: argparse.Namespace) -> None:
     from chatflow.job.kuberay import rayjob
 
     options = ("image", "name", "namespace", "devices_per_node", "cpu", "volume_claim", "hub_secret")
     given = {name: value for name in options if (value := getattr(args, name)) is not None}
     manifest, warnings = rayjob(Path(args.config), args.overrides, **given)
-    _warn(warnings)
+    warn(*warnings)
     print(manifest, end="")
-
-
-def _warn(warnings: Sequence[str]) -> None:
-    for warning in warnings:
-        print(f"warning: {as_text(warning)}", file=sys.stderr)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -82,29 +65,33 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(
-        action: Callable[[argparse.Namespace], None], text: str, config: bool = True
+        name: str, action: Callable[[argparse.Namespace], None], text: str, config: bool = True
     ) -> argparse.ArgumentParser:
-        sub = commands.add_parser(action.__name__[1:], help=text, description=text, allow_abbrev=False)
+        sub = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         sub.set_defaults(action=action)
         if config:
             sub.add_argument("config", metavar="CONFIG", help="a YAML file")
             sub.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as steps=10")
         return sub
 
-    init = command(_init, "write a shipped recipe to DIR/config.yaml, with its files", config=False)
+    init = command("init", _init, "write a shipped recipe to DIR/config.yaml, with its files", config=False)
     init.add_argument("recipe", metavar="RECIPE", help=", ".join(recipe_names()))
     init.add_argument("dir", metavar="DIR", type=Path)
-    check = command(_check, "validate a config without Ray or weights, and show what it would run")
+    check = command("check", _check, "validate a config without Ray or weights, and show what it would run")
     form = check.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")
     form.add_argument("--draw", choices=("mermaid", "svg"), help="print a drawing of the flow and its placement")
-    run = command(_run, "train, or resume")
+    run = command("run", _run, "train, or resume")
     run.add_argument("--local", action="store_true", help="run in this process, without Ray")
     run.add_argument("--allow-changes", action="store_true", help="resume although the training's settings differ")
-    report.add_arguments(command(_report, "write one HTML page of a run, or of several", config=False))
-    plan.add_arguments(command(_plan, "search for the fastest placement, or predict a config's step time"))
-    replay.add_arguments(command(_replay, "run one recorded call again, alone and in this process", config=False))
-    kuberay = command(_kuberay, "print a RayJob that runs the config on Kubernetes")
+    report.add_arguments(command("report", report.execute, "write one HTML page of a run, or of several", config=False))
+    plan.add_arguments(
+        command("plan", plan.execute, "search for the fastest placement, or predict a config's step time")
+    )
+    replay.add_arguments(
+        command("replay", replay.execute, "run one recorded call again, alone and in this process", config=False)
+    )
+    kuberay = command("kuberay", _kuberay, "print a RayJob that runs the config on Kubernetes")
     kuberay.add_argument("--image", required=True, help="a container image with chatflow installed")
     kuberay.add_argument("--name", help="of the RayJob")
     kuberay.add_argument("--namespace")

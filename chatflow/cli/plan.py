@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 
-from chatflow.cli.display import as_text, messages
+from chatflow.cli.display import messages, warn
 from chatflow.records.errors import Refused
 
 _MOST = 4096  # nodes, or devices of one
@@ -65,8 +65,7 @@ def execute(args: argparse.Namespace) -> None:
     if args.trace:
         _write("--trace", args.trace, chrome_trace(map(asdict, best.events)))
     summary = summarise(outcome, calibration, plan.warnings)
-    for warning in summary["warnings"]:
-        print(f"warning: {as_text(warning)}", file=sys.stderr)
+    warn(*summary["warnings"])
     print(json.dumps(summary, indent=2) if args.json else describe(summary, best))
     if not args.json and not args.as_is:
         print(f"Wrote {args.output}" if args.output else "Add -o FILE to write this plan as a config.")

@@ -38,7 +38,8 @@ def execute(args: argparse.Namespace) -> None:
 
 def summarise_run(output_dir: str) -> None:
     """Logs what limited the run, and its troubles. A run that has ended does not fail over its summary."""
-    from chatflow.data.storage import Folder, without_credentials
+    from chatflow.config.addresses import without_credentials
+    from chatflow.data.storage import Folder
     from chatflow.report.limits import limits
     from chatflow.report.stored import read_run
     from chatflow.report.timing import measure

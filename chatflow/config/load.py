@@ -4,34 +4,19 @@ import io
 import json
 import os
 import re
-import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic import BaseModel
 
 from chatflow.config.document import MAX_BYTES, MAX_DEPTH, NUMBER, Document, Key, Origin, dotted, parse
 from chatflow.config.paths import with_absolute_paths
 from chatflow.config.schema import Config, RewardFunctionConfig, SourceConfig
 from chatflow.config.text import decoded_lines
-from chatflow.records.errors import Refused, suggest
-
-_SECTION_ERRORS = ("dict_type", "model_type")
-_NAMED = (("models",), ("pools",))
-_EXPECTED = {
-    "int_type": "a whole number",
-    "float_type": "a number",
-    "string_type": "text",
-    "bool_type": "true or false",
-    "bool_parsing": "true or false",
-    "tuple_type": "a list",
-    "dict_type": "a mapping of keys to values",
-    "model_type": "a mapping of keys to values",
-    "string_pattern_mismatch": "a name of letters, digits and _ that starts with a letter",
-}
+from chatflow.config.validation import validate
+from chatflow.records.errors import Refused
 
 
 def load_config(
@@ -52,8 +37,7 @@ def load_config(
         document = _read(Path(source).expanduser())
     for override in overrides:
         _override(document, override)
-    _refuse_ambiguous_parameters(document)
-    config = _validate(document)
+    config = validate(document)
     if not config.data.train:
         raise Refused(document.message(("data", "train"), "is empty; name the training rows"))
     return with_absolute_paths(config, document, must_exist)
@@ -154,110 +138,3 @@ def _override(document: Document, override: str) -> None:
     section[key[-1]] = parsed.value
     kept = {known: origin for known, origin in document.origins.items() if known[: len(key)] != key}
     document.origins = kept | parsed.origins
-
-
-def _refuse_ambiguous_parameters(document: Document) -> None:
-    """Parameters have no declared type, and as text, `no` would count as true."""
-    for key, origin in document.origins.items():
-        word = (origin.spelling or "").lower()
-        if "params" in key[:-1] and word in ("yes", "no", "on", "off"):
-            meant = "true" if word in ("yes", "on") else "false"
-            problem = f'{origin.spelling} is ambiguous; write {meant}, or "{origin.spelling}" for the text'
-            raise Refused(document.message(key, problem))
-        if "params" in key[:-1] and re.fullmatch(r"[-+]?\d+,\d+(e[-+]?\d+)?", word):
-            problem = f"{word} is ambiguous; write a number without a comma, a list in [ ], or text in quotes"
-            raise Refused(document.message(key, problem))
-
-
-def _validate(document: Document) -> Config:
-    while True:
-        try:
-            return Config.model_validate(document.value)
-        except ValidationError as failure:
-            errors = failure.errors()
-        if not sum(_reread(document, error) for error in errors):
-            break
-    # A misspelt key is also missing under its right name, and a union fails once for each of its types.
-    misspelt = {error["loc"][:-1] for error in errors if error["type"] == "extra_forbidden"}
-    messages: dict[Key, str] = {}
-    for error in errors:
-        if error["type"] != "missing" or error["loc"][:-1] not in misspelt:
-            key = _locate(document, error)[0]
-            messages.setdefault(key, document.message(key, _describe(error)))
-    outer = {key[:depth] for key in messages for depth in range(len(key))}
-    raise Refused("\n".join([message for key, message in messages.items() if key not in outer][:10]))
-
-
-def _locate(document: Document, error: ErrorDetails) -> tuple[Key, Any]:
-    """The key as written, without the steps that pydantic adds, and the mapping or list that holds it."""
-    key: Key = ()
-    holder, value = None, document.value
-    for part in error["loc"]:
-        in_list = isinstance(value, list) and isinstance(part, int) and part < len(value)
-        if in_list or (isinstance(value, dict) and part in value):
-            key, holder, value = (*key, part), value, value[part]
-    return ((*key, error["loc"][-1]), None) if error["type"] == "missing" else (key, holder)
-
-
-def _reread(document: Document, error: ErrorDetails) -> bool:
-    """Reads a value as the type that its key needs, where that has only one meaning."""
-    key, holder = _locate(document, error)
-    if holder is None or key[-1] not in (holder if isinstance(holder, dict) else range(len(holder))):
-        return False
-    value, kind = holder[key[-1]], error["type"]
-    spelling = document.origins[key].spelling if key in document.origins else None
-    if kind in _SECTION_ERRORS and value is None and isinstance(holder, dict) and key[:-1] not in _NAMED:
-        del holder[key[-1]]  # a section whose lines are all commented out
-    elif kind == "string_type" and isinstance(value, bool | int | float):
-        holder[key[-1]] = spelling or str(value)
-    elif kind == "int_type" and isinstance(value, float) and value.is_integer():
-        holder[key[-1]] = int(value)
-    elif kind in ("int_type", "float_type") and isinstance(value, str) and len(value) < 100:
-        if not NUMBER.match(re.sub(r"^0+(?=\d)", "", value)):
-            return False
-        holder[key[-1]] = int(value) if value.isdecimal() else float(value)
-    else:
-        return False
-    return True
-
-
-def _describe(error: ErrorDetails) -> str:
-    kind, value = error["type"], error["input"]
-    if kind == "extra_forbidden":
-        name = str(error["loc"][-1])
-        if ":" in name or "=" in name:
-            return 'unknown key; write "key: value", with a space after the colon'
-        if name.isdecimal():
-            return "unknown key; write a number with a decimal point, not a comma"
-        return f"unknown key; {suggest(name.lower(), _keys_at(error['loc'][:-1]))}"
-    if kind == "missing":
-        return "this key is required; add it"
-    found = "nothing" if value is None else repr(value)[:80]
-    if kind == "literal_error":
-        choices = re.findall(r"'([^']*)'", error["ctx"]["expected"])
-        return f"{found} is no choice here; {suggest(str(value).lower(), choices)}"
-    expected = _EXPECTED.get(kind) or re.sub("^Input should be ", "", error["msg"])
-    if kind == "string_type" and isinstance(value, dict):
-        return f'must be text, but is {found}; put text that holds "{{" or ": " in quotes'
-    if expected == error["msg"]:
-        return f"{expected.removeprefix('Value error, ')}; found {found}"
-    return f"must be {expected}, but is {found}"
-
-
-def _keys_at(location: Key) -> list[str]:
-    section: type[BaseModel] = Config
-    named = False  # whether the next step is a name of the user's, such as a model's
-    for part in location:
-        if named:
-            named = False
-        elif part in section.model_fields:
-            annotation = section.model_fields[str(part)].annotation
-            named = typing.get_origin(annotation) is dict
-            section = _section_in(annotation) or section
-    return list(section.model_fields)
-
-
-def _section_in(annotation: Any) -> type[BaseModel] | None:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return annotation
-    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)

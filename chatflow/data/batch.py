@@ -12,6 +12,7 @@ from chatflow.records.header import RowId
 
 Key = str | int  # a field's name, or a place in a returned tuple
 VALUE = ""  # the column of a result that is one value a row
+_NUMPY = np.ndarray | np.generic
 
 
 class Batch:
@@ -138,7 +139,7 @@ def _pick(batch: Batch, positions: Sequence[int | None], ids: Sequence[RowId]) -
 def show_value(value: Any) -> Any:
     """A stored value as user code gets it: a copy, so that writing to it spoils no other call's input."""
     if isinstance(value, np.ndarray):
-        return torch.tensor(value) if value.dtype.kind in "biuf" else value.copy()
+        return torch.from_numpy(value.copy()) if value.dtype.kind in "biuf" else value.copy()
     if type(value) is list:
         return [show_value(item) for item in value]
     if type(value) is dict:
@@ -155,8 +156,7 @@ def show_column(column: Sequence[Any]) -> Any:
 def store_value(value: Any) -> Any:
     """What user code returned for one row, as a batch stores it."""
     if isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
-        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy().copy()
-    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+        value = (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True).copy()
+    if isinstance(value, _NUMPY) and value.ndim == 0:
         return value.item()
     return value

@@ -19,7 +19,7 @@ from chatflow.config.schema import DataConfig, ReadingConfig, SourceConfig
 from chatflow.data.order import epoch_order
 from chatflow.data.rows import BadRow, Row, RowFormat
 from chatflow.data.sources import Part, parts
-from chatflow.data.text_formats import MAX_ROW, too_long
+from chatflow.data.text_files import MAX_ROW, too_long
 from chatflow.records.errors import Refused, suggest
 
 MAX_COLUMNS = 1000

@@ -13,7 +13,9 @@ from typing import IO, Any, cast
 
 from chatflow.config.schema import SourceConfig
 from chatflow.config.text import decoded_lines
-from chatflow.data.text_formats import MAX_ROW, Rows, TextFile, json_rows, table_rows, text_rows
+from chatflow.data.json_files import json_rows
+from chatflow.data.tables import table_rows
+from chatflow.data.text_files import MAX_ROW, Rows, TextFile, text_rows
 from chatflow.records.errors import Refused, suggest
 
 _FORMATS = {

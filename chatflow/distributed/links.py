@@ -20,13 +20,7 @@ class Link:
     """A broadcast group outside any world. Member 0 sends."""
 
     def __init__(
-        self,
-        address: tuple[str, int],
-        name: str,
-        member: int,
-        size: int,
-        device: torch.device,
-        seconds: float,
+        self, address: tuple[str, int], name: str, member: int, size: int, device: torch.device, seconds: float
     ) -> None:
         timeout = timedelta(seconds=seconds)
         choose_interface(address[0])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import networkx as nx
@@ -82,11 +83,11 @@ class Node:
         """The `n` of a call of `generate`."""
         return self.args[1] if len(self.args) > 1 else self.kwargs.get("n", 1)
 
-    @property
+    @cached_property
     def refs(self) -> list[Ref]:
         return find_leaves((self.args, self.kwargs), Ref)
 
-    @property
+    @cached_property
     def inputs(self) -> list[str]:
         """The nodes whose results it reads, in the order of its arguments."""
         return list(dict.fromkeys(ref.node for ref in self.refs))

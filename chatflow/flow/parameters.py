@@ -34,10 +34,7 @@ def bind_arguments(name: str, signature: Signature, args: tuple[Any, ...], kwarg
 def check_params(flow: Callable[..., Any], params: Mapping[str, Any]) -> dict[str, Any]:
     """The flow's keyword arguments with their defaults, each checked against its annotation."""
     parameters = list(inspect.signature(flow).parameters.values())
-    if len(parameters) < 2 or parameters[1].kind not in (
-        Parameter.POSITIONAL_ONLY,
-        Parameter.POSITIONAL_OR_KEYWORD,
-    ):
+    if len(parameters) < 2 or parameters[1].kind not in (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD):
         raise Refused("compute_flow: a flow is a function of (models, batch) and then keyword arguments")
     signature = Signature(parameters[2:])
     for name in unknown_keywords(signature, params):

@@ -62,8 +62,7 @@ def _record_node(flow: Graph, config: Config, sampler: Node, samplers: Sequence[
     if scorer and reward == Ref(scorer.name) and has_functions(scorer, config):
         returned["reward_parts"] = Ref(scorer.name, ("parts",))
     ref = reader("logprobs", lambda node: node.model == "ref") or reader(
-        "logprobs",
-        lambda node: config.models[node.model or ""].optimizer is None and node.model != sampler.model,
+        "logprobs", lambda node: config.models[node.model or ""].optimizer is None and node.model != sampler.model
     )
     suffix = "" if sampler is samplers[0] else f"-{sampler.name}"
     args = (Ref(sampler.name), reward, ref and Ref(ref.name), returned, folder, suffix)

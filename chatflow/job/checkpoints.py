@@ -38,7 +38,7 @@ class _Damaged(Exception):
 
 
 class Checkpoints:
-    """The checkpoints of one run folder, for the job that holds its claim."""
+    """The checkpoints of one run folder. Only the job that holds its claim may change them."""
 
     def __init__(self, run: Folder, keep: int) -> None:
         self._root = run / "checkpoints"
@@ -51,11 +51,7 @@ class Checkpoints:
         return self._root / f"{prefix}-{step}-{uuid.uuid4().hex[:12]}"
 
     def commit(
-        self,
-        step: int,
-        folder: Folder,
-        files: Mapping[str, Mapping[str, FileRecord]],
-        state: Mapping[str, Any],
+        self, step: int, folder: Folder, files: Mapping[str, Mapping[str, FileRecord]], state: Mapping[str, Any]
     ) -> None:
         """Makes `folder` the checkpoint of `step`, in place of any earlier one, and then prunes."""
         attempt = folder.name
@@ -91,6 +87,11 @@ class Checkpoints:
             except _Damaged as damage:
                 on_damaged(f"{self._root / f'step-{step}'} is damaged and was passed over: {damage}")
         return None
+
+    def before(self, step: int) -> Checkpoint | None:
+        """The newest whole one of an earlier step. It changes nothing, so the run may be going on."""
+        whole = (each for each in self._steps() if each < step and self._is_whole(each))
+        return next((self._load(each, read=False) for each in whole), None)
 
     def discard_unfinished(self) -> None:
         """Removes attempts that were never committed. Call it only while no save is under way."""

@@ -10,10 +10,10 @@ from typing import Any
 
 import yaml
 
+from chatflow.config.addresses import is_uri, without_credentials
 from chatflow.config.load import dump_config, load_config
 from chatflow.config.paths import input_paths
 from chatflow.config.schema import Config
-from chatflow.data.storage import is_uri, without_credentials
 from chatflow.job.config_map import CONFIG_MAP_BYTES, IN_THE_IMAGE, VOLUME_MOUNT, pack
 from chatflow.records.errors import Refused
 

@@ -8,9 +8,9 @@ from functools import cache
 from chatflow.config.load import load_config
 from chatflow.config.schema import Config
 from chatflow.data.storage import Folder
+from chatflow.job import calibration
 from chatflow.job.preflight import Plan, preflight
 from chatflow.job.workloads import Seated, lacking, seated, workload_of
-from chatflow.planner import calibration
 from chatflow.planner.devices import Cluster, Speeds, data_sheet
 from chatflow.planner.estimator import Estimator, Load
 from chatflow.planner.local import local_speeds, this_machine
@@ -71,7 +71,7 @@ class Planning:
     def calibrate(self, run: str) -> dict[str, float]:
         """Scales each call's estimate to that run's time, and takes its completion lengths. Gives its step times."""
         folder = Folder(run)
-        measured = calibration.read_run(folder)
+        measured = calibration.measure_run(folder)
         if not folder.is_local:
             raise Refused(f"--calibrate: {folder} is not on this machine; copy it here, without its checkpoints")
         earlier = preflight(load_config(str(folder / "config.yaml")))

@@ -19,13 +19,6 @@ from chatflow.schedule.placement import place
 from chatflow.schedule.tasks import TaskId
 
 
-class _Shelf(Checkpoints):
-    def before(self, step: int) -> Checkpoint | None:
-        """Unlike `latest`, it tidies nothing, since the run may be going on."""
-        whole = (each for each in self._steps() if each < step and self._is_whole(each))
-        return next((self._load(each, read=False) for each in whole), None)
-
-
 class Replay:
     def __init__(self, config: Config, run: Folder, name: str, step: int | None, *, debugging: bool) -> None:
         """Without a `step`, the last that was recorded."""
@@ -40,7 +33,7 @@ class Replay:
             raise Refused(f"{name} now reads {', '.join(sorted(unknown))}, which was not recorded; record it again")
         require_weights(config, [model for model in self._plan.facts if model == node.model])
         self._restore = next((each for each in self._agenda.restore if each.model == node.model), None)
-        self._checkpoint = _Shelf(run, config.checkpoint.keep).before(self.step) if self._restore else None
+        self._checkpoint = Checkpoints(run, config.checkpoint.keep).before(self.step) if self._restore else None
 
     @property
     def weights(self) -> str:

@@ -78,11 +78,7 @@ def _reporter(config: Config, readers: list[Callable[[Metrics], None]], local: b
 
 
 def _train(
-    new_pass: Callable[[], Steps],
-    run: RunFolder,
-    recovery: Recovery,
-    stop: StopRequest,
-    checkpoint: Checkpoint | None,
+    new_pass: Callable[[], Steps], run: RunFolder, recovery: Recovery, stop: StopRequest, checkpoint: Checkpoint | None
 ) -> None:
     while True:
         if checkpoint:

@@ -8,8 +8,9 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from chatflow.config.addresses import without_credentials
 from chatflow.config.load import dump_config
-from chatflow.data.storage import Folder, Missing, without_credentials
+from chatflow.data.storage import Folder, Missing
 from chatflow.job.checkpoints import Checkpoint, Checkpoints
 from chatflow.job.claim import CLAIM_FILE, Claim
 from chatflow.job.identity import differences, identify
@@ -48,11 +49,7 @@ class RunFolder:
     def _check_resume(self, allow_changes: bool) -> None:
         try:
             stored = json.loads(self.folder.read(RUN))
-            version, identity, self.finished_step = (
-                stored["format"],
-                stored["identity"],
-                stored["finished_step"],
-            )
+            version, identity, self.finished_step = (stored["format"], stored["identity"], stored["finished_step"])
         except (ValueError, KeyError, TypeError):
             raise Refused(f"output_dir: {self.folder / RUN} is not chatflow's; choose another folder") from None
         if version > FORMAT:
@@ -72,10 +69,7 @@ class RunFolder:
         """Where a new job begins. Refuses to go back to the start over a run that had got somewhere safe."""
         damaged: list[str] = []
         checkpoint = self.checkpoints.latest(damaged.append)
-        steps, reached = (
-            self._plan.config.steps,
-            max(checkpoint.step if checkpoint else 0, self.finished_step or 0),
-        )
+        steps, reached = (self._plan.config.steps, max(checkpoint.step if checkpoint else 0, self.finished_step or 0))
         for message in damaged:
             _log.warning("%s", message)
         if reached > steps:

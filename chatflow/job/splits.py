@@ -8,7 +8,7 @@ from chatflow.data.batch import Batch, from_records
 from chatflow.data.dataset import Dataset
 from chatflow.flow.graph import BATCH, Graph
 from chatflow.job.flows import calls
-from chatflow.models.prompt_lengths import PromptLengths
+from chatflow.models.prompt_lengths import PromptLengths, measure_prompts
 from chatflow.models.tokenizer import Tokenizer
 from chatflow.records.errors import Refused
 
@@ -42,7 +42,7 @@ def measure_split(dataset: Dataset, config: Config, graph: Graph, tokenizers: Ma
         if node.method == "encode":
             dataset.require(node.args[1:] or ("completion",))
         if (tokenizer := tokenizers[str(node.model)]) not in measured:
-            measured[tokenizer] = tokenizer.prompt_lengths(dataset, data.max_prompt_tokens, node.method == "encode")
+            measured[tokenizer] = measure_prompts(tokenizer, dataset, data.max_prompt_tokens, node.method == "encode")
             too_long |= measured[tokenizer].too_long
 
     if too_long:

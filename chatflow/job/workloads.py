@@ -15,6 +15,7 @@ from chatflow.job.flows import calls, training_samplers
 from chatflow.job.model_checks import check_settings
 from chatflow.job.preflight import Plan
 from chatflow.job.seat_checks import check_seats
+from chatflow.models.examples import encode_example
 from chatflow.models.tokenizer import Tokenizer
 from chatflow.planner.devices import DATA_SHEETS, GB, Cluster
 from chatflow.planner.estimator import Estimator, Load
@@ -85,7 +86,7 @@ def _data_lengths(plan: Plan) -> tuple[Lengths, dict[str, Lengths]]:
         context, found = plan.facts[str(node.model)].context or 2**31, []
         for (row, size), column in itertools.product(zip(rows, sizes, strict=True), node.args[1:] or ["completion"]):
             with suppress(Refused):  # the run reports such a row when it gets there
-                found.append(min(len(tokenizer.encode_example(row["prompt"], row[column], limit)[0]), context) - size)
+                found.append(min(len(encode_example(tokenizer, row["prompt"], row[column], limit)[0]), context) - size)
         return [max(length, 1) for length in found or [1]]
 
     prompts = Lengths.of(sizes, min(split.lengths.longest, limit or split.lengths.longest))

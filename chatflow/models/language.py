@@ -12,14 +12,7 @@ from transformers import AutoModelForCausalLM
 from chatflow.distributed.mesh import Mesh
 from chatflow.models.body import Body
 from chatflow.models.head import Entropy, Head, score_logits
-from chatflow.models.pretrained import (
-    Pretrained,
-    quietly,
-    read_config,
-    read_model,
-    refuse_absent,
-    stays_in_files,
-)
+from chatflow.models.pretrained import Pretrained, quietly, read_config, read_model, refuse_absent, stays_in_files
 from chatflow.models.probe import choose_body, find_head, plain_body
 from chatflow.models.rows import TokenRow
 from chatflow.models.stage import Stage

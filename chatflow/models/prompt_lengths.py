@@ -4,13 +4,11 @@ import math
 import statistics
 import unicodedata
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from chatflow.data.dataset import Dataset
+from chatflow.models.tokenizer import Prompt, Tokenizer, Tools
 from chatflow.records.errors import Refused
-
-if TYPE_CHECKING:
-    from chatflow.models.tokenizer import Prompt, Tokenizer, Tools
 
 _SAMPLE = 1000
 _BATCH_CHARACTERS = 1 << 19
@@ -29,8 +27,9 @@ class PromptLengths:
 
 
 def measure_prompts(
-    tokenizer: "Tokenizer", dataset: Dataset, limit: int | None, offline: bool, tools: "Tools"
+    tokenizer: Tokenizer, dataset: Dataset, limit: int | None, offline: bool = False, tools: Tools = None
 ) -> PromptLengths:
+    """Finds every prompt over `limit` tokens. Only `offline` data may have empty prompts."""
     stride = math.ceil(len(dataset) / _SAMPLE)
     most = math.inf if limit is None else limit
     bound = _UpperBound(tokenizer, tools)
@@ -72,12 +71,12 @@ def measure_prompts(
 class _UpperBound:
     """No fewer than a prompt's tokens, since a token holds at least a byte. None where there is no proof."""
 
-    def __init__(self, tokenizer: "Tokenizer", tools: "Tools") -> None:
+    def __init__(self, tokenizer: Tokenizer, tools: Tools) -> None:
         self._tokenizer, self._tools = tokenizer, tools
         self._around_text = len(tokenizer.encode_rendered([""])[0]) + 1  # SentencePiece adds a space
         self._around_chat: dict[tuple[str, ...], int | None] = {}
 
-    def __call__(self, prompt: "Prompt") -> int | None:
+    def __call__(self, prompt: Prompt) -> int | None:
         if isinstance(prompt, str):
             return _bytes(prompt) + self._around_text
         if any(len(message) != 2 for message in prompt):

@@ -16,14 +16,7 @@ from transformers import (
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from chatflow.models.body import Body, Reads, pad, rope_switch
-from chatflow.models.pretrained import (
-    Pretrained,
-    quietly,
-    read_config,
-    read_model,
-    refuse_absent,
-    stays_in_files,
-)
+from chatflow.models.pretrained import Pretrained, quietly, read_config, read_model, refuse_absent, stays_in_files
 from chatflow.models.probe import agree, choose_body, find_obstacle, probe_rows
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import Refused

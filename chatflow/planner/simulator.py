@@ -1,18 +1,16 @@
-"""The third executor: it drives the run's own lowering, scheduler and residency on a virtual clock."""
+"""The third executor: it drives the run's own lowering and dispatcher on a virtual clock."""
 
 import heapq
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 from chatflow.config.schema import Config, ScheduleConfig
 from chatflow.flow.graph import BATCH, Graph
 from chatflow.records.events import TaskEvent
+from chatflow.schedule.dispatch import Dispatcher, Launch
 from chatflow.schedule.placement import Placement
-from chatflow.schedule.residency import Residency
-from chatflow.schedule.scheduler import Scheduler
 from chatflow.schedule.slices import SLICE_SECONDS
 from chatflow.schedule.tasks import Lowering, Task, TaskId, steps_ahead
 
@@ -33,8 +31,7 @@ class _Begun(NamedTuple):
     end: float
     number: int
     start: float
-    task: Task
-    devices: frozenset[str]
+    launch: Launch
 
 
 class Steps:
@@ -42,9 +39,9 @@ class Steps:
 
     def __init__(self, graph: Graph, placement: Placement, config: Config) -> None:
         self.graph, self.placement = graph, placement
-        self.devices = {name: site.devices for name, site in placement.sites.items()}
+        devices = {name: site.devices for name, site in placement.sites.items()}
         schedule = _coarse(config.schedule, config.data.prompts_per_step)
-        nodes, lowering = list(graph.nodes.values()), Lowering(graph, self.devices, schedule)
+        nodes, lowering = list(graph.nodes.values()), Lowering(graph, devices, schedule)
         self.flying = 1 + steps_ahead(nodes, schedule)
         self.timed = max(schedule.max_staleness + 1, 2)  # stale sampling can make so many steps a cycle
         self.tasks = [
@@ -66,24 +63,24 @@ class Simulator:
     """`seconds` gives a task's time, and `moves` that of each site's offload or onload."""
 
     def __init__(self, steps: Steps, seconds: Callable[[Task], float], moves: Mapping[str, float]) -> None:
-        self._steps, self._graph, self._seconds, self._moves = steps, steps.graph, seconds, moves
-        self._scheduler, self._residency = Scheduler(steps.placement.op_workers), Residency(steps.placement.sites)
+        self._steps, self._seconds, self._moves = steps, seconds, moves
+        self._dispatcher = Dispatcher(steps.graph, steps.placement)
         self._now, self._count = 0.0, itertools.count(1)
         self._running: list[_Begun] = []  # a heap
         self._ended: list[_Begun] = []
-        self._held: list[tuple[Task, frozenset[str]]] = []
-        self._open: dict[str, dict[Task, float]] = {}  # by site, the seconds that each sliced task has left
-        self._slices: dict[str, TaskId] = {}
+        self._left: dict[TaskId, float] = {}  # the seconds that each sliced task still needs
+        self._sliced: dict[str, TaskId] = {}  # by site, the task that its slice works on
 
     def run(self) -> float:
         """Seconds a step, once as many steps have ended as are in flight."""
-        steps, ends = self._steps, list[float]()
+        steps, ends, scheduler = self._steps, list[float](), self._dispatcher.scheduler
         for admitted, tasks in enumerate(steps.tasks, 1):
-            self._scheduler.admit(tasks)
+            scheduler.admit(tasks)
             if admitted < steps.flying:
                 continue
-            while self._scheduler.has_work(len(ends) + 1):
-                self._dispatch()
+            while scheduler.has_work(len(ends) + 1):
+                for launch in self._dispatcher.launches():
+                    self._begin(launch)
                 self._now = self._running[0].end
                 while self._running and self._running[0].end <= self._now:
                     self._finish(heapq.heappop(self._running))
@@ -95,57 +92,31 @@ class Simulator:
         ended = [*self._ended, *(each._replace(end=self._now) for each in self._running)]
         return [
             TaskEvent(*task.id, tuple(sorted(devices)), start, end, end - start, tuple(sorted(task.needs)))
-            for end, _, start, task, devices in ended
+            for end, _, start, (task, _, devices, _) in ended
         ]
 
-    def _dispatch(self) -> None:
-        ready, self._held = [*self._held, *self._start()], []
-        for task, devices in sorted(ready, key=lambda pair: pair[0].kind == "slice"):
-            node = self._graph.nodes[task.id.node]
-            moves = self._residency.prepare(list(node.access or devices))
-            if moves is None:
-                self._begin(task, devices, self._slice(str(node.model)) if node.sliced else self._seconds(task))
-                continue
-            self._held.append((task, devices))
-            for direction, site in moves:
-                move = Task(TaskId(task.id.step, f"{direction}:{site}"), frozenset(), frozenset(), ())
-                self._begin(move, devices.intersection(self._steps.devices[site]), self._moves[site])
-
-    def _start(self) -> list[tuple[Task, frozenset[str]]]:
-        started = []
-        while True:
-            for site, tasks in self._open.items():
-                if tasks and self._slices.get(site) not in self._scheduler:
-                    first = min(tasks, key=lambda task: task.priority)
-                    self._slices[site] = first.id._replace(chunk=-next(self._count))
-                    self._scheduler.admit([replace(first, id=self._slices[site], needs=frozenset(), kind="slice")])
-            new = self._scheduler.start()
-            started += [pair for pair in new if pair[0].kind != "open"]
-            opened = [task for task, _ in new if task.kind == "open"]
-            for task in opened:
-                self._open.setdefault(str(self._graph.nodes[task.id.node].model), {})[task] = self._seconds(task)
-            if not opened:
-                return started
+    def _begin(self, launch: Launch) -> None:
+        if launch.move:
+            seconds = self._moves[launch.site.name]
+        else:
+            seconds = self._slice(launch.site.name) if launch.task.kind == "slice" else self._seconds(launch.task)
+        heapq.heappush(self._running, _Begun(self._now + seconds, next(self._count), self._now, launch))
 
     def _slice(self, site: str) -> float:
         """Works on the most urgent open task. Nothing can want its devices before another task ends."""
-        left = self._open[site]
-        first = min(left, key=lambda task: task.priority)
-        quiet = self._running[0].end - self._now if self._running else left[first]
-        seconds = min(left[first], max(quiet, SLICE_SECONDS))
-        left[first] -= seconds
+        task = self._dispatcher.slices[site].most_urgent()
+        left = self._left.get(task.id, self._seconds(task))
+        quiet = self._running[0].end - self._now if self._running else left
+        seconds = min(left, max(quiet, SLICE_SECONDS))
+        self._left[task.id], self._sliced[site] = left - seconds, task.id
         return seconds
-
-    def _begin(self, task: Task, devices: frozenset[str], seconds: float) -> None:
-        heapq.heappush(self._running, _Begun(self._now + seconds, next(self._count), self._now, task, devices))
 
     def _finish(self, entry: _Begun) -> None:
         self._ended.append(entry)
-        task = entry.task
-        if task.id.node not in self._graph.nodes:
-            return self._residency.moved(task.id.node.partition(":")[2])
-        self._scheduler.finish(task.id)
-        left = self._open[str(self._graph.nodes[task.id.node].model)] if task.kind == "slice" else {}
-        for done in [each for each, seconds in left.items() if seconds <= 0]:
-            del left[done]
-            self._scheduler.finish(done.id)
+        dispatcher, (task, site, _, move) = self._dispatcher, entry.launch
+        if move:
+            return dispatcher.residency.moved(site.name)
+        dispatcher.scheduler.finish(task.id)
+        if task.kind == "slice" and self._left[sliced := self._sliced[site.name]] <= 0:
+            dispatcher.slices[site.name].close(sliced)
+            dispatcher.scheduler.finish(sliced)

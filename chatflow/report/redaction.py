@@ -2,8 +2,8 @@
 
 import re
 
+from chatflow.config.addresses import without_credentials
 from chatflow.config.schema import Config
-from chatflow.data.storage import without_credentials
 
 
 def redacted(config: Config) -> Config:

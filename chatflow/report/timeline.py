@@ -16,12 +16,7 @@ def chrome_trace(events: Iterable[Mapping[str, Any]]) -> bytes:
             "tid": threads.setdefault(device, len(threads)),
             "ts": round(event["start"] * 1e6),
             "dur": round(event["end"] * 1e6) - round(event["start"] * 1e6),
-            "args": {
-                "step": event["step"],
-                "chunk": event["chunk"],
-                "device": device,
-                "busy_seconds": event["busy"],
-            },
+            "args": {"step": event["step"], "chunk": event["chunk"], "device": device, "busy_seconds": event["busy"]},
         }
         for event in events
         for device in event["devices"]

@@ -14,8 +14,9 @@ from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
+from chatflow.config.addresses import is_uri, without_credentials
 from chatflow.config.schema import Config
-from chatflow.data.storage import Folder, is_uri, without_credentials
+from chatflow.data.storage import Folder
 from chatflow.records.errors import Refused
 from chatflow.report import tracker_clients
 from chatflow.report.metrics import Metrics

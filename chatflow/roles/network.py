@@ -13,6 +13,7 @@ from chatflow.data.batch import Batch, from_records, ids_of, records_of
 from chatflow.flow.call import current_call, log
 from chatflow.flow.role import method
 from chatflow.flow.trace import MethodSpec
+from chatflow.models.examples import encode_example
 from chatflow.models.rows import TokenRow, micro_batches
 from chatflow.models.tokenizer import Prompt
 from chatflow.records.errors import RunFailed
@@ -42,7 +43,7 @@ class Network(Resident):
         records = []
         for row in records_of(batch):
             for index, column in enumerate(columns):
-                tokens, mask = self._tokenizer.encode_example(row["prompt"], row[column], limit)
+                tokens, mask = encode_example(self._tokenizer, row["prompt"], row[column], limit)
                 log("cut_off", too_long := len(tokens) > (self._context or len(tokens)))
                 if too_long:
                     tokens, mask = self._shorten(row["prompt"], tokens, mask)
@@ -56,13 +57,7 @@ class Network(Resident):
 
     @method(writes=True)
     def train(
-        self,
-        loss: Callable[..., Tensor],
-        seqs: Batch,
-        *,
-        mini_batches: int = 1,
-        epochs: int = 1,
-        **inputs: Any,
+        self, loss: Callable[..., Tensor], seqs: Batch, *, mini_batches: int = 1, epochs: int = 1, **inputs: Any
     ) -> None:
         """Makes `epochs` passes over `seqs`, each of `mini_batches` updates. `inputs` go to the loss."""
         rows = token_rows(seqs)
@@ -83,11 +78,7 @@ class Network(Resident):
         return values.sum() / counts[objective.spec.per]
 
     def _optimize(
-        self,
-        seqs: Batch,
-        objective: Objective,
-        share: Callable[[Forward, Sequence[int], Counts], Tensor],
-        epochs: int,
+        self, seqs: Batch, objective: Objective, share: Callable[[Forward, Sequence[int], Counts], Tensor], epochs: int
     ) -> None:
         """Runs the updates. `share` gives a micro-batch's part of the whole update's loss."""
         call, rows, ids = current_call(), token_rows(seqs), ids_of(seqs)

@@ -13,6 +13,7 @@ from chatflow.config.schema import ModelConfig
 from chatflow.data.batch import VALUE, Batch, ids_of, records_of
 from chatflow.flow.call import current_call, log
 from chatflow.flow.role import method
+from chatflow.models.examples import encode_text
 from chatflow.models.facts import read_facts
 from chatflow.models.rows import TokenRow
 from chatflow.models.tokenizer import Messages, Prompt, Tokenizer
@@ -51,7 +52,7 @@ class Reward(Network):
         """Keeps the end, as `score` does: that is where a pair's rows differ."""
         start, end = mask.index(True), len(mask) - mask[::-1].index(True)
         text = self._tokenizer.decode(tokens[start:end], after=tokens[:start])
-        kept = self._tokenizer.encode_text(prompt, text, self._context)
+        kept = encode_text(self._tokenizer, prompt, text, self._context)
         return kept, [False, *mask[len(mask) - len(kept) + 1 :]]
 
     @method
@@ -61,7 +62,7 @@ class Reward(Network):
         rows = []
         for prompt, text, transcript in zip(seqs["prompt"], seqs["text"], seqs["env_transcript"], strict=True):
             prompt = _before_last_turn(prompt, transcript or [])
-            tokens = np.array(self._tokenizer.encode_text(prompt, text, self._context), dtype=np.int64)
+            tokens = np.array(encode_text(self._tokenizer, prompt, text, self._context), dtype=np.int64)
             rows.append(TokenRow(tokens, np.arange(len(tokens)) > 0))
         scores = self._infer(rows)
         if not self.config.functions:

@@ -24,11 +24,7 @@ def sample_ids(prompts: Sequence[RowId], n: int) -> list[RowId]:
 
 
 def sequence_record(
-    source: Mapping[Any, Any],
-    tokens: NDArray[np.int64],
-    mask: NDArray[np.bool_],
-    tokenizer: Tokenizer,
-    **sampled: Any,
+    source: Mapping[Any, Any], tokens: NDArray[np.int64], mask: NDArray[np.bool_], tokenizer: Tokenizer, **sampled: Any
 ) -> dict[Any, Any]:
     """One sequence's columns, after those of the row that it came from."""
     start = int(mask.argmax()) if mask.any() else len(tokens)

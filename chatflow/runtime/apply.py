@@ -1,17 +1,25 @@
 """Runs a node's function on batches: joins its arguments by id, and turns its result into a batch."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 
 from chatflow.data import batch as batches
-from chatflow.data.batch import VALUE, Batch, Key, Row
+from chatflow.data.batch import VALUE, Batch, Key
 from chatflow.flow.graph import Node, Ref, replace_leaves
 from chatflow.records.errors import RunFailed
 from chatflow.records.header import SHARED, RowId
+
+
+@dataclass(frozen=True)
+class _Leaf:
+    """A column inside a list or dict of arguments."""
+
+    values: Iterator[Any]
 
 
 def apply_node(
@@ -27,21 +35,33 @@ def apply_node(
     """
     joined = {name: _join(name, batch, ids, node.lenient) for name, batch in inputs.items()}
 
-    def call(select: Callable[[Batch, Ref], Any], source: Mapping[str, Batch]) -> Any:
+    def is_absent(ref: Ref) -> bool:
+        return node.lenient and not batches.columns_of(inputs[ref.node])
+
+    def call(source: Mapping[str, Batch]) -> Any:
         def resolve(ref: Ref) -> Any:
-            if node.lenient and not batches.columns_of(inputs[ref.node]):
+            if is_absent(ref):
                 return None
             shared = batches.ids_of(inputs[ref.node]) == SHARED
-            return _one_row(inputs[ref.node], ref, 0) if shared else select(source[ref.node], ref)
+            return next(_each_row(inputs[ref.node], ref)) if shared else _all_rows(source[ref.node], ref)
 
         args, kwargs = replace_leaves((node.args, dict(node.kwargs)), Ref, resolve)
         return function(*args, **kwargs)
 
+    def each(value: Any) -> Iterator[Any]:
+        """An argument as one row after another gets it."""
+        if isinstance(value, Ref):
+            return repeat(None) if is_absent(value) else _each_row(joined[value.node], value)
+        if not isinstance(value, list | tuple | dict):
+            return repeat(value)
+        leaves = replace_leaves(value, Ref, lambda ref: _Leaf(each(ref)))
+        return (replace_leaves(leaves, _Leaf, lambda leaf: next(leaf.values)) for _ in ids)
+
     if tuple(ids) == SHARED or (node.kind == "op" and node.scope == "row"):
-        records = []
-        for position, row in enumerate(ids):
+        records, count = [], len(node.args)
+        for row, *values in zip(ids, *map(each, (*node.args, *node.kwargs.values())), strict=False):
             reseed(row)
-            records.append(_store_row(call(partial(_one_row, position=position), joined)))
+            records.append(_store_row(function(*values[:count], **dict(zip(node.kwargs, values[count:], strict=True)))))
         return batches.from_records(ids, records)
     # `train` has the scope of its loss, but takes all its groups at once.
     declared = getattr(function, "method_spec", node)
@@ -50,10 +70,10 @@ def apply_node(
         for run in batches.group_runs(ids):
             reseed(ids[run[0]][:1])
             group = {name: batch.take(run) for name, batch in joined.items()}
-            groups.append(_store_columns(call(_all_rows, group), [ids[at] for at in run], shared=False))
+            groups.append(_store_columns(call(group), [ids[at] for at in run], shared=False))
         return batches.concatenate(groups)
     reseed(ids[0] if ids and node.scope != "batch" else ())
-    return _store_columns(call(_all_rows, joined), ids, shared=node.scope == "batch")
+    return _store_columns(call(joined), ids, shared=node.scope == "batch")
 
 
 def passing_groups(ids: Sequence[RowId], passes: Any, _max_rounds: int) -> Batch:
@@ -88,10 +108,8 @@ def _all_rows(batch: Batch, ref: Ref) -> Any:
     return batches.show_column(_column(batch, ref)) if ref.path or VALUE in batch else batch
 
 
-def _one_row(batch: Batch, ref: Ref, position: int) -> Any:
-    if ref.path or VALUE in batch:
-        return batches.show_value(_column(batch, ref)[position])
-    return Row(batch, position)
+def _each_row(batch: Batch, ref: Ref) -> Iterator[Any]:
+    return map(batches.show_value, _column(batch, ref)) if ref.path or VALUE in batch else iter(batch)
 
 
 def _fields(result: Any) -> Mapping[Key, Any]:

@@ -72,18 +72,20 @@ class StepState:
             for shard in self._shards(name)
             for row, count in zip(shard.header.ids, shard.header.tokens, strict=False)
         }
-        replicas = [
-            self.order(task.id, parts) for parts in shard_rows(ids, tokens, site.replicas, node.scope, node.parts)
-        ]
+        replicas = self.hand_out(task.id, shard_rows(ids, tokens, site.replicas, node.scope, node.parts))
         orders = [order for order in replicas for _ in range(site.ranks_per_replica)]
         return orders, node.scope == "batch" or tuple(ids) == SHARED
 
-    def order(self, task: TaskId, parts: Sequence[Sequence[RowId]]) -> tuple[Order, list[Any]]:
-        wanted = {row[:depth] for part in parts for row in part for depth in range(len(row) + 1)} | {()}
-        inputs = self._graph.nodes[task.node].inputs
-        needed = [(name, shard.payload) for name in inputs for shard in _holding(self._shards(name), wanted)]
-        order = Order(task, parts, [name for name, _ in needed], self._extras.get(task.node, {}))
-        return order, [payload for _, payload in needed]
+    def hand_out(self, task: TaskId, shares: Sequence[Sequence[Sequence[RowId]]]) -> list[tuple[Order, list[Any]]]:
+        """An order and its payloads for each share, which is a replica's rows in each mini-batch."""
+        inputs = {name: self._shards(name) for name in self._graph.nodes[task.node].inputs}
+        orders = []
+        for parts in shares:
+            wanted = {row[:depth] for part in parts for row in part for depth in range(len(row) + 1)} | {()}
+            needed = [(name, shard.payload) for name, shards in inputs.items() for shard in _holding(shards, wanted)]
+            order = Order(task, parts, [name for name, _ in needed], self._extras.get(task.node, {}))
+            orders.append((order, [payload for _, payload in needed]))
+        return orders
 
     def _shards(self, name: str) -> list[Shard]:
         shards = [shard for _, chunk in sorted(self.results[name].items()) for shard in chunk if shard.header.ids]

@@ -35,11 +35,17 @@ class Slices:
         self._open[task.id] = task
         self._new.append(task)
 
+    def most_urgent(self) -> Task:
+        return min(self._open.values(), key=lambda task: task.priority)
+
+    def close(self, task: TaskId) -> Task:
+        return self._open.pop(task)
+
     def following(self) -> list[Task]:
         """The next slice, if there is work. It is as urgent as the most urgent open task."""
         if not self._open:
             return []
-        first = min(self._open.values(), key=lambda task: task.priority)
+        first = self.most_urgent()
         self._count += 1
         self.current = first.id._replace(chunk=-self._count)
         return [replace(first, id=self.current, needs=frozenset(), kind="slice")]
@@ -69,4 +75,4 @@ class Slices:
         whole = [task for task, replicas in self._owed.items() if not replicas]
         for task in whole:
             del self._owed[task]
-        return [self._open.pop(task) for task in whole]
+        return [self.close(task) for task in whole]

@@ -16,13 +16,7 @@ from chatflow.models.split import Split
 from chatflow.records.errors import Refused
 from chatflow.training.one_f_one_b import run_passes
 from chatflow.training.shards import Shards
-from chatflow.training.startup import (
-    BUCKET_ELEMENTS,
-    build_optimizer,
-    effective_stage,
-    settle,
-    start_deepspeed,
-)
+from chatflow.training.startup import BUCKET_ELEMENTS, build_optimizer, effective_stage, settle, start_deepspeed
 from chatflow.training.weights import Weights
 
 B = TypeVar("B")

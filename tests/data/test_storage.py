@@ -11,7 +11,8 @@ from urllib.parse import quote
 
 import pytest
 
-from chatflow.data.storage import Folder, Missing, without_credentials
+from chatflow.config.addresses import without_credentials
+from chatflow.data.storage import Folder, Missing
 from chatflow.records.errors import ChatflowError, RunFailed
 
 

@@ -7,6 +7,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from chatflow.config.schema import DataConfig
 from chatflow.data.dataset import read_dataset
+from chatflow.models.examples import encode_example, encode_text
+from chatflow.models.prompt_lengths import measure_prompts
 from chatflow.models.tokenizer import Tokenizer
 from chatflow.records.errors import Refused
 from tests.tiny import BOS, CHAT_TEMPLATE, EOS, classifier_tokenizer, tiny_tokenizer
@@ -51,7 +53,7 @@ def test_a_model_without_a_start_token_gets_none():
 def test_a_chat_that_ends_with_the_assistant_is_continued(tokenizer):
     chat = [message("user", "q"), message("assistant", "So")]
     assert tokenizer.decode(tokenizer.encode_prompt(chat), special=True).endswith("assistant\nSo")
-    assert learned(tokenizer, tokenizer.encode_example(chat, " yes")) == " yes<|im_end|>"
+    assert learned(tokenizer, encode_example(tokenizer, chat, " yes")) == " yes<|im_end|>"
 
 
 def test_what_cannot_be_encoded_is_refused(tokenizer):
@@ -88,12 +90,12 @@ def test_the_oldest_turns_go_first(tokenizer):
 
 
 def test_a_text_example_is_tokenised_whole_and_ends_with_the_end_token(tokenizer):
-    example = tokenizer.encode_example("it is", " a cab")
+    example = encode_example(tokenizer, "it is", " a cab")
     assert example[0] == [*tiny_tokenizer()("it is a cab")["input_ids"], EOS]
     assert learned(tokenizer, example) == " a cab<|im_end|>"
-    assert learned(tokenizer, tokenizer.encode_example("1a", "b")) == "ab<|im_end|>"
-    assert learned(tokenizer, tokenizer.encode_example("", "done<|im_end|>")) == "done<|im_end|>"
-    tokens, mask = tokenizer.encode_example(LONG, " end", max_prompt_tokens=10)
+    assert learned(tokenizer, encode_example(tokenizer, "1a", "b")) == "ab<|im_end|>"
+    assert learned(tokenizer, encode_example(tokenizer, "", "done<|im_end|>")) == "done<|im_end|>"
+    tokens, mask = encode_example(tokenizer, LONG, " end", max_prompt_tokens=10)
     assert tokens[: mask.index(True)] == tokenizer.encode_prompt(LONG, 10)
 
 
@@ -117,16 +119,16 @@ def test_only_the_assistants_turns_of_the_completion_are_learned(template, expec
     prompt = [message("user", "p"), message("assistant", "given"), message("user", "q")]
     completion = [message("assistant", "one"), message("user", "r"), message("assistant", "two")]
     tokenizer = with_template(template)
-    assert learned(tokenizer, tokenizer.encode_example(prompt, completion)) == expected
+    assert learned(tokenizer, encode_example(tokenizer, prompt, completion)) == expected
 
 
 def test_a_classifier_sees_the_text_as_on_its_own_and_keeps_the_end():
     hf = classifier_tokenizer()
     tokenizer, whole = Tokenizer(hf), hf("it was good")["input_ids"]
-    assert tokenizer.encode_text("it was go", "od", 100) == whole
-    assert tokenizer.encode_text([message("user", "it was")], "good", 100) == whole
-    assert tokenizer.encode_text("it was go", "od", 6) == [hf.cls_token_id, *whole[-5:]]
-    assert tokenizer.encode_example("it was", " good")[0] == whole
+    assert encode_text(tokenizer, "it was go", "od", 100) == whole
+    assert encode_text(tokenizer, [message("user", "it was")], "good", 100) == whole
+    assert encode_text(tokenizer, "it was go", "od", 6) == [hf.cls_token_id, *whole[-5:]]
+    assert encode_example(tokenizer, "it was", " good")[0] == whole
 
 
 @pytest.mark.parametrize("template", [CHAT_TEMPLATE, PLAIN], ids=["usual", "no end token"])
@@ -135,10 +137,10 @@ def test_an_exported_reward_model_sees_what_it_was_trained_on(tmp_path, template
     trained.save(tmp_path, append_end=True)
     exported = Tokenizer.load(tmp_path)
     for prompt in ("it was", [message("user", "it was")]):
-        assert exported.encode_text(prompt, " good", 100) == trained.encode_example(prompt, " good")[0]
+        assert encode_text(exported, prompt, " good", 100) == encode_example(trained, prompt, " good")[0]
         assert exported.encode_prompt(prompt) == trained.encode_prompt(prompt)
-    assert AutoTokenizer.from_pretrained(tmp_path)("ab")["input_ids"] == trained.encode_example("", "ab")[0]
-    assert trained.encode_text("a", "b")[-1] != EOS
+    assert AutoTokenizer.from_pretrained(tmp_path)("ab")["input_ids"] == encode_example(trained, "", "ab")[0]
+    assert encode_text(trained, "a", "b")[-1] != EOS
 
 
 def test_stop_ids_come_from_tokenizer_and_model(tokenizer, tmp_path):
@@ -175,7 +177,7 @@ def test_every_long_prompt_is_found(tmp_path, template):
     prompts = [[message("user", text)] if i % 5 < 2 else text for i, text in enumerate(texts)]
     tokenizer = with_template(template)
     lengths = [len(tokenizer.encode_prompt(prompt)) for prompt in prompts]
-    found = tokenizer.prompt_lengths(dataset_of(tmp_path, [{"prompt": prompt} for prompt in prompts]), 60)
+    found = measure_prompts(tokenizer, dataset_of(tmp_path, [{"prompt": prompt} for prompt in prompts]), 60)
     assert found.too_long == {index: length for index, length in enumerate(lengths) if length > 60}
     assert (found.sampled, found.shortest, found.longest) == (550, min(lengths[::2]), max(lengths))
 
@@ -184,11 +186,11 @@ def test_a_prompt_that_the_template_rejects_is_refused_with_its_place(tmp_path):
     strict = "{{ raise_exception('no system role') if messages[0].role == 'system' }}" + CHAT_TEMPLATE
     rows = [{"prompt": [message("user", "q")]}] * 1001 + [{"prompt": [message("system", "s")]}]
     with pytest.raises(Refused, match=r"a.jsonl:1002: the chat template .* no system role"):
-        with_template(strict).prompt_lengths(dataset_of(tmp_path, rows), 100)
+        measure_prompts(with_template(strict), dataset_of(tmp_path, rows), 100)
 
 
 def test_only_offline_data_may_have_empty_prompts(tokenizer, tmp_path):
     dataset = dataset_of(tmp_path, [{"text": "once"}])
-    assert tokenizer.prompt_lengths(dataset, 10, offline=True).too_long == {}
+    assert measure_prompts(tokenizer, dataset, 10, offline=True).too_long == {}
     with pytest.raises(Refused, match=r"a.jsonl:1: .*\{prompt: text\}"):
-        tokenizer.prompt_lengths(dataset, 10)
+        measure_prompts(tokenizer, dataset, 10)

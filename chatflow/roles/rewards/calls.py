@@ -47,12 +47,7 @@ class EventLoop:
 
 
 def run_calls(
-    calls: Sequence[Callable[[], Any]],
-    loop: EventLoop,
-    threaded: bool,
-    limit: int,
-    timeout: float | None,
-    retries: int,
+    calls: Sequence[Callable[[], Any]], loop: EventLoop, threaded: bool, limit: int, timeout: float | None, retries: int
 ) -> Generator[tuple[int, Any, BaseException | None], None, None]:
     """Yields each call's index, and its result or its last error, as they end.
 

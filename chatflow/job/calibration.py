@@ -1,20 +1,18 @@
-"""Reads what a finished run measured, and compares it with the estimates for that run."""
+"""Reads what a finished run measured, and compares it with the planner's estimates for that run."""
 
-import json
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
 
-from chatflow.data.storage import Folder, Missing
+from chatflow.data.storage import Folder
 from chatflow.planner.estimator import Estimator
 from chatflow.planner.seats import Budgets, Seats
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
+from chatflow.report.stored import TASKS, read_lines
 
 _SAMPLED_STEPS = 4
 
@@ -33,8 +31,10 @@ class Measured:
     completions: Mapping[str, list[int]]  # lengths, by sampler. The flow's first has the name ""
 
 
-def read_run(folder: Folder) -> Measured:
-    events: list[TaskEvent] = _rows(folder, "tasks.jsonl", TypeAdapter(TaskEvent))
+def measure_run(folder: Folder) -> Measured:
+    if not folder.exists(TASKS):
+        raise Refused(f"--calibrate: {folder} has no {TASKS}; name the output_dir of a run")
+    events = read_lines(folder, TASKS, TypeAdapter(TaskEvent))
     # Saving, exporting and evaluation are no part of a step.
     work = [event for event in events if not event.name.startswith(("restore:", "save:", "export:", "eval/"))]
     ends: dict[int, float] = {}
@@ -50,26 +50,11 @@ def read_run(folder: Folder) -> Measured:
     for name in (folder / "samples").names():
         step, _, sampler = name.removeprefix("step-").removesuffix(".jsonl").partition("-")
         if step.isdecimal() and int(step) in steps[-_SAMPLED_STEPS:]:
-            samples = _rows(folder / "samples", name, TypeAdapter(_Sample))
+            samples = read_lines(folder / "samples", name, TypeAdapter(_Sample))
             completions[sampler] += [max(len(sample.completion_ids), 1) for sample in samples]
     seconds = statistics.median(ends[step] - ends[step - 1] for step in steps)
     devices = frozenset(device for event in work for device in event.devices)
     return Measured(seconds, busy, devices, {name: lengths for name, lengths in completions.items() if lengths})
-
-
-def _rows(folder: Folder, name: str, kind: TypeAdapter[Any]) -> list[Any]:
-    with suppress(Missing):
-        rows = []
-        # A last line without its end was cut short by a kill.
-        for number, line in enumerate(folder.read(name).split(b"\n")[:-1], 1):
-            try:
-                rows += [kind.validate_python(json.loads(line))] if line.strip() else []
-            except ValueError:
-                raise Refused(
-                    f"--calibrate: {folder / name}:{number} is not as a run writes it; name another run"
-                ) from None
-        return rows
-    raise Refused(f"--calibrate: {folder} has no {name}; name the output_dir of a run")
 
 
 def scales(estimator: Estimator, seats: Seats, budgets: Mapping[str, Budgets], measured: Measured) -> dict[str, float]:

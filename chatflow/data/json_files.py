@@ -1,45 +1,16 @@
-"""Reads rows, each with its line number, from JSON Lines, JSON, CSV, TSV and plain text."""
+"""Reads rows from JSON Lines and JSON."""
 
-import ast
-import csv
 import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
+from chatflow.data.text_files import MAX_ROW, Rows, TextFile, too_long
 from chatflow.records.errors import Refused
 
-MAX_ROW = 16 << 20  # characters
-_HEADER_LINES = 50  # how far down a table's header may be
 _SPACE = re.compile(r"\s*")
-_CHAT_CELL = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
-
-Rows = Iterator[tuple[int, Any]]
-
-
-@dataclass
-class TextFile:
-    name: str
-    lines: Iterator[str]
-    """A line over `MAX_ROW` comes in pieces, the first of which is over `MAX_ROW` too."""
-    wanted: Sequence[str]
-    """Lower-case names of the columns that a prompt can come from, the likeliest first."""
-    skipped: Counter[str] = field(default_factory=Counter)
-
-
-def too_long(place: str) -> Refused:
-    return Refused(f"{place}: this row is over the limit of {MAX_ROW >> 20} MiB; shorten or remove it")
-
-
-def text_rows(file: TextFile) -> Rows:
-    for number, line in enumerate(_bounded(file), 1):
-        yield (
-            number,
-            {"prompt": line.rstrip().rstrip("\x1a")},
-        )  # spaces that nobody sees would change the tokens
 
 
 def json_rows(file: TextFile) -> Rows:
@@ -184,100 +155,3 @@ class _JsonStream:
                 raise too_long(self._place())
             self._advance(end)
             return value
-
-
-def table_rows(file: TextFile, quoted: bool) -> Rows:
-    """CSV or TSV. The header is the line that names a wanted column, which also shows the delimiter."""
-    lines = _bounded(file)
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))  # the module has no limit for one reader
-    head = list(itertools.islice(lines, _HEADER_LINES))
-    start, delimiter = _find_header(file, head)
-    file.skipped["line above the header"] += start
-    reader = csv.reader(
-        itertools.chain(head[start:], lines),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        # A space after each delimiter in the header shows that the file is typed that way.
-        skipinitialspace=delimiter != "\t" and f"{delimiter} " in head[start],
-        strict=True,
-    )
-    number = start + 1
-    try:
-        header = next(reader)
-        names = [cell.strip().lower() for cell in header]
-        if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-            raise Refused(f'{file.name}:{number}: two columns are named "{twice[0]}"; rename one')
-        width = max(index for index, name in enumerate(names) if name) + 1
-        number = start + reader.line_num + 1
-        for cells in reader:
-            if not "".join(cells).strip("\x1a \t\xa0"):
-                file.skipped["blank row"] += 1
-            elif cells == header and width > 1:
-                file.skipped["repeated header"] += 1
-            elif len(cells) < width or (len(cells) > len(names) and any(cells[len(names) :])):
-                raise Refused(
-                    f"{file.name}:{number}: this row has {len(cells)} cells and the header has {width}; "
-                    f"give every column a cell, and put text that holds {delimiter!r} in double quotes"
-                )
-            else:
-                yield number, _table_row(names, cells)
-            number = start + reader.line_num + 1
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise too_long(f"{file.name}:{number}") from None
-        raise Refused(
-            f"{file.name}:{number}: a quoted cell in this row does not end properly; double each quotation "
-            "mark inside a cell, or set data.quoted to false if the file does not quote its cells"
-        ) from None
-
-
-def _find_header(file: TextFile, head: list[str]) -> tuple[int, str]:
-    """The header's index in `head`, and its delimiter."""
-    best: tuple[int, str] | None = None
-    best_rank = len(file.wanted)
-    for index, line in enumerate(head):
-        splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=mark != "\t"), []) for mark in ",\t;|"}
-        for mark, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
-            names = [cell.strip().lower() for cell in cells]
-            rank = min((file.wanted.index(name) for name in names if name in file.wanted), default=None)
-            if rank is None or rank > best_rank:
-                continue
-            if sum(map(bool, names)) > 1:
-                return index, mark
-            # One word may be a title, so look on. One column has no delimiter: its commas are text.
-            if rank < best_rank:
-                best, best_rank = (index, mark if len(cells) > 1 else "\0"), rank
-    if best:
-        return best
-    first = next((line.strip() for line in head if line.strip()), None)
-    if first is None:
-        raise Refused(f"{file.name}: there are no rows")
-    raise Refused(
-        f'{file.name}:1: no header names a column "{file.wanted[0]}" (the file starts '
-        f"{first[:80]!r}); add a header, or name the column, as in data.columns: {{prompt: question}}"
-    )
-
-
-def _table_row(names: list[str], cells: list[str]) -> dict[str, Any]:
-    row: dict[str, Any] = {}
-    for index, (name, cell) in enumerate(zip(names, cells, strict=False)):
-        if name or cell:
-            row[name or f"column_{index + 1}"] = _messages_in(cell) if _CHAT_CELL.match(cell) else cell
-    return row
-
-
-def _messages_in(cell: str) -> Any:
-    """A list of messages, written as JSON or, by pandas, as a Python literal."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(cell)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return cell
-
-
-def _bounded(file: TextFile) -> Iterator[str]:
-    for number, line in enumerate(file.lines, 1):
-        if len(line) > MAX_ROW:
-            raise too_long(f"{file.name}:{number}")
-        yield line

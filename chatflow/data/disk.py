@@ -1,0 +1,100 @@
+"""Changes files and trees in a local folder so that a kill or a full disk leaves the old or the new, whole."""
+
+import errno
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+BLOCK_BYTES = 16 << 20
+TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{32}\.tmp")
+REPLACED = re.compile(r"\.(.+)\.replaced")
+
+
+def replace_file(target: Path, data: bytes | memoryview, on_progress: Callable[[], object]) -> None:
+    _make_folder(target.parent)
+    scratch = temporary(target)
+    try:
+        with scratch.open("wb") as file:
+            for start in range(0, len(data), BLOCK_BYTES):
+                file.write(memoryview(data)[start : start + BLOCK_BYTES])
+                on_progress()
+        _sync(scratch)
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+    _sync(target.parent)
+
+
+def append_file(target: Path, data: bytes) -> None:
+    _make_folder(target.parent)
+    with target.open("ab", buffering=0) as file:
+        length = file.tell()
+        try:
+            while data:
+                data = data[file.write(data) :]
+            os.fsync(file.fileno())
+        except OSError:
+            file.truncate(length)
+            raise
+
+
+@contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    _make_folder(target.parent)
+    for entry in target.parent.iterdir():
+        if (leftover := TEMPORARY.fullmatch(entry.name)) and leftover[1] == target.name:
+            remove(entry)
+    stage = temporary(target)
+    stage.mkdir()
+    try:
+        yield stage
+        for entry in [*stage.rglob("*"), stage]:
+            _sync(entry)
+        swap_in(stage, target)
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def temporary(target: Path) -> Path:
+    return target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        # Renamed first, so that a kill never leaves half a tree under its own name.
+        shutil.rmtree(path if TEMPORARY.fullmatch(path.name) else path.rename(temporary(path)))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def swap_in(tree: Path, target: Path) -> None:
+    # A rename cannot replace a tree. After a kill between the renames, `Folder.tidy` puts the old one back.
+    aside = target.with_name(f".{target.name}.replaced")
+    if target.exists():
+        remove(aside)
+        target.rename(aside)
+    tree.rename(target)
+    _sync(target.parent)
+    remove(aside)
