@@ -86,7 +86,7 @@ def sequence_kl_penalty(score: float | None, logprobs: Tensor, ref: Tensor, *, c
 def kl_penalty(score: float | None, logprobs: Tensor, ref: Tensor, *, coef: float) -> Tensor:
     """Per-token rewards: `-coef * (logprobs - ref)`, plus `score` on the last token."""
     rewards = -coef * (logprobs - ref)
-    rewards[-1:] += math.nan if score is None else score
+    rewards[-1:].add_(math.nan if score is None else score)
     return rewards
 
 

@@ -1,12 +1,18 @@
 """Times the built-in PPO flow on Ray with stand-in roles that do nothing, which leaves chatflow's own cost."""
 
+import contextlib
+import io
 import tempfile
+import time
 from pathlib import Path
 from statistics import median
 
-import chatflow as cf
+import ray
 
-PROMPTS, TOKENS, STEPS = 32, 16, 200
+import chatflow as cf
+from chatflow.runtime.cluster import embedded, usable_cores
+
+PROMPTS, TOKENS, STEPS, ROUNDS = 32, 16, 200, 3
 
 
 class StandIn(cf.Role):
@@ -40,8 +46,24 @@ class StandIn(cf.Role):
         pass
 
 
-def main():
-    with tempfile.TemporaryDirectory() as scratch:
+@ray.remote(num_cpus=0, enable_task_events=False)
+class Echo:
+    def call(self):
+        pass
+
+
+def bare_call_seconds():
+    """Ray's own round trip, to five actors in turn."""
+    actors, times = [Echo.remote() for _ in range(5)], []
+    for actor in actors * STEPS:
+        start = time.perf_counter()
+        ray.get(actor.call.remote())
+        times.append(time.perf_counter() - start)
+    return median(times)
+
+
+def step_seconds():
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         Path(scratch, "prompts.jsonl").write_text('{"prompt": "x"}\n' * PROMPTS)
         model = {"role": f"{__file__}:StandIn", "pool": "main"}
         config = {
@@ -52,9 +74,17 @@ def main():
             "models": dict.fromkeys(("actor", "critic", "ref", "reward"), model),
             "checkpoint": {"every": None},
         }
-        rows = cf.run(config)
-    seconds = median(row["step_seconds"] for row in rows)
-    print(f"a PPO step of {PROMPTS} rows costs {1e3 * seconds:.1f} ms (median of {STEPS})")
+        return median(row["step_seconds"] for row in cf.run(config))
+
+
+def main():
+    with embedded(num_cpus=usable_cores()):
+        rounds = [(1e3 * step_seconds(), 1e3 * bare_call_seconds()) for _ in range(ROUNDS)]
+    steps, calls = zip(*rounds, strict=True)
+    print(f"a PPO step of {PROMPTS} rows costs {median(steps):.1f} ms, and a bare actor call {median(calls):.2f} ms")
+    print(
+        f"by round, each a median of {STEPS} steps:", ", ".join(f"{step:.1f} and {call:.2f}" for step, call in rounds)
+    )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The batch type: immutable columns without padding, whose rows join by id."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,10 @@ class Batch:
     def __repr__(self) -> str:
         return f"Batch({len(self)} rows of {', '.join(map(repr, self._columns))})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A per-token column travels as one array, since pickling costs by the array and not by the byte."""
+        return _unpickled, (self._ids, {name: _joined(column) for name, column in self._columns.items()})
+
     def __iter__(self) -> Iterator["Row"]:
         return (Row(self, position) for position in range(len(self)))
 
@@ -65,6 +69,21 @@ class Batch:
             chosen = [position for position, kept in zip(range(len(self)), chosen, strict=True) if kept]
         positions = sorted({range(len(self))[row] for row in chosen})
         return _pick(self, positions, [self._ids[position] for position in positions])
+
+
+def _joined(column: tuple[Any, ...]) -> tuple[Any, list[int] | None]:
+    """The column's arrays end to end and where each ends, or the column as it is."""
+    kinds = {(value.dtype, value.ndim) if type(value) is np.ndarray else None for value in column}
+    if len(kinds) > 1 or not column or None in kinds or column[0].ndim != 1:
+        return column, None
+    return np.concatenate(column), list(accumulate(map(len, column)))
+
+
+def _unpickled(ids: Sequence[RowId], columns: Mapping[Key, tuple[Any, list[int] | None]]) -> Batch:
+    def parted(values: Any, ends: list[int] | None) -> Any:
+        return values if ends is None else [values[start:stop] for start, stop in pairwise([0, *ends])]
+
+    return Batch(ids, {name: parted(*column) for name, column in columns.items()})
 
 
 class Row:

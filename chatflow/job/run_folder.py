@@ -109,7 +109,7 @@ class RunFolder:
         self._claim.check()
         if row:
             self.folder.append(METRICS, encode_rows([row]))
-        self.folder.append(TASKS, encode_rows(map(asdict, events)))
+        self.folder.append(TASKS, encode_rows(map(vars, events)))
 
     def commit(self, step: int, attempt: Folder, files: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         self._claim.check()

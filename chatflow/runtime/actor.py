@@ -17,7 +17,8 @@ from chatflow.config.source import import_file
 from chatflow.runtime.allocator import BOUNDED_CACHES
 from chatflow.runtime.cluster import usable_cores
 from chatflow.runtime.heartbeat import Heartbeat
-from chatflow.runtime.orders import Failure, Order
+from chatflow.runtime.orders import Failure, Shard
+from chatflow.runtime.wire import Parcel, is_small, pack, unpack, unpack_order
 from chatflow.schedule.placement import Site
 from chatflow.schedule.tasks import TaskId
 
@@ -97,9 +98,9 @@ class RankActor:
         )
 
     @ray.method(num_returns=2)
-    def run(self, order: Order, *payloads: Any) -> tuple[Any, Any]:
-        """A header and a payload, or a failure."""
-        return self._attempt(order.task, lambda: self._worker.run(order, payloads))
+    def run(self, pickled: bytes, *fetched: Parcel) -> tuple[Any, Any]:
+        order, parcels = unpack_order(pickled, fetched)
+        return self._attempt(order.task, lambda: self._worker.run(order, [unpack(each) for each in parcels]))
 
     @ray.method(num_returns=2)
     def perform(self, task: TaskId, action: Literal["send", "receive", "move"], *args: Any) -> tuple[Any, Any]:
@@ -110,9 +111,12 @@ class RankActor:
         pass
 
     def _attempt(self, task: TaskId, work: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any]:
+        """An answer and a payload. The answer is a failure, or a pickled shard with the payload if that is small."""
         self._heartbeat.progress()
         try:
-            return work()
+            header, batch = work()
+            inside, apart = (parcel, None) if is_small(parcel := pack(batch)) else (None, parcel)
+            return pickle.dumps(Shard(header, inside)), apart
         except (Exception, SystemExit) as error:
             return self._failure(error, task.node), None
 

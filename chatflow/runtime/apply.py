@@ -58,10 +58,12 @@ def apply_node(
         return (replace_leaves(leaves, _Leaf, lambda leaf: next(leaf.values)) for _ in ids)
 
     if tuple(ids) == SHARED or (node.kind == "op" and node.scope == "row"):
-        records, count = [], len(node.args)
-        for row, *values in zip(ids, *map(each, (*node.args, *node.kwargs.values())), strict=False):
+        records, positional = [], [each(value) for value in node.args]
+        named = [(name, each(value)) for name, value in node.kwargs.items()]
+        for row in ids:
             reseed(row)
-            records.append(_store_row(function(*values[:count], **dict(zip(node.kwargs, values[count:], strict=True)))))
+            args, kwargs = [next(values) for values in positional], {name: next(values) for name, values in named}
+            records.append(_store_row(function(*args, **kwargs)))
         return batches.from_records(ids, records)
     # `train` has the scope of its loss, but takes all its groups at once.
     declared = getattr(function, "method_spec", node)

@@ -1,6 +1,7 @@
 """An actor group: the ranks of one site, which run one call at a time, all together."""
 
 import logging
+import pickle
 import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from chatflow.runtime.failures import memory_advice
 from chatflow.runtime.heartbeat import Watch
 from chatflow.runtime.orders import Failure, Order, Program, Shard
 from chatflow.runtime.pools import Pools
+from chatflow.runtime.wire import pack_order
 from chatflow.schedule.placement import Site
 from chatflow.schedule.tasks import TaskId
 
@@ -30,11 +32,11 @@ _PEER_SECONDS = 3.0  # for a dead rank's notice to follow the error that it caus
 @dataclass
 class _Call:
     what: str
-    waiting: dict[Any, int]  # the ranks that have not answered, by their header's ref
+    waiting: dict[Any, int]  # the ranks that have not answered, by their answer's ref
     task: TaskId | None = None
     payloads: Sequence[Any] = ()
     reports: bool = False  # to the driver, as the sender of a weight sync does not
-    headers: dict[int, Any] = field(default_factory=dict)
+    shards: dict[int, Shard] = field(default_factory=dict)
     warned: bool = False
 
 
@@ -80,7 +82,7 @@ class ActorGroup:
         return list(self._call.waiting) if self._call else []
 
     def submit(self, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
-        self._send(orders[0][0].task, "run", [(order, *inputs) for order, inputs in orders])
+        self._send(orders[0][0].task, "run", [pack_order(order, inputs) for order, inputs in orders])
 
     def perform(self, task: TaskId, action: str, *args: Any) -> None:
         """Has every rank move its model, or send or receive weights. The other site is the first of `args`."""
@@ -92,7 +94,7 @@ class ActorGroup:
             self._queued.append(partial(self._send, task, method, arguments, reports))
             return
         refs = [getattr(actor, method).remote(*args) for actor, args in zip(self._actors, arguments, strict=True)]
-        self._begin(str(task), [header for header, _ in refs], task, [payload for _, payload in refs], reports)
+        self._begin(str(task), [answer for answer, _ in refs], task, [payload for _, payload in refs], reports)
 
     def notice_loss(self, site: str) -> None:
         """Another site was lost. An idle group is checked now, since a dead node takes several with it."""
@@ -117,9 +119,12 @@ class ActorGroup:
         call = self._call
         assert call
         rank = call.waiting.pop(ref)
-        answer = call.headers[rank] = self._get(call, ref, rank)
+        answer = self._get(call, ref, rank)
         if isinstance(answer, Failure):
             self._fail(call, answer)
+        if call.task:
+            shard: Shard = pickle.loads(answer)
+            call.shards[rank] = shard if shard.payload else Shard(shard.header, call.payloads[rank])
         if call.waiting:
             return None
         self._call = None
@@ -127,7 +132,7 @@ class ActorGroup:
             self._queued.popleft()()
         else:
             self._partner = None
-        shards = [Shard(call.headers[rank], payload) for rank, payload in enumerate(call.payloads)]
+        shards = [call.shards[rank] for rank in sorted(call.shards)]
         return (call.task, shards) if call.task and call.reports else None
 
     def _get(self, call: _Call, ref: Any, rank: int) -> Any:

@@ -15,6 +15,7 @@ from chatflow.runtime.group import ActorGroup
 from chatflow.runtime.orders import Order, Program, Shard
 from chatflow.runtime.pools import Pools, cluster_gpus
 from chatflow.runtime.transfer import Wiring
+from chatflow.runtime.wire import is_small, pack
 from chatflow.schedule.placement import Placement
 from chatflow.schedule.routes import plan_routes
 from chatflow.schedule.tasks import TaskId
@@ -31,7 +32,7 @@ class RayExecutor:
         return any(group.waiting for group in self._groups.values())
 
     def put(self, batch: Any) -> Any:
-        return ray.put(batch)
+        return parcel if is_small(parcel := pack(batch)) else ray.put(parcel)
 
     def submit(self, site: str, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
         self._groups[site].submit(orders)

@@ -81,8 +81,11 @@ class Worker:
         ids = [row for part in order.parts for row in part]
         if node.kind == "keep":
             function = partial(passing_groups, ids)
+        # The built-in ops draw no random numbers, and seeding would take as long as they do.
+        draws = node.kind != "op" or function.__module__ != "chatflow.ops"
+        reseed = partial(self._reseed, step, node.name) if draws else lambda _: None
         with self._calling(call):
-            batch = apply_node(node, function, inputs, ids, partial(self._reseed, step, node.name))
+            batch = apply_node(node, function, inputs, ids, reseed)
         return _header(batch, call, started), batch
 
     def _record(self, order: Order, inputs: dict[str, Batch]) -> None:

@@ -20,6 +20,8 @@ def shard_rows(
     ids = sorted(ids)
     if scope == "batch" or tuple(ids) == SHARED:
         return [[ids] for _ in range(ranks)]
+    if ranks == parts == 1:
+        return [[ids]]
     units = [list(rows) for _, rows in groupby(ids, key=lambda row: row[:1] if scope == "group" else row)]
     ends = [len(units) * index // parts for index in range(parts + 1)]
     cuts = [_balance(units[start:stop], tokens, ranks) for start, stop in pairwise(ends)]

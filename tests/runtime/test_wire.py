@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+import torch
+
+from chatflow.data.batch import Batch, columns_of, ids_of
+from chatflow.runtime.orders import Order
+from chatflow.runtime.wire import is_small, pack, pack_order, unpack, unpack_order
+from chatflow.schedule.tasks import TaskId
+
+
+def test_a_batch_comes_back_with_every_value_and_type():
+    columns = {
+        "ragged": [np.arange(3, dtype=np.float32), np.zeros(0, np.float32), np.ones(1, np.float32)],
+        "mixed types": [np.arange(2), np.ones(2, np.float32), np.ones(2, bool)],
+        "gaps": [np.arange(2), None, np.arange(1)],
+        "matrices": [np.eye(2), np.eye(3), np.eye(1)],
+        "texts": [np.array(["a"]), np.array(["b", "c"]), np.array(["long"])],
+        0: ["a", [{"role": "user"}], 1.5],
+    }
+    batch = unpack(pack(Batch([(0, 0), (0, 1), (1, 0)], columns)))
+    assert ids_of(batch) == ((0, 0), (0, 1), (1, 0))
+    assert repr(dict(columns_of(batch))) == repr({name: tuple(column) for name, column in columns.items()})
+    assert torch.equal(batch.ragged[0], torch.arange(3.0))
+    assert len(unpack(pack(Batch([], {"empty": []})))) == 0
+
+
+def test_a_function_in_a_column_travels_too():
+    assert unpack(pack(Batch([(0,)], {"": [lambda: 7]})))[""][0]() == 7
+
+
+@pytest.mark.parametrize(("tokens", "small"), [(10, True), (10_000, False)])
+def test_only_a_small_batch_travels_inside_a_message(tokens, small):
+    parcel = pack(Batch([(0,), (1,)], {"": [np.arange(tokens), -np.arange(tokens)]}))
+    assert is_small(parcel) == small
+    assert unpack(parcel)[""][1].tolist() == list(range(0, -tokens, -1))
+
+
+def test_an_orders_payloads_keep_their_places():
+    order, reference = Order(TaskId(1, "gae"), [[(0,)]], ["a", "b", "c"], {}), object()
+    pickled, *references = pack_order(order, [b"first", reference, b"third"])
+    assert references == [reference]
+    assert unpack_order(pickled, [b"fetched"]) == (order, [b"first", b"fetched", b"third"])
