@@ -33,9 +33,10 @@ def _calls(best: Prediction) -> list[dict[str, Any]]:
     """`bytes` is what the call's site has on a device while it runs."""
     estimator, (seats, budgets, names) = best.estimator, best.at
     routed, durations, calls = estimator.routed(seats), estimator.durations(seats, budgets), []
+    speedups = estimator.speedups(seats, durations)
     for name, sizes in routed.tasks.items():
         node = routed.graph.nodes[name]
-        seconds = sum(count * durations[name, size] for size, count in sizes.items())
+        seconds = sum(count * durations[name, size] for size, count in sizes.items()) / speedups.get(name, 1.0)
         call = {"name": name, "seconds": seconds, "modelled": estimator.is_costed(node), "devices": None}
         if seat := seats.get(site := str(node.model)):
             own, network = budgets[model_of(site)], estimator.network(site, seat)

@@ -60,9 +60,10 @@ def measure_run(folder: Folder) -> Measured:
 def scales(estimator: Estimator, seats: Seats, budgets: Mapping[str, Budgets], measured: Measured) -> dict[str, float]:
     """Each node's measured over its estimated seconds, at the run's own placement."""
     routed, found = estimator.routed(seats), {}
+    speedups = estimator.speedups(seats, estimator.durations(seats, budgets))
     for name, sizes in routed.tasks.items():
         node = routed.graph.nodes[name]
         estimated = sum(count * estimator.busy(node, seats, budgets, size) for size, count in sizes.items())
         if estimated and measured.busy.get(name):
-            found[name] = measured.busy[name] / estimated
+            found[name] = measured.busy[name] * speedups.get(name, 1.0) / estimated
     return found

@@ -68,6 +68,11 @@ def measure(mesh: Mesh) -> Speeds:
             clock(("forward", case), partial(_pass, which, tokens[case], False))
             clock(("train", case), partial(_pass, which, tokens[case], True))
             decode(("decode", case), which, rows[case])
+        if mesh.size > 1 and not on_gpu:
+            for key in ("together", "alone"):
+                mesh.barrier()
+                clock(key, partial(_pass, model, tokens[1], True) if key == "together" or not mesh.rank else list)
+            mesh.barrier()
         clock("optimizer", optimizer.step)
         clock("host", partial(large.copy_, host))
         mesh.barrier()
@@ -91,6 +96,7 @@ def measure(mesh: Mesh) -> Speeds:
         host=large.nbytes / seconds["host"],
         latency=seconds["latency"] / 20 / max(np.log2(mesh.size), 1),
         repack=0 if on_gpu else max(seconds[("decode", 1), "first"] - seconds["decode", 1], 0) / weights,
+        alone=max(seconds["together"] / seconds["alone"], 1.0) if "alone" in seconds else 1.0,
     )
 
 

@@ -59,6 +59,7 @@ class Speeds:
     host: float
     latency: float  # seconds of a small collective between two ranks
     repack: float = 0.0  # seconds a weight, before a CPU samples
+    alone: float = 1.0  # times as fast while the others are idle: CPU devices share caches, memory and even cores
 
 
 class DataSheet(Section):

@@ -1,7 +1,7 @@
 """Puts a workload, a cluster and a placement together: each task's time, each device's memory, and a step's time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from itertools import pairwise
@@ -55,6 +55,7 @@ class Estimator:
     ) -> None:
         self.workload, self.cluster, self.config = workload, cluster, workload.config
         self._timing, self._scales = speeds and Timing(cluster, speeds), scales or {}
+        self._alone = speeds.alone if speeds else 1.0
         self._routed: dict[object, Routed] = {}
         self._nodes: dict[str, Node] = {}
         self.rows: dict[str, Rows] = {}
@@ -205,29 +206,45 @@ class Estimator:
             sites = [seats[site] for site in routed.graph.nodes[name].access if site in seats]
             for device in {device for seat in sites for device in work if seat.start <= device < seat.stop}:
                 work[device] += seconds * routed.tasks[name][size]
-        return max([self._steps(routed, ()).cycle(partial(self._duration, routed, durations)), *work.values()])
+        chain = self._steps(routed, ()).cycle(partial(self._duration, routed, durations))
+        return max([chain, *work.values()]) / self._alone
 
     def simulate(
         self, seats: Seats, durations: Mapping[tuple[str, int], float], names: list[str] | None = None
     ) -> tuple[float, list[TaskEvent]]:
-        """Seconds a step, and with the devices' `names`, the tasks too.
-
-        Devices that have the same sites are simulated as one, so that the cluster's size costs nothing.
-        """
-        assert self._timing
-        edges = sorted({edge for seat in seats.values() for edge in seat[:2]})
-        spots = tuple((site, edges.index(s.start), edges.index(s.stop), s.offload) for site, s in seats.items())
-        moves = {site: _TASK_SECONDS + self._timing.move(self.held(site, seat)) for site, seat in seats.items()}
-        routed = self.routed(seats)
-        simulator = Simulator(self._steps(routed, spots), partial(self._duration, routed, durations), moves)
+        """Seconds a step, and with the devices' `names`, the tasks too."""
+        simulator, runs = self._simulator(seats, durations)
         step = max(simulator.run(), self.bound(seats, durations))
         if names is None:
             return step, []
-        runs = {f"run:{index}": names[start:stop] for index, (start, stop) in enumerate(pairwise(edges))}
+        named = {run: [names[device] for device in devices] for run, devices in runs.items()}
         return step, [
-            replace(event, devices=tuple(name for device in event.devices for name in runs.get(device, [device])))
+            replace(event, devices=tuple(name for device in event.devices for name in named.get(device, [device])))
             for event in simulator.events()
         ]
+
+    def speedups(self, seats: Seats, durations: Mapping[tuple[str, int], float]) -> dict[str, float]:
+        """By node, how many times as fast as its `durations` it is, because other devices stand idle meanwhile."""
+        simulator, _ = self._simulator(seats, durations)
+        simulator.run()
+        return simulator.speedups()
+
+    def _simulator(
+        self, seats: Seats, durations: Mapping[tuple[str, int], float]
+    ) -> tuple[Simulator, dict[str, range]]:
+        """A run of devices that have the same sites is simulated as one, so that the cluster's size costs nothing."""
+        assert self._timing
+        edges = sorted({edge for seat in seats.values() for edge in seat[:2]})
+        runs = {f"run:{index}": range(*pair) for index, pair in enumerate(pairwise(edges))}
+        spots = tuple((site, edges.index(s.start), edges.index(s.stop), s.offload) for site, s in seats.items())
+        moves = {site: _TASK_SECONDS + self._timing.move(self.held(site, seat)) for site, seat in seats.items()}
+        routed, size = self.routed(seats), self.cluster.size
+
+        def speedup(working: Iterable[str]) -> float:
+            busy = sum(len(runs.get(name, ())) for name in working) if self._alone > 1 else 0
+            return 1 + (self._alone - 1) * (size - busy) / (size - 1) if 0 < busy < size else 1.0
+
+        return Simulator(self._steps(routed, spots), partial(self._duration, routed, durations), moves, speedup), runs
 
     def _duration(self, routed: Routed, durations: Mapping[tuple[str, int], float], task: Task) -> float:
         """A simulated task may stand for several of a run's."""

@@ -3,7 +3,8 @@
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from chatflow.config.schema import Config, ScheduleConfig
@@ -60,10 +61,21 @@ class Steps:
 
 
 class Simulator:
-    """`seconds` gives a task's time, and `moves` that of each site's offload or onload."""
+    """`seconds` gives a task's time, and `moves` that of each site's offload or onload, while all devices work.
 
-    def __init__(self, steps: Steps, seconds: Callable[[Task], float], moves: Mapping[str, float]) -> None:
-        self._steps, self._seconds, self._moves = steps, seconds, moves
+    `speedup` says how much faster everything goes while only some do. That leaves the order of events as it is,
+    so tasks are scheduled in the first kind of seconds, and the clock follows.
+    """
+
+    def __init__(
+        self,
+        steps: Steps,
+        seconds: Callable[[Task], float],
+        moves: Mapping[str, float],
+        speedup: Callable[[Iterable[str]], float],
+    ) -> None:
+        self._steps, self._seconds, self._moves, self._speedup = steps, seconds, moves, speedup
+        self._clock = {0.0: 0.0}
         self._dispatcher = Dispatcher(steps.graph, steps.placement)
         self._now, self._count = 0.0, itertools.count(1)
         self._running: list[_Begun] = []  # a heap
@@ -81,19 +93,34 @@ class Simulator:
             while scheduler.has_work(len(ends) + 1):
                 for launch in self._dispatcher.launches():
                     self._begin(launch)
-                self._now = self._running[0].end
+                self._wait()
                 while self._running and self._running[0].end <= self._now:
                     self._finish(heapq.heappop(self._running))
-            ends.append(self._now)
+            ends.append(self._clock[self._now])
         return (ends[-1] - ends[-1 - steps.timed]) / steps.timed
 
     def events(self) -> list[TaskEvent]:
         """Up to the end of the last whole step."""
         ended = [*self._ended, *(each._replace(end=self._now) for each in self._running)]
+        spans = [(self._clock[each.start], self._clock[each.end], each.launch) for each in ended]
         return [
             TaskEvent(*task.id, tuple(sorted(devices)), start, end, end - start, tuple(sorted(task.needs)))
-            for end, _, start, (task, _, devices, _) in ended
+            for start, end, (task, _, devices, _) in spans
         ]
+
+    def speedups(self) -> dict[str, float]:
+        """The mean of each node's tasks."""
+        planned, taken = defaultdict[str, float](float), defaultdict[str, float](float)
+        for end, _, start, launch in self._ended:
+            planned[launch.task.id.node] += end - start
+            taken[launch.task.id.node] += self._clock[end] - self._clock[start]
+        return {name: planned[name] / seconds for name, seconds in taken.items() if seconds}
+
+    def _wait(self) -> None:
+        """Until the next task ends."""
+        before, self._now = self._now, self._running[0].end
+        speedup = self._speedup(device for each in self._running for device in each.launch.devices)
+        self._clock[self._now] = self._clock[before] + (self._now - before) / speedup
 
     def _begin(self, launch: Launch) -> None:
         if launch.move:

@@ -1,10 +1,13 @@
 """With made-up durations, whose schedule can be worked out on paper."""
 
 from collections import defaultdict
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 
+from chatflow.planner.devices import DATA_SHEETS
+from chatflow.planner.estimator import Estimator
 from tests.plans import llama_config, planning
 
 APART = {"actor": {"devices": [0, 1], "calls": {"generate": {"devices": [1, 2]}}}, "ref": {"devices": [2, 3]}}
@@ -62,3 +65,18 @@ def test_an_offloading_model_pays_for_its_moves(tmp_path):
     assert [event.name for event in moves] == ["onload:ref", "offload:ref"]
     assert step == pytest.approx(18 + sum(event.busy for event in moves))
     assert moves[0].busy == pytest.approx(2 * 1.498e9 / (0.75 * 64e9), abs=0.005)
+
+
+def test_a_cpu_device_is_faster_while_the_other_is_idle(tmp_path):
+    """The critic's update has the machine to itself but for the 2 s of the actor's and the 6 s of the next sampling."""
+    models = {
+        name: {"devices": [1, 2] if name == "critic" else [0, 1]} for name in ("actor", "critic", "ref", "reward")
+    }
+    own = planning(llama_config(tmp_path, "1b", "ppo", models=models), 2).as_is()
+    speeds = replace(DATA_SHEETS["h200"].speeds(), alone=2.0)
+    estimator = Estimator(own.estimator.workload, own.estimator.cluster, speeds)
+    seconds = {"actor.generate": 6, "actor.train": 2, "critic.train": 12}
+    durations = {key: seconds.get(key[0], 0) for key in estimator.durations(own.at.seats, own.at.budgets)}
+    assert estimator.simulate(own.at.seats, durations)[0] == pytest.approx(8 + 4 / 2)
+    speedups = estimator.speedups(own.at.seats, durations)
+    assert speedups["actor.train"] == pytest.approx(1) and speedups["critic.train"] == pytest.approx(12 / 10)
