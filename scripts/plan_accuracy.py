@@ -72,7 +72,7 @@ def watching_memory(config):
     peaks, stop = defaultdict(int), threading.Event()
 
     def watch():
-        while not stop.wait(1.5):
+        while not stop.wait(5):  # reading PSS takes CPU time from the run, and a worker keeps what it frees
             now = defaultdict(int)
             for actor in ray._private.state.actors(actor_state_name="ALIVE").values():
                 _, site, rank, _ = actor["Name"].split("/")
@@ -114,7 +114,7 @@ def compare(name, path, overrides, predicted, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("flow", choices=PLACEMENTS)
-    parser.add_argument("--steps", type=int, default=3, help="the first is not timed")
+    parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
     parser.add_argument("--only", nargs="+", metavar="PLACEMENT", help='such as "one device"')
     parser.add_argument("--keep", type=Path, metavar="DIR", help="a new folder for the configs and runs")
     args = parser.parse_args()
