@@ -30,8 +30,8 @@ def compute_flow(
 ) -> None:
     seqs = models.actor.generate(batch, n=samples_per_prompt)
     ref = models.ref.logprobs(seqs)
+    values = models.critic.values(seqs)
     score = models.reward.score(seqs)
-    values = models.critic.values(seqs)  # last, so that the rewards are worked out meanwhile
 
     if reward_clip:
         score = ops.clip_reward(score, reward_clip)

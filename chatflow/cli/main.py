@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that `--help` answers at once."""
 
 import argparse
+import io
 import json
 import shlex
 import sys
@@ -103,6 +104,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a prompt may have letters that the terminal lacks
     parser = build_parser()
     args, rest = parser.parse_known_args(argv)
     # argparse takes no more positional arguments once it has seen a flag.

@@ -76,6 +76,8 @@ def _joined(column: tuple[Any, ...]) -> tuple[Any, list[int] | None]:
     kinds = {(value.dtype, value.ndim) if type(value) is np.ndarray else None for value in column}
     if len(kinds) > 1 or not column or None in kinds or column[0].ndim != 1:
         return column, None
+    if len(set(map(id, column))) < len(column):  # pickle keeps one copy of an array that rows share
+        return column, None
     return np.concatenate(column), list(accumulate(map(len, column)))
 
 
@@ -158,7 +160,8 @@ def _pick(batch: Batch, positions: Sequence[int | None], ids: Sequence[RowId]) -
 def show_value(value: Any) -> Any:
     """A stored value as user code gets it: a copy, so that writing to it spoils no other call's input."""
     if isinstance(value, np.ndarray):
-        return torch.from_numpy(value.copy()) if value.dtype.kind in "biuf" else value.copy()
+        # Faster than torch.tensor, and like it in torch's own memory, whose alignment never varies.
+        return torch.from_numpy(value.copy()).clone() if value.dtype.kind in "biuf" else value.copy()
     if type(value) is list:
         return [show_value(item) for item in value]
     if type(value) is dict:

@@ -62,4 +62,4 @@ def log(name: str, value: Any, *, reduce: Literal["mean", "sum"] = "mean") -> No
         given = value if isinstance(value, list | tuple) else [value]
         numbers = [float(each) for each in given if each is not None and not math.isnan(each)]
         tally = Tally(sum(numbers), len(numbers), reduce)
-    add_tallies(call.metrics, [(name, tally)])
+    add_tallies(call.metrics, [(f"{name}", tally)])  # plain text: the driver may not know a class of the user's

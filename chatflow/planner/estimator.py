@@ -55,7 +55,7 @@ class Estimator:
     ) -> None:
         self.workload, self.cluster, self.config = workload, cluster, workload.config
         self._timing, self._scales = speeds and Timing(cluster, speeds), scales or {}
-        self._alone = speeds.alone if speeds else 1.0
+        self._alone = speeds.alone if speeds and cluster.nodes == 1 else 1.0
         self._routed: dict[object, Routed] = {}
         self._nodes: dict[str, Node] = {}
         self.rows: dict[str, Rows] = {}
@@ -241,7 +241,7 @@ class Estimator:
         routed, size = self.routed(seats), self.cluster.size
 
         def speedup(working: Iterable[str]) -> float:
-            busy = sum(len(runs.get(name, ())) for name in working) if self._alone > 1 else 0
+            busy = sum(len(runs.get(name, ())) for name in set(working)) if self._alone > 1 else 0
             return 1 + (self._alone - 1) * (size - busy) / (size - 1) if 0 < busy < size else 1.0
 
         return Simulator(self._steps(routed, spots), partial(self._duration, routed, durations), moves, speedup), runs

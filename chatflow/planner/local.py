@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -39,7 +40,8 @@ def local_speeds(cluster: Cluster, cores: int, env: Mapping[str, str], again: bo
     """Of one of a node's devices while all of them work. `env` is that of a run's CPU workers."""
     count = min(cluster.per_node, torch.cuda.device_count()) if cluster.on_gpu else cluster.per_node
     kind = torch.cuda.get_device_name(0) if cluster.on_gpu else platform.machine()
-    identity = platform.node(), kind, cores, count, version("torch"), version("transformers"), version("chatflow")
+    code = [*map(version, ("torch", "transformers", "chatflow")), *(field.name for field in fields(Speeds))]
+    identity = platform.node(), kind, cores, count, code
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "chatflow")
     file = folder / f"profile-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]}.json"
     if not again:

@@ -18,7 +18,7 @@ from chatflow.runtime.allocator import BOUNDED_CACHES
 from chatflow.runtime.cluster import usable_cores
 from chatflow.runtime.heartbeat import Heartbeat
 from chatflow.runtime.orders import Failure, Shard
-from chatflow.runtime.wire import Parcel, is_small, pack, unpack, unpack_order
+from chatflow.runtime.wire import is_small, pack, unpack, unpack_order
 from chatflow.schedule.placement import Site
 from chatflow.schedule.tasks import TaskId
 
@@ -98,9 +98,9 @@ class RankActor:
         )
 
     @ray.method(num_returns=2)
-    def run(self, pickled: bytes, *fetched: Parcel) -> tuple[Any, Any]:
-        order, parcels = unpack_order(pickled, fetched)
-        return self._attempt(order.task, lambda: self._worker.run(order, [unpack(each) for each in parcels]))
+    def run(self, pickled: bytes, *fetched: Any) -> tuple[Any, Any]:
+        order, payloads = unpack_order(pickled, fetched)
+        return self._attempt(order.task, lambda: self._worker.run(order, [unpack(each) for each in payloads]))
 
     @ray.method(num_returns=2)
     def perform(self, task: TaskId, action: Literal["send", "receive", "move"], *args: Any) -> tuple[Any, Any]:
@@ -115,7 +115,7 @@ class RankActor:
         self._heartbeat.progress()
         try:
             header, batch = work()
-            inside, apart = (parcel, None) if is_small(parcel := pack(batch)) else (None, parcel)
+            inside, apart = (payload, None) if is_small(payload := pack(batch)) else (None, payload)
             return pickle.dumps(Shard(header, inside)), apart
         except (Exception, SystemExit) as error:
             return self._failure(error, task.node), None

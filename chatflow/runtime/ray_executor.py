@@ -32,7 +32,7 @@ class RayExecutor:
         return any(group.waiting for group in self._groups.values())
 
     def put(self, batch: Any) -> Any:
-        return parcel if is_small(parcel := pack(batch)) else ray.put(parcel)
+        return payload if is_small(payload := pack(batch)) else ray.put(payload)
 
     def submit(self, site: str, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
         self._groups[site].submit(orders)

@@ -1,39 +1,51 @@
 """How orders, headers and payloads cross Ray, which passes bytes on in a fraction of the time for other objects."""
 
+import io
 import pickle
 from collections.abc import Sequence
-from typing import Any
-
-from ray import cloudpickle
+from types import BuiltinFunctionType, FunctionType
+from typing import TYPE_CHECKING, Any
 
 from chatflow.runtime.orders import Order
+
+if TYPE_CHECKING:
+    from chatflow.data.batch import Batch
 
 # So much travels faster inside an order or an answer than by reference. Ray itself inlines up to 100 KiB.
 _INLINE_BYTES = 32 << 10
 
-Parcel = bytes | tuple[bytes, list[pickle.PickleBuffer]]
-"""A pickle, and any large arrays beside it, which the object store shares without a copy."""
+
+class _ForRay(Exception):
+    """The batch has a large array, which Ray shares without a copy, or an object that only Ray can pickle rightly."""
 
 
-def pack(value: Any) -> Parcel:
-    large: list[pickle.PickleBuffer] = []
-
-    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes < _INLINE_BYTES:
-            return True
-        large.append(buffer)
-        return False
-
-    data: bytes = cloudpickle.dumps(value, protocol=5, buffer_callback=stays_inside)
-    return (data, large) if large else data
-
-
-def unpack(parcel: Parcel) -> Any:
-    return pickle.loads(parcel) if isinstance(parcel, bytes) else pickle.loads(parcel[0], buffers=parcel[1])
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Asked of everything but Python's own values and containers."""
+        is_name = isinstance(value, type | FunctionType | BuiltinFunctionType)
+        module = (value if is_name else type(value)).__module__
+        if not f"{module}.".startswith(("numpy.", "chatflow.data.batch.")):
+            raise _ForRay
+        if not is_name and module == "numpy" and getattr(value, "nbytes", 0) >= _INLINE_BYTES:
+            raise _ForRay
+        return NotImplemented
 
 
-def is_small(parcel: Parcel) -> bool:
-    return isinstance(parcel, bytes) and len(parcel) < _INLINE_BYTES
+def pack(batch: "Batch") -> "bytes | Batch":
+    file = io.BytesIO()
+    try:
+        _PlainPickler(file, 5).dump(batch)
+    except _ForRay:
+        return batch
+    return file.getvalue()
+
+
+def unpack(payload: "bytes | Batch") -> "Batch":
+    return pickle.loads(payload) if isinstance(payload, bytes) else payload  # type: ignore[no-any-return]
+
+
+def is_small(payload: "bytes | Batch") -> bool:
+    return isinstance(payload, bytes) and len(payload) < _INLINE_BYTES
 
 
 def pack_order(order: Order, payloads: Sequence[Any]) -> list[Any]:
@@ -42,7 +54,7 @@ def pack_order(order: Order, payloads: Sequence[Any]) -> list[Any]:
     return [pickle.dumps((order, inside)), *(payload for payload in payloads if not isinstance(payload, bytes))]
 
 
-def unpack_order(pickled: bytes, fetched: Sequence[Parcel]) -> tuple[Order, list[Parcel]]:
+def unpack_order(pickled: bytes, fetched: Sequence[Any]) -> tuple[Order, list[Any]]:
     order, inside = pickle.loads(pickled)
     others = iter(fetched)
-    return order, [parcel or next(others) for parcel in inside]
+    return order, [payload or next(others) for payload in inside]

@@ -1,5 +1,6 @@
 """Runs on actor groups, against the in-process executor. Workers are slow to start, so each test shows much."""
 
+import enum
 import itertools
 import json
 import os
@@ -106,3 +107,22 @@ def test_a_pool_that_never_fits_is_refused_with_need_and_supply(shelf, tmp_path)
         cf.run(config)
     assert not samples(tmp_path) and not os.listdir(tmp_path)
     assert_released()
+
+
+def test_large_arrays_references_and_a_users_own_types_pass_between_tasks(shelf, tmp_path):
+    class Name(enum.StrEnum):
+        TOTAL = "total"
+
+    @cf.op(scope="row")
+    def make(index):
+        return torch.full((20_000,), float(index)), ray.put(index), Name.TOTAL
+
+    @cf.op(scope="row")
+    def read(index, large, reference, name):
+        cf.log(name, large.sum() == 20_000 * index and ray.get(reference) == index)
+
+    def flow(models, batch):
+        large, reference, name = make(batch.prompt_index)
+        read(batch.prompt_index, large, reference, name)
+
+    assert [row["read/total"] for row in cf.run(shelf.grpo(tmp_path / "run", steps=2) | {"params": {}}, flow)] == [1, 1]

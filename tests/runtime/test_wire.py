@@ -24,15 +24,26 @@ def test_a_batch_comes_back_with_every_value_and_type():
     assert len(unpack(pack(Batch([], {"empty": []})))) == 0
 
 
-def test_a_function_in_a_column_travels_too():
-    assert unpack(pack(Batch([(0,)], {"": [lambda: 7]})))[""][0]() == 7
+class Mine:
+    pass
 
 
-@pytest.mark.parametrize(("tokens", "small"), [(10, True), (10_000, False)])
-def test_only_a_small_batch_travels_inside_a_message(tokens, small):
-    parcel = pack(Batch([(0,), (1,)], {"": [np.arange(tokens), -np.arange(tokens)]}))
-    assert is_small(parcel) == small
-    assert unpack(parcel)[""][1].tolist() == list(range(0, -tokens, -1))
+@pytest.mark.parametrize("value", [lambda: 7, Mine(), Mine, [{"deep": Mine()}], np.array([Mine()]), np.arange(10_000)])
+def test_ray_is_left_what_it_carries_better(value):
+    batch = Batch([(0,)], {"": [value]})
+    assert pack(batch) is batch and not is_small(batch) and unpack(batch) is batch
+
+
+@pytest.mark.parametrize(("letters", "small"), [(10, True), (100_000, False)])
+def test_only_a_small_batch_travels_inside_a_message(letters, small):
+    payload = pack(Batch([(0,), (1,)], {"": ["a" * letters, np.float32(2)], "ids": [np.arange(2), np.arange(3)]}))
+    assert is_small(payload) == small
+    assert unpack(payload)[""] == ("a" * letters, 2)
+
+
+def test_an_array_that_rows_share_is_sent_once():
+    shared = np.arange(1000)
+    assert len(pack(Batch([(row,) for row in range(100)], {"": [shared] * 100}))) < 2 * shared.nbytes
 
 
 def test_an_orders_payloads_keep_their_places():
