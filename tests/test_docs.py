@@ -84,7 +84,7 @@ def test_an_example_command_is_understood(arguments):
     args, rest = build_parser().parse_known_args(arguments)
     for override in [*getattr(args, "overrides", ()), *rest]:
         assert is_key(override.partition("=")[0]), override
-    assert args.action.__name__ == f"_{arguments[0]}"
+    assert arguments[0] in f"{args.action.__module__}.{args.action.__name__}"
 
 
 def is_key(dotted):

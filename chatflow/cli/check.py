@@ -12,6 +12,7 @@ from chatflow.job.preflight import Plan
 from chatflow.job.splits import Split
 from chatflow.job.workloads import device_range, gigabytes, memory_estimate
 from chatflow.planner.estimator import Load
+from chatflow.report.redaction import redacted
 from chatflow.schedule.placement import pool_of, settings_of
 
 
@@ -24,6 +25,11 @@ def summarise(plan: Plan) -> dict[str, Any]:
     return {
         "levels": graph.levels,
         "placement": {name: _seat(config, name) for name in [*sites, *functions]},
+        "functions": {
+            name: [entry.function for entry in model.functions]
+            for name, model in redacted(config).models.items()
+            if model.functions and name in plan.roles
+        },
         "batch": {
             "prompts_per_step": prompts,
             "samples_per_step": sum(prompts * node.samples for node in training_samplers(graph)),
@@ -89,6 +95,8 @@ def describe(summary: dict[str, Any]) -> str:
             f", {key} {seat[key]}" for key, plain in (("tp", 1), ("pp", 1), ("zero", 0)) if seat[key] > plain
         )
         lines.append(f"  {name}: " + (f"pool {seat['pool']}, {devices}{layout}" if seat["pool"] else "no device"))
+    for name, functions in summary["functions"].items():
+        lines += [f"Functions of {name}", *(f"  {as_text(function)}" for function in functions)]
     lines += ["Memory of each device, estimated", *describe_memory(summary["memory"])]
     batch = summary["batch"]
     samples = f", {batch['samples_per_step']} samples" if batch["samples_per_step"] else ""

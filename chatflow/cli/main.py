@@ -17,7 +17,7 @@ from chatflow.records.errors import ChatflowError, Refused
 
 def _init(args: argparse.Namespace) -> None:
     config = write_recipe(args.recipe, args.dir)
-    print(f"Wrote {config}. Next: chatflow run {shlex.quote(str(config))}")
+    print(f"Wrote {config}. Next, `chatflow check` it, or: chatflow run {shlex.quote(str(config))}")
 
 
 def _check(args: argparse.Namespace) -> None:

@@ -68,7 +68,8 @@ def execute(args: argparse.Namespace) -> None:
     warn(*summary["warnings"])
     print(json.dumps(summary, indent=2) if args.json else describe(summary, best))
     if not args.json and not args.as_is:
-        print(f"Wrote {args.output}" if args.output else "Add -o FILE to write this plan as a config.")
+        wrote = f"Wrote {args.output}. Its output_dir is unchanged, so it resumes a run that is there."
+        print(wrote if args.output else "Add -o FILE to write this plan as a config.")
 
 
 def _write(flag: str, path: Path, data: bytes) -> None:

@@ -60,7 +60,7 @@ def describe(summary: dict[str, Any], best: Prediction) -> str:
         cells = call["name"], call["devices"] or "none", ", ".join(layout), f"{call['seconds']:.2f}", size
         table.append((marks[call["name"]], *cells))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["Simulated on {nodes} × {devices_per_node} {device}".format(**summary["cluster"])]
+    lines = ["Simulated on {nodes} node(s) of {devices_per_node} {device} device(s)".format(**summary["cluster"])]
     for row in table:
         aligned = (f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<<>>", widths, strict=True))
         lines.append(f"  {'  '.join(aligned)}".rstrip())
@@ -68,6 +68,8 @@ def describe(summary: dict[str, Any], best: Prediction) -> str:
 
     baseline = summary["baseline_step_seconds"]
     gain = f"{baseline:.3g} s, so this one is {baseline / seconds:.2f} times as fast" if baseline else "none that fits"
+    if baseline and baseline / seconds < 1.005:
+        gain = "just as fast"
     ended = (
         "all there are"
         if search["exhaustive"]

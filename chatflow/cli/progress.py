@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from statistics import fmean
+from statistics import fmean, median
 
 from rich.progress import BarColumn, Progress, TextColumn
 
@@ -28,13 +28,16 @@ def progress(steps: int) -> Iterator[Callable[[Metrics], None]]:
     )
     task = bar.add_task("starting workers", total=steps)
     recent: deque[float] = deque(maxlen=_RECENT_STEPS)
+    speeds: deque[float] = deque(maxlen=5)
 
     def show(row: Metrics) -> None:
         step = int(row["step"] or 0)
         if step:
             recent.append(row["step_seconds"] or 0.0)
             left = timedelta(seconds=round(fmean(recent) * (steps - step)))
-            speed = [f"{tokens / recent[-1]:,.0f} tokens/s"] if (tokens := row["completion_tokens"]) else []
+            speeds.append((row["completion_tokens"] or 0) / max(recent[-1], 1e-9))
+            # A median, which leaves out the steps that also evaluate or save.
+            speed = [f"{median(speeds):,.0f} tokens/s"] if row["completion_tokens"] else []
             status = "  ".join([*_figures(row, ""), *speed, f"{left} left"])
             if bar.disable:
                 print(f"step {step}/{steps}  {status}", flush=True)

@@ -43,9 +43,10 @@ def run_plan(plan: Plan, *, local: bool, allow_changes: bool, on_step: Callable[
     with stop_requests() as stop, ExitStack() as trackers, claim(folder) as held:
         run = RunFolder(folder, held, replace(plan, config=redacted(plan.config)), allow_changes)
         if run.finished_step == config.steps:
-            _log.info("The run in %s is already complete.", folder)
+            _log.info("The run in %s is already complete. To train, raise steps or set another output_dir.", folder)
             return run.metrics()
         checkpoint = run.resume_point()
+        _log.info("Loading %s.", ", ".join(plan.roles) or "the flow")
         with _storage_token(folder) as token:
             program = build_program(plan, config, agenda.graph, folder, token)
             with _executor(program, plan, agenda, local) as executor:

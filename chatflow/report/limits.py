@@ -53,6 +53,10 @@ def _advice(kind: str, node: str, run: StoredRun, timing: Timing) -> Iterator[st
     def now(key: str) -> str:
         return f"`{key}` (now {settings[key]})" if settings.get(key) is not None else f"`{key}`"
 
+    def only_at_the_end(key: str) -> bool:
+        every, steps = settings.get(key), settings.get("steps")
+        return isinstance(every, int) and isinstance(steps, int) and every >= steps
+
     own = {device for task in timing.tasks if task.name == node for device in task.devices}
 
     def apart_from(other: str) -> bool:
@@ -101,8 +105,12 @@ def _advice(kind: str, node: str, run: StoredRun, timing: Timing) -> Iterator[st
         if node.startswith(("offload:", "onload:")):
             yield f"If the models fit together, turn off `models.{node.partition(':')[2].partition('@')[0]}.offload`."
         yield "`chatflow plan` weighs these moves against what they gain."
+    elif kind == kinds.EVALUATION and only_at_the_end("eval.every"):
+        yield f"It ran only before and after training. Evaluate fewer prompts with {now('eval.max_prompts')}."
     elif kind == kinds.EVALUATION:
         yield f"Raise {now('eval.every')}, or evaluate fewer prompts with {now('eval.max_prompts')}."
+    elif node.startswith("save:") and only_at_the_end("checkpoint.every"):
+        yield "It saved only at the end, which a longer run will hardly notice. `checkpoint.every: null` saves nothing."
     elif node.startswith("save:"):
         yield f"Raise {now('checkpoint.every')}, or put `output_dir` on faster storage."
     else:

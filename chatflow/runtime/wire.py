@@ -41,7 +41,7 @@ def pack(batch: "Batch") -> "bytes | Batch":
 
 
 def unpack(payload: "bytes | Batch") -> "Batch":
-    return pickle.loads(payload) if isinstance(payload, bytes) else payload  # type: ignore[no-any-return]
+    return pickle.loads(payload) if isinstance(payload, bytes) else payload
 
 
 def is_small(payload: "bytes | Batch") -> bool:

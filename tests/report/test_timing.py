@@ -95,6 +95,8 @@ def findings(path, tasks, **config):
         ("actor.generate#2:sync", "main:0 gen:0", {}, "moving weights", "offload"),
         ("eval/actor.generate", "main:0", {"eval": {"every": 2}}, "`eval.every` (now 2)", "vllm"),
         ("save:actor", "main:0", {}, "`checkpoint.every`", "eval"),
+        ("eval/actor.generate", "main:0", {"steps": 3, "eval": {"every": 10}}, "only before and after", "Raise"),
+        ("save:actor", "main:0", {"steps": 3, "checkpoint": {"every": 10}}, "only at the end", "Raise"),
     ],
 )
 def test_the_advice_fits_the_slow_node_and_the_settings(tmp_path, name, devices, config, said, unsaid):

@@ -126,7 +126,9 @@ class _Function:
         def fail(batch: list[int], error: BaseException) -> None:
             message = self._failure([rows[index] for index in batch], error)
             if self._entry.on_error == "stop":
-                raise RunFailed(f"{message}\nTo go on without such rows, set on_error: unscored.") from error
+                if not (isinstance(error, BadResult) and len(batch) > 1):  # such a function would score no row at all
+                    message += "\nTo go on without such rows, set on_error: unscored."
+                raise RunFailed(message) from error
             scores.failures.append(message)
             failed.update(batch)
 
