@@ -49,7 +49,7 @@ class Workload:
 
 WORKLOADS = {
     "chat": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", 2, 96, None, trl_micro_batch=2),
-    "sentiment": Workload("distilbert/distilgpt2", 4, 24, CLASSIFIER, trl_micro_batch=32),
+    "sentiment": Workload("distilbert/distilgpt2", 4, 24, CLASSIFIER, trl_micro_batch=8),
 }
 
 

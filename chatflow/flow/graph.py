@@ -138,14 +138,6 @@ class Graph:
         generations = nx.topological_generations(self.edges.subgraph(work))
         return [sorted(generation, key=work.index) for generation in generations]
 
-    @property
-    def heights(self) -> dict[str, int]:
-        """For each node, the longest chain of others that wait for it."""
-        heights: dict[str, int] = {}
-        for name in reversed(self.nodes):
-            heights[name] = max((heights[later] + 1 for later in self.edges.successors(name)), default=0)
-        return heights
-
     def downstream(self, name: str) -> list[Node]:
         """The nodes that the named one's data reaches, in the order of the flow."""
         reached = {name}

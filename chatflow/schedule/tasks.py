@@ -51,7 +51,6 @@ class Lowering:
         self._schedule = schedule
         self._level = {name: level for level, names in enumerate(graph.levels) for name in names}
         self._order = {name: index for index, name in enumerate(graph.nodes)}
-        self._height = graph.heights
         self._last_write: dict[str, list[TaskId]] = defaultdict(list)
         self._copied: dict[str, list[TaskId]] = defaultdict(list)  # the write that each copy has received
         self._reads: dict[str, list[TaskId]] = defaultdict(list)
@@ -73,7 +72,7 @@ class Lowering:
                     TaskId(step, node.name, chunk),
                     frozenset(waits | _producers(node, groups, made)),
                     frozenset(device for model in node.access for device in self._devices[model]),
-                    (step, self._level[node.name], -self._height[node.name], self._order[node.name], chunk),
+                    (step, self._level[node.name], self._order[node.name], chunk),
                     groups,
                     "open" if node.sliced else "whole",
                 )

@@ -67,7 +67,7 @@ def test_exit_statuses_tell_refused_from_failed_and_done(shelf, tmp_path, capsys
     )
     assert "ValueError: \\x1b[2J" in capsys.readouterr().err
     assert main(["run", config, "--local"]) == 0
-    assert capsys.readouterr().out.splitlines()[1].startswith("step 2/2  reward 0.")
+    assert capsys.readouterr().out.splitlines()[2].startswith("step 2/2  reward 0.")
 
 
 def test_a_run_ends_with_what_limited_it_and_its_troubles(shelf, tmp_path, capsys):

@@ -149,7 +149,7 @@ def test_a_run_calibrates_a_slow_reward_function_and_the_lengths(shelf, tmp_path
 
     (run / "tasks.jsonl").write_text('{"step": 1}\n')
     assert main(["plan", *map(str, flags)]) == 2
-    assert "tasks.jsonl:1 is not as a run writes it" in capsys.readouterr().err
+    assert "tasks.jsonl, line 1: not as chatflow wrote it" in capsys.readouterr().err
 
 
 def test_offline_flows_take_their_lengths_from_the_data(shelf, tmp_path, capsys):

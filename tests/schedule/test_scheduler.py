@@ -141,16 +141,3 @@ def test_a_further_round_takes_new_groups_and_waits_only_for_itself():
     again = repeat(Lowering(Graph(nodes), {}, ScheduleConfig(chunks=2)).lower(1, nodes, {BATCH: 4}), 2, 4)
     assert [task.groups for task in again] == [range(8, 10), range(10, 12)] * 2
     assert [task.needs for task in again] == [set(), set(), {again[0].id}, {again[1].id}]
-
-
-def test_within_a_level_the_call_that_more_waits_for_goes_first():
-    calls = [Node(name, "call", name, args=(Ref(BATCH),)) for name in ("first", "second", "needed")]
-    graph = Graph([Node(BATCH, "source"), *calls, Node("op", "op", args=(Ref("needed"),))])
-    lowering = Lowering(graph, {call.name: ["0"] for call in calls}, ScheduleConfig())
-    tasks = lowering.lower(1, list(graph.nodes.values()), {BATCH: PROMPTS})
-    assert [task.id.node for task in sorted(tasks, key=lambda task: task.priority)] == [
-        "needed",
-        "first",
-        "second",
-        "op",
-    ]
