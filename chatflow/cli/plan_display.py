@@ -68,7 +68,7 @@ def describe(summary: dict[str, Any], best: Prediction) -> str:
 
     baseline = summary["baseline_step_seconds"]
     gain = f"{baseline:.3g} s, so this one is {baseline / seconds:.2f} times as fast" if baseline else "none that fits"
-    if baseline and baseline / seconds < 1.005:
+    if baseline and abs(baseline / seconds - 1) < 0.005:
         gain = "just as fast"
     ended = (
         "all there are"

@@ -190,3 +190,13 @@ def test_a_local_plan_runs_and_gives_the_same_result(shelf, shared_ray, tmp_path
     cf.run(config, local=True)
     cf.run(tmp_path / "plan.yaml", overrides=[f"output_dir={tmp_path / 'planned'}"])
     assert_same_run(tmp_path / "planned", tmp_path / "own", shelf.lm)
+
+
+def test_a_placement_that_is_slower_than_the_baseline_is_not_called_as_fast(tmp_path, capsys):
+    one = {name: {"devices": [0, 1]} for name in ("actor", "ref")}
+    config = saved(tmp_path, llama_config(tmp_path, "1b", "grpo", models=one, pools={"main": {"devices": 4}}))
+    flags = [config, "--device", "h200", "--as-is", "--seconds", "0.3"]
+    figures = plan(capsys, *flags)
+    ratio = figures["baseline_step_seconds"] / figures["step_seconds"]
+    assert ratio < 0.99 and main(["plan", *flags]) == 0
+    assert f"this one is {ratio:.2f} times as fast" in capsys.readouterr().out
