@@ -84,7 +84,8 @@ def test_an_example_command_is_understood(arguments):
     args, rest = build_parser().parse_known_args(arguments)
     for override in [*getattr(args, "overrides", ()), *rest]:
         assert is_key(override.partition("=")[0]), override
-    assert arguments[0] in f"{args.action.__module__}.{args.action.__name__}"
+    action, command = f"{args.action.__module__}.{args.action.__name__}", arguments[0]
+    assert action in (f"chatflow.cli.main._{command}", f"chatflow.cli.{command}.execute")
 
 
 def is_key(dotted):
