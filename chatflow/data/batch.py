@@ -160,8 +160,7 @@ def _pick(batch: Batch, positions: Sequence[int | None], ids: Sequence[RowId]) -
 def show_value(value: Any) -> Any:
     """A stored value as user code gets it: a copy, so that writing to it spoils no other call's input."""
     if isinstance(value, np.ndarray):
-        # Faster than torch.tensor, and like it in torch's own memory, whose alignment never varies.
-        return torch.from_numpy(value.copy()).clone() if value.dtype.kind in "biuf" else value.copy()
+        return torch.tensor(value) if value.dtype.kind in "biuf" else value.copy()
     if type(value) is list:
         return [show_value(item) for item in value]
     if type(value) is dict:

@@ -81,9 +81,7 @@ class StepState:
         inputs = {name: self._shards(name) for name in self._graph.nodes[task.node].inputs}
         orders = []
         for parts in shares:
-            rows = {row for part in parts for row in part}
-            depths = range(max(map(len, rows), default=0))
-            wanted = rows | {row[:depth] for depth in depths[1:] for row in rows} | {()}
+            wanted = {row[:depth] for part in parts for row in part for depth in range(len(row) + 1)} | {()}
             needed = [(name, shard.payload) for name, shards in inputs.items() for shard in _holding(shards, wanted)]
             order = Order(task, parts, [name for name, _ in needed], self._extras.get(task.node, {}))
             orders.append((order, [payload for _, payload in needed]))
