@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from chatflow.models.fused import rms_norm
 from chatflow.models.hooks import Attend, CausalMask, Forwards, Scores
-from chatflow.models.lora import merged_weight
+from chatflow.rollout.products import packed_product
 
 # Packing holds a second copy of the weights while sampling lasts.
 _MOST_PACKED_BYTES = 8 * 2**30
@@ -31,7 +31,7 @@ def thin_forwards(model: Any, rows: int) -> Forwards:
     while pending:
         module = pending.pop()
         if _is_plain_linear(module):
-            forwards[module] = _PackedLinear([module], rows)
+            forwards[module] = packed_product([module], rows)
         elif _is_llama_layer(module):
             forwards[module] = _LlamaLayer(module, rows)
         else:
@@ -57,31 +57,15 @@ def _is_llama_layer(module: Any) -> bool:
     return all(_is_plain_linear(part) for name, part in module.named_modules() if name.endswith("_proj"))
 
 
-class _PackedLinear:
-    """Linear layers with one input, as one oneDNN product whose outputs lie side by side."""
-
-    def __init__(self, linears: list[Any], rows: int) -> None:
-        transposed = type(getattr(linears[0], "base_layer", linears[0])) is Conv1D
-        weights = [merged_weight(linear).T if transposed else merged_weight(linear) for linear in linears]
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0].contiguous()
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-        self._bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-        self._product = torch.ops.mkldnn._linear_pointwise.default
-
-    def __call__(self, x: Tensor) -> Tensor:
-        output: Tensor = self._product(x, self._weight, self._bias, "none", [], "")
-        return output
-
-
 class _LlamaLayer:
     """A decoder layer of the Llama family in four products rather than seven."""
 
     def __init__(self, layer: Any, rows: int) -> None:
         attention, mlp = layer.self_attn, layer.mlp
-        self._qkv = _PackedLinear([attention.q_proj, attention.k_proj, attention.v_proj], rows)
-        self._out = _PackedLinear([attention.o_proj], rows)
-        self._gate_up = _PackedLinear([mlp.gate_proj, mlp.up_proj], rows)
-        self._down = _PackedLinear([mlp.down_proj], rows)
+        self._qkv = packed_product([attention.q_proj, attention.k_proj, attention.v_proj], rows)
+        self._out = packed_product([attention.o_proj], rows)
+        self._gate_up = packed_product([mlp.gate_proj, mlp.up_proj], rows)
+        self._down = packed_product([mlp.down_proj], rows)
         self._activation = functional.silu if mlp.config.hidden_act == "silu" else mlp.act_fn
         self._norms = layer.input_layernorm, layer.post_attention_layernorm
         self._head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
