@@ -10,6 +10,7 @@ from chatflow.cli.progress import progress
 from chatflow.cli.report import summarise_run
 from chatflow.config.addresses import without_credentials
 from chatflow.config.load import load_config
+from chatflow.runtime.allocator import uncollected
 
 
 def run(
@@ -29,11 +30,12 @@ def run(
         settings = load_config(config, overrides)
         if compute_flow is not None:
             settings = settings.model_copy(update={"compute_flow": None})
-        # Only now, so that a mistyped key is refused without waiting for torch.
-        from chatflow.job.preflight import preflight
-        from chatflow.job.run import run_plan
+        with uncollected():
+            # Only now, so that a mistyped key is refused without waiting for torch.
+            from chatflow.job.preflight import preflight
+            from chatflow.job.run import run_plan
 
-        plan = preflight(settings, compute_flow)
+            plan = preflight(settings, compute_flow)
         for warning in plan.warnings:
             logging.getLogger("chatflow").warning("%s", warning)
         with progress(settings.steps) as on_step:

@@ -1,10 +1,13 @@
-"""Has glibc keep freed memory, so that each large CPU tensor does not fault in fresh pages."""
+"""Settings that spare a process the cost of managing memory: glibc's page faults, and Python's collections."""
 
 import ctypes
+import gc
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-# For a process that is yet to start. Huge pages spare the TLB, and without glibc's caches of small
-# blocks a freed tensor's space is found again.
+# For a process that is yet to start. It keeps freed memory, so that a large CPU tensor faults in no fresh pages.
+# Huge pages spare the TLB, and without glibc's caches of small blocks a freed tensor's space is found again.
 TUNABLES = ":".join(
     f"glibc.malloc.{setting}"
     for setting in ("hugetlb=1", "mmap_max=0", f"trim_threshold={2**34}", "tcache_count=0", "mxfast=0")
@@ -20,3 +23,18 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """For large imports, in which the garbage collector spends a sixth of the time on objects that never die."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # makes the new objects old without a search
+            gc.freeze()
+            gc.unfreeze()
+        if collecting:
+            gc.enable()

@@ -6,6 +6,7 @@ import gc
 import io
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Mapping
 from datetime import timedelta
@@ -68,8 +69,7 @@ def start_deepspeed(
     os.environ["LOCAL_RANK"] = str(mesh.device.index or 0)
     if mesh.device.type == "cpu":
         os.environ.setdefault("LOCAL_SIZE", "1")  # or ZeRO-3 runs numactl at every reduction
-    import deepspeed  # only now: it takes seconds, and reads the variables above
-
+    deepspeed = _import_deepspeed()  # only now: it takes seconds, and reads the variables above
     if (kind := deepspeed.get_accelerator().device_name()) != mesh.device.type:
         raise RuntimeError(f"DeepSpeed already runs on {kind} here; train on {mesh.device} in a new process")
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
@@ -119,6 +119,16 @@ def start_deepspeed(
                 f"deepspeed: DeepSpeed refuses {'.'.join(map(str, fault['loc'])) or 'these settings'} "
                 f"({fault['msg']}); correct the model's deepspeed settings"
             ) from None
+
+
+def _import_deepspeed() -> Any:
+    """Without MLflow, which its unused autotuner would spend four fifths of the import on."""
+    with contextlib.ExitStack() as hidden:
+        if "mlflow" not in sys.modules:
+            sys.modules["mlflow"] = None  # type: ignore[assignment]
+            hidden.callback(sys.modules.pop, "mlflow")
+        import deepspeed
+    return deepspeed
 
 
 def _partition(module: nn.Module, settings: dict[str, Any], unit: Any, mesh: Mesh, dtype: torch.dtype) -> None:

@@ -471,3 +471,9 @@ def test_importing_the_engine_does_not_import_deepspeed_or_transformers():
     code = "import sys, chatflow.training.engine, chatflow.distributed.rendezvous; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"deepspeed", "transformers"} & set(modules.split())
+
+
+def test_deepspeed_starts_without_mlflow_and_leaves_it_importable():
+    code = "import sys, chatflow.training.startup as s; s._import_deepspeed(); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert {"deepspeed", "mlflow"} & set(modules.split()) == {"deepspeed"}
