@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from chatflow.models.attention import PackedAttention
+from chatflow.models.facts import context_length
 from chatflow.models.fused import fused_forwards
 from chatflow.models.hooks import routed_attention, run_packed, swapped
 from chatflow.models.packing import pack
@@ -21,13 +22,6 @@ from chatflow.models.rows import TokenRow
 from chatflow.records.errors import Refused
 
 Reads = Sequence[NDArray[np.int64]]
-
-
-def context_length(config: Any) -> int | None:
-    """The most tokens that a row may have, where the model has such a limit."""
-    text = config.get_text_config()
-    limits = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len"))
-    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
 def rope_switch(config: Any) -> int | None:

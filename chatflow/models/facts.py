@@ -52,6 +52,13 @@ class Facts:
     uncuttable: str | None = None
 
 
+def context_length(config: Any) -> int | None:
+    """The most tokens that a row may have, where the model has such a limit."""
+    text = config.get_text_config()
+    limits = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
 def why_uncuttable(config: Any) -> str | None:
     """Why tensor and pipeline parallelism do not apply to a model, or None if they do."""
     if config.model_type not in CUTTABLE:
@@ -105,11 +112,10 @@ def read_facts(path: str, key: str) -> Facts:
     text = config.get_text_config()
     architectures = config.architectures or []
     encoder = any(name.endswith("ForMaskedLM") for name in architectures) or config.is_encoder_decoder
-    context = getattr(text, "max_position_embeddings", None)
     uncuttable = why_uncuttable(config)
     return Facts(
         config.model_type,
-        context if context and context > 0 else None,
+        context_length(config),
         getattr(text, "vocab_size", None),
         tuple(label for _, label in sorted((config.id2label or {}).items())),
         is_causal=config.model_type in CAUSAL and not encoder,

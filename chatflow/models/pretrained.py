@@ -13,8 +13,8 @@ from transformers import AutoConfig, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
 from chatflow.distributed.mesh import Mesh
-from chatflow.models.body import Body, Reads, context_length, layers
-from chatflow.models.facts import why_uncuttable
+from chatflow.models.body import Body, Reads, layers
+from chatflow.models.facts import context_length, why_uncuttable
 from chatflow.models.rows import TokenRow
 from chatflow.models.stage import Stage
 from chatflow.models.weight_files import stored_dtype, write_weights

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from chatflow.models.body import Body, context_length, rope_switch
+from chatflow.models.body import Body, rope_switch
+from chatflow.models.facts import context_length
 from chatflow.models.head import Head
 from chatflow.models.hooks import Unsupported, swapped
 from chatflow.models.rows import TokenRow

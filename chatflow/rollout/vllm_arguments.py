@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from chatflow.config.schema import Config, ModelConfig
+from chatflow.models.facts import context_length
 from chatflow.records.errors import Refused
 
 _FROM_THE_CONFIG = {
@@ -34,8 +35,7 @@ def check_engine_args(given: Mapping[str, Any], key: str) -> None:
 
 
 def vllm_arguments(run: Config, model: ModelConfig, device: str, tp: int) -> dict[str, Any]:
-    from chatflow.models.body import context_length  # seconds, which the check above need not spend
-    from chatflow.models.pretrained import read_config
+    from chatflow.models.pretrained import read_config  # seconds, which the check above need not spend
 
     assert model.path
     config, given, on_gpu = read_config(model.path), model.calls["generate"].engine_args, device == "cuda"
