@@ -1,9 +1,11 @@
 """Times a weight sync of SmolLM2-135M between two processes, against a bare broadcast of as many bytes.
 
-It uses the code that two actor groups run, without Ray.
+It uses the code and the allocator settings that two actor groups have, without Ray.
 """
 
+import ctypes
 import multiprocessing
+import os
 import time
 from pathlib import Path
 from statistics import median
@@ -13,6 +15,7 @@ import torch
 from chatflow.config.load import load_config
 from chatflow.distributed.links import BUCKET_BYTES, Link
 from chatflow.distributed.rendezvous import Rendezvous, default_device, local_mesh
+from chatflow.runtime.allocator import TUNABLES
 from chatflow.runtime.orders import Program
 from chatflow.runtime.transfer import Transfers, Wiring
 from chatflow.runtime.worker import Worker
@@ -48,6 +51,7 @@ def member(index, address):
         worker.perform(TaskId(1, "sync"), action)
         return time.perf_counter() - begin
 
+    ctypes.CDLL(None).malloc_trim(0)  # or a bucket could hide in what loading has freed
     Path("/proc/self/clear_refs").write_text("5")  # the peak counts from here
     before = memory("VmRSS")
     rounds = [(timed(sync), timed(lambda: bare.broadcast(whole))) for _ in range(ROUNDS)]
@@ -59,6 +63,7 @@ def member(index, address):
 
 
 if __name__ == "__main__":
+    os.environ["GLIBC_TUNABLES"] = TUNABLES
     rendezvous = Rendezvous.open("127.0.0.1", 1, 60)
     with multiprocessing.get_context("spawn").Pool(2) as pool:
         pool.starmap(member, [(index, rendezvous.address) for index in range(2)], chunksize=1)
