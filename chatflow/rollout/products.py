@@ -10,7 +10,8 @@ from transformers.pytorch_utils import Conv1D
 
 from chatflow.models.lora import merged_weight
 
-_FEW_ROWS = 16
+FEW_ROWS = 16
+"""Weights that are packed for at most this many rows are of no use to more."""
 _POINTWISE = ([0, 0], [1, 1], [1, 1], 1)  # a convolution's padding, stride, dilation and groups
 
 
@@ -20,7 +21,7 @@ def packed_product(linears: list[Any], rows: int) -> Callable[[Tensor], Tensor]:
     weights = [merged_weight(linear).T if transposed else merged_weight(linear) for linear in linears]
     weight = torch.cat(weights) if len(weights) > 1 else weights[0].contiguous()
     bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-    if rows <= _FEW_ROWS:
+    if rows <= FEW_ROWS:
         return _Convolution(linears, weight, bias, rows)
     packed, product = torch.ops.mkldnn._reorder_linear_weight(weight, rows), torch.ops.mkldnn._linear_pointwise.default
     return lambda x: product(x, packed, bias, "none", [], "")

@@ -1,6 +1,6 @@
 """The built-in sampling engine."""
 
-import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
@@ -15,6 +15,7 @@ from chatflow.models.pretrained import quietly
 from chatflow.rollout.draw import draw
 from chatflow.rollout.engine import GoOn, Rollout, SamplingEngine, by_prompt
 from chatflow.rollout.plain import PlainLane, cache_is_exact
+from chatflow.rollout.products import FEW_ROWS
 from chatflow.rollout.request import SamplingParams
 from chatflow.rollout.thin import thin_forwards
 from chatflow.rollout.tuned import TunedLane
@@ -47,7 +48,8 @@ class Sampler(SamplingEngine):
     def forget(self) -> None:
         self._lanes: list[Lane] = []
         self._lane_of: dict[bytes, int] = {}  # by prompt
-        self._thin: Forwards | None = None
+        self._thin: Forwards = {}
+        self._packed_for = 0  # rows
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -62,9 +64,11 @@ class Sampler(SamplingEngine):
                 return
             self._open_lanes(rows)
         self._deal(rows)
+        if self._model.tuned and rows:
+            self._repack(rows)
         turns: dict[Lane, tuple[list[Rollout], Drawn]] = {}
         going = True
-        with swapped(self._thin or {}):
+        with swapped(self._thin):
             while True:
                 for lane in self._lanes if going else ():
                     if lane not in turns and (step := lane.step()):
@@ -88,9 +92,15 @@ class Sampler(SamplingEngine):
         count = min(model.stage.count, len(by_prompt(rows)) + sum(not row.room for row in rows))  # some may change
         budget = self._cache_tokens // count
         self._lanes = [TunedLane(model, budget, self._prefill_tokens, self._on_progress) for _ in range(count)]
-        if self._thin is None:
-            at_once = min(math.ceil(len(rows) / count), budget // max(max(row.room for row in rows) - 1, 1))
-            self._thin = thin_forwards(model.model, max(at_once, 2))
+
+    def _repack(self, rows: Sequence[Rollout]) -> None:
+        """Once for each set of weights, and again if a lane outgrows the few rows that they were packed for."""
+        fullest = max(Counter(self._lane_of[row.prompt_key] for row in rows).values())
+        longest = max(len(row.tokens) + row.room for row in rows)
+        at_once = max(min(fullest, self._cache_tokens // len(self._lanes) // max(longest - 1, 1)), 2)
+        if self._packed_for < at_once and self._packed_for <= FEW_ROWS:
+            self._thin = {}  # frees the old copy first
+            self._thin, self._packed_for = thin_forwards(self._model.model, at_once), at_once
 
     @cached_property
     def _cache_is_exact(self) -> bool:

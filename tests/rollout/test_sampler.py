@@ -152,6 +152,17 @@ def test_rows_may_arrive_pause_grow_and_leave_at_any_pass(llama, seed):
     assert_close(np.concatenate([each.logprobs for each in rows], dtype=np.float32), expected)
 
 
+def test_weights_are_packed_again_only_when_a_few_rows_become_more(llama, monkeypatch):
+    sizes = []
+    monkeypatch.setattr("chatflow.rollout.sampler.thin_forwards", lambda _, rows: sizes.append(rows) or {})
+    sampler = Sampler(llama, 4096, 512)
+    rows = [Rollout(request, replace(PARAMS, stop_ids=()), sampler) for request in requests(samples=6)]
+    with sampler.running():
+        for count in (4, 3, 9, 20, 30):
+            sampler.decode(rows[:count], lambda: False)
+    assert sizes == [4, 9, 20]
+
+
 def test_new_weights_are_used_at_once(tmp_path):
     model, other = (LanguageModel.load(save_tiny_lm(tmp_path / str(i), seed=i), **CPU) for i in range(2))
     sampler = Sampler(model, 512, 512)
