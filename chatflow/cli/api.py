@@ -10,7 +10,7 @@ from chatflow.cli.progress import progress
 from chatflow.cli.report import summarise_run
 from chatflow.config.addresses import without_credentials
 from chatflow.config.load import load_config
-from chatflow.runtime.allocator import uncollected
+from chatflow.runtime.allocator import collecting_seldom
 
 
 def run(
@@ -30,7 +30,7 @@ def run(
         settings = load_config(config, overrides)
         if compute_flow is not None:
             settings = settings.model_copy(update={"compute_flow": None})
-        with uncollected():
+        with collecting_seldom():
             # Only now, so that a mistyped key is refused without waiting for torch.
             from chatflow.job.preflight import preflight
             from chatflow.job.run import run_plan

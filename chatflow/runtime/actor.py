@@ -39,7 +39,7 @@ class RankActor:
         self._me = identity
         self._heartbeat = Heartbeat(identity.heartbeat_key, identity.heartbeat_seconds)
         self._rendezvous: Any = None
-        gc.disable()  # until started, for the reason that `allocator.uncollected` gives
+        gc.disable()  # until started, for the reason that `allocator.collecting_seldom` gives
         if not identity.on_gpu:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         # Colocated models take turns, so each may use all the threads of its device.

@@ -26,15 +26,11 @@ def keep_freed_memory() -> None:
 
 
 @contextmanager
-def uncollected() -> Iterator[None]:
+def collecting_seldom() -> Iterator[None]:
     """For large imports, in which the garbage collector spends a sixth of the time on objects that never die."""
-    collecting = gc.isenabled()
-    gc.disable()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000, *thresholds[1:])
     try:
         yield
     finally:
-        if not gc.get_freeze_count():  # makes the new objects old without a search
-            gc.freeze()
-            gc.unfreeze()
-        if collecting:
-            gc.enable()
+        gc.set_threshold(*thresholds)

@@ -1,11 +1,11 @@
-"""Pausing the garbage collector leaves a caller's process as it was."""
+"""Slowing the garbage collector bounds the garbage, and leaves a caller's process as it was."""
 
 import gc
 import weakref
 
 import pytest
 
-from chatflow.runtime.allocator import uncollected
+from chatflow.runtime.allocator import collecting_seldom
 
 
 class Cycle:
@@ -13,16 +13,17 @@ class Cycle:
         self.me = self
 
 
-@pytest.mark.parametrize("collecting", [True, False])
-def test_the_collector_is_restored_after_an_error_and_still_finds_the_garbage(collecting):
-    (gc.enable if collecting else gc.disable)()
-    try:
-        with pytest.raises(KeyError), uncollected():
-            assert not gc.isenabled()
-            garbage = weakref.ref(Cycle())
-            raise KeyError
-        assert gc.isenabled() == collecting
-    finally:
-        gc.enable()
-    gc.collect()
-    assert garbage() is None
+def test_garbage_does_not_pile_up_with_the_data():
+    with collecting_seldom():
+        first = weakref.ref(Cycle())
+        for _ in range(300_000):
+            Cycle()
+        assert first() is None
+
+
+def test_the_thresholds_come_back_after_an_error():
+    before = gc.get_threshold()
+    with pytest.raises(KeyError), collecting_seldom():
+        assert gc.get_threshold() > before
+        raise KeyError
+    assert gc.get_threshold() == before
