@@ -16,6 +16,7 @@ from chatflow.config.schema import Config
 from chatflow.job.flows import built_in_flows, find_flow
 from scripts.write_config_reference import PAGE, page, section_in
 from tests.runs import merge, metrics, samples, write_rows
+from tests.tiny import save_tiny_lm
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -98,6 +99,19 @@ def is_key(dotted):
         if between == ".NAME" or getattr(annotation, "__origin__", None) is dict:
             next(parts, None)
     return True
+
+
+@pytest.mark.parametrize("env", ["Guess", "Halving"])
+def test_the_example_environments_run(shelf, tmp_path, env):
+    flow = "".join(examples("docs/episodes.md")[:2]).replace("env=Guess", f"env={env}")
+    (tmp_path / "flow.py").write_text(flow)
+    actor = {"path": save_tiny_lm(tmp_path / "lm", max_position_embeddings=2048)}
+    changes = {"compute_flow": f"{tmp_path}/flow.py:compute_flow", "params": None, "episodes": {"max_turns": 2}}
+    models = {"actor": actor, "ref": None, "reward": None}
+    cf.run(shelf.grpo(tmp_path / "run", steps=1, models=models, **changes), local=True)
+    rows = samples(tmp_path / "run")
+    assert len(rows) == 32 and all(row["finish_reason"] != "error" for row in rows)
+    assert min(row["env_reward"] for row in rows) == pytest.approx(-0.2 if env == "Guess" else 0.0)
 
 
 def test_the_example_reward_function_scores(shelf, tmp_path):

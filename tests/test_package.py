@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import sys
@@ -7,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 
-def test_the_wheel_holds_every_file_and_its_help_imports_nothing_heavy(tmp_path):
+def test_the_wheel_holds_every_file_and_works_outside_the_checkout(shelf, tmp_path):
     source, expected = tmp_path / "source", set()
     for folder, packed in (("chatflow", "chatflow"), ("configs", "chatflow/recipes")):
         copy = shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__", ".*"))
@@ -25,3 +26,8 @@ def test_the_wheel_holds_every_file_and_its_help_imports_nothing_heavy(tmp_path)
     for arguments, shown in ((["--help"], "replay"), (["--version"], "chatflow 0."), (["init", "duel", "d"], "Wrote")):
         command = [sys.executable, "-S", "-E", "-m", "chatflow", *arguments]
         assert shown in subprocess.check_output(command, cwd=tmp_path / "installed", text=True)
+
+    (tmp_path / "config.yaml").write_text(json.dumps(shelf.grpo(tmp_path / "run", steps=1)))
+    for arguments in (["run", "../config.yaml", "--local"], ["report", "../run"]):
+        subprocess.run([sys.executable, "-m", "chatflow", *arguments], cwd=tmp_path / "installed", check=True)
+    assert "<svg" in (tmp_path / "run/report.html").read_text()
