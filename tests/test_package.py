@@ -30,4 +30,4 @@ def test_the_wheel_holds_every_file_and_works_outside_the_checkout(shelf, tmp_pa
     (tmp_path / "config.yaml").write_text(json.dumps(shelf.grpo(tmp_path / "run", steps=1)))
     for arguments in (["run", "../config.yaml", "--local"], ["report", "../run"]):
         subprocess.run([sys.executable, "-m", "chatflow", *arguments], cwd=tmp_path / "installed", check=True)
-    assert "<svg" in (tmp_path / "run/report.html").read_text()
+    assert "actor.generate" in (tmp_path / "run/report.html").read_text()
