@@ -1,7 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` answers at once."""
 
 import argparse
-import io
 import json
 import shlex
 import sys
@@ -10,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from chatflow.cli import plan, replay, report
-from chatflow.cli.display import as_text, warn
+from chatflow.cli.display import as_text, outliving_readers, warn
 from chatflow.cli.recipes import recipe_names, write_recipe
 from chatflow.records.errors import ChatflowError, Refused
 
@@ -103,8 +102,9 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+@outliving_readers()
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
+    if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # a prompt may have letters that the terminal lacks
     parser = build_parser()
     args, rest = parser.parse_known_args(argv)

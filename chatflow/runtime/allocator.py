@@ -27,7 +27,7 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def collecting_seldom() -> Iterator[None]:
-    """For large imports, in which the garbage collector spends a sixth of the time on objects that never die."""
+    """For large imports, in which the garbage collector spends an eighth of the time on objects that never die."""
     thresholds = gc.get_threshold()
     gc.set_threshold(100_000, *thresholds[1:])
     try:

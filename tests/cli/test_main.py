@@ -104,6 +104,17 @@ def test_a_local_run_imports_no_ray_shows_a_bar_and_stops_at_a_breakpoint(shelf,
     assert all(text in shown.decode() for text in ("(False, 12)", "━", "reward 0.000", "KL", "tokens/s", "left"))
 
 
+def test_a_run_goes_on_when_nothing_reads_its_output(shelf, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    config = write_config(tmp_path, shelf.grpo(tmp_path / "run"))
+    for arguments, status in ((["run", config, "--local"], 0), (["--help"], 0), (["run", config, "stepz=1"], 2)):
+        command = [sys.executable, "-m", "chatflow", *arguments]
+        assert subprocess.run(command, stdout=writer, stderr=writer, check=False).returncode == status
+    os.close(writer)
+    assert len(metrics(tmp_path / "run")) == 2
+
+
 @pytest.mark.ray
 def test_an_embedded_ray_keeps_to_the_loopback_and_leaves_no_process(shelf, tmp_path):
     config = shelf.grpo(tmp_path / "run", params={"kl_coef": 0}, pools={"main": {"devices": 2}}, steps=10)
