@@ -2,7 +2,8 @@
 
     python scripts/plan_accuracy.py {ppo,grpo} [--steps N] [--only PLACEMENT ...] [--keep DIR]
 
-Speeds drift, so the machine is profiled first. No run calibrates anything. Keep the machine idle.
+The machine is profiled before the runs, and again after them to show its drift. No run calibrates anything.
+Keep the machine idle.
 """
 
 import argparse
@@ -133,7 +134,11 @@ def main():
         runs.setdefault(planned, (folder / "planned.yaml", [], chosen))
         print("| Placement | Predicted s | Measured s | Error | Predicted GB | Measured GB | Error |")
         seconds = {name: compare(name, *run, folder) for name, run in runs.items()}
-    print(f"The plan ({planned}) takes {seconds[planned] / min(seconds.values()):.2f} times as long as the fastest.")
+        print(f"The plan ({planned}) takes {seconds[planned] / min(seconds.values()):.2f} times the fastest's time.")
+        plan(path, "--profile", "--seconds", 0.01)
+        for name, (config, overrides, _) in runs.items():
+            later = plan(config, *overrides, "--as-is", "--seconds", 0.01)["step_seconds"]
+            print(f"By a profile from after the runs, {name}: {later:.2f} s, {later / seconds[name] - 1:+.0%}")
 
 
 if __name__ == "__main__":
