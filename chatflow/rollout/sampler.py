@@ -1,6 +1,5 @@
 """The built-in sampling engine."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
@@ -63,9 +62,9 @@ class Sampler(SamplingEngine):
             if not any(row.room for row in rows):
                 return
             self._open_lanes(rows)
-        self._deal(rows)
-        if self._model.tuned and rows:
-            self._repack(rows)
+        fullest = self._deal(rows)
+        if self._model.tuned and rows and self._packed_for <= FEW_ROWS:
+            self._repack(rows, fullest)
         turns: dict[Lane, tuple[list[Rollout], Drawn]] = {}
         going = True
         with swapped(self._thin):
@@ -93,12 +92,11 @@ class Sampler(SamplingEngine):
         budget = self._cache_tokens // count
         self._lanes = [TunedLane(model, budget, self._prefill_tokens, self._on_progress) for _ in range(count)]
 
-    def _repack(self, rows: Sequence[Rollout]) -> None:
+    def _repack(self, rows: Sequence[Rollout], fullest: int) -> None:
         """Once for each set of weights, and again if a lane outgrows the few rows that they were packed for."""
-        fullest = max(Counter(self._lane_of[row.prompt_key] for row in rows).values())
         longest = max(len(row.tokens) + row.room for row in rows)
         at_once = max(min(fullest, self._cache_tokens // len(self._lanes) // max(longest - 1, 1)), 2)
-        if self._packed_for < at_once and self._packed_for <= FEW_ROWS:
+        if self._packed_for < at_once:
             self._thin = {}  # frees the old copy first
             self._thin, self._packed_for = thin_forwards(self._model.model, at_once), at_once
 
@@ -106,8 +104,8 @@ class Sampler(SamplingEngine):
     def _cache_is_exact(self) -> bool:
         return cache_is_exact(self._model.model)
 
-    def _deal(self, rows: Sequence[Rollout]) -> None:
-        """A prompt stays in its lane, and a new one goes to the lane with the fewest rows."""
+    def _deal(self, rows: Sequence[Rollout]) -> int:
+        """A prompt stays in its lane, and a new one goes to the emptiest. Returns the rows of the fullest."""
         groups, loads = by_prompt(rows), [0] * len(self._lanes)
         known, self._lane_of = self._lane_of, {}
         for prompt in sorted(groups, key=lambda prompt: prompt not in known):
@@ -115,6 +113,7 @@ class Sampler(SamplingEngine):
             loads[index] += len(groups[prompt])
         for index, lane in enumerate(self._lanes):
             lane.offer([row for row in rows if self._lane_of[row.prompt_key] == index])
+        return max(loads)
 
     def _draw(self, rows: list[Rollout], logits: Tensor, go_on: GoOn) -> Drawn:
         """A replica's first rank draws for all, so no rounding can make them part ways.
