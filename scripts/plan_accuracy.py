@@ -25,7 +25,8 @@ from chatflow.cli.main import main as chatflow
 from chatflow.config.load import load_config
 from chatflow.data.storage import Folder
 from chatflow.job.calibration import measure_run
-from chatflow.runtime.cluster import embedded, usable_cores
+from chatflow.runtime.cluster import embedded
+from chatflow.runtime.cores import usable_cores
 from chatflow.schedule.placement import place
 
 ONE, TWO = "pools.main.devices=1", "pools.main.devices=2"

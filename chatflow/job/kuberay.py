@@ -1,7 +1,6 @@
 """Writes the Kubernetes objects that run a config under KubeRay: a ConfigMap of its files, and a RayJob."""
 
 import base64
-import importlib.metadata
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ from chatflow.config.paths import input_paths
 from chatflow.config.schema import Config
 from chatflow.job.config_map import CONFIG_MAP_BYTES, IN_THE_IMAGE, VOLUME_MOUNT, pack
 from chatflow.records.errors import Refused
+from chatflow.runtime.ray_version import require_ray
 
 FILES_MOUNT = "/etc/chatflow"
 
@@ -76,7 +76,7 @@ def rayjob(
             "backoffLimit": 3,
             "shutdownAfterJobFinishes": True,
             "rayClusterSpec": {
-                "rayVersion": importlib.metadata.version("ray"),
+                "rayVersion": require_ray("chatflow kuberay"),
                 "authOptions": {"mode": "token"},
                 "headGroupSpec": _head(config, pods),
                 "workerGroupSpecs": list(_workers(config, pods, devices_per_node, cpu, warnings)),

@@ -20,7 +20,7 @@ from chatflow.planner.workload import Workload
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
 from chatflow.runtime.allocator import BOUNDED_CACHES, TUNABLES
-from chatflow.runtime.cluster import usable_cores
+from chatflow.runtime.cores import usable_cores
 
 _NODE = 8  # devices, unless told otherwise
 

@@ -27,6 +27,7 @@ from chatflow.report.redaction import redacted
 from chatflow.report.trackers import run_name, tracking
 from chatflow.runtime.local import LocalExecutor
 from chatflow.runtime.orders import Executor, Program
+from chatflow.runtime.ray_version import require_ray
 from chatflow.runtime.recordings import discard_after
 from chatflow.schedule.placement import Placement, place
 
@@ -133,6 +134,7 @@ def _storage_token(folder: Folder) -> Iterator[str]:
 def _executor(program: Program, plan: Plan, agenda: Agenda, local: bool) -> AbstractContextManager[Executor]:
     if local:
         return nullcontext(LocalExecutor(program, place(program.config, agenda.sites, 1, one_rank=True)))
+    require_ray("Starting workers", "add --local to run in this process, on one device")
     from chatflow.runtime.ray_executor import ray_executor  # an in-process run imports no Ray
 
     def seat(default_devices: int) -> Placement:

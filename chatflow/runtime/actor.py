@@ -15,7 +15,7 @@ import ray
 
 from chatflow.config.source import import_file
 from chatflow.runtime.allocator import BOUNDED_CACHES
-from chatflow.runtime.cluster import usable_cores
+from chatflow.runtime.cores import usable_cores
 from chatflow.runtime.heartbeat import Heartbeat
 from chatflow.runtime.orders import Failure, Shard
 from chatflow.runtime.wire import is_small, pack, unpack, unpack_order

@@ -11,10 +11,10 @@ import psutil
 import ray
 import ray._private.node
 import ray._private.ray_constants
-from ray._private.utils import get_num_cpus
 
 from chatflow.records.errors import Refused
 from chatflow.runtime.allocator import TUNABLES
+from chatflow.runtime.cores import usable_cores
 
 _LOOPBACK_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this makes the node's address the loopback
@@ -47,12 +47,6 @@ def allocator_settings() -> dict[str, str]:
     """For a CPU worker's runtime_env, which slows its start and which an embedded Ray's do without."""
     inherited = all(_LABEL.items() <= node["Labels"].items() for node in ray.nodes())
     return {} if inherited else {"GLIBC_TUNABLES": TUNABLES}
-
-
-def usable_cores() -> int:
-    """The cores that this process may use, within its container's limit."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(allowed, int(get_num_cpus(override_docker_cpu_warning=True))))
 
 
 @contextmanager
