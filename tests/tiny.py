@@ -93,6 +93,22 @@ def save_tiny_lm(folder, arch="llama", seed=0, **config_overrides):
     return _save(folder, AutoModelForCausalLM, arch, seed, ids | config_overrides, tiny_tokenizer())
 
 
+def save_biased_qwen2(folder, key_bias=170.0, query_bias=30.0, **config_overrides):
+    """Saves a Qwen2 whose attention scores are in the thousands, as those of the released Qwen2.5 models are.
+
+    The biases are in the pair of channels that rotates most slowly, where they add nearly the same to every score.
+    """
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+    path = save_tiny_lm(folder, "qwen2", **rope | config_overrides)
+    model = AutoModelForCausalLM.from_pretrained(path)
+    for layer in model.model.layers:
+        attention = layer.self_attn
+        for linear, bias in ((attention.k_proj, key_bias), (attention.q_proj, query_bias)):
+            linear.bias.detach().view(-1, 2, attention.head_dim // 2)[:, :, -1] = bias
+    model.save_pretrained(folder)
+    return path
+
+
 def save_tiny_classifier(folder, labels=("NEGATIVE", "POSITIVE"), arch="distilbert", seed=0, **overrides):
     """Saves a sequence classifier and `classifier_tokenizer`."""
     tokenizer = classifier_tokenizer()

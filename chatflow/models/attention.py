@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from chatflow.models.hooks import Scores
 from chatflow.models.packing import Packing, Tree
+from chatflow.models.precision import float32_product
 
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -93,7 +94,7 @@ def attend_after(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> T
         seen = seen.triu(past - scores.window + 1)
     if scores.softcap is None:
         return functional.scaled_dot_product_attention(query, key, value, seen, scale=scores.scale).transpose(1, 2)
-    logits = torch.tanh((query @ key.mT).float() * (scores.scale / scores.softcap))
+    logits = torch.tanh(float32_product(query[0], key[0].mT)[None] * (scores.scale / scores.softcap))
     return (torch.where(seen, logits * scores.softcap, -torch.inf).softmax(-1).to(value.dtype) @ value).transpose(1, 2)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from chatflow.models.attention import PackedAttention, attend_after
 from chatflow.models.hooks import Attend, Scores
 from chatflow.models.packing import Packing
+from chatflow.models.precision import float32_product
 
 
 class Store:
@@ -136,16 +137,21 @@ class DecodeAttention:
 
         def by_prompt(left: Tensor, right: Tensor) -> Tensor:
             seated = left.index_select(0, table).view(right.shape[0], -1, left.shape[2])
-            return seated.bmm(right).view(-1, left.shape[1], right.shape[2]).index_select(0, seats)
+            return float32_product(seated, right).view(-1, left.shape[1], right.shape[2]).index_select(0, seats)
 
-        logits = torch.cat([by_prompt(query, past_keys.mT), query.bmm(own_keys.mT)], dim=2).float()
+        logits = torch.cat([by_prompt(query, past_keys.mT), float32_product(query, own_keys.mT)], dim=2)
         scale = scores.scale
         if scores.softcap is not None:
             logits, scale = logits.mul_(scale / scores.softcap).tanh_(), scores.softcap
         logits = self._bias(scores.window).add(logits.view(rows, -1, logits.shape[2]), alpha=scale)
         weights = logits.softmax(2).to(query.dtype).view(rows * heads, -1, logits.shape[2])
         past, own = weights.split_with_sizes(self._extents, 2)
-        return by_prompt(past, past_values).baddbmm_(own, own_values).view(1, rows, -1, value.shape[3])
+        mixed = by_prompt(past, past_values)
+        if value.dtype == torch.float32:
+            mixed.baddbmm_(own, own_values)
+        else:
+            mixed = mixed.add_(float32_product(own, own_values)).to(value.dtype)
+        return mixed.view(1, rows, -1, value.shape[3])
 
     def _seating(self, heads: int) -> tuple[Tensor, Tensor]:
         """Indices from [rows, heads] into [prompt slots, heads, rows of a prompt], and back."""
