@@ -5,13 +5,13 @@ import json
 import shlex
 import sys
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from pathlib import Path
 
 from chatflow.cli import plan, replay, report
 from chatflow.cli.display import as_text, outliving_readers, warn
 from chatflow.cli.recipes import recipe_names, write_recipe
 from chatflow.records.errors import ChatflowError, Refused
+from chatflow.records.version import own_version
 
 
 def _init(args: argparse.Namespace) -> None:
@@ -61,7 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
         description="RLHF on Ray. Exit status: 0 done, 2 refused before any work, 1 failed while running.",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"chatflow {version('chatflow')}")
+    parser.add_argument("--version", action="version", version=f"chatflow {own_version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(

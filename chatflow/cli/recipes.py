@@ -11,7 +11,10 @@ _SCHEMA = "config.schema.json"
 
 
 def _shelf() -> Path:
-    return Path(str(files("chatflow.recipes")))
+    try:
+        return Path(str(files("chatflow.recipes")))
+    except ModuleNotFoundError:  # a checkout that was never installed
+        return Path(__file__).parents[2] / "configs"
 
 
 def recipe_names() -> list[str]:

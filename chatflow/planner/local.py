@@ -21,6 +21,7 @@ from pydantic import TypeAdapter
 from chatflow.distributed.rendezvous import Rendezvous
 from chatflow.planner.devices import GB, Cluster, Speeds
 from chatflow.records.errors import RunFailed
+from chatflow.records.version import own_version
 
 _OTHER_PROCESSES = 1.5 * GB  # the driver, an op worker and Ray's own
 _SPEEDS = TypeAdapter(Speeds)
@@ -40,7 +41,7 @@ def local_speeds(cluster: Cluster, cores: int, env: Mapping[str, str], again: bo
     """Of one of a node's devices while all of them work. `env` is that of a run's CPU workers."""
     count = min(cluster.per_node, torch.cuda.device_count()) if cluster.on_gpu else cluster.per_node
     kind = torch.cuda.get_device_name(0) if cluster.on_gpu else platform.machine()
-    code = [*map(version, ("torch", "transformers", "chatflow")), *(field.name for field in fields(Speeds))]
+    code = [*map(version, ("torch", "transformers")), own_version(), *(field.name for field in fields(Speeds))]
     identity = platform.node(), kind, cores, count, code
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "chatflow")
     file = folder / f"profile-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]}.json"
