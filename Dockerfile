@@ -1,8 +1,9 @@
 # docker build -t chatflow .                             for NVIDIA GPUs
+# docker build -t chatflow:vllm --target vllm .          for NVIDIA GPUs, with vLLM
 # docker build -t chatflow:cpu --build-arg DEVICE=cpu .  for CPUs
 
 # PyTorch's wheels bring the CUDA libraries and NCCL, and nothing here compiles CUDA code: no toolkit is needed.
-FROM python:3.11-slim-bookworm
+FROM python:3.11-slim-bookworm AS base
 
 # KubeRay's probes call wget. Triton builds its launcher with a C compiler.
 # hadolint ignore=DL3008
@@ -39,3 +40,14 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
 USER 1000
 WORKDIR /home/chatflow
 CMD ["chatflow", "--help"]
+
+# vLLM has an environment of its own, because it needs an older transformers than chatflow is tested with.
+FROM base AS vllm
+ARG VLLM_VERSION=0.32.0
+USER root
+RUN python -m venv /opt/vllm && /opt/vllm/bin/pip install "vllm==$VLLM_VERSION"
+ENV CHATFLOW_VLLM_PYTHON=/opt/vllm/bin/python
+USER 1000
+
+# The last stage is what a build without --target gives.
+FROM base

@@ -53,7 +53,7 @@ def vllm_arguments(run: Config, model: ModelConfig, device: str, tp: int) -> dic
         size = _cache_elements(config.get_text_config(), tp) * (4 if dtype == "float32" else 2)
         # With a size, the share is only what must be free at the start, and a trainer may hold the rest.
         defaults |= {"kv_cache_memory_bytes": (tokens + _SPARE_TOKENS) * size, "gpu_memory_utilization": 0.01}
-    chosen = {
+    chosen: dict[str, Any] = {
         "model": model.path,
         "dtype": dtype,
         "device": device,
@@ -61,7 +61,15 @@ def vllm_arguments(run: Config, model: ModelConfig, device: str, tp: int) -> dic
         "tensor_parallel_size": tp,
         "distributed_executor_backend": "external_launcher" if tp > 1 else "uni",
     }
+    if on_gpu and tp > 1:
+        chosen["compilation_config"] = _without_fused_all_reduce(given.get("compilation_config"))
     return defaults | given | chosen | _FIXED
+
+
+def _without_fused_all_reduce(given: int | Mapping[str, Any] | None) -> dict[str, Any]:
+    """The user's compilation settings. Unless they ask for it, without a fusion that reads a peer's memory."""
+    settings: dict[str, Any] = {"mode": given} if isinstance(given, int) else dict(given or {})
+    return settings | {"pass_config": {"fuse_allreduce_rms": False, **settings.get("pass_config", {})}}
 
 
 def _cache_elements(config: Any, tp: int) -> int:

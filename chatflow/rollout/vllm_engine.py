@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -203,7 +204,13 @@ def _end(process: psutil.Popen, child: Connection, log: Any) -> None:
 def _environment(arguments: Mapping[str, Any], peer: Peer, given: Mapping[str, str]) -> dict[str, str]:
     env = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     # One visible device is a rank's own, so kernels that reach into a peer's memory cannot run.
-    env |= {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", **os.environ, **given}
+    env |= {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
+    # vLLM's warm-up would compile this sampler, with a CUDA toolkit. Seeded requests never use it.
+    env |= {"VLLM_USE_FLASHINFER_SAMPLER": "0", **os.environ, **given}
+    # vLLM runs tools of its environment, such as ninja, and that environment was never activated.
+    python = shutil.which(env.get(PYTHON) or sys.executable, path=env.get("PATH"))
+    if python:
+        env["PATH"] = os.pathsep.join([str(Path(python).absolute().parent), env.get("PATH", os.defpath)])
     if env.get(PYTHON):
         env = {name: value for name, value in env.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):

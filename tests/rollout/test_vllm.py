@@ -74,6 +74,35 @@ def test_a_child_that_dies_is_reported_with_its_output_and_had_no_usage_report(s
         start(shelf, python)
 
 
+def test_the_child_needs_no_cuda_toolkit_nor_a_peers_memory_and_finds_its_own_tools(shelf, tmp_path, monkeypatch):
+    names = "VLLM_USE_FLASHINFER_SAMPLER", "VLLM_ALLREDUCE_USE_FLASHINFER", "VLLM_LOGGING_LEVEL"
+    for name in names:
+        monkeypatch.delenv(name, raising=False)
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\necho "${names[0]} ${names[1]} $(ninja)"; exit 3\n')
+    (ninja := tmp_path / "ninja").write_text("#!/bin/sh\necho its own ninja\n")
+    for program in (python, ninja):
+        program.chmod(0o755)
+    with pytest.raises(RunFailed, match=r"\n0 0 its own ninja"):
+        start(shelf, python)
+    monkeypatch.setenv(names[0], "1")
+    with pytest.raises(RunFailed, match=r"\n1 0 its own ninja"):
+        start(shelf, python)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (None, {"pass_config": {"fuse_allreduce_rms": False}}),
+        (3, {"mode": 3, "pass_config": {"fuse_allreduce_rms": False}}),
+        ({"pass_config": {"enable_sp": False}}, {"pass_config": {"fuse_allreduce_rms": False, "enable_sp": False}}),
+        ({"pass_config": {"fuse_allreduce_rms": True}}, {"pass_config": {"fuse_allreduce_rms": True}}),
+    ],
+)
+def test_tensor_ranks_fuse_no_all_reduce_unless_asked_to(shelf, given, expected):
+    call = {"engine_args": {"compilation_config": given} if given else {}}
+    assert arguments(shelf.lm, "cuda", 2, call=call)["compilation_config"] == expected
+
+
 def start_and_die(mesh, shelf, python, pid_file):
     def die():
         pid_file.write_text(str(psutil.Process().children()[0].pid))
