@@ -42,7 +42,9 @@ def _state(network: Network) -> State:
     trained = model_state(network.trained, network.dp, network.stage, each)
     weights = model_state(network.weights, network.dp, network.stage, each).weights
     if network.zero_offloads("optimizer"):
-        trained = State(0, trained.gradients if network.stage < 2 else 0, 0)
+        # In bfloat16, stage 2 adds up its share of the float32 gradients on the GPU before it hands them over.
+        on_device = network.stage < 2 or (network.stage == 2 and size == 2)
+        trained = State(0, trained.gradients if on_device else 0, 0)
     return trained._replace(weights=0 if network.zero_offloads("param") else weights)
 
 

@@ -81,3 +81,11 @@ def test_gpus_add_what_is_held_and_take_turns_with_the_rest_and_offloading_frees
     larger = {"offload": True, "path": llama_config(tmp_path / "8b", "8b")["models"]["ref"]["path"]}
     start, held = load(actor={"offload": True}, ref=larger)
     assert start.peak == pytest.approx(sum(held.values()) + 2 * context)
+
+
+@pytest.mark.parametrize(("dtype", "zero", "each"), [("auto", 2, 2 + 4), ("float32", 2, 4), ("auto", 3, 2)])
+def test_an_offloaded_optimizer_leaves_float32_gradients_on_the_gpu_in_bfloat16_at_stage_2(tmp_path, dtype, zero, each):
+    deepspeed = {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}
+    actor = {"dtype": dtype, "parallel": {"zero": zero}, "deepspeed": deepspeed}
+    own = planning(llama_config(tmp_path, "8b", "grpo", models={"actor": actor}), 1).as_is()
+    assert own.estimator.held("actor", own.at.seats["actor"]) == pytest.approx(each * 8_030_261_248)
