@@ -55,7 +55,7 @@ class Planning:
         pooled = sum(pool.devices for pool in config.pools.values())
         if device == "local":
             cluster, cores = this_machine(config.device != "cpu"), usable_cores()
-            env = BOUNDED_CACHES | {"GLIBC_TUNABLES": TUNABLES}
+            env = BOUNDED_CACHES | ({} if cluster.on_gpu else {"GLIBC_TUNABLES": TUNABLES})
             self._speeds: Callable[[Cluster], Speeds] = cache(lambda each: local_speeds(each, cores, env, profile))
             usual = cluster.per_node if cluster.on_gpu else min(cores, _NODE)
             self.cluster = replace(cluster, nodes=nodes or 1, per_node=per_node or usual)

@@ -81,16 +81,17 @@ class RankActor:
         return None
 
     def _join(self, address: tuple[str, int]) -> Any:
-        from chatflow.distributed.rendezvous import default_device, join
+        import torch
 
-        me, site, device = self._me, self._me.site, default_device()
-        if me.on_gpu and device.type != "cuda":
-            logging.getLogger("chatflow").warning("torch cannot use the GPU of %s; it runs on the CPU", site.name)
+        from chatflow.distributed.rendezvous import join
+        from chatflow.runtime.gpus import require_gpu
+
+        me, site = self._me, self._me.site
         return join(
             address,
             me.rank,
             len(site.slots),
-            device=device,
+            device=require_gpu() if me.on_gpu else torch.device("cpu"),
             timeout_seconds=me.collective_seconds,
             rendezvous=self._rendezvous,
             tp=site.tp,

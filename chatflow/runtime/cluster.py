@@ -11,6 +11,7 @@ import psutil
 import ray
 import ray._private.node
 import ray._private.ray_constants
+from ray._private.accelerators import NvidiaGPUAcceleratorManager
 
 from chatflow.records.errors import Refused
 from chatflow.runtime.allocator import TUNABLES
@@ -21,7 +22,7 @@ _LOOPBACK_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "GLOO_SOCKET_IFNAME": "lo" if psutil.LINUX else "lo0",
 }
-_LABEL = {"chatflow-embedded": "true"}
+_LABEL = {"chatflow-allocator": "inherited"}
 
 
 @contextmanager
@@ -44,7 +45,7 @@ def connect(cpu_devices: int) -> Iterator[bool]:
 
 
 def allocator_settings() -> dict[str, str]:
-    """For a CPU worker's runtime_env, which slows its start and which an embedded Ray's do without."""
+    """For a CPU worker's runtime_env, which slows its start and which an embedded Ray without GPUs spares it."""
     inherited = all(_LABEL.items() <= node["Labels"].items() for node in ray.nodes())
     return {} if inherited else {"GLIBC_TUNABLES": TUNABLES}
 
@@ -67,14 +68,18 @@ def private_start() -> Iterator[None]:
 @contextmanager
 def embedded(**resources: Any) -> Iterator[None]:
     before = set(psutil.Process().children())
+    # Where all workers are on CPUs they inherit the allocator's settings. Those would make a GPU's worker,
+    # and its vLLM, keep the host memory that loading took.
+    for_cpus = not resources.get("num_gpus", NvidiaGPUAcceleratorManager.get_current_node_num_accelerators())
+    env = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", TUNABLES)} if for_cpus else {}
+    labels = _LABEL if for_cpus else {}
     try:
-        # Workers inherit the allocator's settings, and a fixed cluster has no use for the autoscaler.
         with (
             private_start(),
-            mock.patch.dict(os.environ, GLIBC_TUNABLES=os.environ.get("GLIBC_TUNABLES", TUNABLES)),
-            mock.patch.object(ray._private.node.Node, "start_monitor"),
+            mock.patch.dict(os.environ, env),
+            mock.patch.object(ray._private.node.Node, "start_monitor"),  # a fixed cluster needs no autoscaler
         ):
-            ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, labels=_LABEL, **resources)
+            ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, labels=labels, **resources)
         daemons = set(psutil.Process().children()) - before
     except BaseException:
         ray.shutdown()

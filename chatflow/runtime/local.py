@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from chatflow.distributed.rendezvous import default_device, local_mesh
+from chatflow.distributed.rendezvous import local_mesh
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.records.header import Header
 from chatflow.runtime.allocator import keep_freed_memory
 from chatflow.runtime.failures import describe_failure
+from chatflow.runtime.gpus import local_device
 from chatflow.runtime.orders import Order, Program, Shard
 from chatflow.runtime.transfer import carried_state, take_weights
 from chatflow.runtime.worker import Worker
@@ -27,7 +28,9 @@ class LocalExecutor:
         self._program = program
         self._queue: deque[tuple[str, TaskId, Callable[[], tuple[Header, Any]]]] = deque()
         self._workers: dict[str, Worker] = {}
-        keep_freed_memory()
+        self._device = local_device(program.config) if placement.pools else torch.device("cpu")
+        if self._device.type == "cpu":
+            keep_freed_memory()
         for site in placement.sites:
             self.replace(site)
 
@@ -61,8 +64,7 @@ class LocalExecutor:
 
     def replace(self, site: str) -> None:
         seat = self.placement.sites[site]
-        on_cpu = seat.pool is None or self._program.config.device == "cpu"
-        mesh = local_mesh(torch.device("cpu") if on_cpu else default_device()) if seat.model else None
+        mesh = local_mesh(self._device if seat.pool else torch.device("cpu")) if seat.model else None
         with self._explained(site, None):
             self._workers[site] = Worker(self._program, seat.model and site, mesh, lambda: None)
 

@@ -1,5 +1,6 @@
 """One rank's side of a run: it holds a role, and carries out orders. It knows nothing of Ray."""
 
+import gc
 import random
 import time
 import zlib
@@ -46,8 +47,10 @@ class Worker:
             kind = vllm_policy() if uses_vllm(config, site) else role_class(model, config.models[model])
             self.role = kind(Seat(model, seen, mesh))
             self._reseed(0, model, ())
-            with running(Call("setup", 0, progress=progress)):
+            with self._calling(Call("setup", 0, progress=progress)):
                 self.role.setup()
+                if self._on_gpu:
+                    gc.collect()  # or what loading left in reference cycles would keep its memory
 
     def run(self, order: Order, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
         chosen = order.task.step in self._program.config.debug.profile_steps

@@ -7,6 +7,7 @@ import shutil
 import textwrap
 
 import pytest
+import torch
 
 import chatflow as cf
 from chatflow.job.kuberay import rayjob
@@ -19,9 +20,14 @@ pytestmark = pytest.mark.ray
 FLOW = """
     import os
     import ray
+    import torch
     import chatflow as cf
+    import chatflow.runtime.gpus
     from chatflow import losses, ops
     from neighbour import SCALE
+
+    if "CHATFLOW_TEST_HEAD" in os.environ:  # its GPUs are made up, so the CPU stands in for them
+        chatflow.runtime.gpus.require_gpu = lambda: torch.device("cpu")
 
     def whereabouts():
         node = ray.get_runtime_context().get_node_id() if ray.is_initialized() else None
@@ -129,3 +135,12 @@ def test_the_kuberay_entrypoint_runs_on_a_head(head, shelf, project, tmp_path):
     output_of(head.submit(tmp_path / "empty", *shlex.split(lay_out(manifest, tmp_path / "pod"))))
     (run,) = (tmp_path / "pod").rglob("metrics.jsonl")
     assert [row["step"] for row in metrics(run.parent)] == [1]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that has no GPU")
+def test_a_gpu_that_ray_offers_and_torch_cannot_use_is_refused(head, project, tmp_path):
+    overrides = ["compute_flow=grpo", "params.kl_coef=0", "models.probe.role=policy", "models.probe.path=./lm"]
+    command = ["chatflow", "run", "config.yaml", f"output_dir={tmp_path}/run", "pools.main.devices=1", *overrides]
+    output = output_of(head.submit(project, *command), status=1)
+    assert f"torch {torch.__version__}, built" in output and "or set device: cpu" in output
+    assert not (tmp_path / "run/metrics.jsonl").exists()
