@@ -40,6 +40,7 @@ class Seat:
     name: str
     run: Config
     mesh: Any  # a distributed.Mesh, which this layer cannot import
+    network: Any = None  # what a built-in role runs in place of the network and engine that it would load
 
 
 class Role:

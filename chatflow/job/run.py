@@ -1,9 +1,8 @@
 """Wires a checked plan to its folder and an executor, and runs it to the end."""
 
 import logging
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,11 +12,11 @@ from chatflow.data.storage import Folder
 from chatflow.job.agenda import Agenda
 from chatflow.job.checkpoints import Checkpoint
 from chatflow.job.claim import claim
+from chatflow.job.executors import start_executor, storage_token
 from chatflow.job.model_checks import require_weights
 from chatflow.job.preflight import Plan
 from chatflow.job.recovery import Recovery, RollBack
-from chatflow.job.run_folder import STORAGE_TOKEN, RunFolder, refuse_foreign
-from chatflow.job.seat_checks import check_seats
+from chatflow.job.run_folder import RunFolder, refuse_foreign
 from chatflow.job.shipping import build_program, job_directory, portable
 from chatflow.job.steps import Steps
 from chatflow.job.stopping import StopRequest, stop_requests
@@ -25,11 +24,7 @@ from chatflow.records.errors import Refused, RunFailed
 from chatflow.report.metrics import Metrics
 from chatflow.report.redaction import redacted
 from chatflow.report.trackers import run_name, tracking
-from chatflow.runtime.local import LocalExecutor
-from chatflow.runtime.orders import Executor, Program
-from chatflow.runtime.ray_version import require_ray
 from chatflow.runtime.recordings import discard_after
-from chatflow.schedule.placement import Placement, place
 
 _log = logging.getLogger("chatflow")
 
@@ -48,9 +43,9 @@ def run_plan(plan: Plan, *, local: bool, allow_changes: bool, on_step: Callable[
             return run.metrics()
         checkpoint = run.resume_point()
         _log.info("Loading %s.", ", ".join(plan.roles) or "the flow")
-        with _storage_token(folder) as token:
+        with storage_token(folder) as token:
             program = build_program(plan, config, agenda.graph, folder, token)
-            with _executor(program, plan, agenda, local) as executor:
+            with start_executor(program, plan, agenda, local) as executor:
                 stop.listen()
                 recovery = Recovery(executor, agenda.stateful, config.faults.max_restarts)
                 recovery.settle()
@@ -115,30 +110,3 @@ def _output_folder(plan: Plan) -> Folder:
     except RunFailed as error:
         raise Refused(f"output_dir: {error}") from None
     return folder
-
-
-@contextmanager
-def _storage_token(folder: Folder) -> Iterator[str]:
-    """A file by which workers, replacements too, know that they see the driver's folder."""
-    for name in folder.names():
-        if name.startswith(STORAGE_TOKEN):
-            folder.remove(name)
-    folder.write(token := STORAGE_TOKEN + uuid.uuid4().hex, b"")
-    try:
-        yield token
-    finally:
-        with suppress(RunFailed):
-            folder.remove(token)
-
-
-def _executor(program: Program, plan: Plan, agenda: Agenda, local: bool) -> AbstractContextManager[Executor]:
-    if local:
-        return nullcontext(LocalExecutor(program, place(program.config, agenda.sites, 1, one_rank=True)))
-    require_ray("Starting workers", "add --local to run in this process, on one device")
-    from chatflow.runtime.ray_executor import ray_executor  # an in-process run imports no Ray
-
-    def seat(default_devices: int) -> Placement:
-        check_seats(plan.config, agenda.sites, plan.facts, default_devices)
-        return place(program.config, agenda.sites, default_devices)
-
-    return ray_executor(program, seat)

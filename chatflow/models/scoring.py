@@ -24,7 +24,7 @@ from chatflow.records.errors import Refused
 log = logging.getLogger("chatflow")
 
 
-def _classifier_class(config: Any) -> Any:
+def classifier_class(config: Any) -> Any:
     """transformers' classifier for this architecture, or for a decoder without one, its generic one."""
     kind = type(config)
     if kind in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or kind not in MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -43,7 +43,7 @@ def _read(
     config = read_config(path)
     if one_logit and config.num_labels != 1:
         config.num_labels, config.problem_type = 1, None
-    model, absent = read_model(_classifier_class(config), path, config, device, dtype, checkpointing, lazily)
+    model, absent = read_model(classifier_class(config), path, config, device, dtype, checkpointing, lazily)
     in_body = [name for name in absent if name.startswith(f"{model.base_model_prefix}.")]
     refuse_absent(path, [name for name in in_body if ".pooler." not in name])
     untrained = [parameter for name, parameter in model.named_parameters() if name in absent]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from chatflow.config.timeouts import collective_seconds
-from chatflow.flow.role import Role
+from chatflow.flow.role import Role, Seat
 from chatflow.models.facts import read_facts
 from chatflow.models.split import Split
 from chatflow.models.tokenizer import Tokenizer
@@ -26,15 +26,33 @@ class Resident(Role):
 
     _scores_whole_texts: ClassVar[bool] = False
     _carried: ClassVar[tuple[str, ...]] = ("_version",)
+    _module: Any
+    _engine: Engine | None
+    _held: Weights
+
+    def __init__(self, seat: Seat) -> None:
+        super().__init__(seat)
+        self._given_network = seat.network
 
     def setup(self) -> None:
         config, mesh, key = self.config, self.mesh, f"models.{self.name}"
         assert config.path
         on_gpu = config.dtype == "auto" and mesh.device.type == "cuda"
-        self._dtype = dtype = torch.bfloat16 if on_gpu or config.dtype == "bfloat16" else torch.float32
-        zero = effective_stage(config.parallel.zero, mesh, dtype, config.deepspeed) if config.optimizer else 0
+        self._dtype = torch.bfloat16 if on_gpu or config.dtype == "bfloat16" else torch.float32
         self._tokenizer = Tokenizer.load(config.path)
         self._context = read_facts(config.path, f"{key}.path").context
+        self._version = 0  # steps in which it was trained
+        self._trained_in = 0
+        self._skipped_in_a_row = 0
+        if self._given_network is None:
+            self._load_network()
+        else:
+            self._module = self._engine = self._held = self._given_network
+
+    def _load_network(self) -> None:
+        config, mesh, key, dtype = self.config, self.mesh, f"models.{self.name}", self._dtype
+        assert config.path
+        zero = effective_stage(config.parallel.zero, mesh, dtype, config.deepspeed) if config.optimizer else 0
         self._module = self._load(
             config.path,
             device=mesh.device,
@@ -51,7 +69,7 @@ class Resident(Role):
             from chatflow.models.lora import add_adapters
 
             add_adapters(self._module.model, config.lora, self.run_config.seed, key)
-        self._engine: Engine | None = None
+        self._engine = None
         if config.optimizer:
             self._engine = Engine(
                 self._module,
@@ -63,9 +81,6 @@ class Resident(Role):
                 settings=config.deepspeed,
             )
         self._held = self._engine or self._hold_frozen()
-        self._version = 0  # steps in which it was trained
-        self._trained_in = 0
-        self._skipped_in_a_row = 0
 
     def _load(self, path: str, **options: Any) -> Any:
         raise NotImplementedError

@@ -28,10 +28,9 @@ class Reward(Network):
 
     _scores_whole_texts = True
 
-    def _load(self, path: str, **options: Any) -> Any:
-        from chatflow.models.scoring import Classifier  # seconds, which the driver need not spend
-
-        facts = read_facts(path, f"models.{self.name}.path")
+    def setup(self) -> None:
+        super().setup()
+        facts = read_facts(str(self.config.path), f"models.{self.name}.path")
         self._context = int(min(facts.context or math.inf, self._tokenizer.hf.model_max_length))
         if self.config.optimizer:
             # Examples close with an end token. With the export's tokenizer, so do the texts that it scores.
@@ -39,6 +38,11 @@ class Reward(Network):
                 self._tokenizer.save(folder, append_end=True)
                 self._tokenizer = Tokenizer(Tokenizer.load(folder).hf, self._tokenizer.stop_ids)
         self._label = facts.labels.index(self.config.label) if self.config.label else None
+
+    def _load(self, path: str, **options: Any) -> Any:
+        from chatflow.models.scoring import Classifier  # seconds, which the driver need not spend
+
+        facts = read_facts(path, f"models.{self.name}.path")
         new_head = self.config.optimizer is not None and not facts.is_classifier
         return Classifier.load(path, **options, seed=self.run_config.seed, new_head=new_head)
 

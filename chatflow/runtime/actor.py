@@ -74,7 +74,7 @@ class RankActor:
             self._worker = Worker(program, site.model and site.name, mesh, self._heartbeat.progress)
         except (Exception, SystemExit) as error:
             return self._failure(error, "")
-        self._transfers = Transfers(self._worker.role)
+        self._transfers = Transfers(self._worker)
         self._heartbeat.computing_counts = mesh is None or mesh.device.type == "cpu" or mesh.size == 1
         gc.freeze()
         gc.enable()

@@ -16,7 +16,7 @@ from chatflow.runtime.allocator import keep_freed_memory
 from chatflow.runtime.failures import describe_failure
 from chatflow.runtime.gpus import local_device
 from chatflow.runtime.orders import Order, Program, Shard
-from chatflow.runtime.transfer import carried_state, take_weights
+from chatflow.runtime.transfer import carried_state
 from chatflow.runtime.worker import Worker
 from chatflow.schedule.placement import Placement
 from chatflow.schedule.tasks import TaskId
@@ -41,13 +41,16 @@ class LocalExecutor:
     def put(self, batch: Any) -> Any:
         return batch
 
+    def get(self, payload: Any) -> Any:
+        return payload
+
     def submit(self, site: str, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
         ((order, payloads),) = orders
         self._queue.append((site, order.task, partial(self._workers[site].run, order, payloads)))
 
     def sync(self, task: TaskId, source: str, target: str, mix: float | None) -> None:
-        sender, receiver = self._workers[source].role, self._workers[target].role
-        self._perform(task, target, lambda: take_weights(receiver, sender._weights(), carried_state(sender), mix))
+        sender, receiver = self._workers[source].role, self._workers[target]
+        self._perform(task, target, lambda: receiver.take_weights(sender._weights(), carried_state(sender), mix))
 
     def move(self, task: TaskId, site: str, direction: str) -> None:
         self._perform(task, site, partial(self._workers[site].move, direction))

@@ -1,6 +1,6 @@
 """What the driver and an executor say to each other."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -9,6 +9,16 @@ from chatflow.flow.graph import Node
 from chatflow.records.header import Header, RowId
 from chatflow.schedule.placement import Placement
 from chatflow.schedule.tasks import TaskId
+
+
+class Observer(Protocol):
+    """Watches one rank's role, as `chatflow verify` does."""
+
+    def incoming(self, weights: Iterable[tuple[str, Any]], mix: float | None) -> Iterable[tuple[str, Any]]:
+        """Passes on the weights of a sync, before the role loads any of them."""
+
+    def after(self, task: TaskId) -> Any:
+        """What it saw during the task, which the driver finds in the header. It may run collectives."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,7 @@ class Program:
     preamble: Callable[[], None]  # every worker runs it first
     files: Mapping[str, str] = field(default_factory=dict)  # the user's modules by name, to import beforehand
     by_value: Sequence[str] = ()  # modules that workers cannot import, whose functions travel whole
+    observe: Callable[[str, Any], Observer] | None = None  # given a site's name and its role, once that is set up
 
 
 @dataclass(frozen=True)
@@ -66,6 +77,9 @@ class Executor(Protocol):
 
     def put(self, batch: Any) -> Any:
         """A payload that workers can read."""
+
+    def get(self, payload: Any) -> Any:
+        """The batch in a payload. The driver of a run never asks."""
 
     def submit(self, site: str, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
         """Hands each rank of a site its order and payloads, without waiting."""

@@ -15,7 +15,7 @@ from chatflow.runtime.group import ActorGroup
 from chatflow.runtime.orders import Order, Program, Shard
 from chatflow.runtime.pools import Pools, cluster_gpus
 from chatflow.runtime.transfer import Wiring
-from chatflow.runtime.wire import is_small, pack
+from chatflow.runtime.wire import is_small, pack, unpack
 from chatflow.schedule.placement import Placement
 from chatflow.schedule.routes import plan_routes
 from chatflow.schedule.tasks import TaskId
@@ -33,6 +33,9 @@ class RayExecutor:
 
     def put(self, batch: Any) -> Any:
         return payload if is_small(payload := pack(batch)) else ray.put(payload)
+
+    def get(self, payload: Any) -> Any:
+        return unpack(payload if isinstance(payload, bytes) else ray.get(payload))
 
     def submit(self, site: str, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
         self._groups[site].submit(orders)

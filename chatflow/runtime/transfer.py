@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from chatflow.distributed.links import Link, receive_tensors, send_tensors
+from chatflow.runtime.worker import Worker
 from chatflow.schedule.routes import Route
 
 
@@ -23,8 +24,8 @@ class Wiring:
 class Transfers:
     """Keeps a rank's links open from one sync to the next."""
 
-    def __init__(self, role: Any) -> None:
-        self._role = role
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._role = worker, worker.role
         self._links: dict[str, tuple[str, list[Link]]] = {}  # by peer site
 
     def send(self, target: str, wiring: Wiring, address: tuple[str, int]) -> None:
@@ -39,7 +40,7 @@ class Transfers:
         own = [(route, 1 + route.receivers.index(rank)) for route in wiring.routes if rank in route.receivers]
         (link,) = self._connect(f"from {source}", wiring, address, own)
         carried = link.receive_note()
-        take_weights(self._role, self._ticking(receive_tensors(link, self._role.mesh.device)), carried, mix)
+        self._worker.take_weights(self._ticking(receive_tensors(link, self._role.mesh.device)), carried, mix)
 
     def _connect(
         self, peer: str, wiring: Wiring, address: tuple[str, int], memberships: Sequence[tuple[Route, int]]
@@ -67,10 +68,3 @@ class Transfers:
 
 def carried_state(role: Any) -> dict[str, Any]:
     return {name: getattr(role, name) for name in role._carried}
-
-
-def take_weights(role: Any, pairs: Iterable[tuple[str, Tensor]], carried: dict[str, Any], mix: float | None) -> None:
-    """Without a `mix`, the role is a copy of the sender, and takes over what goes with the weights too."""
-    role._load_weights(pairs, 1.0 if mix is None else mix)
-    if mix is None:
-        vars(role).update(carried)

@@ -5,7 +5,7 @@ import random
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -23,7 +23,7 @@ from chatflow.flow.role import Seat
 from chatflow.records.header import SHARED, Header
 from chatflow.roles.registry import role_class, vllm_policy
 from chatflow.runtime.apply import apply_node, passing_groups
-from chatflow.runtime.orders import Order, Program, Slice
+from chatflow.runtime.orders import Observer, Order, Program, Slice
 from chatflow.runtime.profiles import profiled
 from chatflow.runtime.recordings import Recording, record
 from chatflow.schedule.placement import settings_of, uses_vllm
@@ -32,8 +32,10 @@ from chatflow.schedule.tasks import TaskId
 
 
 class Worker:
-    def __init__(self, program: Program, site: str | None, mesh: Mesh | None, progress: Callable[[], None]) -> None:
-        """`site` is None for an op worker."""
+    def __init__(
+        self, program: Program, site: str | None, mesh: Mesh | None, progress: Callable[[], None], network: Any = None
+    ) -> None:
+        """`site` is None for an op worker. A built-in role runs `network` in place of the one that it would load."""
         self._program, self._progress = program, progress
         self._on_gpu = mesh is not None and mesh.device.type == "cuda"
         self._mesh = mesh or Mesh(torch.device("cpu"))
@@ -41,14 +43,16 @@ class Worker:
         self._offloaded = False
         self._driver = ""
         self.role: Any = None
+        self._observer: Observer | None = None
         if site:
             model, config = site.partition("@")[0], program.config
             seen = config.model_copy(update={"models": config.models | {model: settings_of(config, site)}})
             kind = vllm_policy() if uses_vllm(config, site) else role_class(model, config.models[model])
-            self.role = kind(Seat(model, seen, mesh))
+            self.role = kind(Seat(model, seen, mesh, network))
             self._reseed(0, model, ())
             with self._calling(Call("setup", 0, progress=progress)):
                 self.role.setup()
+                self._observer = program.observe(site, self.role) if program.observe else None
                 if self._on_gpu:
                     gc.collect()  # or what loading left in reference cycles would keep its memory
 
@@ -89,7 +93,8 @@ class Worker:
         reseed = partial(self._reseed, step, node.name) if draws else lambda _: None
         with self._calling(call):
             batch = apply_node(node, function, inputs, ids, reseed)
-        return _header(batch, call, started), batch
+            observed = self._observer and self._observer.after(order.task)
+        return replace(_header(batch, call, started), observed=observed), batch
 
     def _record(self, order: Order, inputs: dict[str, Batch]) -> None:
         """Before the call, which may be the one that fails."""
@@ -121,7 +126,15 @@ class Worker:
         started = time.perf_counter()
         with self._calling(Call(task.node, task.step, progress=self._progress)):
             receipt = action()
-        return Header((), seconds=time.perf_counter() - started, receipt=receipt), Batch((), {})
+            observed = self._observer and self._observer.after(task)
+        return Header((), seconds=time.perf_counter() - started, receipt=receipt, observed=observed), Batch((), {})
+
+    def take_weights(self, pairs: Iterable[tuple[str, Any]], carried: dict[str, Any], mix: float | None) -> None:
+        """Without a `mix`, the role is a copy of the sender, and takes over what goes with the weights too."""
+        pairs = self._observer.incoming(pairs, mix) if self._observer else pairs
+        self.role._load_weights(pairs, 1.0 if mix is None else mix)
+        if mix is None:
+            vars(self.role).update(carried)
 
     def move(self, direction: str) -> None:
         if self._offloaded != (direction == "offload"):

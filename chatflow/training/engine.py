@@ -2,9 +2,10 @@
 
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +16,7 @@ from chatflow.distributed.mesh import Mesh
 from chatflow.models.split import Split
 from chatflow.records.errors import Refused
 from chatflow.training.one_f_one_b import run_passes
-from chatflow.training.shards import Shards
+from chatflow.training.shards import GRADIENT, Shards
 from chatflow.training.startup import BUCKET_ELEMENTS, build_optimizer, effective_stage, settle, start_deepspeed
 from chatflow.training.weights import Weights
 
@@ -62,6 +63,7 @@ class Engine(Weights):
         self.stage = effective_stage(zero, mesh, dtype, settings)
         self._mesh = mesh
         self._max_grad_norm = optimizer.max_grad_norm
+        self._on_update: Callable[[Update], None] = lambda _: None
         # DeepSpeed makes its masters from weights that it has already rounded.
         rounded = [p for p in self._trained if dtype != torch.float32 and p.dtype != dtype]
         exact = {parameter: parameter.detach().cpu() for parameter in rounded}
@@ -112,7 +114,21 @@ class Engine(Weights):
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         norm = self._step_sharded() if self.stage else self._step_replicated()
-        return Update(norm, skipped=False) if math.isfinite(norm) else Update(math.inf, skipped=True)
+        update = Update(norm, skipped=False) if math.isfinite(norm) else Update(math.inf, skipped=True)
+        self._on_update(update)
+        return update
+
+    def watch_updates(self, on_update: Callable[[Update], None]) -> None:
+        """Calls `on_update` after each update, where it may read `gradients`. That takes 4 more bytes a weight."""
+        self.onload()
+        self._shards.keep_gradients()
+        self._on_update = on_update
+
+    def gradients(self) -> Iterator[tuple[str, Tensor]]:
+        """The whole gradients of the latest update that was watched, as the optimizer got them."""
+        for weight in self.split.weights:
+            if weight.trained:
+                yield weight.name, self.split.whole(weight, partial(self._shards.read, moment=GRADIENT), torch.float32)
 
     def infer(self, batches: Sequence[B], run: Callable[[Forward, B], T], filler: B) -> list[T]:
         """`run` on each of this rank's `batches`, without gradients."""

@@ -11,6 +11,8 @@ from chatflow.distributed.mesh import Mesh
 from chatflow.training.offload import tensors_in
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+GRADIENT = "gradient"
+"""Reads like a moment, once `Shards.keep_gradients` has been called."""
 
 
 class FrozenShards:
@@ -175,14 +177,31 @@ class Shards:
         if self._stage == 3 and not self.whole:
             self._engine.optimizer.empty_partition_cache()  # the engine's own would collect garbage too
 
+    def keep_gradients(self) -> None:
+        """Has each step keep the gradient that the optimizer was given, reduced and clipped, among its state."""
+
+        def keep(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+            scale = getattr(optimizer, "grad_scale", None)
+            for master in (master for group in optimizer.param_groups for master in group["params"]):
+                gradient = master.grad if scale is None else master.grad / scale
+                optimizer.state[master][GRADIENT].copy_(gradient)
+
+        for master in self._masters():
+            self._optimizer.state[master][GRADIENT] = torch.zeros_like(master)
+        if self._stage in (1, 2):
+            self._engine.optimizer._relink_hp_params_optimizer_state()
+        self._optimizer.register_step_pre_hook(keep)
+
+    def _masters(self) -> list[Tensor]:
+        """The float32 tensors that the optimizer updates on this rank."""
+        if self._stage == 3:
+            return list(self._engine.optimizer.fp32_partitioned_groups_flat)
+        return [master for group in self._optimizer.param_groups for master in group["params"]]
+
     def _create_moments(self) -> None:
         """What AdamW would create at its first step, so that state can be read and written before it."""
         zero = self._engine.optimizer
-        if self._stage == 3:
-            masters = zero.fp32_partitioned_groups_flat
-        else:
-            masters = [master for group in self._optimizer.param_groups for master in group["params"]]
-        for master in masters:
+        for master in self._masters():
             self._optimizer.state[master] = {
                 "step": torch.zeros((), dtype=torch.float32, device=master.device),
                 **{moment: torch.zeros_like(master) for moment in MOMENTS},

@@ -1,0 +1,43 @@
+"""Starts the workers of a checked plan, in this process or on Ray."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+
+from chatflow.data.storage import Folder
+from chatflow.job.agenda import Agenda
+from chatflow.job.preflight import Plan
+from chatflow.job.run_folder import STORAGE_TOKEN
+from chatflow.job.seat_checks import check_seats
+from chatflow.records.errors import RunFailed
+from chatflow.runtime.local import LocalExecutor
+from chatflow.runtime.orders import Executor, Program
+from chatflow.runtime.ray_version import require_ray
+from chatflow.schedule.placement import Placement, place
+
+
+@contextmanager
+def storage_token(folder: Folder) -> Iterator[str]:
+    """A file by which workers, replacements too, know that they see the driver's folder."""
+    for name in folder.names():
+        if name.startswith(STORAGE_TOKEN):
+            folder.remove(name)
+    folder.write(token := STORAGE_TOKEN + uuid.uuid4().hex, b"")
+    try:
+        yield token
+    finally:
+        with suppress(RunFailed):
+            folder.remove(token)
+
+
+def start_executor(program: Program, plan: Plan, agenda: Agenda, local: bool) -> AbstractContextManager[Executor]:
+    if local:
+        return nullcontext(LocalExecutor(program, place(program.config, agenda.sites, 1, one_rank=True)))
+    require_ray("Starting workers", "add --local to run in this process, on one device")
+    from chatflow.runtime.ray_executor import ray_executor  # an in-process run imports no Ray
+
+    def seat(default_devices: int) -> Placement:
+        check_seats(plan.config, agenda.sites, plan.facts, default_devices)
+        return place(program.config, agenda.sites, default_devices)
+
+    return ray_executor(program, seat)
