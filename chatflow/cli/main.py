@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from chatflow.cli import plan, replay, report
+from chatflow.cli import plan, replay, report, verify
 from chatflow.cli.display import as_text, outliving_readers, warn
 from chatflow.cli.recipes import recipe_names, write_recipe
 from chatflow.records.errors import ChatflowError, Refused
@@ -84,6 +84,9 @@ def build_parser() -> argparse.ArgumentParser:
     run = command("run", _run, "train, or resume")
     run.add_argument("--local", action="store_true", help="run in this process, without Ray")
     run.add_argument("--allow-changes", action="store_true", help="resume although the training's settings differ")
+    verify.add_arguments(
+        command("verify", verify.execute, "compare two short steps with a plain reference, node by node")
+    )
     report.add_arguments(command("report", report.execute, "write one HTML page of a run, or of several", config=False))
     plan.add_arguments(
         command("plan", plan.execute, "search for the fastest placement, or predict a config's step time")

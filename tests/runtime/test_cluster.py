@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import textwrap
@@ -47,6 +48,21 @@ FLOW = """
         score, op_worker = scale(models.reward.score(seqs))
         models.actor.train(losses.clip, seqs, advantages=ops.group_advantages(score), old=seqs.logprobs)
         return {"rank": models.probe.where(seqs), "op_worker": op_worker}
+"""
+SHAPED = """
+    import chatflow as cf
+    from chatflow import losses
+
+    seen = []
+
+    @cf.op(scope="row")
+    def shaped(score):
+        seen.append(score)
+        return score - sum(seen) / len(seen)
+
+    def flow(models, batch):
+        seqs = models.actor.generate(batch, n=2)
+        models.actor.train(losses.clip, seqs, advantages=shaped(models.reward.score(seqs)), old=seqs.logprobs)
 """
 SCRIPT = """
     import sys, time
@@ -126,6 +142,15 @@ def test_two_jobs_share_the_cluster_and_a_stopped_one_resumes(head, project, tmp
 def test_an_output_dir_inside_the_jobs_temporary_folder_is_refused(head, project):
     output = output_of(head.submit(project, "python", "script.py", "runs/lost", "1"), status=1)
     assert "inside the Ray job's temporary copy" in output
+
+
+def test_verify_runs_as_a_job_with_its_reference_on_a_node(head, project, tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    (project / "shaped.py").write_text(textwrap.dedent(SHAPED))
+    changes = [f"output_dir={shared}/run", "compute_flow=shaped.py:flow", "pools.main.devices=1", "device=cpu"]
+    output = output_of(head.submit(project, "chatflow", "verify", "config.yaml", *changes), status=1)
+    assert "shaped is the first node that differs" in output
+    assert re.search(r"actor.train .* agrees", output) and not list(shared.iterdir())
 
 
 def test_the_kuberay_entrypoint_runs_on_a_head(head, shelf, project, tmp_path):

@@ -1,0 +1,151 @@
+"""Compares what a real network computed, its outputs, gradients and synced weights, with the plain one's."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from chatflow.data.batch import Batch
+from chatflow.roles.sequences import token_rows
+from chatflow.verify.distances import TOLERANCES, gradient_distance, output_distance, value_distance, weights_distance
+from chatflow.verify.findings import Comparison
+from chatflow.verify.networks import NetworkKind
+from chatflow.verify.observer import Observation, ObservedUpdate, RowOutput, Snapshot, row_key
+from chatflow.verify.plain import PlainNetwork
+from chatflow.verify.playback import LossGradient
+from chatflow.verify.sketches import Sketches, sketch_all
+
+_SAMPLER = (
+    "The sampler computes another distribution than the model: it loses precision in attention or the head, its KV "
+    "cache is wrong, or its weights are. Try the other engine, or dtype: float32 for this model."
+)
+_FORWARD = (
+    "The forward pass differs from transformers' own: rows of a pack may see each other, or the split over tp or pp, "
+    "or a kernel, may be wrong. Try micro_batch_tokens: 1, which packs no rows together, and then tp and pp of 1."
+)
+_LOSS = (
+    "The loss depends on which rows share a micro-batch: it takes a mean, a deviation or a maximum over them, draws "
+    'random numbers, or keeps state. Compute such a figure in an op with scope="batch" and pass it in, or declare '
+    '@cf.loss(scope="group") if it needs only one prompt\'s rows.'
+)
+_GRADIENT = (
+    "The gradient that the optimizer got on rank {rank} is not the loss's, above all in {weight}. It may not have "
+    "been summed over all ranks, or the backward pass is wrong. Try one device, and then another parallel.zero."
+)
+_SENSITIVE = (
+    "bfloat16 alone moves its {what} far from float32's, in plain transformers too, so the tolerance is twice that "
+    "distance. With dtype: float32 the check is sharper."
+)
+
+
+def compare_samples(network: PlainNetwork, seqs: Batch, trainers: Sequence[RowOutput]) -> Iterator[Comparison]:
+    """The sampler's log-probs of the tokens that it drew. `trainers` are the run's own, by the same weights."""
+    logprobs = (torch.tensor(each) for each in seqs["logprobs"])
+    outputs = (torch.stack([each, torch.zeros_like(each)]) for each in logprobs)
+    sampled = list(map(RowOutput, token_rows(seqs), outputs))
+    yield (plain := compare_outputs(network, sampled, causes=_SAMPLER))
+    # Where rounding moves a model far, only the trainer rounds as the sampler does, and those two must still agree.
+    by_row, tolerance = {row_key(each.row): each.output for each in trainers}, TOLERANCES[network.dtype].outputs
+    if plain.tolerance > tolerance and (shared := [each for each in sampled if row_key(each.row) in by_row]):
+        ours, theirs = [each.output[:1] for each in shared], [by_row[row_key(each.row)][:1] for each in shared]
+        yield Comparison(
+            "log-probs, with the trainer's", output_distance(network.kind, ours, theirs), tolerance, _SAMPLER
+        )
+
+
+def compare_outputs(
+    network: PlainNetwork,
+    recorded: Sequence[RowOutput],
+    expected: Sequence[Tensor] | None = None,
+    causes: str = _FORWARD,
+) -> Comparison:
+    """`expected` are the plain network's outputs in float32, if they are known already."""
+    kind, tolerance, note = network.kind, TOLERANCES[network.dtype].outputs, None
+    rows, actual = [each.row for each in recorded], [each.output for each in recorded]
+    entropy = _has_entropy(kind, actual)
+    expected = expected or network.outputs(rows, torch.float32, entropy)
+    difference = output_distance(kind, actual, expected)
+    if difference > tolerance and network.dtype != torch.float32:
+        rounded = network.outputs(rows, network.dtype, entropy)
+        difference = min(difference, output_distance(kind, actual, rounded))
+        if (rounding := output_distance(kind, rounded, expected)) > tolerance / 2:
+            tolerance, note = 2 * rounding, _SENSITIVE.format(what=kind.value)
+    return Comparison(kind.value, difference, tolerance, causes, note=note)
+
+
+def compare_update(
+    network: PlainNetwork, loss: LossGradient, ranks: Sequence[ObservedUpdate], max_norm: float | None
+) -> Iterator[Comparison]:
+    """One optimizer step, in the order in which it is computed."""
+    kind, tolerance = network.kind, TOLERANCES[network.dtype].gradient
+    rows, entropy = [each.row for each in loss.outputs], _has_entropy(kind, [each.output for each in loss.outputs])
+    upstream = [kind.with_probe(gradient) for gradient in loss.apart]
+
+    def plain(dtype: torch.dtype) -> tuple[list[Tensor], Sketches, float]:
+        outputs, gradients = network.gradients(rows, upstream, dtype, entropy)
+        norm = math.hypot(*(float(each.norm(dim=-1).double().norm()) for each in gradients.values()))
+        clip = min(1.0, (max_norm or math.inf) / (norm + 1e-6))
+        return outputs, {name: clip * each for name, each in sketch_all(gradients.items()).items()}, norm
+
+    def distance(expected: Sketches, norm: float) -> tuple[float, str, int]:
+        """Clipping hides a wrong scale, so the norm from before it counts too."""
+        found = []
+        for rank, update in enumerate(ranks):
+            error, weight = gradient_distance(update.gradients, expected)
+            found.append((max(error, abs(update.result.grad_norm - norm) / max(norm, 1e-30)), weight, rank))
+        return max(found, key=lambda each: each[0])
+
+    outputs, expected, norm = plain(torch.float32)
+    yield compare_outputs(network, loss.outputs, outputs)
+    yield _compare_micro_batches(kind, loss)
+    if not math.isfinite(norm):
+        skipped = all(update.result.skipped for update in ranks)
+        note = "its gradient was not finite, so an update was not compared."
+        causes = "The gradient is not finite, and the run did not skip the update."
+        yield Comparison("gradient", 0.0 if skipped else math.inf, tolerance, causes, note=note)
+        return
+    (difference, weight, rank), sensitive = distance(expected, norm), None
+    if difference > tolerance and network.dtype != torch.float32:
+        _, rounded, rounded_norm = plain(network.dtype)
+        difference, weight, rank = min((difference, weight, rank), distance(rounded, rounded_norm))
+        if (rounding := gradient_distance(rounded, expected)[0]) > tolerance / 2:
+            tolerance, sensitive = 2 * rounding, _SENSITIVE.format(what="gradient")
+    yield Comparison("gradient", difference, tolerance, _GRADIENT.format(rank=rank, weight=weight), note=sensitive)
+    yield compare_ranks([update.after for update in ranks])
+
+
+def _compare_micro_batches(kind: NetworkKind, loss: LossGradient) -> Comparison:
+    apart, together = kind.join(loss.apart), kind.join(loss.together)
+    size = float(torch.cat([apart, together]).nan_to_num(0, 0, 0).abs().max())
+    note = None if size else "its loss had no gradient in an update, as when all rewards are equal."
+    difference = value_distance(apart / (size or 1), together / (size or 1))
+    return Comparison("loss in other micro-batches", difference, TOLERANCES[torch.float32].gradient, _LOSS, note=note)
+
+
+def compare_ranks(snapshots: Sequence[Snapshot]) -> Comparison:
+    """After a change, all ranks must hold the same bits. The difference is the number of entries that do not."""
+    first = snapshots[0].checksums
+    odd = sorted({name for each in snapshots for name, own in each.checksums.items() if first.get(name, own) != own})
+    causes = f"The ranks no longer hold the same {', '.join(odd[:3])}: a change was not summed over all of them."
+    return Comparison("state across ranks", len(odd), 0, causes)
+
+
+def compare_sync(
+    source: PlainNetwork, target: PlainNetwork, mix: float, ranks: Sequence[Observation], merges: bool
+) -> Comparison:
+    """The receivers' weights against the sender's. `merges` says that the sender adds adapters in."""
+    expected: Mapping[str, Tensor] = source.merged()
+    if mix != 1:
+        expected = {name: own.lerp(expected[name], mix) for name, own in target.merged().items()}
+    sketches = sketch_all((name, weight.to(target.dtype)) for name, weight in expected.items())
+    difference, weight, rank = max((*weights_distance(seen.synced, sketches), at) for at, seen in enumerate(ranks))
+    rounded = merges or mix != 1
+    coarsest = max(TOLERANCES[each.dtype].rounded_weights for each in (source, target))
+    tolerance = coarsest if rounded else TOLERANCES[torch.float32].rounded_weights
+    causes = f"After a weight sync, rank {rank} of the copy does not hold the sender's {weight}: the sync missed it."
+    return Comparison("synced weights", difference, tolerance, causes)
+
+
+def _has_entropy(kind: NetworkKind, outputs: Sequence[Tensor]) -> bool:
+    return kind is NetworkKind.POLICY and any(bool(output[1].any()) for output in outputs)

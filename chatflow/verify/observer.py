@@ -1,0 +1,156 @@
+"""The workers' side of a recording: what each rank's network computed, and its weights after each change."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from chatflow.data.nested_state import flatten
+from chatflow.data.storage import Folder
+from chatflow.data.tensor_files import write_state
+from chatflow.flow.graph import Node
+from chatflow.models.rows import TokenRow
+from chatflow.schedule.placement import uses_vllm
+from chatflow.schedule.tasks import TaskId
+from chatflow.training.engine import Update
+from chatflow.verify.networks import PROBE, network_kind
+from chatflow.verify.sketches import Sketches, checksum, sketch, sketch_all
+
+_WRAPPER = "model."  # what the engine's names have before transformers' own
+
+
+def row_key(row: TokenRow) -> bytes:
+    return row.tokens.tobytes() + row.mask.tobytes()
+
+
+class RowOutput(NamedTuple):
+    """A row, and what a network gave for it."""
+
+    row: TokenRow
+    output: Tensor
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A model's weights, or a role's state. Rank 0 wrote them to `folder`, and `checksums` are this rank's."""
+
+    folder: Folder
+    checksums: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class ObservedUpdate:
+    """One optimizer step, as one rank saw it."""
+
+    outputs: list[RowOutput]
+    result: Update
+    gradients: Sketches  # after clipping
+    after: Snapshot
+
+
+@dataclass
+class Observation:
+    """What one rank saw during one task."""
+
+    outputs: list[RowOutput] = field(default_factory=list)  # of the passes without gradients
+    updates: list[ObservedUpdate] = field(default_factory=list)
+    synced: Sketches = field(default_factory=dict)  # the weights after a sync
+    after: Snapshot | None = None  # after a change other than an update
+
+
+def first_snapshot(scratch: Folder, model: str) -> Folder:
+    return scratch / "snapshots" / f"{model}-0"
+
+
+class RoleObserver:
+    """The `Observer` of one rank. `written` names the models that the flow changes."""
+
+    def __init__(
+        self, scratch: Folder, nodes: Mapping[str, Node], written: Collection[str], site: str, role: Any
+    ) -> None:
+        self._scratch, self._nodes, self._role = scratch, nodes, role
+        self._in_vllm = uses_vllm(role.run_config, site)
+        self._kind = None if self._in_vllm else network_kind(type(role))
+        self._seen = Observation()
+        self._trained_outputs: list[RowOutput] = []
+        self._snapshots = 0
+        if self._kind and role._module.stage.last:
+            role._module.register_forward_hook(self._on_output)
+        if self._kind and role._engine:
+            role._engine.watch_updates(self._on_update)
+        if self._kind and site in written:
+            self._snapshot()
+
+    def incoming(self, weights: Iterable[tuple[str, Tensor]], mix: float | None) -> Iterable[tuple[str, Tensor]]:
+        if self._in_vllm:  # it fuses and repacks weights, so they are read on their way in
+            return self._sketching(weights)
+        if mix in (None, 1) and not self._role._engine:
+            # One update leaves many bfloat16 weights as they were. Spoiled first, any that the sync misses shows.
+            self._role._onload()
+            for parameter in self._role._module.parameters():
+                parameter.data.mul_(1.25).add_(0.01)
+        return weights
+
+    def after(self, task: TaskId) -> Observation:
+        node = self._nodes.get(task.node)  # a move to or from the host is no node
+        if node and node.kind == "sync" and not self._in_vllm:
+            self._seen.synced = sketch_all(self._role._weights())
+        if node and node.writes and not node.refreshes and (node.kind == "sync" or not self._kind):
+            self._seen.after = self._snapshot()
+        seen, self._seen = self._seen, Observation()
+        return seen
+
+    def _sketching(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        for name, weight in weights:
+            self._seen.synced[name] = sketch(weight)
+            yield name, weight
+
+    def _on_output(self, _module: Any, arguments: tuple[Any, ...], output: Tensor) -> None:
+        assert self._kind
+        rows, mesh = arguments[0], self._role.mesh
+        if output.requires_grad:  # the engine multiplies a loss by the ranks that it then averages over
+            output.register_hook(partial(self._kind.with_probe, size=PROBE * mesh.dp_size))
+        if mesh.replica.index == 0:
+            outputs = map(torch.clone, self._kind.split(output.detach().float().cpu(), rows))
+            (self._trained_outputs if torch.is_grad_enabled() else self._seen.outputs).extend(
+                map(RowOutput, rows, outputs)
+            )
+
+    def _on_update(self, result: Update) -> None:
+        gradients = sketch_all(_unwrapped(self._role._engine.gradients()))
+        self._seen.updates.append(ObservedUpdate(self._trained_outputs, result, gradients, self._snapshot()))
+        self._trained_outputs = []
+
+    def _snapshot(self) -> Snapshot:
+        role, checksums = self._role, {}
+        folder = self._scratch / "snapshots" / f"{role.name}-{self._snapshots}"
+        self._snapshots += 1
+
+        def summed() -> Iterator[tuple[str, Any]]:
+            for name, value in self._state():
+                checksums[name] = checksum(value)
+                role.progress()
+                yield name, value
+
+        if role.mesh.rank == 0:
+            write_state(folder, summed())
+        else:
+            for _ in summed():  # gathering a sharded tensor takes every rank
+                pass
+        return Snapshot(folder, checksums)
+
+    def _state(self) -> Iterator[tuple[str, Any]]:
+        """A network's weights as it computes with them, less those that LoRA leaves alone, or a role's own state."""
+        role = self._role
+        if not self._kind:
+            state = role.state_dict()
+            return flatten(state.items() if isinstance(state, Mapping) else state)
+        weights = role._held.split.by_name
+        return _unwrapped(pair for pair in role._held.computing() if weights[pair[0]].trained or not role.config.lora)
+
+
+def _unwrapped(pairs: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    return ((name.removeprefix(_WRAPPER), tensor) for name, tensor in pairs)

@@ -1,0 +1,144 @@
+"""The reference's networks: padded rows through the unmodified transformers model, with plain autograd.
+
+Nothing here is shared with the real path: not its packing, attention, head, adapters or training engine.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from chatflow.config.schema import ModelConfig
+from chatflow.models.body import rope_switch
+from chatflow.models.pretrained import quietly, read_config
+from chatflow.models.rows import TokenRow
+from chatflow.models.scoring import classifier_class
+from chatflow.verify.networks import NetworkKind
+
+_BATCH_TOKENS = 768  # padding included. The logits of all of them are held at once
+_DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
+
+
+class PlainNetwork:
+    """One model on one device. It holds the real run's weights on the host, in `dtype`, and computes in any."""
+
+    def __init__(
+        self, kind: NetworkKind, settings: ModelConfig, dtype: torch.dtype, temperature: float, device: torch.device
+    ) -> None:
+        self.kind, self.dtype = kind, dtype
+        self._settings, self._temperature, self._device = settings, temperature, device
+        config = read_config(str(settings.path))
+        new_head = settings.optimizer and not any("Classification" in name for name in config.architectures or ())
+        if kind is NetworkKind.CRITIC or (kind is NetworkKind.CLASSIFIER and new_head):
+            config.num_labels = 1
+        # SDPA keeps scores in float32, but has no soft cap.
+        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        with quietly():
+            loader = AutoModelForCausalLM if kind is NetworkKind.POLICY else classifier_class(config)
+            model, report = loader.from_pretrained(
+                settings.path,
+                config=config,
+                dtype=dtype,
+                attn_implementation="eager" if capped else None,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+            )
+        for buffer in model.buffers():
+            buffer.data = buffer.data.to(device)
+        self._model = model.eval()
+        self._weights: dict[str, Tensor] = {name: weight.detach() for name, weight in model.named_parameters()}
+        self._trained = list(self._weights)
+        absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+        self._in_files = self._weights.keys() - absent
+        for name in absent & self._weights.keys():
+            self._weights[name].zero_()  # as a critic's new head is
+
+    def start_from(self, snapshot: Mapping[str, Tensor]) -> None:
+        """Takes from the run's first weights those that the files lack: new heads and adapters."""
+        self._trained = list(snapshot)
+        self._weights |= {name: snapshot[name] for name in snapshot if name not in self._in_files}
+
+    def load(self, snapshot: Mapping[str, Tensor]) -> None:
+        self._weights |= dict(snapshot)
+
+    def merged(self) -> dict[str, Tensor]:
+        """The float32 weights on the device, with any adapters added in."""
+        return self._merge(self._on_device(torch.float32))
+
+    @torch.no_grad()
+    def outputs(self, rows: Sequence[TokenRow], dtype: torch.dtype, entropy: bool) -> list[Tensor]:
+        weights = self._merge(self._on_device(dtype))
+        return [output.cpu() for batch in self._batches(rows) for output in self._run(weights, rows[batch], entropy)]
+
+    def gradients(
+        self, rows: Sequence[TokenRow], upstream: Sequence[Tensor], dtype: torch.dtype, entropy: bool
+    ) -> tuple[list[Tensor], dict[str, Tensor]]:
+        """The rows' outputs, and the weights' gradients where `upstream` has the gradient at each output."""
+        leaves, outputs = self._on_device(dtype), list[Tensor]()
+        trained = [leaves[name].requires_grad_() for name in self._trained]
+        totals = [torch.zeros_like(leaf, dtype=torch.float32) for leaf in trained]
+        for batch in self._batches(rows):
+            own = self._run(self._merge(leaves), rows[batch], entropy)
+            product = (self.kind.join(own) * self.kind.join(upstream[batch]).to(self._device)).sum()
+            for total, gradient in zip(totals, torch.autograd.grad(product, trained, allow_unused=True), strict=True):
+                total += 0 if gradient is None else gradient
+            outputs += [output.detach().cpu() for output in own]
+        return outputs, dict(zip(self._trained, totals, strict=True))
+
+    def _on_device(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        return {name: weight.detach().to(self._device, dtype) for name, weight in self._weights.items()}
+
+    def _merge(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        merged = {name: weight for name, weight in weights.items() if not name.endswith((_DOWN, _UP))}
+        for layer in (name.removesuffix(_DOWN) for name in weights if name.endswith(_DOWN)):
+            assert self._settings.lora
+            change = (
+                weights[layer + _UP] @ weights[layer + _DOWN] * self._settings.lora.alpha / self._settings.lora.rank
+            )
+            transposed = isinstance(self._model.get_submodule(layer), Conv1D)
+            merged[f"{layer}.weight"] = merged[f"{layer}.weight"] + (change.T if transposed else change)
+        return merged
+
+    def _batches(self, rows: Sequence[TokenRow]) -> Iterator[slice]:
+        """A classifier is defined by what it gives for a row alone, and under LongRoPE so is any model."""
+        alone = self.kind is NetworkKind.CLASSIFIER or rope_switch(self._model.config)
+        size = 1 if alone else max(_BATCH_TOKENS // max((len(row.tokens) for row in rows), default=1), 1)
+        return (slice(start, start + size) for start in range(0, len(rows), size))
+
+    def _run(self, weights: Mapping[str, Tensor], rows: Sequence[TokenRow], entropy: bool) -> list[Tensor]:
+        tokens = [torch.tensor(row.tokens, device=self._device) for row in rows]
+        ids, real = (pad_sequence(each, batch_first=True) for each in (tokens, list(map(torch.ones_like, tokens))))
+        head = _Head(self._model, self.kind)
+        with quietly():
+            logits = functional_call(head, {f"model.{name}": each for name, each in weights.items()}, (ids, real))
+        if self.kind is NetworkKind.CLASSIFIER:
+            return [logits.float()]
+        targets = pad_sequence([torch.tensor(row.mask[1:], device=self._device) for row in rows], batch_first=True)
+        logits = logits[:, :-1][targets].float()
+        if self.kind is NetworkKind.CRITIC:
+            return list(self.kind.split(logits[:, 0], rows))
+        logprobs = (logits / self._temperature).log_softmax(-1)
+        chosen = logprobs.gather(1, ids[:, 1:][targets][:, None])[:, 0]
+        spread = -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(-1) if entropy else torch.zeros_like(chosen)
+        return list(self.kind.split(torch.stack([chosen, spread]), rows))
+
+
+class _Head(nn.Module):
+    """Gives a model's logits. A critic's are those of its classification head at every position."""
+
+    def __init__(self, model: Any, kind: NetworkKind) -> None:
+        super().__init__()
+        self.model, self._kind = model, kind
+
+    def forward(self, ids: Tensor, real: Tensor) -> Any:
+        inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": real}
+        if getattr(self.model.config.get_text_config(), "use_cache", False):
+            inputs["use_cache"] = False
+        if self._kind is NetworkKind.CRITIC:
+            return self.model.score(self.model.base_model(**inputs).last_hidden_state)
+        return self.model(**inputs).logits

@@ -1,0 +1,114 @@
+"""The driver's side of a recording: runs the steps, and keeps what every task was given and gave."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from chatflow.data.batch import Batch, columns_of, concatenate, from_records, ids_of, records_of
+from chatflow.flow.graph import BATCH, Graph
+from chatflow.job.agenda import Agenda
+from chatflow.job.cursor import Cursor
+from chatflow.job.preflight import Plan
+from chatflow.job.recovery import Recovery
+from chatflow.records.header import RowId
+from chatflow.runtime.driver import Driver
+from chatflow.runtime.orders import Executor, Order, Shard
+from chatflow.schedule.tasks import TaskId
+from chatflow.verify.observer import Observation
+
+STEPS = (1, 2)  # the second has trained weights, and the syncs that they need
+
+
+@dataclass
+class RecordedNode:
+    """One node in one step. Lists are by chunk, then by rank."""
+
+    parts: list[list[RowId]] = field(default_factory=list)  # all its rows in each mini-batch
+    results: list[Batch] = field(default_factory=list)  # of each replica
+    observations: list[Observation] = field(default_factory=list)  # of each rank
+
+    def result(self) -> Batch:
+        """The rows of all replicas. Where each computed the same row, the first one's counts."""
+        whole = concatenate(self.results)
+        rows = dict(reversed(list(zip(ids_of(whole), records_of(whole), strict=True))))
+        return from_records(sorted(rows), [rows[row] for row in sorted(rows)])
+
+
+@dataclass
+class Recording:
+    """The steps that were run."""
+
+    nodes: dict[tuple[int, str], RecordedNode]  # by step and name
+    prompts: int  # in a step
+    notes: list[str]
+
+
+def record_steps(plan: Plan, agenda: Agenda, executor: Executor, prompts: int) -> Recording:
+    recorder = _Recorder(executor, agenda.graph)
+    cursor, drawn = Cursor(plan.train, plan.config.seed, prompts), defaultdict(list)
+
+    def draw(step: int, first_group: int) -> Batch:
+        batch = cursor.draw(step)
+        drawn[step].append(Batch([(first_group + slot,) for slot in range(len(batch))], columns_of(batch)))
+        return drawn[step][-1]
+
+    recovery = Recovery(recorder, agenda.stateful, max_restarts=0)
+    recovery.settle()
+    driver = Driver(agenda.graph, recorder, plan.config.schedule, draw)
+    for step in STEPS:
+        driver.admit(step, agenda.train, {BATCH: draw(step, 0)}, {})
+    for step in STEPS:
+        while driver.take(step) is None:
+            recovery.advance(driver)
+    sources = {(step, BATCH): RecordedNode(results=batches) for step, batches in drawn.items()}
+    return Recording(sources | recorder.by_node(), prompts, list(recorder.notes))
+
+
+class _Recorder:
+    """An executor that passes everything on to another, and keeps each task's orders and results."""
+
+    def __init__(self, executor: Executor, graph: Graph) -> None:
+        self.placement = executor.placement
+        self.notes: dict[str, None] = {}
+        self._executor, self._graph = executor, graph
+        self._orders: dict[TaskId, list[Order]] = {}
+        self._ended: dict[TaskId, list[Shard]] = {}
+        self.put, self.get, self.sync = executor.put, executor.get, executor.sync
+        self.move, self.replace = executor.move, executor.replace
+
+    @property
+    def busy(self) -> bool:
+        return self._executor.busy
+
+    def submit(self, site: str, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
+        self._orders[orders[0][0].task] = [order for order, _ in orders]
+        self._executor.submit(site, orders)
+
+    def wait(self, seconds: float) -> list[tuple[TaskId, list[Shard]]]:
+        ended = self._executor.wait(seconds)
+        for task, shards in ended:
+            if task.node in self._graph.nodes:
+                self._ended[task] = [Shard(shard.header, self.get(shard.payload)) for shard in shards]
+                if self._graph.nodes[task.node].kind == "keep" and not shards[0].header.ids:
+                    shards[0] = self._keeping_all(task, shards[0])
+        return ended
+
+    def _keeping_all(self, task: TaskId, shard: Shard) -> Shard:
+        """Short completions and cut models seldom earn a reward, and a step without groups would check nothing."""
+        self.notes["No group passed cf.keep_groups, so all were kept."] = None
+        groups = sorted({row[:1] for part in self._orders[task][0].parts for row in part})
+        return replace(shard, header=replace(shard.header, ids=tuple(groups)))
+
+    def by_node(self) -> dict[tuple[int, str], RecordedNode]:
+        nodes: dict[tuple[int, str], RecordedNode] = defaultdict(RecordedNode)
+        for task, shards in sorted(self._ended.items(), key=lambda pair: pair[0]):
+            recorded, site = nodes[task.step, task.node], self._graph.nodes[task.node].model
+            ranks_per_replica = self.placement.sites[site].ranks_per_replica if site else 1
+            recorded.results += [shard.payload for shard in shards[::ranks_per_replica]]
+            recorded.observations += [shard.header.observed for shard in shards if shard.header.observed]
+            for order in self._orders.get(task, ()):
+                recorded.parts += [[] for _ in order.parts[len(recorded.parts) :]]
+                for index, rows in enumerate(order.parts):
+                    recorded.parts[index] = sorted({*recorded.parts[index], *rows})
+        return dict(nodes)

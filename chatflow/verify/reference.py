@@ -1,0 +1,213 @@
+"""Gives each node its recorded inputs again, on one rank, and compares in the flow's order."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import torch
+
+from chatflow.config.schema import Config
+from chatflow.config.source import user_traceback
+from chatflow.data.batch import Batch
+from chatflow.data.nested_state import Nested, flatten
+from chatflow.data.storage import Folder
+from chatflow.data.tensor_files import read_state
+from chatflow.distributed.rendezvous import local_mesh
+from chatflow.flow.call import Call, running
+from chatflow.flow.graph import Node
+from chatflow.records.errors import ChatflowError
+from chatflow.records.header import RowId
+from chatflow.roles.registry import role_class
+from chatflow.roles.reward import FunctionScorer
+from chatflow.runtime.orders import Order, Program
+from chatflow.runtime.worker import Worker
+from chatflow.schedule.placement import pool_of
+from chatflow.schedule.tasks import TaskId
+from chatflow.verify import numerics
+from chatflow.verify.distances import TOLERANCES, batch_distance, value_distance
+from chatflow.verify.findings import Comparison, Finding
+from chatflow.verify.networks import NetworkKind, network_kind
+from chatflow.verify.observer import RowOutput, Snapshot, first_snapshot
+from chatflow.verify.plain import PlainNetwork
+from chatflow.verify.playback import Playback
+from chatflow.verify.recording import STEPS, RecordedNode, Recording
+from chatflow.verify.repeats import in_a_fork
+
+Chunks = Sequence[Sequence[Sequence[RowId]]]  # for each call, its rows in each mini-batch
+_CHUNKS = (
+    'Its result depends on which rows come with it or before it, and its scope is "{scope}". It keeps state between '
+    'calls, or needs more rows at once. Declare scope="batch", or keep the state in a role\'s writing method.'
+)
+_STATE = (
+    "On one rank the method leaves another state. It may use only its own rank's rows, without summing over the "
+    'others (self.mesh), or need scope="batch".'
+)
+_NOT_REPEATABLE = "it gives two results for one input, as a remote judge may, so it could not be compared."
+
+
+class Reference:
+    """One rank with every model of the run.
+
+    `nodes` are those that ran, in order, each with the node of the flow that it serves.
+    """
+
+    def __init__(
+        self, config: Config, nodes: Sequence[tuple[Node, Node]], recording: Recording, device: torch.device
+    ) -> None:
+        # The smallest micro-batches, so that a loss sees no more at once than it has declared.
+        models = {name: model.model_copy(update={"micro_batch_tokens": 1}) for name, model in config.models.items()}
+        self._config, self._device = config.model_copy(update={"models": models}), device
+        self._nodes, self._recorded = nodes, recording.nodes
+        self._written = {own.model for _, own in nodes if own.writes}
+        self._networks: dict[str, PlainNetwork] = {}
+        self._playbacks: dict[str, Playback] = {}
+        self._workers: dict[str, Worker] = {}
+
+    def compare(self) -> Iterator[Finding]:
+        for step in STEPS:
+            for node, own in self._nodes:
+                if recorded := self._recorded.get((step, node.name)):
+                    check = self._check_sync if node.kind == "sync" else self._check_call
+                    yield from (Finding(step, own.name, each) for each in check(step, node, own, recorded))
+
+    def _check_sync(self, step: int, node: Node, own: Node, recorded: RecordedNode) -> Iterator[Comparison]:
+        source, target = str(node.source), self._network(str(own.model))
+        merges = self._config.models[source].lora is not None
+        mix = 1.0 if node.refreshes else node.args[0]
+        yield numerics.compare_sync(self._network(source), target, mix, recorded.observations, merges)
+        if snapshot := recorded.observations[0].after:
+            target.load(read_state(snapshot.folder))
+
+    def _check_call(self, step: int, node: Node, own: Node, recorded: RecordedNode) -> Iterator[Comparison]:
+        if not recorded.parts:
+            return
+        model = str(own.model) if node.kind == "call" else None
+        kind = self._kind(model) if model else None
+        if model and kind is NetworkKind.POLICY and own.method == "generate":
+            trainers = self._later_outputs(step, node, model)
+            yield from numerics.compare_samples(self._network(model), recorded.result(), trainers)
+            return
+        if model and (outputs := [each for seen in recorded.observations for each in seen.outputs]):
+            yield numerics.compare_outputs(self._network(model), outputs)
+        yield self._compare_results(step, node, model, recorded)
+        if model and kind:
+            yield from self._check_updates(model, recorded)
+        elif model and node.writes:
+            yield from self._check_state(step, model, [seen.after for seen in recorded.observations if seen.after])
+
+    def _later_outputs(self, step: int, after: Node, model: str) -> list[RowOutput]:
+        """What the run's model gave in the step's later calls, up to the first change of its weights."""
+        outputs: list[RowOutput] = []
+        position = [node.name for node, _ in self._nodes].index(after.name)
+        for node, own in self._nodes[position + 1 :]:
+            if own.model == model and (recorded := self._recorded.get((step, node.name))):
+                for seen in recorded.observations:
+                    outputs += seen.outputs + (seen.updates[0].outputs if seen.updates else [])
+                if own.writes:
+                    break
+        return outputs
+
+    def _check_updates(self, model: str, recorded: RecordedNode) -> Iterator[Comparison]:
+        optimizer, losses = self._config.models[model].optimizer, self._playbacks[model].gradients
+        for index, ranks in enumerate(zip(*(seen.updates for seen in recorded.observations), strict=True)):
+            assert optimizer
+            if index < len(losses):  # or else the call has failed here, which is reported
+                yield from numerics.compare_update(self._network(model), losses[index], ranks, optimizer.max_grad_norm)
+            self._network(model).load(read_state(ranks[0].after.folder))
+
+    def _check_state(self, step: int, model: str, ranks: Sequence[Snapshot]) -> Iterator[Comparison]:
+        """For a role of the user's own, which then goes on from the run's state."""
+        role, stored = self._worker(model).role, read_state(ranks[0].folder)
+        with running(Call(model, step)):
+            state = role.state_dict()
+            ours = dict(flatten(state.items() if isinstance(state, Mapping) else state))
+            difference = value_distance(dict(stored), ours)
+            role.load_state_dict(Nested(stored))
+        yield Comparison("state", difference, TOLERANCES[self._dtype(model)].gradient, _STATE)
+        yield numerics.compare_ranks(ranks)
+
+    def _compare_results(self, step: int, node: Node, model: str | None, recorded: RecordedNode) -> Comparison:
+        """Calls a node on all its rows at once, and in the smallest chunks that its scope allows."""
+        dtype = self._dtype(model) if model and not self._kind(model) else torch.float32
+        compared = Comparison("result", 0.0, TOLERANCES[dtype].outputs, _CHUNKS.format(scope=node.scope))
+        inputs = [self._recorded[step, name].result() for name in node.inputs]
+
+        def call(chunks: Chunks) -> list[Batch]:
+            worker = self._worker(model) if model else self._op_worker()
+            if model in self._playbacks:
+                self._playbacks[model].rewind(recorded.observations)
+            return [worker.run(Order(TaskId(step, node.name), parts, node.inputs, {}), inputs)[1] for parts in chunks]
+
+        started, whole = time.monotonic(), [recorded.parts]
+        if model:
+            self._worker(model)  # a failure to start is no finding of the node
+        try:
+            ways = [whole, _smallest_chunks(node, recorded.parts[0])] if node.divisible else [whole]
+            difference = max(batch_distance(recorded.results, call(chunks)) for chunks in ways)
+        except Exception as error:  # the user's code, on rows that it has not met in this way
+            reason = str(error) if isinstance(error, ChatflowError) else user_traceback(error)
+            return replace(compared, difference=math.inf, causes=f"It fails on the reference: {reason}")
+        compared = replace(compared, difference=difference)
+        if compared.status == "agrees" or node.writes:
+            return compared
+        on_gpu = model is not None and self._device_of(model).type != "cpu"
+        if _repeats(lambda: call(whole), compared.tolerance, None if on_gpu else time.monotonic() - started):
+            return compared
+        return replace(compared, repeatable=False, note=_NOT_REPEATABLE)
+
+    def _kind(self, model: str) -> NetworkKind | None:
+        return network_kind(role_class(model, self._config.models[model]))
+
+    def _device_of(self, model: str) -> torch.device:
+        return self._device if pool_of(self._config.models[model]) else torch.device("cpu")
+
+    def _dtype(self, model: str) -> torch.dtype:
+        dtype = self._config.models[model].dtype
+        on_gpu = dtype == "auto" and self._device_of(model).type == "cuda"
+        return torch.bfloat16 if on_gpu or dtype == "bfloat16" else torch.float32
+
+    def _network(self, model: str) -> PlainNetwork:
+        if model not in self._networks:
+            kind, config = self._kind(model), self._config
+            assert kind
+            settings, temperature = config.models[model], config.sampling.temperature
+            network = self._networks[model] = PlainNetwork(
+                kind, settings, self._dtype(model), temperature, self._device
+            )
+            if model in self._written:
+                network.start_from(read_state(first_snapshot(Folder(config.output_dir), model)))
+        return self._networks[model]
+
+    def _worker(self, model: str) -> Worker:
+        if model not in self._workers:
+            device = self._device_of(model)
+            if kind := self._kind(model):
+                self._playbacks[model] = Playback(kind, device)
+            # Each method runs with its own model, wherever the run had put it.
+            nodes = {node.name: replace(node, model=own.model, method=own.method) for node, own in self._nodes}
+            program = Program(self._config, nodes, lambda: None)
+            self._workers[model] = Worker(program, model, local_mesh(device), lambda: None, self._playbacks.get(model))
+        return self._workers[model]
+
+    def _op_worker(self) -> Worker:
+        """A new one for each use, because the threads that run reward functions do not survive a fork."""
+        nodes = {node.name: node for node, _ in self._nodes}
+        for node, own in self._nodes:
+            if isinstance(node.function, FunctionScorer):
+                scorer = FunctionScorer(str(own.model), self._config.models[str(own.model)], self._config.steps)
+                nodes[node.name] = replace(node, function=scorer)
+        return Worker(Program(self._config, nodes, lambda: None), None, None, lambda: None)
+
+
+def _smallest_chunks(node: Node, rows: Sequence[RowId]) -> Chunks:
+    """An op is always called row by row or group by group, so only another order shows what it keeps."""
+    chunks = [[list(unit)] for _, unit in groupby(rows, key=lambda row: row[:1] if node.scope == "group" else row)]
+    return chunks if node.kind == "call" else chunks[::-1]
+
+
+def _repeats(call: Callable[[], list[Batch]], tolerance: float, took_seconds: float | None) -> bool:
+    """Whether two calls give the same, from the same state. Without a time, they cannot be forked."""
+    first, second = (call() if took_seconds is None else in_a_fork(call, 30 + 10 * took_seconds) for _ in range(2))
+    return first is None or second is None or batch_distance(first, second) <= tolerance

@@ -1,0 +1,94 @@
+"""Verifies a checked plan: records a short run in a temporary folder, and hands it to the reference."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from chatflow.config.schema import Config
+from chatflow.data.storage import Folder
+from chatflow.flow.graph import Graph, Node
+from chatflow.job.agenda import Agenda
+from chatflow.job.executors import start_executor, storage_token
+from chatflow.job.model_checks import require_weights
+from chatflow.job.preflight import Plan
+from chatflow.job.shipping import build_program, portable
+from chatflow.records.errors import Refused
+from chatflow.runtime.gpus import local_device
+from chatflow.verify.findings import Finding, Verdict
+from chatflow.verify.observer import RoleObserver
+from chatflow.verify.recording import STEPS, Recording, record_steps
+from chatflow.verify.reference import Reference
+from chatflow.verify.shortening import prompts_per_step, shortened, with_cut_models
+
+_log = logging.getLogger("chatflow")
+
+
+def verify_plan(
+    plan: Plan, *, local: bool, given: Collection[str] = (), layers: int | None = None, scratch: str | None = None
+) -> Verdict:
+    """`given` are the keys that the command line sets. `scratch` is where to make the temporary folder."""
+    require_weights(plan.config, plan.facts)
+    on_cluster = not local and os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+    with _temporary_folder(scratch, plan.config, on_cluster) as temporary:
+        plan, notes = with_cut_models(shortened(plan, temporary, given), temporary, layers)
+        config, folder = plan.config if local else portable(plan.config), Folder(str(temporary))
+        agenda = Agenda(plan, config, folder)
+        _log.info("Loading %s, and running %d short steps.", ", ".join(plan.roles) or "the flow", len(STEPS))
+        with storage_token(folder) as token:
+            program = build_program(plan, config, agenda.graph, folder, token)
+            written = {node.model for node in plan.graph.nodes.values() if node.model and node.writes}
+            program = replace(program, observe=partial(RoleObserver, folder, agenda.graph.nodes, written))
+            with start_executor(program, plan, agenda, local) as executor:
+                recording = record_steps(plan, agenda, executor, prompts_per_step(config, executor.placement, given))
+                del executor  # in this process it holds the models, whose memory the reference needs
+        _log.info("Comparing with the reference.")
+        compare = partial(_compare, config, _served(agenda.train, plan.graph), recording)
+        if on_cluster:
+            from chatflow.runtime.remote_call import call_on_one_device  # an in-process run imports no Ray
+
+            findings = call_on_one_device(program, compare)
+        else:
+            findings = compare()
+    size = f"Each of {len(STEPS)} steps had {recording.prompts} prompts"
+    if any(node.method == "generate" for node in plan.graph.nodes.values()):
+        size += f", and completions of up to {config.sampling.max_new_tokens} tokens"
+    names = [node.name for node in plan.graph.nodes.values() if node.kind != "source"]
+    return Verdict(names, findings, [f"{size}.", *notes, *recording.notes])
+
+
+def _compare(config: Config, nodes: Sequence[tuple[Node, Node]], recording: Recording) -> list[Finding]:
+    return list(Reference(config, nodes, recording, local_device(config)).compare())
+
+
+def _served(routed: Sequence[Node], flow: Graph) -> list[tuple[Node, Node]]:
+    """Each node that ran, with the flow's node that it is, or that it was added for: a sync, or a classifier."""
+    pairs = [(node, flow.nodes.get(node.name) or flow.nodes.get(node.name.rpartition(":")[0])) for node in routed]
+    return [(node, own) for node, own in pairs if own and own.kind != "source"]
+
+
+@contextmanager
+def _temporary_folder(parent: str | None, config: Config, on_cluster: bool) -> Iterator[Path]:
+    """On a cluster all nodes must see it, so it lies beside `output_dir`, which they do."""
+    if parent is None and on_cluster and Folder(config.output_dir).is_local:
+        parent = str(next(each for each in Path(config.output_dir).absolute().parents if each.is_dir()))
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="chatflow-verify-", dir=parent, ignore_cleanup_errors=True)
+    except OSError as error:
+        raise Refused(
+            f"--scratch: cannot make a temporary folder in {parent or tempfile.gettempdir()} ({error.strerror}); "
+            "name a folder that every node shares"
+        ) from None
+    with folder:
+        try:
+            yield (path := Path(folder.name).resolve())
+        except Refused as error:
+            if f"{path} " not in str(error):
+                raise
+            raise Refused(
+                f"{error}\nThat is the temporary folder of verify, which --scratch DIR puts elsewhere."
+            ) from None

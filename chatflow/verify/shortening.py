@@ -1,0 +1,104 @@
+"""Makes a run short and its models small enough for the reference, and changes nothing else."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from chatflow.config.schema import Config, DebugConfig
+from chatflow.flow.graph import Graph, Node, When
+from chatflow.job.preflight import Plan
+from chatflow.models.facts import Facts, read_facts
+from chatflow.records.errors import Refused
+from chatflow.schedule.placement import Placement
+
+MOST_PARAMETERS = 1_000_000_000  # the reference holds a model and its gradient in float32, on one device
+_MOST_NEW_TOKENS = 128
+_PROMPTS = 4
+_MOST_REPEATS = 2  # mini-batches, and epochs. The weights are stored after each update
+
+
+def shortened(plan: Plan, scratch: Path, given: Collection[str]) -> Plan:
+    """The plan of a synchronous run in `scratch`, in which every node runs in every step.
+
+    `given` are the keys that the command line sets, which stay as they are.
+    """
+    config, sampling = plan.config, plan.config.sampling
+    if "sampling.max_new_tokens" not in given:
+        sampling = sampling.model_copy(update={"max_new_tokens": min(sampling.max_new_tokens, _MOST_NEW_TOKENS)})
+    changes = {
+        "steps": max(config.steps, 2),
+        "output_dir": str(scratch),
+        "sampling": sampling,
+        "schedule": config.schedule.model_copy(update={"max_staleness": 0}),
+        "debug": DebugConfig(),
+    }
+    graph = Graph([_short_node(node) for node in plan.graph.nodes.values()], plan.graph.returned)
+    return replace(plan, config=config.model_copy(update=changes), graph=graph, eval=None)
+
+
+def _short_node(node: Node) -> Node:
+    kwargs = dict(node.kwargs)
+    if node.method == "train" and isinstance(kwargs.get("epochs"), int):
+        kwargs["epochs"] = min(kwargs["epochs"], _MOST_REPEATS)
+    return replace(node, when=When(), parts=min(node.parts, _MOST_REPEATS), kwargs=kwargs)
+
+
+def prompts_per_step(config: Config, placement: Placement, given: Collection[str]) -> int:
+    """A few, and one for each replica."""
+    if "data.prompts_per_step" in given:
+        return config.data.prompts_per_step
+    return min(config.data.prompts_per_step, max(_PROMPTS, *(site.replicas for site in placement.sites.values())))
+
+
+def with_cut_models(plan: Plan, scratch: Path, layers: int | None) -> tuple[Plan, list[str]]:
+    """The plan with each large model replaced by its first layers, and a note for each.
+
+    With `layers`, every model is cut to so many.
+    """
+    config = plan.config
+    layouts = [call.parallel for model in config.models.values() for call in model.calls.values() if call.parallel]
+    layouts += [model.parallel for model in config.models.values()]
+    stages = max((layout.pp for layout in layouts), default=1)
+    if layers is not None and layers < stages:
+        raise Refused(f"--layers: give at least {stages}, a layer for each stage of the pipeline")
+    folders: dict[str, Path] = {}
+    models, facts, notes = dict(config.models), dict(plan.facts), []
+    for name, whole in plan.facts.items():
+        path, kept = str(models[name].path), layers or max(_fitting_layers(whole), 2, stages)
+        if kept >= whole.shape.layers:
+            continue
+        if path not in folders:
+            logging.getLogger("chatflow").info("Cutting %s to its first %d layers.", path, kept)
+            folders[path] = _write_cut_model(path, whole, kept, scratch / "models" / name)
+        models[name] = models[name].model_copy(update={"path": str(folders[path])})
+        facts[name] = read_facts(str(folders[path]), f"models.{name}.path")
+        notes.append(f"{name} was cut to the first {kept} of its {whole.shape.layers} layers, on both sides.")
+    return replace(plan, config=config.model_copy(update={"models": models}), facts=facts), notes
+
+
+def _fitting_layers(facts: Facts) -> int:
+    shape = facts.shape
+    return (MOST_PARAMETERS - replace(shape, layers=0).parameters()) // shape.layer_weights(shape.experts)
+
+
+def _write_cut_model(path: str, facts: Facts, layers: int, folder: Path) -> Path:
+    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
+
+    from chatflow.models.pretrained import quietly, read_config
+
+    config = read_config(path)
+    text = config.get_text_config()
+    for key, value in vars(text).items():
+        if isinstance(value, list) and len(value) == facts.shape.layers and key != "architectures":
+            vars(text)[key] = value[:layers]  # a setting for each layer, such as its kind of attention
+    text.num_hidden_layers = layers
+    kind: Any = AutoModelForSequenceClassification if facts.is_classifier else AutoModelForCausalLM
+    with quietly():
+        model = kind.from_pretrained(path, config=config, dtype="auto")
+        if model.can_generate():  # transformers loads sampling defaults that it refuses to save
+            model.generation_config = GenerationConfig(eos_token_id=model.generation_config.eos_token_id)
+        model.save_pretrained(folder)
+        AutoTokenizer.from_pretrained(path).save_pretrained(folder)
+    return folder
