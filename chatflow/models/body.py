@@ -14,10 +14,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from chatflow.models.attention import PackedAttention
+from chatflow.models.eager import exact_attention
 from chatflow.models.facts import context_length
 from chatflow.models.fused import fused_forwards
 from chatflow.models.hooks import routed_attention, run_packed, swapped
 from chatflow.models.packing import pack
+from chatflow.models.precision import float32_output
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import Refused
 
@@ -94,7 +96,8 @@ class Body:
 
     @contextmanager
     def _adapted(self, root: nn.Module) -> Iterator[None]:
-        with routed_attention(self.module) if self.tuned else nullcontext(), swapped(fused_forwards(root)):
+        attention = routed_attention if self.tuned else exact_attention
+        with attention(self.module), swapped(fused_forwards(root)):
             yield
 
     def _packed(self, rows: Sequence[TokenRow], reads: Reads) -> Tensor:
@@ -102,7 +105,7 @@ class Body:
         tokens, positions, wanted = (
             torch.from_numpy(array).to(device) for array in (packing.tokens, packing.positions, packing.reads)
         )
-        states = run_packed(self.module, tokens, positions, PackedAttention(packing, device))
+        states = run_packed(self.module, tokens, positions, PackedAttention(packing, device, self.checkpointing))
         return states if self.hands_on else states.index_select(0, wanted)
 
     def _padded(self, rows: Sequence[TokenRow], reads: Reads) -> Tensor:
@@ -122,6 +125,7 @@ class Body:
 
     def _batch(self, rows: Sequence[TokenRow], reads: Reads) -> Tensor:
         inputs = pad(rows, 0, self.module.device)
-        states: Tensor = getattr(self.module(**inputs, use_cache=False), self.output)
+        with float32_output(self.module.get_output_embeddings() if self.output == "logits" else None):
+            states: Tensor = getattr(self.module(**inputs, use_cache=False), self.output)
         wanted = np.concatenate([i * states.shape[1] + read for i, read in enumerate(reads)])
         return states.flatten(0, 1).index_select(0, torch.from_numpy(wanted).to(states.device))

@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from chatflow.distributed.mesh import Axis
 from chatflow.models.hooks import swapped
+from chatflow.models.precision import float32_linear, float32_output, float32_product
 from chatflow.models.tensor_parallel import fan_out
 
 Entropy = Literal["none", "detached", "grad"]
@@ -29,7 +29,8 @@ class Head:
 
     def logits(self, linear: Any, states: Tensor) -> Tensor:
         """[tokens, vocabulary], without gradients."""
-        raw = linear(states)
+        with float32_output(linear):
+            raw = linear(states)
         return self.finish(raw if self.axis.size == 1 else self.axis.concatenate(raw, linear.out_features, 1))
 
     def finish(self, raw: Tensor, temperature: float = 1.0) -> Tensor:
@@ -48,6 +49,7 @@ class Head:
 
         def forward(x: Tensor) -> Any:
             options = (self, temperature, entropy, torch.is_grad_enabled())
+            x = x.to(linear.weight.dtype)
             return _Score.apply(x, linear.weight, linear.bias, targets, *options)  # type: ignore[no-untyped-call]
 
         # Under ZeRO-3 the weight is whole only inside its module's call.
@@ -91,7 +93,7 @@ class _Score(torch.autograd.Function):
         chosen = states.new_zeros(len(states), 1, dtype=torch.float32)
         peaks, sums, moments, kept = [], [], [], {}
         for block in head.blocks(len(states), len(weight)):
-            raw = functional.linear(states, weight[block], None if bias is None else bias[block])
+            raw = float32_linear(states, weight[block], None if bias is None else bias[block])
             logits = head.finish(raw, temperature)
             columns, inside = _locate(targets, block)
             chosen = torch.where(inside, logits.gather(1, columns), chosen)
@@ -129,7 +131,7 @@ class _Score(torch.autograd.Function):
             if block.start in ctx.kept:
                 logprobs = ctx.kept.pop(block.start).add_(offsets[:, i, None])
             else:
-                raw = functional.linear(states, weight[block], None if bias is None else bias[block])
+                raw = float32_linear(states, weight[block], None if bias is None else bias[block])
                 logprobs = head.finish(raw, temperature).sub_(total)
             factor = -of_logprob
             if ctx.entropy == "grad":
@@ -144,7 +146,7 @@ class _Score(torch.autograd.Function):
             if grad.dtype == of_states.dtype:
                 of_states.addmm_(grad, weight[block])
             else:
-                of_states += grad @ weight[block]
+                of_states += float32_product(grad, weight[block])
             if of_weight is not None:
                 torch.mm(grad.T, states, out=of_weight[block])
             if of_bias is not None:

@@ -1,7 +1,7 @@
 """How the tuned path enters an unmodified transformers model, for the length of one call."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,12 +56,17 @@ def run_packed(body: Any, tokens: Tensor, positions: Tensor, attend: Attend) -> 
     return states
 
 
-@contextmanager
-def routed_attention(model: Any) -> Iterator[None]:
+def routed_attention(model: Any) -> AbstractContextManager[None]:
     """Sends the model's attention to the `attend` that `run_packed` was given."""
+    return attention_implementation(model, _IMPLEMENTATION)
+
+
+@contextmanager
+def attention_implementation(model: Any, name: str) -> Iterator[None]:
+    """Inside, the model uses the attention that transformers knows by this name."""
     config = model.config.get_text_config()
     original = config._attn_implementation
-    config._attn_implementation = {"": _IMPLEMENTATION}
+    config._attn_implementation = {"": name}
     try:
         yield
     finally:

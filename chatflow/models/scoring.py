@@ -16,6 +16,7 @@ from transformers import (
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from chatflow.models.body import Body, Reads, pad, rope_switch
+from chatflow.models.precision import float32_output
 from chatflow.models.pretrained import Pretrained, quietly, read_config, read_model, refuse_absent, stays_in_files
 from chatflow.models.probe import agree, choose_body, find_obstacle, probe_rows
 from chatflow.models.rows import TokenRow
@@ -76,7 +77,8 @@ class ValueModel(Pretrained):
 
     def forward(self, rows: Sequence[TokenRow]) -> Tensor:
         """The value of the state before each scored token."""
-        values: Tensor = self.model.score(self.states(rows))
+        with float32_output(self.model.score):
+            values: Tensor = self.model.score(self.states(rows))
         return values[:, 0].float()
 
 
@@ -119,7 +121,8 @@ class Classifier(Pretrained):
     def forward(self, rows: Sequence[TokenRow]) -> Tensor:
         """[rows, labels]: what transformers gives for each row on its own."""
         if self.tuned:
-            logits: Tensor = self.model.score(self.states(rows))
+            with float32_output(self.model.score):
+                logits: Tensor = self.model.score(self.states(rows))
             return logits.float()
         return self._padded(rows) if self.one_pass else torch.cat([self._padded([row]) for row in rows])
 

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from chatflow.models.body import rope_switch
+from chatflow.models.precision import float32_output
 from chatflow.models.probe import agree, probe_rows
 from chatflow.rollout.engine import Rollout
+
+_CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # transformers 5.17 uses the last two
 
 
 class PlainLane:
@@ -66,11 +69,14 @@ def _length(row: Rollout) -> int:
 
 
 def _next_logits(model: Any, sequences: Tensor, cache: Any, cached: bool) -> tuple[Tensor, Any]:
-    options: dict[str, Any] = {} if cache is None else {"cache": cache}
-    if "logits_to_keep" in inspect.signature(model.forward).parameters:
+    parameters = inspect.signature(model.forward).parameters
+    name = next((name for name in _CACHE_NAMES if name in parameters), "cache")
+    options: dict[str, Any] = {} if cache is None else {name: cache}
+    if "logits_to_keep" in parameters:
         options["logits_to_keep"] = 1
-    output = model(input_ids=sequences if cache is None else sequences[:, -1:], use_cache=cached, **options)
-    return output.logits[:, -1].float(), output.cache if cached else None
+    with float32_output(model.get_output_embeddings()):
+        output = model(input_ids=sequences if cache is None else sequences[:, -1:], use_cache=cached, **options)
+    return output.logits[:, -1].float(), getattr(output, name) if cached else None
 
 
 def cache_is_exact(model: Any) -> bool:
@@ -88,4 +94,6 @@ def cache_is_exact(model: Any) -> bool:
         logits, _ = _next_logits(model, rows[index], cache, True)
     except Exception:  # the model's own code, whose cache may be of any kind
         return False
-    return agree(logits, _next_logits(model, rows[index], None, False)[0], model.dtype)
+    whole, _ = _next_logits(model, rows[index], None, False)
+    # A softmax ignores what all logits share, and so must the comparison: GPT-2's -100 would hide any error.
+    return agree(logits - logits.mean(1, keepdim=True), whole - whole.mean(1, keepdim=True), model.dtype)

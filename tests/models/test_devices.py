@@ -1,17 +1,13 @@
 """Lower precision and CUDA. The tests marked `gpu` skip without one."""
 
-import itertools
-
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention import varlen
 
-from chatflow.models import attention
 from chatflow.models.language import LanguageModel
 from chatflow.rollout.request import Request, SamplingParams
 from chatflow.rollout.sampler import Sampler
-from tests.models.reference import CPU, assert_close, mixed_rows, plain_lm, plain_scores, row, weighted
+from tests.models.reference import mixed_rows, plain_lm, plain_scores, row, weighted
 from tests.tiny import save_tiny_lm
 
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -43,27 +39,3 @@ def test_scoring_and_sampling_stay_near_fp32_on_the_cpu(tmp_path, arch, device, 
     assert model.tuned and ours.dtype == torch.float32
     assert (ours - theirs).abs().mean() < tolerance and (sampled - theirs).abs().mean() < tolerance
     assert (gradient(model) - gradient(plain)).norm() < tolerance * gradient(plain).norm()
-
-
-@pytest.mark.parametrize("arch", ["llama", "mistral"])
-def test_the_layout_for_the_cuda_kernel_is_right_by_the_kernels_definition(tmp_path, monkeypatch, arch):
-    calls = []
-
-    def by_definition(q, k, v, query_starts, key_starts, max_q, max_k, *, scale, window_size, enable_gqa):
-        outputs = []
-        for (a, b), (c, d) in zip(itertools.pairwise(query_starts), itertools.pairwise(key_starts), strict=True):
-            assert b - a <= max_q and d - c <= max_k
-            behind = torch.arange(d - c - (b - a), d - c)[:, None] - torch.arange(d - c)
-            seen = (behind >= -window_size[1]) & ((behind <= window_size[0]) | (window_size[0] < 0))
-            heads_first = (x.transpose(0, 1) for x in (q[a:b], k[c:d], v[c:d]))
-            attend = torch.nn.functional.scaled_dot_product_attention
-            outputs.append(attend(*heads_first, seen, scale=scale, enable_gqa=enable_gqa).transpose(0, 1))
-        calls.append(1)
-        return torch.cat(outputs)
-
-    path = save_tiny_lm(tmp_path, arch)
-    model = LanguageModel.load(path, **CPU)
-    monkeypatch.setattr(varlen, "varlen_attn", by_definition)
-    monkeypatch.setattr(attention, "_has_varlen_kernel", lambda _: True)
-    assert_close(model(mixed_rows(), 1.0)[0], plain_scores(plain_lm(path), mixed_rows())[0])
-    assert len(calls) == 2

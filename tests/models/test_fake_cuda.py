@@ -1,0 +1,76 @@
+"""The `is_cuda` branches on fake tensors, which have shapes, dtypes and a device, and no numbers.
+
+This needs a CUDA build of torch and no GPU. It checks each call's signature and result, in the forward pass only.
+"""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from chatflow.models.attention import PackedAttention
+from chatflow.models.head import Head
+from chatflow.models.hooks import Scores
+from chatflow.models.packing import pack
+from chatflow.rollout.cache import DecodeAttention, Span, Store, extend_attention
+from tests.models.operations import Operations
+from tests.models.reference import mixed_rows
+
+pytestmark = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
+CUDA = torch.device("cuda", 0)
+aten = torch.ops.aten
+
+
+@pytest.fixture
+def operations(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    with FakeTensorMode(allow_non_fake_inputs=True), Operations() as record, torch.no_grad():
+        yield record.dtypes.keys()
+
+
+def inputs(tokens):
+    """A query, key and value, laid out as a model gives them."""
+    return [torch.empty(1, tokens, heads, 64, dtype=torch.bfloat16, device=CUDA).transpose(1, 2) for heads in (4, 2, 2)]
+
+
+def stores():
+    prompts, own = Store(), Store()
+    for store in (prompts, own):
+        store.resize(3, 8)
+    first = torch.zeros(1, dtype=torch.int64, device=CUDA)
+    prompts.write(0, first, first, *inputs(1)[1:])
+    return prompts, own
+
+
+def assert_is_attention(output, tokens):
+    assert (output.shape, output.dtype, output.device) == ((1, tokens, 4, 64), torch.bfloat16, CUDA)
+
+
+@pytest.mark.parametrize("scores", [Scores(0.1), Scores(0.1, window=5), Scores(0.1, softcap=50.0)])
+def test_packed_attention(operations, scores):
+    packing = pack(mixed_rows(), [one.predictors for one in mixed_rows()])
+    tokens = len(packing.tokens)
+    assert_is_attention(PackedAttention(packing, CUDA)(*inputs(tokens), scores), tokens)
+    assert (aten.bmm.dtype if scores.softcap else torch.ops.torch_attn._varlen_attn.default) in operations
+
+
+def test_decoding(operations):
+    attend = DecodeAttention(*stores(), np.array([0, 0, 1]), np.array([5, 5, 8]), np.array([0, 2, 1]), CUDA)
+    assert_is_attention(attend(*inputs(3), Scores(0.1, window=4, softcap=50.0)), 3)
+    assert aten.bmm.dtype in operations and aten.bmm.default not in operations
+
+
+def test_extending(operations):
+    attend = extend_attention(*stores(), [Span(0, 5, 0, range(1, 4)), Span(1, 8, 1, range(2))], CUDA)
+    assert_is_attention(attend(*inputs(5), Scores(0.1, softcap=50.0)), 5)
+    assert aten.bmm.dtype in operations
+
+
+def test_the_head(operations):
+    linear, head = nn.Linear(64, 300, dtype=torch.bfloat16, device=CUDA), Head(softcap=30.0, block_logits=1000)
+    states = torch.empty(7, 64, dtype=torch.bfloat16, device=CUDA)
+    logits = head.logits(linear, states)
+    scores = head.score(linear, states, torch.zeros(7, dtype=torch.int64, device=CUDA), 0.7, "grad")
+    assert (logits.shape, logits.dtype, scores.shape, scores.dtype) == ((7, 300), torch.float32, (2, 7), torch.float32)
+    assert aten.mm.dtype in operations and not {aten.mm.default, aten.addmm.default} & operations

@@ -1,0 +1,40 @@
+"""Heads in bfloat16, against float64 on the same numbers."""
+
+import pytest
+import torch
+from torch import nn
+
+from chatflow.models.head import Head
+from chatflow.models.scoring import Classifier, ValueModel
+from tests.models.reference import mixed_rows
+from tests.tiny import save_tiny_classifier, save_tiny_lm
+
+
+@pytest.mark.parametrize("softcap", [None, 150.0])
+def test_large_logits_keep_their_precision(softcap):
+    generator = torch.Generator().manual_seed(0)
+    linear = nn.Linear(64, 9000, bias=False, dtype=torch.bfloat16)  # more than a CPU upcasts at once
+    weight, states = 0.2 * torch.randn(9000, 64, generator=generator), torch.randn(20, 64, generator=generator)
+    weight[:, 0], states[:, 0] = 1, -100
+    linear.weight.detach().copy_(weight)
+    states, targets = states.bfloat16().requires_grad_(), torch.randint(9000, (20,), generator=generator)
+    exact_states = states.detach().double().requires_grad_()
+    logits = exact_states @ linear.weight.detach().double().T
+    logits = logits if softcap is None else softcap * (logits / softcap).tanh()
+    expected = logits.log_softmax(1).gather(1, targets[:, None])[:, 0]
+    head = Head(softcap=softcap, block_logits=2**15, kept_logits=2**16)
+    logprobs = head.score(linear, states, targets, 1.0, "none")[0]
+    with torch.no_grad():
+        assert (head.logits(linear, states) - logits).abs().max() < 1e-3
+    assert (logprobs - expected).abs().max() < 1e-3
+    (logprobs.sum() + expected.sum()).backward()
+    assert (states.grad - exact_states.grad).norm() < 2**-7 * exact_states.grad.norm()
+
+
+@pytest.mark.parametrize(("kind", "arch"), [(ValueModel, "llama"), (ValueModel, "mamba"), (Classifier, "llama")])
+def test_values_and_rewards_keep_their_precision(tmp_path, kind, arch):
+    save = save_tiny_lm if kind is ValueModel else save_tiny_classifier
+    model, rows = kind.load(save(tmp_path, arch=arch), device=torch.device("cpu"), dtype=torch.bfloat16), mixed_rows(90)
+    weight = model.model.score.weight.detach().fill_(3)
+    expected = model.states(rows).bfloat16().double() @ weight.double().T
+    assert (model(rows).flatten() - expected.flatten()).abs().max() < 1e-4
