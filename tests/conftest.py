@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 # Before any import reads them: no test may reach a hub, a metadata address or a usage server.
@@ -34,6 +35,9 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group("ray" if starts_ray(item) else item.path.stem))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        needed = [name for marker in item.iter_markers("needs") for name in marker.args] + ["ray"] * starts_ray(item)
+        if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
+            item.add_marker(pytest.mark.skip(reason=f"not installed: {', '.join(missing)}"))
 
 
 @pytest.fixture(scope="session")

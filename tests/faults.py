@@ -13,8 +13,6 @@ from unittest import mock
 
 import psutil
 
-from chatflow.runtime.cluster import private_start
-
 FAULT_SETTINGS = {"hang_seconds": 4, "max_restarts": 1000, "placement_seconds": 60}
 PATIENCE_SECONDS = 240
 
@@ -37,6 +35,8 @@ class Nodes:
             self.add()
 
     def add(self, num_cpus=1, **options):
+        from chatflow.runtime.cluster import private_start  # it imports Ray
+
         with private_start():
             self.cluster.add_node(num_cpus=num_cpus, object_store_memory=100_000_000, **options)
 

@@ -131,6 +131,7 @@ def test_the_example_reward_function_scores(shelf, tmp_path):
     assert [row["reward"] for row in samples(tmp_path / "second") if row["sample_index"] == 2] == [1.0] * 4
 
 
+@pytest.mark.needs("peft")
 def test_the_example_loads_both_forms_of_a_lora_export(shelf, tmp_path, monkeypatch):
     from peft import PeftModel
     from transformers import AutoModelForCausalLM

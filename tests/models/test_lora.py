@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -27,6 +26,8 @@ from tests.models.reference import CPU, assert_close, mixed_rows, plain_lm, plai
 from tests.ranks import as_if_large, run_ranks
 from tests.runs import assert_identical_run, assert_same_update, merge, metrics, samples, weights
 from tests.tiny import save_tiny_lm
+
+peft = pytest.importorskip("peft")
 
 LORA = {"rank": 4, "alpha": 12.0}
 IDS = torch.arange(5, 25)[None]

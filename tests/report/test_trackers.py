@@ -61,6 +61,7 @@ def wandb_records(path):
             record = b""
 
 
+@pytest.mark.needs(*ALL)
 def test_every_tracker_continues_its_run_after_a_failure_and_a_roll_back(shelf, tmp_path):
     run = tmp_path / "first"
     server = {"functions": ["http://me:hunter2@127.0.0.1:9/score"], "env": {"KEY": "hunter2"}}
@@ -104,6 +105,7 @@ def test_every_tracker_continues_its_run_after_a_failure_and_a_roll_back(shelf, 
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
 
+@pytest.mark.needs("tensorboard", "wandb")
 def test_a_run_reaches_one_tracker_while_another_fails_and_may_add_them_on_a_resume(
     shelf, tmp_path, monkeypatch, capfd
 ):
@@ -116,6 +118,7 @@ def test_a_run_reaches_one_tracker_while_another_fails_and_may_add_them_on_a_res
     assert "wandb failed, and training goes on without it: ConnectionError('no route')" in capfd.readouterr().err
 
 
+@pytest.mark.needs("mlflow")
 def test_a_client_that_freezes_holds_nothing_up_and_is_ended(shelf, tmp_path, monkeypatch, caplog):
     stand_in(tmp_path, monkeypatch, mlflow="import os, signal; os.kill(os.getpid(), signal.SIGSTOP)")
     before = set(psutil.Process().children())

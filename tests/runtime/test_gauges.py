@@ -2,14 +2,15 @@ import http.client
 import time
 
 import pytest
-import ray
-from prometheus_client.parser import text_string_to_metric_families
-from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 
 import chatflow as cf
 
 
 def scrape(run):
+    import ray
+    from prometheus_client.parser import text_string_to_metric_families
+    from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
+
     connection = http.client.HTTPConnection("127.0.0.1", ray.nodes()[0]["MetricsExportPort"], timeout=30)
     connection.request("GET", "/metrics", headers=get_auth_headers_if_auth_enabled({}))  # this Ray's own token
     families = text_string_to_metric_families(connection.getresponse().read().decode())

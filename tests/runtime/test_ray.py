@@ -7,12 +7,12 @@ import os
 import time
 
 import pytest
-import ray
 import torch
 
 import chatflow as cf
 from tests.runs import assert_same_run, metrics, samples
 
+ray = pytest.importorskip("ray")
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("shared_ray")]
 
 
