@@ -40,9 +40,8 @@ def tables(section, key, described):
         elif held:
             below += tables(held[0], f"{key}.{name}{held[1]}".lstrip("."), described)
         if not (held and isinstance(field.default, BaseModel)):
-            rows.append(
-                f"| `{name}` | {'required' if field.is_required() else f'`{json.dumps(field.default)}`'} | {text} |"
-            )
+            default = (field.json_schema_extra or {}).get("default", field.default)
+            rows.append(f"| `{name}` | {'required' if field.is_required() else f'`{json.dumps(default)}`'} | {text} |")
     return [
         f"## `{key}`" if key else "## Top level",
         "",

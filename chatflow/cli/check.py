@@ -21,7 +21,8 @@ def summarise(plan: Plan) -> dict[str, Any]:
     sites = Agenda(plan, config, Folder(config.output_dir)).sites
     functions = [name for name in plan.roles if not config.models[name].path and name not in sites]
     prompts, rows = config.data.prompts_per_step, len(plan.train.dataset) - len(plan.train.dropped)
-    loads, names, shortage = memory_estimate(plan)
+    estimate = memory_estimate(plan)
+    cluster = estimate.cluster
     return {
         "levels": graph.levels,
         "placement": {name: _seat(config, name) for name in [*sites, *functions]},
@@ -39,8 +40,9 @@ def summarise(plan: Plan) -> dict[str, Any]:
             "epochs": config.steps * prompts / rows,
         },
         "data": {name: _split(split) for name, split in (("train", plan.train), ("eval", plan.eval)) if split},
-        "memory": memory_rows(loads, names),
-        "warnings": [*plan.warnings, *([shortage] if shortage else [])],
+        "memory": memory_rows(estimate.loads, estimate.names),
+        "budgets": {"gpu_bytes": round(cluster.memory) if cluster.on_gpu else None, "models": estimate.budgets},
+        "warnings": [*plan.warnings, *([estimate.warning] if estimate.warning else [])],
     }
 
 
@@ -98,6 +100,10 @@ def describe(summary: dict[str, Any]) -> str:
     for name, functions in summary["functions"].items():
         lines += [f"Functions of {name}", *(f"  {as_text(function)}" for function in functions)]
     lines += ["Memory of each device, estimated", *describe_memory(summary["memory"])]
+    gpu_bytes = summary["budgets"]["gpu_bytes"]
+    lines.append(f"Budgets, on GPUs of {gigabytes(gpu_bytes)}" if gpu_bytes else "Budgets, on CPUs")
+    for name, budgets in summary["budgets"]["models"].items():
+        lines.append(f"  {name}: " + ", ".join(f"{key} {tokens}" for key, tokens in budgets.items()))
     batch = summary["batch"]
     samples = f", {batch['samples_per_step']} samples" if batch["samples_per_step"] else ""
     lines += ["A step", f"  {batch['prompts_per_step']} prompts{samples}; the run makes {batch['epochs']:.3g} epochs"]

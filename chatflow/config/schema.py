@@ -2,7 +2,17 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FieldSerializationInfo,
+    StringConstraints,
+    WithJsonSchema,
+    field_serializer,
+    model_validator,
+)
 
 Count = Annotated[int, Field(ge=1, strict=True)]
 Natural = Annotated[int, Field(ge=0, strict=True)]
@@ -10,6 +20,13 @@ Positive = Annotated[float, Field(gt=0, strict=True)]
 NonNegative = Annotated[float, Field(ge=0, strict=True)]
 Decay = Annotated[float, Field(ge=0, lt=1, strict=True)]
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
+# A number to the code that reads it. A config may say `auto`, which is the same as leaving it out.
+Budget = Annotated[
+    Count,
+    WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"const": "auto"}]}),
+    Field(json_schema_extra={"default": "auto"}),
+]
+_BUDGETS = ("micro_batch_tokens", "kv_cache_tokens")
 
 
 class Section(BaseModel):
@@ -205,13 +222,15 @@ class ModelConfig(Section):
     lora: LoraConfig | None = None
     """Train low-rank adapters and leave the base weights alone."""
     offload: bool = False
-    """Keep weights, optimizer state and cache in host memory while a colocated model runs."""
+    """Keep weights, optimizer state and cache in host memory while a colocated model loads or runs."""
     deepspeed: dict[str, Any] = {}
     """Further DeepSpeed settings, such as ZeRO's `offload_optimizer`."""
-    micro_batch_tokens: Count = 1024
-    """Tokens in one forward pass. Bounds memory, and never changes the result. A GPU is faster with more."""
-    kv_cache_tokens: Count = 32768
-    """Tokens that the sampler's cache holds on one rank. Bounds memory, and never changes the result."""
+    micro_batch_tokens: Budget = 1024
+    """Tokens in one forward pass. Bounds memory, and never changes the result. `auto` is 1024 on CPUs, and
+    follows the size of a GPU."""
+    kv_cache_tokens: Budget = 32768
+    """Tokens that the sampler's cache holds on one rank. Bounds memory, and never changes the result. `auto` is
+    32768 on CPUs, and follows the size of a GPU."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -226,6 +245,21 @@ class ModelConfig(Section):
     """Environment variables of the model's processes, such as NCCL settings."""
     params: dict[str, Any] = {}
     """Settings for a role of your own, which reads them as `self.config.params`."""
+
+    def is_auto(self, budget: str) -> bool:
+        """Whether the run may choose this budget. Until it does, the field holds the value for CPUs."""
+        return budget not in self.model_fields_set
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_auto(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if not (key in _BUDGETS and value == "auto")}
+
+    @field_serializer(*_BUDGETS)
+    def _write_auto(self, tokens: int, field: FieldSerializationInfo) -> int | str:
+        return "auto" if self.is_auto(field.field_name) else tokens
 
 
 class ScheduleConfig(Section):

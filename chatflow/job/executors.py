@@ -3,9 +3,12 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
 
 from chatflow.data.storage import Folder
 from chatflow.job.agenda import Agenda
+from chatflow.job.budgets import has_auto_budgets, with_budgets, with_local_budgets
 from chatflow.job.preflight import Plan
 from chatflow.job.run_folder import STORAGE_TOKEN
 from chatflow.job.seat_checks import check_seats
@@ -31,7 +34,9 @@ def storage_token(folder: Folder) -> Iterator[str]:
 
 
 def start_executor(program: Program, plan: Plan, agenda: Agenda, local: bool) -> AbstractContextManager[Executor]:
+    """On GPUs, the workers get the budgets that suit those, where the config leaves them at `auto`."""
     if local:
+        program = replace(program, config=with_local_budgets(plan, program.config))
         return nullcontext(LocalExecutor(program, place(program.config, agenda.sites, 1, one_rank=True)))
     require_ray("Starting workers", "add --local to run in this process, on one device")
     from chatflow.runtime.ray_executor import ray_executor  # an in-process run imports no Ray
@@ -40,4 +45,5 @@ def start_executor(program: Program, plan: Plan, agenda: Agenda, local: bool) ->
         check_seats(plan.config, agenda.sites, plan.facts, default_devices)
         return place(program.config, agenda.sites, default_devices)
 
-    return ray_executor(program, seat)
+    fit = partial(with_budgets, plan, config=program.config)
+    return ray_executor(program, seat, fit if has_auto_budgets(plan) else None)

@@ -10,7 +10,7 @@ from chatflow.config.schema import Config
 from chatflow.data.storage import Folder
 from chatflow.job import calibration
 from chatflow.job.preflight import Plan, preflight
-from chatflow.job.workloads import Seated, lacking, seated, workload_of
+from chatflow.job.workloads import Seated, budgeted, lacking, seated, workload_of
 from chatflow.planner.devices import Cluster, Speeds, data_sheet
 from chatflow.planner.estimator import Estimator, Load
 from chatflow.planner.local import local_speeds, this_machine
@@ -51,7 +51,7 @@ class Planning:
     def __init__(self, plan: Plan, device: str, nodes: int | None, per_node: int | None, profile: bool = False) -> None:
         self._plan, self._sized, config = plan, bool(nodes or per_node), plan.config
         self._scales: Mapping[str, float] = {}
-        self.workload = workload_of(plan)
+        self.workload = self._uncalibrated = workload_of(plan)
         pooled = sum(pool.devices for pool in config.pools.values())
         if device == "local":
             cluster, cores = this_machine(config.device != "cpu"), usable_cores()
@@ -85,6 +85,7 @@ class Planning:
         ):
             raise Refused(f"--calibrate: {folder} never used the device {min(absent)}; name a run without --local")
         cluster = self._holding(len(at.names))
+        at = budgeted(at, Estimator(workload_of(earlier), cluster))  # the run chose before it sampled
         before = _predict(earlier.config, at, self._estimator(workload, cluster))
         self._scales = calibration.scales(before.estimator, at.seats, at.budgets, measured)
         after = _predict(earlier.config, at, self._estimator(workload, cluster))
@@ -100,7 +101,9 @@ class Planning:
 
     def as_is(self) -> Prediction:
         at = self._own(self.cluster)
-        return _predict(self._plan.config, at, self._estimator(self.workload, self._holding(len(at.names))))
+        cluster = self._holding(len(at.names))
+        at = budgeted(at, Estimator(self._uncalibrated, cluster))
+        return _predict(self._plan.config, at, self._estimator(self.workload, cluster))
 
     def _own(self, cluster: Cluster) -> Seated:
         at = seated(self._plan, cluster.size if cluster.on_gpu else 1)

@@ -8,6 +8,7 @@ from chatflow.config.source import load_object
 from chatflow.data.storage import Folder
 from chatflow.flow.graph import Node
 from chatflow.job.agenda import Agenda
+from chatflow.job.budgets import with_local_budgets
 from chatflow.job.checkpoints import Checkpoint, Checkpoints
 from chatflow.job.model_checks import require_weights
 from chatflow.job.preflight import preflight
@@ -66,7 +67,7 @@ class Replay:
 
     def run(self) -> Iterator[Shard]:
         """The result of each chunk."""
-        config, model = self._plan.config, self._node.model
+        config, model = with_local_budgets(self._plan, self._plan.config), self._node.model
         placement = place(config, [model] if model else [], 1, one_rank=True)
         executor = LocalExecutor(Program(config, self._agenda.graph.nodes, lambda: None), placement)
 

@@ -17,13 +17,14 @@ from chatflow.job.preflight import Plan
 from chatflow.job.seat_checks import check_seats
 from chatflow.models.examples import encode_example
 from chatflow.models.tokenizer import Tokenizer
+from chatflow.planner.budgets import choose_budgets, used_budgets
 from chatflow.planner.devices import DATA_SHEETS, GB, Cluster
 from chatflow.planner.estimator import Estimator, Load
 from chatflow.planner.local import this_machine
 from chatflow.planner.seats import Budgets, Seat, budgets_of, model_of, seats_of
 from chatflow.planner.workload import Lengths, Workload, completion_limit
 from chatflow.records.errors import Refused
-from chatflow.schedule.placement import settings_of
+from chatflow.schedule.placement import place, settings_of
 
 _SAMPLE = 128  # rows of the data
 _UNKNOWN_PROMPT = 128  # tokens, where a flow makes its own prompts and sets no limit
@@ -42,6 +43,21 @@ def seated(plan: Plan, default_devices: int) -> Seated:
     idle = [name for name in plan.facts if name not in sites]
     seats, names = seats_of(plan.config, [*sites, *idle], default_devices)
     return Seated(seats, budgets_of(plan.config), names)
+
+
+def in_process_seats(plan: Plan) -> dict[str, Seat]:
+    """With `--local`, every model has one rank, and all share one device."""
+    sites = place(plan.config, _agenda(plan, plan.config).sites, 1, one_rank=True).sites
+    return {
+        name: Seat(0, 1, zero=settings_of(plan.config, name).parallel.zero, offload=site.offloads)
+        for name, site in sites.items()
+        if site.pool
+    }
+
+
+def budgeted(at: Seated, estimator: Estimator) -> Seated:
+    """With the budgets that a run on the estimator's devices would choose."""
+    return at._replace(budgets=choose_budgets(estimator, estimator.route(estimator.config), at.seats))
 
 
 def workload_of(plan: Plan, sampled: Mapping[str, Sequence[int]] | None = None) -> Workload:
@@ -116,8 +132,25 @@ def lacking(estimator: Estimator, loads: list[Load], names: Sequence[str]) -> st
     return f"the workers on a node need {need} of memory and have {supply} to use (on each of {where}: {shares})"
 
 
-def memory_estimate(plan: Plan) -> tuple[list[Load], list[str], str | None]:
-    """For `check`: the loads, the devices' names, and a warning if the run would not fit.
+def budget_rows(at: Seated, estimator: Estimator) -> dict[str, dict[str, int]]:
+    """By model, the budgets that its calls depend on."""
+    routed = estimator.routed(at.seats)
+    used = {name: used_budgets(routed, name) for name in estimator.workload.facts}
+    return {name: {key: getattr(at.budgets[name], key) for key in keys} for name, keys in used.items() if keys}
+
+
+class MemoryEstimate(NamedTuple):
+    """What `check` says of memory."""
+
+    loads: list[Load]
+    names: list[str]  # of the devices
+    budgets: dict[str, dict[str, int]]
+    cluster: Cluster
+    warning: str | None  # if the run would not fit
+
+
+def memory_estimate(plan: Plan) -> MemoryEstimate:
+    """The config's own placement, with the budgets that a run would choose.
 
     The devices are taken to be this machine's. Where it lacks the GPUs that the config asks for, only a load
     that no known GPU holds is warned of.
@@ -134,6 +167,8 @@ def memory_estimate(plan: Plan) -> tuple[list[Load], list[str], str | None]:
     unit = math.lcm(*(each.parallel.tp * each.parallel.pp for each in settings if not each.devices))
     least = max([cluster.size, *(each.devices[1] for each in settings if each.devices)])
     at, estimator = seated(plan, unit * math.ceil(least / unit)), Estimator(workload_of(plan), cluster)
+    at = budgeted(at, estimator)
     loads = estimator.loads(at.seats, at.budgets)
     short = lacking(estimator, loads, at.names)
-    return loads, at.names, short and f"this run would not fit {supply}: {short}. {advice}."
+    warning = short and f"this run would not fit {supply}: {short}. {advice}."
+    return MemoryEstimate(loads, at.names, budget_rows(at, estimator), cluster, warning)

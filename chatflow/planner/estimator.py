@@ -1,9 +1,9 @@
 """Puts a workload, a cluster and a placement together: each task's time, each device's memory, and a step's time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,10 +17,11 @@ from chatflow.planner.simulator import Simulator, Steps
 from chatflow.planner.timing import Timing
 from chatflow.planner.workload import Rows, Workload, replica_rows
 from chatflow.records.events import TaskEvent
+from chatflow.rollout.vllm_arguments import cache_tokens
 from chatflow.schedule.placement import Placement, Site, uses_vllm
 from chatflow.schedule.tasks import Lowering, Task
 
-_PASSES = ("logprobs", "_base_logprobs", "values", "score", "train")
+PASSES = ("logprobs", "_base_logprobs", "values", "score", "train")
 _TASK_SECONDS, _RANK_SECONDS = 4e-3, 2e-4  # a round trip through Ray, and the driver's work for each rank
 _ROW_SECONDS = 5e-5  # of an op, a reward function or a role of the user's, until a run calibrates it
 
@@ -32,6 +33,11 @@ class Routed:
     graph: Graph
     calls: Mapping[str, tuple[str, ...]]  # by site, without syncs
     tasks: Mapping[str, Counter[int]]  # by node, how many tasks have so many prompts
+
+    @cached_property
+    def syncs(self) -> list[tuple[str, ...]]:
+        """The two sites of each weight sync, which are on their devices together."""
+        return [tuple(node.access) for node in self.graph.nodes.values() if node.source]
 
 
 class Load(NamedTuple):
@@ -61,6 +67,7 @@ class Estimator:
         self.rows: dict[str, Rows] = {}
         # A search asks for the same few layouts over and over, wherever they sit.
         self._network, self._held = cache(self._build), cache(memory.held_bytes)
+        self._vllm = cache(partial(uses_vllm, self.config))
         self._steps = lru_cache(4096)(self._lower)
         self._seconds, self._active = cache(self._call_seconds), cache(self._call_bytes)
 
@@ -69,10 +76,11 @@ class Estimator:
         hosts = [seats[name][:2] for name, model in self.config.models.items() if model.lora and name in seats]
         key = frozenset((site, *(seat[:2] == host for host in hosts)) for site, seat in seats.items())
         if key not in self._routed:
-            self._routed[key] = self._route(configured(self.config, seats, {}, self.cluster.size))
+            self._routed[key] = self.route(configured(self.config, seats, {}, self.cluster.size))
         return self._routed[key]
 
-    def _route(self, config: Config) -> Routed:
+    def route(self, config: Config) -> Routed:
+        """The nodes under the placement that `config` itself has."""
         nodes = self.workload.route(config)
         graph, prompts = Graph(nodes), config.data.prompts_per_step
         self._nodes |= graph.nodes
@@ -103,7 +111,7 @@ class Estimator:
         return Network(self.workload.facts[name], settings, self.cluster.on_gpu, uses_vllm(self.config, site), *layout)
 
     def is_costed(self, node: Node) -> bool:
-        methods = ("generate", *_PASSES)
+        methods = ("generate", *PASSES)
         return model_of(node.model or "") in self.workload.facts and (node.method in methods or bool(node.source))
 
     def held(self, site: str, seat: Seat) -> float:
@@ -113,14 +121,20 @@ class Estimator:
     def call_bytes(self, routed: Routed, name: str, network: Network | None, budgets: Budgets) -> float:
         return self._active(name, network, budgets, max(routed.tasks[name])) if network else 0.0
 
-    def _call_bytes(self, name: str, network: Network, budgets: Budgets, prompts: int) -> float:
-        node, rows = self._nodes[name], self.rows[name]
+    def rows_at_once(self, name: str, network: Network, prompts: int) -> int:
+        """The most rows that a replica works on, in a task of so many prompts."""
+        node = self._nodes[name]
         if node.sliced:  # the rows of all steps in flight are sampled together
             prompts = self.config.data.prompts_per_step * (self.config.schedule.max_staleness + 1)
-        count = replica_rows(node, rows, prompts, network.dp)
+        return replica_rows(node, self.rows[name], prompts, network.dp)
+
+    def _call_bytes(self, name: str, network: Network, budgets: Budgets, prompts: int) -> float:
+        node, rows, count = self._nodes[name], self.rows[name], self.rows_at_once(name, network, prompts)
         if node.method == "generate":
+            if network.vllm:
+                budgets = budgets._replace(kv_cache_tokens=cache_tokens(self.config, budgets.kv_cache_tokens))
             return memory.sampling_bytes(network, rows, count, budgets)
-        if node.method not in _PASSES:
+        if node.method not in PASSES:
             return 0.0
         together = rows.count if node.scope == "group" else 1
         return memory.pass_bytes(network, rows, count, together, budgets, node.method == "train")
@@ -134,20 +148,31 @@ class Estimator:
             network, own = self.network(site, seat), (budgets or {})[model_of(site)]
             active[site] = max((self.call_bytes(routed, name, network, own) for name in routed.calls[site]), default=0)
         loads = []
-        for start, stop in pairwise(sorted({edge for seat in seats.values() for edge in seat[:2]})):
-            here = {s: process + held[s] + active[s] for s, seat in seats.items() if seat.start <= start < seat.stop}
-            peak = sum(here.values())  # a CPU worker keeps the memory that it frees
-            if self.cluster.on_gpu and here:
-                idle = sum(process + held[site] for site in here)  # all load at the start, before any offloads
-                peak = max(idle, *(idle - self.away(site, here, seats) + active[site] for site in here))
-            loads += [Load(start, stop, peak, here)] if here else []
+        for start, stop, here in self.device_runs(seats):
+            own_peaks = {site: process + held[site] + active[site] for site in here}
+            peak = sum(own_peaks.values())  # a CPU worker keeps the memory that it frees
+            if self.cluster.on_gpu:
+                # A model loads with no more beside it than it has in a call.
+                in_calls = (self.resident(here, seats, self.working(site)) + active[site] for site in here)
+                peak = max(*in_calls, *(self.resident(here, seats, pair) for pair in routed.syncs), 0)
+            loads.append(Load(start, stop, peak, own_peaks))
         return loads
 
-    def away(self, site: str, here: Mapping[str, float], seats: Seats) -> float:
-        """What the other sites `here` offload before `site` works. vLLM takes its cache as it starts, before that."""
-        if uses_vllm(self.config, site):
-            return 0.0
-        return sum(self.held(other, seats[other]) for other in here if other != site and seats[other].offload)
+    @staticmethod
+    def device_runs(seats: Seats) -> Iterator[tuple[int, int, list[str]]]:
+        """Each run of devices that have the same sites: its start, its stop, and those sites."""
+        for start, stop in pairwise(sorted({edge for seat in seats.values() for edge in seat[:2]})):
+            if here := [site for site, seat in seats.items() if seat.start <= start < seat.stop]:
+                yield start, stop, here
+
+    def working(self, site: str) -> tuple[str, ...]:
+        """The sites that cannot offload at the peak of this one. vLLM has its cache while its model sends weights."""
+        return (site, model_of(site)) if self._vllm(site) else (site,)
+
+    def resident(self, here: Collection[str], seats: Seats, working: Collection[str]) -> float:
+        """What the sites `here` hold on a GPU, once all that offload and are not `working` have done so."""
+        staying = [site for site in here if site in working or not seats[site].offload]
+        return len(here) * memory.process_bytes(True) + sum(self.held(site, seats[site]) for site in staying)
 
     def fullness(self, loads: list[Load]) -> float:
         """Above 1, the placement does not fit."""
@@ -173,7 +198,7 @@ class Estimator:
             update = timing.update(network, rows, count, rows.count if node.scope == "group" else 1, budgets)
             seconds = node.parts * node.kwargs.get("epochs", 1) * update
         else:
-            seconds = timing.scoring(network, rows, count, budgets) if node.method in _PASSES else count * _ROW_SECONDS
+            seconds = timing.scoring(network, rows, count, budgets) if node.method in PASSES else count * _ROW_SECONDS
         return seconds * self._scales.get(name, 1.0) / node.when.every
 
     def busy(self, node: Node, seats: Seats, budgets: Mapping[str, Budgets], prompts: int) -> float:

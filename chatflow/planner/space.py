@@ -154,7 +154,7 @@ class Space:
         for load in loads:
             for site in load.sites:
                 if cluster.on_gpu:
-                    free = cluster.usable - load.peak + estimator.away(site, load.sites, seats)
+                    free = cluster.usable - estimator.resident(load.sites, seats, estimator.working(site))
                 else:
                     free = (1 - estimator.fullness(loads)) * cluster.usable * cluster.nodes / ranks
                 room[site] = min(room.get(site, math.inf), free)

@@ -1,10 +1,12 @@
 """Says what limits a run's speed, and which settings would help."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
+from chatflow.config.schema import ModelConfig
 from chatflow.report import timing as kinds
 from chatflow.report.stored import StoredRun
 from chatflow.report.timing import Timing, activity
@@ -81,8 +83,12 @@ def _advice(kind: str, node: str, run: StoredRun, timing: Timing) -> Iterator[st
             yield f"Each chunk waits for its own longest row, so a lower {now('schedule.chunks')} may sample faster."
         if settings.get(f"{model}.calls.generate.engine") != "vllm":
             tokens = max((value for _, value in run.series("completion_tokens")), default=0) / len(own)
-            if 2 * tokens > settings.get(f"{model}.kv_cache_tokens", 2 * tokens):  # prompts take room there too
-                yield f"Raise {now(f'{model}.kv_cache_tokens')} to sample more rows at once."
+            budget = settings.get(f"{model}.kv_cache_tokens", math.inf)
+            verb = "Raise"
+            if budget == "auto":  # on GPUs the run has already taken what there is
+                verb, budget = "On CPUs, raise", ModelConfig.model_fields["kv_cache_tokens"].default
+            if 2 * tokens > budget:  # prompts take room there too
+                yield f"{verb} {now(f'{model}.kv_cache_tokens')} to sample more rows at once."
             yield f"On GPUs, try `{model}.calls.generate.engine: vllm`."
     elif kind in (kinds.TRAINING, kinds.SCORING):
         if apart_from(kinds.SAMPLING) and kind == kinds.TRAINING and not stale:

@@ -34,14 +34,24 @@ def check_engine_args(given: Mapping[str, Any], key: str) -> None:
             raise Refused(f"{key}.{name}: sampling for training depends on it; remove it")
 
 
+def sizes_own_cache(model: ModelConfig) -> bool:
+    """Whether the model's `engine_args` say how large vLLM's cache is."""
+    given = model.calls["generate"].engine_args if "generate" in model.calls else {}
+    return not given.keys().isdisjoint(["gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"])
+
+
+def cache_tokens(run: Config, budget: int) -> int:
+    """vLLM insists on room for one row of its greatest length, and few runs need all of a long context."""
+    return max(budget, (run.data.max_prompt_tokens or 0) + run.sampling.max_new_tokens)
+
+
 def vllm_arguments(run: Config, model: ModelConfig, device: str, tp: int) -> dict[str, Any]:
     from chatflow.models.pretrained import read_config  # seconds, which the check above need not spend
 
     assert model.path
     config, given, on_gpu = read_config(model.path), model.calls["generate"].engine_args, device == "cuda"
     dtype = model.dtype if model.dtype != "auto" else "bfloat16" if on_gpu else "float32"
-    # vLLM insists on room for one row of this length, and few runs need all of a long context.
-    tokens = max(model.kv_cache_tokens, (run.data.max_prompt_tokens or 0) + run.sampling.max_new_tokens)
+    tokens = cache_tokens(run, model.kv_cache_tokens)
     defaults: dict[str, Any] = {
         "enable_prefix_caching": True,  # the samples of a prompt share its keys
         "enable_sleep_mode": on_gpu,

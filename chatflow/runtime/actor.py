@@ -8,6 +8,7 @@ import socket
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
@@ -61,23 +62,39 @@ class RankActor:
         return address
 
     def start(self, address: tuple[str, int], files: Mapping[str, str], pickled: bytes) -> Failure | None:
+        """The part of start-up that takes little memory, and that colocated models do at the same time."""
+        try:
+            import_module("chatflow.runtime.worker")  # it takes seconds
+            for name, path in files.items():
+                import_file(Path(path), name)
+            self._program = pickle.loads(pickled)
+            self._program.preamble()
+            self._mesh = self._join(address) if self._me.site.model else None
+        except (Exception, SystemExit) as error:
+            return self._failure(error, "")
+        return None
+
+    def load(self, then_offload: bool) -> Failure | None:
         from chatflow.runtime.transfer import Transfers
         from chatflow.runtime.worker import Worker
 
-        site = self._me.site
+        site, mesh = self._me.site, self._mesh
         try:
-            for name, path in files.items():
-                import_file(Path(path), name)
-            program = pickle.loads(pickled)
-            program.preamble()
-            mesh = self._join(address) if site.model else None
-            self._worker = Worker(program, site.model and site.name, mesh, self._heartbeat.progress)
+            self._worker = Worker(self._program, site.model and site.name, mesh, self._heartbeat.progress)
         except (Exception, SystemExit) as error:
             return self._failure(error, "")
         self._transfers = Transfers(self._worker)
         self._heartbeat.computing_counts = mesh is None or mesh.device.type == "cpu" or mesh.size == 1
         gc.freeze()
         gc.enable()
+        return self.offload() if then_offload else None
+
+    def offload(self) -> Failure | None:
+        """Makes room for a model that is to load."""
+        try:
+            self._worker.ensure("offload")
+        except (Exception, SystemExit) as error:
+            return self._failure(error, "")
         return None
 
     def _join(self, address: tuple[str, int]) -> Any:
@@ -105,8 +122,13 @@ class RankActor:
 
     @ray.method(num_returns=2)
     def perform(self, task: TaskId, action: Literal["send", "receive", "move"], *args: Any) -> tuple[Any, Any]:
-        function = getattr(self._worker if action == "move" else self._transfers, action)
-        return self._attempt(task, lambda: self._worker.perform(task, lambda: function(*args)))
+        def work() -> None:
+            if action == "move":
+                return self._worker.move(*args)
+            self._worker.move("onload")  # it may have made room for a model that was loading
+            getattr(self._transfers, action)(*args)
+
+        return self._attempt(task, lambda: self._worker.perform(task, work))
 
     def ping(self) -> None:
         pass

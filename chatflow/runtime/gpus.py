@@ -11,7 +11,7 @@ def require_gpu() -> torch.device:
     """The first visible GPU. Ray counts GPUs by asking the driver, so it also offers one that torch cannot use."""
     try:
         torch.cuda.init()
-    except (AssertionError, RuntimeError) as error:  # a build without CUDA raises the first
+    except Exception as error:  # an AssertionError in a build without CUDA, and other kinds in one with it
         built = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
         raise Refused(
             f"device: the run is on GPUs, but torch {torch.__version__}, built {built}, cannot use one: {error}\n"
@@ -26,3 +26,11 @@ def local_device(config: Config) -> torch.device:
     if config.device == "auto":
         return default_device()
     return require_gpu() if config.device == "cuda" else torch.device("cpu")
+
+
+def gpu_memory() -> int | None:
+    """The bytes of the first visible GPU, free or not. None if torch cannot use it."""
+    try:
+        return int(torch.cuda.get_device_properties(require_gpu()).total_memory)
+    except Refused:
+        return None

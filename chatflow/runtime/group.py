@@ -19,13 +19,12 @@ from chatflow.runtime.cluster import allocator_settings
 from chatflow.runtime.failures import memory_advice
 from chatflow.runtime.heartbeat import Watch
 from chatflow.runtime.orders import Failure, Order, Program, Shard
-from chatflow.runtime.pools import Pools
+from chatflow.runtime.pools import GPU_SHARE, Pools
 from chatflow.runtime.wire import pack_order
 from chatflow.schedule.placement import Site
 from chatflow.schedule.tasks import TaskId
 
 _RemoteRank = ray.remote(max_restarts=0, max_task_retries=0, enable_task_events=False)(RankActor)  # type: ignore[call-overload]
-_GPU_SHARE = 0.01  # the bundle reserves the GPU; a share only makes Ray show it to the actor
 _PEER_SECONDS = 3.0  # for a dead rank's notice to follow the error that it caused in its peers
 
 
@@ -62,7 +61,7 @@ class ActorGroup:
     def _spawn(self, rank: int, key: str) -> Any:
         site, config, slot = self._site, self._config, self._site.slots[rank]
         on_gpu = bool(site.pool) and self._pools.on_gpus
-        options: dict[str, Any] = {"num_cpus": 0, "num_gpus": _GPU_SHARE if on_gpu else 0}
+        options: dict[str, Any] = {"num_cpus": 0, "num_gpus": GPU_SHARE if on_gpu else 0}
         if site.pool:
             options["scheduling_strategy"] = self._pools.strategy(site.pool, slot)
         options["name"] = f"chatflow/{site.name}/{rank}/{key}"
@@ -81,6 +80,14 @@ class ActorGroup:
     def waiting(self) -> list[Any]:
         return list(self._call.waiting) if self._call else []
 
+    def load(self, then_offload: bool) -> None:
+        """Ends the start-up. The group must be idle."""
+        self._begin("start-up", [actor.load.remote(then_offload) for actor in self._actors])
+
+    def make_room(self) -> None:
+        """Offloads, without telling the driver: the next task brings the model back. The group must be idle."""
+        self._begin("an offload", [actor.offload.remote() for actor in self._actors])
+
     def submit(self, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
         self._send(orders[0][0].task, "run", [pack_order(order, inputs) for order, inputs in orders])
 
@@ -90,7 +97,7 @@ class ActorGroup:
         self._send(task, "perform", [(task, action, *args)] * len(self._actors), reports=action != "send")
 
     def _send(self, task: TaskId, method: str, arguments: Sequence[Sequence[Any]], reports: bool = True) -> None:
-        if self._call:  # still starting, or ending its side of a sync
+        if self._call:  # answering a check on its health, or ending its side of a sync
             self._queued.append(partial(self._send, task, method, arguments, reports))
             return
         refs = [getattr(actor, method).remote(*args) for actor, args in zip(self._actors, arguments, strict=True)]

@@ -10,8 +10,11 @@ from ray.util.placement_group import PlacementGroup, placement_group, placement_
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from chatflow.records.errors import Refused
+from chatflow.runtime.gpus import gpu_memory
 from chatflow.schedule.placement import Site
 from chatflow.schedule.routes import Spot
+
+GPU_SHARE = 0.01  # the bundle reserves the GPU; a share only makes Ray show it to the process
 
 
 def cluster_gpus() -> int:
@@ -61,6 +64,23 @@ class Pools:
 
     def strategy(self, pool: str, slot: int) -> PlacementGroupSchedulingStrategy:
         return PlacementGroupSchedulingStrategy(self._groups[pool], self._bundles[pool][slot])
+
+    def smallest_gpu(self, seconds: float) -> int | None:
+        """The bytes of the pools' smallest GPU, or None if torch cannot use one of them.
+
+        A short task on each node asks, because the driver's node may have no GPU, and must take no memory of one.
+        """
+        ask = ray.remote(num_cpus=0, num_gpus=GPU_SHARE, max_calls=1)(gpu_memory)
+        spots = {node: (pool, slot) for pool, nodes in self._nodes.items() for slot, node in enumerate(nodes)}
+        answers = [ask.options(scheduling_strategy=self.strategy(*spot)).remote() for spot in spots.values()]
+        try:
+            sizes = ray.get(answers, timeout=seconds)
+        except ray.exceptions.RayError as error:
+            raise Refused(
+                f"pools: a node did not tell the size of its GPUs: {error}\n"
+                "Run the command again, or set every model's micro_batch_tokens and kv_cache_tokens."
+            ) from None
+        return min(size or 0 for size in sizes) or None
 
     def devices_on_node(self, pool: str, slot: int) -> int:
         """How many of this run's devices share the cores of that device's node."""

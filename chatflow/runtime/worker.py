@@ -57,6 +57,7 @@ class Worker:
                     gc.collect()  # or what loading left in reference cycles would keep its memory
 
     def run(self, order: Order, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
+        self.ensure("onload")
         chosen = order.task.step in self._program.config.debug.profile_steps
         with profiled(self._folder, order.task, self._mesh.rank, self._on_gpu) if chosen else nullcontext():
             return self._run(order, payloads)
@@ -140,6 +141,12 @@ class Worker:
         if self._offloaded != (direction == "offload"):
             getattr(self.role, f"_{direction}")()
             self._offloaded = not self._offloaded
+
+    def ensure(self, direction: str) -> None:
+        """Makes a move that the driver did not order: off the device while another model loads, and back for a task."""
+        if self._offloaded != (direction == "offload"):
+            with self._calling(Call(direction, 0, progress=self._progress)):
+                self.move(direction)
 
     @contextmanager
     def _calling(self, call: Call) -> Iterator[None]:

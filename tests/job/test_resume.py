@@ -214,7 +214,7 @@ def test_a_signal_during_the_move_before_an_update_lets_that_update_end(shelf, t
     cf.run(settings("straight"), local=True)
     onloads = iter(range(100))  # before the first generate, and then before each train
     with monkeypatch.context() as patch, pytest.raises(cf.RunFailed, match="after step 2"):
-        patch.setattr(Policy, "_onload", lambda self: next(onloads) == 1 and signal.raise_signal(signal.SIGTERM))
+        patch.setattr(Policy, "_onload", lambda self: next(onloads) == 2 and signal.raise_signal(signal.SIGTERM))
         cf.run(settings("stopped"), local=True)
     cf.run(settings("stopped"), local=True)
     assert_identical_run(tmp_path / "stopped", tmp_path / "straight")

@@ -10,6 +10,7 @@ from chatflow.planner.memory import State, model_state
 from chatflow.planner.seats import Seat
 from chatflow.training.startup import effective_stage
 from tests.plans import llama_config, planning
+from tests.runs import merge
 from tests.tiny import save_tiny_lm
 
 
@@ -69,8 +70,11 @@ def test_micro_batches_are_counted_as_a_worker_cuts_them(prompts, siblings, budg
     assert workload.micro_batches(len(rows), siblings, 30, 10, budget) == (len(cut), tokens)
 
 
-def test_gpus_add_what_is_held_and_take_turns_with_the_rest_and_offloading_frees_only_after_the_start(tmp_path):
+def test_gpus_add_what_is_held_and_take_turns_with_the_rest_and_offloading_models_need_not_fit_together(tmp_path):
     def load(**models):
+        models = merge(
+            {name: {"micro_batch_tokens": 1024, "kv_cache_tokens": 32768} for name in ("actor", "ref")}, models
+        )
         own = planning(llama_config(tmp_path, "1b", "grpo", models=models), 1).as_is()
         held = {site: own.estimator.held(site, seat) for site, seat in own.at.seats.items()}
         return own.loads[0], held
@@ -79,8 +83,9 @@ def test_gpus_add_what_is_held_and_take_turns_with_the_rest_and_offloading_frees
     assert plain.peak == pytest.approx(plain.sites["actor"] + held["ref"] + context)
     assert load(ref={"offload": True})[0].peak == pytest.approx(plain.peak - held["ref"])
     larger = {"offload": True, "path": llama_config(tmp_path / "8b", "8b")["models"]["ref"]["path"]}
-    start, held = load(actor={"offload": True}, ref=larger)
-    assert start.peak == pytest.approx(sum(held.values()) + 2 * context)
+    apart, held = load(actor={"offload": True}, ref=larger)
+    assert apart.peak == pytest.approx(max(apart.sites.values()) + context)
+    assert apart.peak < sum(held.values())
 
 
 @pytest.mark.parametrize(("dtype", "zero", "each"), [("auto", 2, 2 + 4), ("float32", 2, 4), ("auto", 3, 2)])

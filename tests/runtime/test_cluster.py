@@ -24,11 +24,13 @@ FLOW = """
     import torch
     import chatflow as cf
     import chatflow.runtime.gpus
+    import chatflow.runtime.pools
     from chatflow import losses, ops
     from neighbour import SCALE
 
     if "CHATFLOW_TEST_HEAD" in os.environ:  # its GPUs are made up, so the CPU stands in for them
         chatflow.runtime.gpus.require_gpu = lambda: torch.device("cpu")
+        chatflow.runtime.pools.gpu_memory = lambda: 80 * 10**9 if os.environ["CUDA_VISIBLE_DEVICES"] else None
 
     def whereabouts():
         node = ray.get_runtime_context().get_node_id() if ray.is_initialized() else None
@@ -39,6 +41,10 @@ FLOW = """
         def where(self, seqs):
             return [whereabouts()] * len(seqs)
 
+        @cf.method
+        def budget(self, seqs):
+            return [self.run_config.models["actor"].micro_batch_tokens] * len(seqs)
+
     @cf.op(scope="row")
     def scale(score):
         return SCALE * score, whereabouts()
@@ -47,7 +53,7 @@ FLOW = """
         seqs = models.actor.generate(batch, n=3)
         score, op_worker = scale(models.reward.score(seqs))
         models.actor.train(losses.clip, seqs, advantages=ops.group_advantages(score), old=seqs.logprobs)
-        return {"rank": models.probe.where(seqs), "op_worker": op_worker}
+        return {"rank": models.probe.where(seqs), "op_worker": op_worker, "budget": models.probe.budget(seqs)}
 """
 SHAPED = """
     import chatflow as cf
@@ -112,7 +118,8 @@ def test_a_job_spans_two_nodes_one_of_which_joins_late(head, project, tmp_path):
     assert any("the run needs 2 GPUs (main: 2), and the cluster has 1" in line for line in job.stdout)
     head.add_node(num_cpus=1, num_gpus=1)
     cf.run(project / "config.yaml", overrides=[f"output_dir={tmp_path}/local"], local=True)
-    output_of(job)
+    assert "On GPUs of 80.0 GB, actor has micro_batch_tokens 16384" in output_of(job)
+    assert {row["budget"] for row in samples(tmp_path / "ray")} == {16384}
 
     assert_same_run(tmp_path / "ray", tmp_path / "local", project / "lm")
     ranks = {tuple(row["rank"]) for row in samples(tmp_path / "ray")}

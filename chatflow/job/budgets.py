@@ -1,0 +1,51 @@
+"""Fills in the memory budgets that a config leaves at `auto`, for a run on GPUs."""
+
+import logging
+
+from chatflow.config.schema import Config
+from chatflow.job.preflight import Plan
+from chatflow.job.workloads import gigabytes, in_process_seats, seated, workload_of
+from chatflow.planner.budgets import choose_budgets, used_budgets
+from chatflow.planner.devices import Cluster
+from chatflow.planner.estimator import Estimator
+from chatflow.runtime.gpus import gpu_memory
+
+_log = logging.getLogger("chatflow")
+
+
+def has_auto_budgets(plan: Plan) -> bool:
+    """Whether the size of the GPUs has a say in this run."""
+    samplers = {node.model for node in plan.graph.nodes.values() if node.method == "generate"}
+    models = plan.config.models
+    return any(
+        models[name].is_auto("micro_batch_tokens") or (name in samplers and models[name].is_auto("kv_cache_tokens"))
+        for name in plan.facts
+    )
+
+
+def with_budgets(plan: Plan, gpu_bytes: int, devices: int | None = None, config: Config | None = None) -> Config:
+    """The plan's config, or the workers' copy of it, with the budgets for GPUs that have `gpu_bytes` in all.
+
+    `devices` is the size of the default pool. Without it, every model is on one GPU, as with `--local`.
+    It logs what it chose, and does not touch CUDA.
+    """
+    config = config or plan.config
+    if not has_auto_budgets(plan):
+        return config
+    estimator = Estimator(workload_of(plan), Cluster("gpu", True, gpu_bytes))
+    seats = seated(plan, devices).seats if devices else in_process_seats(plan)
+    routed = estimator.route(plan.config)
+    budgets, models = choose_budgets(estimator, routed, seats), dict(config.models)
+    for name in plan.facts:
+        chosen = {key: getattr(budgets[name], key) for key in used_budgets(routed, name) if models[name].is_auto(key)}
+        if chosen:
+            values = ", ".join(f"{key} {value}" for key, value in chosen.items())
+            _log.info("On GPUs of %s, %s has %s.", gigabytes(gpu_bytes), name, values)
+            models[name] = models[name].model_copy(update=chosen)
+    return config.model_copy(update={"models": models})
+
+
+def with_local_budgets(plan: Plan, config: Config) -> Config:
+    """As `with_budgets`, for a run in this process, on its GPU if it uses one."""
+    gpu_bytes = gpu_memory() if config.device != "cpu" and has_auto_budgets(plan) else None
+    return with_budgets(plan, gpu_bytes, config=config) if gpu_bytes else config
