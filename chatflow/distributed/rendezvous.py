@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import HashStore, TCPStore  # the public names h
 
 from chatflow.distributed.mesh import Axis, Mesh
 
-_GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
+_GLOO_INTERFACE, _NCCL_INTERFACE = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,10 @@ def join(
     """Makes this process one of `size` ranks, and waits for the others. Rank 0 passes what it opened."""
     if size % (tp * pp):
         raise ValueError(f"{size} ranks are no whole number of replicas of tp {tp} × pp {pp}")
-    if size == 1:
-        return local_mesh(device)
     host, port = address
+    if size == 1:
+        # NCCL chooses its interface once in a process, and this one may yet sync weights with another node.
+        return _alone(device, reached_from=host)
     timeout = timedelta(seconds=timeout_seconds)
     choose_interface(host)
     store = rendezvous.store if rendezvous else TCPStore(host, port, size, timeout=timeout)
@@ -112,20 +113,36 @@ def _lay_out(device: torch.device, rank: int, grid: torch.Tensor, timeout: timed
 
 def local_mesh(device: torch.device) -> Mesh:
     """A mesh of one rank. Any number of them can share a process, together or in turn."""
-    if not dist.is_initialized():
-        # DeepSpeed needs a world even where nothing is sent. This may be the user's own process, so
-        # its environment and its tracebacks, which torch would prefix with a rank, are put back.
-        excepthook, interface = sys.excepthook, os.environ.get(_GLOO_INTERFACE)
+    return _alone(device, reached_from="127.0.0.1")
+
+
+def _alone(device: torch.device, reached_from: str) -> Mesh:
+    """DeepSpeed needs a world even where nothing is sent. On gloo it would take a GPU's tensors through the host."""
+    device = _select(device)
+    if dist.is_initialized():
+        return Mesh(device)
+    # This may be the user's own process, so its environment and its tracebacks, which torch would prefix with a
+    # rank, are put back.
+    excepthook, interfaces = sys.excepthook, {name: os.environ.get(name) for name in (_GLOO_INTERFACE, _NCCL_INTERFACE)}
+    try:
+        if on_gpu := device.type == "cuda":
+            choose_interface(reached_from)
         os.environ[_GLOO_INTERFACE] = _interface("127.0.0.1") or "lo"
-        try:
-            dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
-        finally:
-            sys.excepthook = excepthook
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+            store=HashStore(),
+            rank=0,
+            world_size=1,
+            device_id=device if on_gpu else None,  # so that NCCL starts now, on the interface chosen here
+        )
+    finally:
+        sys.excepthook = excepthook
+        for name, interface in interfaces.items():
             if interface is None:
-                del os.environ[_GLOO_INTERFACE]
+                os.environ.pop(name, None)
             else:
-                os.environ[_GLOO_INTERFACE] = interface
-    return Mesh(_select(device))
+                os.environ[name] = interface
+    return Mesh(device)
 
 
 def default_device() -> torch.device:
@@ -148,7 +165,7 @@ def choose_interface(host: str) -> None:
     if (interface := _interface(own)) is None:
         return
     if ipaddress.ip_address(own).is_loopback:
-        os.environ[_GLOO_INTERFACE] = os.environ["NCCL_SOCKET_IFNAME"] = interface
+        os.environ[_GLOO_INTERFACE] = os.environ[_NCCL_INTERFACE] = interface
     else:
         os.environ.setdefault(_GLOO_INTERFACE, interface)
 

@@ -3,6 +3,7 @@ import os
 import signal
 import socket
 import sys
+from unittest import mock
 
 import psutil
 import pytest
@@ -82,6 +83,32 @@ def test_local_meshes_leave_the_process_as_it_was_and_stay_on_the_loopback():
     [(sums, hosts)] = run_ranks(start_locally, 1)
     assert sums == [[1.5], [1.5]]
     assert hosts <= {"127.0.0.1"}
+
+
+def start_on_a_made_up_gpu(mesh, host):
+    """What torch is asked for. Nothing is sent to `host`, whose route is made up too."""
+    dist.destroy_process_group()
+    os.environ.pop("NCCL_SOCKET_IFNAME", None)
+    asked, gpu = [], torch.device("cuda", 0)
+
+    def start(backend, **options):
+        asked.append((backend, options.get("device_id"), os.environ.get("NCCL_SOCKET_IFNAME")))
+
+    with mock.patch.object(dist, "init_process_group", start), mock.patch.object(torch.cuda, "set_device"):
+        if host is None:
+            local_mesh(gpu)
+        else:
+            with mock.patch.object(socket, "socket") as route:
+                route().__enter__().getsockname.return_value = (host, 0)
+                join((host, 1), 0, 1, device=gpu, timeout_seconds=1)
+    return asked, os.environ.get("NCCL_SOCKET_IFNAME")
+
+
+@pytest.mark.parametrize(("host", "interface"), [(None, "lo"), ("127.0.0.1", "lo"), ("192.0.2.1", None)])
+def test_one_gpu_runs_on_nccl_and_on_the_loopback_unless_it_is_in_a_cluster(host, interface):
+    [(asked, left)] = run_ranks(start_on_a_made_up_gpu, 1, host)
+    assert asked == [("cpu:gloo,cuda:nccl", torch.device("cuda", 0), interface)]
+    assert left is None
 
 
 @pytest.mark.parametrize(("available", "expected"), [(True, "cuda:0"), (False, "cpu")])
