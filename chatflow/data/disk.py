@@ -43,7 +43,7 @@ def append_file(target: Path, data: bytes) -> None:
 
 
 @contextmanager
-def staged(target: Path) -> Iterator[Path]:
+def staged(target: Path, on_progress: Callable[[], object]) -> Iterator[Path]:
     _make_folder(target.parent)
     for entry in target.parent.iterdir():
         if (leftover := TEMPORARY.fullmatch(entry.name)) and leftover[1] == target.name:
@@ -54,6 +54,7 @@ def staged(target: Path) -> Iterator[Path]:
         yield stage
         for entry in [*stage.rglob("*"), stage]:
             _sync(entry)
+            on_progress()
         swap_in(stage, target)
     finally:
         shutil.rmtree(stage, ignore_errors=True)

@@ -1,6 +1,6 @@
 """An object store, through `pyarrow.fs`."""
 
-import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +31,14 @@ class ObjectStore:
 
         return [entry.base_name for entry in self.files.get_file_info(FileSelector(path))]
 
-    def upload(self, tree: Path, path: str) -> None:
+    def upload(self, tree: Path, path: str, on_progress: Callable[[], object]) -> None:
         # Largest first: the small files that make a model loadable appear once its weights are there.
         for file in sorted(filter(Path.is_file, tree.rglob("*")), key=lambda file: -file.stat().st_size):
             target = f"{path}/{file.relative_to(tree).as_posix()}"
             with file.open("rb") as source, self.files.open_output_stream(target, compression=None) as stream:
-                shutil.copyfileobj(source, stream, BLOCK_BYTES)
+                while block := source.read(BLOCK_BYTES):
+                    stream.write(block)
+                    on_progress()
 
     def _connect(self) -> tuple[Any, str]:
         if self._connection is None:

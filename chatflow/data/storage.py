@@ -192,16 +192,16 @@ class Folder:
                     disk.remove(Path(path, name))
 
     @contextmanager
-    def staged(self, name: str) -> Iterator[Path]:
+    def staged(self, name: str, on_progress: Callable[[], object] = no_progress) -> Iterator[Path]:
         """An empty local folder to fill, which then replaces `name` as a whole. On an error it is dropped."""
         with self._at(name, "write") as path:
             if self._store:
                 with tempfile.TemporaryDirectory(prefix="chatflow-") as scratch:
                     yield Path(scratch)
                     self.remove(name)
-                    self._store.upload(Path(scratch), path)
+                    self._store.upload(Path(scratch), path, on_progress)
                 return
-            with disk.staged(Path(path)) as stage:
+            with disk.staged(Path(path), on_progress) as stage:
                 yield stage
 
     def _entries(self) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from chatflow.data.disk import BLOCK_BYTES
 from chatflow.data.storage import FileRecord, Folder, no_progress
 from chatflow.records.errors import RunFailed
 
@@ -122,8 +123,8 @@ def write_state(
 class State(Mapping[str, Any]):
     """What `write_state` wrote. A look-up reads that one tensor, in any order, into CPU memory of its own."""
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+    def __init__(self, folder: Folder, on_progress: Callable[[], object] = no_progress) -> None:
+        self._folder, self._on_progress = folder, on_progress
         self._index: dict[str, dict[str, Any]] = json.loads(folder.read(_INDEX))
         self._headers: dict[str, tuple[int, dict[str, Any]]] = {}  # shard -> where its data starts, entries
 
@@ -161,14 +162,17 @@ class State(Mapping[str, Any]):
             if tensor.numel():
                 file.seek(start + entry["data_offsets"][0])
                 buffer = tensor.view(-1).view(torch.uint8).numpy()
-                if file.readinto(buffer) != tensor.nbytes:  # type: ignore[attr-defined]
-                    raise RunFailed(f'cannot read "{key}": {self._folder / shard} is cut short')
+                for offset in range(0, len(buffer), BLOCK_BYTES):
+                    block = buffer[offset : offset + BLOCK_BYTES]
+                    if file.readinto(block) != len(block):  # type: ignore[attr-defined]
+                        raise RunFailed(f'cannot read "{key}": {self._folder / shard} is cut short')
+                    self._on_progress()
         return tensor
 
 
-def read_state(folder: Folder) -> State:
+def read_state(folder: Folder, on_progress: Callable[[], object] = no_progress) -> State:
     """The state in `folder`, in the order written. Checksums are `Checkpoints.latest`'s job."""
-    return State(folder)
+    return State(folder, on_progress)
 
 
 def _as_tensor(value: torch.Tensor | np.ndarray) -> torch.Tensor:

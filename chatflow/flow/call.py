@@ -39,6 +39,12 @@ def current_call() -> Call:
     return _running.get()
 
 
+def show_progress() -> None:
+    """Says that the running call is not hung. Outside a run it does nothing."""
+    if call := _running.get(None):
+        call.progress()
+
+
 def log(name: str, value: Any, *, reduce: Literal["mean", "sum"] = "mean") -> None:
     """Adds a number, or a list or tensor of them, to this step's metrics. NaN and None are left out.
 

@@ -25,14 +25,14 @@ def save(role: Role, folder: Folder) -> Any:
 
 
 def restore(role: Role, folder: Folder) -> None:
-    with read_state(folder / role.name) as state:
+    with read_state(folder / role.name, role.progress) as state:
         role.load_state_dict(Nested(state))
 
 
 def export(role: Role, folder: Folder) -> None:
     if role.mesh.rank:
         return role.export(None)
-    with (folder / "export").staged(role.name) as stage:
+    with (folder / "export").staged(role.name, role.progress) as stage:
         role.export(stage)
 
 

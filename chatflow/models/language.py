@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,8 +12,9 @@ from transformers import AutoModelForCausalLM
 
 from chatflow.distributed.mesh import Mesh
 from chatflow.models.body import Body
+from chatflow.models.facts import why_uncuttable
 from chatflow.models.head import Entropy, Head, score_logits
-from chatflow.models.pretrained import Pretrained, quietly, read_config, read_model, refuse_absent, stays_in_files
+from chatflow.models.pretrained import Pretrained, finish_loading, quietly, read_config, read_model, refuse_absent
 from chatflow.models.probe import choose_body, find_head, plain_body
 from chatflow.models.rows import TokenRow
 from chatflow.models.stage import Stage
@@ -33,24 +35,26 @@ class LanguageModel(Pretrained):
         dtype: torch.dtype,
         activation_checkpointing: bool = False,
         lazily: bool = False,
+        compute_dtype: torch.dtype | None = None,
     ) -> Self:
+        """`finish_loading` explains `lazily` and `compute_dtype`."""
         with quietly():
             config = read_config(path)
-            model, absent = read_model(
-                AutoModelForCausalLM, path, config, device, dtype, activation_checkpointing, lazily
-            )
+            model, absent = read_model(AutoModelForCausalLM, path, config, device, dtype, activation_checkpointing)
             refuse_absent(path, absent)
-            head: Head | None
-            if stays_in_files(config, lazily):
-                head, body = Head(), Body(model.base_model, tuned=True)
-            elif head := find_head(model):
-                body = choose_body(model)
-            else:
-                whole = Body(model, tuned=False, output="logits")
-                body = plain_body(whole, model, "its head is more than a linear layer")
-        if head and device.type != "cpu":
+            wrap = partial(cls._wrap, model, activation_checkpointing)
+            return finish_loading(model, wrap, device, dtype, compute_dtype, lazily)
+
+    @classmethod
+    def _wrap(cls, model: Any, checkpointing: bool) -> Self:
+        if head := find_head(model) if why_uncuttable(model.config) else Head():
+            body = choose_body(model)
+        else:
+            whole = Body(model, tuned=False, output="logits")
+            body = plain_body(whole, model, "its head is more than a linear layer")
+        if head and model.device.type != "cpu":
             head = replace(head, block_logits=2**26)
-        return cls(model, replace(body, checkpointing=activation_checkpointing), head)
+        return cls(model, replace(body, checkpointing=checkpointing), head)
 
     def take_part(self, mesh: Mesh, stage: Stage) -> None:
         super().take_part(mesh, stage)

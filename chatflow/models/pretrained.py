@@ -1,11 +1,11 @@
 """Reads and writes Hugging Face model folders."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,25 +13,41 @@ from transformers import AutoConfig, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
 from chatflow.distributed.mesh import Mesh
+from chatflow.flow.call import show_progress
+from chatflow.models import weight_files
 from chatflow.models.body import Body, Reads, layers
 from chatflow.models.facts import context_length, why_uncuttable
+from chatflow.models.lazy import keep_dtypes, map_weights, settle_as_planned
+from chatflow.models.probe import find_obstacle, probing
 from chatflow.models.rows import TokenRow
 from chatflow.models.stage import Stage
-from chatflow.models.weight_files import stored_dtype, write_weights
 from chatflow.records.errors import Refused
+
+P = TypeVar("P", bound="Pretrained")
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Silences transformers' progress bars, load reports and advice."""
+    """Silences transformers' progress bars, load reports and advice. What a bar would count shows progress."""
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()
-    hook = transformers_logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    hook = transformers_logging.set_tqdm_hook(_hidden_bar)
     try:
         yield
     finally:
         transformers_logging.set_tqdm_hook(hook)
         transformers_logging.set_verbosity(verbosity)
+
+
+def _hidden_bar(bar: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def counted(items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            yield item
+            show_progress()
+
+    if args and args[0] is not None:
+        args = (counted(args[0]), *args[1:])
+    return bar(*args, **kwargs | {"disable": True})
 
 
 def read_config(path: str) -> Any:
@@ -41,39 +57,53 @@ def read_config(path: str) -> Any:
         raise Refused(f"{path}: cannot read the model's config: {error}") from error
 
 
-def stays_in_files(config: Any, lazily: bool) -> bool:
-    """Whether `read_model` leaves the weights unread, so that nothing may run the model yet."""
-    return lazily and not why_uncuttable(config)
-
-
 def read_model(
-    model_class: Any,
-    path: str,
-    config: Any,
-    device: torch.device,
-    dtype: torch.dtype,
-    checkpointing: bool,
-    lazily: bool = False,
+    model_class: Any, path: str, config: Any, device: torch.device, dtype: torch.dtype, checkpointing: bool
 ) -> tuple[Any, list[str]]:
     """The model, and the names of the weights that the checkpoint lacks or has in another shape.
 
-    With `lazily` the weights stay on the host, for the rank to take its part. Those of a model that
-    `stays_in_files` are maps of the files, in the files' dtype, and take no memory.
+    Its buffers are on the device, and its weights still in the files: it cannot run until they are settled.
     """
+    options = {"config": config, "ignore_mismatched_sizes": True}
     try:
-        if stays_in_files(config, lazily):
-            dtype = stored_dtype(path) or dtype
-        model, report = model_class.from_pretrained(
-            path, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
-        )
+        if getattr(config, "quantization_config", None):  # the quantizer chooses each weight's dtype
+            model, report = model_class.from_pretrained(path, dtype=dtype, output_loading_info=True, **options)
+            keep_dtypes(model)
+        else:
+            model, report = map_weights(model_class, path, dtype, **options)
     except (OSError, ValueError) as error:
         raise Refused(f"{path}: cannot load the model: {str(error).splitlines()[0]}") from error
     if checkpointing and not layers(model):
         raise Refused(f"{path}: this architecture has no activation checkpointing; turn that setting off")
     absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-    for buffer in model.buffers() if stays_in_files(config, lazily) else ():
+    for buffer in model.buffers():
         buffer.data = buffer.data.to(device)
-    return (model if lazily else model.to(device)).eval(), sorted(absent)
+    return model.eval(), sorted(absent)
+
+
+def finish_loading(
+    model: Any,
+    wrap: Callable[[], P],
+    device: torch.device,
+    dtype: torch.dtype,
+    compute_dtype: torch.dtype | None,
+    lazily: bool,
+) -> P:
+    """What `wrap` makes of a model from `read_model`. It may run the model, to choose a path.
+
+    A model that trains in bfloat16 is built in float32, and names bfloat16 as its `compute_dtype`. The probe in
+    float32 finds the smallest difference in structure, and the one in bfloat16 runs the kernels that training will.
+    With `lazily` the weights stay in the files, for the rank to take its part.
+    """
+    compute_dtype = compute_dtype or dtype
+    with probing(model, device, dtype if why_uncuttable(model.config) else compute_dtype):
+        wrapped, probed_in = wrap(), model.dtype
+    if wrapped.tuned and probed_in != compute_dtype:
+        with probing(model, device, compute_dtype):
+            wrapped = wrap() if find_obstacle(wrapped.body) else wrapped
+    if not lazily:
+        settle_as_planned(model.parameters(), device, compute_dtype)
+    return wrapped
 
 
 def refuse_absent(path: str, names: list[str]) -> None:
@@ -142,7 +172,7 @@ class Pretrained(nn.Module):
             if why_uncuttable(config):
                 self._save(folder, dict(merged(self.model, self._state(dict(stream())))), defaults)
             else:
-                write_weights(folder, merged(self.model, stream()))
+                weight_files.write_weights(folder, merged(self.model, stream()))
             save_adapter(self.model, adapters, folder)
             config.save_pretrained(folder)
             if defaults is not None and self.model.can_generate():
@@ -159,7 +189,7 @@ class Pretrained(nn.Module):
         try:
             if defaults is not None:
                 self.model.generation_config = GenerationConfig()
-            self.model.save_pretrained(folder, state_dict=state)
+            self.model.save_pretrained(folder, state_dict=state, max_shard_size=weight_files.FILE_BYTES)
         finally:
             if defaults is not None:
                 self.model.generation_config = defaults

@@ -2,6 +2,10 @@
 
 import inspect
 import logging
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +13,45 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from chatflow.models.body import Body, rope_switch
-from chatflow.models.facts import context_length
+from chatflow.models.body import Body, layers, rope_switch
+from chatflow.models.facts import context_length, why_uncuttable
 from chatflow.models.head import Head
 from chatflow.models.hooks import Unsupported, swapped
+from chatflow.models.lazy import streamed
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import Refused
 
 log = logging.getLogger("chatflow")
+
+_DEVICE_FAILURE = re.compile(
+    r"CUDA (driver )?error|CUBLAS_STATUS|CUDNN_STATUS|out of memory|can't allocate memory|not enough memory", re.I
+)
+
+
+@contextmanager
+def probing(model: Any, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Inside, a model whose weights are still in its files can be probed on `device`, a layer at a time.
+
+    In a family that is known by name only the kernels are in doubt. It runs two layers of each kind and no head, so
+    that a rank which will hold a part of a large model does not read all of it.
+    """
+    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    blocks = layers(model) or [block for members in lists for block in members]
+    skipped = []
+    if not why_uncuttable(model.config):
+        seen = Counter[str]()
+        for block, kind in zip(blocks, getattr(model.config, "layer_types", None) or [""] * len(blocks), strict=False):
+            seen[kind] += 1
+            skipped += [block] * (seen[kind] > 2)
+        skipped += [head] if (head := model.get_output_embeddings()) is not None else []
+    with streamed(model, blocks, device, dtype, skipped), swapped(dict.fromkeys(skipped, lambda states, **_: states)):
+        yield
+
+
+def is_device_failure(error: Exception) -> bool:
+    """Whether the device failed or memory ran out. That says nothing of the model, so a probe lets it through."""
+    kinds = MemoryError, torch.OutOfMemoryError, torch.AcceleratorError
+    return isinstance(error, kinds) or bool(_DEVICE_FAILURE.search(str(error)))
 
 
 def probe_rows(model: Any, lengths: tuple[int, ...] = (8, 8, 8)) -> list[TokenRow]:
@@ -87,6 +122,8 @@ def find_obstacle(body: Body) -> str | None:
     except Unsupported as error:
         return str(error)
     except Exception as error:  # the model's own code, which may fail in any way on a packed input
+        if is_device_failure(error):
+            raise
         return f"it fails on packed rows ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
     return None if agree(ours, theirs, module.dtype) else "packed rows change its output"
 

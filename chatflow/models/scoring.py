@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -17,8 +18,8 @@ from transformers.modeling_layers import GenericForSequenceClassification
 
 from chatflow.models.body import Body, Reads, pad, rope_switch
 from chatflow.models.precision import float32_output
-from chatflow.models.pretrained import Pretrained, quietly, read_config, read_model, refuse_absent, stays_in_files
-from chatflow.models.probe import agree, choose_body, find_obstacle, probe_rows
+from chatflow.models.pretrained import Pretrained, finish_loading, quietly, read_config, read_model, refuse_absent
+from chatflow.models.probe import agree, choose_body, find_obstacle, is_device_failure, probe_rows
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import Refused
 
@@ -38,19 +39,16 @@ def classifier_class(config: Any) -> Any:
 
 
 def _read(
-    path: str, device: torch.device, dtype: torch.dtype, checkpointing: bool, lazily: bool, one_logit: bool
+    path: str, device: torch.device, dtype: torch.dtype, checkpointing: bool, one_logit: bool
 ) -> tuple[Any, list[nn.Parameter]]:
     """A classifier, and the parameters of its head that the checkpoint did not fill."""
     config = read_config(path)
     if one_logit and config.num_labels != 1:
         config.num_labels, config.problem_type = 1, None
-    model, absent = read_model(classifier_class(config), path, config, device, dtype, checkpointing, lazily)
+    model, absent = read_model(classifier_class(config), path, config, device, dtype, checkpointing)
     in_body = [name for name in absent if name.startswith(f"{model.base_model_prefix}.")]
     refuse_absent(path, [name for name in in_body if ".pooler." not in name])
-    untrained = [parameter for name, parameter in model.named_parameters() if name in absent]
-    for parameter in untrained:
-        parameter.data = parameter.data.to(dtype)  # the files' dtype may be coarser
-    return model, untrained
+    return model, [parameter for name, parameter in model.named_parameters() if name in absent]
 
 
 class ValueModel(Pretrained):
@@ -63,17 +61,21 @@ class ValueModel(Pretrained):
         dtype: torch.dtype,
         activation_checkpointing: bool = False,
         lazily: bool = False,
+        compute_dtype: torch.dtype | None = None,
     ) -> Self:
         """Keeps a one-logit head that the checkpoint has, and otherwise starts from a head of zeros."""
         with quietly():
-            model, untrained = _read(path, device, dtype, activation_checkpointing, lazily, one_logit=True)
+            model, untrained = _read(path, device, dtype, activation_checkpointing, one_logit=True)
             if not isinstance(getattr(model, "score", None), nn.Linear):
                 raise Refused(f"{path}: a critic needs a value at each token; choose a causal language model")
             for parameter in untrained:
                 nn.init.zeros_(parameter)
-            known = stays_in_files(model.config, lazily)
-            body = Body(model.base_model, tuned=True) if known else choose_body(model)
-            return cls(model, replace(body, checkpointing=activation_checkpointing))
+            wrap = partial(cls._wrap, model, activation_checkpointing)
+            return finish_loading(model, wrap, device, dtype, compute_dtype, lazily)
+
+    @classmethod
+    def _wrap(cls, model: Any, checkpointing: bool) -> Self:
+        return cls(model, replace(choose_body(model), checkpointing=checkpointing))
 
     def forward(self, rows: Sequence[TokenRow]) -> Tensor:
         """The value of the state before each scored token."""
@@ -96,12 +98,13 @@ class Classifier(Pretrained):
         dtype: torch.dtype,
         activation_checkpointing: bool = False,
         lazily: bool = False,
+        compute_dtype: torch.dtype | None = None,
         seed: int = 0,
         new_head: bool = False,
     ) -> Self:
         """With `new_head` the model has one logit, from a seeded head unless the checkpoint has one."""
         with quietly():
-            model, untrained = _read(path, device, dtype, activation_checkpointing, lazily, one_logit=new_head)
+            model, untrained = _read(path, device, dtype, activation_checkpointing, one_logit=new_head)
             if untrained and not new_head:
                 raise Refused(
                     f"{path}: the checkpoint has no trained classification head, so its scores would be "
@@ -111,12 +114,17 @@ class Classifier(Pretrained):
             for parameter in untrained:
                 scale = (parameter.shape[-1] + 1) ** -0.5 if parameter.ndim > 1 else 0.0
                 parameter.detach().copy_(scale * torch.randn(parameter.shape, generator=generator))
-            body = Body(model.base_model, tuned=True, checkpointing=activation_checkpointing)
-            if isinstance(getattr(model, "score", None), nn.Linear):
-                if stays_in_files(model.config, lazily) or not (obstacle := find_obstacle(body)):
-                    return cls(model, body)
-                log.warning("%s takes the plain, padded path, which is slower: %s", path, obstacle)
-            return cls(model, replace(body, tuned=False))
+            wrap = partial(cls._wrap, model, activation_checkpointing)
+            return finish_loading(model, wrap, device, dtype, compute_dtype, lazily)
+
+    @classmethod
+    def _wrap(cls, model: Any, checkpointing: bool) -> Self:
+        body = Body(model.base_model, tuned=True, checkpointing=checkpointing)
+        if isinstance(getattr(model, "score", None), nn.Linear):
+            if not (obstacle := find_obstacle(body)):
+                return cls(model, body)
+            log.warning("%s takes the plain, padded path, which is slower: %s", model.name_or_path, obstacle)
+        return cls(model, replace(body, tuned=False))
 
     def forward(self, rows: Sequence[TokenRow]) -> Tensor:
         """[rows, labels]: what transformers gives for each row on its own."""
@@ -150,7 +158,9 @@ class Classifier(Pretrained):
         rows = probe_rows(self.model, (4, 8, 8))
         try:
             batched, alone = self._padded(rows), torch.cat([self._padded(rows[:1]), self._padded(rows[1:])])
-        except Exception:  # the model's own code: BART, for one, insists on an end token in each row
+        except Exception as error:  # the model's own code: BART, for one, insists on an end token in each row
+            if is_device_failure(error):
+                raise
             batched = None
         if batched is not None and agree(batched, alone, self.model.dtype) and not rope_switch(self.model.config):
             return True

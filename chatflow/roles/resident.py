@@ -10,12 +10,13 @@ from torch import Tensor
 from chatflow.config.timeouts import collective_seconds
 from chatflow.flow.role import Role, Seat
 from chatflow.models.facts import read_facts
+from chatflow.models.lazy import settle_as_planned
 from chatflow.models.split import Split
 from chatflow.models.tokenizer import Tokenizer
 from chatflow.records.errors import Refused
 from chatflow.training.engine import Engine
 from chatflow.training.shards import FrozenShards
-from chatflow.training.startup import effective_stage, settle
+from chatflow.training.startup import effective_stage
 from chatflow.training.weights import Weights
 
 _WRAPPER = "model."  # what `Pretrained` puts before the names of the transformers model's weights
@@ -58,8 +59,14 @@ class Resident(Role):
             device=mesh.device,
             dtype=torch.float32 if config.optimizer and not config.lora else dtype,
             activation_checkpointing=config.activation_checkpointing,
-            lazily=mesh.replica.size > 1 or zero == 3,
+            lazily=True,
+            compute_dtype=dtype,
         )
+        if mesh.replica.size > 1 and not self._module.tuned:
+            raise Refused(
+                f"{key}.parallel: tp and pp need packed rows, and this model failed its probe on {mesh.device} for "
+                "the reason logged above; set both to 1"
+            )
         if zero == 3 and not self._module.one_pass:
             raise Refused(
                 f"{key}.parallel.zero: this model runs once for each row, and under stage 3 all ranks must "
@@ -87,10 +94,8 @@ class Resident(Role):
 
     def _hold_frozen(self) -> Weights:
         split = Split(self._module, self.mesh)
-        if self.mesh.replica.size > 1:
-            for parameter in self._module.parameters():
-                settle(parameter, self.mesh.device, self._dtype)
-        return Weights(split, FrozenShards(self._module), self._dtype)
+        settle_as_planned(self._module.parameters(), self.mesh.device, self._dtype, copy=self.mesh.replica.size > 1)
+        return Weights(split, FrozenShards(self._module, self.mesh), self._dtype)
 
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole weights on the device, in the compute dtype, by transformers' names, with adapters merged."""
@@ -122,14 +127,9 @@ class Resident(Role):
         self._trained_in = 0
 
     def export(self, folder: Path | None) -> None:
-        def weights() -> Iterator[tuple[str, Tensor]]:
-            for pair in self._held.weights():
-                self.progress()
-                yield pair
-
         if folder:
-            self._module.export(folder, weights())
+            self._module.export(folder, self._held.weights())
             self._tokenizer.save(folder, append_end=self._scores_whole_texts)
         else:
-            for _ in weights():  # gathering a weight takes every rank
+            for _ in self._held.weights():  # gathering a weight takes every rank
                 pass

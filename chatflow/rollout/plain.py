@@ -10,7 +10,7 @@ from torch import Tensor
 
 from chatflow.models.body import rope_switch
 from chatflow.models.precision import float32_output
-from chatflow.models.probe import agree, probe_rows
+from chatflow.models.probe import agree, is_device_failure, probe_rows
 from chatflow.rollout.engine import Rollout
 
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # transformers 5.17 uses the last two
@@ -92,7 +92,9 @@ def cache_is_exact(model: Any) -> bool:
         cache.reorder_cache(index)
         _, cache = _next_logits(model, rows[index, :-1], cache, True)
         logits, _ = _next_logits(model, rows[index], cache, True)
-    except Exception:  # the model's own code, whose cache may be of any kind
+    except Exception as error:  # the model's own code, whose cache may be of any kind
+        if is_device_failure(error):
+            raise
         return False
     whole, _ = _next_logits(model, rows[index], None, False)
     # A softmax ignores what all logits share, and so must the comparison: GPT-2's -100 would hide any error.

@@ -13,11 +13,14 @@ from torch import Tensor, nn
 
 from chatflow.config.schema import OptimizerConfig
 from chatflow.distributed.mesh import Mesh
+from chatflow.flow.call import show_progress
+from chatflow.models.lazy import settle
 from chatflow.models.split import Split
 from chatflow.records.errors import Refused
 from chatflow.training.one_f_one_b import run_passes
+from chatflow.training.settings import offloads
 from chatflow.training.shards import GRADIENT, Shards
-from chatflow.training.startup import BUCKET_ELEMENTS, build_optimizer, effective_stage, settle, start_deepspeed
+from chatflow.training.startup import BUCKET_ELEMENTS, build_optimizer, effective_stage, start_deepspeed
 from chatflow.training.weights import Weights
 
 B = TypeVar("B")
@@ -64,12 +67,12 @@ class Engine(Weights):
         self._mesh = mesh
         self._max_grad_norm = optimizer.max_grad_norm
         self._on_update: Callable[[Update], None] = lambda _: None
-        # DeepSpeed makes its masters from weights that it has already rounded.
+        # DeepSpeed makes its masters from weights that it has already rounded. Those in files are not copied here.
         rounded = [p for p in self._trained if dtype != torch.float32 and p.dtype != dtype]
         exact = {parameter: parameter.detach().cpu() for parameter in rounded}
         self._counted = _mark_for_norm(split)
-        for parameter in module.parameters() if mesh.replica.size > 1 and self.stage < 3 else ():
-            settle(parameter, mesh.device, dtype)
+        for parameter in module.parameters() if self.stage < 3 else ():
+            settle(parameter, mesh.device, dtype, copy=mesh.replica.size > 1)
         self._optimizer = build_optimizer(module, optimizer)
         self._deepspeed = start_deepspeed(
             module,
@@ -83,13 +86,15 @@ class Engine(Weights):
         )
         # Its hooks tie it to the weights in ways that the garbage collector cannot see.
         weakref.finalize(self, self._deepspeed.destroy).atexit = False
-        self._deepspeed.enable_backward_allreduce = self.stage > 0
+        # DeepSpeed would all-reduce among one replica too. With ZeRO offload, that step also moves the gradients.
+        self._deepspeed.enable_backward_allreduce = self.stage > 0 and (mesh.dp_size > 1 or offloads(settings))
         self._shards: Shards
         super().__init__(split, Shards(self._deepspeed, self.stage, mesh), dtype)
         with self._shards.writing():
             for parameter, weight in exact.items():
                 weight = weight.to(mesh.device, torch.float32, copy=True).contiguous()
                 self._shards.write(parameter, mesh.data.broadcast(weight))
+                show_progress()
 
     def update(self, batches: Sequence[B], loss: Callable[[Forward, B], Tensor], filler: B, lr: float) -> Update:
         """One optimizer step on the sum of `loss` over every rank's `batches`.

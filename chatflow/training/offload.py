@@ -1,33 +1,66 @@
 """Frees a device of tensors and brings them back, in a way that every view of them survives."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from chatflow.flow.call import show_progress
+
+CHUNK_BYTES = 64 << 20
+"""A power of two, because torch rounds each block of pinned memory up to one, and then keeps it."""
+
+
+@dataclass(frozen=True)
+class _Away:
+    """A storage that has given up its memory."""
+
+    held: Tensor  # all its bytes
+    size: int
+    pieces: list[Tensor]  # their copy on the host, in order. A storage of zeros has none
+
 
 class Offload:
-    """DeepSpeed's `offload_states` needs stage 1 in float32, stage 2, or its own compiled optimizer."""
+    """The host's copy of what one model keeps on its device, packed into chunks of one size.
+
+    DeepSpeed's `offload_states` needs stage 1 in float32, stage 2, or its own compiled optimizer.
+    """
 
     def __init__(self) -> None:
-        self._away: list[tuple[Tensor, Tensor]] = []  # a storage's bytes, and their copy on the host
+        self._away: list[_Away] = []
 
     def to_host(self, tensors: Iterable[Tensor]) -> None:
         """Until `to_device`, these tensors have no memory, and nothing may touch them."""
+        room = torch.empty(0, dtype=torch.uint8, device="cpu")  # what is left of the latest chunk
         for tensor in tensors:
             storage = tensor.untyped_storage()
-            if storage.nbytes() and _on_accelerator(tensor):
-                held = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-                copy = torch.empty(held.shape, dtype=torch.uint8, device="cpu", pin_memory=tensor.is_cuda)
-                self._away.append((held, copy.copy_(held)))
-                storage.resize_(0)
+            if not storage.nbytes() or not _on_accelerator(tensor):
+                continue
+            held = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+            pieces = []
+            rest = held if held.any() else held[:0]  # gradients are zeros between updates
+            while len(rest):
+                if not len(room):
+                    room = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=tensor.is_cuda)
+                size = min(len(rest), len(room))
+                pieces.append(room[:size].copy_(rest[:size]))
+                room, rest = room[size:], rest[size:]
+                show_progress()
+            self._away.append(_Away(held, len(held), pieces))
+            storage.resize_(0)
 
     def to_device(self) -> None:
         while self._away:
-            held, copy = self._away[-1]
-            held.untyped_storage().resize_(len(copy))
-            held.copy_(copy)
+            away, start = self._away[-1], 0
+            away.held.untyped_storage().resize_(away.size)
+            for piece in away.pieces:
+                away.held[start : start + len(piece)].copy_(piece)
+                start += len(piece)
+                show_progress()
+            if not away.pieces:
+                away.held.zero_()
             self._away.pop()
 
 

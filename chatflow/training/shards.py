@@ -19,14 +19,15 @@ class FrozenShards:
     """`Shards` for a model without an optimizer.
 
     A weight that is written more finely than it is held, such as a moving average in bfloat16, gets a
-    float32 master in host memory. Without one, a small step would be rounded away every time.
+    float32 master in host memory. Without one, a small step would be rounded away every time. Each
+    replica keeps its share of the master, so reading is a collective here too.
     """
 
     moments: tuple[str, ...] = ()
     step = 0
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, mesh: Mesh) -> None:
+        self._module, self._mesh = module, mesh
         self._masters: dict[Tensor, Tensor] = {}
 
     def tensors(self) -> Iterator[Tensor]:
@@ -36,7 +37,10 @@ class FrozenShards:
         return parameter.detach()
 
     def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
-        return self._masters.get(parameter, parameter).detach().float()
+        if parameter not in self._masters:
+            return parameter.detach().float()
+        share = self._masters[parameter].to(self._mesh.device)
+        return self._mesh.data.concatenate(share, parameter.numel(), 0).view(parameter.shape)
 
     def writing(self) -> AbstractContextManager[None]:
         return torch.no_grad()
@@ -44,7 +48,7 @@ class FrozenShards:
     def write(self, parameter: nn.Parameter, value: Tensor, moment: str | None = None) -> None:
         parameter.copy_(value)
         if value.itemsize > parameter.itemsize and not torch.equal(parameter.to(value), value):
-            self._masters[parameter] = value.to("cpu", copy=True)
+            self._masters[parameter] = value.flatten()[self._mesh.data.share(value.numel())].to("cpu", copy=True)
         else:
             self._masters.pop(parameter, None)
 
@@ -75,8 +79,11 @@ class Shards:
             state["step"].fill_(step)
 
     def tensors(self) -> Iterator[Tensor]:
-        """All that the weights and the optimizer hold between steps."""
+        """All that the weights and the optimizer hold between steps. The gradients among it are zeros."""
         self._release()
+        if self._stage == 3:  # it leaves the last update's in place, for the next to overwrite
+            for gradients in self._engine.optimizer.grad_partitions_flat_buffers.values():
+                gradients.zero_()
         parameters = [getattr(p, "ds_tensor", p) for p in self._engine.module.parameters()]
         return tensors_in([parameters, self._optimizer.state, vars(self._engine.optimizer)])
 
@@ -102,6 +109,8 @@ class Shards:
             return self.computing(parameter).float()
         if self._stage == 0:
             value: Tensor = self._optimizer.state[parameter][moment] if moment else parameter
+        elif self._mesh.dp_size == 1:  # DeepSpeed's getters of whole tensors would still run a collective
+            value = self._only_share(parameter, moment)
         elif moment:
             value = utils.safe_get_full_optimizer_state(parameter, moment)
         else:
@@ -155,6 +164,14 @@ class Shards:
                 yield
         finally:
             self.whole = False
+
+    def _only_share(self, parameter: Any, moment: str | None) -> Tensor:
+        """A master or a moment where one replica has all of it."""
+        if self._stage < 3:
+            share = parameter._hp_mapping.get_hp_fragment(moment)
+            return torch.reshape(share, parameter.shape)
+        share = self._engine.optimizer.get_local_fp32_param(parameter, moment)
+        return torch.reshape(share[: parameter.ds_numel], parameter.ds_shape)
 
     @contextmanager
     def _hooks_suspended(self) -> Iterator[None]:

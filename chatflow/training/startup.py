@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from chatflow.config.schema import OptimizerConfig
 from chatflow.distributed.mesh import Mesh
+from chatflow.models.lazy import settle
 from chatflow.records.errors import Refused
 from chatflow.training.settings import merge, offloads
 
@@ -32,11 +33,6 @@ def effective_stage(zero: int, mesh: Mesh, dtype: torch.dtype, settings: Mapping
     stage = zero if mesh.dp_size > 1 or offloads(settings) else 0  # one rank has nothing to shard
     # At stage 0, DeepSpeed cannot accumulate the gradients of bfloat16 weights in float32.
     return stage if dtype == torch.float32 else max(stage, 1)
-
-
-def settle(parameter: nn.Parameter, device: torch.device, dtype: torch.dtype) -> None:
-    """Gives memory of its own to a weight that is still a view of a larger one, or of the model's files."""
-    parameter.data = parameter.data.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def build_optimizer(module: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
@@ -139,10 +135,10 @@ def _partition(module: nn.Module, settings: dict[str, Any], unit: Any, mesh: Mes
         buffer.data = buffer.data.to(mesh.device)
     first: Any
     first, *others = module.parameters()
-    settle(first, mesh.device, dtype)
+    settle(first, mesh.device, dtype, copy=True)
     zero.Init(nn.ParameterList([first]), mesh.data.group, config_dict_or_path=settings, dtype=dtype, mpu=unit)
     for parameter in others:
-        settle(parameter, mesh.device, dtype)
+        settle(parameter, mesh.device, dtype, copy=True)
         first.convert_to_zero_parameters(param_list=[parameter])
 
 

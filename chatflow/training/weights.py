@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from chatflow.flow.call import show_progress
 from chatflow.models.split import Split, Weight
 from chatflow.records.errors import Refused, suggest
 from chatflow.training.offload import Offload
@@ -17,7 +18,7 @@ _STEP = "optimizer/step"
 class Weights:
     """Every method is a collective: all ranks of the mesh call it, in the same order.
 
-    Whole tensors come one at a time, in a fixed order, and a tied weight comes once.
+    Whole tensors come one at a time, in a fixed order, and a tied weight comes once. Each shows progress.
     """
 
     def __init__(self, split: Split, shards: Shards | FrozenShards, dtype: torch.dtype) -> None:
@@ -37,6 +38,7 @@ class Weights:
         """The weights as the model computes with them, on its device. One that is whole is not copied."""
         self.onload()
         for weight in self.split.weights:
+            show_progress()
             yield weight.name, self.split.whole(weight, self._shards.computing, self._dtype)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -66,6 +68,7 @@ class Weights:
         self.onload()
         with self._shards.writing():
             for key, weight, moment in keys:
+                show_progress()
                 if weight.parameter is not None:
                     self._shards.write(weight.parameter, self._part(key, weight, state[key]), moment)
             if self._shards.moments:
@@ -78,6 +81,7 @@ class Weights:
         self.onload()
         with self._shards.writing():
             for name, whole in pairs:
+                show_progress()
                 if name not in self.split.by_name:
                     raise Refused(f'the model has no weight "{name}"; {suggest(name, self.split.by_name)}')
                 weight = self.split.by_name[name]
@@ -91,6 +95,7 @@ class Weights:
 
     def _read(self, weight: Weight, moment: str | None) -> Tensor:
         self.onload()
+        show_progress()
         whole = self.split.whole(weight, partial(self._shards.read, moment=moment), torch.float32)
         return whole.to("cpu", copy=True)
 

@@ -5,8 +5,10 @@ import torch
 
 from chatflow.models.body import Body
 from chatflow.models.probe import agree, find_head, find_obstacle
-from tests.models.reference import plain_lm
-from tests.tiny import save_tiny_lm
+from chatflow.models.scoring import Classifier
+from chatflow.rollout.plain import cache_is_exact
+from tests.models.reference import CPU, plain_lm
+from tests.tiny import save_tiny_classifier, save_tiny_lm
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -36,3 +38,35 @@ def test_rounding_magnified_at_one_token_is_no_fault():
     assert agree(ours, theirs, torch.float32)
     ours[19:] += 1e-3
     assert not agree(ours, theirs, torch.float32)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
+        torch.AcceleratorError("CUDA error: an illegal memory access was encountered"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes"),
+        ValueError("the model's own"),
+    ],
+    ids=["memory", "illegal access", "cublas", "host memory", "model"],
+)
+def test_a_probe_lets_a_failure_of_the_device_through_and_no_other(tmp_path, error):
+    def fail(*_):
+        raise error
+
+    model = plain_lm(save_tiny_lm(tmp_path / "lm"))
+    classifier = Classifier.load(save_tiny_classifier(tmp_path / "classifier"), **CPU)
+    for module in (model.model.norm, classifier.model):
+        module.register_forward_pre_hook(fail)
+    passes = [
+        lambda: find_obstacle(Body(model.model, tuned=True)) is None,
+        lambda: cache_is_exact(model),
+        classifier._ignores_padding,
+    ]
+    for probe in passes:
+        if isinstance(error, ValueError):
+            assert not probe()
+        else:
+            with pytest.raises(type(error)):
+                probe()

@@ -75,8 +75,8 @@ def rate(config, step):
     return config.lr / (step + 1)
 
 
-def start(mesh, zero, config, dtype=FP32, module=None):
-    return Engine(module or Net(), config, zero=zero, mesh=mesh, dtype=dtype, timeout_seconds=60)
+def start(mesh, zero, config, dtype=FP32, module=None, settings=None):
+    return Engine(module or Net(), config, zero=zero, mesh=mesh, dtype=dtype, timeout_seconds=60, settings=settings)
 
 
 def share(mesh, rows):
