@@ -1,15 +1,18 @@
-"""Runs a function on several gloo ranks on the loopback, without Ray.
+"""Runs a function on several ranks on the loopback, without Ray: on gloo, or with `device="cuda"` on NCCL.
 
     def total(mesh, value):          # at the top level of a module
         return mesh.sum([value])
 
     assert run_ranks(total, 2, 1.5) == [[3.0], [3.0]]
 
-Ranks are forked from a server that has paid for the imports once.
+Ranks on CPUs are forked from a server that has paid for the imports once. Ranks on GPUs are new processes, since
+CUDA does not survive a fork and DeepSpeed chooses its device as it is imported. Each sees one GPU, as on Ray.
+What they return should be on the CPU.
 """
 
 import faulthandler
 import gc
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -42,23 +45,41 @@ class RankFailed(AssertionError):
     """A rank raised, died or hung."""
 
 
-def run_ranks(function, size, *args, timeout=120, tp=1, pp=1, **kwargs):
+def needs_gpus(count):
+    """The marks of a test that runs so many ranks on GPUs."""
+    import pytest
+    import torch
+
+    return [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} GPUs")]
+
+
+def run_ranks(function, size, *args, **kwargs):
     """Each rank's `function(mesh, *args, **kwargs)`, in rank order."""
-    return run_groups(function, [size], *args, timeout=timeout, tp=tp, pp=pp, **kwargs)[0]
+    return run_groups(function, [size], *args, **kwargs)[0]
 
 
-def run_groups(function, sizes, *args, timeout=120, tp=1, pp=1, **kwargs):
-    """The same in several worlds that start at once: for each of `sizes`, its ranks' results."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
-    os.environ["DS_ACCELERATOR"] = "cpu"  # read when the server imports DeepSpeed
-    call = pickle.dumps((function, args, kwargs, {"tp": tp, "pp": pp}))
+def run_groups(function, sizes, *args, timeout=None, tp=1, pp=1, device="cpu", **kwargs):
+    """The same in several worlds that start at once: for each of `sizes`, its ranks' results.
+
+    `function` may be a list, with one for each world.
+    """
+    if device == "cpu":
+        context, gpus = multiprocessing.get_context("forkserver"), itertools.repeat(None)
+        context.set_forkserver_preload(PRELOADED)
+        os.environ["DS_ACCELERATOR"] = "cpu"  # read when the server imports DeepSpeed
+    else:
+        context, visible = multiprocessing.get_context("spawn"), os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = iter(visible.split(",")) if visible else map(str, itertools.count())
+    timeout = timeout or (120 if device == "cpu" else 300)  # a new process has its imports to do
+    functions = function if isinstance(function, list) else [function] * len(sizes)
     ranks, processes = {}, []
     try:
         for group, size in enumerate(sizes):
+            call = pickle.dumps((functions[group], args, kwargs, {"tp": tp, "pp": pp}))
             for rank in range(size):
                 ours, theirs = context.Pipe()
-                process = context.Process(target=_serve, args=(theirs, rank, size, timeout, call), daemon=True)
+                place = (theirs, rank, size, next(gpus), timeout, call)
+                process = context.Process(target=_serve, args=place, daemon=True)
                 process.start()
                 processes.append(process)
                 theirs.close()
@@ -123,7 +144,9 @@ def _collect(ranks, timeout):
     return results
 
 
-def _serve(pipe, rank, size, timeout, call):
+def _serve(pipe, rank, size, gpu, timeout, call):
+    if gpu is not None:  # before torch or DeepSpeed is imported
+        os.environ.update(CUDA_VISIBLE_DEVICES=gpu, DS_ACCELERATOR="cuda")
     gc.disable()  # a full collection walks all that was preloaded, and each engine's start brings one on
     faulthandler.enable()
     faulthandler.dump_traceback_later(0.9 * timeout)  # shows where a rank hangs
@@ -137,8 +160,8 @@ def _serve(pipe, rank, size, timeout, call):
         rendezvous = Rendezvous.open("127.0.0.1", size, timeout) if rank == 0 else None
         if rendezvous:
             pipe.send_bytes(pickle.dumps(("address", rendezvous.address)))
-        cpu = torch.device("cpu")
-        mesh = join(pipe.recv(), rank, size, device=cpu, timeout_seconds=timeout, rendezvous=rendezvous, **layout)
+        device = torch.device("cpu" if gpu is None else "cuda")
+        mesh = join(pipe.recv(), rank, size, device=device, timeout_seconds=timeout, rendezvous=rendezvous, **layout)
         # Plain pickle copies tensors, where a pipe's own would share memory with a process about to end.
         reply = pickle.dumps(("result", function(mesh, *args, **kwargs)))
     except BaseException:

@@ -21,7 +21,7 @@ PROMPTS_BY_STEP = {1: range(5), 2: range(5, 6), 3: range(6, 10)}
 
 class Seated:
     def __init__(self, mesh, role, path, **settings):
-        model = {"role": role, "path": path, "micro_batch_tokens": 24, **settings}
+        model = {"role": role, "path": path, "micro_batch_tokens": 24, "dtype": "float32", **settings}
         sampling = {"max_new_tokens": 6, "temperature": 0.8, "stop_ids": STOP_IDS}
         config = Config(steps=9, output_dir="-", data={"train": "-"}, sampling=sampling, models={"it": model})
         self.role = role_class("it", config.models["it"])(Seat("it", config, mesh))
@@ -69,7 +69,7 @@ class Seated:
         return self.role._skipped_in_a_row == 1
 
     def weights(self):
-        return {name: weight.clone() for name, weight in self.role._weights()}
+        return {name: weight.to("cpu", copy=True) for name, weight in self.role._weights()}
 
     def report(self):
         return {"outputs": self.outputs, "metrics": dict(self.metrics), "weights": self.weights()}

@@ -1,6 +1,7 @@
 """Every role, in each layout, against the same role on one rank."""
 
 import functools
+from contextlib import nullcontext
 from unittest import mock
 
 import psutil
@@ -16,7 +17,7 @@ from chatflow.models import weight_files
 from chatflow.models.language import LanguageModel
 from chatflow.records.errors import Refused
 from chatflow.training import offload
-from tests.ranks import run_ranks
+from tests.ranks import needs_gpus, run_ranks
 from tests.runs import assert_same_run, assert_same_update, metrics, weights
 from tests.seats import SGD, Seated, combined
 from tests.tiny import save_tiny_lm
@@ -53,12 +54,20 @@ LAYOUTS = {  # ranks, tp, pp, and the cases with their ZeRO settings
         1,
         1,
         [
+            ("reward", 0, {}),
+            ("llama", 1, {}),
+            ("qwen3", 3, AS_IF_LARGE),
             ("critic", 2, {"offload_optimizer": HOST}),
             ("llama", 3, {"offload_optimizer": HOST, "offload_param": HOST, **AS_IF_LARGE}),
         ],
     ),
 }
-RUNS = [(layout, i) for layout, (*_, runs) in LAYOUTS.items() for i in range(len(runs))]
+RUNS = [
+    pytest.param(device, layout, i, id=f"{device}-{layout}-{case}-{zero}", marks=needs_gpus(2) * (device == "cuda"))
+    for layout, (size, _, _, runs) in LAYOUTS.items()
+    for device in (("cpu", "cuda") if size == 2 else ("cpu",))
+    for i, (case, zero, _) in enumerate(runs)
+]
 
 
 @pytest.fixture(scope="module")
@@ -81,14 +90,15 @@ def seat(mesh, folder, case, zero=0, extra=None, **changes):
 
 
 def offload_and_count(role):
-    """The bytes of weights and optimizer state that stay behind. The next call has to bring the rest back."""
+    """The bytes of weights and optimizer state that stay on the device. The next call brings the rest back."""
     tensors = [getattr(parameter, "ds_tensor", parameter) for parameter in role._module.parameters()]
     if role._engine:
         optimizer = role._engine._optimizer
         tensors += offload.tensors_in([optimizer.state, optimizer.param_groups])
-    with mock.patch.object(offload, "_on_accelerator", lambda t: t.is_cpu and t.untyped_storage().resizable()):
+    as_a_gpu = mock.patch.object(offload, "_on_accelerator", lambda t: t.is_cpu and t.untyped_storage().resizable())
+    with as_a_gpu if role.mesh.device.type == "cpu" else nullcontext():
         role._offload()
-    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors if tensor.device == role.mesh.device)
 
 
 def three_steps(mesh, folder, name, case, *zero):
@@ -100,30 +110,39 @@ def three_steps(mesh, folder, name, case, *zero):
         assert mesh.size == 1 or offload_and_count(seated.role) == 0
         if step == 1 and case in ("llama", "qwen3"):
             assert seated.spoil(4)
-    seated.call(3, "export", None if mesh.rank else folder / name / case)
+    seated.call(3, "export", None if mesh.rank else folder / mesh.device.type / name / case)
     return seated.report() | {"before": before, "held": held}
 
 
 def each_run(mesh, folder, layout):
-    return [three_steps(mesh, folder, layout, *run) for run in LAYOUTS[layout][3]]
+    return [three_steps(mesh, folder, f"{layout}-{i}", *run) for i, run in enumerate(LAYOUTS[layout][3])]
 
 
 @functools.cache
-def in_layout(folder, layout):
+def in_layout(folder, layout, device):
     size, tp, pp, _ = LAYOUTS[layout]
-    return list(zip(*run_ranks(each_run, size, folder, layout, tp=tp, pp=pp), strict=True))
+    return list(zip(*run_ranks(each_run, size, folder, layout, tp=tp, pp=pp, device=device), strict=True))
+
+
+def each_case(mesh, folder):
+    return {case: three_steps(mesh, folder, "alone", case) for case in CASES}
 
 
 @functools.cache
-def on_one_rank(folder, case):
-    return combined([three_steps(ALONE(), folder, "alone", case)], 1)
+def on_one_gpu(folder):
+    return run_ranks(each_case, 1, folder, device="cuda")[0]
 
 
-@pytest.mark.parametrize(("layout", "index"), RUNS, ids=[f"{a}-{LAYOUTS[a][3][i][0]}" for a, i in RUNS])
-def test_three_steps_match_one_rank(folder, layout, index):
+@functools.cache
+def on_one_rank(folder, case, device):
+    return combined([three_steps(ALONE(), folder, "alone", case) if device == "cpu" else on_one_gpu(folder)[case]], 1)
+
+
+@pytest.mark.parametrize(("device", "layout", "index"), RUNS)
+def test_three_steps_match_one_rank(folder, device, layout, index):
     _, tp, pp, runs = LAYOUTS[layout]
-    reports = in_layout(folder, layout)[index]
-    ours, expected = combined(reports, tp * pp), on_one_rank(folder, runs[index][0])
+    reports = in_layout(folder, layout, device)[index]
+    ours, expected = combined(reports, tp * pp), on_one_rank(folder, runs[index][0], device)
 
     torch.testing.assert_close(ours["before"], expected["before"], rtol=0, atol=0)
     assert list(ours["weights"]) == list(expected["weights"])
@@ -135,7 +154,7 @@ def test_three_steps_match_one_rank(folder, layout, index):
     for report in reports:
         torch.testing.assert_close(report["weights"], ours["weights"], rtol=0, atol=0)
         assert report["held"] < 0.8 * expected["held"] or layout == "dp2"
-    export, alone = (folder / name / runs[index][0] for name in (layout, "alone"))
+    export, alone = (folder / device / name / runs[index][0] for name in (f"{layout}-{index}", "alone"))
     torch.testing.assert_close(weights(export), ours["weights"], rtol=0, atol=0)
     assert (export / "config.json").read_text() == (alone / "config.json").read_text()
 
@@ -164,13 +183,13 @@ def resume(mesh, folder, state, *zero):
     return trained
 
 
-def in_bfloat16(mesh, folder):
+def in_bfloat16(mesh, folder, *zero):
     """A trained model's masters around a step, and a frozen one's around following another slowly."""
 
     def masters(seated):
         return {key.removeprefix("weights/model."): value for key, value in seated.role.state_dict() if "/" in key}
 
-    trained = seat(mesh, folder, "llama", dtype="bfloat16")
+    trained = seat(mesh, folder, "llama", *zero, dtype="bfloat16")
     before = masters(trained)
     assert offload_and_count(trained.role) == 0
     seqs = trained.call(1, "encode", trained.prompts(1), "chosen")
@@ -182,6 +201,9 @@ def in_bfloat16(mesh, folder):
         frozen.role._load_weights(((name, 2 * weight) for name, weight in start.items()), mix=1e-3)
         restored.role.load_state_dict(dict(frozen.role.state_dict()))
         frozen, restored = restored, frozen
+    assert trained.role._module.tuned
+    kept = sum(master.untyped_storage().nbytes() for master in frozen.role._held._shards._masters.values())
+    assert 0 < kept < 1.01 * 4 * sum(p.numel() for p in frozen.role._module.parameters()) / mesh.dp_size
     return before, masters(trained), start, masters(frozen)
 
 
@@ -227,6 +249,36 @@ def test_a_slow_average_of_frozen_bfloat16_weights_moves_and_survives_a_checkpoi
     for _, (_, _, start, averaged) in whole_and_cut:
         expected = {name: weight.float() * (2 - 0.999**5) for name, weight in start.items()}
         torch.testing.assert_close(averaged, expected, rtol=1e-6, atol=0)
+
+
+def in_bfloat16_at_each_stage(mesh, folder, stages):
+    return [in_bfloat16(mesh, folder, *zero) for zero in stages]
+
+
+STAGES = [(1, {}), (2, {"offload_optimizer": HOST}), (3, AS_IF_LARGE)]
+
+
+@pytest.mark.parametrize(
+    ("device", "size", "tp", "pp", "stages"),
+    [
+        pytest.param("cpu", 2, 1, 1, STAGES, id="cpu-dp2"),
+        pytest.param("cuda", 1, 1, 1, STAGES[:2], id="cuda-alone", marks=needs_gpus(1)),
+        pytest.param("cuda", 2, 1, 1, STAGES, id="cuda-dp2", marks=needs_gpus(2)),
+        pytest.param("cuda", 2, 2, 1, STAGES[:1], id="cuda-tp2", marks=needs_gpus(2)),
+        pytest.param("cuda", 2, 1, 2, STAGES[:1], id="cuda-pp2", marks=needs_gpus(2)),
+    ],
+)
+def test_bfloat16_follows_float32_and_replicas_share_the_master_of_an_average(folder, device, size, tp, pp, stages):
+    exact = seat(ALONE(), folder, "llama")
+    expected_before = exact.weights()
+    seqs = exact.call(1, "encode", exact.prompts(1), "chosen")
+    exact.call(1, "train", losses.nll, seqs, rows=ids_of(seqs))
+    for rank in run_ranks(in_bfloat16_at_each_stage, size, folder, stages, tp=tp, pp=pp, device=device):
+        for before, after, start, averaged in rank:
+            torch.testing.assert_close(before, expected_before, rtol=0, atol=0)
+            assert_same_update(before, after, exact.weights(), tolerance=0.1)  # bfloat16 has 8 bits
+            expected = {name: weight.float() * (2 - 0.999**5) for name, weight in start.items()}
+            torch.testing.assert_close(averaged, expected, rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize("case", ["llama", "frozen"])
