@@ -44,6 +44,8 @@ def test_a_recipe_comes_with_its_files_and_traces(shelf, tmp_path, name):
     trained = {node.model for node in graph.nodes.values() if node.method == "train"}
     assert trained and trained == {key for key, model in config.models.items() if model.optimizer}
     if config.device != "cuda":  # a tiny model cannot be split as the recipes for GPUs split theirs
+        if name.startswith("gsm8k"):
+            pytest.importorskip("math_verify")
         assert preflight(config).warnings == []
 
 

@@ -86,6 +86,7 @@ def validator():
     return jsonschema.Draft4Validator(strict(version["schema"]["openAPIV3Schema"]))
 
 
+@pytest.mark.needs("ray")
 @pytest.mark.parametrize(
     ("overrides", "options"),
     [((), {}), (("output_dir=s3://bucket/run", "pools={}"), {"cpu": True, "namespace": "team"})],
@@ -97,6 +98,7 @@ def test_the_rayjob_fits_kuberays_schema_with_no_unknown_field(project, validato
     assert not validator.is_valid(job)
 
 
+@pytest.mark.needs("ray")
 def test_the_pod_has_the_code_its_neighbours_and_the_data(project, tmp_path):
     text, warnings = manifest(volume_claim="shared")
     shutil.rmtree(project.parent)
@@ -112,6 +114,7 @@ def test_the_pod_has_the_code_its_neighbours_and_the_data(project, tmp_path):
     assert warnings == [] and "unused" not in text and str(tmp_path) not in text
 
 
+@pytest.mark.needs("ray")
 def test_globs_folders_and_binary_files_travel(project, tmp_path):
     for name in ("parts/a/1.parquet", "parts/a/2.parquet", "held out/test.parquet"):
         (project / name).parent.mkdir(parents=True, exist_ok=True)
@@ -123,6 +126,7 @@ def test_globs_folders_and_binary_files_travel(project, tmp_path):
     assert os.listdir(config.data.eval[0].path) == ["test.parquet"]
 
 
+@pytest.mark.needs("ray")
 def test_the_cluster_is_sized_from_the_pools(project):
     spec = cluster(manifest(devices_per_node=6)[0])
     pods = [group["template"]["spec"] for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"])]
@@ -141,6 +145,7 @@ def test_the_cluster_is_sized_from_the_pools(project):
         assert container["env"][0]["valueFrom"]["secretKeyRef"]["name"] == "hf-token"
 
 
+@pytest.mark.needs("ray")
 def test_a_default_pool_is_fixed_at_one_node(project, tmp_path):
     text, _ = manifest("pools={}", "models.ref.pool=null", devices_per_node=4, cpu=True)
     assert config_in_pod(text, tmp_path).pools["main"].devices == 4
@@ -148,6 +153,7 @@ def test_a_default_pool_is_fixed_at_one_node(project, tmp_path):
     assert "nvidia.com/gpu" not in text
 
 
+@pytest.mark.needs("ray")
 def test_the_users_text_stays_text(project, tmp_path):
     odd = "$(HF_TOKEN) `id` $HOME; 'a' \"b\" \\ #\n---\nkind: Pod\n\t é"
     (project / "$(x) 'y'.jsonl").write_text("{}")
@@ -167,6 +173,7 @@ def test_the_users_text_stays_text(project, tmp_path):
     assert Path(config.data.train[0].path).name == "$(x) 'y'.jsonl"
 
 
+@pytest.mark.needs("ray")
 def test_an_object_store_needs_no_volume_and_its_credentials_stay_out(project, tmp_path):
     text, warnings = manifest("output_dir=s3://KEYID:hidden@bucket/run?region=eu-west-1")
     assert config_in_pod(text, tmp_path).output_dir == "s3://bucket/run?region=eu-west-1"
@@ -174,6 +181,7 @@ def test_an_object_store_needs_no_volume_and_its_credentials_stay_out(project, t
     assert not re.search("hidden|KEYID", text + str(warnings))
 
 
+@pytest.mark.needs("ray")
 def test_what_cannot_travel_is_warned_of(project, tmp_path):
     (project / "model").mkdir()
     (project / "large.jsonl").write_bytes(bytes(1 << 20))

@@ -140,6 +140,7 @@ def test_a_missing_package_is_refused_before_any_work(shelf, tmp_path, monkeypat
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.needs("tensorboard")
 def test_tensorboard_needs_a_folder_beside_an_object_store(shelf):
     config = load_config(shelf.grpo("s3://bucket/run", tracking={"trackers": "tensorboard"}))
     with pytest.raises(cf.Refused, match=r"tracking\.folder: output_dir is an object store"), tracking(config):

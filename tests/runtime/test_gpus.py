@@ -4,14 +4,11 @@ import os
 import weakref
 
 import pytest
-import ray
 import torch
-from ray._private.accelerators import NvidiaGPUAcceleratorManager
 
 import chatflow as cf
 from chatflow.config.load import load_config
 from chatflow.distributed.mesh import Mesh
-from chatflow.runtime import cluster
 from chatflow.runtime.failures import describe_failure
 from chatflow.runtime.orders import Program
 from chatflow.runtime.worker import Worker
@@ -57,9 +54,15 @@ def test_the_cuda_cache_is_emptied_after_setup_once_its_garbage_is_gone(shelf, t
     assert seen == [[None]]
 
 
+@pytest.mark.needs("ray")
 @pytest.mark.parametrize("gpus", [0, 8])
 def test_an_embedded_ray_passes_on_the_cpu_allocators_settings_only_where_it_has_no_gpu(monkeypatch, gpus):
     """No Ray starts: the test reads what its node would have been given."""
+    import ray
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager
+
+    from chatflow.runtime import cluster
+
     node = {}
     monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
     monkeypatch.setattr(NvidiaGPUAcceleratorManager, "get_current_node_num_accelerators", lambda: gpus)

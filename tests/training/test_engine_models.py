@@ -30,6 +30,7 @@ CASES = [
     ("critic", "llama", 3, True),
     ("reward", "distilbert", 3, False),
 ]
+IN_BFLOAT16 = [("policy", 0), ("policy", 3), ("critic", 3)]
 
 
 def batches_of(step):
@@ -82,8 +83,8 @@ def train(mesh, folder, kind, zero, checkpointing, dtype=torch.float32):
 def train_all(mesh, folders):
     as_if_large()
     seen = {case: train(mesh, folders[case[:2]], case[0], *case[2:]) for case in CASES}
-    for zero in (0, 3):
-        seen["bfloat16", zero] = train(mesh, folders["policy", "llama"], "policy", zero, True, torch.bfloat16)
+    for kind, zero in IN_BFLOAT16:
+        seen["bfloat16", kind, zero] = train(mesh, folders[kind, "llama"], kind, zero, True, torch.bfloat16)
     return seen
 
 
@@ -141,7 +142,7 @@ def test_updates_scores_and_samples_match_plain_transformers(ranks, references, 
             np.testing.assert_allclose(completion.logprobs, expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("zero", [0, 3])
-def test_bfloat16_training_follows_float32(ranks, references, zero):
+@pytest.mark.parametrize(("kind", "zero"), IN_BFLOAT16)
+def test_bfloat16_training_follows_float32(ranks, references, kind, zero):
     for rank in ranks:
-        assert error_of_update(rank["bfloat16", zero][0], *references["policy", "llama"]) < 0.1
+        assert error_of_update(rank["bfloat16", kind, zero][0], *references[kind, "llama"]) < 0.1
