@@ -6,7 +6,9 @@ import torch
 from chatflow.distributed.links import Link, receive_tensors, send_tensors
 from chatflow.distributed.rendezvous import Rendezvous
 from chatflow.flow.call import Call, running
+from chatflow.runtime.orders import Program
 from chatflow.runtime.transfer import Transfers, Wiring
+from chatflow.runtime.worker import Worker
 from chatflow.schedule.routes import Route
 from tests.ranks import needs_gpus, run_groups
 from tests.seats import SGD, Seated
@@ -55,9 +57,15 @@ def test_tensors_of_any_size_and_type_arrive_whole_in_buckets(address, device, r
     torch.testing.assert_close(received, [[sent, sent]] * receivers, rtol=0, atol=0)
 
 
+def transfers_of(seated):
+    worker = Worker(Program(seated.role.run_config, {}, print), None, seated.mesh, lambda: None)
+    worker.role = seated.role
+    return Transfers(worker)
+
+
 def train_and_send(mesh, path, address, wiring):
     seated = Seated(mesh, "policy", path, optimizer=SGD, dtype="bfloat16")
-    transfers, seen = Transfers(seated.role), [seated.weights()]
+    transfers, seen = transfers_of(seated), [seated.weights()]
     for step in (1, 3):
         seated.step(step)
         with running(Call("sync", step)):
@@ -68,7 +76,7 @@ def train_and_send(mesh, path, address, wiring):
 
 def receive_and_average(mesh, path, address, wiring):
     seated = Seated(mesh, "policy", path, dtype="bfloat16")
-    transfers, seen = Transfers(seated.role), []
+    transfers, seen = transfers_of(seated), []
     for mix in (None, 0.25):
         with running(Call("sync", 1)):
             transfers.receive("trainer", wiring, address, mix)
