@@ -61,7 +61,7 @@ class RankActor:
         address: tuple[str, int] = self._rendezvous.address
         return address
 
-    def start(self, address: tuple[str, int], files: Mapping[str, str], pickled: bytes) -> Failure | None:
+    def start(self, address: tuple[str, int] | None, files: Mapping[str, str], pickled: bytes) -> Failure | None:
         """The part of start-up that takes little memory, and that colocated models do at the same time."""
         try:
             import_module("chatflow.runtime.worker")  # it takes seconds
@@ -97,7 +97,7 @@ class RankActor:
             return self._failure(error, "")
         return None
 
-    def _join(self, address: tuple[str, int]) -> Any:
+    def _join(self, address: tuple[str, int] | None) -> Any:
         import torch
 
         from chatflow.distributed.rendezvous import join
@@ -105,7 +105,7 @@ class RankActor:
 
         me, site = self._me, self._me.site
         return join(
-            address,
+            address or (ray.util.get_node_ip_address(), 0),  # a lone rank meets no one, but chooses an interface
             me.rank,
             len(site.slots),
             device=require_gpu() if me.on_gpu else torch.device("cpu"),
