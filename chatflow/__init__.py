@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from chatflow.cli.api import run
+    from chatflow.envs.env import Env
     from chatflow.flow.call import log
     from chatflow.flow.declare import loss, op
     from chatflow.flow.role import Role, method
     from chatflow.flow.statements import after, keep_groups, sync, when
     from chatflow.records.errors import Refused, RunFailed
-    from chatflow.rollout.env import Env
 
 __all__ = [
     "Env",
@@ -36,7 +36,7 @@ _HOMES = {
     "chatflow.flow.role": ["Role", "method"],
     "chatflow.flow.statements": ["after", "keep_groups", "sync", "when"],
     "chatflow.records.errors": ["Refused", "RunFailed"],
-    "chatflow.rollout.env": ["Env"],
+    "chatflow.envs.env": ["Env"],
 }
 
 

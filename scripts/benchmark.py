@@ -14,7 +14,7 @@ from statistics import fmean, median
 from grpo_workloads import WORKLOADS
 from measure import Result, launch, run_chatflow
 
-from chatflow.report.jsonl import decode_rows
+from chatflow.storage.jsonl import decode_rows
 
 
 def run_trl(name, steps, seed, micro_batch, folder):

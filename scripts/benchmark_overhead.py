@@ -10,8 +10,8 @@ from statistics import median
 import ray
 
 import chatflow as cf
-from chatflow.runtime.cluster import embedded
 from chatflow.runtime.cores import usable_cores
+from chatflow.runtime.ray.cluster import embedded
 
 PROMPTS, TOKENS, STEPS, ROUNDS = 32, 16, 200, 3
 

@@ -32,8 +32,8 @@ def local_engines(path: str, prompts: list[list[int]], samples: int, end: int) -
     import numpy as np
 
     from chatflow.models.language import LanguageModel
+    from chatflow.rollout.builtin.engine import Sampler
     from chatflow.rollout.request import Request, SamplingParams
-    from chatflow.rollout.sampler import Sampler
 
     model = LanguageModel.load(path, device=torch.device(DEVICE), dtype=getattr(torch, DTYPE))
     rows = [prompt for prompt in prompts for _ in range(samples)]

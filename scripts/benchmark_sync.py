@@ -13,11 +13,11 @@ from statistics import median
 import torch
 
 from chatflow.config.load import load_config
-from chatflow.distributed.links import BUCKET_BYTES, Link
-from chatflow.distributed.rendezvous import Rendezvous, default_device, local_mesh
+from chatflow.parallel.links import BUCKET_BYTES, Link
+from chatflow.parallel.rendezvous import Rendezvous, default_device, local_mesh
 from chatflow.runtime.allocator import TUNABLES
-from chatflow.runtime.orders import Program
-from chatflow.runtime.transfer import Transfers, Wiring
+from chatflow.runtime.messages import Program
+from chatflow.runtime.weight_sync import Transfers, Wiring
 from chatflow.runtime.worker import Worker
 from chatflow.schedule.routes import Route
 from chatflow.schedule.tasks import TaskId

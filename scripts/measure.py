@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from chatflow.report.jsonl import decode_rows
+from chatflow.storage.jsonl import decode_rows
 
 
 @dataclass

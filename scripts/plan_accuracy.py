@@ -23,11 +23,11 @@ from grpo_workloads import WORKLOADS
 import chatflow as cf
 from chatflow.cli.main import main as chatflow
 from chatflow.config.load import load_config
-from chatflow.data.storage import Folder
-from chatflow.job.calibration import measure_run
-from chatflow.runtime.cluster import embedded
+from chatflow.planner.calibration import measure_run
 from chatflow.runtime.cores import usable_cores
+from chatflow.runtime.ray.cluster import embedded
 from chatflow.schedule.placement import place
+from chatflow.storage.folder import Folder
 
 ONE, TWO = "pools.main.devices=1", "pools.main.devices=2"
 

@@ -9,8 +9,8 @@ import torch
 import chatflow as cf
 from chatflow.config.schema import Config
 from chatflow.data.batch import from_records, ids_of
-from chatflow.distributed.mesh import Mesh
 from chatflow.models.rows import TokenRow
+from chatflow.parallel.mesh import Mesh
 from chatflow.rollout.request import Request
 from tests.models.reference import assert_close, plain_lm, plain_scores, row
 from tests.tiny import save_tiny_lm

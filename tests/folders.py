@@ -2,9 +2,9 @@
 
 import json
 
-from chatflow.data.storage import Folder
 from chatflow.records.events import TaskEvent
 from chatflow.report.stored import read_run
+from chatflow.storage.folder import Folder
 from tests.runs import write_rows
 
 

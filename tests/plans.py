@@ -4,9 +4,9 @@ import json
 
 from transformers import AutoConfig
 
+from chatflow.compiler.preflight import preflight
 from chatflow.config.load import load_config
-from chatflow.job.planning import Planning
-from chatflow.job.preflight import preflight
+from chatflow.planner.planning import Planning
 from tests.runs import merge, write_rows
 from tests.tiny import tiny_tokenizer
 

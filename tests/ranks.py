@@ -27,14 +27,14 @@ PRELOADED = [
     "deepspeed.module_inject.auto_ep_layer",
     "transformers.models.gpt2.modeling_gpt2",
     "transformers.models.llama.modeling_llama",
-    "chatflow.distributed.rendezvous",
-    "chatflow.training.engine",
+    "chatflow.parallel.rendezvous",
+    "chatflow.training.deepspeed.backend",
     "transformers.models.qwen2.modeling_qwen2",
     "transformers.models.qwen3.modeling_qwen3",
     "transformers.models.mistral.modeling_mistral",
     "chatflow.models.language",
     "chatflow.models.scoring",
-    "chatflow.rollout.sampler",
+    "chatflow.rollout.builtin.engine",
     "tests.seats",
     "peft",
     "pytest",
@@ -153,7 +153,7 @@ def _serve(pipe, rank, size, gpu, timeout, call):
     try:
         import torch
 
-        from chatflow.distributed.rendezvous import Rendezvous, join
+        from chatflow.parallel.rendezvous import Rendezvous, join
 
         torch.set_num_threads(1)
         function, args, kwargs, layout = pickle.loads(call)

@@ -5,7 +5,7 @@ import shlex
 
 import yaml
 
-from chatflow.job.kuberay import FILES_MOUNT, VOLUME_MOUNT
+from chatflow.deploy.kuberay import FILES_MOUNT, VOLUME_MOUNT
 
 
 def lay_out(manifest, root):

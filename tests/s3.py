@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from chatflow.data.storage import Folder
 from chatflow.records.errors import RunFailed
+from chatflow.storage.folder import Folder
 
 ACCESS_KEY, SECRET_KEY = "MADEUPACCESSKEY", "made/up+secret"
 

@@ -11,9 +11,9 @@ import yaml
 
 import chatflow as cf
 from chatflow.cli.main import build_parser, main
+from chatflow.compiler.flows import built_in_flows, find_flow
 from chatflow.config.load import load_config
 from chatflow.config.schema import Config
-from chatflow.job.flows import built_in_flows, find_flow
 from scripts.write_config_reference import PAGE, page, section_in
 from tests.runs import merge, metrics, samples, write_rows
 from tests.tiny import save_tiny_lm

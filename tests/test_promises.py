@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 import chatflow as cf
 from chatflow import losses, ops
 from chatflow.cli.main import build_parser
+from chatflow.compiler.flows import built_in_flows, find_flow
 from chatflow.config.load import load_config
-from chatflow.job.flows import built_in_flows, find_flow
 from chatflow.roles.registry import BUILT_IN
 from scripts.write_config_reference import page
 from tests.runs import samples, weights

@@ -32,7 +32,7 @@ def run(
             settings = settings.model_copy(update={"compute_flow": None})
         with collecting_seldom():
             # Only now, so that a mistyped key is refused without waiting for torch.
-            from chatflow.job.preflight import preflight
+            from chatflow.compiler.preflight import preflight
             from chatflow.job.run import run_plan
 
             plan = preflight(settings, compute_flow)

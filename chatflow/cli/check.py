@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from chatflow.cli.display import as_text
+from chatflow.compiler.execution_graph import Agenda
+from chatflow.compiler.flows import calls, training_samplers
+from chatflow.compiler.preflight import Plan
+from chatflow.compiler.splits import Split
+from chatflow.config.redaction import redacted
 from chatflow.config.schema import Config
-from chatflow.data.storage import Folder
-from chatflow.job.agenda import Agenda
-from chatflow.job.flows import calls, training_samplers
-from chatflow.job.preflight import Plan
-from chatflow.job.splits import Split
-from chatflow.job.workloads import device_range, gigabytes, memory_estimate
 from chatflow.planner.estimator import Load
-from chatflow.report.redaction import redacted
+from chatflow.planner.workloads import device_range, gigabytes, memory_estimate
 from chatflow.schedule.placement import pool_of, settings_of
+from chatflow.storage.folder import Folder
 
 
 def summarise(plan: Plan) -> dict[str, Any]:

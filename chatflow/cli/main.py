@@ -26,7 +26,7 @@ def _check(args: argparse.Namespace) -> None:
 
     config = load_config(args.config, args.overrides)
     from chatflow.cli.check import describe, summarise
-    from chatflow.job.preflight import preflight
+    from chatflow.compiler.preflight import preflight
     from chatflow.report import drawing, outline
 
     with redirect_stdout(sys.stderr):  # what the user's files print must not spoil the JSON
@@ -46,7 +46,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _kuberay(args: argparse.Namespace) -> None:
-    from chatflow.job.kuberay import rayjob
+    from chatflow.deploy.kuberay import rayjob
 
     options = ("image", "name", "namespace", "devices_per_node", "cpu", "volume_claim", "hub_secret")
     given = {name: value for name in options if (value := getattr(args, name)) is not None}

@@ -49,8 +49,8 @@ def execute(args: argparse.Namespace) -> None:
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise Refused(f"{flag}: cannot write {path}; name a file in a folder that exists")
     from chatflow.cli.plan_display import describe, summarise
-    from chatflow.job.planning import Planning
-    from chatflow.job.preflight import preflight
+    from chatflow.compiler.preflight import preflight
+    from chatflow.planner.planning import Planning
     from chatflow.report.timeline import chrome_trace
 
     with redirect_stdout(sys.stderr), messages():  # notices, and what the user's files print, must not spoil the JSON

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from chatflow.cli.check import describe_memory, memory_rows
-from chatflow.job.planning import Outcome, Prediction
-from chatflow.job.workloads import device_range, gigabytes
+from chatflow.planner.planning import Outcome, Prediction
 from chatflow.planner.seats import model_of
 from chatflow.planner.workload import completion_limit
+from chatflow.planner.workloads import device_range, gigabytes
 
 _COLUMNS = 72
 

@@ -9,7 +9,7 @@ from statistics import fmean, median
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from chatflow.report.metrics import Metrics
+from chatflow.tracking.metrics import Metrics
 
 _RECENT_STEPS = 20
 

@@ -13,8 +13,8 @@ from chatflow.records.errors import Refused, RunFailed
 
 if TYPE_CHECKING:
     from chatflow.config.schema import Config
-    from chatflow.data.storage import Folder
-    from chatflow.runtime.orders import Shard
+    from chatflow.runtime.messages import Shard
+    from chatflow.storage.folder import Folder
 
 _ROWS_SHOWN = 8
 
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> None:
     from chatflow.config.load import load_config
-    from chatflow.data.storage import Folder
+    from chatflow.storage.folder import Folder
 
     run = Folder(args.run)
     config = load_config(args.config, args.overrides) if args.config else _stored_config(run, args.overrides)

@@ -19,9 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> None:
-    from chatflow.data.storage import Folder
     from chatflow.report.page import page
     from chatflow.report.stored import read_run
+    from chatflow.storage.folder import Folder
 
     folders = list(dict.fromkeys(map(Folder, args.runs)))
     try:
@@ -39,11 +39,11 @@ def execute(args: argparse.Namespace) -> None:
 def summarise_run(output_dir: str) -> None:
     """Logs what limited the run, and its troubles. A run that has ended does not fail over its summary."""
     from chatflow.config.addresses import without_credentials
-    from chatflow.data.storage import Folder
-    from chatflow.report.limits import limits
+    from chatflow.report.bottlenecks import limits
     from chatflow.report.stored import read_run
     from chatflow.report.timing import measure
-    from chatflow.report.troubles import troubles
+    from chatflow.report.warnings import troubles
+    from chatflow.storage.folder import Folder
 
     try:
         run = read_run(Folder(output_dir))

@@ -28,7 +28,7 @@ def execute(args: argparse.Namespace) -> None:
     # What the user's code prints must not spoil the JSON.
     with messages(), redirect_stdout(sys.stderr) if args.json else nullcontext():
         with collecting_seldom():
-            from chatflow.job.preflight import preflight
+            from chatflow.compiler.preflight import preflight
             from chatflow.verify.run import verify_plan
 
             plan = preflight(config)

@@ -2,12 +2,12 @@
 
 import logging
 
+from chatflow.compiler.preflight import Plan
 from chatflow.config.schema import Config
-from chatflow.job.preflight import Plan
-from chatflow.job.workloads import gigabytes, in_process_seats, seated, workload_of
 from chatflow.planner.budgets import choose_budgets, used_budgets
 from chatflow.planner.devices import Cluster
 from chatflow.planner.estimator import Estimator
+from chatflow.planner.workloads import gigabytes, in_process_seats, seated, workload_of
 from chatflow.runtime.gpus import gpu_memory
 
 _log = logging.getLogger("chatflow")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from chatflow.compiler.splits import Split
 from chatflow.data.batch import Batch
-from chatflow.job.splits import Split
 
 
 class Position(NamedTuple):

@@ -6,17 +6,17 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import replace
 from functools import partial
 
-from chatflow.data.storage import Folder
-from chatflow.job.agenda import Agenda
+from chatflow.compiler.checks.placement import check_seats
+from chatflow.compiler.execution_graph import Agenda
+from chatflow.compiler.preflight import Plan
 from chatflow.job.budgets import has_auto_budgets, with_budgets, with_local_budgets
-from chatflow.job.preflight import Plan
 from chatflow.job.run_folder import STORAGE_TOKEN
-from chatflow.job.seat_checks import check_seats
 from chatflow.records.errors import RunFailed
 from chatflow.runtime.local import LocalExecutor
-from chatflow.runtime.orders import Executor, Program
+from chatflow.runtime.messages import Executor, Program
 from chatflow.runtime.ray_version import require_ray
 from chatflow.schedule.placement import Placement, place
+from chatflow.storage.folder import Folder
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def start_executor(program: Program, plan: Plan, agenda: Agenda, local: bool) ->
         program = replace(program, config=with_local_budgets(plan, program.config))
         return nullcontext(LocalExecutor(program, place(program.config, agenda.sites, 1, one_rank=True)))
     require_ray("Starting workers", "add --local to run in this process, on one device")
-    from chatflow.runtime.ray_executor import ray_executor  # an in-process run imports no Ray
+    from chatflow.runtime.ray.executor import ray_executor  # an in-process run imports no Ray
 
     def seat(default_devices: int) -> Placement:
         check_seats(plan.config, agenda.sites, plan.facts, default_devices)

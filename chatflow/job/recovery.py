@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from chatflow.records.errors import RunFailed, WorkerLost
 from chatflow.runtime.driver import Driver
-from chatflow.runtime.orders import Executor
+from chatflow.runtime.messages import Executor
 
 _POLL_SECONDS = 0.25  # how soon a stop request or a hang is seen; a task that ends wakes the driver at once
 _log = logging.getLogger("chatflow")

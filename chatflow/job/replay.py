@@ -3,21 +3,21 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from chatflow.compiler.checks.models import require_weights
+from chatflow.compiler.execution_graph import Agenda
+from chatflow.compiler.preflight import preflight
 from chatflow.config.schema import Config
 from chatflow.config.source import load_object
-from chatflow.data.storage import Folder
 from chatflow.flow.graph import Node
-from chatflow.job.agenda import Agenda
 from chatflow.job.budgets import with_local_budgets
-from chatflow.job.checkpoints import Checkpoint, Checkpoints
-from chatflow.job.model_checks import require_weights
-from chatflow.job.preflight import preflight
 from chatflow.records.errors import Refused, suggest
 from chatflow.runtime.local import LocalExecutor
-from chatflow.runtime.orders import Order, Program, Shard
+from chatflow.runtime.messages import Order, Program, Shard
 from chatflow.runtime.recordings import read_recordings, recorded_steps
 from chatflow.schedule.placement import place
 from chatflow.schedule.tasks import TaskId
+from chatflow.storage.checkpoints import Checkpoint, Checkpoints
+from chatflow.storage.folder import Folder
 
 
 class Replay:

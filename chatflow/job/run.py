@@ -7,24 +7,24 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from chatflow.compiler.checks.models import require_weights
+from chatflow.compiler.execution_graph import Agenda
+from chatflow.compiler.preflight import Plan
+from chatflow.config.redaction import redacted
 from chatflow.config.schema import Config
-from chatflow.data.storage import Folder
-from chatflow.job.agenda import Agenda
-from chatflow.job.checkpoints import Checkpoint
-from chatflow.job.claim import claim
 from chatflow.job.executors import start_executor, storage_token
-from chatflow.job.model_checks import require_weights
-from chatflow.job.preflight import Plan
+from chatflow.job.loop import Steps
 from chatflow.job.recovery import Recovery, RollBack
 from chatflow.job.run_folder import RunFolder, refuse_foreign
 from chatflow.job.shipping import build_program, job_directory, portable
-from chatflow.job.steps import Steps
-from chatflow.job.stopping import StopRequest, stop_requests
+from chatflow.job.signals import StopRequest, stop_requests
 from chatflow.records.errors import Refused, RunFailed
-from chatflow.report.metrics import Metrics
-from chatflow.report.redaction import redacted
-from chatflow.report.trackers import run_name, tracking
 from chatflow.runtime.recordings import discard_after
+from chatflow.storage.checkpoints import Checkpoint
+from chatflow.storage.folder import Folder
+from chatflow.storage.lease import claim
+from chatflow.tracking.metrics import Metrics
+from chatflow.tracking.trackers import run_name, tracking
 
 _log = logging.getLogger("chatflow")
 
@@ -63,7 +63,7 @@ def run_plan(plan: Plan, *, local: bool, allow_changes: bool, on_step: Callable[
 
 def _reporter(config: Config, readers: list[Callable[[Metrics], None]], local: bool) -> Callable[[Metrics], None]:
     if not local:
-        from chatflow.runtime.gauges import Gauges
+        from chatflow.runtime.ray.gauges import Gauges
 
         readers = [Gauges(run_name(config)).set, *readers]
 

@@ -8,20 +8,20 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from chatflow.compiler.preflight import Plan
 from chatflow.config.addresses import without_credentials
 from chatflow.config.load import dump_config
-from chatflow.data.storage import Folder, Missing
-from chatflow.job.checkpoints import Checkpoint, Checkpoints
-from chatflow.job.claim import CLAIM_FILE, Claim
-from chatflow.job.identity import differences, identify
-from chatflow.job.preflight import Plan
+from chatflow.job.fingerprint import differences, identify
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
-from chatflow.report.jsonl import decode_rows, encode_rows
-from chatflow.report.metrics import Metrics
 from chatflow.report.outline import outline
 from chatflow.report.stored import CONFIG, FORMAT, GRAPH, METRICS, RUN, TASKS
 from chatflow.report.timeline import chrome_trace
+from chatflow.storage.checkpoints import Checkpoint, Checkpoints
+from chatflow.storage.folder import Folder, Missing
+from chatflow.storage.jsonl import decode_rows, encode_rows
+from chatflow.storage.lease import CLAIM_FILE, Claim
+from chatflow.tracking.metrics import Metrics
 
 STORAGE_TOKEN = ".storage-"
 _log = logging.getLogger("chatflow")

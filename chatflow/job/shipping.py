@@ -6,14 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from chatflow.compiler.preflight import Plan
 from chatflow.config.schema import Config
 from chatflow.config.source import module_name
-from chatflow.data.storage import Folder
 from chatflow.flow.graph import Graph
-from chatflow.job.chores import check_node
 from chatflow.job.code_digest import code_files, file_digest
-from chatflow.job.preflight import Plan
-from chatflow.runtime.orders import Program
+from chatflow.job.node_checks import check_node
+from chatflow.runtime.messages import Program
+from chatflow.storage.folder import Folder
 
 
 def job_directory() -> Path | None:

@@ -1,13 +1,11 @@
-"""Finds a model folder's weight files, and tells them from another's."""
+"""Tells one model folder's weights from another's."""
 
 import hashlib
 from pathlib import Path
 
+from chatflow.models.weight_files import weight_files
+
 _SAMPLES, _SAMPLE_BYTES = 16, 1 << 16
-
-
-def weight_files(folder: Path) -> list[Path]:
-    return sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
 
 
 def weights_digest(folder: Path) -> str:

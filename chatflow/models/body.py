@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from chatflow.models.attention import PackedAttention
 from chatflow.models.eager import exact_attention
-from chatflow.models.facts import context_length
 from chatflow.models.fused import fused_forwards
 from chatflow.models.hooks import routed_attention, run_packed, swapped
-from chatflow.models.packing import pack
+from chatflow.models.info import context_length
+from chatflow.models.packed.attention import PackedAttention
+from chatflow.models.packed.packing import pack
 from chatflow.models.precision import float32_output
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import Refused

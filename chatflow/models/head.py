@@ -6,10 +6,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from chatflow.distributed.mesh import Axis
 from chatflow.models.hooks import swapped
 from chatflow.models.precision import float32_linear, float32_output, float32_product
-from chatflow.models.tensor_parallel import fan_out
+from chatflow.parallel.mesh import Axis
+from chatflow.parallel.tensor import fan_out
 
 Entropy = Literal["none", "detached", "grad"]
 

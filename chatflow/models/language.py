@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from chatflow.distributed.mesh import Mesh
 from chatflow.models.body import Body
-from chatflow.models.facts import why_uncuttable
 from chatflow.models.head import Entropy, Head, score_logits
+from chatflow.models.info import why_uncuttable
+from chatflow.models.packed.probe import choose_body, find_head, plain_body
 from chatflow.models.pretrained import Pretrained, finish_loading, quietly, read_config, read_model, refuse_absent
-from chatflow.models.probe import choose_body, find_head, plain_body
 from chatflow.models.rows import TokenRow
-from chatflow.models.stage import Stage
+from chatflow.parallel.mesh import Mesh
+from chatflow.parallel.pipeline import Stage
 
 
 class LanguageModel(Pretrained):

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from transformers import AutoConfig, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
-from chatflow.distributed.mesh import Mesh
 from chatflow.flow.call import show_progress
 from chatflow.models import weight_files
 from chatflow.models.body import Body, Reads, layers
-from chatflow.models.facts import context_length, why_uncuttable
+from chatflow.models.info import context_length, why_uncuttable
 from chatflow.models.lazy import keep_dtypes, map_weights, settle_as_planned
-from chatflow.models.probe import find_obstacle, probing
+from chatflow.models.packed.probe import find_obstacle, probing
 from chatflow.models.rows import TokenRow
-from chatflow.models.stage import Stage
+from chatflow.parallel.mesh import Mesh
+from chatflow.parallel.pipeline import Stage
 from chatflow.records.errors import Refused
 
 P = TypeVar("P", bound="Pretrained")

@@ -17,9 +17,9 @@ from transformers import (
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from chatflow.models.body import Body, Reads, pad, rope_switch
+from chatflow.models.packed.probe import agree, choose_body, find_obstacle, is_device_failure, probe_rows
 from chatflow.models.precision import float32_output
 from chatflow.models.pretrained import Pretrained, finish_loading, quietly, read_config, read_model, refuse_absent
-from chatflow.models.probe import agree, choose_body, find_obstacle, is_device_failure, probe_rows
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import Refused
 

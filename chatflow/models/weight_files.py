@@ -1,4 +1,4 @@
-"""Writes the safetensors files of a Hugging Face folder from a stream."""
+"""Finds the weight files of a Hugging Face folder, and writes them from a stream."""
 
 import json
 from collections.abc import Iterable
@@ -9,6 +9,10 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 FILE_BYTES = 4 * 2**30
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
 
 
 def write_weights(folder: Path, pairs: Iterable[tuple[str, Tensor]]) -> None:

@@ -15,15 +15,15 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from chatflow.distributed.mesh import Mesh
-from chatflow.distributed.rendezvous import default_device, join
 from chatflow.models.body import Body
 from chatflow.models.head import Head
 from chatflow.models.language import LanguageModel
 from chatflow.models.rows import TokenRow
+from chatflow.parallel.mesh import Mesh
+from chatflow.parallel.rendezvous import default_device, join
 from chatflow.planner.devices import GB, LOOPBACK, Pace, Speeds
+from chatflow.rollout.builtin.engine import Sampler
 from chatflow.rollout.request import Request, SamplingParams
-from chatflow.rollout.sampler import Sampler
 
 _LAYERS, _EMPTY_LAYERS, _ROW, _NEW_TOKENS, _ROUNDS = 4, 16, 32, 6, 3
 _NETWORK = 12.5 * GB  # a node's, which one node cannot measure

@@ -14,7 +14,7 @@ from chatflow.planner.devices import GB
 from chatflow.planner.estimator import PASSES, Estimator, Routed
 from chatflow.planner.seats import Budgets, Seats, budgets_of, model_of
 from chatflow.planner.workload import NO_TOKENS, Lengths, Rows
-from chatflow.rollout.vllm_arguments import sizes_own_cache
+from chatflow.rollout.vllm.arguments import sizes_own_cache
 from chatflow.schedule.placement import uses_vllm
 
 _CHOICES = {

@@ -17,7 +17,7 @@ from chatflow.planner.simulator import Simulator, Steps
 from chatflow.planner.timing import Timing
 from chatflow.planner.workload import Rows, Workload, replica_rows
 from chatflow.records.events import TaskEvent
-from chatflow.rollout.vllm_arguments import cache_tokens
+from chatflow.rollout.vllm.arguments import cache_tokens
 from chatflow.schedule.placement import Placement, Site, uses_vllm
 from chatflow.schedule.tasks import Lowering, Task
 

@@ -18,7 +18,7 @@ import psutil
 import torch
 from pydantic import TypeAdapter
 
-from chatflow.distributed.rendezvous import Rendezvous
+from chatflow.parallel.rendezvous import Rendezvous
 from chatflow.planner.devices import GB, Cluster, Speeds
 from chatflow.records.errors import RunFailed
 from chatflow.records.version import own_version

@@ -8,7 +8,7 @@ from chatflow.planner.devices import GB
 from chatflow.planner.network import Network
 from chatflow.planner.seats import Budgets
 from chatflow.planner.workload import Rows
-from chatflow.training.startup import BUCKET_ELEMENTS
+from chatflow.training.deepspeed.startup import BUCKET_ELEMENTS
 
 
 class State(NamedTuple):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from chatflow.config.schema import ModelConfig
-from chatflow.models.facts import Facts
+from chatflow.models.info import Facts
 from chatflow.planner.workload import Rows, micro_batches
-from chatflow.training.settings import offloads
+from chatflow.training.deepspeed.settings import offloads
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Network:
 
     @cached_property
     def stage(self) -> int:
-        """The ZeRO stage that runs, as `training.startup.effective_stage` has it."""
+        """The ZeRO stage that runs, as `training.deepspeed.startup.effective_stage` has it."""
         if not self.settings.optimizer:
             return 0
         stage = self.zero if self.dp > 1 or offloads(self.settings.deepspeed) else 0
@@ -76,7 +76,7 @@ class Network:
 
     @cached_property
     def repacks(self) -> bool:
-        """Whether it samples from a second copy of its weights, as `rollout.thin` makes one."""
+        """Whether it samples from a second copy of its weights, as `rollout.builtin.cpu_layers` makes one."""
         return not (self.on_gpu or self.vllm) and self.itemsize == 4 and self.tp == 1 and self.weights <= 2**31
 
     def zero_offloads(self, part: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Self
 
 from chatflow.config.schema import Config
 from chatflow.flow.graph import Node
-from chatflow.models.facts import Facts
+from chatflow.models.info import Facts
 
 
 @dataclass(frozen=True)

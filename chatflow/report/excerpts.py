@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from chatflow.data.storage import Folder
 from chatflow.report.stored import read_lines
+from chatflow.storage.folder import Folder
 
 _FILES, _ROWS = 40, 64
 _READ_BYTES, _SHOWN_BYTES = 8 << 20, 64 << 10  # of one file

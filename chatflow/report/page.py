@@ -14,12 +14,12 @@ from string import Template
 from typing import Any
 
 from chatflow.records.events import TaskEvent
+from chatflow.report.bottlenecks import limits
 from chatflow.report.drawing import svg
 from chatflow.report.excerpts import excerpts, spread
-from chatflow.report.limits import limits
 from chatflow.report.stored import StoredRun
 from chatflow.report.timing import ACTIVITIES, Timing, activity, covered, measure
-from chatflow.report.troubles import troubles
+from chatflow.report.warnings import troubles
 
 _CURVES, _POINTS, _SPANS, _LANES = 120, 300, 4000, 32
 _SCRIPTS = ("parts.js", "curves.js", "timing.js", "samples.js", "page.js")

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from chatflow.data.storage import Folder, Missing
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
-from chatflow.report.metrics import Metrics
 from chatflow.report.outline import Box
+from chatflow.storage.folder import Folder, Missing
+from chatflow.tracking.metrics import Metrics
 
 FORMAT = 1
 RUN, CONFIG, GRAPH, METRICS, TASKS = "run.json", "config.yaml", "graph.json", "metrics.jsonl", "tasks.jsonl"

@@ -13,7 +13,7 @@ from chatflow.data.batch import Batch
 from chatflow.flow.call import log
 from chatflow.flow.role import method
 from chatflow.flow.trace import MethodSpec
-from chatflow.roles.network import Network
+from chatflow.roles.base import Network
 
 
 @dataclass(frozen=True)

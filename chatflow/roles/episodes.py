@@ -4,13 +4,13 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from chatflow.envs.env import Env
+from chatflow.envs.episode import Outcome
+from chatflow.envs.tools import describe
 from chatflow.flow.call import current_call, log
 from chatflow.flow.placeholder import Placeholder
 from chatflow.records.errors import Refused
 from chatflow.records.header import add_tallies
-from chatflow.rollout.env import Env
-from chatflow.rollout.episode import Outcome
-from chatflow.rollout.tools import describe
 
 
 def check_env(env: Any) -> None:

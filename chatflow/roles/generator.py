@@ -12,19 +12,19 @@ from torch import Tensor
 
 from chatflow.config.schema import ModelConfig
 from chatflow.data.batch import Batch, from_records, ids_of, records_of
+from chatflow.envs.env import Env
+from chatflow.envs.episode import Episode, Outcome, Setting
 from chatflow.flow.call import current_call, log
 from chatflow.flow.role import Seat, method
 from chatflow.flow.trace import MethodSpec
+from chatflow.rewards.calls import EventLoop
+from chatflow.roles.base import Network
 from chatflow.roles.episodes import check_env, episode_fields, warn_of_failures
-from chatflow.roles.network import Network
-from chatflow.roles.rewards.calls import EventLoop
 from chatflow.roles.sequences import sample_ids, sequence_record
 from chatflow.rollout.engine import Rollout, SamplingEngine
-from chatflow.rollout.env import Env
-from chatflow.rollout.episode import Episode, Outcome, Setting
 from chatflow.rollout.queue import RolloutQueue
 from chatflow.rollout.request import Request, SamplingParams
-from chatflow.training.engine import Forward
+from chatflow.training.deepspeed.backend import Forward
 
 
 class Generator(Network):
@@ -84,7 +84,7 @@ class Generator(Network):
 
         To sample through another, a subclass overrides this, and sets `_tokenizer` and `_version` in `setup`.
         """
-        from chatflow.rollout.sampler import Sampler
+        from chatflow.rollout.builtin.engine import Sampler
 
         def whole_weights() -> AbstractContextManager[None]:
             self._held.onload()

@@ -12,10 +12,10 @@ from chatflow.flow.call import current_call, log
 from chatflow.flow.role import method
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import RunFailed
+from chatflow.roles.base import Counts
 from chatflow.roles.generator import Generator
-from chatflow.roles.network import Counts
 from chatflow.roles.sequences import token_rows
-from chatflow.training.engine import Forward
+from chatflow.training.deepspeed.backend import Forward
 
 
 class Policy(Generator):

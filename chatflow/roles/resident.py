@@ -9,14 +9,14 @@ from torch import Tensor
 
 from chatflow.config.timeouts import collective_seconds
 from chatflow.flow.role import Role, Seat
-from chatflow.models.facts import read_facts
+from chatflow.models.info import read_facts
 from chatflow.models.lazy import settle_as_planned
-from chatflow.models.split import Split
-from chatflow.models.tokenizer import Tokenizer
+from chatflow.parallel.sharding import Split
 from chatflow.records.errors import Refused
-from chatflow.training.engine import Engine
-from chatflow.training.shards import FrozenShards
-from chatflow.training.startup import effective_stage
+from chatflow.tokenization.tokenizer import Tokenizer
+from chatflow.training.deepspeed.backend import Engine
+from chatflow.training.deepspeed.shards import FrozenShards
+from chatflow.training.deepspeed.startup import effective_stage
 from chatflow.training.weights import Weights
 
 _WRAPPER = "model."  # what `Pretrained` puts before the names of the transformers model's weights

@@ -13,14 +13,14 @@ from chatflow.config.schema import ModelConfig
 from chatflow.data.batch import VALUE, Batch, ids_of, records_of
 from chatflow.flow.call import current_call, log
 from chatflow.flow.role import method
-from chatflow.models.examples import encode_text
-from chatflow.models.facts import read_facts
+from chatflow.models.info import read_facts
 from chatflow.models.rows import TokenRow
-from chatflow.models.tokenizer import Messages, Prompt, Tokenizer
 from chatflow.records.errors import RunFailed
-from chatflow.roles.network import Network
-from chatflow.roles.rewards.functions import RewardFunctions
-from chatflow.training.engine import Forward
+from chatflow.rewards.functions import RewardFunctions
+from chatflow.roles.base import Network
+from chatflow.tokenization.examples import encode_text
+from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer
+from chatflow.training.deepspeed.backend import Forward
 
 
 class Reward(Network):

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from chatflow.data.batch import Batch
 from chatflow.models.rows import TokenRow
-from chatflow.models.tokenizer import Tokenizer
 from chatflow.records.errors import RunFailed
 from chatflow.records.header import RowId
+from chatflow.tokenization.tokenizer import Tokenizer
 
 FIELDS = frozenset(
     "tokens mask length prompt_ids completion_ids text raw_prompt raw_text sample_index "  # noqa: SIM905

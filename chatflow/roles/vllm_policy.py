@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from chatflow.config.timeouts import collective_seconds
-from chatflow.distributed.rendezvous import Rendezvous
-from chatflow.models.tokenizer import Tokenizer
+from chatflow.parallel.rendezvous import Rendezvous
 from chatflow.roles.policy import Policy
 from chatflow.rollout.engine import SamplingEngine
-from chatflow.rollout.vllm_arguments import vllm_arguments
-from chatflow.rollout.vllm_engine import Peer, VllmEngine
+from chatflow.rollout.vllm.arguments import vllm_arguments
+from chatflow.rollout.vllm.engine import Peer, VllmEngine
+from chatflow.tokenization.tokenizer import Tokenizer
 
 
 class VllmPolicy(Policy):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chatflow.records.errors import RunFailed
-from chatflow.rollout.draw import stream
+from chatflow.rollout.builtin.sampling import stream
 from chatflow.rollout.request import Completion, Request, SamplingParams, token_limit
 
 GoOn = Callable[[], bool] | None
@@ -58,6 +58,10 @@ class Rollout:
 
     def whole(self) -> NDArray[np.int64]:
         return np.concatenate([self.prompt, np.array(self.tokens, np.int64)])
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        return self.params.stop_ids
 
     @property
     def finished(self) -> bool:

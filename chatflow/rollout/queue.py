@@ -8,10 +8,10 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from chatflow.distributed.mesh import Axis
+from chatflow.envs.bridge import News, Relay
+from chatflow.envs.episode import Episode, Outcome
+from chatflow.parallel.mesh import Axis
 from chatflow.rollout.engine import Rollout, SamplingEngine, longest_first
-from chatflow.rollout.episode import Episode, Outcome
-from chatflow.rollout.relay import News, Relay
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.05  # the longest wait for an environment, between looks at the clock and signs of progress
@@ -23,7 +23,7 @@ class RolloutQueue:
     def __init__(self, engine: SamplingEngine, replica: Axis, on_progress: Callable[[], None]) -> None:
         self.engine, self._replica, self._on_progress = engine, replica, on_progress
         self._batches: dict[Hashable, list[Rollout]] = {}
-        self._relay = Relay(engine.context)
+        self._relay = Relay[Rollout](engine.context)
         self._outcomes: dict[Rollout, Outcome] = {}
 
     def add(self, key: Hashable, rows: Sequence[Rollout], episodes: Mapping[Rollout, Episode]) -> None:

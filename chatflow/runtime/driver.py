@@ -13,7 +13,7 @@ from chatflow.flow.graph import BATCH, Graph, Node
 from chatflow.records.errors import RunFailed
 from chatflow.records.events import TaskEvent
 from chatflow.records.header import Header, Tally
-from chatflow.runtime.orders import Executor, Order, Shard, Slice
+from chatflow.runtime.messages import Executor, Order, Shard, Slice
 from chatflow.runtime.step_state import StepRecord, StepState
 from chatflow.schedule.dispatch import Dispatcher, Launch
 from chatflow.schedule.placement import Site

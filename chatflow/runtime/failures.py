@@ -6,7 +6,7 @@ import torch
 
 from chatflow.config.source import user_traceback
 from chatflow.records.errors import ChatflowError, Refused
-from chatflow.runtime.orders import Failure
+from chatflow.runtime.messages import Failure
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
 _PEER_GONE = re.compile(r"gloo|NCCL|TCPStore", re.IGNORECASE)

@@ -3,7 +3,7 @@
 import torch
 
 from chatflow.config.schema import Config
-from chatflow.distributed.rendezvous import default_device
+from chatflow.parallel.rendezvous import default_device
 from chatflow.records.errors import Refused
 
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from chatflow.distributed.rendezvous import local_mesh
+from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.records.header import Header
 from chatflow.runtime.allocator import keep_freed_memory
 from chatflow.runtime.failures import describe_failure
 from chatflow.runtime.gpus import local_device
-from chatflow.runtime.orders import Order, Program, Shard
-from chatflow.runtime.transfer import carried_state
+from chatflow.runtime.messages import Order, Program, Shard
+from chatflow.runtime.weight_sync import carried_state
 from chatflow.runtime.worker import Worker
 from chatflow.schedule.placement import Placement
 from chatflow.schedule.tasks import TaskId

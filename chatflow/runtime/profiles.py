@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from chatflow.data.storage import Folder
 from chatflow.records.errors import RunFailed
 from chatflow.runtime.recordings import task_folder
 from chatflow.schedule.tasks import TaskId
+from chatflow.storage.folder import Folder
 
 PROFILES = "profiles"
 

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from chatflow.data.batch import Batch, from_records, ids_of, records_of
-from chatflow.data.nested_state import Nested, flatten
-from chatflow.data.storage import Folder
-from chatflow.data.tensor_files import read_state, write_state
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.records.header import RowId
 from chatflow.schedule.tasks import TaskId
+from chatflow.storage.folder import Folder
+from chatflow.storage.nested_state import Nested, flatten
+from chatflow.storage.tensors import read_state, write_state
 
 FORMAT = 1
 RECORDINGS = "recordings"

@@ -8,7 +8,7 @@ from typing import Any
 from chatflow.flow.graph import Graph, Node
 from chatflow.records.events import TaskEvent
 from chatflow.records.header import SHARED, RowId, Tally, add_tallies
-from chatflow.runtime.orders import Order, Shard
+from chatflow.runtime.messages import Order, Shard
 from chatflow.schedule.placement import Site
 from chatflow.schedule.shards import shard_rows
 from chatflow.schedule.tasks import Task, TaskId

@@ -15,20 +15,20 @@ import numpy as np
 import torch
 
 from chatflow.data.batch import Batch, concatenate, ids_of
-from chatflow.data.storage import Folder
-from chatflow.distributed.mesh import Mesh
 from chatflow.flow.call import Call, running
 from chatflow.flow.graph import Ref
 from chatflow.flow.role import Seat
+from chatflow.parallel.mesh import Mesh
 from chatflow.records.header import SHARED, Header
 from chatflow.roles.registry import role_class, vllm_policy
 from chatflow.runtime.apply import apply_node, passing_groups
-from chatflow.runtime.orders import Observer, Order, Program, Slice
+from chatflow.runtime.messages import Observer, Order, Program, Slice
 from chatflow.runtime.profiles import profiled
 from chatflow.runtime.recordings import Recording, record
 from chatflow.schedule.placement import settings_of, uses_vllm
 from chatflow.schedule.slices import Report
 from chatflow.schedule.tasks import TaskId
+from chatflow.storage.folder import Folder
 
 
 class Worker:

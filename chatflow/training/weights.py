@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from chatflow.flow.call import show_progress
-from chatflow.models.split import Split, Weight
+from chatflow.parallel.sharding import Split, Weight
 from chatflow.records.errors import Refused, suggest
+from chatflow.training.deepspeed.shards import FrozenShards, Shards
 from chatflow.training.offload import Offload
-from chatflow.training.shards import FrozenShards, Shards
 
 _STEP = "optimizer/step"
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from chatflow.data.nested_state import flatten
-from chatflow.data.storage import Folder
-from chatflow.data.tensor_files import write_state
 from chatflow.flow.graph import Node
 from chatflow.models.rows import TokenRow
 from chatflow.schedule.placement import uses_vllm
 from chatflow.schedule.tasks import TaskId
-from chatflow.training.engine import Update
+from chatflow.storage.folder import Folder
+from chatflow.storage.nested_state import flatten
+from chatflow.storage.tensors import write_state
+from chatflow.training.deepspeed.backend import Update
 from chatflow.verify.networks import PROBE, network_kind
 from chatflow.verify.sketches import Sketches, checksum, sketch, sketch_all
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chatflow.distributed.mesh import Axis
 from chatflow.models.rows import TokenRow
-from chatflow.models.stage import Stage
+from chatflow.parallel.mesh import Axis
+from chatflow.parallel.pipeline import Stage
 from chatflow.records.errors import RunFailed
-from chatflow.training.engine import Forward, Update
+from chatflow.training.deepspeed.backend import Forward, Update
 from chatflow.verify.networks import NetworkKind
 from chatflow.verify.observer import Observation, ObservedUpdate, RowOutput, row_key
 

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from chatflow.compiler.execution_graph import Agenda
+from chatflow.compiler.preflight import Plan
 from chatflow.data.batch import Batch, columns_of, concatenate, from_records, ids_of, records_of
 from chatflow.flow.graph import BATCH, Graph
-from chatflow.job.agenda import Agenda
 from chatflow.job.cursor import Cursor
-from chatflow.job.preflight import Plan
 from chatflow.job.recovery import Recovery
 from chatflow.records.header import RowId
 from chatflow.runtime.driver import Driver
-from chatflow.runtime.orders import Executor, Order, Shard
+from chatflow.runtime.messages import Executor, Order, Shard
 from chatflow.schedule.tasks import TaskId
 from chatflow.verify.observer import Observation
 

@@ -11,20 +11,20 @@ import torch
 from chatflow.config.schema import Config
 from chatflow.config.source import user_traceback
 from chatflow.data.batch import Batch
-from chatflow.data.nested_state import Nested, flatten
-from chatflow.data.storage import Folder
-from chatflow.data.tensor_files import read_state
-from chatflow.distributed.rendezvous import local_mesh
 from chatflow.flow.call import Call, running
 from chatflow.flow.graph import Node
+from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import ChatflowError
 from chatflow.records.header import RowId
 from chatflow.roles.registry import role_class
 from chatflow.roles.reward import FunctionScorer
-from chatflow.runtime.orders import Order, Program
+from chatflow.runtime.messages import Order, Program
 from chatflow.runtime.worker import Worker
 from chatflow.schedule.placement import pool_of
 from chatflow.schedule.tasks import TaskId
+from chatflow.storage.folder import Folder
+from chatflow.storage.nested_state import Nested, flatten
+from chatflow.storage.tensors import read_state
 from chatflow.verify import numerics
 from chatflow.verify.distances import TOLERANCES, batch_distance, value_distance
 from chatflow.verify.findings import Comparison, Finding

@@ -9,16 +9,16 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from chatflow.compiler.checks.models import require_weights
+from chatflow.compiler.execution_graph import Agenda
+from chatflow.compiler.preflight import Plan
 from chatflow.config.schema import Config
-from chatflow.data.storage import Folder
 from chatflow.flow.graph import Graph, Node
-from chatflow.job.agenda import Agenda
 from chatflow.job.executors import start_executor, storage_token
-from chatflow.job.model_checks import require_weights
-from chatflow.job.preflight import Plan
 from chatflow.job.shipping import build_program, portable
 from chatflow.records.errors import Refused
 from chatflow.runtime.gpus import local_device
+from chatflow.storage.folder import Folder
 from chatflow.verify.findings import Finding, Verdict
 from chatflow.verify.observer import RoleObserver
 from chatflow.verify.recording import STEPS, Recording, record_steps
@@ -49,7 +49,7 @@ def verify_plan(
         _log.info("Comparing with the reference.")
         compare = partial(_compare, config, _served(agenda.train, plan.graph), recording)
         if on_cluster:
-            from chatflow.runtime.remote_call import call_on_one_device  # an in-process run imports no Ray
+            from chatflow.runtime.ray.remote_call import call_on_one_device  # an in-process run imports no Ray
 
             findings = call_on_one_device(program, compare)
         else:

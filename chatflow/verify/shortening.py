@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from chatflow.compiler.preflight import Plan
 from chatflow.config.schema import Config, DebugConfig
 from chatflow.flow.graph import Graph, Node, When
-from chatflow.job.preflight import Plan
-from chatflow.models.facts import Facts, read_facts
+from chatflow.models.info import Facts, read_facts
 from chatflow.records.errors import Refused
 from chatflow.schedule.placement import Placement
 

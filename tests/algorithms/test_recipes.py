@@ -9,10 +9,10 @@ from transformers import AutoTokenizer
 
 import chatflow as cf
 from chatflow.cli.recipes import recipe_names, write_recipe
+from chatflow.compiler.flows import built_in_flows, find_flow
+from chatflow.compiler.preflight import preflight
 from chatflow.config.load import load_config
 from chatflow.flow.trace import trace_flow
-from chatflow.job.flows import built_in_flows, find_flow
-from chatflow.job.preflight import preflight
 from chatflow.roles.registry import role_class
 from tests import plain
 from tests.runs import assert_same_update, read_rows, samples, weights, write_rows

@@ -12,8 +12,8 @@ import pytest
 
 import chatflow as cf
 from chatflow.cli.main import main
-from chatflow.data.storage import Folder
-from chatflow.job.chores import check_storage
+from chatflow.job.node_checks import check_storage
+from chatflow.storage.folder import Folder
 from tests.runs import metrics
 
 

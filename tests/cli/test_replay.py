@@ -12,9 +12,9 @@ import pytest
 import chatflow as cf
 from chatflow.cli.main import main
 from chatflow.data.batch import Batch, columns_of, ids_of
-from chatflow.data.storage import Folder
 from chatflow.runtime.recordings import Recording, read_recordings, record
 from chatflow.schedule.tasks import TaskId
+from chatflow.storage.folder import Folder
 from tests.runs import metrics, samples
 
 FLOW = """

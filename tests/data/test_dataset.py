@@ -308,8 +308,8 @@ def test_saved_folders_and_hub_layouts(tmp_path, monkeypatch):
 
 def test_reading_inputs_imports_nothing_heavy():
     code = (
-        "import sys, chatflow.config.load, chatflow.data.dataset, chatflow.models.tokenizer, "
-        "chatflow.roles.rewards.functions\n"
+        "import sys, chatflow.config.load, chatflow.data.dataset, chatflow.tokenization.tokenizer, "
+        "chatflow.rewards.functions\n"
         "print(*{'torch', 'transformers', 'datasets', 'math_verify', 'pyarrow'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

@@ -9,10 +9,10 @@ import yaml
 
 import chatflow as cf
 from chatflow.cli.main import main
+from chatflow.compiler.preflight import preflight
 from chatflow.config.load import dump_config, load_config
-from chatflow.job.preflight import preflight
 from chatflow.roles.policy import Policy
-from chatflow.rollout.vllm_arguments import vllm_arguments
+from chatflow.rollout.vllm.arguments import vllm_arguments
 from tests.plans import llama_config, planning, saved
 from tests.runs import merge
 

@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load
 
 import chatflow as cf
-from chatflow.data.storage import Folder
+from chatflow.storage.folder import Folder
 from tests.runs import weights
 
 

@@ -9,10 +9,10 @@ import torch
 
 import chatflow as cf
 from chatflow import losses, ops
-from chatflow.data.nested_state import Nested, flatten
-from chatflow.data.storage import Folder
-from chatflow.data.tensor_files import read_state, write_state
 from chatflow.roles.policy import Policy
+from chatflow.storage.folder import Folder
+from chatflow.storage.nested_state import Nested, flatten
+from chatflow.storage.tensors import read_state, write_state
 from tests.runs import assert_identical_run, merge, metrics, samples, write_rows
 
 ADAMW = {"optimizer": {"name": "adamw", "lr": 1e-3, "schedule": "cosine", "warmup_steps": 2, "max_grad_norm": 1.0}}

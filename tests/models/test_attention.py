@@ -9,11 +9,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 from torch.nn.attention import varlen
 
-from chatflow.models import attention
-from chatflow.models.attention import PackedAttention, attend_after
 from chatflow.models.hooks import Scores
 from chatflow.models.language import LanguageModel
-from chatflow.models.packing import pack
+from chatflow.models.packed import attention
+from chatflow.models.packed.attention import PackedAttention, attend_after
+from chatflow.models.packed.packing import pack
 from tests.models.operations import Operations
 from tests.models.reference import (
     CPU,

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from chatflow.models.language import LanguageModel
+from chatflow.rollout.builtin.engine import Sampler
 from chatflow.rollout.request import Request, SamplingParams
-from chatflow.rollout.sampler import Sampler
 from tests.models.reference import mixed_rows, plain_lm, plain_scores, row, weighted
 from tests.tiny import save_tiny_lm
 

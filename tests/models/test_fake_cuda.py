@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from chatflow.models.attention import PackedAttention
 from chatflow.models.head import Head
 from chatflow.models.hooks import Scores
-from chatflow.models.packing import pack
-from chatflow.rollout.cache import DecodeAttention, Span, Store, extend_attention
+from chatflow.models.packed.attention import PackedAttention
+from chatflow.models.packed.packing import pack
+from chatflow.rollout.builtin.kv_cache import DecodeAttention, Span, Store, extend_attention
 from tests.models.operations import Operations
 from tests.models.reference import mixed_rows
 

@@ -9,17 +9,17 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import chatflow as cf
+from chatflow.compiler.preflight import preflight
 from chatflow.config.load import load_config
 from chatflow.config.schema import LoraConfig
 from chatflow.flow.call import Call, running
 from chatflow.flow.role import Seat
-from chatflow.job.preflight import preflight
 from chatflow.models.language import LanguageModel
 from chatflow.models.lora import adapters_off, add_adapters, merged
 from chatflow.records.errors import Refused
 from chatflow.roles.policy import Policy
+from chatflow.rollout.builtin.engine import Sampler
 from chatflow.rollout.request import SamplingParams
-from chatflow.rollout.sampler import Sampler
 from tests import plain
 from tests.engines import requests
 from tests.models.reference import CPU, assert_close, mixed_rows, plain_lm, plain_scores, row

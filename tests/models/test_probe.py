@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from chatflow.models.body import Body
-from chatflow.models.probe import agree, find_head, find_obstacle
+from chatflow.models.packed.probe import agree, find_head, find_obstacle
 from chatflow.models.scoring import Classifier
-from chatflow.rollout.plain import cache_is_exact
+from chatflow.rollout.builtin.padded import cache_is_exact
 from tests.models.reference import CPU, plain_lm
 from tests.tiny import save_tiny_classifier, save_tiny_lm
 

@@ -7,9 +7,9 @@ import torch
 from chatflow.models.language import LanguageModel
 from chatflow.models.rows import TokenRow
 from chatflow.models.scoring import Classifier, ValueModel
+from chatflow.rollout.builtin.engine import Sampler
 from chatflow.rollout.engine import Rollout
 from chatflow.rollout.request import Request, SamplingParams
-from chatflow.rollout.sampler import Sampler
 from tests.models.architectures import TUNED, save
 from tests.models.reference import mixed_rows, weighted
 from tests.second_device import NAME, second_device_process

@@ -7,7 +7,7 @@ import yaml
 
 import chatflow as cf
 from chatflow.cli.main import main
-from chatflow.distributed.rendezvous import local_mesh
+from chatflow.parallel.rendezvous import local_mesh
 from chatflow.planner import benchmarks, local
 from chatflow.planner.devices import DATA_SHEETS, Cluster
 from tests.plans import llama_config, saved

@@ -2,13 +2,13 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from chatflow.models.facts import shape_of
+from chatflow.models.info import shape_of
 from chatflow.models.language import LanguageModel
 from chatflow.models.rows import TokenRow, micro_batches
 from chatflow.planner import memory, workload
 from chatflow.planner.memory import State, model_state
 from chatflow.planner.seats import Seat
-from chatflow.training.startup import effective_stage
+from chatflow.training.deepspeed.startup import effective_stage
 from tests.plans import llama_config, planning
 from tests.runs import merge
 from tests.tiny import save_tiny_lm

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
+from chatflow.compiler.preflight import preflight
 from chatflow.config.load import dump_config, load_config
-from chatflow.job.preflight import preflight
 from chatflow.planner.estimator import Estimator
 from chatflow.planner.search import Search
 from chatflow.planner.space import Space, sub_meshes

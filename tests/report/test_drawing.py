@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 import pytest
 
 from chatflow.cli.main import main
+from chatflow.compiler.preflight import preflight
 from chatflow.config.load import load_config
-from chatflow.job.preflight import preflight
 from chatflow.report.drawing import mermaid, svg
 from chatflow.report.outline import Box, outline
 

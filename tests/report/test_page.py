@@ -8,7 +8,7 @@ import pytest
 
 import chatflow as cf
 from chatflow.cli.main import main
-from chatflow.data.storage import Folder
+from chatflow.storage.folder import Folder
 from tests.browser import CHROMIUM, chromium
 from tests.folders import task, write_run
 from tests.runs import metrics, samples

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from chatflow.report.limits import limits
+from chatflow.report.bottlenecks import limits
 from chatflow.report.timing import measure
 from chatflow.schedule.scheduler import Scheduler
 from chatflow.schedule.tasks import Task, TaskId

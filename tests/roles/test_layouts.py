@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 import chatflow as cf
 from chatflow import losses
 from chatflow.data.batch import ids_of
-from chatflow.distributed.rendezvous import local_mesh
 from chatflow.models import weight_files
 from chatflow.models.language import LanguageModel
+from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import Refused
 from chatflow.training import offload
 from tests.ranks import needs_gpus, run_ranks

@@ -10,13 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from chatflow.data.storage import Folder
-from chatflow.distributed.rendezvous import local_mesh
+from chatflow.compiler import system_tasks
 from chatflow.flow.call import Call, running
-from chatflow.job import chores
 from chatflow.models import weight_files
-from chatflow.models.attention import PackedAttention
+from chatflow.models.packed.attention import PackedAttention
+from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import Refused
+from chatflow.storage.folder import Folder
 from chatflow.training import offload
 from tests.ranks import run_ranks
 from tests.seats import SGD, Seated
@@ -166,9 +166,9 @@ def ticks(action):
 def test_a_restore_shows_progress_at_each_tensor_that_it_reads(mesh, folder, tmp_path):
     role = Seated(mesh, "policy", str(folder / "small-llama"), optimizer={"lr": 0.1}).role
     tensors = [key for key, value in role.state_dict() if isinstance(value, torch.Tensor)]
-    ticks(lambda: chores.save(role, Folder(tmp_path)))
+    ticks(lambda: system_tasks.save(role, Folder(tmp_path)))
     role.load_state_dict = dict  # as a role of a user's own, which only reads
-    assert ticks(lambda: chores.restore(role, Folder(tmp_path))) >= len(tensors) > 50
+    assert ticks(lambda: system_tasks.restore(role, Folder(tmp_path))) >= len(tensors) > 50
 
 
 def test_loading_syncing_and_offloading_show_progress_at_each_weight(mesh, folder):
@@ -191,6 +191,6 @@ def test_an_export_shows_progress_between_its_files(mesh, folder, tmp_path, monk
     role, written, synced = Seated(mesh, "policy", str(folder / "small-gpt2")).role, [], []
     monkeypatch.setattr(os, "fsync", lambda _: synced.append(len(written)))
     with running(Call("export", 1, progress=lambda: written.append(len(list(tmp_path.rglob("*.safetensors")))))):
-        chores.export(role, Folder(tmp_path))
+        system_tasks.export(role, Folder(tmp_path))
     assert written[-1] > 2 and set(written) == set(range(written[-1] + 1))
     assert len(set(synced)) > written[-1]

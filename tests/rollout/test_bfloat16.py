@@ -8,9 +8,9 @@ from transformers.models.qwen2 import modeling_qwen2
 
 from chatflow.models.body import Body
 from chatflow.models.language import LanguageModel
-from chatflow.rollout.plain import cache_is_exact
+from chatflow.rollout.builtin.engine import Sampler
+from chatflow.rollout.builtin.padded import cache_is_exact
 from chatflow.rollout.request import Request, SamplingParams
-from chatflow.rollout.sampler import Sampler
 from tests.models.architectures import PLAIN, TUNED, save
 from tests.models.reference import mixed_rows, plain_lm, plain_scores, row
 from tests.tiny import save_biased_qwen2

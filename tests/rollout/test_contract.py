@@ -9,10 +9,10 @@ import torch
 
 from chatflow.models.language import LanguageModel
 from chatflow.records.errors import Refused, RunFailed
+from chatflow.rollout.builtin.engine import Sampler
 from chatflow.rollout.request import SamplingParams
-from chatflow.rollout.sampler import Sampler
-from chatflow.rollout.vllm_arguments import vllm_arguments
-from chatflow.rollout.vllm_engine import Peer, VllmEngine
+from chatflow.rollout.vllm.arguments import vllm_arguments
+from chatflow.rollout.vllm.engine import Peer, VllmEngine
 from tests.engines import gap, needs_vllm, requests, save_lm, through_one_buffer, tokens, vllm_config
 from tests.models.reference import CPU, plain_lm
 from tests.tiny import EOS

@@ -9,10 +9,10 @@ import torch
 from chatflow.models.language import LanguageModel
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import Refused, RunFailed
-from chatflow.rollout.cache import Store
+from chatflow.rollout.builtin.engine import Sampler
+from chatflow.rollout.builtin.kv_cache import Store
 from chatflow.rollout.engine import Rollout
 from chatflow.rollout.request import Request, SamplingParams
-from chatflow.rollout.sampler import Sampler
 from tests.models.architectures import PLAIN, TUNED, save
 from tests.models.reference import CPU, assert_close, plain_lm, plain_scores, row
 from tests.tiny import save_tiny_lm
@@ -154,7 +154,7 @@ def test_rows_may_arrive_pause_grow_and_leave_at_any_pass(llama, seed):
 
 def test_weights_are_packed_again_only_when_a_few_rows_become_more(llama, monkeypatch):
     sizes = []
-    monkeypatch.setattr("chatflow.rollout.sampler.thin_forwards", lambda _, rows: sizes.append(rows) or {})
+    monkeypatch.setattr("chatflow.rollout.builtin.engine.thin_forwards", lambda _, rows: sizes.append(rows) or {})
     sampler = Sampler(llama, 4096, 512)
     rows = [Rollout(request, replace(PARAMS, stop_ids=()), sampler) for request in requests(samples=6)]
     with sampler.running():

@@ -7,7 +7,7 @@ import torch
 from chatflow import losses
 from chatflow.config.schema import ScheduleConfig
 from chatflow.data.batch import Batch, ids_of
-from chatflow.distributed.rendezvous import local_mesh
+from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import RunFailed
 from chatflow.rollout.engine import SamplingEngine
 from tests.engines import ALONE, INSTANT, assert_same, drain, prompts, whole

@@ -12,16 +12,16 @@ import pytest
 import torch
 
 import chatflow as cf
+from chatflow.compiler.preflight import preflight
 from chatflow.config.load import load_config
 from chatflow.flow.call import Call, running
 from chatflow.flow.role import Seat
-from chatflow.job.preflight import preflight
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.roles.vllm_policy import VllmPolicy
 from chatflow.rollout.request import SamplingParams
-from chatflow.rollout.vllm_arguments import vllm_arguments
-from chatflow.rollout.vllm_engine import PYTHON, Peer, VllmEngine
+from chatflow.rollout.vllm.arguments import vllm_arguments
+from chatflow.rollout.vllm.engine import PYTHON, Peer, VllmEngine
 from tests.engines import Echo, gap, needs_vllm, prompts, requests, save_lm, through_one_buffer, tokens, vllm_config
 from tests.models.reference import plain_lm, plain_scores
 from tests.ranks import run_ranks

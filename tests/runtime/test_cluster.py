@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import chatflow as cf
-from chatflow.job.kuberay import rayjob
+from chatflow.deploy.kuberay import rayjob
 from tests.head import running_head
 from tests.rayjob import lay_out
 from tests.runs import assert_same_run, metrics, samples
@@ -24,13 +24,13 @@ FLOW = """
     import torch
     import chatflow as cf
     import chatflow.runtime.gpus
-    import chatflow.runtime.pools
+    import chatflow.runtime.ray.pools
     from chatflow import losses, ops
     from neighbour import SCALE
 
     if "CHATFLOW_TEST_HEAD" in os.environ:  # its GPUs are made up, so the CPU stands in for them
         chatflow.runtime.gpus.require_gpu = lambda: torch.device("cpu")
-        chatflow.runtime.pools.gpu_memory = lambda: 80 * 10**9 if os.environ["CUDA_VISIBLE_DEVICES"] else None
+        chatflow.runtime.ray.pools.gpu_memory = lambda: 80 * 10**9 if os.environ["CUDA_VISIBLE_DEVICES"] else None
 
     def whereabouts():
         node = ray.get_runtime_context().get_node_id() if ray.is_initialized() else None

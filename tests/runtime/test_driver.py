@@ -12,7 +12,7 @@ from chatflow.data.batch import Batch, ids_of
 from chatflow.flow.graph import BATCH, Graph, Node, Ref, When
 from chatflow.records.header import Header
 from chatflow.runtime.driver import Driver
-from chatflow.runtime.orders import Shard
+from chatflow.runtime.messages import Shard
 from chatflow.schedule.placement import Placement, Site
 from chatflow.schedule.slices import Report
 from chatflow.schedule.tasks import steps_ahead

@@ -8,9 +8,9 @@ import torch
 
 import chatflow as cf
 from chatflow.config.load import load_config
-from chatflow.distributed.mesh import Mesh
+from chatflow.parallel.mesh import Mesh
 from chatflow.runtime.failures import describe_failure
-from chatflow.runtime.orders import Program
+from chatflow.runtime.messages import Program
 from chatflow.runtime.worker import Worker
 
 NCCL = "NCCL error in: NCCLUtils.cpp:94, {} (run with NCCL_DEBUG=INFO for details), NCCL version 2.28.9\n{}"
@@ -61,7 +61,7 @@ def test_an_embedded_ray_passes_on_the_cpu_allocators_settings_only_where_it_has
     import ray
     from ray._private.accelerators import NvidiaGPUAcceleratorManager
 
-    from chatflow.runtime import cluster
+    from chatflow.runtime.ray import cluster
 
     node = {}
     monkeypatch.delenv("GLIBC_TUNABLES", raising=False)

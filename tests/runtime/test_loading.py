@@ -5,15 +5,15 @@ from pathlib import Path
 import pytest
 
 import chatflow as cf
+from chatflow.compiler.execution_graph import Agenda
+from chatflow.compiler.preflight import preflight
 from chatflow.config.load import load_config
-from chatflow.data.storage import Folder
-from chatflow.job.agenda import Agenda
-from chatflow.job.preflight import preflight
 from chatflow.roles.policy import Policy
 from chatflow.runtime.local import LocalExecutor
-from chatflow.runtime.orders import Program
+from chatflow.runtime.messages import Program
 from chatflow.schedule.placement import place
 from chatflow.schedule.tasks import TaskId
+from chatflow.storage.folder import Folder
 from tests.runs import assert_same_run, merge
 
 # Every worker imports the flow's file, so on Ray too these hooks note each model's comings and goings.

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from chatflow.data.batch import Batch, columns_of, ids_of
-from chatflow.runtime.orders import Order
-from chatflow.runtime.wire import is_small, pack, pack_order, unpack, unpack_order
+from chatflow.runtime.messages import Order
+from chatflow.runtime.ray.wire import is_small, pack, pack_order, unpack, unpack_order
 from chatflow.schedule.tasks import TaskId
 
 

@@ -16,9 +16,9 @@ import torch
 from torch import nn
 
 from chatflow.config.schema import OptimizerConfig
-from chatflow.distributed.rendezvous import local_mesh
+from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import Refused
-from chatflow.training.engine import Engine, Update
+from chatflow.training.deepspeed.backend import Engine, Update
 from tests.ranks import as_if_large, run_ranks
 
 VOCABULARY, WIDTH = 11, 7  # neither 2 nor 3 ranks divide any weight
@@ -445,7 +445,7 @@ def test_no_stage_prints_or_runs_a_compiler(tmp_path):
 
 GPU_RUN = """
 import torch
-from chatflow.distributed.rendezvous import default_device, local_mesh
+from chatflow.parallel.rendezvous import default_device, local_mesh
 from tests.training.test_engine import SGD, start
 
 mesh = local_mesh(default_device())
@@ -468,12 +468,12 @@ def test_an_update_on_a_gpu():
 
 
 def test_importing_the_engine_does_not_import_deepspeed_or_transformers():
-    code = "import sys, chatflow.training.engine, chatflow.distributed.rendezvous; print(*sys.modules)"
+    code = "import sys, chatflow.training.deepspeed.backend, chatflow.parallel.rendezvous; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"deepspeed", "transformers"} & set(modules.split())
 
 
 def test_deepspeed_starts_without_mlflow_and_leaves_it_importable():
-    code = "import sys, chatflow.training.startup as s; s._import_deepspeed(); print(*sys.modules)"
+    code = "import sys, chatflow.training.deepspeed.startup as s; s._import_deepspeed(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert {"deepspeed", "mlflow"} & set(modules.split()) == {"deepspeed"}

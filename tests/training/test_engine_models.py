@@ -9,9 +9,9 @@ from chatflow.config.schema import OptimizerConfig
 from chatflow.models.language import LanguageModel
 from chatflow.models.rows import TokenRow
 from chatflow.models.scoring import Classifier, ValueModel
+from chatflow.rollout.builtin.engine import Sampler
 from chatflow.rollout.request import Request, SamplingParams
-from chatflow.rollout.sampler import Sampler
-from chatflow.training.engine import Engine
+from chatflow.training.deepspeed.backend import Engine
 from tests.ranks import as_if_large, run_ranks
 from tests.tiny import save_tiny_classifier, save_tiny_lm
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from chatflow.training.one_f_one_b import run_passes
+from chatflow.training.deepspeed.pipeline import run_passes
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from chatflow.distributed.rendezvous import local_mesh
+from chatflow.parallel.rendezvous import local_mesh
 from chatflow.training import offload
 from tests.ranks import run_ranks
 from tests.training.test_engine import ADAMW, BF16, FP32, Net, assert_same, start, train

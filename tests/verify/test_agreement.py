@@ -5,7 +5,7 @@ import tempfile
 import pytest
 
 from chatflow.cli.main import main
-from chatflow.job.flows import built_in_flows
+from chatflow.compiler.flows import built_in_flows
 from chatflow.verify import shortening
 from tests.engines import needs_vllm, save_lm
 from tests.runs import PROMPTS, merge, write_rows

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from chatflow.models import attention, packing
-from chatflow.rollout import cache
-from chatflow.training.engine import Engine
+from chatflow.models.packed import attention, packing
+from chatflow.rollout.builtin import kv_cache
+from chatflow.training.deepspeed.backend import Engine
 from chatflow.training.weights import Weights
 from tests.runs import merge
 from tests.tiny import save_biased_qwen2
@@ -25,7 +25,7 @@ def with_code(shelf, folder, code, advantages="ops.group_advantages", loss="loss
 
 
 def test_a_sampler_that_rounds_its_attention_scores(shelf, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "float32_product", lambda left, right: torch.matmul(left, right).float())
+    monkeypatch.setattr(kv_cache, "float32_product", lambda left, right: torch.matmul(left, right).float())
     model = {"path": save_biased_qwen2(tmp_path / "qwen2"), "dtype": "bfloat16"}
     verdict = verify(shelf.grpo(tmp_path / "run", models={"actor": model, "ref": model}), tmp_path)
     assert verdict["first_difference"] == "actor.generate"
@@ -128,7 +128,7 @@ async def judge(completions):
 
 
 UNREDUCED = """
-from chatflow.training.engine import Engine
+from chatflow.training.deepspeed.backend import Engine
 
 step = Engine._step_replicated
 
@@ -207,7 +207,7 @@ def test_rows_that_leak_into_each_other_in_a_pack(shelf, tmp_path, monkeypatch, 
         start(self, packing.Packing(packed.tokens, packed.positions, tuple(trees), packed.reads), device)
 
     # Loading probes the packed path, and would fall back to padding if it leaked there too.
-    monkeypatch.setattr("chatflow.models.probe.agree", lambda *_: True)
+    monkeypatch.setattr("chatflow.models.packed.probe.agree", lambda *_: True)
     monkeypatch.setattr(attention.PackedAttention, "__init__", leaking)
     config = shelf.grpo(tmp_path / "run", models={"actor": {"dtype": dtype}, "ref": {"dtype": dtype}})
     verdict = verify(config, tmp_path)

@@ -1,0 +1,1 @@
+"""The checks that refuse a config before any worker starts."""

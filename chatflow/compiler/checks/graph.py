@@ -1,0 +1,43 @@
+"""Finds mistakes in a traced flow that take the built-in roles' and the data's fields to see."""
+
+from collections.abc import Collection
+
+from chatflow.compiler.flows import origin
+from chatflow.config.schema import Config
+from chatflow.flow.graph import BATCH, Graph, Node, Ref
+from chatflow.ops import group_advantages
+from chatflow.records.errors import Refused, suggest
+from chatflow.roles.registry import BUILT_IN
+from chatflow.roles.sequences import FIELDS
+
+
+def check_graph(config: Config, graph: Graph, columns: Collection[str]) -> None:
+    def is_built_in(node: Node, *methods: str) -> bool:
+        return node.method in methods and config.models[node.model or ""].role in BUILT_IN
+
+    fields = {*FIELDS, *columns, *(f"data_{name}" for name in FIELDS & {*columns}), "prompt_index"}
+    uses = [(node.where, ref) for node in graph.nodes.values() for ref in node.refs]
+    for where, ref in [*uses, *(("compute_flow", ref) for ref in graph.returned.values())]:
+        source = graph.nodes[ref.node]
+        from_data = is_built_in(source, "generate", "encode") and source.refs[:1] == [Ref(BATCH)]
+        if from_data and ref.path and (field := str(ref.path[0])) not in fields:
+            raise Refused(f'{where}: {ref.node} has no field "{field}"; {suggest(field, fields)}')
+
+    for node in graph.nodes.values():
+        source_of_rows = origin(graph, node)
+        if node.function is group_advantages and source_of_rows and is_built_in(source_of_rows, "generate"):
+            if source_of_rows.samples == 1 and source_of_rows.inputs == [BATCH]:
+                raise Refused(f"{node.where}: a group of one sample has no advantage; generate with n=2 or more")
+        elif is_built_in(node, "logprobs", "values", "score", "train") and node.inputs[:1] in ([], [BATCH]):
+            raise Refused(f"{node.where}: {node.name} takes sequences; pass it the result of `generate` or `encode`")
+    _check_sizes(config, graph)
+
+
+def _check_sizes(config: Config, graph: Graph) -> None:
+    names = [name for level in graph.levels for name in level]
+    for name in config.schedule.prompts_per_call:
+        key = f"schedule.prompts_per_call.{name}"
+        if name not in names:
+            raise Refused(f"{key}: the flow has no such call; {suggest(name, names)}")
+        if not graph.nodes[name].divisible:
+            raise Refused(f"{key}: it changes a model or needs the whole batch, so it cannot be split; remove this")

@@ -1,0 +1,116 @@
+"""Checks that each model's settings fit its role, its files and the other models."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from chatflow.compiler.flows import calls, origin
+from chatflow.config.schema import Config, ModelConfig
+from chatflow.flow.graph import Graph
+from chatflow.flow.role import Role
+from chatflow.models.info import Facts
+from chatflow.models.weight_files import weight_files
+from chatflow.records.errors import Refused, suggest
+from chatflow.roles.registry import BUILT_IN
+from chatflow.tokenization.tokenizer import Tokenizer
+
+
+def check_settings(config: Config, name: str) -> None:
+    key, model = f"models.{name}", config.models[name]
+    if model.lora:
+        from chatflow.models.lora import check_lora  # seconds
+
+        check_lora(model, key)
+    if model.role not in BUILT_IN:
+        for setting in ("lora", "offload", "deepspeed", "functions"):
+            if getattr(model, setting):
+                raise Refused(f"{key}.{setting}: only the built-in roles have this; remove it")
+        return
+    if model.params:
+        raise Refused(f"{key}.params: only a role of your own takes params; a flow's go under the top-level params")
+    for setting in ("label", "functions"):
+        if model.role != "reward" and getattr(model, setting):
+            raise Refused(f"{key}.{setting}: only a reward has this; remove it, or set role: reward")
+    if not model.path and not model.functions:
+        functions = ", or list its functions" if model.role == "reward" else ""
+        raise Refused(f"{key}.path: missing; give a hub name or a folder{functions}")
+    for setting in ("label", "optimizer", "pool", "devices", "calls"):
+        if not model.path and getattr(model, setting):
+            raise Refused(f"{key}.{setting}: applies to a classifier, and this reward has no path; remove it")
+
+
+def check_network(name: str, model: ModelConfig, facts: Facts) -> None:
+    key = f"models.{name}"
+    if model.role != "reward":
+        if not facts.is_causal:
+            raise Refused(f"{key}.path: a {model.role} needs a causal language model, not this {facts.model_type}")
+    elif not facts.is_classifier:
+        if model.optimizer is None or model.label:
+            raise Refused(
+                f"{key}.path: {model.path} has no classifier head; name a sequence classifier, "
+                "or train a head with an optimizer and no label"
+            )
+    elif model.label is None and len(facts.labels) > 1:
+        raise Refused(f"{key}.label: missing, and the classifier has several; choose from {', '.join(facts.labels)}")
+    elif model.label is not None and model.label not in facts.labels:
+        raise Refused(f'{key}.label: the classifier has no "{model.label}"; {suggest(model.label, facts.labels)}')
+
+
+def require_weights(config: Config, networks: Iterable[str]) -> None:
+    """For a run. `check` does without weight files."""
+    for name in networks:
+        folder = Path(str(config.models[name].path))
+        if folder.is_dir() and not weight_files(folder):
+            raise Refused(f"models.{name}.path: {folder} has no weight files; name a folder that save_pretrained wrote")
+
+
+def _readers(graph: Graph, facts: Mapping[str, Facts]) -> list[tuple[str, str]]:
+    """Pairs of a model that makes token ids and one that reads them."""
+    pairs = [(origin(graph, node), node) for node in calls(graph, "logprobs", "values", "train")]
+    named = [(a.model, b.model) for a, b in pairs if a] + [(n.source, n.model) for n in graph.nodes.values()]
+    return [(str(a), str(b)) for a, b in named if a in facts and b in facts]
+
+
+def check_vocabularies(graph: Graph, facts: Mapping[str, Facts], tokenizers: Mapping[str, Tokenizer]) -> None:
+    for writer, reader in _readers(graph, facts):
+        same = tokenizers[writer] is tokenizers[reader] or (
+            tokenizers[writer].vocabulary_digest == tokenizers[reader].vocabulary_digest
+        )
+        if not same or (facts[reader].vocabulary or 0) < (facts[writer].vocabulary or 0):
+            raise Refused(
+                f"models.{reader}.path: its vocabulary is not that of {writer}, whose token ids it reads; "
+                "use a model of the same family"
+            )
+
+
+def with_prompt_limit(config: Config, graph: Graph, facts: Mapping[str, Facts]) -> Config:
+    """`config` with `data.max_prompt_tokens` set so that every sequence fits every model that reads it."""
+    samplers = {str(node.model) for node in calls(graph, "generate") if node.model in facts}
+    for name in samplers:
+        size = facts[name].vocabulary
+        if size and any(stop >= size for stop in config.sampling.stop_ids or ()):
+            raise Refused(f"sampling.stop_ids: {name} has only the ids 0 to {size - 1}; remove the others")
+    names = samplers | {model for pair in _readers(graph, facts) for model in pair}
+    contexts = [(context, name) for name in names if (context := facts[name].context)]
+    if not contexts:
+        return config
+    context, name = min(contexts)
+    new_tokens = config.sampling.max_new_tokens if samplers else 1
+    limit = config.data.max_prompt_tokens or context - new_tokens
+    if limit < 1 or limit + new_tokens > context:
+        key = "sampling.max_new_tokens" if new_tokens >= context else "data.max_prompt_tokens"
+        raise Refused(f"{key}: prompt and completion must fit the {context} positions of {name}; lower it")
+    return config.model_copy(update={"data": config.data.model_copy(update={"max_prompt_tokens": limit})})
+
+
+def idle_models(config: Config, graph: Graph, used: Mapping[str, type[Role]]) -> list[str]:
+    """Warnings of settings that have no effect, and of state that no checkpoint would hold."""
+    written = {node.model for node in graph.nodes.values() if node.writes}
+    warnings = []
+    for name, model in config.models.items():
+        if name not in used:
+            warnings.append(f"models.{name}: the flow never calls it, so it is not started")
+        elif model.optimizer and name not in written:
+            warnings.append(f"models.{name}.optimizer: the flow never trains this model")
+        elif name in written and used[name].state_dict is Role.state_dict:
+            warnings.append(f"models.{name}: its role has no state_dict, so a resumed run starts it afresh")
+    return warnings

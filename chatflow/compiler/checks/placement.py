@@ -1,0 +1,57 @@
+"""Checks where each model and each separately placed method would sit."""
+
+from collections.abc import Iterable, Mapping
+
+from chatflow.compiler.checks.layouts import check_layout
+from chatflow.config.schema import Config
+from chatflow.flow.graph import Graph
+from chatflow.flow.role import Role
+from chatflow.models.info import Facts
+from chatflow.records.errors import Refused, suggest
+from chatflow.roles.base import Network
+from chatflow.rollout.vllm.arguments import check_engine_args
+from chatflow.schedule.placement import DEFAULT_POOL, pool_of, settings_of, uses_vllm
+
+
+def check_calls(config: Config, graph: Graph, roles: Mapping[str, type[Role]]) -> None:
+    written = {node.model for node in graph.nodes.values() if node.writes}
+    for name, role in roles.items():
+        members = {method: getattr(getattr(role, method), "method_spec", None) for method in dir(role)}
+        readers = [method for method, spec in members.items() if spec and not spec.writes]
+        for method, call in config.models[name].calls.items():
+            key = f"models.{name}.calls.{method}"
+            if members.get(method) and method not in readers:
+                raise Refused(f"{key}: a method that changes the model runs where the model is; place that instead")
+            if method not in readers:
+                raise Refused(f"{key}: the model has no such method; {suggest(method, readers)}")
+            if name in written and not issubclass(role, Network):
+                raise Refused(f"{key}: only a built-in role can send its weights to a copy; remove this")
+            if call.engine == "vllm" and (method, config.models[name].role) != ("generate", "policy"):
+                raise Refused(f"{key}.engine: vllm serves only a policy's generate; remove it")
+            if call.engine_args and call.engine != "vllm":
+                raise Refused(f"{key}.engine_args: these are vLLM's; set engine: vllm, or remove them")
+            check_engine_args(call.engine_args, f"{key}.engine_args")
+
+
+def check_seats(config: Config, sites: Iterable[str], facts: Mapping[str, Facts], default_devices: int | None) -> None:
+    """`default_devices` is the size of the default pool, which is None before Ray has started."""
+    sizes: dict[str, int | None] = {name: pool.devices for name, pool in config.pools.items()}
+    sizes = sizes or {DEFAULT_POOL: default_devices}
+    for site in sites:
+        key, settings = "models." + site.replace("@", ".calls."), settings_of(config, site)
+        pool, layout, model = pool_of(settings), settings.parallel, site.partition("@")[0]
+        if pool and pool not in sizes:
+            raise Refused(f'{key}.pool: there is no pool "{pool}"; add it under pools, or {suggest(pool, sizes)}')
+        count = sizes[pool] if pool else 0
+        if settings.devices:
+            start, stop = settings.devices
+            if start >= stop or (count is not None and stop > count):
+                size = "" if count is None else f" of a pool of {count}"
+                raise Refused(f"{key}.devices: [{start}, {stop}] is no range{size}; the first two devices are [0, 2]")
+            count = stop - start
+        if uses_vllm(config, site) and layout.pp > 1:
+            raise Refused(f"{key}.parallel.pp: vLLM samples with tp alone here; give this call a layout with pp: 1")
+        if model in facts:
+            check_layout(key, settings, layout, facts[model], count)
+        elif layout.tp * layout.pp > 1:
+            raise Refused(f"{key}.parallel: only the built-in roles' networks have tp and pp; remove them")

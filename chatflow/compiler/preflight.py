@@ -1,0 +1,88 @@
+"""Checks all that can be checked without Ray or weights, and traces the flow."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from chatflow.compiler.checks import models
+from chatflow.compiler.checks.graph import check_graph
+from chatflow.compiler.checks.placement import check_calls, check_seats
+from chatflow.compiler.flows import Flow, find_flow
+from chatflow.compiler.splits import Split, measure_split
+from chatflow.config.schema import Config
+from chatflow.data.dataset import read_dataset
+from chatflow.flow.graph import Graph
+from chatflow.flow.parameters import check_params
+from chatflow.flow.role import Role
+from chatflow.flow.trace import trace_flow
+from chatflow.models.info import Facts, read_facts
+from chatflow.records.errors import Refused, suggest
+from chatflow.rewards.functions import RewardFunctions
+from chatflow.roles.registry import BUILT_IN, role_class
+from chatflow.tokenization.tokenizer import Tokenizer
+from chatflow.tracking.trackers import check_trackers
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config  # with the prompt limit filled in
+    flow: Flow
+    params: Mapping[str, Any]  # with the flow's defaults
+    graph: Graph
+    roles: Mapping[str, type[Role]]  # of the models that the flow calls
+    facts: Mapping[str, Facts]  # of those that are Hugging Face networks
+    train: Split
+    eval: Split | None
+    warnings: list[str]
+
+
+def preflight(config: Config, flow: Flow | None = None) -> Plan:
+    check_trackers(config)
+    for name in config.models:
+        models.check_settings(config, name)
+    train = read_dataset(config.data, "train")
+    held_out = read_dataset(config.data, "eval") if config.data.eval else None
+    datasets = [train, held_out] if held_out else [train]
+
+    flow = flow or find_flow(config.compute_flow)
+    roles = {name: (role_class(name, model), model) for name, model in config.models.items()}
+    graph = trace_flow(flow, roles, config.params, (*train.columns, "prompt_index"))
+    used = {name: roles[name][0] for node in graph.nodes.values() for name in node.access}
+    check_graph(config, graph, train.columns)
+    _check_recorded(config, graph)
+    for name in used:
+        for dataset in datasets if config.models[name].functions else ():
+            RewardFunctions(config.models[name], f"models.{name}").check(dataset.columns)
+
+    paths = {name: path for name in used if config.models[name].role in BUILT_IN and (path := config.models[name].path)}
+    facts = {name: read_facts(path, f"models.{name}.path") for name, path in paths.items()}
+    for name in facts:
+        models.check_network(name, config.models[name], facts[name])
+    check_calls(config, graph, used)
+    copies = [f"{name}@{method}" for name in used for method in config.models[name].calls]
+    check_seats(config, [*used, *copies], facts, None)
+    tokenizers = _load_tokenizers(paths)
+    models.check_vocabularies(graph, facts, tokenizers)
+    config = models.with_prompt_limit(config, graph, facts)
+    splits = [measure_split(dataset, config, graph, tokenizers) for dataset in datasets]
+
+    warnings = models.idle_models(config, graph, used) + [note for split in splits for note in split.notes]
+    params = check_params(flow, config.params)
+    return Plan(config, flow, params, graph, used, facts, splits[0], splits[1] if held_out else None, warnings)
+
+
+def _check_recorded(config: Config, graph: Graph) -> None:
+    known = [name for name, node in graph.nodes.items() if node.kind in ("call", "op")]
+    for name in config.debug.record:
+        if name not in known:
+            raise Refused(f'debug.record: the flow has no call or op "{name}"; {suggest(name, known)}')
+
+
+def _load_tokenizers(paths: Mapping[str, str]) -> dict[str, Tokenizer]:
+    loaded: dict[str, Tokenizer] = {}
+    for name, path in paths.items():
+        try:
+            loaded[path] = loaded.get(path) or Tokenizer.load(path)
+        except Refused as error:
+            raise Refused(f"models.{name}.path: {error}") from None
+    return {name: loaded[path] for name, path in paths.items()}

@@ -1,0 +1,65 @@
+"""Writes a step's samples, and logs the figures that head its metrics."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from chatflow.data.batch import Batch, records_of
+from chatflow.flow.call import current_call, log
+from chatflow.storage.folder import Folder
+from chatflow.storage.jsonl import encode_rows
+
+
+def record_samples(
+    seqs: Batch, reward: Any, ref: Any, returned: Mapping[str, Any], folder: Folder | None, suffix: str
+) -> None:
+    """`reward` and `ref` are columns or None. Without a `folder`, as in evaluation, it only logs."""
+    rows = records_of(seqs)
+    rewards = _plain(reward, len(rows))
+    log("reward", rewards)
+    log("completion_tokens", list(seqs["length"]), reduce="sum")
+    for row, logprobs in zip(rows, ref or [None] * len(rows), strict=True):
+        if logprobs is not None:
+            log("kl", row["logprobs"].sum(dtype=float) - float(logprobs.double().sum()))
+    if folder is None:
+        return
+    step = current_call().step
+    extra = {name: _plain(column, len(rows)) for name, column in returned.items()}
+    samples = [
+        {
+            "step": step,
+            "prompt_index": row["prompt_index"],
+            "sample_index": row["sample_index"],
+            "prompt": row["prompt"],
+            "completion": row["text"],
+            "prompt_ids": row["prompt_ids"],
+            "completion_ids": row["completion_ids"],
+            "logprobs": row["logprobs"],
+            "reward": score,
+            "finish_reason": row["finish_reason"],
+            "policy_version": row["policy_version"],
+            "token_versions": row["token_versions"],
+            "model": row["sampled_by"],
+        }
+        | _episode(row)
+        for row, score in zip(rows, rewards, strict=True)
+    ]
+    for name, column in extra.items():
+        for sample, value in zip(samples, column, strict=True):
+            sample[f"returned_{name}" if name in sample else name] = value
+    folder.write(f"step-{step:06d}{suffix}.jsonl", encode_rows(samples))
+
+
+def _episode(row: Mapping[str, Any]) -> dict[str, Any]:
+    if row["env_transcript"] is None:
+        return {}
+    fields = {name: row[name] for name in ("env_reward", "env_transcript", "env_error")}
+    return fields | {"completion_mask": row["mask"][len(row["prompt_ids"]) :].astype(int)}
+
+
+def _plain(column: Any, rows: int) -> list[Any]:
+    if isinstance(column, Batch):
+        return records_of(column)
+    if hasattr(column, "tolist"):
+        column = column.tolist()
+    return column if isinstance(column, list) else [math.nan if column is None else column] * rows

@@ -1,1 +1,0 @@
-"""Devices, meshes and rendezvous."""

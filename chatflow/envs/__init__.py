@@ -1,0 +1,1 @@
+"""Environments, their tools, and the multi-turn episodes that a policy plays in them."""

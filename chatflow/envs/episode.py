@@ -1,0 +1,241 @@
+"""One episode, as a coroutine: the model and an environment take turns, within the run's limits."""
+
+import asyncio
+import contextvars
+import copy
+import inspect
+import json
+import math
+import threading
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from chatflow.config.schema import Config
+from chatflow.config.source import user_traceback
+from chatflow.envs.env import Env
+from chatflow.envs.tools import describe, find_calls, spelled_out, template_has_tools
+from chatflow.flow.call import Call, log, running
+from chatflow.records.errors import Refused, suggest
+from chatflow.records.header import Tally
+from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer, Tools
+
+Sample = Callable[[list[int], int], Awaitable[list[int]]]
+"""Gives the model tokens to read, the first of which are its prompt, and returns at most so many of its own."""
+
+
+@dataclass
+class Outcome:
+    prompt: Prompt
+    transcript: list[dict[str, Any]] = field(default_factory=list)
+    """The messages after the prompt, up to the model's last."""
+    reward: float = 0.0
+    finish_reason: str = "stop"
+    error: str | None = None
+    metrics: dict[str, Tally] = field(default_factory=dict)
+
+
+class Setting:
+    """What all of a replica's episodes share."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer, submit: Callable[[Any], Future[Any]]) -> None:
+        """`submit` runs a coroutine on an event loop in another thread."""
+        self.config, self.tokenizer, self.submit = config, tokenizer, submit
+        self.threads = asyncio.Semaphore(config.episodes.concurrency)
+
+    @cached_property
+    def template_has_tools(self) -> bool:
+        return template_has_tools(self.tokenizer)
+
+
+class _Failed(Exception):
+    """The episode cannot go on, and this says why."""
+
+
+class _TimedOut(_Failed):
+    pass
+
+
+class Episode:
+    def __init__(
+        self, setting: Setting, make: Callable[[], Env], row: Mapping[str, Any], seed: int, call: Call
+    ) -> None:
+        self.setting, self._make, self._row, self._seed, self._call = setting, make, row, seed, call
+        self._tokenizer, self._limits = setting.tokenizer, setting.config.episodes
+        self._seconds_left = self._limits.max_seconds
+        self._outcome = Outcome(row["prompt"])
+        self._chat: Prompt = ""  # the prompt, as the model reads it
+        self._schemas: list[dict[str, Any]] = []
+
+    async def play(self, sample: Sample, context: int | None, stop_ids: Sequence[int]) -> Outcome:
+        """Raises `Refused` for what no episode could get past, such as a tool without a description."""
+        outcome = self._outcome
+        with running(replace(self._call, metrics=outcome.metrics)):  # so that an environment can log
+            try:
+                outcome.finish_reason = await self._take_turns(sample, context or math.inf, stop_ids)
+            except _Failed as failure:
+                outcome.finish_reason = "timeout" if isinstance(failure, _TimedOut) else "error"
+                outcome.reward, outcome.error = math.nan, _valid(str(failure))
+        return outcome
+
+    async def _take_turns(self, sample: Sample, context: float, stop_ids: Sequence[int]) -> str:
+        outcome, transcript = self._outcome, self._outcome.transcript
+        env = await self._start()
+        fed = self._opening(env)
+        if len(fed) >= context:
+            raise _Failed(f"its prompt, with any tools, has {len(fed)} tokens, and the model's context is {context}")
+        left = min(self._limits.max_tokens or math.inf, context - len(fed))
+        for turns_left in reversed(range(self._limits.max_turns)):
+            drawn = await sample(fed, int(min(self.setting.config.sampling.max_new_tokens, left)))
+            text = self._tokenizer.decode(drawn, after=fed)
+            transcript.append({"role": "assistant", "content": text})
+            if env.tools and (calls := find_calls(text)):
+                replies = [await self._use_tool(env, *call) for call in calls if turns_left]
+            else:
+                observation, reward = _read_step(await self._run(env.step, text))
+                outcome.reward += reward
+                if observation is None:
+                    return "stop" if drawn[-1] in stop_ids else "length"
+                replies = [{"role": "user", "content": observation}]
+            if turns_left:
+                fed = self._observed(replies, drawn[-1])
+                left -= len(drawn) + len(fed)
+                if left <= 0:
+                    return "length"
+                transcript += replies
+        return "max_turns"
+
+    async def _start(self) -> Env:
+        env = await self._run(self._make)
+        if not isinstance(env, Env):
+            raise Refused(f"generate: env made {env!r:.80}; pass a subclass of cf.Env, or a function that makes one")
+        env.seed = self._seed
+        prompt = await self._run(env.start, copy.deepcopy(dict(self._row)))
+        if prompt is not None:
+            if not prompt or not (isinstance(prompt, str) or _is_chat(prompt)):
+                raise _Failed(f"start returned {prompt!r:.80}; return text, messages with role and content, or None")
+            self._outcome.prompt = copy.deepcopy(prompt)
+        return env
+
+    def _opening(self, env: Env) -> list[int]:
+        data, prompt = self.setting.config.data, self._outcome.prompt
+        limit = data.max_prompt_tokens if data.long_prompts == "truncate" else None
+        self._schemas = describe(env.tools)
+        if isinstance(prompt, str) and not env.tools:
+            return self._tokenizer.encode_prompt(prompt, limit)
+        if env.tools and not self._tokenizer.hf.chat_template:
+            raise Refused(
+                f"tools need a chat template, and {self._tokenizer.hf.name_or_path} has none; use a chat model"
+            )
+        self._chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if limit:
+            self._chat = self._tokenizer.shorten_chat(self._chat, limit, None)
+        chat, tools = self._with_tools(self._chat)
+        return self._tokenizer.encode_prompt(chat, tools=tools)
+
+    def _with_tools(self, chat: Messages) -> tuple[Messages, Tools]:
+        if self._schemas and not self.setting.template_has_tools:
+            return spelled_out(chat, self._schemas), None
+        return chat, self._schemas
+
+    def _observed(self, replies: Messages, last_token: int) -> list[int]:
+        """What the model reads between two of its turns."""
+        if isinstance(self._chat, str):
+            return self._tokenizer.encode_sequel(replies[0]["content"])
+        # The model may have been finishing a message that the prompt began.
+        opening = self._chat[:-1] if self._chat[-1]["role"] == "assistant" else self._chat
+        try:
+            chat, tools = self._with_tools([*opening, *self._outcome.transcript, *replies])
+            return self._tokenizer.encode_replies(chat, tools, last_token)
+        except Refused as error:
+            raise _Failed(f"an observation cannot be written: {error}") from None
+
+    async def _use_tool(self, env: Env, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        """A call that fails is most often the model's mistake, so the model is told, and may try again."""
+        tools, failed = {tool.__name__: tool for tool in env.tools}, True
+        if name not in tools:
+            content = f'Error: there is no tool "{name}"; {suggest(name, tools)}'
+        else:
+            try:
+                result = await self._run(tools[name], **arguments)
+                content = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+                failed = False
+            except _TimedOut:
+                raise
+            except Exception as error:  # of the tool, or of a result that JSON cannot hold
+                cause = error.__cause__ or error
+                content = f"Error: {type(cause).__name__}: {cause}"
+        log("tool_calls", 1, reduce="sum")
+        log("tool_errors", failed, reduce="sum")
+        return {"role": "tool", "name": _valid(name), "content": _valid(content)}
+
+    async def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the user's code on the episode's clock, which stands still while it waits for a free thread."""
+
+        async def timed(begin: Callable[[], Awaitable[Any]]) -> Any:
+            started, limit = time.monotonic(), asyncio.timeout(self._seconds_left)
+            try:
+                async with limit:
+                    return await begin()
+            except BaseException as error:  # an exit() or a stray cancellation too, but not this task's own
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
+                if limit.expired():
+                    raise _TimedOut(
+                        f"it was still waiting for {getattr(function, '__name__', 'its environment')} after "
+                        f"{self._limits.max_seconds:g} s in all (episodes.max_seconds)"
+                    ) from None
+                cause = error.args[0] if isinstance(error, _Raised) else error
+                raise _Failed(user_traceback(cause)) from cause
+            finally:
+                self._seconds_left -= time.monotonic() - started
+
+        if inspect.iscoroutinefunction(function):
+            return await timed(lambda: function(*args, **kwargs))
+        async with self.setting.threads:
+            result = await timed(lambda: _in_thread(lambda: function(*args, **kwargs)))
+        return await timed(lambda: result) if inspect.isawaitable(result) else result
+
+
+class _Raised(Exception):
+    """Carries what a thread raised, since a future cannot hold every kind of exception."""
+
+
+def _in_thread(call: Callable[[], Any]) -> Awaitable[Any]:
+    """A thread of its own, because one that never returns is left behind, and must not keep the process alive."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(_Raised(error))
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), name="chatflow-env", daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
+def _is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and all(
+        isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in prompt
+    )
+
+
+def _read_step(result: Any) -> tuple[str | None, float]:
+    try:
+        observation, reward = result
+        reward = math.nan if reward is None else reward.__float__()
+        if isinstance(observation, str | None) and not math.isinf(reward):
+            return observation and _valid(observation), reward
+    except (TypeError, ValueError, AttributeError, RuntimeError, OverflowError):
+        pass
+    raise _Failed(f"step returned {result!r:.80}; return (text, reward) to go on, or (None, reward) to end")
+
+
+def _valid(text: str) -> str:
+    """A model's JSON can spell half of a surrogate pair, which no tokenizer takes back."""
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,91 @@
+"""What decides a run's result. A resume compares it with what the run started from."""
+
+import inspect
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_json
+
+from chatflow.compiler.preflight import Plan
+from chatflow.config.schema import Config, ReadingConfig
+from chatflow.flow.graph import Ref, replace_leaves
+from chatflow.job.code_digest import file_digest, functions_digest
+from chatflow.job.weights_digest import weights_digest
+from chatflow.schedule.placement import uses_vllm
+
+# Settings that change speed, length or reporting, and so may differ on a resume.
+_FREE_IN_RUN = {"steps", "output_dir", "device", "pools", "checkpoint", "faults", "eval", "models", "tracking", "debug"}
+_FREE_IN_DATA = {"eval", *ReadingConfig.model_fields}  # the rows that they lead to count instead
+_FREE_IN_MODEL = {"pool", "devices", "parallel", "calls", "offload", "deepspeed", "env"}
+_FREE_IN_MODEL |= {"micro_batch_tokens", "kv_cache_tokens", "activation_checkpointing"}
+_FREE_IN_FUNCTION = {"name", "timeout", "retries", "concurrency"}
+
+
+def identify(plan: Plan) -> dict[str, Any]:
+    """Shaped like the config. Files count by their content, since a Ray job has them in a new place each time."""
+    config = plan.config
+    identity = config.model_dump(mode="json", exclude=_FREE_IN_RUN) | {
+        "compute_flow": _by_content(config.compute_flow) if config.compute_flow else _flow_function(plan),
+        "params": dict(plan.params),
+        "params beyond the flow's signature": sorted(plan.params.keys() - inspect.signature(plan.flow).parameters),
+        "data": config.data.model_dump(exclude=_FREE_IN_DATA) | {"train": f"rows {plan.train.dataset.fingerprint}"},
+        "schedule": {"max_staleness": config.schedule.max_staleness},
+        "models": {name: _model(config, name) for name in plan.roles},
+    }
+    normalised: dict[str, Any] = json.loads(_to_json(identity))
+    return normalised
+
+
+def differences(before: Any, now: Any, key: tuple[str, ...] = ()) -> Iterator[str]:
+    if not (isinstance(before, dict) and isinstance(now, dict)):
+        if before != now:
+            yield f"{'.'.join(key)} was {before!r} and is now {now!r}"
+        return
+    # A key that only one side has is a setting, or a flow's argument, that another release added.
+    named_by_user = key != ("params",) and ("params" in key or key[-1:] in (("models",), ("functions",)))
+    for name in before | now:
+        if named_by_user or (name in before and name in now):
+            yield from differences(before.get(name), now.get(name), (*key, name))
+
+
+def _model(config: Config, name: str) -> dict[str, Any]:
+    model = config.models[name]
+    is_folder = model.path and Path(model.path).is_dir()
+    return model.model_dump(mode="json", exclude=_FREE_IN_MODEL) | {
+        "role": _by_content(model.role),
+        "path": f"weights {weights_digest(Path(str(model.path)))}" if is_folder else model.path,
+        "calls": {"generate": {"engine": "vllm" if uses_vllm(config, f"{name}@generate") else "builtin"}},
+        "functions": {
+            index: entry.model_dump(mode="json", exclude=_FREE_IN_FUNCTION) | {"function": _by_content(entry.function)}
+            for index, entry in enumerate(model.functions)
+        },
+    }
+
+
+def _by_content(reference: str) -> str:
+    if "://" in reference:
+        return "a server"  # whose address changes when its cluster is rebuilt
+    file, _, name = reference.rpartition(":")
+    if not file.endswith(".py"):
+        return reference
+    return f"{name} in code {file_digest(Path(file))}"
+
+
+def _flow_function(plan: Plan) -> str:
+    """A function passed to `chatflow.run` counts by its source, that of its ops, losses and envs, and constants."""
+    nodes = plan.graph.nodes.values()
+    given = [each for node in nodes for each in (node.function, *node.args, node.kwargs.get("env"))]
+    functions = [plan.flow, *(getattr(each, "func", each) for each in given if callable(each))]
+    own = [each for each in functions if not getattr(each, "__module__", "").startswith("chatflow.")]
+    # Plain values only, so that a later release's graph records give the same digest.
+    calls = [(node.name, replace_leaves((node.args, dict(node.kwargs)), Ref, lambda ref: ref.node)) for node in nodes]
+    return f"a function with code {functions_digest(own, _to_json(calls))}"
+
+
+def _to_json(value: Any) -> str:
+    def plain(other: Any) -> Any:
+        return other.tolist() if hasattr(other, "tolist") else getattr(other, "__name__", type(other).__name__)
+
+    return to_json(value, fallback=plain, bytes_mode="hex", inf_nan_mode="strings").decode()

@@ -1,0 +1,69 @@
+"""Reads what a finished run measured, and compares it with the planner's estimates for that run."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pydantic import BaseModel, TypeAdapter
+
+from chatflow.planner.estimator import Estimator
+from chatflow.planner.seats import Budgets, Seats
+from chatflow.records.errors import Refused
+from chatflow.records.events import TaskEvent
+from chatflow.report.stored import TASKS, read_lines
+from chatflow.storage.folder import Folder
+
+_SAMPLED_STEPS = 4
+
+
+class _Sample(BaseModel):
+    completion_ids: list[int]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Of a run's steps after the first, which warms up."""
+
+    step_seconds: float
+    busy: Mapping[str, float]  # seconds a step, by node
+    devices: frozenset[str]
+    completions: Mapping[str, list[int]]  # lengths, by sampler. The flow's first has the name ""
+
+
+def measure_run(folder: Folder) -> Measured:
+    if not folder.exists(TASKS):
+        raise Refused(f"--calibrate: {folder} has no {TASKS}; name the output_dir of a run")
+    events = read_lines(folder, TASKS, TypeAdapter(TaskEvent))
+    # Saving, exporting and evaluation are no part of a step.
+    work = [event for event in events if not event.name.startswith(("restore:", "save:", "export:", "eval/"))]
+    ends: dict[int, float] = {}
+    busy: dict[str, float] = defaultdict(float)
+    for event in work:
+        ends[event.step] = max(ends.get(event.step, event.end), event.end)
+    steps = [step for step in sorted(ends) if step - 1 in ends]
+    if not steps:
+        raise Refused(f"--calibrate: the run in {folder} has fewer than two steps; name one that has more")
+    for event in work:
+        busy[event.name] += event.busy / len(steps) if event.step in steps else 0
+    completions: dict[str, list[int]] = defaultdict(list)
+    for name in (folder / "samples").names():
+        step, _, sampler = name.removeprefix("step-").removesuffix(".jsonl").partition("-")
+        if step.isdecimal() and int(step) in steps[-_SAMPLED_STEPS:]:
+            samples = read_lines(folder / "samples", name, TypeAdapter(_Sample))
+            completions[sampler] += [max(len(sample.completion_ids), 1) for sample in samples]
+    seconds = statistics.median(ends[step] - ends[step - 1] for step in steps)
+    devices = frozenset(device for event in work for device in event.devices)
+    return Measured(seconds, busy, devices, {name: lengths for name, lengths in completions.items() if lengths})
+
+
+def scales(estimator: Estimator, seats: Seats, budgets: Mapping[str, Budgets], measured: Measured) -> dict[str, float]:
+    """Each node's measured over its estimated seconds, at the run's own placement."""
+    routed, found = estimator.routed(seats), {}
+    speedups = estimator.speedups(seats, estimator.durations(seats, budgets))
+    for name, sizes in routed.tasks.items():
+        node = routed.graph.nodes[name]
+        estimated = sum(count * estimator.busy(node, seats, budgets, size) for size, count in sizes.items())
+        if estimated and measured.busy.get(name):
+            found[name] = measured.busy[name] * speedups.get(name, 1.0) / estimated
+    return found

@@ -1,0 +1,174 @@
+"""Describes a checked config to the planner: its work, its lengths from the data, and its own placement."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from chatflow.compiler.checks.models import check_settings
+from chatflow.compiler.checks.placement import check_seats
+from chatflow.compiler.execution_graph import Agenda
+from chatflow.compiler.flows import calls, training_samplers
+from chatflow.compiler.preflight import Plan
+from chatflow.config.schema import Config
+from chatflow.flow.graph import BATCH, Node
+from chatflow.planner.budgets import choose_budgets, used_budgets
+from chatflow.planner.devices import DATA_SHEETS, GB, Cluster
+from chatflow.planner.estimator import Estimator, Load
+from chatflow.planner.local import this_machine
+from chatflow.planner.seats import Budgets, Seat, budgets_of, model_of, seats_of
+from chatflow.planner.workload import Lengths, Workload, completion_limit
+from chatflow.records.errors import Refused
+from chatflow.schedule.placement import place, settings_of
+from chatflow.storage.folder import Folder
+from chatflow.tokenization.examples import encode_example
+from chatflow.tokenization.tokenizer import Tokenizer
+
+_SAMPLE = 128  # rows of the data
+_UNKNOWN_PROMPT = 128  # tokens, where a flow makes its own prompts and sets no limit
+
+
+class Seated(NamedTuple):
+    seats: dict[str, Seat]
+    budgets: dict[str, Budgets]
+    names: list[str]  # of the devices
+
+
+def seated(plan: Plan, default_devices: int) -> Seated:
+    sites = _agenda(plan, plan.config).sites
+    check_seats(plan.config, sites, plan.facts, default_devices)
+    # A reference for which a LoRA policy stands in has no workers, but its seat is what makes that so.
+    idle = [name for name in plan.facts if name not in sites]
+    seats, names = seats_of(plan.config, [*sites, *idle], default_devices)
+    return Seated(seats, budgets_of(plan.config), names)
+
+
+def in_process_seats(plan: Plan) -> dict[str, Seat]:
+    """With `--local`, every model has one rank, and all share one device."""
+    sites = place(plan.config, _agenda(plan, plan.config).sites, 1, one_rank=True).sites
+    return {
+        name: Seat(0, 1, zero=settings_of(plan.config, name).parallel.zero, offload=site.offloads)
+        for name, site in sites.items()
+        if site.pool
+    }
+
+
+def budgeted(at: Seated, estimator: Estimator) -> Seated:
+    """With the budgets that a run on the estimator's devices would choose."""
+    return at._replace(budgets=choose_budgets(estimator, estimator.route(estimator.config), at.seats))
+
+
+def workload_of(plan: Plan, sampled: Mapping[str, Sequence[int]] | None = None) -> Workload:
+    """`sampled` has an earlier run's completion lengths, by the suffix of their files."""
+
+    def permits(config: Config, site: str) -> bool:
+        try:
+            check_settings(config, model_of(site))
+            check_seats(config, [site], plan.facts, None)
+        except Refused:
+            return False
+        return True
+
+    prompts, completions = _data_lengths(plan)
+    for index, node in enumerate(training_samplers(plan.graph)):
+        if lengths := (sampled or {}).get(node.name if index else ""):
+            limit = completion_limit(plan.config, node)
+            completions[node.name] = Lengths.of((min(length, limit) for length in lengths), limit)
+    return Workload(plan.config, plan.facts, prompts, completions, lambda config: _agenda(plan, config).train, permits)
+
+
+def _agenda(plan: Plan, config: Config) -> Agenda:
+    return Agenda(replace(plan, eval=None), config, Folder(config.output_dir))
+
+
+def _data_lengths(plan: Plan) -> tuple[Lengths, dict[str, Lengths]]:
+    """Of the prompts, and of the completions that each `encode` reads."""
+    split, data = plan.train, plan.config.data
+    readers = [
+        node
+        for node in calls(plan.graph, "generate", "encode")
+        if node.model in plan.facts and node.inputs[:1] == [BATCH] and "prompt" not in node.kwargs
+    ]
+    if not (readers and split.lengths):
+        return Lengths.of([min(data.max_prompt_tokens or _UNKNOWN_PROMPT, _UNKNOWN_PROMPT)]), {}
+    stride = math.ceil((len(split.dataset) - len(split.dropped)) / _SAMPLE)
+    rows = split.dataset.rows(itertools.islice(split.kept(), 0, None, stride))
+    tokenizer, limit = Tokenizer.load(str(plan.config.models[str(readers[0].model)].path)), data.max_prompt_tokens
+    sizes = [len(tokenizer.encode_prompt(row["prompt"], limit)) if row["prompt"] else 0 for row in rows]
+
+    def written(node: Node) -> list[int]:
+        context, found = plan.facts[str(node.model)].context or 2**31, []
+        for (row, size), column in itertools.product(zip(rows, sizes, strict=True), node.args[1:] or ["completion"]):
+            with suppress(Refused):  # the run reports such a row when it gets there
+                found.append(min(len(encode_example(tokenizer, row["prompt"], row[column], limit)[0]), context) - size)
+        return [max(length, 1) for length in found or [1]]
+
+    prompts = Lengths.of(sizes, min(split.lengths.longest, limit or split.lengths.longest))
+    return prompts, {node.name: Lengths.of(written(node)) for node in readers if node.method == "encode"}
+
+
+def device_range(names: Sequence[str], start: int, stop: int) -> str:
+    """Such as `main:0-7`."""
+    return names[start] + (f"-{names[stop - 1].partition(':')[2]}" if stop - start > 1 else "")
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / GB:,.1f} GB"
+
+
+def lacking(estimator: Estimator, loads: list[Load], names: Sequence[str]) -> str | None:
+    """What is short, if the loads do not fit."""
+    cluster, fullness = estimator.cluster, estimator.fullness(loads)
+    if fullness <= 1:
+        return None
+    worst = max(loads, key=lambda load: load.peak)
+    shares = ", ".join(f"{site} {gigabytes(size)}" for site, size in worst.sites.items())
+    where = device_range(names, worst.start, worst.stop)
+    need, supply = gigabytes(fullness * cluster.usable), gigabytes(cluster.usable)
+    if cluster.on_gpu:
+        return f"each device of {where} needs {need} and has {supply} to use (at their own peaks: {shares})"
+    return f"the workers on a node need {need} of memory and have {supply} to use (on each of {where}: {shares})"
+
+
+def budget_rows(at: Seated, estimator: Estimator) -> dict[str, dict[str, int]]:
+    """By model, the budgets that its calls depend on."""
+    routed = estimator.routed(at.seats)
+    used = {name: used_budgets(routed, name) for name in estimator.workload.facts}
+    return {name: {key: getattr(at.budgets[name], key) for key in keys} for name, keys in used.items() if keys}
+
+
+class MemoryEstimate(NamedTuple):
+    """What `check` says of memory."""
+
+    loads: list[Load]
+    names: list[str]  # of the devices
+    budgets: dict[str, dict[str, int]]
+    cluster: Cluster
+    warning: str | None  # if the run would not fit
+
+
+def memory_estimate(plan: Plan) -> MemoryEstimate:
+    """The config's own placement, with the budgets that a run would choose.
+
+    The devices are taken to be this machine's. Where it lacks the GPUs that the config asks for, only a load
+    that no known GPU holds is warned of.
+    """
+    config, cluster = plan.config, this_machine(plan.config.device != "cpu")
+    supply, advice = "on this machine", "chatflow plan searches for a placement that fits"
+    if config.device == "cuda" and not cluster.on_gpu:
+        name = max(DATA_SHEETS, key=lambda name: DATA_SHEETS[name].memory_gb)
+        cluster, supply = Cluster(name, True, DATA_SHEETS[name].memory_gb * GB), f"even on {name} GPUs"
+    elif not cluster.on_gpu and config.device == "auto":
+        advice = f"Set device: cuda if it is meant for GPUs elsewhere; {advice}"
+    # Without pools, the fewest devices that every layout and range has room in.
+    settings = [settings_of(config, site) for site in _agenda(plan, config).sites]
+    unit = math.lcm(*(each.parallel.tp * each.parallel.pp for each in settings if not each.devices))
+    least = max([cluster.size, *(each.devices[1] for each in settings if each.devices)])
+    at, estimator = seated(plan, unit * math.ceil(least / unit)), Estimator(workload_of(plan), cluster)
+    at = budgeted(at, estimator)
+    loads = estimator.loads(at.seats, at.budgets)
+    short = lacking(estimator, loads, at.names)
+    warning = short and f"this run would not fit {supply}: {short}. {advice}."
+    return MemoryEstimate(loads, at.names, budget_rows(at, estimator), cluster, warning)

@@ -1,0 +1,1 @@
+"""The built-in sampling engine: continuous batching on the model that trains."""

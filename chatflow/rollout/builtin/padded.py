@@ -1,0 +1,101 @@
+"""Decoding of any causal model through its own cache, in batches of one length and so no padding."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from chatflow.models.body import rope_switch
+from chatflow.models.packed.probe import agree, is_device_failure, probe_rows
+from chatflow.models.precision import float32_output
+from chatflow.rollout.engine import Rollout
+
+_CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # transformers 5.17 uses the last two
+
+
+class PlainLane:
+    """Runs one batch until its rows' turns have ended. A row that comes back is computed again from its start."""
+
+    def __init__(self, model: Any, cached: bool, cache_tokens: int, on_progress: Callable[[], None]) -> None:
+        self._model, self._cached, self._cache_tokens, self._on_progress = model, cached, cache_tokens, on_progress
+        self._switch = rope_switch(model.config)
+        self._rows: Sequence[Rollout] = ()
+        self._places: dict[Rollout, int] = {}  # where each running row is in the sequences and the cache
+        self._sequences = torch.empty(0, 0)
+        self._cache: Any = None
+
+    def offer(self, rows: Sequence[Rollout]) -> None:
+        """Takes all unfinished rows, in their order of priority."""
+        self._rows = rows
+        # One that has grown by more than a token has been given an observation.
+        going_on = {row for row in rows if _length(row) == self._sequences.shape[1] + 1}
+        self._places = {row: place for row, place in self._places.items() if row in going_on}
+
+    def step(self) -> tuple[list[Rollout], Tensor] | None:
+        """The rows that can draw a token now, and their logits."""
+        if running := [row for row in self._places if row.room]:
+            self._feed(running)
+        elif waiting := [row for row in self._rows if row.room]:
+            self._start([row for row in waiting if _length(row) == _length(waiting[0])])
+        else:
+            self._places, self._cache = {}, None
+            return None
+        logits, self._cache = _next_logits(self._model, self._sequences, self._cache, self._cached)
+        self._on_progress()
+        return list(self._places), logits[list(self._places.values())]
+
+    def _start(self, rows: list[Rollout]) -> None:
+        size = max(self._cache_tokens // (_length(rows[0]) + max(row.room for row in rows)), 1)
+        distinct: dict[tuple[int, ...], int] = {}
+        self._places = {row: distinct.setdefault(tuple(row.whole().tolist()), len(distinct)) for row in rows[:size]}
+        self._sequences, self._cache = torch.tensor(list(distinct), device=self._model.device), None
+
+    def _feed(self, rows: list[Rollout]) -> None:
+        kept = [self._places[row] for row in rows]
+        index, fed = torch.tensor([kept, [row.tokens[-1] for row in rows]], device=self._model.device)
+        if self._sequences.shape[1] == self._switch:
+            self._cache = None  # from here on, the earlier keys have other frequencies too
+        if self._cache is not None and kept != list(range(len(self._sequences))):
+            self._cache.reorder_cache(index)
+        self._sequences = torch.cat([self._sequences[index], fed[:, None]], dim=1)
+        self._places = {row: place for place, row in enumerate(rows)}
+
+
+def _length(row: Rollout) -> int:
+    return len(row.prompt) + len(row.tokens)
+
+
+def _next_logits(model: Any, sequences: Tensor, cache: Any, cached: bool) -> tuple[Tensor, Any]:
+    parameters = inspect.signature(model.forward).parameters
+    name = next((name for name in _CACHE_NAMES if name in parameters), "cache")
+    options: dict[str, Any] = {} if cache is None else {name: cache}
+    if "logits_to_keep" in parameters:
+        options["logits_to_keep"] = 1
+    with float32_output(model.get_output_embeddings()):
+        output = model(input_ids=sequences if cache is None else sequences[:, -1:], use_cache=cached, **options)
+    return output.logits[:, -1].float(), getattr(output, name) if cached else None
+
+
+def cache_is_exact(model: Any) -> bool:
+    """Whether the model's cache can copy and drop rows. If not, each token recomputes its whole row."""
+    rows = torch.from_numpy(np.stack([row.tokens for row in probe_rows(model)])).to(model.device)
+    config = model.config.get_text_config()
+    pad_id = getattr(config, "pad_token_id", None)
+    if pad_id is not None and 0 <= pad_id < config.vocab_size:
+        rows[0, 3] = pad_id  # a model can sample it, and some count their positions around it
+    index = torch.tensor([2, 0, 0, 2], device=model.device)
+    try:
+        _, cache = _next_logits(model, rows[:, :-2], None, True)
+        cache.reorder_cache(index)
+        _, cache = _next_logits(model, rows[index, :-1], cache, True)
+        logits, _ = _next_logits(model, rows[index], cache, True)
+    except Exception as error:  # the model's own code, whose cache may be of any kind
+        if is_device_failure(error):
+            raise
+        return False
+    whole, _ = _next_logits(model, rows[index], None, False)
+    # A softmax ignores what all logits share, and so must the comparison: GPT-2's -100 would hide any error.
+    return agree(logits - logits.mean(1, keepdim=True), whole - whole.mean(1, keepdim=True), model.dtype)

@@ -1,0 +1,1 @@
+"""vLLM as a sampling engine. The only package that knows it."""

@@ -1,0 +1,90 @@
+"""Turns a model's settings into the arguments of vLLM's `LLM`, and refuses those that cannot work."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from chatflow.config.schema import Config, ModelConfig
+from chatflow.models.info import context_length
+from chatflow.records.errors import Refused
+
+_FROM_THE_CONFIG = {
+    "model": "the model's path",
+    "dtype": "the model's dtype",
+    "max_model_len": "data.max_prompt_tokens",
+    "tensor_parallel_size": "the call's parallel.tp",
+    "pipeline_parallel_size": "the call's parallel.tp",
+    "data_parallel_size": "the call's devices",
+    "device": "the top-level device",
+}
+_FIXED = {
+    "skip_tokenizer_init": True,
+    "generation_config": "vllm",  # not the model's own sampling defaults
+    "logprobs_mode": "raw_logprobs",
+    "speculative_config": None,  # no update would reach a draft model
+}
+_SPARE_TOKENS = 512  # the cache comes in blocks, and vLLM keeps one for itself
+
+
+def check_engine_args(given: Mapping[str, Any], key: str) -> None:
+    """Refuses what chatflow sets itself. vLLM checks the rest as it starts: the driver's machine may lack it."""
+    for name in given:
+        if name in _FROM_THE_CONFIG:
+            raise Refused(f"{key}.{name}: remove it, and set {_FROM_THE_CONFIG[name]}")
+        if name in _FIXED or name == "distributed_executor_backend":
+            raise Refused(f"{key}.{name}: sampling for training depends on it; remove it")
+
+
+def sizes_own_cache(model: ModelConfig) -> bool:
+    """Whether the model's `engine_args` say how large vLLM's cache is."""
+    given = model.calls["generate"].engine_args if "generate" in model.calls else {}
+    return not given.keys().isdisjoint(["gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"])
+
+
+def cache_tokens(run: Config, budget: int) -> int:
+    """vLLM insists on room for one row of its greatest length, and few runs need all of a long context."""
+    return max(budget, (run.data.max_prompt_tokens or 0) + run.sampling.max_new_tokens)
+
+
+def vllm_arguments(run: Config, model: ModelConfig, device: str, tp: int) -> dict[str, Any]:
+    from chatflow.models.pretrained import read_config  # seconds, which the check above need not spend
+
+    assert model.path
+    config, given, on_gpu = read_config(model.path), model.calls["generate"].engine_args, device == "cuda"
+    dtype = model.dtype if model.dtype != "auto" else "bfloat16" if on_gpu else "float32"
+    tokens = cache_tokens(run, model.kv_cache_tokens)
+    defaults: dict[str, Any] = {
+        "enable_prefix_caching": True,  # the samples of a prompt share its keys
+        "enable_sleep_mode": on_gpu,
+        "enforce_eager": not on_gpu,
+        "disable_custom_all_reduce": True,  # it needs every rank to see every device
+        "seed": run.seed % 2**32,
+    }
+    if "gpu_memory_utilization" not in given:
+        size = _cache_elements(config.get_text_config(), tp) * (4 if dtype == "float32" else 2)
+        # With a size, the share is only what must be free at the start, and a trainer may hold the rest.
+        defaults |= {"kv_cache_memory_bytes": (tokens + _SPARE_TOKENS) * size, "gpu_memory_utilization": 0.01}
+    chosen: dict[str, Any] = {
+        "model": model.path,
+        "dtype": dtype,
+        "device": device,
+        "max_model_len": min(context_length(config) or tokens, tokens),
+        "tensor_parallel_size": tp,
+        "distributed_executor_backend": "external_launcher" if tp > 1 else "uni",
+    }
+    if on_gpu and tp > 1:
+        chosen["compilation_config"] = _without_fused_all_reduce(given.get("compilation_config"))
+    return defaults | given | chosen | _FIXED
+
+
+def _without_fused_all_reduce(given: int | Mapping[str, Any] | None) -> dict[str, Any]:
+    """The user's compilation settings. Unless they ask for it, without a fusion that reads a peer's memory."""
+    settings: dict[str, Any] = {"mode": given} if isinstance(given, int) else dict(given or {})
+    return settings | {"pass_config": {"fuse_allreduce_rms": False, **settings.get("pass_config", {})}}
+
+
+def _cache_elements(config: Any, tp: int) -> int:
+    """One token's keys and values, on one rank."""
+    heads = getattr(config, "num_attention_heads", 1)
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    return int(2 * config.num_hidden_layers * max(key_heads // tp, 1) * width)

@@ -1,0 +1,236 @@
+"""vLLM as a sampling engine: one rank of it, in a child process that ends with this one."""
+
+import mmap
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+import torch
+from torch import Tensor
+
+from chatflow.records.errors import Refused, RunFailed
+from chatflow.rollout.engine import GoOn, Rollout, SamplingEngine
+
+PYTHON = "CHATFLOW_VLLM_PYTHON"
+BUCKET_BYTES = 64 * 2**20
+_ROUND = 32  # the tokens that a row is asked for at once, where something waits for the engine
+
+
+@dataclass(frozen=True)
+class Peer:
+    """A rank's place in its tensor group, whose store listens on `port` of the loopback."""
+
+    rank: int = 0
+    size: int = 1
+    port: int = 0
+
+
+class VllmEngine(SamplingEngine):
+    """All ranks of a tensor group make the same calls. After an error the engine is closed."""
+
+    def __init__(
+        self,
+        arguments: Mapping[str, Any],
+        *,
+        key: str,
+        peer: Peer,
+        env: Mapping[str, str],
+        on_progress: Callable[[], None],
+        cache_tokens: int = sys.maxsize,
+        bucket_bytes: int = BUCKET_BYTES,
+    ) -> None:
+        """`arguments` are those of vLLM's `LLM`, and `device`. `key` is the config's, for errors."""
+        if not hasattr(os, "memfd_create"):
+            raise Refused(f"{key}.engine: vLLM runs on Linux only; set engine: builtin")
+        self._key, self._peer, self._on_progress = key, peer, on_progress
+        self.name, self.context, self._cache_tokens = arguments["model"], arguments["max_model_len"], cache_tokens
+        env = _environment(arguments, peer, env)
+        self._python = env.get(PYTHON) or sys.executable
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        output = 2 if "VLLM_LOGGING_LEVEL" in env else self._log.fileno()  # 2 is standard error
+        ours, theirs = socket.socketpair()
+        with ours, theirs, open(os.memfd_create("chatflow-weights"), "r+b") as memory:
+            memory.truncate(bucket_bytes)
+            dtype = getattr(torch, arguments["dtype"])
+            self._bucket = torch.frombuffer(mmap.mmap(memory.fileno(), 0), dtype=dtype)
+            descriptors = theirs.fileno(), memory.fileno()
+            try:
+                self._process = psutil.Popen(
+                    [self._python, Path(__file__).with_name("process.py"), *map(str, descriptors)],
+                    env={"VLLM_LOGGING_LEVEL": "WARNING"} | env,
+                    pass_fds=descriptors,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,  # Ctrl-C is for the run to handle
+                )
+            except OSError as error:
+                raise Refused(
+                    f'{PYTHON}: cannot run "{self._python}" ({error.strerror}); '
+                    "name the Python of an environment that has vLLM"
+                ) from None
+            self._child = Connection(ours.detach())
+        self.close = weakref.finalize(self, _end, self._process, self._child, self._log)
+        self._ask(("start", [dict(arguments)]), computing_counts=True)
+
+    def decode(self, rows: Sequence[Rollout], go_on: GoOn) -> None:
+        """One round of requests, each with all of its row so far. vLLM holds nothing but its prefix cache."""
+        asked = [row for row in rows if row.room]
+        if go_on:
+            asked = asked[: _within(asked, self._cache_tokens)]
+        requests = [
+            (row.whole().tolist(), int(row.stream.integers(2**63)), min(row.room, _ROUND) if go_on else row.room)
+            for row in asked
+        ]
+        answers = self._ask(("sample", [requests, [vars(row.params) for row in asked]])) if asked else []
+        for row, (tokens, logprobs) in zip(asked, answers, strict=True):
+            for token, logprob in zip(tokens, logprobs, strict=True):
+                row.add(token, logprob)
+
+    def load_weights(self, pairs: Iterable[tuple[str, Tensor]]) -> None:
+        """Replaces the weights in place by whole tensors, each of which is copied before the next is drawn."""
+        self._send(("load_weights", []))
+        pieces: list[tuple[str, tuple[int, ...], int]] = []  # a name, its whole shape, its elements in the bucket
+        used = 0
+        try:
+            for name, weight in pairs:
+                rest = weight.detach().flatten()
+                while len(rest):
+                    if used == len(self._bucket):
+                        self._ask(pieces)
+                        pieces, used = [], 0
+                    count = min(len(rest), len(self._bucket) - used)
+                    self._bucket[used : used + count] = rest[:count]
+                    pieces.append((name, tuple(weight.shape), count))
+                    rest, used = rest[count:], used + count
+        except BaseException:
+            self.close()  # it must never sample from half of an update
+            raise
+        if pieces:
+            self._ask(pieces)
+        self._ask([])
+
+    def sleep(self) -> None:
+        """Moves the weights to host memory and frees the cache. Any other call wakes the engine."""
+        self._ask(("sleep", []))
+
+    def wake(self) -> None:
+        self._ask(("wake", []))
+
+    def _send(self, message: Any) -> None:
+        if not self.close.alive:
+            raise RunFailed(f"{self._key}: vLLM has stopped after an earlier error; run the command again")
+        with suppress(ConnectionError):  # waiting for the answer finds out why
+            self._child.send(message)
+
+    def _ask(self, message: Any, computing_counts: bool = False) -> Any:
+        self._send(message)
+        # A rank that waits for a hung peer spins, so once started, only a lone one's computing is progress.
+        computing_counts |= self._peer.size == 1
+        used = None
+        while True:
+            try:
+                while not self._child.poll(1):
+                    used, before = self._cpu_seconds(), used
+                    if computing_counts and before is not None and used - before > 0.1:
+                        self._on_progress()
+                kind, answer = self._child.recv()
+            except (EOFError, ConnectionError):
+                kind, answer = "failed", None
+            if kind in ("refused", "failed"):
+                self._fail(kind, answer)
+            self._on_progress()
+            if kind == "done":
+                return answer
+
+    def _cpu_seconds(self) -> float:
+        """Of the child and of its own children, such as compilers."""
+        total = 0.0
+        with suppress(psutil.Error):
+            for process in (self._process, *self._process.children(recursive=True)):
+                total += sum(process.cpu_times()[:4])
+        return total
+
+    def _fail(self, kind: str, reason: str | None) -> NoReturn:
+        self._log.seek(max(os.fstat(self._log.fileno()).st_size - 2000, 0))
+        tail = self._log.read().decode(errors="replace").strip()
+        self.close()
+        if reason == "No module named 'vllm'":
+            raise Refused(
+                f"{self._key}.engine: {self._python} has no vLLM; install it in an environment of its own "
+                f"and set {PYTHON} to that one's Python, or pip install vllm"
+            )
+        if kind == "refused":
+            raise Refused(
+                f"{self._key}: vLLM cannot start on {self.name}: {reason}\n"
+                f"Check {self._key}.engine_args, or set {self._key}.engine: builtin."
+            )
+        reason = reason or f"its process ended with status {self._process.returncode}\n{tail}"
+        raise RunFailed(f"{self._key}: vLLM failed: {reason}".strip())
+
+
+def _within(rows: Sequence[Rollout], budget: int) -> int:
+    """How many of the first rows can end their turns within the budget, and at least one."""
+    prompts = set()
+    for count, row in enumerate(rows):
+        budget -= len(row.tokens) + row.room + (0 if row.prompt_key in prompts else len(row.prompt))
+        prompts.add(row.prompt_key)
+        if budget < 0:
+            return max(count, 1)
+    return len(rows)
+
+
+def _end(process: psutil.Popen, child: Connection, log: Any) -> None:
+    child.close()
+    try:
+        process.wait(10)
+    except psutil.TimeoutExpired:
+        process.kill()
+        process.wait()
+    log.close()
+
+
+def _environment(arguments: Mapping[str, Any], peer: Peer, given: Mapping[str, str]) -> dict[str, str]:
+    env = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    # One visible device is a rank's own, so kernels that reach into a peer's memory cannot run.
+    env |= {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
+    # vLLM's warm-up would compile this sampler, with a CUDA toolkit. Seeded requests never use it.
+    env |= {"VLLM_USE_FLASHINFER_SAMPLER": "0", **os.environ, **given}
+    # vLLM runs tools of its environment, such as ninja, and that environment was never activated.
+    python = shutil.which(env.get(PYTHON) or sys.executable, path=env.get("PATH"))
+    if python:
+        env["PATH"] = os.pathsep.join([str(Path(python).absolute().parent), env.get("PATH", os.defpath)])
+    if env.get(PYTHON):
+        env = {name: value for name, value in env.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        if "expandable_segments" in env.get(name, ""):
+            del env[name]  # the allocator that lets vLLM sleep refuses them
+    if arguments["device"] == "cpu" and arguments.get("enforce_eager"):
+        env["TORCHDYNAMO_DISABLE"] = "1"  # or it still compiles a few small functions, at the first token
+    return env | {
+        "PYTHONSAFEPATH": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        # A tensor group is inside one node, so nothing listens beyond it.
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        # What torchrun would set. As there, the launcher holds the store.
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(peer.port),
+        "TORCHELASTIC_USE_AGENT_STORE": str(peer.size > 1),
+        "WORLD_SIZE": str(peer.size),
+        "RANK": str(peer.rank),
+        "LOCAL_RANK": "0",
+    }

@@ -1,0 +1,1 @@
+"""The Ray executor and its actor groups. The only package that imports Ray."""

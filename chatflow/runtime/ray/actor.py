@@ -1,0 +1,157 @@
+"""The Ray actor around a worker. It sets the process up before torch is imported."""
+
+import gc
+import logging
+import os
+import pickle
+import socket
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal
+
+import ray
+
+from chatflow.config.source import import_file
+from chatflow.runtime.allocator import BOUNDED_CACHES
+from chatflow.runtime.cores import usable_cores
+from chatflow.runtime.messages import Failure, Shard
+from chatflow.runtime.ray.heartbeat import Heartbeat
+from chatflow.runtime.ray.wire import is_small, pack, unpack, unpack_order
+from chatflow.schedule.placement import Site
+from chatflow.schedule.tasks import TaskId
+
+
+@dataclass(frozen=True)
+class Identity:
+    site: Site
+    rank: int
+    devices_on_node: int  # this run's, which share the node's cores; 0 for a worker without a device
+    on_gpu: bool
+    heartbeat_key: str
+    heartbeat_seconds: float
+    collective_seconds: float
+
+
+class RankActor:
+    def __init__(self, identity: Identity) -> None:
+        self._me = identity
+        self._heartbeat = Heartbeat(identity.heartbeat_key, identity.heartbeat_seconds)
+        self._rendezvous: Any = None
+        gc.disable()  # until started, for the reason that `allocator.collecting_seldom` gives
+        if not identity.on_gpu:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        # Colocated models take turns, so each may use all the threads of its device.
+        threads = max(1, _node_cores() // identity.devices_on_node) if identity.devices_on_node else 1
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+        os.environ.update(BOUNDED_CACHES | dict(os.environ))
+        logger = logging.getLogger("chatflow")
+        logger.addHandler(logging.StreamHandler(sys.stderr))
+        logger.setLevel(logging.INFO if identity.rank == 0 else logging.ERROR)
+        logger.propagate = False
+
+    def listen(self) -> tuple[str, int]:
+        """Opens the rendezvous of the group and of its weight syncs, on rank 0."""
+        from chatflow.parallel.rendezvous import Rendezvous
+
+        me = self._me
+        self._rendezvous = Rendezvous.open(ray.util.get_node_ip_address(), len(me.site.slots), me.collective_seconds)
+        address: tuple[str, int] = self._rendezvous.address
+        return address
+
+    def start(self, address: tuple[str, int] | None, files: Mapping[str, str], pickled: bytes) -> Failure | None:
+        """The part of start-up that takes little memory, and that colocated models do at the same time."""
+        try:
+            import_module("chatflow.runtime.worker")  # it takes seconds
+            for name, path in files.items():
+                import_file(Path(path), name)
+            self._program = pickle.loads(pickled)
+            self._program.preamble()
+            self._mesh = self._join(address) if self._me.site.model else None
+        except (Exception, SystemExit) as error:
+            return self._failure(error, "")
+        return None
+
+    def load(self, then_offload: bool) -> Failure | None:
+        from chatflow.runtime.weight_sync import Transfers
+        from chatflow.runtime.worker import Worker
+
+        site, mesh = self._me.site, self._mesh
+        try:
+            self._worker = Worker(self._program, site.model and site.name, mesh, self._heartbeat.progress)
+        except (Exception, SystemExit) as error:
+            return self._failure(error, "")
+        self._transfers = Transfers(self._worker)
+        self._heartbeat.computing_counts = mesh is None or mesh.device.type == "cpu" or mesh.size == 1
+        gc.freeze()
+        gc.enable()
+        return self.offload() if then_offload else None
+
+    def offload(self) -> Failure | None:
+        """Makes room for a model that is to load."""
+        try:
+            self._worker.ensure("offload")
+        except (Exception, SystemExit) as error:
+            return self._failure(error, "")
+        return None
+
+    def _join(self, address: tuple[str, int] | None) -> Any:
+        import torch
+
+        from chatflow.parallel.rendezvous import join
+        from chatflow.runtime.gpus import require_gpu
+
+        me, site = self._me, self._me.site
+        return join(
+            address or (ray.util.get_node_ip_address(), 0),  # a lone rank meets no one, but chooses an interface
+            me.rank,
+            len(site.slots),
+            device=require_gpu() if me.on_gpu else torch.device("cpu"),
+            timeout_seconds=me.collective_seconds,
+            rendezvous=self._rendezvous,
+            tp=site.tp,
+            pp=site.pp,
+        )
+
+    @ray.method(num_returns=2)
+    def run(self, pickled: bytes, *fetched: Any) -> tuple[Any, Any]:
+        order, payloads = unpack_order(pickled, fetched)
+        return self._attempt(order.task, lambda: self._worker.run(order, [unpack(each) for each in payloads]))
+
+    @ray.method(num_returns=2)
+    def perform(self, task: TaskId, action: Literal["send", "receive", "move"], *args: Any) -> tuple[Any, Any]:
+        def work() -> None:
+            if action == "move":
+                return self._worker.move(*args)
+            self._worker.move("onload")  # it may have made room for a model that was loading
+            getattr(self._transfers, action)(*args)
+
+        return self._attempt(task, lambda: self._worker.perform(task, work))
+
+    def ping(self) -> None:
+        pass
+
+    def _attempt(self, task: TaskId, work: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any]:
+        """An answer and a payload. The answer is a failure, or a pickled shard with the payload if that is small."""
+        self._heartbeat.progress()
+        try:
+            header, batch = work()
+            inside, apart = (payload, None) if is_small(payload := pack(batch)) else (None, payload)
+            return pickle.dumps(Shard(header, inside)), apart
+        except (Exception, SystemExit) as error:
+            return self._failure(error, task.node), None
+
+    def _failure(self, error: BaseException, task: str) -> Failure:
+        from chatflow.runtime.failures import describe_failure
+
+        failure = describe_failure(error, self._me.site.model, task)
+        where = f"rank {self._me.rank} (pid {os.getpid()} on {socket.gethostname()})"
+        return Failure(failure.kind, failure.message, where)
+
+
+def _node_cores() -> int:
+    here = ray.get_runtime_context().get_node_id()
+    declared = next(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["NodeID"] == here)
+    return min(usable_cores(), int(declared))

@@ -1,0 +1,159 @@
+"""The Ray executor: an actor group for each site, in the placement groups of its pool."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import ray
+from ray import cloudpickle
+
+from chatflow.config.schema import Config
+from chatflow.config.timeouts import collective_seconds
+from chatflow.records.errors import Refused
+from chatflow.runtime.messages import Order, Program, Shard
+from chatflow.runtime.ray.cluster import connect
+from chatflow.runtime.ray.group import ActorGroup
+from chatflow.runtime.ray.pools import Pools, cluster_gpus
+from chatflow.runtime.ray.wire import is_small, pack, unpack
+from chatflow.runtime.weight_sync import Wiring
+from chatflow.schedule.loading import LoadQueue
+from chatflow.schedule.placement import Placement
+from chatflow.schedule.routes import plan_routes
+from chatflow.schedule.tasks import TaskId
+
+
+class _Held(NamedTuple):
+    """A task that waits for models to load."""
+
+    sites: tuple[str, ...]  # the first is the one that reports its end
+    send: Callable[[], None]
+
+
+class RayExecutor:
+    def __init__(self, program: Program, pickled: bytes, placement: Placement, pools: Pools) -> None:
+        self.placement = placement
+        self._program, self._pools, self._pickled = program, pools, ray.put(pickled)
+        self._groups: dict[str, ActorGroup] = {}
+        self._loads = LoadQueue(placement.sites)
+        self._held: list[_Held] = []
+
+    @property
+    def busy(self) -> bool:
+        return any(group.waiting for group in self._groups.values())
+
+    def put(self, batch: Any) -> Any:
+        return payload if is_small(payload := pack(batch)) else ray.put(payload)
+
+    def get(self, payload: Any) -> Any:
+        return unpack(payload if isinstance(payload, bytes) else ray.get(payload))
+
+    def submit(self, site: str, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
+        self._send(_Held((site,), lambda: self._groups[site].submit(orders)))
+
+    def sync(self, task: TaskId, source: str, target: str, mix: float | None) -> None:
+        self._send(_Held((target, source), partial(self._sync, task, source, target, mix)))
+
+    def _sync(self, task: TaskId, source: str, target: str, mix: float | None) -> None:
+        sender, receiver = self._groups[source], self._groups[target]
+        routes = plan_routes(*(self._pools.spots(self.placement.sites[name]) for name in (source, target)))
+        wiring = Wiring(f"{sender.id}-{receiver.id}", routes, collective_seconds(self._program.config))
+        sender.perform(task, "send", target, wiring, sender.address)
+        receiver.perform(task, "receive", source, wiring, sender.address, mix)
+
+    def move(self, task: TaskId, site: str, direction: str) -> None:
+        self._send(_Held((site,), lambda: self._groups[site].perform(task, "move", direction)))
+
+    def _send(self, task: _Held) -> None:
+        if any(map(self._loads.blocks, task.sites)):
+            self._held.append(task)
+            return
+        for site in task.sites:
+            self._loads.used(site)
+        task.send()
+
+    def _go_on_loading(self) -> None:
+        """Some group is at work for as long as any has yet to load, so the executor stays busy."""
+        for action, site in self._loads.advance([name for name, group in self._groups.items() if not group.waiting]):
+            if action == "load":
+                self._groups[site].load(self._loads.leaves_device(site))
+            else:
+                self._groups[site].make_room()
+        held, self._held = self._held, []
+        for task in held:
+            self._send(task)
+
+    def wait(self, seconds: float) -> list[tuple[TaskId, list[Shard]]]:
+        for group in self._groups.values():
+            group.check_health()
+        owners = {ref: group for group in self._groups.values() for ref in group.waiting}
+        ready = ray.wait(list(owners), timeout=seconds)[0] if owners else []
+        ended = [task for ref in ready if (task := owners[ref].receive(ref))]
+        self._go_on_loading()
+        return ended
+
+    def replace(self, site: str) -> None:
+        if site in self._groups:
+            self._groups.pop(site).close()
+            for group in self._groups.values():
+                group.notice_loss(site)
+        self._groups[site] = ActorGroup(self.placement.sites[site], self._pools, self._program, self._pickled)
+        self._held = [task for task in self._held if task.sites[0] != site]
+        self._loads.add(site)
+
+    def close(self) -> None:
+        for group in self._groups.values():
+            group.close()
+
+
+@contextmanager
+def ray_executor(
+    program: Program, seat: Callable[[int], Placement], fit: Callable[[int, int], Config] | None = None
+) -> Iterator[RayExecutor]:
+    """Starts the run's workers. Afterwards it releases them and their pools, and touches nothing else.
+
+    `seat` gives the placement, from the devices of the default pool. On GPUs, `fit` gives the workers' config,
+    from the bytes of a GPU and those devices.
+    """
+    config, pickled = program.config, _pickle(program)
+    with ExitStack() as stack:
+        is_embedded = stack.enter_context(connect(sum(pool.devices for pool in config.pools.values())))
+        gpus = cluster_gpus()
+        on_gpus = config.device == "cuda" or (config.device == "auto" and gpus > 0)
+        placement = seat(devices := gpus if on_gpus and gpus else 1)
+        pools = Pools(placement.pools, on_gpus)
+        stack.callback(pools.release)
+        pools.wait(config.faults.placement_seconds, not is_embedded)
+        for site in placement.sites.values():
+            pools.check_tensor_groups(site)
+        if fit and on_gpus and placement.pools:
+            if gpu_bytes := pools.smallest_gpu(config.faults.startup_seconds):
+                program = replace(program, config=fit(gpu_bytes, devices))
+                pickled = _pickle(program)
+            else:  # the workers will refuse such a GPU, unless their model's env makes it usable
+                logging.getLogger("chatflow").warning("torch cannot read a GPU's size, so auto budgets are as on CPUs")
+        executor = RayExecutor(program, pickled, placement, pools)
+        stack.callback(executor.close)
+        for name in placement.sites:
+            executor.replace(name)
+        yield executor
+
+
+def _pickle(program: Program) -> bytes:
+    modules = [sys.modules[name] for name in program.by_value]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        pickled: bytes = cloudpickle.dumps(program)
+    except Exception as error:  # pickling raises whatever an object's own code does
+        raise Refused(
+            f"compute_flow: the flow cannot be sent to the workers: {error}. Create such an object inside "
+            "the op that uses it, or in a role's setup, instead of passing it or closing over it."
+        ) from None
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+    return pickled

@@ -1,0 +1,208 @@
+"""An actor group: the ranks of one site, which run one call at a time, all together."""
+
+import logging
+import pickle
+import uuid
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import ray
+from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, RayError, RayTaskError
+
+from chatflow.config.timeouts import collective_seconds, heartbeat_seconds
+from chatflow.records.errors import Refused, RunFailed, WorkerLost
+from chatflow.runtime.failures import memory_advice
+from chatflow.runtime.messages import Failure, Order, Program, Shard
+from chatflow.runtime.ray.actor import Identity, RankActor
+from chatflow.runtime.ray.cluster import allocator_settings
+from chatflow.runtime.ray.heartbeat import Watch
+from chatflow.runtime.ray.pools import GPU_SHARE, Pools
+from chatflow.runtime.ray.wire import pack_order
+from chatflow.schedule.placement import Site
+from chatflow.schedule.tasks import TaskId
+
+_RemoteRank = ray.remote(max_restarts=0, max_task_retries=0, enable_task_events=False)(RankActor)  # type: ignore[call-overload]
+_PEER_SECONDS = 3.0  # for a dead rank's notice to follow the error that it caused in its peers
+
+
+@dataclass
+class _Call:
+    what: str
+    waiting: dict[Any, int]  # the ranks that have not answered, by their answer's ref
+    task: TaskId | None = None
+    payloads: Sequence[Any] = ()
+    reports: bool = False  # to the driver, as the sender of a weight sync does not
+    shards: dict[int, Shard] = field(default_factory=dict)
+    warned: bool = False
+
+
+class ActorGroup:
+    def __init__(self, site: Site, pools: Pools, program: Program, pickled: Any) -> None:
+        self._site, self._pools, self._config = site, pools, program.config
+        keys = [uuid.uuid4().hex for _ in site.slots]
+        self._watch = Watch(keys, heartbeat_seconds(program.config))
+        self._actors = [self._spawn(rank, key) for rank, key in enumerate(keys)]
+        self.id = keys[0]
+        self._queued: deque[Callable[[], None]] = deque()
+        self._partner: str | None = None  # the other site of a weight sync under way
+        self._orphaned: str | None = None
+        self._call: _Call | None = None
+        address = self.address if len(keys) > 1 else None
+        self._begin("start-up", [actor.start.remote(address, program.files, pickled) for actor in self._actors])
+
+    @cached_property
+    def address(self) -> Any:
+        """A reference to where rank 0 listens, for the other ranks and for the receivers of its weights."""
+        return self._actors[0].listen.remote()
+
+    def _spawn(self, rank: int, key: str) -> Any:
+        site, config, slot = self._site, self._config, self._site.slots[rank]
+        on_gpu = bool(site.pool) and self._pools.on_gpus
+        options: dict[str, Any] = {"num_cpus": 0, "num_gpus": GPU_SHARE if on_gpu else 0}
+        if site.pool:
+            options["scheduling_strategy"] = self._pools.strategy(site.pool, slot)
+        options["name"] = f"chatflow/{site.name}/{rank}/{key}"
+        of_job = ray.get_runtime_context().runtime_env.get("env_vars", {})
+        env = allocator_settings() if site.pool and not on_gpu else {}
+        for name, model in config.models.items():
+            env |= model.env if name == site.model or (site.model is None and model.functions) else {}
+        if env := {name: value for name, value in env.items() if name not in of_job}:
+            options["runtime_env"] = {"env_vars": env}
+        sharing = self._pools.devices_on_node(site.pool, slot) if site.pool else 0
+        limits = heartbeat_seconds(config), collective_seconds(config)
+        identity = Identity(site, rank, sharing, on_gpu, key, *limits)
+        return _RemoteRank.options(**options).remote(identity)
+
+    @property
+    def waiting(self) -> list[Any]:
+        return list(self._call.waiting) if self._call else []
+
+    def load(self, then_offload: bool) -> None:
+        """Ends the start-up. The group must be idle."""
+        self._begin("start-up", [actor.load.remote(then_offload) for actor in self._actors])
+
+    def make_room(self) -> None:
+        """Offloads, without telling the driver: the next task brings the model back. The group must be idle."""
+        self._begin("an offload", [actor.offload.remote() for actor in self._actors])
+
+    def submit(self, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
+        self._send(orders[0][0].task, "run", [pack_order(order, inputs) for order, inputs in orders])
+
+    def perform(self, task: TaskId, action: str, *args: Any) -> None:
+        """Has every rank move its model, or send or receive weights. The other site is the first of `args`."""
+        self._partner = None if action == "move" else args[0]
+        self._send(task, "perform", [(task, action, *args)] * len(self._actors), reports=action != "send")
+
+    def _send(self, task: TaskId, method: str, arguments: Sequence[Sequence[Any]], reports: bool = True) -> None:
+        if self._call:  # answering a check on its health, or ending its side of a sync
+            self._queued.append(partial(self._send, task, method, arguments, reports))
+            return
+        refs = [getattr(actor, method).remote(*args) for actor, args in zip(self._actors, arguments, strict=True)]
+        self._begin(str(task), [answer for answer, _ in refs], task, [payload for _, payload in refs], reports)
+
+    def notice_loss(self, site: str) -> None:
+        """Another site was lost. An idle group is checked now, since a dead node takes several with it."""
+        if self._call is None:
+            self._begin("a check on its health", [actor.ping.remote() for actor in self._actors])
+        elif self._partner == site:
+            self._orphaned = site
+
+    def _begin(
+        self,
+        what: str,
+        refs: Sequence[Any],
+        task: TaskId | None = None,
+        payloads: Sequence[Any] = (),
+        reports: bool = False,
+    ) -> None:
+        self._call = _Call(what, {ref: rank for rank, ref in enumerate(refs)}, task, payloads, reports)
+        self._watch.reset()
+
+    def receive(self, ref: Any) -> tuple[TaskId, list[Shard]] | None:
+        """Takes one rank's answer. Returns the task once every rank has answered."""
+        call = self._call
+        assert call
+        rank = call.waiting.pop(ref)
+        answer = self._get(call, ref, rank)
+        if isinstance(answer, Failure):
+            self._fail(call, answer)
+        if call.task:
+            shard: Shard = pickle.loads(answer)
+            call.shards[rank] = shard if shard.payload else Shard(shard.header, call.payloads[rank])
+        if call.waiting:
+            return None
+        self._call = None
+        if self._queued:
+            self._queued.popleft()()
+        else:
+            self._partner = None
+        shards = [call.shards[rank] for rank in sorted(call.shards)]
+        return (call.task, shards) if call.task and call.reports else None
+
+    def _get(self, call: _Call, ref: Any, rank: int) -> Any:
+        name = self._site.name
+        try:
+            return ray.get(ref)
+        except RayError as error:
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            who = f"{name} {self._watch.process(rank)}"
+            advice = memory_advice(self._site.model, call.task.node if call.task else "")
+            if isinstance(cause, OutOfMemoryError) or "running low on memory" in str(cause):
+                raise RunFailed(f"Ray ended {who} in {call.what}, as its node ran out of memory: {advice}") from None
+            if isinstance(cause, ObjectLostError):
+                raise WorkerLost(f"an input of {call.what} was lost with its node", name, inputs_lost=True) from None
+            if isinstance(cause, RayActorError) and not getattr(cause, "actor_init_failed", False):
+                advice = f"If the system killed it for its memory, {advice}. "
+                raise WorkerLost(
+                    f"{who} died in {call.what}", name, starting=call.task is None, advice=advice
+                ) from None
+            raise RunFailed(f"{call.what} failed on {who}:\n{error}") from None
+
+    def _fail(self, call: _Call, failure: Failure) -> None:
+        name = self._site.name
+        if failure.kind == "refused" and call.task is None:
+            raise Refused(f"{name} {failure.where}: {failure.message}")
+        message = f"{call.what} failed on {name} {failure.where}:\n{failure.message}"
+        if failure.kind != "peer" or (len(self._actors) == 1 and not self._partner):
+            raise RunFailed(message)
+        # This rank only saw another go away. That one's death, or its error, is the better report.
+        for ref in ray.wait(self.waiting, num_returns=len(call.waiting) or 1, timeout=_PEER_SECONDS)[0]:
+            answer = self._get(call, ref, call.waiting[ref])
+            if isinstance(answer, Failure) and answer.kind != "peer":
+                self._fail(call, answer)
+        raise WorkerLost(message, name)
+
+    def check_health(self) -> None:
+        call, watch, faults = self._call, self._watch, self._config.faults
+        if call is None:
+            return
+        watch.look()
+        name = self._site.name
+        if self._orphaned:
+            raise WorkerLost(f"{name} lost {self._orphaned} in the middle of {call.what}", name)
+        if absent := watch.silent_ranks(faults.placement_seconds, started=False):
+            raise WorkerLost(
+                f"{name} rank {absent[0]} did not start in {faults.placement_seconds:g} s "
+                f"(faults.placement_seconds): {self._pools.shortage()}",
+                name,
+            )
+        silent = set(watch.silent_ranks(faults.hang_seconds)) & set(call.waiting.values())
+        if not silent and watch.stalled <= faults.hang_seconds:
+            return
+        report = watch.report(sorted(call.waiting.values()))
+        key = "hang_seconds" if silent or call.task else "startup_seconds"
+        if silent or (watch.stalled > getattr(faults, key) and (self._site.model or not call.task)):
+            limit = f"{getattr(faults, key):g} s (faults.{key})"
+            raise WorkerLost(f"{name} hung in {call.what}, without progress for {limit}:\n{report}", name)
+        if not call.warned and watch.started:  # a download, or a reward function that calls a server, only waits
+            message = "%s has waited in %s for %g s:\n%s"
+            logging.getLogger("chatflow").warning(message, name, call.what, faults.hang_seconds, report)
+            call.warned = True
+
+    def close(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+        self._watch.clear()

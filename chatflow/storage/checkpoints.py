@@ -1,0 +1,180 @@
+"""Commits, finds and prunes a run's checkpoints, so that `checkpoints/step-N/` exists only when whole.
+
+Workers write into `checkpoints/.attempt-N-ID/MODEL/`. In a folder, the commit adds `manifest.json` and
+renames the attempt to `step-N`. An object store cannot rename: the files stay in `checkpoints/files-N-ID/`,
+and the commit is the one atomic write of `step-N/manifest.json`, which points at them.
+"""
+
+import json
+import logging
+import re
+import uuid
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from chatflow.records.errors import Refused, RunFailed
+from chatflow.storage.folder import FileRecord, Folder, Missing
+
+FORMAT = 1
+_MANIFEST = "manifest.json"
+_STEP = re.compile(r"step-(0|[1-9][0-9]*)")
+_ATTEMPT = re.compile(r"(?:\.attempt|files)-([0-9]+)-[0-9a-f]+")
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    folder: Folder
+    """Holds a sub-folder for each model."""
+    state: dict[str, Any]
+
+
+class _Damaged(Exception):
+    """The storage answered, and what it holds is not what was committed."""
+
+
+class Checkpoints:
+    """The checkpoints of one run folder. Only the job that holds its claim may change them."""
+
+    def __init__(self, run: Folder, keep: int) -> None:
+        self._root = run / "checkpoints"
+        self._keep = keep
+        self._whole: dict[int, bool] = {}  # by step; spares pruning from reading a checkpoint at every save
+
+    def begin(self, step: int) -> Folder:
+        """A new place for workers to write, which no earlier attempt at this step knows."""
+        prefix = ".attempt" if self._root.is_local else "files"
+        return self._root / f"{prefix}-{step}-{uuid.uuid4().hex[:12]}"
+
+    def commit(
+        self, step: int, folder: Folder, files: Mapping[str, Mapping[str, FileRecord]], state: Mapping[str, Any]
+    ) -> None:
+        """Makes `folder` the checkpoint of `step`, in place of any earlier one, and then prunes."""
+        attempt = folder.name
+        assert folder == self._root / attempt, "commit takes what begin returned"
+        records = {f"{model}/{name}": record for model in files for name, record in files[model].items()}
+        try:
+            _check_files(folder, records, read=False)
+        except _Damaged as damage:
+            raise RunFailed(
+                f"cannot commit step {step} in {folder}: {damage}; output_dir must be storage that all nodes share"
+            ) from None
+        location = None if folder.is_local else attempt
+        content = {"format": FORMAT, "step": step, "location": location, "files": records, "state": state}
+        manifest = json.loads(json.dumps(content))  # the checksum must be that of what a reader will parse
+        data = json.dumps({**manifest, "crc32": _checksum(manifest)}).encode()
+        if folder.is_local:
+            folder.write(_MANIFEST, data)
+            self._root.rename(attempt, f"step-{step}")
+        else:
+            self._root.write(f"step-{step}/{_MANIFEST}", data)
+        self._whole[step] = True
+        try:
+            self._prune(step, attempt)
+        except (RunFailed, Refused) as error:
+            _log.warning("step %d is saved, but older checkpoints stay for now: %s", step, error)
+
+    def latest(self, on_damaged: Callable[[str], None]) -> Checkpoint | None:
+        """The newest checkpoint whose every byte is right. Storage that fails to answer is an error."""
+        self._root.tidy()
+        for step in self._steps():
+            try:
+                return self._load(step, read=True)
+            except _Damaged as damage:
+                on_damaged(f"{self._root / f'step-{step}'} is damaged and was passed over: {damage}")
+        return None
+
+    def before(self, step: int) -> Checkpoint | None:
+        """The newest whole one of an earlier step. It changes nothing, so the run may be going on."""
+        whole = (each for each in self._steps() if each < step and self._is_whole(each))
+        return next((self._load(each, read=False) for each in whole), None)
+
+    def discard_unfinished(self) -> None:
+        """Removes attempts that were never committed. Call it only while no save is under way."""
+        self._root.tidy()
+        steps = self._steps()
+        for name, step in self._attempts():
+            try:
+                in_use = step in steps and self._manifest(step)["location"] == name
+            except (_Damaged, Refused):
+                in_use = not name.startswith(".")  # may belong to the manifest that cannot be understood
+            if not in_use:
+                self._root.remove(name)
+
+    def _steps(self) -> list[int]:
+        return sorted(int(found[1]) for name in self._root.names() if (found := _STEP.fullmatch(name)))[::-1]
+
+    def _attempts(self) -> list[tuple[str, int]]:
+        return [(name, int(found[1])) for name in self._root.names() if (found := _ATTEMPT.fullmatch(name))]
+
+    def _manifest(self, step: int) -> dict[str, Any]:
+        place = self._root / f"step-{step}"
+        try:
+            manifest = json.loads(place.read(_MANIFEST))
+        except Missing:
+            raise _Damaged(f"{_MANIFEST} is missing") from None
+        except ValueError:
+            raise _Damaged(f"{_MANIFEST} is not JSON") from None
+        if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
+            raise _Damaged(f"{_MANIFEST} names no format")
+        if manifest["format"] > FORMAT:
+            raise Refused(
+                f"{place} has format {manifest['format']}, and this chatflow reads up to format {FORMAT}; "
+                "upgrade chatflow, or choose another output_dir"
+            )
+        if manifest.pop("crc32", None) != _checksum(manifest):
+            raise _Damaged(f"{_MANIFEST} fails its checksum")
+        if manifest["step"] != step:
+            raise _Damaged(f"it holds step {manifest['step']}")
+        return manifest
+
+    def _load(self, step: int, *, read: bool) -> Checkpoint:
+        try:
+            manifest = self._manifest(step)
+            folder = self._root / (manifest["location"] or f"step-{step}")
+            _check_files(folder, manifest["files"], read=read)
+        except _Damaged:
+            self._whole[step] = False
+            raise
+        self._whole[step] = True
+        return Checkpoint(step, folder, manifest["state"])
+
+    def _is_whole(self, step: int) -> bool:
+        try:
+            return self._whole.get(step, True) and bool(self._load(step, read=step not in self._whole))
+        except _Damaged:
+            return False
+
+    def _prune(self, newest: int, attempt: str) -> None:
+        kept, removed = 1, {newest}
+        for step in self._steps():
+            if step >= newest:
+                continue
+            if kept < self._keep:
+                kept += self._is_whole(step)
+            else:
+                self._root.remove(f"step-{step}")
+                self._whole.pop(step, None)
+                removed.add(step)
+        for name, step in self._attempts():
+            if step in removed and name != attempt:
+                self._root.remove(name)
+
+
+def _checksum(manifest: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
+
+
+def _check_files(folder: Folder, records: Mapping[str, FileRecord], *, read: bool) -> None:
+    for name, record in records.items():
+        try:
+            if (size := folder.size(name)) != record["size"]:
+                raise _Damaged(f"{name} has {size} bytes and should have {record['size']}")
+            if read and folder.record(name) != record:
+                raise _Damaged(f"{name} fails its checksum")
+        except Missing:
+            raise _Damaged(f"{name} is missing") from None

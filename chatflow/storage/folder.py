@@ -1,0 +1,229 @@
+"""One handle for a run's files, whether they lie in a folder or in an object store."""
+
+import copy
+import errno
+import itertools
+import os
+import random
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, TypedDict
+from urllib.parse import unquote
+
+from chatflow.config.addresses import is_uri, scrubbed, without_credentials
+from chatflow.records.errors import RunFailed
+from chatflow.storage import disk
+from chatflow.storage.object_store import ObjectStore
+
+_MARK = "exclusive"
+
+
+class Missing(RunFailed, FileNotFoundError):
+    """The storage answered, and the file is not there."""
+
+
+class FileRecord(TypedDict):
+    """What a checkpoint remembers of a file, to find damage later."""
+
+    size: int
+    crc32: int
+
+
+def no_progress() -> None:
+    """The default of every `on_progress`."""
+
+
+class Folder:
+    """A local or shared folder, or a URI that `pyarrow.fs` knows. It need not exist, and it pickles.
+
+    Names may hold slashes. A failure is a `RunFailed` that names the place, and `str()` has no credentials.
+    """
+
+    def __init__(self, uri: str | os.PathLike[str]) -> None:
+        place = os.fspath(uri)
+        if place.startswith("file://"):
+            place = unquote(place.removeprefix("file://"))
+        self._store = ObjectStore(place) if is_uri(place) else None
+        self._path = "" if self._store else os.path.abspath(place)  # in a store: relative to its URI
+
+    @property
+    def is_local(self) -> bool:
+        return self._store is None
+
+    @property
+    def name(self) -> str:
+        """The last part of a folder that was reached with `/`."""
+        return self._path.rpartition("/")[2]
+
+    def __truediv__(self, name: str) -> "Folder":
+        if name.startswith("/") or ".." in name.split("/"):
+            raise RunFailed(f'{self}: "{name}" lies outside this folder')
+        child = copy.copy(self)
+        child._path = "/".join(part for part in (self._path, name.rstrip("/")) if part)
+        return child
+
+    def __str__(self) -> str:
+        if self._store is None:
+            return self._path
+        address, mark, query = without_credentials(self._store.uri).partition("?")
+        return f"{address.rstrip('/')}/{self._path}".rstrip("/") + mark + query
+
+    def __repr__(self) -> str:
+        return f"Folder({str(self)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Folder) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[BinaryIO]:
+        """A seekable file to read. Raises `Missing` where there is none."""
+        store = self._store
+        with self._at(name, "read") as path, store.files.open_input_file(path) if store else open(path, "rb") as file:
+            yield file
+
+    def read(self, name: str) -> bytes:
+        """A whole file. Raises `Missing` where there is none."""
+        with self.open(name) as file:
+            return file.read()
+
+    def record(self, name: str, on_progress: Callable[[], object] = no_progress) -> FileRecord:
+        """The size and checksum of a file as it is now."""
+        size = crc32 = 0
+        with self.open(name) as file:
+            while block := file.read(disk.BLOCK_BYTES):
+                size, crc32 = size + len(block), zlib.crc32(block, crc32)
+                on_progress()
+        return {"size": size, "crc32": crc32}
+
+    def size(self, name: str) -> int:
+        """A file's length in bytes. Raises `Missing` where there is none."""
+        with self.open(name) as file:
+            return file.seek(0, os.SEEK_END)
+
+    def write(self, name: str, data: bytes | memoryview, on_progress: Callable[[], object] = no_progress) -> None:
+        """Replaces a file durably. A reader sees the old content or the new, never a part."""
+        with self._at(name, "write") as path:
+            if self._store:
+                # One call, because closing a stream that was interrupted half way would publish the half.
+                with self._store.files.open_output_stream(path, compression=None) as stream:
+                    stream.write(data)
+                on_progress()
+                return
+            disk.replace_file(Path(path), data, on_progress)
+
+    @contextmanager
+    def exclusive(self, patience: float) -> Iterator[None]:
+        """A short section for one process at a time, on any host. A turn lapses after `patience` seconds.
+
+        pyarrow has no conditional write. So each contender leaves a mark and then lists the folder: of two
+        that overlap, at least one sees the other's mark, withdraws and tries again.
+        """
+        mark = disk.temporary(Path(_MARK)).name
+        first_seen: dict[str, float] = {}
+        pauses = random.Random()  # not the global generator, which a run seeds
+        for attempt in itertools.count():
+            self.write(mark, b"1")
+            try:
+                rivals = [name for name in self._entries() if name.startswith(f".{_MARK}.") and name != mark]
+                if not rivals:
+                    yield
+                    return
+            finally:
+                self.remove(mark)
+            for rival in rivals:
+                if time.monotonic() - first_seen.setdefault(rival, time.monotonic()) > patience:
+                    self.remove(rival)
+            time.sleep(pauses.uniform(0, 0.02 * 2 ** min(attempt, 6)))
+
+    def append(self, name: str, data: bytes) -> None:
+        """Adds to a file, which a failed write leaves as it was. An object store rewrites the file."""
+        if self._store:
+            with suppress(Missing):
+                data = self.read(name) + data
+            return self.write(name, data)
+        with self._at(name, "write") as path:
+            disk.append_file(Path(path), data)
+
+    def exists(self, name: str = "") -> bool:
+        with self._at(name, "look for") as path:
+            if self._store:
+                return bool(self._store.files.get_file_info(path).type.name != "NotFound")
+            with suppress(FileNotFoundError, NotADirectoryError):
+                return bool(os.stat(path))
+            return False
+
+    def names(self) -> list[str]:
+        """The sorted entries directly inside, less writes in progress. A missing folder has none."""
+        return sorted(name for name in self._entries() if not disk.TEMPORARY.fullmatch(name))
+
+    def remove(self, name: str) -> None:
+        """Removes a file or a tree, if it exists."""
+        with self._at(name, "remove") as path, suppress(FileNotFoundError):
+            if self._store is None:
+                disk.remove(Path(path))
+            elif self._store.files.get_file_info(path).type.name == "Directory":
+                self._store.files.delete_dir(path)
+            else:
+                self._store.files.delete_file(path)
+
+    def rename(self, name: str, new_name: str) -> None:
+        """Moves a tree within a local folder, in place of any `new_name`."""
+        assert self.is_local, "object stores cannot rename"
+        with self._at(new_name, "write") as path:
+            disk.swap_in(Path((self / name)._path), Path(path))
+
+    def tidy(self) -> None:
+        """Clears up after writers that were killed in this folder. Call it only while none is at work."""
+        if self._store:
+            return
+        with self._at("", "tidy") as path:
+            for name in self._entries():
+                replaced = disk.REPLACED.fullmatch(name)
+                if replaced and not self.exists(replaced[1]):
+                    Path(path, name).rename(Path(path, replaced[1]))
+                elif replaced or disk.TEMPORARY.fullmatch(name):
+                    disk.remove(Path(path, name))
+
+    @contextmanager
+    def staged(self, name: str, on_progress: Callable[[], object] = no_progress) -> Iterator[Path]:
+        """An empty local folder to fill, which then replaces `name` as a whole. On an error it is dropped."""
+        with self._at(name, "write") as path:
+            if self._store:
+                with tempfile.TemporaryDirectory(prefix="chatflow-") as scratch:
+                    yield Path(scratch)
+                    self.remove(name)
+                    self._store.upload(Path(scratch), path, on_progress)
+                return
+            with disk.staged(Path(path), on_progress) as stage:
+                yield stage
+
+    def _entries(self) -> list[str]:
+        with self._at("", "list") as path, suppress(FileNotFoundError):
+            return self._store.names(path) if self._store else os.listdir(path)
+        return []
+
+    @contextmanager
+    def _at(self, name: str, verb: str) -> Iterator[str]:
+        """The path of `name` as the storage spells it, with the storage's errors turned into ours."""
+        place = self / name
+        try:
+            yield self._store.locate(place._path) if self._store else place._path
+        except RunFailed:
+            raise
+        except OSError as error:
+            if verb == "read" and isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+                raise Missing(f"cannot read {place}: there is no such file") from None
+            if self._store:
+                reason = f"{scrubbed(str(error), self._store.uri)}; check the address, the bucket and the credentials"
+            elif error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                reason = f"{error.strerror}; free some space there, or lower checkpoint.keep"
+            else:
+                reason = f"{error.strerror or error}; check that this node can use that folder"
+            raise RunFailed(f"cannot {verb} {place}: {reason}") from None  # the cause may quote a secret

@@ -1,0 +1,189 @@
+"""Keeps two jobs from writing one run folder, by a file that its holder rewrites as a heartbeat.
+
+A successor never compares clocks with the holder: it watches the file, and takes over when that has
+not changed for a whole lease, or at once when it can see that the holder's process is gone.
+"""
+
+import json
+import logging
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from chatflow.records.errors import Refused, RunFailed
+from chatflow.storage.folder import Folder, Missing
+
+CLAIM_FILE = ".claim.json"
+LEASE_SECONDS = 30.0
+_BEATS_PER_LEASE = 15
+
+_log = logging.getLogger(__name__)
+
+
+class Claim:
+    """A job's hold on its run folder."""
+
+    def __init__(self, run: Folder, lease_seconds: float) -> None:
+        self._run = run
+        self._lease = lease_seconds
+        self._beat = lease_seconds / _BEATS_PER_LEASE
+        self._me: dict[str, Any] = {
+            "id": uuid.uuid4().hex,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "pid_space": _pid_space(),
+            "since": time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime()),
+            "lease_seconds": lease_seconds,
+            "beat": 0,
+        }
+        self._displaced: str | None = None  # the id of the claim that this one took over
+        self._renewed = _now()
+        self._lost: str | None = None
+        self._renewing = threading.Lock()
+
+    def check(self) -> None:
+        """Raises `RunFailed` if the folder is no longer this job's. Does no I/O while the lease is fresh."""
+        if _now() - self._renewed > self._lease / 2:
+            self._renew()
+        if self._lost:
+            raise RunFailed(
+                f"this job lost its claim on {self._run}: {self._lost}; it stops so as not to spoil the run"
+            )
+
+    def _acquire(self) -> None:
+        while True:
+            holder = self._read()
+            if holder is not None and not self._outlive(holder):
+                continue
+            with self._run.exclusive(patience=self._lease):
+                if self._read() == holder:
+                    self._displaced = holder.get("id") if holder else None
+                    self._renewed = _now()
+                    self._run.write(CLAIM_FILE, self._next_beat())
+                    return
+
+    def _outlive(self, holder: dict[str, Any]) -> bool:
+        """Waits until `holder` is dead (True) or has let go (False), and refuses if it shows life."""
+        lease = holder.get("lease_seconds", self._lease)
+        start, told = time.monotonic(), False
+        while not _has_exited(holder) and (waited := time.monotonic() - start) < lease:
+            if waited > 2 * self._beat and not told:
+                _log.warning(
+                    "%s is claimed by %s, which is silent; taking over in %.0f s unless it answers",
+                    *(self._run, _describe(holder), lease - waited),
+                )
+                told = True
+            time.sleep(self._beat / 8)
+            if (current := self._read()) is None:
+                return False
+            if current != holder:
+                raise self._refusal(current)
+        return True
+
+    def _renew(self) -> None:
+        with self._renewing:
+            start = _now()
+            if not self._still_mine(self._displaced):
+                return
+            self._run.write(CLAIM_FILE, self._next_beat())
+            if _now() - self._renewed > self._lease:
+                # The lease ran out, so a successor may have come between that read and the write. Its next
+                # beat would overrule this one.
+                time.sleep(2 * self._beat)
+                self._still_mine(None)
+            self._renewed = start
+
+    def _still_mine(self, overruled: str | None) -> bool:
+        if self._lost is None:
+            holder = self._read()
+            if holder is None:
+                self._lost = f"{CLAIM_FILE} was removed"
+            elif holder.get("id", "") not in (self._me["id"], overruled):
+                self._lost = f"{_describe(holder)} took it over"
+        return self._lost is None
+
+    def _keep_beating(self, stop: threading.Event) -> None:
+        while not stop.wait(self._beat) and self._lost is None:
+            with suppress(RunFailed):  # if the storage stays away, `check` reports it
+                self._renew()
+
+    def _release(self) -> None:
+        with self._renewing, suppress(RunFailed):  # a claim left behind expires
+            if self._still_mine(self._displaced):
+                self._run.remove(CLAIM_FILE)
+            self._lost = self._lost or "it was released"
+
+    def _next_beat(self) -> bytes:
+        self._me["beat"] += 1
+        return json.dumps(self._me).encode()
+
+    def _read(self) -> dict[str, Any] | None:
+        """The claim as stored: None if there is none, and empty if it is unreadable."""
+        try:
+            holder = json.loads(self._run.read(CLAIM_FILE))
+        except Missing:
+            return None
+        except ValueError:
+            return {}
+        return holder if isinstance(holder, dict) else {}
+
+    def _refusal(self, holder: dict[str, Any]) -> Refused:
+        return Refused(
+            f"output_dir: {self._run} is in use by {_describe(holder)}; stop that job, or choose another output_dir"
+        )
+
+
+@contextmanager
+def claim(run: Folder, lease_seconds: float = LEASE_SECONDS) -> Iterator[Claim]:
+    """Holds `run` for this job, creating it if need be. Raises `Refused` while another job holds it."""
+    held = Claim(run, lease_seconds)
+    try:
+        held._acquire()
+    except RunFailed as error:
+        raise Refused(f"output_dir: {error}") from None
+    stop = threading.Event()
+    threading.Thread(target=held._keep_beating, args=(stop,), name="chatflow-claim", daemon=True).start()
+    try:
+        yield held
+    finally:
+        stop.set()
+        held._release()
+
+
+def _now() -> float:
+    # Unlike time.monotonic, this clock also counts the time that a machine spends suspended.
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
+def _pid_space() -> str | None:
+    """The same for two processes only if a pid means the same to both. Containers may share a host name."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return None
+
+
+def _has_exited(holder: dict[str, Any]) -> bool:
+    if holder.get("pid_space") is None or holder["pid_space"] != _pid_space():
+        return False
+    if not psutil.pid_exists(holder["pid"]):
+        return True
+    try:
+        return psutil.Process(holder["pid"]).status() == psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _describe(holder: dict[str, Any]) -> str:
+    if not {"pid", "host", "since"} <= holder.keys():
+        return "an unknown job"
+    return f"process {holder['pid']} on {holder['host']} (since {holder['since']})"

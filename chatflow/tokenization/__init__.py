@@ -1,0 +1,1 @@
+"""Turns prompts, chats and examples into token ids."""

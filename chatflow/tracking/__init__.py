@@ -1,0 +1,1 @@
+"""A step's metrics, and the trackers that they are sent to."""

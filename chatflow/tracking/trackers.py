@@ -1,0 +1,121 @@
+"""Sends a run's metrics to its trackers. Each client has a process of its own, so none can stop the training."""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from typing import Any
+
+from chatflow.config.addresses import is_uri, without_credentials
+from chatflow.config.redaction import redacted
+from chatflow.config.schema import Config
+from chatflow.records.errors import Refused
+from chatflow.storage.folder import Folder
+from chatflow.tracking import tracker_clients
+from chatflow.tracking.metrics import Metrics
+
+_ID = "tracker-id"
+_PRIVATE = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
+_log = logging.getLogger("chatflow")
+
+
+def check_trackers(config: Config) -> None:
+    settings = config.tracking
+    for name in settings.trackers:
+        # wandb leaves a folder of its name behind, which is found as a package without an origin.
+        if not getattr(find_spec(name), "origin", None):
+            raise Refused(f'tracking.trackers: {name} is not installed; in chatflow\'s source, pip install ".[{name}]"')
+    if is_uri(settings.folder or ""):
+        raise Refused("tracking.folder: trackers cannot write to an object store; give a folder")
+    if "tensorboard" in settings.trackers and is_uri(config.output_dir) and not settings.folder:
+        raise Refused("tracking.folder: output_dir is an object store, so give a folder for TensorBoard's files")
+
+
+def run_name(config: Config) -> str:
+    return config.tracking.name or without_credentials(config.output_dir).partition("?")[0].rstrip("/").split("/")[-1]
+
+
+@contextmanager
+def tracking(config: Config) -> Iterator[Callable[[Metrics], None]]:
+    """Yields a function for each row of metrics, which neither waits nor raises. It writes to the run folder."""
+    check_trackers(config)
+    trackers = []
+    for name in dict.fromkeys(config.tracking.trackers):
+        try:
+            trackers.append(_Tracker(name))
+        except OSError as error:
+            _log.warning("%s cannot start, and training goes on without it: %s", name, error)
+
+    def send(message: Mapping[str, Any]) -> None:
+        for tracker in trackers:
+            tracker.send(message)
+
+    try:
+        if trackers:
+            send(_describe_run(config))
+        yield send
+        send({})  # input that ends without this is a run that failed, was stopped or was killed
+    finally:
+        for tracker in trackers:
+            tracker.end_input()
+        deadline = time.monotonic() + config.tracking.flush_seconds
+        for tracker in trackers:
+            tracker.wait(deadline)
+
+
+def _describe_run(config: Config) -> dict[str, Any]:
+    folder, settings = Folder(config.output_dir), config.tracking
+    if not folder.exists(_ID):
+        folder.write(_ID, uuid.uuid4().hex.encode())
+    return {
+        "id": folder.read(_ID).decode().strip(),
+        "project": settings.project,
+        "name": run_name(config),
+        "folder": settings.folder or (str(folder) if folder.is_local else None),
+        "config": redacted(config).model_dump(mode="json", exclude={"models": {"__all__": {"env"}}}),
+        "flush_seconds": settings.flush_seconds,
+    }
+
+
+class _Tracker:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._writer = ThreadPoolExecutor(1)  # the pipe to a client that hangs fills up
+        # In a session of its own, it outlives Ctrl-C and sends the last rows.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", tracker_clients.__file__, name],
+            stdin=subprocess.PIPE,
+            env=_PRIVATE | dict(os.environ),
+            start_new_session=True,
+        )
+        assert self._process.stdin
+        self._pipe = self._process.stdin
+
+    def send(self, message: Mapping[str, Any]) -> None:
+        # An error of a closed pipe stays in its future. The client has said why it ended.
+        self._writer.submit(self._pipe.write, json.dumps(message).encode() + b"\n")
+        self._writer.submit(self._pipe.flush)
+
+    def end_input(self) -> None:
+        self._writer.submit(self._pipe.close)
+        self._writer.shutdown(wait=False)
+
+    def wait(self, deadline: float) -> None:
+        try:
+            if self._process.wait(max(0.0, deadline - time.monotonic())):
+                _log.warning("%s ended early, and may lack steps that metrics.jsonl has", self._name)
+        except subprocess.TimeoutExpired:
+            _log.warning("%s did not finish within tracking.flush_seconds, and may lack steps", self._name)
+        finally:
+            if self._process.poll() is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+                self._process.wait()

@@ -1,0 +1,1 @@
+"""DeepSpeed as the training backend. The only package that knows it."""

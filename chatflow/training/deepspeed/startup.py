@@ -1,0 +1,162 @@
+"""Starts DeepSpeed on a module: quietly, compiling nothing, and on the mesh's own process group."""
+
+import contextlib
+import functools
+import gc
+import io
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Mapping
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any
+
+import pydantic
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from chatflow.config.schema import OptimizerConfig
+from chatflow.models.lazy import settle
+from chatflow.parallel.mesh import Mesh
+from chatflow.records.errors import Refused
+from chatflow.training.deepspeed.settings import merge, offloads
+
+BUCKET_ELEMENTS = 50_000_000
+"""The most gradient elements in one collective. DeepSpeed's default takes a buffer of 2 GB."""
+
+
+def effective_stage(zero: int, mesh: Mesh, dtype: torch.dtype, settings: Mapping[str, Any]) -> int:
+    """The ZeRO stage that runs. Every stage gives the same result."""
+    stage = zero if mesh.dp_size > 1 or offloads(settings) else 0  # one rank has nothing to shard
+    # At stage 0, DeepSpeed cannot accumulate the gradients of bfloat16 weights in float32.
+    return stage if dtype == torch.float32 else max(stage, 1)
+
+
+def build_optimizer(module: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
+    """One of torch's fused optimizers: DeepSpeed's own are compiled at first use."""
+    by_decay: dict[float, list[nn.Parameter]] = {}
+    for parameter in module.parameters():
+        if parameter.requires_grad:
+            by_decay.setdefault(config.weight_decay if parameter.ndim > 1 else 0.0, []).append(parameter)
+    groups = [{"params": members, "weight_decay": decay} for decay, members in by_decay.items()]
+    if config.name == "sgd":
+        return torch.optim.SGD(groups, lr=config.lr, fused=True)
+    return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=True)
+
+
+def start_deepspeed(
+    module: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    *,
+    stage: int,
+    max_grad_norm: float | None,
+    mesh: Mesh,
+    dtype: torch.dtype,
+    timeout_seconds: float,
+    extra: Mapping[str, Any],
+) -> Any:
+    """A DeepSpeed engine that accumulates gradients until its `step`, and averages them over ranks."""
+    if not dist.is_initialized() or dist.get_world_size() != mesh.size:
+        raise RuntimeError("an engine's mesh must come from `join` or `local_mesh` and span the whole world")
+    os.environ["DS_ACCELERATOR"] = mesh.device.type
+    os.environ["LOCAL_RANK"] = str(mesh.device.index or 0)
+    if mesh.device.type == "cpu":
+        os.environ.setdefault("LOCAL_SIZE", "1")  # or ZeRO-3 runs numactl at every reduction
+    deepspeed = _import_deepspeed()  # only now: it takes seconds, and reads the variables above
+    if (kind := deepspeed.get_accelerator().device_name()) != mesh.device.type:
+        raise RuntimeError(f"DeepSpeed already runs on {kind} here; train on {mesh.device} in a new process")
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    # torch repeats these at each of DeepSpeed's collectives.
+    deprecated = r"`torch\.distributed\.(all_gather_into_tensor|reduce_scatter_tensor)` is deprecated"
+    warnings.filterwarnings("ignore", deprecated, FutureWarning)
+    # Unset, this table is filled by running compilers, and then a shared-memory op is built for 40 s.
+    vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
+    # Otherwise DeepSpeed clones the world, with sockets and buffers of its own and a 30-minute timeout.
+    world = deepspeed.utils.groups._WORLD_GROUP = dist.distributed_c10d._get_default_group()
+    world.set_timeout(timedelta(seconds=timeout_seconds))
+
+    bucket = min(BUCKET_ELEMENTS, sum(parameter.numel() for parameter in module.parameters()))
+    settings = {
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,
+        # At stage 0 the engine clips by itself, inside the optimizer's pass.
+        "gradient_clipping": max_grad_norm if stage and max_grad_norm else 0.0,
+        "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": bucket},
+        "zero_allow_untested_optimizer": True,  # SGD
+        "zero_force_ds_cpu_optimizer": False,  # it is compiled, and torch's fused one runs on the CPU too
+        "timers": {"throughput": {"enabled": False}},  # it waits for the GPU at every pass
+    }
+    settings = merge(settings, extra)
+    unit = deepspeed.utils.groups.mpu = _parallelism_unit(mesh, world) if mesh.replica.size > 1 else None
+    if stage == 3:
+        for layer in module.modules():
+            if type(layer) is nn.Linear and "forward" not in vars(layer):
+                layer.forward = functools.partial(_sharded_linear, layer)  # type: ignore[method-assign]
+    # A sharding optimizer prints a dozen memory reports as it starts, each after collecting garbage, which
+    # takes a third of a second in a process that has imported transformers.
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.ExitStack() as cleanup:
+        if stage:
+            if not gc.get_freeze_count():
+                cleanup.callback(gc.unfreeze)
+            gc.freeze()
+        try:
+            if stage == 3:
+                _partition(module, settings, unit, mesh, dtype)
+            return deepspeed.initialize(model=module, optimizer=optimizer, config=settings, mpu=unit)[0]
+        except pydantic.ValidationError as error:
+            fault = error.errors()[0]
+            raise Refused(
+                f"deepspeed: DeepSpeed refuses {'.'.join(map(str, fault['loc'])) or 'these settings'} "
+                f"({fault['msg']}); correct the model's deepspeed settings"
+            ) from None
+
+
+def _import_deepspeed() -> Any:
+    """Without MLflow, which its unused autotuner would spend four fifths of the import on."""
+    with contextlib.ExitStack() as hidden:
+        if "mlflow" not in sys.modules:
+            sys.modules["mlflow"] = None  # type: ignore[assignment]
+            hidden.callback(sys.modules.pop, "mlflow")
+        import deepspeed
+    return deepspeed
+
+
+def _partition(module: nn.Module, settings: dict[str, Any], unit: Any, mesh: Mesh, dtype: torch.dtype) -> None:
+    """Shards weight by weight. By itself DeepSpeed would first bring the whole model to the device."""
+    from deepspeed import zero
+
+    for buffer in module.buffers():
+        buffer.data = buffer.data.to(mesh.device)
+    first: Any
+    first, *others = module.parameters()
+    settle(first, mesh.device, dtype, copy=True)
+    zero.Init(nn.ParameterList([first]), mesh.data.group, config_dict_or_path=settings, dtype=dtype, mpu=unit)
+    for parameter in others:
+        settle(parameter, mesh.device, dtype, copy=True)
+        first.convert_to_zero_parameters(param_list=[parameter])
+
+
+def _parallelism_unit(mesh: Mesh, world: dist.ProcessGroup) -> SimpleNamespace:
+    """The mesh as DeepSpeed reads one: it shards over the data axis, and sums norms over a replica."""
+    axes = {"data": mesh.data, "model": mesh.replica, "tensor_model": mesh.tensor}
+    answers: dict[str, Any] = {}
+    for name, axis in axes.items():
+        answers[f"get_{name}_parallel_rank"] = lambda axis=axis: axis.index
+        answers[f"get_{name}_parallel_world_size"] = lambda axis=axis: axis.size
+        answers[f"get_{name}_parallel_group"] = lambda axis=axis: axis.group or world
+    return SimpleNamespace(**answers)
+
+
+def _sharded_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    """torch's own saves a view of the whole weight for the backward pass, so ZeRO-3 could not free it."""
+    from deepspeed.runtime.zero.linear import zero3_linear_wrap
+
+    linear = zero3_linear_wrap if torch.is_grad_enabled() else nn.functional.linear
+    outputs: Tensor = linear(inputs, layer.weight, layer.bias)
+    return outputs

@@ -1,0 +1,258 @@
+import json
+import re
+import textwrap
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from math import nan
+
+import pytest
+
+from chatflow.config.schema import ModelConfig
+from chatflow.records.errors import Refused, RunFailed
+from chatflow.rewards.functions import RewardFunctions
+
+
+def sampled(index, text, **columns):
+    ids = {"prompt_ids": [index], "completion_ids": [5] * len(text)}
+    raw = {"raw_prompt": f"<s>q{index}", "raw_text": f"{text}</s>"}
+    return {"prompt": f"q{index}", "prompt_index": index, "text": text, **ids, **raw, **columns}
+
+
+ROWS = [sampled(4, "a", answer="a"), sampled(4, "bb", answer="a"), sampled(9, "ccc", answer="ccc")]
+
+
+def same(values):
+    return pytest.approx(values, nan_ok=True)
+
+
+@pytest.fixture
+def rewards(tmp_path):
+    """Builds the functions `f` (with `settings`) and, if the code has one, `g`."""
+
+    def rewards(code, classifier_weight=1.0, **settings):
+        file = tmp_path / "rewards.py"
+        file.write_text("import asyncio, threading\nimport numpy as np\n" + textwrap.dedent(code))
+        entries = [{"function": f"{file}:f", **settings}, *([f"{file}:g"] if "def g(" in code else [])]
+        config = ModelConfig(role="reward", functions=entries, classifier_weight=classifier_weight)
+        return RewardFunctions(config, "models.reward")
+
+    return rewards
+
+
+@pytest.mark.parametrize("prefix", ["", "async "])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def f(completions, answer, **kwargs): return [c == a for c, a in zip(completions, answer)]",
+        "def f(**k): return np.array([len(c) == len(a) for c, a in zip(k['completion_ids'], k['answer'])])",
+        "def f(completions, /, *, Answer): return [np.float32(c == a) for c, a in zip(completions, Answer)]",
+        "def f(solution_str, ground_truth, extra_info=None): return solution_str == ground_truth",
+        "def f(solution_strs, ground_truths): return [s == t for s, t in zip(solution_strs, ground_truths)]",
+        "def f(queries, prompts, labels):\n"
+        "    return [q == f'{p}{a}</s>' for q, p, a in zip(queries, prompts, labels)]",
+        "def f(queries, ps, ys, **kw): return [q == f'{p}{y}</s>' for q, p, y in zip(queries, ps, ys)]",
+    ],
+)
+def test_each_signature_runs_unchanged(rewards, prefix, code):
+    functions = rewards(prefix + code)
+    functions.check(["prompt", "answer"])
+    assert functions.score(ROWS).total == [1, 0, 1]
+
+
+def test_trl_gets_messages_for_chats_and_its_other_arguments(rewards):
+    code = """
+    def f(prompts, completions, text, trainer_state, log_metric, log_extra, scale):
+        assert prompts == [[{"role": "user", "content": "q"}]]
+        assert completions == [[{"role": "assistant", "content": "a"}]]
+        assert text == ["from the data"]
+        prompts[0].clear()
+        log_metric("seen", 1)
+        log_extra("words", ["not a number"])
+        return [scale * trainer_state.global_step / trainer_state.max_steps]
+    """
+    row = sampled(0, "a", prompt=[{"role": "user", "content": "q"}], data_text="from the data")
+    functions = rewards(code, params={"scale": 2})
+    functions.check(["prompt", "text"])
+    scores = functions.score([row], step=3, steps=8)
+    assert (scores.total, scores.extras, len(row["prompt"])) == ([0.5], {"f/seen": [1]}, 1)
+
+
+def test_the_dicts_of_verl_and_openrlhf_are_logged(rewards):
+    code = """
+    def f(data_source, solution_str, ground_truth, extra_info=None):
+        assert (data_source, ground_truth, extra_info) == ("gsm8k", "7", None)
+        return {"score": 1, "length": len(solution_str), "pred": "text"}
+    def g(queries, prompts, labels):
+        return {"rewards": np.array([[2.0], [3.0]]), "extra_logs": {"each": np.array([4, 5]), "all": 6}}
+    """
+    columns = {"data_source": "gsm8k", "reward_model": {"ground_truth": "7"}, "extra_info": None}
+    scores = rewards(code).score([sampled(0, "a", **columns), sampled(1, "bb", **columns)])
+    assert scores.total == [3, 4]
+    assert scores.extras == {"f/length": [1, 2], "g/each": [4, 5], "g/all": [6, 6]}
+
+
+def test_parts_sum_by_weight_and_none_drops_out(rewards):
+    code = "def f(completions): return [1, None, None]\ndef g(completions): return [10, 20, float('nan')]"
+    assert rewards(code, weight=2).score(ROWS).total == same([12, 20, nan])
+    assert rewards(code, weight=0).score(ROWS).total == same([10, 20, nan])
+    scores = rewards(code, classifier_weight=0.5).score(ROWS, classifier=[4, 6, 8])
+    assert scores.total == [13, 23, 4]
+    assert scores.parts == {"classifier": [4, 6, 8], "f": same([1, nan, nan]), "g": same([10, 20, nan])}
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        (
+            "def f(completions, answers): ...",
+            'f needs "answers", which is no column of the data; did you mean "answer"',
+        ),
+        ("def f(data_source, solution_str): ...", 'f needs "data_source"'),
+        ("def f(prompt, response): ...", "would never see a completion"),
+        ("f = 3", "is not a function"),
+    ],
+)
+def test_a_function_that_cannot_be_called_is_refused_before_the_run(rewards, code, message):
+    with pytest.raises(Refused, match=re.escape(message)):
+        rewards(code).check(["prompt", "answer"])
+
+
+def test_two_parts_cannot_share_a_name(rewards):
+    with pytest.raises(Refused, match='logged as "g"'):
+        rewards("def f(completions): ...\ndef g(completions): ...", name="g")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def f(completions): return [2 / (len(c) - 2) for c in completions]",
+        "def f(solution_str): return 2 / (len(solution_str) - 2)",
+        "async def f(solution_str): return 2 / (len(solution_str) - 2)",
+    ],
+)
+def test_an_exception_names_function_and_row_or_leaves_that_row_unscored(rewards, code):
+    code += "\ndef g(completions): return [0] * len(completions)"
+    with pytest.raises(RunFailed) as failure:
+        rewards(code).score(ROWS)
+    assert str(failure.value).startswith("models.reward.functions.0: f failed on prompt_index 4 (completion 'bb')")
+    assert 'rewards.py", line 3' in str(failure.value) and "ZeroDivisionError" in str(failure.value)
+    scores = rewards(code, on_error="unscored").score(ROWS)
+    assert scores.total == same([-2, nan, 2])
+    assert len(scores.failures) == 1
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        ("[1]", "prompt_index 4, 9: it returned 1 scores for 3 completions"),
+        ("None", "it returned None; return a list"),
+        ("[1, 2, '3']", "prompt_index 9 (completion 'ccc'): it returned '3' as a score"),
+        ("[1, 2, float('inf')]", "returned inf"),
+    ],
+)
+def test_a_result_that_is_no_score_is_named(rewards, result, message):
+    with pytest.raises(RunFailed, match=re.escape(message)):
+        rewards(f"def f(completions): return {result}").score(ROWS)
+
+
+def test_looking_for_the_row_does_not_hide_the_first_error(rewards):
+    with pytest.raises(RunFailed, match=r"(?s)prompt_index 4, 9:.*KeyError"):
+        rewards("def f(completions): return {}[completions[2]]").score(ROWS)
+
+
+def test_a_bad_score_leaves_only_its_own_row_unscored(rewards):
+    assert rewards("def f(completions): return [1, '2', 3]", on_error="unscored").score(ROWS).total == same([1, nan, 3])
+
+
+def test_a_plain_function_runs_on_the_calling_thread(rewards):
+    functions = rewards("def f(solution_str): return threading.get_ident()", retries=1)
+    beats = []
+    assert set(functions.score(ROWS, on_progress=lambda: beats.append(1)).total) == {threading.get_ident()}
+    assert len(beats) == 3
+
+
+@pytest.mark.parametrize("kind", ["threading", "asyncio"])
+def test_calls_overlap_up_to_the_limit(rewards, kind):
+    declare, wait = ("async def", "await ") if kind == "asyncio" else ("def", "")
+    code = f"""
+    barrier, active = {kind}.Barrier(3), []
+    {declare} f(solution_str):
+        active.append(1)
+        {wait}barrier.wait()
+        seen = len(active)
+        {wait}barrier.wait()
+        active.pop()
+        return seen
+    """
+    functions = rewards(code, concurrency=3, timeout=20)
+    assert functions.score(ROWS * 2).total == functions.score(ROWS * 2).total == [3] * 6
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def f(solution_str): return solution_str != 'bb' or threading.Event().wait(3)",
+        "async def f(solution_str): return solution_str != 'bb' or await asyncio.Event().wait()",
+    ],
+)
+def test_a_call_that_hangs_times_out(rewards, code):
+    scores = rewards(code, timeout=0.5, on_error="unscored").score(ROWS)
+    assert scores.total == same([1, nan, 1])
+    assert scores.failures == [
+        "models.reward.functions.0: f failed on prompt_index 4 (completion 'bb'): it took over 0.5 s"
+    ]
+
+
+def test_retries(rewards):
+    code = "tries = iter([0, 0, 1])\ndef f(solution_str): return 1 / next(tries)"
+    assert rewards(code, retries=2).score(ROWS[:1]).total == [1]
+    with pytest.raises(RunFailed, match="ZeroDivisionError"):
+        rewards(code + " ", retries=1).score(ROWS[:1])
+
+
+@pytest.fixture
+def server():
+    """A server on the loopback, which answers by a script: a status, "hang", or a body."""
+    script, requests, done = [], [], threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            action = script.pop(0)
+            if action == "hang":
+                done.wait()
+                return
+            self.send_response(action if isinstance(action, int) else 200)
+            self.end_headers()
+            self.wfile.write(b"busy" if isinstance(action, int) else action.encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+
+        def server(actions, **settings):
+            script.extend(actions)
+            entry = {"function": f"http://me:secret@127.0.0.1:{httpd.server_port}/reward", **settings}
+            return RewardFunctions(ModelConfig(role="reward", functions=[entry]), "models.reward"), requests
+
+        yield server
+        done.set()
+        httpd.shutdown()
+
+
+def test_a_server_is_asked_again_after_an_error_and_a_timeout(server):
+    functions, requests = server([503, "hang", '{"rewards": [1, null, 0.5]}'], timeout=1)
+    assert functions.score(ROWS).parts == {"server": same([1, nan, 0.5])}
+    assert requests == 3 * [
+        {
+            "query": ["<s>q4a</s>", "<s>q4bb</s>", "<s>q9ccc</s>"],
+            "prompts": ["<s>q4", "<s>q4", "<s>q9"],
+            "labels": ["a", "a", "ccc"],
+        }
+    ]
+
+
+@pytest.mark.parametrize(("action", "message"), [(500, "answered 500 .*busy"), ("<html>", "must send JSON")])
+def test_a_failing_server_is_named_without_its_password(server, action, message):
+    with pytest.raises(RunFailed, match=f"http://127.0.0.1.* prompt_index 4, 9: .*{message}") as failure:
+        server([action], retries=0)[0].score(ROWS)
+    assert "secret" not in str(failure.value)
