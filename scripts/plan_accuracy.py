@@ -77,10 +77,10 @@ def watching_memory(config):
         while not stop.wait(5):  # reading PSS takes CPU time from the run, and a worker keeps what it frees
             now = defaultdict(int)
             for actor in ray._private.state.actors(actor_state_name="ALIVE").values():
-                _, site, rank, _ = actor["Name"].split("/")
-                if not site.startswith("ops-"):
+                _, worker_group, rank, _ = actor["Name"].split("/")
+                if not worker_group.startswith("ops-"):
                     with suppress(psutil.Error):
-                        device = place(config, [site], 1).sites[site].devices[int(rank)]
+                        device = place(config, [worker_group], 1).worker_groups[worker_group].devices[int(rank)]
                         now[device] += psutil.Process(actor["Pid"]).memory_full_info().pss
             peaks.update({device: max(size, peaks[device]) for device, size in now.items()})
 

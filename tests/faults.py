@@ -40,11 +40,11 @@ class Nodes:
         with private_start():
             self.cluster.add_node(num_cpus=num_cpus, object_store_memory=100_000_000, **options)
 
-    def workers(self, site):
+    def workers(self, worker_group):
         """The pid and node id of each living rank."""
         actors = self.cluster.global_state.actor_table(None, actor_state_name="ALIVE").values()
         named = sorted((actor["Name"], actor["Pid"], actor["Address"]["NodeID"]) for actor in actors)
-        return [(pid, node) for name, pid, node in named if name.startswith(f"chatflow/{site}/")]
+        return [(pid, node) for name, pid, node in named if name.startswith(f"chatflow/{worker_group}/")]
 
     def processes(self, node):
         raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
@@ -112,7 +112,7 @@ class Job:
     def strike(self, target, how, rng):
         """Kills or hangs `target`. Returns the seconds until the run is further than it was, or None if it ended.
 
-        A target is a site, "node" or "driver", after "saving " if it is to be hit in mid-save.
+        A target is a worker group, "node" or "driver", after "saving " if it is to be hit in mid-save.
         """
         number = signal.SIGKILL if how == "kill" else signal.SIGSTOP
         saving, _, target = target.rpartition(" ")

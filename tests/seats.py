@@ -9,7 +9,7 @@ from chatflow import losses
 from chatflow.config.schema import Config
 from chatflow.data.batch import from_records, ids_of
 from chatflow.flow.call import Call, running
-from chatflow.flow.role import Seat
+from chatflow.flow.role import RankContext
 from chatflow.records.header import add_tallies
 from chatflow.roles.registry import role_class
 from tests.runs import PROMPTS, STOP_IDS
@@ -24,7 +24,7 @@ class Seated:
         model = {"role": role, "path": path, "micro_batch_tokens": 24, "dtype": "float32", **settings}
         sampling = {"max_new_tokens": 6, "temperature": 0.8, "stop_ids": STOP_IDS}
         config = Config(steps=9, output_dir="-", data={"train": "-"}, sampling=sampling, models={"it": model})
-        self.role = role_class("it", config.models["it"])(Seat("it", config, mesh))
+        self.role = role_class("it", config.models["it"])(RankContext("it", config, mesh))
         self.mesh, self.metrics, self.outputs = mesh, defaultdict(dict), {}
         with running(Call("setup", 0)):
             self.role.setup()

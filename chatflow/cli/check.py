@@ -18,14 +18,14 @@ from chatflow.storage.folder import Folder
 
 def summarise(plan: Plan) -> dict[str, Any]:
     config, graph = plan.config, plan.graph
-    sites = Agenda(plan, config, Folder(config.output_dir)).sites
-    functions = [name for name in plan.roles if not config.models[name].path and name not in sites]
+    worker_groups = Agenda(plan, config, Folder(config.output_dir)).worker_groups
+    functions = [name for name in plan.roles if not config.models[name].path and name not in worker_groups]
     prompts, rows = config.data.prompts_per_step, len(plan.train.dataset) - len(plan.train.dropped)
     estimate = memory_estimate(plan)
     cluster = estimate.cluster
     return {
         "levels": graph.levels,
-        "placement": {name: _seat(config, name) for name in [*sites, *functions]},
+        "placement": {name: _seat(config, name) for name in [*worker_groups, *functions]},
         "functions": {
             name: [entry.function for entry in model.functions]
             for name, model in redacted(config).models.items()
@@ -51,7 +51,7 @@ def memory_rows(loads: Sequence[Load], names: Sequence[str]) -> list[dict[str, A
         {
             "devices": device_range(names, load.start, load.stop),
             "peak_bytes": round(load.peak),
-            "models": {site: round(size) for site, size in load.sites.items()},
+            "models": {worker_group: round(size) for worker_group, size in load.worker_groups.items()},
         }
         for load in loads
     ]
@@ -60,14 +60,14 @@ def memory_rows(loads: Sequence[Load], names: Sequence[str]) -> list[dict[str, A
 def describe_memory(rows: Sequence[dict[str, Any]]) -> list[str]:
     lines = []
     for row in rows:
-        models = ", ".join(f"{site} {gigabytes(size)}" for site, size in row["models"].items())
+        models = ", ".join(f"{worker_group} {gigabytes(size)}" for worker_group, size in row["models"].items())
         lines.append(f"  {row['devices']}: {gigabytes(row['peak_bytes'])} (at their own peaks: {models})")
     return lines
 
 
-def _seat(config: Config, site: str) -> dict[str, Any]:
+def _seat(config: Config, worker_group: str) -> dict[str, Any]:
     """Without pools in the config, the devices are not known before the run."""
-    settings = settings_of(config, site)
+    settings = settings_of(config, worker_group)
     pool, layout = pool_of(settings), settings.parallel
     size = config.pools[pool].devices if pool in config.pools else None
     start, stop = settings.devices or (0, size)

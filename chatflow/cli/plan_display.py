@@ -30,7 +30,7 @@ def summarise(outcome: Outcome, calibration: Mapping[str, float] | None, warning
 
 
 def _calls(best: Prediction) -> list[dict[str, Any]]:
-    """`bytes` is what the call's site has on a device while it runs."""
+    """`bytes` is what the call's worker group has on a device while it runs."""
     estimator, (seats, budgets, names) = best.estimator, best.at
     routed, durations, calls = estimator.routed(seats), estimator.durations(seats, budgets), []
     speedups = estimator.speedups(seats, durations)
@@ -38,9 +38,9 @@ def _calls(best: Prediction) -> list[dict[str, Any]]:
         node = routed.graph.nodes[name]
         seconds = sum(count * durations[name, size] for size, count in sizes.items()) / speedups.get(name, 1.0)
         call = {"name": name, "seconds": seconds, "modelled": estimator.is_costed(node), "devices": None}
-        if seat := seats.get(site := str(node.model)):
-            own, network = budgets[model_of(site)], estimator.network(site, seat)
-            size = estimator.held(site, seat) + estimator.call_bytes(routed, name, network, own)
+        if seat := seats.get(worker_group := str(node.model)):
+            own, network = budgets[model_of(worker_group)], estimator.network(worker_group, seat)
+            size = estimator.held(worker_group, seat) + estimator.call_bytes(routed, name, network, own)
             call |= {"devices": device_range(names, *seat[:2]), "bytes": round(size), "dp": seat.replicas}
             call |= {key: getattr(seat, key) for key in ("tp", "pp", "zero", "offload")}
         calls.append(call)

@@ -63,7 +63,7 @@ def _stored_config(run: "Folder", overrides: Sequence[str]) -> "Config":
             raise Refused(f"{message}\nIf the project's files have moved, name its config with --config.") from None
 
 
-def _show(shard: "Shard") -> None:
+def _show(shard: "RankOutput") -> None:
     from chatflow.data.batch import VALUE, records_of
 
     brief = reprlib.Repr()

@@ -38,7 +38,7 @@ class Agenda:
         self.save = [_chore(system_tasks.save, name) for name in saved]
         self.export = [_chore(system_tasks.export, name, folder) for name in exported]
         self.graph = Graph([*self.restore, *self.train, *self.evaluate, *self.save, *self.export])
-        self.sites = list(dict.fromkeys(site for node in self.train for site in node.access))
+        self.worker_groups = list(dict.fromkeys(worker_group for node in self.train for worker_group in node.access))
         self.stateful = {node.model for node in self.train if node.model and node.writes}
 
 

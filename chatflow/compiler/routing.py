@@ -6,7 +6,7 @@ from dataclasses import replace
 from chatflow.config.schema import Config
 from chatflow.flow.graph import Node, Ref, When
 from chatflow.roles.reward import FunctionScorer
-from chatflow.schedule.placement import pool_of, site_of
+from chatflow.schedule.placement import pool_of, worker_group_of
 
 _CLASSIFIER = ":classifier"
 
@@ -26,13 +26,13 @@ def route(nodes: Sequence[Node], config: Config, written: Collection[str], pausi
             if host := _adapter_host(nodes, model, config, written):
                 routed.append(replace(part, model=host, method="_base_logprobs"))
                 continue
-            site = site_of(config, model, part.method)
+            worker_group = worker_group_of(config, model, part.method)
             samples = part.method == "generate" and not (part.writes or part.evaluating)
             stale = samples and model in written and config.schedule.max_staleness > 0
-            if site != model and model in written:
+            if worker_group != model and model in written:
                 when = When() if stale else node.when  # a stale call relies on an earlier step's sync
-                routed.append(Node(f"{node.name}:sync", "sync", site, writes=True, source=model, when=when))
-            routed.append(replace(part, model=site, stale=stale, sliced=stale and model in pausing))
+                routed.append(Node(f"{node.name}:sync", "sync", worker_group, writes=True, source=model, when=when))
+            routed.append(replace(part, model=worker_group, stale=stale, sliced=stale and model in pausing))
     return routed
 
 

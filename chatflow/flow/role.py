@@ -34,7 +34,7 @@ def method(function: Any = None, /, *, writes: bool = False, scope: Scope = "row
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankContext:
     """Where one rank of a model sits in a run."""
 
     name: str
@@ -64,11 +64,11 @@ class Role:
 
     _carried: ClassVar[tuple[str, ...]] = ()  # attributes that a copy of the model gets with its weights
 
-    def __init__(self, seat: Seat) -> None:
-        self.name = seat.name
-        self.config: ModelConfig = seat.run.models[seat.name]
-        self.run_config = seat.run
-        self.mesh = seat.mesh
+    def __init__(self, context: RankContext) -> None:
+        self.name = context.name
+        self.config: ModelConfig = context.run.models[context.name]
+        self.run_config = context.run
+        self.mesh = context.mesh
 
     def setup(self) -> None:
         """Loads what the role needs, once, on its worker."""

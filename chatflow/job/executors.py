@@ -37,13 +37,13 @@ def start_executor(program: Program, plan: Plan, agenda: Agenda, local: bool) ->
     """On GPUs, the workers get the budgets that suit those, where the config leaves them at `auto`."""
     if local:
         program = replace(program, config=with_local_budgets(plan, program.config))
-        return nullcontext(LocalExecutor(program, place(program.config, agenda.sites, 1, one_rank=True)))
+        return nullcontext(LocalExecutor(program, place(program.config, agenda.worker_groups, 1, one_rank=True)))
     require_ray("Starting workers", "add --local to run in this process, on one device")
     from chatflow.runtime.ray.executor import ray_executor  # an in-process run imports no Ray
 
     def seat(default_devices: int) -> Placement:
-        check_seats(plan.config, agenda.sites, plan.facts, default_devices)
-        return place(program.config, agenda.sites, default_devices)
+        check_seats(plan.config, agenda.worker_groups, plan.facts, default_devices)
+        return place(program.config, agenda.worker_groups, default_devices)
 
     fit = partial(with_budgets, plan, config=program.config)
     return ray_executor(program, seat, fit if has_auto_budgets(plan) else None)

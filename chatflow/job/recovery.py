@@ -21,7 +21,7 @@ class Recovery:
         self._stateful, self._max_restarts = stateful, max_restarts
         self._restarts = 0
         self._incident: set[tuple[str, bool]] = set()  # what was lost since a step last ended
-        self._pristine = set(stateful)  # sites whose models are as they were loaded
+        self._pristine = set(stateful)  # worker groups whose models are as they were loaded
 
     def advance(self, driver: Driver) -> None:
         self._pristine.clear()
@@ -29,9 +29,9 @@ class Recovery:
             driver.advance(_POLL_SECONDS)
         except WorkerLost as lost:
             self._replace(lost)
-            if lost.site in self._stateful or lost.inputs_lost:
+            if lost.worker_group in self._stateful or lost.inputs_lost:
                 raise RollBack from None
-            driver.retry(lost.site)
+            driver.retry(lost.worker_group)
 
     def settle(self) -> None:
         """Waits until every worker is up and idle. What ends meanwhile is of an abandoned pass."""
@@ -43,18 +43,18 @@ class Recovery:
 
     def reload_models(self) -> None:
         """Takes the stateful models back to the start, where no checkpoint holds them."""
-        for site in self._stateful:
-            if site not in self._pristine:
-                self.executor.replace(site)
+        for worker_group in self._stateful:
+            if worker_group not in self._pristine:
+                self.executor.replace(worker_group)
         self.settle()
 
     def step_ended(self) -> None:
         self._incident.clear()
 
     def _replace(self, lost: WorkerLost) -> None:
-        # A dead node counts once, although it takes several sites with it, and then perhaps their
+        # A dead node counts once, although it takes several worker groups with it, and then perhaps their
         # replacements, which Ray may still send there.
-        loss = lost.site, lost.starting
+        loss = lost.worker_group, lost.starting
         if not self._incident or loss in self._incident:
             self._incident.clear()
             self._restarts += 1
@@ -64,6 +64,8 @@ class Recovery:
                 f"{lost}\nGiving up after {self._max_restarts} restarts (faults.max_restarts). "
                 f"{lost.advice}The same command resumes from the last checkpoint."
             ) from None
-        _log.warning("%s\nReplacing %s (restart %d of %d).", lost, lost.site, self._restarts, self._max_restarts)
-        self.executor.replace(lost.site)
-        self._pristine.add(lost.site)
+        _log.warning(
+            "%s\nReplacing %s (restart %d of %d).", lost, lost.worker_group, self._restarts, self._max_restarts
+        )
+        self.executor.replace(lost.worker_group)
+        self._pristine.add(lost.worker_group)

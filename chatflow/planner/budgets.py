@@ -12,7 +12,7 @@ from functools import partial
 from chatflow.planner import memory
 from chatflow.planner.devices import GB
 from chatflow.planner.estimator import PASSES, Estimator, Routed
-from chatflow.planner.seats import Budgets, Seats, budgets_of, model_of
+from chatflow.planner.seats import Allocations, Budgets, budgets_of, model_of
 from chatflow.planner.workload import NO_TOKENS, Lengths, Rows
 from chatflow.rollout.vllm.arguments import sizes_own_cache
 from chatflow.schedule.placement import uses_vllm
@@ -30,7 +30,7 @@ _PASSES_PER_STAGE = 4  # with fewer micro-batches a pipeline stands idle for lon
 _SHORT_ROWS = Rows(NO_TOKENS, Lengths.of([17]))  # these fill a micro-batch of any size, and every token is scored
 
 
-def choose_budgets(estimator: Estimator, routed: Routed, seats: Seats) -> dict[str, Budgets]:
+def choose_budgets(estimator: Estimator, routed: Routed, seats: Allocations) -> dict[str, Budgets]:
     """Every model's budgets. Those that the config sets stay, and so do the defaults on CPUs."""
     if not estimator.cluster.on_gpu:
         return budgets_of(estimator.config)
@@ -46,12 +46,16 @@ def used_budgets(routed: Routed, model: str) -> list[str]:
 class _Chooser:
     """A search that starts from the smallest budgets, and raises each in turn as far as every call still fits."""
 
-    def __init__(self, estimator: Estimator, routed: Routed, seats: Seats) -> None:
+    def __init__(self, estimator: Estimator, routed: Routed, seats: Allocations) -> None:
         self._estimator, self._routed, config = estimator, routed, estimator.config
         # In whole gigabytes, since the size that one card reports differs a little between drivers.
         self._usable = replace(estimator.cluster, memory=estimator.cluster.memory // GB * GB).usable
-        self._seats = {site: seat for site, seat in seats.items() if site in routed.calls}
-        self._networks = {site: net for site, seat in self._seats.items() if (net := estimator.network(site, seat))}
+        self._seats = {worker_group: seat for worker_group, seat in seats.items() if worker_group in routed.calls}
+        self._networks = {
+            worker_group: net
+            for worker_group, seat in self._seats.items()
+            if (net := estimator.network(worker_group, seat))
+        }
         self._open = [
             (model, key)
             for model in dict.fromkeys(map(model_of, self._networks))
@@ -78,8 +82,8 @@ class _Chooser:
         """The choices, up to the largest that can still be faster. That is never below the default on CPUs."""
         default = getattr(self._estimator.config.models[model], key)
         limit = 0 if key == "kv_cache_tokens" else math.inf
-        for site, network in self._networks.items():
-            for name in self._routed.calls[site] if model_of(site) == model else ():
+        for worker_group, network in self._networks.items():
+            for name in self._routed.calls[worker_group] if model_of(worker_group) == model else ():
                 method, rows = self._routed.graph.nodes[name].method, self._estimator.rows[name]
                 count = self._estimator.rows_at_once(name, network, max(self._routed.tasks[name]))
                 if key == "kv_cache_tokens" and method == "generate":
@@ -95,23 +99,25 @@ class _Chooser:
         for _, _, here in estimator.device_runs(seats):
             if model not in map(model_of, here):
                 continue
-            known = [site for site in here if site in self._networks]
+            known = [worker_group for worker_group in here if worker_group in self._networks]
             # Nothing is known of what a role of the user's needs, so it is left half of the GPU.
             usable = self._usable / (1 if len(known) == len(here) else 2)
-            usable -= _VLLM_BYTES * sum(self._networks[site].vllm for site in known)
-            kept_least, kept = (sum(self._kept(site, each) for site in known) for each in (self._least, budgets))
-            for site in known:
-                room = usable - estimator.resident(here, seats, estimator.working(site)) - kept_least
-                calls = zip(self._calls(site, self._least), self._calls(site, budgets), strict=True)
+            usable -= _VLLM_BYTES * sum(self._networks[worker_group].vllm for worker_group in known)
+            kept_least, kept = (
+                sum(self._kept(worker_group, each) for worker_group in known) for each in (self._least, budgets)
+            )
+            for worker_group in known:
+                room = usable - estimator.resident(here, seats, estimator.working(worker_group)) - kept_least
+                calls = zip(self._calls(worker_group, self._least), self._calls(worker_group, budgets), strict=True)
                 for (least, margin), (size, _) in calls:
                     if margin * (size - least) + kept - kept_least > share * max(room - least, 0):
                         return True
         return False
 
-    def _calls(self, site: str, all_budgets: dict[str, Budgets]) -> Iterator[tuple[float, float]]:
-        """The bytes of each call of a site when it fills its budgets, as an evaluation may, and their margin."""
-        network, budgets = self._networks[site], all_budgets[model_of(site)]
-        for name in self._routed.calls[site]:
+    def _calls(self, worker_group: str, all_budgets: dict[str, Budgets]) -> Iterator[tuple[float, float]]:
+        """The bytes of each call of a worker group when it fills its budgets, as an evaluation may, and their margin."""
+        network, budgets = self._networks[worker_group], all_budgets[model_of(worker_group)]
+        for name in self._routed.calls[worker_group]:
             method, rows = self._routed.graph.nodes[name].method, self._estimator.rows[name]
             in_a_step = self._estimator.call_bytes(self._routed, name, network, budgets)
             if method == "generate":
@@ -122,12 +128,12 @@ class _Chooser:
                 full = memory.pass_bytes(network, _SHORT_ROWS, count, 1, budgets, method == "train")
                 yield max(in_a_step, full), _ACTIVATION_MARGIN
 
-    def _kept(self, site: str, budgets: dict[str, Budgets]) -> float:
+    def _kept(self, worker_group: str, budgets: dict[str, Budgets]) -> float:
         """Under staleness the built-in sampler keeps its cache while other calls run, an evaluation too."""
-        network, nodes = self._networks[site], self._routed.graph.nodes
-        if network.vllm or not any(nodes[name].sliced for name in self._routed.calls[site]):
+        network, nodes = self._networks[worker_group], self._routed.graph.nodes
+        if network.vllm or not any(nodes[name].sliced for name in self._routed.calls[worker_group]):
             return 0.0
-        return budgets[model_of(site)].kv_cache_tokens * network.cache_bytes
+        return budgets[model_of(worker_group)].kv_cache_tokens * network.cache_bytes
 
 
 def _row_tokens(rows: Rows) -> float:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pydantic import BaseModel, TypeAdapter
 
 from chatflow.planner.estimator import Estimator
-from chatflow.planner.seats import Budgets, Seats
+from chatflow.planner.seats import Allocations, Budgets
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
 from chatflow.report.stored import TASKS, read_lines
@@ -57,7 +57,9 @@ def measure_run(folder: Folder) -> Measured:
     return Measured(seconds, busy, devices, {name: lengths for name, lengths in completions.items() if lengths})
 
 
-def scales(estimator: Estimator, seats: Seats, budgets: Mapping[str, Budgets], measured: Measured) -> dict[str, float]:
+def scales(
+    estimator: Estimator, seats: Allocations, budgets: Mapping[str, Budgets], measured: Measured
+) -> dict[str, float]:
     """Each node's measured over its estimated seconds, at the run's own placement."""
     routed, found = estimator.routed(seats), {}
     speedups = estimator.speedups(seats, estimator.durations(seats, budgets))

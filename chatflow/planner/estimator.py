@@ -12,13 +12,13 @@ from chatflow.flow.graph import BATCH, Graph, Node
 from chatflow.planner import memory
 from chatflow.planner.devices import Cluster, Speeds
 from chatflow.planner.network import Network
-from chatflow.planner.seats import Budgets, Seat, Seats, configured, model_of
+from chatflow.planner.seats import Allocation, Allocations, Budgets, configured, model_of
 from chatflow.planner.simulator import Simulator, Steps
 from chatflow.planner.timing import Timing
 from chatflow.planner.workload import Rows, Workload, replica_rows
 from chatflow.records.events import TaskEvent
 from chatflow.rollout.vllm.arguments import cache_tokens
-from chatflow.schedule.placement import Placement, Site, uses_vllm
+from chatflow.schedule.placement import Placement, WorkerGroupSpec, uses_vllm
 from chatflow.schedule.tasks import Lowering, Task
 
 PASSES = ("logprobs", "_base_logprobs", "values", "score", "train")
@@ -31,22 +31,22 @@ class Routed:
     """A step's nodes, under any placement that has the same copies."""
 
     graph: Graph
-    calls: Mapping[str, tuple[str, ...]]  # by site, without syncs
+    calls: Mapping[str, tuple[str, ...]]  # by worker group, without syncs
     tasks: Mapping[str, Counter[int]]  # by node, how many tasks have so many prompts
 
     @cached_property
     def syncs(self) -> list[tuple[str, ...]]:
-        """The two sites of each weight sync, which are on their devices together."""
+        """The two worker groups of each weight sync, which are on their devices together."""
         return [tuple(node.access) for node in self.graph.nodes.values() if node.source]
 
 
 class Load(NamedTuple):
-    """The peak bytes on each of the devices from `start` to before `stop`, and each site's own."""
+    """The peak bytes on each of the devices from `start` to before `stop`, and each worker group's own."""
 
     start: int
     stop: int
     peak: float
-    sites: Mapping[str, float]
+    worker_groups: Mapping[str, float]
 
 
 class Estimator:
@@ -71,10 +71,10 @@ class Estimator:
         self._steps = lru_cache(4096)(self._lower)
         self._seconds, self._active = cache(self._call_seconds), cache(self._call_bytes)
 
-    def routed(self, seats: Seats) -> Routed:
+    def routed(self, seats: Allocations) -> Routed:
         # A LoRA policy stands in for a reference on the same devices.
         hosts = [seats[name][:2] for name, model in self.config.models.items() if model.lora and name in seats]
-        key = frozenset((site, *(seat[:2] == host for host in hosts)) for site, seat in seats.items())
+        key = frozenset((worker_group, *(seat[:2] == host for host in hosts)) for worker_group, seat in seats.items())
         if key not in self._routed:
             self._routed[key] = self.route(configured(self.config, seats, {}, self.cluster.size))
         return self._routed[key]
@@ -86,9 +86,9 @@ class Estimator:
         self._nodes |= graph.nodes
         self.rows |= self.workload.rows(nodes)
         calls = {
-            site: tuple(node.name for node in nodes if node.model == site and not node.source)
+            worker_group: tuple(node.name for node in nodes if node.model == worker_group and not node.source)
             for node in nodes
-            for site in node.access
+            for worker_group in node.access
         }
         lowering, tasks = Lowering(graph, dict.fromkeys(calls, ()), config.schedule), dict[str, Counter[int]]()
         sizes = dict.fromkeys([BATCH, *(node.name for node in graph.downstream(BATCH))], prompts)
@@ -97,25 +97,27 @@ class Estimator:
             tasks |= {node.name: split} if split or node.refreshes else {}
         return Routed(graph, calls, {name: split or Counter([prompts]) for name, split in tasks.items()})
 
-    def network(self, site: str, seat: Seat) -> Network | None:
+    def network(self, worker_group: str, seat: Allocation) -> Network | None:
         """None for a role of the user's."""
-        return self._network(site, seat.replicas, seat.tp, seat.pp, seat.zero)
+        return self._network(worker_group, seat.replicas, seat.tp, seat.pp, seat.zero)
 
-    def _build(self, site: str, *layout: int) -> Network | None:
-        name = model_of(site)
+    def _build(self, worker_group: str, *layout: int) -> Network | None:
+        name = model_of(worker_group)
         if name not in self.workload.facts:
             return None
         settings = self.config.models[name]
-        if site != name or not settings.optimizer:
+        if worker_group != name or not settings.optimizer:
             settings = settings.model_copy(update={"optimizer": None, "lora": None, "deepspeed": {}})
-        return Network(self.workload.facts[name], settings, self.cluster.on_gpu, uses_vllm(self.config, site), *layout)
+        return Network(
+            self.workload.facts[name], settings, self.cluster.on_gpu, uses_vllm(self.config, worker_group), *layout
+        )
 
     def is_costed(self, node: Node) -> bool:
         methods = ("generate", *PASSES)
         return model_of(node.model or "") in self.workload.facts and (node.method in methods or bool(node.source))
 
-    def held(self, site: str, seat: Seat) -> float:
-        network = self.network(site, seat)
+    def held(self, worker_group: str, seat: Allocation) -> float:
+        network = self.network(worker_group, seat)
         return self._held(network) if network else 0.0
 
     def call_bytes(self, routed: Routed, name: str, network: Network | None, budgets: Budgets) -> float:
@@ -139,40 +141,47 @@ class Estimator:
         together = rows.count if node.scope == "group" else 1
         return memory.pass_bytes(network, rows, count, together, budgets, node.method == "train")
 
-    def loads(self, seats: Seats, budgets: Mapping[str, Budgets] | None) -> list[Load]:
-        """For each run of devices that have the same sites. Without `budgets`, what is held between calls."""
+    def loads(self, seats: Allocations, budgets: Mapping[str, Budgets] | None) -> list[Load]:
+        """For each run of devices that have the same worker groups. Without `budgets`, what is held between calls."""
         routed, process, active = self.routed(seats), memory.process_bytes(self.cluster.on_gpu), defaultdict(float)
-        seats = {site: seat for site, seat in seats.items() if site in routed.calls}
-        held = {site: self.held(site, seat) for site, seat in seats.items()}
-        for site, seat in seats.items() if budgets else ():
-            network, own = self.network(site, seat), (budgets or {})[model_of(site)]
-            active[site] = max((self.call_bytes(routed, name, network, own) for name in routed.calls[site]), default=0)
+        seats = {worker_group: seat for worker_group, seat in seats.items() if worker_group in routed.calls}
+        held = {worker_group: self.held(worker_group, seat) for worker_group, seat in seats.items()}
+        for worker_group, seat in seats.items() if budgets else ():
+            network, own = self.network(worker_group, seat), (budgets or {})[model_of(worker_group)]
+            active[worker_group] = max(
+                (self.call_bytes(routed, name, network, own) for name in routed.calls[worker_group]), default=0
+            )
         loads = []
         for start, stop, here in self.device_runs(seats):
-            own_peaks = {site: process + held[site] + active[site] for site in here}
+            own_peaks = {worker_group: process + held[worker_group] + active[worker_group] for worker_group in here}
             peak = sum(own_peaks.values())  # a CPU worker keeps the memory that it frees
             if self.cluster.on_gpu:
                 # A model loads with no more beside it than it has in a call.
-                in_calls = (self.resident(here, seats, self.working(site)) + active[site] for site in here)
+                in_calls = (
+                    self.resident(here, seats, self.working(worker_group)) + active[worker_group]
+                    for worker_group in here
+                )
                 peak = max(*in_calls, *(self.resident(here, seats, pair) for pair in routed.syncs), 0)
             loads.append(Load(start, stop, peak, own_peaks))
         return loads
 
     @staticmethod
-    def device_runs(seats: Seats) -> Iterator[tuple[int, int, list[str]]]:
-        """Each run of devices that have the same sites: its start, its stop, and those sites."""
+    def device_runs(seats: Allocations) -> Iterator[tuple[int, int, list[str]]]:
+        """Each run of devices that have the same worker groups: its start, its stop, and those worker groups."""
         for start, stop in pairwise(sorted({edge for seat in seats.values() for edge in seat[:2]})):
-            if here := [site for site, seat in seats.items() if seat.start <= start < seat.stop]:
+            if here := [worker_group for worker_group, seat in seats.items() if seat.start <= start < seat.stop]:
                 yield start, stop, here
 
-    def working(self, site: str) -> tuple[str, ...]:
-        """The sites that cannot offload at the peak of this one. vLLM has its cache while its model sends weights."""
-        return (site, model_of(site)) if self._vllm(site) else (site,)
+    def working(self, worker_group: str) -> tuple[str, ...]:
+        """The worker groups that cannot offload at the peak of this one. vLLM has its cache while its model sends weights."""
+        return (worker_group, model_of(worker_group)) if self._vllm(worker_group) else (worker_group,)
 
-    def resident(self, here: Collection[str], seats: Seats, working: Collection[str]) -> float:
-        """What the sites `here` hold on a GPU, once all that offload and are not `working` have done so."""
-        staying = [site for site in here if site in working or not seats[site].offload]
-        return len(here) * memory.process_bytes(True) + sum(self.held(site, seats[site]) for site in staying)
+    def resident(self, here: Collection[str], seats: Allocations, working: Collection[str]) -> float:
+        """What the worker groups `here` hold on a GPU, once all that offload and are not `working` have done so."""
+        staying = [worker_group for worker_group in here if worker_group in working or not seats[worker_group].offload]
+        return len(here) * memory.process_bytes(True) + sum(
+            self.held(worker_group, seats[worker_group]) for worker_group in staying
+        )
 
     def fullness(self, loads: list[Load]) -> float:
         """Above 1, the placement does not fit."""
@@ -201,7 +210,7 @@ class Estimator:
             seconds = timing.scoring(network, rows, count, budgets) if node.method in PASSES else count * _ROW_SECONDS
         return seconds * self._scales.get(name, 1.0) / node.when.every
 
-    def busy(self, node: Node, seats: Seats, budgets: Mapping[str, Budgets], prompts: int) -> float:
+    def busy(self, node: Node, seats: Allocations, budgets: Mapping[str, Budgets], prompts: int) -> float:
         """The seconds that a task computes. A call that runs every n steps has a nth of its time in each."""
         assert self._timing
         seat = seats.get(node.model or "")
@@ -215,27 +224,31 @@ class Estimator:
             seconds = _ROW_SECONDS * replica_rows(node, self.rows[node.name], prompts, seat.replicas if seat else 1)
         return seconds * self._scales.get(node.name, 1.0) / node.when.every
 
-    def durations(self, seats: Seats, budgets: Mapping[str, Budgets]) -> dict[tuple[str, int], float]:
+    def durations(self, seats: Allocations, budgets: Mapping[str, Budgets]) -> dict[tuple[str, int], float]:
         """How long a task holds its devices, by its node and its number of prompts."""
         routed, durations = self.routed(seats), dict[tuple[str, int], float]()
         for name, sizes in routed.tasks.items():
             node = routed.graph.nodes[name]
-            trip = _TASK_SECONDS + _RANK_SECONDS * sum(seats[site].size for site in node.access if site in seats)
+            trip = _TASK_SECONDS + _RANK_SECONDS * sum(
+                seats[worker_group].size for worker_group in node.access if worker_group in seats
+            )
             durations |= {(name, size): trip + self.busy(node, seats, budgets, size) for size in sizes}
         return durations
 
-    def bound(self, seats: Seats, durations: Mapping[tuple[str, int], float]) -> float:
+    def bound(self, seats: Allocations, durations: Mapping[tuple[str, int], float]) -> float:
         """Seconds a step that no schedule can beat: those of the busiest device, or of the longest chain."""
         routed, work = self.routed(seats), dict.fromkeys((seat.start for seat in seats.values()), 0.0)
         for (name, size), seconds in durations.items():
-            sites = [seats[site] for site in routed.graph.nodes[name].access if site in seats]
-            for device in {device for seat in sites for device in work if seat.start <= device < seat.stop}:
+            worker_groups = [
+                seats[worker_group] for worker_group in routed.graph.nodes[name].access if worker_group in seats
+            ]
+            for device in {device for seat in worker_groups for device in work if seat.start <= device < seat.stop}:
                 work[device] += seconds * routed.tasks[name][size]
         chain = self._steps(routed, ()).cycle(partial(self._duration, routed, durations))
         return max([chain, *work.values()]) / self._alone
 
     def simulate(
-        self, seats: Seats, durations: Mapping[tuple[str, int], float], names: list[str] | None = None
+        self, seats: Allocations, durations: Mapping[tuple[str, int], float], names: list[str] | None = None
     ) -> tuple[float, list[TaskEvent]]:
         """Seconds a step, and with the devices' `names`, the tasks too."""
         simulator, runs = self._simulator(seats, durations)
@@ -248,21 +261,26 @@ class Estimator:
             for event in simulator.events()
         ]
 
-    def speedups(self, seats: Seats, durations: Mapping[tuple[str, int], float]) -> dict[str, float]:
+    def speedups(self, seats: Allocations, durations: Mapping[tuple[str, int], float]) -> dict[str, float]:
         """By node, how many times as fast as its `durations` it is, because other devices stand idle meanwhile."""
         simulator, _ = self._simulator(seats, durations)
         simulator.run()
         return simulator.speedups()
 
     def _simulator(
-        self, seats: Seats, durations: Mapping[tuple[str, int], float]
+        self, seats: Allocations, durations: Mapping[tuple[str, int], float]
     ) -> tuple[Simulator, dict[str, range]]:
-        """A run of devices that have the same sites is simulated as one, so that the cluster's size costs nothing."""
+        """A run of devices that have the same worker groups is simulated as one, so that the cluster's size costs nothing."""
         assert self._timing
         edges = sorted({edge for seat in seats.values() for edge in seat[:2]})
         runs = {f"run:{index}": range(*pair) for index, pair in enumerate(pairwise(edges))}
-        spots = tuple((site, edges.index(s.start), edges.index(s.stop), s.offload) for site, s in seats.items())
-        moves = {site: _TASK_SECONDS + self._timing.move(self.held(site, seat)) for site, seat in seats.items()}
+        spots = tuple(
+            (worker_group, edges.index(s.start), edges.index(s.stop), s.offload) for worker_group, s in seats.items()
+        )
+        moves = {
+            worker_group: _TASK_SECONDS + self._timing.move(self.held(worker_group, seat))
+            for worker_group, seat in seats.items()
+        }
         routed, size = self.routed(seats), self.cluster.size
 
         def speedup(working: Iterable[str]) -> float:
@@ -278,9 +296,13 @@ class Estimator:
         return durations[name, real] * size / real
 
     def _lower(self, routed: Routed, spots: tuple[tuple[str, int, int, bool], ...]) -> Steps:
-        sites = {name: Site(name, model_of(name)) for name in routed.calls}
+        worker_groups = {name: WorkerGroupSpec(name, model_of(name)) for name in routed.calls}
         for name, start, stop, offloads in spots:
-            if name in sites:
-                sites[name] = Site(name, model_of(name), "run", tuple(range(start, stop)), offloads=offloads)
-        sites |= {f"ops-{index}": Site(f"ops-{index}") for index in range(self.config.schedule.op_workers)}
-        return Steps(routed.graph, Placement({}, sites), self.config)
+            if name in worker_groups:
+                worker_groups[name] = WorkerGroupSpec(
+                    name, model_of(name), "run", tuple(range(start, stop)), offloads=offloads
+                )
+        worker_groups |= {
+            f"ops-{index}": WorkerGroupSpec(f"ops-{index}") for index in range(self.config.schedule.op_workers)
+        }
+        return Steps(routed.graph, Placement({}, worker_groups), self.config)

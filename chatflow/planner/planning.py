@@ -15,7 +15,7 @@ from chatflow.planner.local import local_speeds, this_machine
 from chatflow.planner.search import Search, smallest_cluster
 from chatflow.planner.seats import configured
 from chatflow.planner.workload import Workload
-from chatflow.planner.workloads import Seated, budgeted, lacking, seated, workload_of
+from chatflow.planner.workloads import AllocatedJob, budgeted, lacking, seated, workload_of
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
 from chatflow.runtime.allocator import BOUNDED_CACHES, TUNABLES
@@ -28,7 +28,7 @@ _NODE = 8  # devices, unless told otherwise
 @dataclass(frozen=True)
 class Prediction:
     config: Config
-    at: Seated
+    at: AllocatedJob
     estimator: Estimator
     step_seconds: float
     events: list[TaskEvent]
@@ -105,18 +105,18 @@ class Planning:
         at = budgeted(at, Estimator(self._uncalibrated, cluster))
         return _predict(self._plan.config, at, self._estimator(self.workload, cluster))
 
-    def _own(self, cluster: Cluster) -> Seated:
+    def _own(self, cluster: Cluster) -> AllocatedJob:
         at = seated(self._plan, cluster.size if cluster.on_gpu else 1)
         if len(at.names) > cluster.size and (cluster.on_gpu or self._sized):
             raise Refused(
                 f"pools: they hold {len(at.names)} devices, and the cluster has {cluster.size}; "
                 "raise --nodes or --devices-per-node"
             )
-        for site, seat in at.seats.items():
+        for worker_group, seat in at.seats.items():
             groups = range(seat.start, seat.stop, seat.tp)
             if cluster.on_gpu and any(i // cluster.per_node != (i + seat.tp - 1) // cluster.per_node for i in groups):
                 raise Refused(
-                    f"models.{site.replace('@', '.calls.')}: a tensor group of {seat.tp} would span nodes of "
+                    f"models.{worker_group.replace('@', '.calls.')}: a tensor group of {seat.tp} would span nodes of "
                     f"{cluster.per_node} devices; choose a tp that divides those"
                 )
         return at
@@ -168,7 +168,7 @@ class Planning:
         return Estimator(workload, cluster, self._speeds(cluster), self._scales)
 
 
-def _predict(config: Config, at: Seated, estimator: Estimator) -> Prediction:
+def _predict(config: Config, at: AllocatedJob, estimator: Estimator) -> Prediction:
     seconds, events = estimator.simulate(at.seats, estimator.durations(at.seats, at.budgets), at.names)
     loads = estimator.loads(at.seats, at.budgets)
     return Prediction(config, at, estimator, seconds, events, loads, lacking(estimator, loads, at.names))

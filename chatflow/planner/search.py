@@ -9,7 +9,7 @@ from functools import partial
 
 from chatflow.planner.devices import Cluster
 from chatflow.planner.estimator import Estimator
-from chatflow.planner.seats import Budgets, Seat, Seats
+from chatflow.planner.seats import Allocation, Allocations, Budgets
 from chatflow.planner.space import Mesh, Space
 from chatflow.planner.workload import Workload
 
@@ -23,7 +23,7 @@ _MOST_DEVICES = 16384
 
 @dataclass(frozen=True)
 class Found:
-    seats: Seats
+    seats: Allocations
     budgets: dict[str, Budgets]
     cost: float  # seconds a step
 
@@ -39,25 +39,34 @@ class Search:
         """With `only_fit`, any placement that fits will do, and the estimator needs no speeds."""
         self._estimator, self._only_fit, self._random = estimator, only_fit, random.Random(seed)
         self._space = space = Space(estimator)
-        self._costs: dict[tuple[tuple[str, Seat], ...], tuple[float, bool]] = {}  # and whether it is more than a bound
+        self._costs: dict[
+            tuple[tuple[str, Allocation], ...], tuple[float, bool]
+        ] = {}  # and whether it is more than a bound
         self._deadline = math.inf
         self.best = self.colocated = Found({}, {}, math.inf)
-        layouts = {site: space.layouts(site, space.whole[1]) for site in space.required}
-        self.cost({site: seats[0] for site, seats in layouts.items()})  # the fastest of each, and the leanest
-        self.cost({site: min(seats, key=partial(estimator.held, site)) for site, seats in layouts.items()})
+        layouts = {worker_group: space.layouts(worker_group, space.whole[1]) for worker_group in space.required}
+        self.cost(
+            {worker_group: seats[0] for worker_group, seats in layouts.items()}
+        )  # the fastest of each, and the leanest
+        self.cost(
+            {
+                worker_group: min(seats, key=partial(estimator.held, worker_group))
+                for worker_group, seats in layouts.items()
+            }
+        )
         self.exhaustive = self.timed_out = False
 
     @property
     def tried(self) -> int:
         return len(self._costs)
 
-    def consider(self, seats: Seats) -> None:
+    def consider(self, seats: Allocations) -> None:
         """Tries a known placement, if it is one of the search's."""
         if seats.keys() >= {*self._space.required} and all(self._space.is_mesh(seat[:2]) for seat in seats.values()):
             self.cost(seats)
 
     def colocate(self, seconds: float, few: float = FEW) -> None:
-        """Searches only for the baseline, which has every site on all devices."""
+        """Searches only for the baseline, which has every worker group on all devices."""
         self._explore([self._space.whole], time.monotonic() + seconds / 3, few)
 
     def run(self, seconds: float, few: float = FEW) -> None:
@@ -75,7 +84,7 @@ class Search:
             self.cost(seats, self.best.cost)
         self.exhaustive = every is not None and not self.timed_out
 
-    def cost(self, seats: Seats, above: float = math.inf) -> float:
+    def cost(self, seats: Allocations, above: float = math.inf) -> float:
         """Where it is sure to be over `above`, any number that is."""
         space, estimator, seats = self._space, self._estimator, self._space.settled(seats)
         cost, exact = self._costs.get(key := tuple(seats.items()), (0.0, False))
@@ -99,8 +108,8 @@ class Search:
             self.best = min(self.best, found, key=_merit)
             if all(
                 seat[:2] == space.whole
-                for site, seat in seats.items()
-                if site in estimator.workload.facts or "@" in site
+                for worker_group, seat in seats.items()
+                if worker_group in estimator.workload.facts or "@" in worker_group
             ):
                 self.colocated = min(self.colocated, found, key=_merit)
         return cost
@@ -128,32 +137,32 @@ class Search:
             self._polish(seats, cost)
             idle, hot = 0 if self.best.cost < before * (1 - 1e-3) else idle + 1, not hot
 
-    def _polish(self, seats: Seats, cost: float) -> None:
-        """Tries every layout of one site after another, where it sits."""
-        for site in list(seats):
-            for seat in self._space.options(site, [seats[site][:2]]):
-                if not self._ended() and (new := self.cost(other := {**seats, site: seat}, cost)) < cost:
+    def _polish(self, seats: Allocations, cost: float) -> None:
+        """Tries every layout of one worker group after another, where it sits."""
+        for worker_group in list(seats):
+            for seat in self._space.options(worker_group, [seats[worker_group][:2]]):
+                if not self._ended() and (new := self.cost(other := {**seats, worker_group: seat}, cost)) < cost:
                     seats, cost = other, new
 
-    def _propose(self, old: Seats, meshes: Sequence[Mesh]) -> Seats:
+    def _propose(self, old: Allocations, meshes: Sequence[Mesh]) -> Allocations:
         space, draw, seats = self._space, self._random, dict(old)
-        sites = [*space.required, *space.optional]
-        site, other, move = draw.choice(sites), draw.choice(sites), draw.random()
-        seat = seats.get(site)
+        worker_groups = [*space.required, *space.optional]
+        worker_group, other, move = draw.choice(worker_groups), draw.choice(worker_groups), draw.random()
+        seat = seats.get(worker_group)
         edges = sorted({edge for each in seats.values() for edge in each[:2]} | {*space.whole})
-        if seat and move < 0.08 and site in space.optional:
-            del seats[site]
-        elif seat and move < 0.16 and space.may_offload(site, seat):
-            seats[site] = seat._replace(offload=not seat.offload)
-        elif move < 0.4 or len(meshes) == 1:  # another layout, for one site or for two that crowd each other
-            for each in (site, other)[: draw.randint(1, 2)]:
+        if seat and move < 0.08 and worker_group in space.optional:
+            del seats[worker_group]
+        elif seat and move < 0.16 and space.may_offload(worker_group, seat):
+            seats[worker_group] = seat._replace(offload=not seat.offload)
+        elif move < 0.4 or len(meshes) == 1:  # another layout, for one worker group or for two that crowd each other
+            for each in (worker_group, other)[: draw.randint(1, 2)]:
                 self._seat(seats, each, seats[each][:2] if each in seats else draw.choice(meshes))
-        elif move < 0.65:  # to devices that begin and end where other sites' do
-            for each in (site, other)[: draw.randint(1, 2)]:
+        elif move < 0.65:  # to devices that begin and end where other worker groups' do
+            for each in (worker_group, other)[: draw.randint(1, 2)]:
                 start, stop = sorted(draw.sample(edges, 2))
                 self._seat(seats, each, (start, stop))
         elif move < 0.75:
-            self._seat(seats, site, draw.choice(meshes))
+            self._seat(seats, worker_group, draw.choice(meshes))
         else:
             cut = draw.choice([mesh for mesh in meshes if mesh[0] == 0])[1]
             if move < 0.87 and len(edges) > 2:  # shifts a border, with all that touch it
@@ -161,18 +170,20 @@ class Search:
                 for each, (start, stop, *_) in old.items():
                     if border in (start, stop):
                         self._seat(seats, each, (cut, stop) if start == border else (start, cut))
-            else:  # divides the cluster between some sites
-                for each in draw.sample(sites, draw.randint(1, len(sites))):
+            else:  # divides the cluster between some worker groups
+                for each in draw.sample(worker_groups, draw.randint(1, len(worker_groups))):
                     self._seat(seats, each, draw.choice([(0, cut), (cut, space.whole[1])]))
         return seats
 
-    def _seat(self, seats: dict[str, Seat], site: str, mesh: Mesh) -> None:
+    def _seat(self, seats: dict[str, Allocation], worker_group: str, mesh: Mesh) -> None:
         """In a random layout, more often a fast one. Does nothing where the mesh is none or has no layout."""
-        if self._space.is_mesh(mesh) and (layouts := self._space.layouts(site, mesh[1] - mesh[0])):
+        if self._space.is_mesh(mesh) and (layouts := self._space.layouts(worker_group, mesh[1] - mesh[0])):
             layout = layouts[int(len(layouts) * self._random.random() ** 3)]
             seat = layout._replace(start=mesh[0], stop=mesh[0] + layout.size)
-            offload = site in seats and seats[site].offload and self._space.may_offload(site, seat)
-            seats[site] = seat._replace(offload=offload)
+            offload = (
+                worker_group in seats and seats[worker_group].offload and self._space.may_offload(worker_group, seat)
+            )
+            seats[worker_group] = seat._replace(offload=offload)
 
 
 def _merit(found: Found) -> tuple[float, int]:
@@ -190,7 +201,9 @@ def smallest_cluster(workload: Workload, cluster: Cluster) -> Cluster | None:
         return search.best.fits
 
     alone = Estimator(workload, replace(cluster, nodes=1, per_node=1))
-    least = alone.fullness(alone.loads(dict.fromkeys(Space(alone).required, Seat(0, 1)), None))  # one copy of each
+    least = alone.fullness(
+        alone.loads(dict.fromkeys(Space(alone).required, Allocation(0, 1)), None)
+    )  # one copy of each
     clusters = [larger for larger in _growing(cluster) if larger.size >= least]
     return next(filter(has_room, clusters)) if clusters and has_room(clusters[-1]) else None
 

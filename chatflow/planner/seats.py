@@ -8,8 +8,8 @@ from chatflow.config.schema import CallConfig, Config, ParallelConfig, PoolConfi
 from chatflow.schedule.placement import DEFAULT_POOL, place, pool_of, settings_of
 
 
-class Seat(NamedTuple):
-    """A site's range among all the cluster's devices, and its layout there."""
+class Allocation(NamedTuple):
+    """A worker group's range among all the cluster's devices, and its layout there."""
 
     start: int
     stop: int
@@ -35,34 +35,38 @@ class Budgets(NamedTuple):
     activation_checkpointing: bool
 
 
-Seats = Mapping[str, Seat]  # by site. One without a device is absent
+Allocations = Mapping[str, Allocation]  # by worker group. One without a device is absent
 
 
-def model_of(site: str) -> str:
-    return site.partition("@")[0]
+def model_of(worker_group: str) -> str:
+    return worker_group.partition("@")[0]
 
 
 def budgets_of(config: Config) -> dict[str, Budgets]:
     return {name: Budgets(*(getattr(model, key) for key in Budgets._fields)) for name, model in config.models.items()}
 
 
-def seats_of(config: Config, sites: Iterable[str], default_devices: int) -> tuple[dict[str, Seat], list[str]]:
+def seats_of(
+    config: Config, worker_groups: Iterable[str], default_devices: int
+) -> tuple[dict[str, Allocation], list[str]]:
     """The config's own placement, with its pools end to end, and the name of each device."""
-    placement = place(config, sites, default_devices)
+    placement = place(config, worker_groups, default_devices)
     sizes = {pool: placement.pools[pool] for pool in config.pools or placement.pools if pool in placement.pools}
     offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
     seats = {}
-    for name, site in placement.sites.items():
-        if site.pool:
-            start, zero = offsets[site.pool] + site.slots[0], settings_of(config, name).parallel.zero
-            seats[name] = Seat(start, start + len(site.slots), site.tp, site.pp, zero, site.offloads)
+    for name, worker_group in placement.worker_groups.items():
+        if worker_group.pool:
+            start, zero = offsets[worker_group.pool] + worker_group.slots[0], settings_of(config, name).parallel.zero
+            seats[name] = Allocation(
+                start, start + len(worker_group.slots), worker_group.tp, worker_group.pp, zero, worker_group.offloads
+            )
     return seats, [f"{pool}:{slot}" for pool, size in sizes.items() for slot in range(size)]
 
 
-def configured(config: Config, seats: Seats, budgets: Mapping[str, Budgets], devices: int) -> Config:
+def configured(config: Config, seats: Allocations, budgets: Mapping[str, Budgets], devices: int) -> Config:
     """`config` with this placement, in one pool. An engine and its arguments stay."""
 
-    def where(seat: Seat) -> dict[str, object]:
+    def where(seat: Allocation) -> dict[str, object]:
         parallel = ParallelConfig(tp=seat.tp, pp=seat.pp, zero=seat.zero)
         return {"pool": None, "devices": (seat.start, seat.stop), "parallel": parallel}
 
@@ -72,12 +76,12 @@ def configured(config: Config, seats: Seats, budgets: Mapping[str, Budgets], dev
             {"pool": None, "devices": None, "parallel": ParallelConfig()} if pool_of(model) else {}
         )
         calls = {}
-        for site, seat in seats.items():
-            if site == name:
+        for worker_group, seat in seats.items():
+            if worker_group == name:
                 changes |= where(seat) | {"offload": seat.offload, "pool": None if model.path else DEFAULT_POOL}
                 changes |= budgets[name]._asdict() if name in budgets else {}
-            elif model_of(site) == name:
-                method = site.partition("@")[2]
+            elif model_of(worker_group) == name:
+                method = worker_group.partition("@")[2]
                 calls[method] = model.calls.get(method, CallConfig()).model_copy(update=where(seat))
         models[name] = model.model_copy(update=changes | {"calls": calls})
     return config.model_copy(update={"models": models, "pools": {DEFAULT_POOL: PoolConfig(devices=devices)}})

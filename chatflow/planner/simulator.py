@@ -40,7 +40,7 @@ class Steps:
 
     def __init__(self, graph: Graph, placement: Placement, config: Config) -> None:
         self.graph, self.placement = graph, placement
-        devices = {name: site.devices for name, site in placement.sites.items()}
+        devices = {name: worker_group.devices for name, worker_group in placement.worker_groups.items()}
         schedule = _coarse(config.schedule, config.data.prompts_per_step)
         nodes, lowering = list(graph.nodes.values()), Lowering(graph, devices, schedule)
         self.flying = 1 + steps_ahead(nodes, schedule)
@@ -61,7 +61,7 @@ class Steps:
 
 
 class Simulator:
-    """`seconds` gives a task's time, and `moves` that of each site's offload or onload, while all devices work.
+    """`seconds` gives a task's time, and `moves` that of each worker group's offload or onload, while all devices work.
 
     `speedup` says how much faster everything goes while only some do. That leaves the order of events as it is,
     so tasks are scheduled in the first kind of seconds, and the clock follows.
@@ -81,7 +81,7 @@ class Simulator:
         self._running: list[_Begun] = []  # a heap
         self._ended: list[_Begun] = []
         self._left: dict[TaskId, float] = {}  # the seconds that each sliced task still needs
-        self._sliced: dict[str, TaskId] = {}  # by site, the task that its slice works on
+        self._sliced: dict[str, TaskId] = {}  # by worker group, the task that its slice works on
 
     def run(self) -> float:
         """Seconds a step, once as many steps have ended as are in flight."""
@@ -124,26 +124,28 @@ class Simulator:
 
     def _begin(self, launch: Launch) -> None:
         if launch.move:
-            seconds = self._moves[launch.site.name]
+            seconds = self._moves[launch.worker_group.name]
         else:
-            seconds = self._slice(launch.site.name) if launch.task.kind == "slice" else self._seconds(launch.task)
+            seconds = (
+                self._slice(launch.worker_group.name) if launch.task.kind == "slice" else self._seconds(launch.task)
+            )
         heapq.heappush(self._running, _Begun(self._now + seconds, next(self._count), self._now, launch))
 
-    def _slice(self, site: str) -> float:
+    def _slice(self, worker_group: str) -> float:
         """Works on the most urgent open task. Nothing can want its devices before another task ends."""
-        task = self._dispatcher.slices[site].most_urgent()
+        task = self._dispatcher.slices[worker_group].most_urgent()
         left = self._left.get(task.id, self._seconds(task))
         quiet = self._running[0].end - self._now if self._running else left
         seconds = min(left, max(quiet, SLICE_SECONDS))
-        self._left[task.id], self._sliced[site] = left - seconds, task.id
+        self._left[task.id], self._sliced[worker_group] = left - seconds, task.id
         return seconds
 
     def _finish(self, entry: _Begun) -> None:
         self._ended.append(entry)
-        dispatcher, (task, site, _, move) = self._dispatcher, entry.launch
+        dispatcher, (task, worker_group, _, move) = self._dispatcher, entry.launch
         if move:
-            return dispatcher.residency.moved(site.name)
+            return dispatcher.residency.moved(worker_group.name)
         dispatcher.scheduler.finish(task.id)
-        if task.kind == "slice" and self._left[sliced := self._sliced[site.name]] <= 0:
-            dispatcher.slices[site.name].close(sliced)
+        if task.kind == "slice" and self._left[sliced := self._sliced[worker_group.name]] <= 0:
+            dispatcher.slices[worker_group.name].close(sliced)
             dispatcher.scheduler.finish(sliced)

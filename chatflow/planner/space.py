@@ -9,7 +9,7 @@ from itertools import combinations, product
 from chatflow.planner.estimator import Estimator
 from chatflow.planner.memory import process_bytes
 from chatflow.planner.network import Network
-from chatflow.planner.seats import Budgets, Seat, Seats, budgets_of, configured, model_of
+from chatflow.planner.seats import Allocation, Allocations, Budgets, budgets_of, configured, model_of
 from chatflow.planner.workload import replica_rows
 from chatflow.schedule.placement import pool_of, uses_vllm
 
@@ -49,53 +49,53 @@ class Space:
         self.meshes = sub_meshes(cluster.nodes, cluster.per_node)
         self.is_mesh = set(self.meshes).__contains__
         # With each model on a device of its own, none stands in for another.
-        apart = {name: Seat(i, i + 1) for i, (name, model) in enumerate(config.models.items()) if pool_of(model)}
+        apart = {name: Allocation(i, i + 1) for i, (name, model) in enumerate(config.models.items()) if pool_of(model)}
         self._routed = routed = estimator.routed(apart)
-        self._calls = {site: names for site, names in routed.calls.items() if site in apart}
+        self._calls = {worker_group: names for worker_group, names in routed.calls.items() if worker_group in apart}
         self.required = list(self._calls)
         self.optional = []  # the copies that would serve one method of a model which has others
         for name in [name for name in self._calls if name in facts]:
             nodes = [routed.graph.nodes[call] for call in self._calls[name]]
             for method in dict.fromkeys(n.method for n in nodes if estimator.is_costed(n) and not n.writes):
-                site = f"{name}@{method}"
-                self._calls[site] = tuple(node.name for node in nodes if node.method == method)
-                if uses_vllm(config, site):
-                    self.required.append(site)
-                elif len(self._calls[site]) < len(nodes):
-                    self.optional.append(site)
+                worker_group = f"{name}@{method}"
+                self._calls[worker_group] = tuple(node.name for node in nodes if node.method == method)
+                if uses_vllm(config, worker_group):
+                    self.required.append(worker_group)
+                elif len(self._calls[worker_group]) < len(nodes):
+                    self.optional.append(worker_group)
         self.layouts, self._permits = cache(self._layouts), cache(self._permitted)
         self._figures = cache(self._peak_and_seconds)
 
-    def _layouts(self, site: str, size: int) -> list[Seat]:
+    def _layouts(self, worker_group: str, size: int) -> list[Allocation]:
         """Those on the first `size` devices that a run accepts, that have rows for every replica, and that fit alone.
 
         The fastest comes first. On the whole cluster there is always one, so that a search can say what is short.
         """
-        estimator, per_node, name = self._estimator, self._estimator.cluster.per_node, model_of(site)
+        estimator, per_node, name = self._estimator, self._estimator.cluster.per_node, model_of(worker_group)
         if name not in estimator.workload.facts:  # nothing is known of a user's role, so it keeps its number of ranks
             model, pools = estimator.config.models[name], estimator.config.pools
             start, stop = model.devices or (0, pools[pool].devices if (pool := pool_of(model)) in pools else size)
-            return [Seat(0, min(stop - start, size))] if size == self.whole[1] else []
+            return [Allocation(0, min(stop - start, size))] if size == self.whole[1] else []
         shapes = [(tp, pp) for tp in _divisors(math.gcd(size, per_node)) for pp in _divisors(size // tp)]
-        seats = [Seat(0, size, tp, pp, zero) for (tp, pp), zero in product(shapes, range(4))]
+        seats = [Allocation(0, size, tp, pp, zero) for (tp, pp), zero in product(shapes, range(4))]
         rated = {}
         for seat in seats:
-            network = estimator.network(site, seat)
-            if network and network.stage == seat.zero and self._permits(site, seat.tp, seat.pp, seat.zero):
-                rated[seat] = self._rate(site, seat)
+            network = estimator.network(worker_group, seat)
+            if network and network.stage == seat.zero and self._permits(worker_group, seat.tp, seat.pp, seat.zero):
+                rated[seat] = self._rate(worker_group, seat)
         good = [seat for seat in rated if not rated[seat][0]]
-        fed = [seat for seat in good if self._has_rows(site, seat.replicas)]
+        fed = [seat for seat in good if self._has_rows(worker_group, seat.replicas)]
         if size == self.whole[1]:
             fed = fed or good or [min(rated, key=rated.__getitem__)]
         return sorted(fed, key=rated.__getitem__)
 
-    def _permitted(self, site: str, tp: int, pp: int, zero: int) -> bool:
-        seats = {model_of(site): Seat(0, 1), site: Seat(0, tp * pp, tp, pp, zero)}
-        return self._estimator.workload.permits(configured(self._estimator.config, seats, {}, tp * pp), site)
+    def _permitted(self, worker_group: str, tp: int, pp: int, zero: int) -> bool:
+        seats = {model_of(worker_group): Allocation(0, 1), worker_group: Allocation(0, tp * pp, tp, pp, zero)}
+        return self._estimator.workload.permits(configured(self._estimator.config, seats, {}, tp * pp), worker_group)
 
-    def _has_rows(self, site: str, replicas: int) -> bool:
+    def _has_rows(self, worker_group: str, replicas: int) -> bool:
         """Whether some call has work for every replica."""
-        for name in self._calls[site]:
+        for name in self._calls[worker_group]:
             node, rows, prompts = (
                 self._routed.graph.nodes[name],
                 self._estimator.rows[name],
@@ -105,13 +105,13 @@ class Space:
                 return True
         return replicas == 1
 
-    def _rate(self, site: str, seat: Seat) -> tuple[float, float]:
+    def _rate(self, worker_group: str, seat: Allocation) -> tuple[float, float]:
         """The bytes that it lacks alone on its devices, and its seconds. Calls that could leave it do not count."""
         estimator, nodes = self._estimator, self._routed.graph.nodes
-        calls = tuple(name for name in self._calls[site] if nodes[name].writes) or self._calls[site]
-        cluster, network = estimator.cluster, estimator.network(site, seat)
+        calls = tuple(name for name in self._calls[worker_group] if nodes[name].writes) or self._calls[worker_group]
+        cluster, network = estimator.cluster, estimator.network(worker_group, seat)
         memory = cluster.usable if cluster.on_gpu else cluster.usable / min(seat.size, cluster.per_node)
-        room = memory - process_bytes(cluster.on_gpu) - estimator.held(site, seat)
+        room = memory - process_bytes(cluster.on_gpu) - estimator.held(worker_group, seat)
         if room < 0 or (room := room - self._figures(network, calls, _LEANEST)[0]) < 0:
             return -room, math.inf
         return 0, min(self._figures(network, calls, budgets)[1] for budgets in _TYPICAL)
@@ -123,61 +123,69 @@ class Space:
         peak = max((estimator.call_bytes(routed, name, network, budgets) for name in calls), default=0)
         return peak, sum(estimator.call_seconds(routed, name, network, budgets) for name in calls)
 
-    def options(self, site: str, meshes: Sequence[Mesh]) -> Iterator[Seat]:
+    def options(self, worker_group: str, meshes: Sequence[Mesh]) -> Iterator[Allocation]:
         for start, stop in meshes:
-            for layout in self.layouts(site, stop - start):
+            for layout in self.layouts(worker_group, stop - start):
                 seat = layout._replace(start=start, stop=start + layout.size)
-                yield from [seat, seat._replace(offload=True)] if self.may_offload(site, seat) else [seat]
+                yield from [seat, seat._replace(offload=True)] if self.may_offload(worker_group, seat) else [seat]
 
-    def may_offload(self, site: str, seat: Seat) -> bool:
+    def may_offload(self, worker_group: str, seat: Allocation) -> bool:
         """A copy does as its model does."""
         cluster = self._estimator.cluster
         return (
-            cluster.on_gpu and "@" not in site and self._estimator.held(site, seat) > _WORTH_OFFLOADING * cluster.memory
+            cluster.on_gpu
+            and "@" not in worker_group
+            and self._estimator.held(worker_group, seat) > _WORTH_OFFLOADING * cluster.memory
         )
 
-    def settled(self, seats: Seats) -> dict[str, Seat]:
+    def settled(self, seats: Allocations) -> dict[str, Allocation]:
         """As a run would read it: a copy in its model's own seat is none, and one offloads when its model does."""
         settled = {}
-        for site in [*self.required, *self.optional]:
-            if seat := seats.get(site):
-                model, vllm = seats[model_of(site)], uses_vllm(self._estimator.config, site)
-                if site in self.required or seat[:4] != model[:4]:
-                    settled[site] = seat._replace(offload=model.offload or vllm)
+        for worker_group in [*self.required, *self.optional]:
+            if seat := seats.get(worker_group):
+                model, vllm = seats[model_of(worker_group)], uses_vllm(self._estimator.config, worker_group)
+                if worker_group in self.required or seat[:4] != model[:4]:
+                    settled[worker_group] = seat._replace(offload=model.offload or vllm)
         return settled
 
-    def budgets(self, seats: Seats) -> dict[str, Budgets]:
-        """For each model, the fastest that fit beside what the other sites hold."""
+    def budgets(self, seats: Allocations) -> dict[str, Budgets]:
+        """For each model, the fastest that fit beside what the other worker groups hold."""
         estimator, cluster = self._estimator, self._estimator.cluster
         routed, loads, room = estimator.routed(seats), estimator.loads(seats, None), dict[str, float]()
-        ranks = sum(len(load.sites) * (load.stop - load.start) for load in loads)
+        ranks = sum(len(load.worker_groups) * (load.stop - load.start) for load in loads)
         for load in loads:
-            for site in load.sites:
+            for worker_group in load.worker_groups:
                 if cluster.on_gpu:
-                    free = cluster.usable - estimator.resident(load.sites, seats, estimator.working(site))
+                    free = cluster.usable - estimator.resident(
+                        load.worker_groups, seats, estimator.working(worker_group)
+                    )
                 else:
                     free = (1 - estimator.fullness(loads)) * cluster.usable * cluster.nodes / ranks
-                room[site] = min(room.get(site, math.inf), free)
-        sites = defaultdict(list)
-        for site in room:
-            sites[model_of(site)].append((estimator.network(site, seats[site]), routed.calls[site], room[site]))
+                room[worker_group] = min(room.get(worker_group, math.inf), free)
+        worker_groups = defaultdict(list)
+        for worker_group in room:
+            worker_groups[model_of(worker_group)].append(
+                (estimator.network(worker_group, seats[worker_group]), routed.calls[worker_group], room[worker_group])
+            )
         facts = estimator.workload.facts
-        return self._own | {name: self._tune(self._own[name], sites[name]) for name in sites if name in facts}
+        return self._own | {
+            name: self._tune(self._own[name], worker_groups[name]) for name in worker_groups if name in facts
+        }
 
-    def _tune(self, own: Budgets, sites: Sequence[tuple[Network | None, tuple[str, ...], float]]) -> Budgets:
-        """`sites` are one model's, each with its calls and the bytes free for them. The cache is chosen first."""
+    def _tune(self, own: Budgets, worker_groups: Sequence[tuple[Network | None, tuple[str, ...], float]]) -> Budgets:
+        """`worker_groups` are one model's, each with its calls and the bytes free for them. The cache is chosen first."""
 
         def best(configured: Budgets, others: Sequence[Budgets]) -> Budgets:
             def rate(budgets: Budgets) -> tuple[float, float]:
                 short = total = 0.0
-                for network, calls, room in sites:
+                for network, calls, room in worker_groups:
                     peak, seconds = self._figures(network, calls, budgets)
                     short, total = short + max(peak - room, 0), total + seconds
                 return short, total / (_WORTH_A_CHANGE if budgets is configured else 1)
 
             return min([configured, *others], key=rate)
 
-        methods = {self._routed.graph.nodes[name].method for _, calls, _ in sites for name in calls}
+        methods = {self._routed.graph.nodes[name].method for _, calls, _ in worker_groups for name in calls}
         cached = own.kv_cache_tokens
         if "generate" in methods:
             tokens = min(own.micro_batch_tokens, _MICRO_BATCHES[1])
@@ -186,12 +194,14 @@ class Space:
         others = [Budgets(tokens, cached, flag) for flag, tokens in product(recomputes, _MICRO_BATCHES)]
         return best(own._replace(kv_cache_tokens=cached), others)
 
-    def every(self, meshes: Sequence[Mesh], limit: float) -> Iterator[Mapping[str, Seat]] | None:
+    def every(self, meshes: Sequence[Mesh], limit: float) -> Iterator[Mapping[str, Allocation]] | None:
         """All placements on these meshes, or None if there are more than `limit`."""
         if len(meshes) ** len(self.required) > limit:
             return None
-        options: dict[str, list[Seat | None]] = {site: [*self.options(site, meshes)] for site in self.required}
-        options |= {site: [None, *self.options(site, meshes)] for site in self.optional}
+        options: dict[str, list[Allocation | None]] = {
+            worker_group: [*self.options(worker_group, meshes)] for worker_group in self.required
+        }
+        options |= {worker_group: [None, *self.options(worker_group, meshes)] for worker_group in self.optional}
         if math.prod(map(len, options.values())) > limit:
             return None
         return ({s: seat for s, seat in zip(options, each, strict=True) if seat} for each in product(*options.values()))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from chatflow.planner.devices import LOOPBACK, Cluster, Pace, Speeds
 from chatflow.planner.network import Network
-from chatflow.planner.seats import Budgets, Seat
+from chatflow.planner.seats import Allocation, Budgets
 from chatflow.planner.workload import Rows
 
 _FLOAT32_ON_GPUS = 15  # times slower than bfloat16, since it has no tensor cores
@@ -72,7 +72,7 @@ class Timing:
         whole, slowest = self._stages(network, layer, head, tokens)
         return seconds + steps * max(whole, lanes * slowest)
 
-    def sync(self, source: Network, sender: Seat, receiver: Seat) -> float:
+    def sync(self, source: Network, sender: Allocation, receiver: Allocation) -> float:
         """Every sender gathers whole tensors, and every receiver gets all of them."""
         speeds, per_node, size = self._speeds, self._cluster.per_node, source.itemsize * source.parameters
         seconds = self._collective(size, source.tp, speeds.link) + 3 * size / speeds.memory

@@ -48,7 +48,7 @@ class Workload:
     prompts: Lengths
     completions: Mapping[str, Lengths]  # by the name of a `generate` or `encode`. One that is absent runs to the limit
     route: Callable[[Config], Sequence[Node]]  # a step's nodes, under a config that differs in its placement
-    permits: Callable[[Config, str], bool]  # whether a run would accept a site's layout
+    permits: Callable[[Config, str], bool]  # whether a run would accept a worker group's layout
 
     def rows(self, nodes: Sequence[Node]) -> dict[str, Rows]:
         found: dict[str, Rows] = {}

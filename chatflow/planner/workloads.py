@@ -18,7 +18,7 @@ from chatflow.planner.budgets import choose_budgets, used_budgets
 from chatflow.planner.devices import DATA_SHEETS, GB, Cluster
 from chatflow.planner.estimator import Estimator, Load
 from chatflow.planner.local import this_machine
-from chatflow.planner.seats import Budgets, Seat, budgets_of, model_of, seats_of
+from chatflow.planner.seats import Allocation, Budgets, budgets_of, model_of, seats_of
 from chatflow.planner.workload import Lengths, Workload, completion_limit
 from chatflow.records.errors import Refused
 from chatflow.schedule.placement import place, settings_of
@@ -30,32 +30,32 @@ _SAMPLE = 128  # rows of the data
 _UNKNOWN_PROMPT = 128  # tokens, where a flow makes its own prompts and sets no limit
 
 
-class Seated(NamedTuple):
-    seats: dict[str, Seat]
+class AllocatedJob(NamedTuple):
+    seats: dict[str, Allocation]
     budgets: dict[str, Budgets]
     names: list[str]  # of the devices
 
 
-def seated(plan: Plan, default_devices: int) -> Seated:
-    sites = _agenda(plan, plan.config).sites
-    check_seats(plan.config, sites, plan.facts, default_devices)
+def seated(plan: Plan, default_devices: int) -> AllocatedJob:
+    worker_groups = _agenda(plan, plan.config).worker_groups
+    check_seats(plan.config, worker_groups, plan.facts, default_devices)
     # A reference for which a LoRA policy stands in has no workers, but its seat is what makes that so.
-    idle = [name for name in plan.facts if name not in sites]
-    seats, names = seats_of(plan.config, [*sites, *idle], default_devices)
-    return Seated(seats, budgets_of(plan.config), names)
+    idle = [name for name in plan.facts if name not in worker_groups]
+    seats, names = seats_of(plan.config, [*worker_groups, *idle], default_devices)
+    return AllocatedJob(seats, budgets_of(plan.config), names)
 
 
-def in_process_seats(plan: Plan) -> dict[str, Seat]:
+def in_process_seats(plan: Plan) -> dict[str, Allocation]:
     """With `--local`, every model has one rank, and all share one device."""
-    sites = place(plan.config, _agenda(plan, plan.config).sites, 1, one_rank=True).sites
+    worker_groups = place(plan.config, _agenda(plan, plan.config).worker_groups, 1, one_rank=True).worker_groups
     return {
-        name: Seat(0, 1, zero=settings_of(plan.config, name).parallel.zero, offload=site.offloads)
-        for name, site in sites.items()
-        if site.pool
+        name: Allocation(0, 1, zero=settings_of(plan.config, name).parallel.zero, offload=worker_group.offloads)
+        for name, worker_group in worker_groups.items()
+        if worker_group.pool
     }
 
 
-def budgeted(at: Seated, estimator: Estimator) -> Seated:
+def budgeted(at: AllocatedJob, estimator: Estimator) -> AllocatedJob:
     """With the budgets that a run on the estimator's devices would choose."""
     return at._replace(budgets=choose_budgets(estimator, estimator.route(estimator.config), at.seats))
 
@@ -63,10 +63,10 @@ def budgeted(at: Seated, estimator: Estimator) -> Seated:
 def workload_of(plan: Plan, sampled: Mapping[str, Sequence[int]] | None = None) -> Workload:
     """`sampled` has an earlier run's completion lengths, by the suffix of their files."""
 
-    def permits(config: Config, site: str) -> bool:
+    def permits(config: Config, worker_group: str) -> bool:
         try:
-            check_settings(config, model_of(site))
-            check_seats(config, [site], plan.facts, None)
+            check_settings(config, model_of(worker_group))
+            check_seats(config, [worker_group], plan.facts, None)
         except Refused:
             return False
         return True
@@ -124,7 +124,7 @@ def lacking(estimator: Estimator, loads: list[Load], names: Sequence[str]) -> st
     if fullness <= 1:
         return None
     worst = max(loads, key=lambda load: load.peak)
-    shares = ", ".join(f"{site} {gigabytes(size)}" for site, size in worst.sites.items())
+    shares = ", ".join(f"{worker_group} {gigabytes(size)}" for worker_group, size in worst.worker_groups.items())
     where = device_range(names, worst.start, worst.stop)
     need, supply = gigabytes(fullness * cluster.usable), gigabytes(cluster.usable)
     if cluster.on_gpu:
@@ -132,7 +132,7 @@ def lacking(estimator: Estimator, loads: list[Load], names: Sequence[str]) -> st
     return f"the workers on a node need {need} of memory and have {supply} to use (on each of {where}: {shares})"
 
 
-def budget_rows(at: Seated, estimator: Estimator) -> dict[str, dict[str, int]]:
+def budget_rows(at: AllocatedJob, estimator: Estimator) -> dict[str, dict[str, int]]:
     """By model, the budgets that its calls depend on."""
     routed = estimator.routed(at.seats)
     used = {name: used_budgets(routed, name) for name in estimator.workload.facts}
@@ -163,7 +163,7 @@ def memory_estimate(plan: Plan) -> MemoryEstimate:
     elif not cluster.on_gpu and config.device == "auto":
         advice = f"Set device: cuda if it is meant for GPUs elsewhere; {advice}"
     # Without pools, the fewest devices that every layout and range has room in.
-    settings = [settings_of(config, site) for site in _agenda(plan, config).sites]
+    settings = [settings_of(config, worker_group) for worker_group in _agenda(plan, config).worker_groups]
     unit = math.lcm(*(each.parallel.tp * each.parallel.pp for each in settings if not each.devices))
     least = max([cluster.size, *(each.devices[1] for each in settings if each.devices)])
     at, estimator = seated(plan, unit * math.ceil(least / unit)), Estimator(workload_of(plan), cluster)

@@ -17,13 +17,13 @@ class RunFailed(ChatflowError):
 
 
 class WorkerLost(RunFailed):
-    """A worker died or hung, through no fault of the code it ran. The job may replace its `site`."""
+    """A worker died or hung, through no fault of the code it ran. The job may replace its `worker_group`."""
 
     def __init__(
-        self, message: str, site: str, *, inputs_lost: bool = False, starting: bool = False, advice: str = ""
+        self, message: str, worker_group: str, *, inputs_lost: bool = False, starting: bool = False, advice: str = ""
     ) -> None:
         super().__init__(message)
-        self.site = site
+        self.worker_group = worker_group
         self.inputs_lost = inputs_lost
         self.starting = starting
         self.advice = advice  # for when the job gives up

@@ -6,7 +6,7 @@ import networkx as nx
 
 from chatflow.config.schema import Config
 from chatflow.flow.graph import Graph, Node
-from chatflow.schedule.placement import pool_of, settings_of, site_of, uses_vllm
+from chatflow.schedule.placement import pool_of, settings_of, uses_vllm, worker_group_of
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ def outline(graph: Graph, config: Config) -> list[Box]:
 def _seat(node: Node, config: Config) -> tuple[str | None, str]:
     if node.model is None:
         return None, f"{config.data.prompts_per_step} prompts" if node.kind == "source" else "op worker"
-    site = site_of(config, node.model, node.method)
-    settings = settings_of(config, site)
+    worker_group = worker_group_of(config, node.model, node.method)
+    settings = settings_of(config, worker_group)
     pool, layout = pool_of(settings), settings.parallel
     if pool is None:
         return None, "op worker" if settings.functions else "no device"
@@ -46,7 +46,7 @@ def _seat(node: Node, config: Config) -> tuple[str | None, str]:
         f"tp {layout.tp}": layout.tp > 1,
         f"pp {layout.pp}": layout.pp > 1,
         f"ZeRO {layout.zero}": layout.zero > 0 and settings.optimizer is not None,
-        "vLLM": uses_vllm(config, site),
+        "vLLM": uses_vllm(config, worker_group),
         "op worker": node.method == "score" and bool(settings.functions),
     }
     return pool, ", ".join([f"{pool}: {devices}", *(trait for trait, holds in traits.items() if holds)])

@@ -15,7 +15,7 @@ from chatflow.data.batch import Batch, from_records, ids_of, records_of
 from chatflow.envs.env import Env
 from chatflow.envs.episode import Episode, Outcome, Setting
 from chatflow.flow.call import current_call, log
-from chatflow.flow.role import Seat, method
+from chatflow.flow.role import RankContext, method
 from chatflow.flow.trace import MethodSpec
 from chatflow.rewards.calls import EventLoop
 from chatflow.roles.base import Network
@@ -30,8 +30,8 @@ from chatflow.training.deepspeed.backend import Forward
 class Generator(Network):
     """`generate` also comes in parts, `_begin` to `_collect`, between which any other method may run."""
 
-    def __init__(self, seat: Seat) -> None:
-        super().__init__(seat)
+    def __init__(self, context: RankContext) -> None:
+        super().__init__(context)
         self._open: RolloutQueue | None = None
         self._begun: dict[Hashable, Callable[[], Batch]] = {}
 

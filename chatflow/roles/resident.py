@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from chatflow.config.timeouts import collective_seconds
-from chatflow.flow.role import Role, Seat
+from chatflow.flow.role import RankContext, Role
 from chatflow.models.info import read_facts
 from chatflow.models.lazy import settle_as_planned
 from chatflow.parallel.sharding import Split
@@ -31,9 +31,9 @@ class Resident(Role):
     _engine: Engine | None
     _held: Weights
 
-    def __init__(self, seat: Seat) -> None:
-        super().__init__(seat)
-        self._given_network = seat.network
+    def __init__(self, context: RankContext) -> None:
+        super().__init__(context)
+        self._given_network = context.network
 
     def setup(self) -> None:
         config, mesh, key = self.config, self.mesh, f"models.{self.name}"

@@ -16,7 +16,7 @@ from chatflow.records.header import Header, Tally
 from chatflow.runtime.messages import Executor, Order, Shard, Slice
 from chatflow.runtime.step_state import StepRecord, StepState
 from chatflow.schedule.dispatch import Dispatcher, Launch
-from chatflow.schedule.placement import Site
+from chatflow.schedule.placement import WorkerGroupSpec
 from chatflow.schedule.tasks import Lowering, Task, TaskId, repeat
 
 
@@ -33,7 +33,7 @@ class Driver:
     ) -> None:
         """`draw(step, first_group)` gives a step further prompts."""
         self._graph, self._executor, self._draw = graph, executor, draw
-        devices = {name: site.devices for name, site in executor.placement.sites.items()}
+        devices = {name: worker_group.devices for name, worker_group in executor.placement.worker_groups.items()}
         self._lowering = Lowering(graph, devices, schedule)
         self._dispatcher = Dispatcher(graph, executor.placement)
         self._scheduler = self._dispatcher.scheduler
@@ -74,10 +74,12 @@ class Driver:
         self._lowering.forget(step)
         return self._steps.pop(step).record
 
-    def retry(self, site: str) -> None:
-        """Runs a site's task again, after its workers were replaced."""
-        self._dispatcher.residency.replaced(site)
-        for task in [task for task, running in self._running.items() if running.launch.site.name == site]:
+    def retry(self, worker_group: str) -> None:
+        """Runs a worker group's task again, after its workers were replaced."""
+        self._dispatcher.residency.replaced(worker_group)
+        for task in [
+            task for task, running in self._running.items() if running.launch.worker_group.name == worker_group
+        ]:
             del self._running[task]
             if task.node in self._graph.nodes:
                 self._scheduler.retry(task)
@@ -90,52 +92,52 @@ class Driver:
         rounds[len(rounds)] = [Shard(Header(ids_of(batch)), self._executor.put(batch))]
 
     def _submit(self, launch: Launch) -> None:
-        task, site, since, replicated = launch.task, launch.site, time.time(), True
+        task, worker_group, since, replicated = launch.task, launch.worker_group, time.time(), True
         if launch.move:
-            self._executor.move(task.id, site.name, launch.move)
+            self._executor.move(task.id, worker_group.name, launch.move)
         elif (node := self._graph.nodes[task.id.node]).source:
-            self._executor.sync(task.id, node.source, site.name, None if node.refreshes else node.args[0])
+            self._executor.sync(task.id, node.source, worker_group.name, None if node.refreshes else node.args[0])
         elif task.kind == "slice":
-            self._executor.submit(site.name, self._slice_orders(task.id, site))
+            self._executor.submit(worker_group.name, self._slice_orders(task.id, worker_group))
         else:
-            orders, replicated = self._steps[task.id.step].orders(task, site)
-            self._executor.submit(site.name, orders)
+            orders, replicated = self._steps[task.id.step].orders(task, worker_group)
+            self._executor.submit(worker_group.name, orders)
         self._running[task.id] = _Running(launch, since, replicated)
 
-    def _slice_orders(self, task: TaskId, site: Site) -> list[tuple[Order, list[Any]]]:
-        slices = self._dispatcher.slices[site.name]
+    def _slice_orders(self, task: TaskId, worker_group: WorkerGroupSpec) -> list[tuple[Order, list[Any]]]:
+        slices = self._dispatcher.slices[worker_group.name]
         new, seconds = slices.begin()
         going_on = Order(task, [], [], {}, Slice(self._id, None, seconds))
-        orders: list[tuple[Order, list[Any]]] = [(going_on, [])] * site.replicas
+        orders: list[tuple[Order, list[Any]]] = [(going_on, [])] * worker_group.replicas
         if new:
             state, turn = self._steps[new.id.step], Slice(self._id, new.id, seconds)
             shares = slices.deal(new.id, state.rows(new), self._graph.nodes[new.id.node].samples)
             for replica, (order, payloads) in enumerate(state.hand_out(new.id, [[rows] for rows in shares])):
                 if shares[replica]:
                     orders[replica] = replace(order, task=task, slice=turn), payloads
-        return [order for order in orders for _ in range(site.ranks_per_replica)]
+        return [order for order in orders for _ in range(worker_group.ranks_per_replica)]
 
     def _finish(self, task: TaskId, shards: list[Shard]) -> None:
         running, state = self._running.pop(task), self._steps[task.step]
-        launch, site = running.launch, running.launch.site
+        launch, worker_group = running.launch, running.launch.worker_group
         self._record(launch.task, launch.devices, running.since, max(shard.header.seconds for shard in shards))
         if launch.move:
-            return self._dispatcher.residency.moved(site.name)
+            return self._dispatcher.residency.moved(worker_group.name)
         node = self._graph.nodes[task.node]
         if node.kind == "keep" and self._refills(task, node, [row[0] for row in shards[0].header.ids]):
             return None
         self._scheduler.finish(task)
         if node.sliced:
-            return self._finish_slice(launch, shards[:: site.ranks_per_replica])
+            return self._finish_slice(launch, shards[:: worker_group.ranks_per_replica])
         state.record.receipts[task.node] = shards[0].header.receipt
-        state.store(task, shards[:1] if running.replicated else shards[:: site.ranks_per_replica])
+        state.store(task, shards[:1] if running.replicated else shards[:: worker_group.ranks_per_replica])
         state.release(task)
 
     def _finish_slice(self, launch: Launch, shards: list[Shard]) -> None:
         for shard in shards:
             if returned := shard.header.receipt.returned:
                 self._steps[returned.step].store(returned, [shard])
-        for task in self._dispatcher.slices[launch.site.name].end([shard.header.receipt for shard in shards]):
+        for task in self._dispatcher.slices[launch.worker_group.name].end([shard.header.receipt for shard in shards]):
             self._record(task, launch.devices, time.time(), 0.0)  # its slices took the time
             self._scheduler.finish(task.id)
             self._steps[task.id.step].release(task.id)

@@ -33,8 +33,10 @@ class LocalExecutor:
         if self._device.type == "cpu":
             keep_freed_memory()
         # A model that never offloads comes last, so that the others load with all of the memory.
-        for site in sorted(placement.sites.values(), key=lambda site: not site.offloads):
-            self.replace(site.name)
+        for worker_group in sorted(
+            placement.worker_groups.values(), key=lambda worker_group: not worker_group.offloads
+        ):
+            self.replace(worker_group.name)
 
     @property
     def busy(self) -> bool:
@@ -46,14 +48,14 @@ class LocalExecutor:
     def get(self, payload: Any) -> Any:
         return payload
 
-    def submit(self, site: str, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
+    def submit(self, worker_group: str, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
         ((order, payloads),) = orders
 
         def run() -> tuple[Header, Any]:
-            self._offload_other_pools(site)
-            return self._workers[site].run(order, payloads)
+            self._offload_other_pools(worker_group)
+            return self._workers[worker_group].run(order, payloads)
 
-        self._queue.append((site, order.task, run))
+        self._queue.append((worker_group, order.task, run))
 
     def sync(self, task: TaskId, source: str, target: str, mix: float | None) -> None:
         def send() -> None:
@@ -65,53 +67,61 @@ class LocalExecutor:
 
         self._perform(task, target, send)
 
-    def move(self, task: TaskId, site: str, direction: str) -> None:
+    def move(self, task: TaskId, worker_group: str, direction: str) -> None:
         def move() -> None:
             if direction == "onload":
-                self._offload_other_pools(site)
-            self._workers[site].move(direction)
+                self._offload_other_pools(worker_group)
+            self._workers[worker_group].move(direction)
 
-        self._perform(task, site, move)
+        self._perform(task, worker_group, move)
 
     def _offload_other_pools(self, *working: str) -> None:
         """The driver orders moves within a pool, but here all pools are the same device."""
-        if pools := {self.placement.sites[site].pool for site in working} - {None}:
-            self._offload(name for name, site in self.placement.sites.items() if site.pool not in pools)
+        if pools := {self.placement.worker_groups[worker_group].pool for worker_group in working} - {None}:
+            self._offload(
+                name for name, worker_group in self.placement.worker_groups.items() if worker_group.pool not in pools
+            )
 
-    def _offload(self, sites: Iterable[str]) -> None:
-        for name in sites:
-            if self.placement.sites[name].offloads and name in self._workers:
+    def _offload(self, worker_groups: Iterable[str]) -> None:
+        for name in worker_groups:
+            if self.placement.worker_groups[name].offloads and name in self._workers:
                 self._workers[name].ensure("offload")
 
-    def _perform(self, task: TaskId, site: str, action: Callable[[], Any]) -> None:
-        self._queue.append((site, task, partial(self._workers[site].perform, task, action)))
+    def _perform(self, task: TaskId, worker_group: str, action: Callable[[], Any]) -> None:
+        self._queue.append((worker_group, task, partial(self._workers[worker_group].perform, task, action)))
 
     def wait(self, seconds: float) -> list[tuple[TaskId, list[Shard]]]:
         if not self._queue:
             return []
-        site, task, run = self._queue.popleft()
-        with self._explained(site, task):
+        worker_group, task, run = self._queue.popleft()
+        with self._explained(worker_group, task):
             return [(task, [Shard(*run())])]
 
-    def replace(self, site: str) -> None:
-        seat = self.placement.sites[site]
+    def replace(self, worker_group: str) -> None:
+        seat = self.placement.worker_groups[worker_group]
         mesh = local_mesh(self._device if seat.pool else torch.device("cpu")) if seat.model else None
-        if self._workers.pop(site, None) is not None:
+        if self._workers.pop(worker_group, None) is not None:
             gc.collect()  # the old model must be gone before the new one loads
-        sharing = [name for name, other in self.placement.sites.items() if seat.pool and other.pool and name != site]
-        with self._explained(site, None):
+        sharing = [
+            name
+            for name, other in self.placement.worker_groups.items()
+            if seat.pool and other.pool and name != worker_group
+        ]
+        with self._explained(worker_group, None):
             self._offload(sharing)
-            self._workers[site] = Worker(self._program, seat.model and site, mesh, lambda: None)
-            self._offload([site] if sharing else [])
+            self._workers[worker_group] = Worker(self._program, seat.model and worker_group, mesh, lambda: None)
+            self._offload([worker_group] if sharing else [])
 
     @contextmanager
-    def _explained(self, site: str, task: TaskId | None) -> Iterator[None]:
+    def _explained(self, worker_group: str, task: TaskId | None) -> Iterator[None]:
         try:
             yield
         except bdb.BdbQuit:
             raise RunFailed("stopped from the debugger") from None
         except (Exception, SystemExit) as error:
-            failure = describe_failure(error, self.placement.sites[site].model, task.node if task else "")
+            failure = describe_failure(
+                error, self.placement.worker_groups[worker_group].model, task.node if task else ""
+            )
             if task is None and failure.kind == "refused":
-                raise Refused(f"models.{site}: {failure.message}") from error
-            raise RunFailed(f"{task or f'starting {site}'} failed on rank 0:\n{failure.message}") from error
+                raise Refused(f"models.{worker_group}: {failure.message}") from error
+            raise RunFailed(f"{task or f'starting {worker_group}'} failed on rank 0:\n{failure.message}") from error

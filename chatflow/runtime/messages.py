@@ -30,7 +30,9 @@ class Program:
     preamble: Callable[[], None]  # every worker runs it first
     files: Mapping[str, str] = field(default_factory=dict)  # the user's modules by name, to import beforehand
     by_value: Sequence[str] = ()  # modules that workers cannot import, whose functions travel whole
-    observe: Callable[[str, Any], Observer] | None = None  # given a site's name and its role, once that is set up
+    observe: Callable[[str, Any], Observer] | None = (
+        None  # given a worker group's name and its role, once that is set up
+    )
 
 
 @dataclass(frozen=True)
@@ -81,17 +83,17 @@ class Executor(Protocol):
     def get(self, payload: Any) -> Any:
         """The batch in a payload. The driver of a run never asks."""
 
-    def submit(self, site: str, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
-        """Hands each rank of a site its order and payloads, without waiting."""
+    def submit(self, worker_group: str, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
+        """Hands each rank of a worker group its order and payloads, without waiting."""
 
     def sync(self, task: TaskId, source: str, target: str, mix: float | None) -> None:
-        """Starts sending one site's weights to another. Without a `mix`, the target is a copy."""
+        """Starts sending one worker group's weights to another. Without a `mix`, the target is a copy."""
 
-    def move(self, task: TaskId, site: str, direction: str) -> None:
-        """Starts to "offload" or "onload" a site's model."""
+    def move(self, task: TaskId, worker_group: str, direction: str) -> None:
+        """Starts to "offload" or "onload" a worker group's model."""
 
     def wait(self, seconds: float) -> list[tuple[TaskId, list[Shard]]]:
         """Tasks that have ended on all their ranks. Raises at the first error on any."""
 
-    def replace(self, site: str) -> None:
-        """Gives a site new workers, and drops its task."""
+    def replace(self, worker_group: str) -> None:
+        """Gives a worker group new workers, and drops its task."""

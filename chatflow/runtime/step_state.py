@@ -9,7 +9,7 @@ from chatflow.flow.graph import Graph, Node
 from chatflow.records.events import TaskEvent
 from chatflow.records.header import SHARED, RowId, Tally, add_tallies
 from chatflow.runtime.messages import Order, Shard
-from chatflow.schedule.placement import Site
+from chatflow.schedule.placement import WorkerGroupSpec
 from chatflow.schedule.shards import shard_rows
 from chatflow.schedule.tasks import Task, TaskId
 
@@ -61,19 +61,19 @@ class StepState:
         inputs = [self._shards(name) for name in node.inputs[: 1 if node.lenient else None]]
         return _rows_of_call(inputs, self._groups(task, node))
 
-    def orders(self, task: Task, site: Site) -> tuple[list[tuple[Order, list[Any]]], bool]:
+    def orders(self, task: Task, worker_group: WorkerGroupSpec) -> tuple[list[tuple[Order, list[Any]]], bool]:
         """Each rank's order with the payloads that hold its rows, and whether all ranks get the same rows."""
         node, ids = self._graph.nodes[task.id.node], self.rows(task)
         if not ids:  # a filter has left nothing
-            return [(Order(task.id, [], [], {}), [])] * len(site.slots), False
+            return [(Order(task.id, [], [], {}), [])] * len(worker_group.slots), False
         tokens = {
             row: count
             for name in node.inputs
             for shard in self._shards(name)
             for row, count in zip(shard.header.ids, shard.header.tokens, strict=False)
         }
-        replicas = self.hand_out(task.id, shard_rows(ids, tokens, site.replicas, node.scope, node.parts))
-        orders = [order for order in replicas for _ in range(site.ranks_per_replica)]
+        replicas = self.hand_out(task.id, shard_rows(ids, tokens, worker_group.replicas, node.scope, node.parts))
+        orders = [order for order in replicas for _ in range(worker_group.ranks_per_replica)]
         return orders, node.scope == "batch" or tuple(ids) == SHARED
 
     def hand_out(self, task: TaskId, shares: Sequence[Sequence[Sequence[RowId]]]) -> list[tuple[Order, list[Any]]]:

@@ -26,7 +26,7 @@ class Transfers:
 
     def __init__(self, worker: Worker) -> None:
         self._worker, self._role = worker, worker.role
-        self._links: dict[str, tuple[str, list[Link]]] = {}  # by peer site
+        self._links: dict[str, tuple[str, list[Link]]] = {}  # by peer worker group
 
     def send(self, target: str, wiring: Wiring, address: tuple[str, int]) -> None:
         rank = self._role.mesh.rank

@@ -17,7 +17,7 @@ import torch
 from chatflow.data.batch import Batch, concatenate, ids_of
 from chatflow.flow.call import Call, running
 from chatflow.flow.graph import Ref
-from chatflow.flow.role import Seat
+from chatflow.flow.role import RankContext
 from chatflow.parallel.mesh import Mesh
 from chatflow.records.header import SHARED, Header
 from chatflow.roles.registry import role_class, vllm_policy
@@ -33,9 +33,14 @@ from chatflow.storage.folder import Folder
 
 class Worker:
     def __init__(
-        self, program: Program, site: str | None, mesh: Mesh | None, progress: Callable[[], None], network: Any = None
+        self,
+        program: Program,
+        worker_group: str | None,
+        mesh: Mesh | None,
+        progress: Callable[[], None],
+        network: Any = None,
     ) -> None:
-        """`site` is None for an op worker. A built-in role runs `network` in place of the one that it would load."""
+        """`worker_group` is None for an op worker. A built-in role runs `network` in place of the one that it would load."""
         self._program, self._progress = program, progress
         self._on_gpu = mesh is not None and mesh.device.type == "cuda"
         self._mesh = mesh or Mesh(torch.device("cpu"))
@@ -44,15 +49,15 @@ class Worker:
         self._driver = ""
         self.role: Any = None
         self._observer: Observer | None = None
-        if site:
-            model, config = site.partition("@")[0], program.config
-            seen = config.model_copy(update={"models": config.models | {model: settings_of(config, site)}})
-            kind = vllm_policy() if uses_vllm(config, site) else role_class(model, config.models[model])
-            self.role = kind(Seat(model, seen, mesh, network))
+        if worker_group:
+            model, config = worker_group.partition("@")[0], program.config
+            seen = config.model_copy(update={"models": config.models | {model: settings_of(config, worker_group)}})
+            kind = vllm_policy() if uses_vllm(config, worker_group) else role_class(model, config.models[model])
+            self.role = kind(RankContext(model, seen, mesh, network))
             self._reseed(0, model, ())
             with self._calling(Call("setup", 0, progress=progress)):
                 self.role.setup()
-                self._observer = program.observe(site, self.role) if program.observe else None
+                self._observer = program.observe(worker_group, self.role) if program.observe else None
                 if self._on_gpu:
                     gc.collect()  # or what loading left in reference cycles would keep its memory
 

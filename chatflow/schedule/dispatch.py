@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from chatflow.flow.graph import Graph
-from chatflow.schedule.placement import Placement, Site
+from chatflow.schedule.placement import Placement, WorkerGroupSpec
 from chatflow.schedule.residency import Residency
 from chatflow.schedule.scheduler import Scheduler
 from chatflow.schedule.slices import Slices
@@ -13,18 +13,18 @@ from chatflow.schedule.tasks import Task, TaskId
 
 class Launch(NamedTuple):
     task: Task
-    site: Site
+    worker_group: WorkerGroupSpec
     devices: frozenset[str]
     move: Literal["offload", "onload"] | None = None  # such a task is the residency's, and not the scheduler's
 
 
 class Dispatcher:
     def __init__(self, graph: Graph, placement: Placement) -> None:
-        self._nodes, self._sites = graph.nodes, placement.sites
+        self._nodes, self._worker_groups = graph.nodes, placement.worker_groups
         self.scheduler = Scheduler(placement.op_workers)
-        self.residency = Residency(placement.sites)
+        self.residency = Residency(placement.worker_groups)
         sliced = {str(node.model) for node in graph.nodes.values() if node.sliced}
-        self.slices = {name: Slices(self._sites[name].replicas) for name in sorted(sliced)}
+        self.slices = {name: Slices(self._worker_groups[name].replicas) for name in sorted(sliced)}
         self.last_written_step = 0  # the latest step that has begun to change a model
         self._held: list[tuple[Task, frozenset[str]]] = []  # have their devices, and wait for models to move
 
@@ -35,15 +35,17 @@ class Dispatcher:
             node = self._nodes[task.id.node]
             if node.writes and not node.refreshes:
                 self.last_written_step = max(self.last_written_step, task.id.step)
-            sites = list(node.access or devices)
-            moves = self.residency.prepare(sites)
+            worker_groups = list(node.access or devices)
+            moves = self.residency.prepare(worker_groups)
             if moves is None:
-                yield Launch(task, self._sites[sites[0]], devices)
+                yield Launch(task, self._worker_groups[worker_groups[0]], devices)
                 continue
             self._held.append((task, devices))
             for direction, name in moves:
                 move = Task(TaskId(task.id.step, f"{direction}:{name}"), frozenset(), frozenset(), ())
-                yield Launch(move, self._sites[name], devices.intersection(self._sites[name].devices), direction)
+                yield Launch(
+                    move, self._worker_groups[name], devices.intersection(self._worker_groups[name].devices), direction
+                )
 
     def _start(self) -> list[tuple[Task, frozenset[str]]]:
         started = []

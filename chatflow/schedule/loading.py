@@ -3,51 +3,56 @@
 from collections.abc import Collection, Mapping
 from typing import Literal
 
-from chatflow.schedule.placement import Site
+from chatflow.schedule.placement import WorkerGroupSpec
 
 
 class LoadQueue:
-    """The sites that have yet to load, at the start of a run or after a loss. It is a pure state machine.
+    """The worker groups that have yet to load, at the start of a run or after a loss. It is a pure state machine.
 
-    Two sites are rivals if they share a device and one of them offloads. A site loads while its rivals are idle,
-    and once those that can have offloaded. All other sites load at the same time.
+    Two worker groups are rivals if they share a device and one of them offloads. A worker group loads while its rivals are idle,
+    and once those that can have offloaded. All other worker groups load at the same time.
     """
 
-    def __init__(self, sites: Mapping[str, Site]) -> None:
-        self._sites = sites
-        self._rivals = {name: [other for other in sites if _rivals(sites[name], sites[other])] for name in sites}
+    def __init__(self, worker_groups: Mapping[str, WorkerGroupSpec]) -> None:
+        self._worker_groups = worker_groups
+        self._rivals = {
+            name: [other for other in worker_groups if _rivals(worker_groups[name], worker_groups[other])]
+            for name in worker_groups
+        }
         self._waiting: list[str] = []
         self._loading: set[str] = set()
         self._on_device: set[str] = set()  # may hold memory that an offload would free
 
-    def add(self, site: str) -> None:
-        """The site has new workers, which hold nothing."""
-        self._loading.discard(site)
-        self._on_device.discard(site)
-        if site not in self._waiting:
-            self._waiting.append(site)
+    def add(self, worker_group: str) -> None:
+        """The worker group has new workers, which hold nothing."""
+        self._loading.discard(worker_group)
+        self._on_device.discard(worker_group)
+        if worker_group not in self._waiting:
+            self._waiting.append(worker_group)
 
-    def leaves_device(self, site: str) -> bool:
-        """Whether the site offloads as soon as it has loaded."""
-        return self._sites[site].offloads and bool(self._rivals[site])
+    def leaves_device(self, worker_group: str) -> bool:
+        """Whether the worker group offloads as soon as it has loaded."""
+        return self._worker_groups[worker_group].offloads and bool(self._rivals[worker_group])
 
-    def blocks(self, site: str) -> bool:
-        """Whether the site's tasks must wait, for its own loading or for a rival's."""
-        return any(name in self._waiting or name in self._loading for name in (site, *self._rivals[site]))
+    def blocks(self, worker_group: str) -> bool:
+        """Whether the worker group's tasks must wait, for its own loading or for a rival's."""
+        return any(
+            name in self._waiting or name in self._loading for name in (worker_group, *self._rivals[worker_group])
+        )
 
-    def used(self, site: str) -> None:
-        """The site was given a task, and so may be on its devices."""
-        if self._sites[site].offloads:
-            self._on_device.add(site)
+    def used(self, worker_group: str) -> None:
+        """The worker group was given a task, and so may be on its devices."""
+        if self._worker_groups[worker_group].offloads:
+            self._on_device.add(worker_group)
 
     def advance(self, idle: Collection[str]) -> list[tuple[Literal["load", "offload"], str]]:
-        """What to start now, given the sites whose workers have ended all that they were given."""
+        """What to start now, given the worker groups whose workers have ended all that they were given."""
         self._loading -= set(idle)
         free, started = set(idle), list[tuple[Literal["load", "offload"], str]]()
-        for site in [site for site in self._waiting if site in free]:
-            rivals = self._rivals[site]
+        for worker_group in [worker_group for worker_group in self._waiting if worker_group in free]:
+            rivals = self._rivals[worker_group]
             # A model that never offloads comes last, so that the others load with all of the memory.
-            if not self._sites[site].offloads and any(rival in self._waiting for rival in rivals):
+            if not self._worker_groups[worker_group].offloads and any(rival in self._waiting for rival in rivals):
                 continue
             if not all(rival in free or rival in self._waiting for rival in rivals):
                 continue
@@ -56,12 +61,16 @@ class LoadQueue:
                 self._on_device -= set(in_the_way)
                 free -= set(in_the_way)
             else:
-                started.append(("load", site))
-                self._waiting.remove(site)
-                self._loading.add(site)
-                free.remove(site)
+                started.append(("load", worker_group))
+                self._waiting.remove(worker_group)
+                self._loading.add(worker_group)
+                free.remove(worker_group)
         return started
 
 
-def _rivals(site: Site, other: Site) -> bool:
-    return site is not other and (site.offloads or other.offloads) and not set(site.devices).isdisjoint(other.devices)
+def _rivals(worker_group: WorkerGroupSpec, other: WorkerGroupSpec) -> bool:
+    return (
+        worker_group is not other
+        and (worker_group.offloads or other.offloads)
+        and not set(worker_group.devices).isdisjoint(other.devices)
+    )

@@ -9,7 +9,7 @@ DEFAULT_POOL = "main"
 
 
 @dataclass(frozen=True)
-class Site:
+class WorkerGroupSpec:
     """A group of workers: one for each of `slots` of a pool, or a single one without a device.
 
     Its name is a model's, `MODEL@METHOD` for the copy that serves one method, or an op worker's.
@@ -21,7 +21,7 @@ class Site:
     slots: tuple[int, ...] = (0,)
     tp: int = 1
     pp: int = 1
-    offloads: bool = False  # leaves its devices' memory to the sites that share them
+    offloads: bool = False  # leaves its devices' memory to the worker groups that share them
 
     @property
     def ranks_per_replica(self) -> int:
@@ -41,18 +41,18 @@ class Site:
 @dataclass(frozen=True)
 class Placement:
     pools: Mapping[str, int]  # only those in use
-    sites: Mapping[str, Site]  # the models', and then the op workers
+    worker_groups: Mapping[str, WorkerGroupSpec]  # the models', and then the op workers
 
     @property
     def op_workers(self) -> list[str]:
-        return [name for name, site in self.sites.items() if site.model is None]
+        return [name for name, worker_group in self.worker_groups.items() if worker_group.model is None]
 
 
 def pool_of(settings: ModelConfig) -> str | None:
     return settings.pool or (DEFAULT_POOL if settings.path else None)
 
 
-def site_of(config: Config, model: str, method: str | None) -> str:
+def worker_group_of(config: Config, model: str, method: str | None) -> str:
     """Where a method runs: with its model, unless `calls` puts it elsewhere."""
     own, copy = config.models[model], f"{model}@{method}"
     if method not in own.calls:
@@ -64,9 +64,9 @@ def site_of(config: Config, model: str, method: str | None) -> str:
     return model if seat(settings_of(config, copy)) == seat(own) and not uses_vllm(config, copy) else copy
 
 
-def settings_of(config: Config, site: str) -> ModelConfig:
-    """A site's model as its workers load it. A copy is frozen, and gets its weights by syncs."""
-    model, _, method = site.partition("@")
+def settings_of(config: Config, worker_group: str) -> ModelConfig:
+    """A worker group's model as its workers load it. A copy is frozen, and gets its weights by syncs."""
+    model, _, method = worker_group.partition("@")
     own = config.models[model]
     if not method:
         return own
@@ -77,23 +77,25 @@ def settings_of(config: Config, site: str) -> ModelConfig:
     return own.model_copy(update=seat | frozen | {"parallel": call.parallel or own.parallel})
 
 
-def uses_vllm(config: Config, site: str) -> bool:
-    model, _, method = site.partition("@")
+def uses_vllm(config: Config, worker_group: str) -> bool:
+    model, _, method = worker_group.partition("@")
     return config.models[model].calls.get(method, CallConfig()).engine == "vllm"
 
 
 def place(config: Config, names: Iterable[str], default_devices: int, *, one_rank: bool = False) -> Placement:
-    """Seats the named sites. Without pools in the config there is one, of `default_devices`."""
+    """Seats the named worker groups. Without pools in the config there is one, of `default_devices`."""
     sizes = {name: pool.devices for name, pool in config.pools.items()} or {DEFAULT_POOL: default_devices}
-    sites = []
+    worker_groups = []
     for name in names:
         settings, model = settings_of(config, name), name.partition("@")[0]
         pool, offloads = pool_of(settings), settings.offload or uses_vllm(config, name)
         if pool is None or one_rank:
-            sites.append(Site(name, model, pool, offloads=offloads))
+            worker_groups.append(WorkerGroupSpec(name, model, pool, offloads=offloads))
         else:
             slots = tuple(range(*settings.devices or (sizes[pool],)))
-            sites.append(Site(name, model, pool, slots, settings.parallel.tp, settings.parallel.pp, offloads))
-    sites += [Site(f"ops-{index}") for index in range(1 if one_rank else config.schedule.op_workers)]
-    pools = {site.pool: sizes[site.pool] for site in sites if site.pool}
-    return Placement(pools, {site.name: site for site in sites})
+            worker_groups.append(
+                WorkerGroupSpec(name, model, pool, slots, settings.parallel.tp, settings.parallel.pp, offloads)
+            )
+    worker_groups += [WorkerGroupSpec(f"ops-{index}") for index in range(1 if one_rank else config.schedule.op_workers)]
+    pools = {worker_group.pool: sizes[worker_group.pool] for worker_group in worker_groups if worker_group.pool}
+    return Placement(pools, {worker_group.name: worker_group for worker_group in worker_groups})

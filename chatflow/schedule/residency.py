@@ -3,38 +3,40 @@
 from collections.abc import Collection, Mapping
 from typing import Literal
 
-from chatflow.schedule.placement import Site
+from chatflow.schedule.placement import WorkerGroupSpec
 
-Move = tuple[Literal["offload", "onload"], str]  # and the site that makes it
+Move = tuple[Literal["offload", "onload"], str]  # and the worker group that makes it
 
 
 class Residency:
-    def __init__(self, sites: Mapping[str, Site]) -> None:
-        self._devices = {name: set(site.devices) for name, site in sites.items()}
-        self._last: dict[str, str | None] = {name: None for name, site in sites.items() if site.offloads}
+    def __init__(self, worker_groups: Mapping[str, WorkerGroupSpec]) -> None:
+        self._devices = {name: set(worker_group.devices) for name, worker_group in worker_groups.items()}
+        self._last: dict[str, str | None] = {
+            name: None for name, worker_group in worker_groups.items() if worker_group.offloads
+        }
         self._moving: set[str] = set()
 
-    def prepare(self, sites: Collection[str]) -> list[Move] | None:
-        """The moves to start for a task on `sites`. None once it may run; until then, ask after each move.
+    def prepare(self, worker_groups: Collection[str]) -> list[Move] | None:
+        """The moves to start for a task on `worker_groups`. None once it may run; until then, ask after each move.
 
         The task already holds its devices, so a model that shares any of them is idle and free to move.
         """
-        devices = set().union(*(self._devices[name] for name in sites))
+        devices = set().union(*(self._devices[name] for name in worker_groups))
         near = [name for name in self._last if self._devices[name] & devices]
         if self._moving.intersection(near):
             return []
-        moves: list[Move] = [("offload", n) for n in near if n not in sites and self._last[n] != "offload"]
-        moves = moves or [("onload", n) for n in near if n in sites and self._last[n] != "onload"]
+        moves: list[Move] = [("offload", n) for n in near if n not in worker_groups and self._last[n] != "offload"]
+        moves = moves or [("onload", n) for n in near if n in worker_groups and self._last[n] != "onload"]
         for direction, name in moves:
             self._last[name] = direction
             self._moving.add(name)
         return moves or None
 
-    def moved(self, site: str) -> None:
-        self._moving.discard(site)
+    def moved(self, worker_group: str) -> None:
+        self._moving.discard(worker_group)
 
-    def replaced(self, site: str) -> None:
-        """Forgets where a site's model is. A worker ignores a move that it has no need to make."""
-        self.moved(site)
-        if site in self._last:
-            self._last[site] = None
+    def replaced(self, worker_group: str) -> None:
+        """Forgets where a worker group's model is. A worker ignores a move that it has no need to make."""
+        self.moved(worker_group)
+        if worker_group in self._last:
+            self._last[worker_group] = None

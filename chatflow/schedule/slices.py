@@ -1,4 +1,4 @@
-"""Runs a site's stale sampling as short slices, between which weights change and new prompts arrive."""
+"""Runs a worker group's stale sampling as short slices, between which weights change and new prompts arrive."""
 
 from collections import deque
 from collections.abc import Sequence

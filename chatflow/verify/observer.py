@@ -69,10 +69,10 @@ class RoleObserver:
     """The `Observer` of one rank. `written` names the models that the flow changes."""
 
     def __init__(
-        self, scratch: Folder, nodes: Mapping[str, Node], written: Collection[str], site: str, role: Any
+        self, scratch: Folder, nodes: Mapping[str, Node], written: Collection[str], worker_group: str, role: Any
     ) -> None:
         self._scratch, self._nodes, self._role = scratch, nodes, role
-        self._in_vllm = uses_vllm(role.run_config, site)
+        self._in_vllm = uses_vllm(role.run_config, worker_group)
         self._kind = None if self._in_vllm else network_kind(type(role))
         self._seen = Observation()
         self._trained_outputs: list[RowOutput] = []
@@ -81,7 +81,7 @@ class RoleObserver:
             role._module.register_forward_hook(self._on_output)
         if self._kind and role._engine:
             role._engine.watch_updates(self._on_update)
-        if self._kind and site in written:
+        if self._kind and worker_group in written:
             self._snapshot()
 
     def incoming(self, weights: Iterable[tuple[str, Tensor]], mix: float | None) -> Iterable[tuple[str, Tensor]]:

@@ -81,9 +81,9 @@ class _Recorder:
     def busy(self) -> bool:
         return self._executor.busy
 
-    def submit(self, site: str, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
+    def submit(self, worker_group: str, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
         self._orders[orders[0][0].task] = [order for order, _ in orders]
-        self._executor.submit(site, orders)
+        self._executor.submit(worker_group, orders)
 
     def wait(self, seconds: float) -> list[tuple[TaskId, list[Shard]]]:
         ended = self._executor.wait(seconds)
@@ -103,8 +103,8 @@ class _Recorder:
     def by_node(self) -> dict[tuple[int, str], RecordedNode]:
         nodes: dict[tuple[int, str], RecordedNode] = defaultdict(RecordedNode)
         for task, shards in sorted(self._ended.items(), key=lambda pair: pair[0]):
-            recorded, site = nodes[task.step, task.node], self._graph.nodes[task.node].model
-            ranks_per_replica = self.placement.sites[site].ranks_per_replica if site else 1
+            recorded, worker_group = nodes[task.step, task.node], self._graph.nodes[task.node].model
+            ranks_per_replica = self.placement.worker_groups[worker_group].ranks_per_replica if worker_group else 1
             recorded.results += [shard.payload for shard in shards[::ranks_per_replica]]
             recorded.observations += [shard.header.observed for shard in shards if shard.header.observed]
             for order in self._orders.get(task, ()):

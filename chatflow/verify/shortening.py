@@ -49,7 +49,10 @@ def prompts_per_step(config: Config, placement: Placement, given: Collection[str
     """A few, and one for each replica."""
     if "data.prompts_per_step" in given:
         return config.data.prompts_per_step
-    return min(config.data.prompts_per_step, max(_PROMPTS, *(site.replicas for site in placement.sites.values())))
+    return min(
+        config.data.prompts_per_step,
+        max(_PROMPTS, *(worker_group.replicas for worker_group in placement.worker_groups.values())),
+    )
 
 
 def with_cut_models(plan: Plan, scratch: Path, layers: int | None) -> tuple[Plan, list[str]]:

@@ -13,7 +13,7 @@ from chatflow.compiler.preflight import preflight
 from chatflow.config.load import load_config
 from chatflow.config.schema import LoraConfig
 from chatflow.flow.call import Call, running
-from chatflow.flow.role import Seat
+from chatflow.flow.role import RankContext
 from chatflow.models.language import LanguageModel
 from chatflow.models.lora import adapters_off, add_adapters, merged
 from chatflow.records.errors import Refused
@@ -164,7 +164,7 @@ def train_at_every_stage(mesh, config):
     rows, results = mixed_rows(), []
     for zero in range(4):
         run = load_config(merge(config, {"models": {"actor": {"parallel": {"zero": zero}}}}))
-        policy = Policy(Seat("actor", run, mesh))
+        policy = Policy(RankContext("actor", run, mesh))
         own = rows[mesh.rank :: 2]
 
         def loss(forward, batch, own=own):

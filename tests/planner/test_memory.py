@@ -7,7 +7,7 @@ from chatflow.models.language import LanguageModel
 from chatflow.models.rows import TokenRow, micro_batches
 from chatflow.planner import memory, workload
 from chatflow.planner.memory import State, model_state
-from chatflow.planner.seats import Seat
+from chatflow.planner.seats import Allocation
 from chatflow.training.deepspeed.startup import effective_stage
 from tests.plans import llama_config, planning
 from tests.runs import merge
@@ -55,7 +55,7 @@ def test_a_layers_activations_are_those_that_autograd_saves(shelf, tmp_path):
         return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
 
     estimator = planning(shelf.grpo(tmp_path / "run", models={"actor": {"dtype": "float32"}}), 1).as_is().estimator
-    estimate = 100 * memory._layer_bytes(estimator.network("actor", Seat(0, 1)))
+    estimate = 100 * memory._layer_bytes(estimator.network("actor", Allocation(0, 1)))
     assert estimate == pytest.approx(saved_bytes(3) - saved_bytes(2), rel=0.1)
 
 
@@ -76,15 +76,15 @@ def test_gpus_add_what_is_held_and_take_turns_with_the_rest_and_offloading_model
             {name: {"micro_batch_tokens": 1024, "kv_cache_tokens": 32768} for name in ("actor", "ref")}, models
         )
         own = planning(llama_config(tmp_path, "1b", "grpo", models=models), 1).as_is()
-        held = {site: own.estimator.held(site, seat) for site, seat in own.at.seats.items()}
+        held = {worker_group: own.estimator.held(worker_group, seat) for worker_group, seat in own.at.seats.items()}
         return own.loads[0], held
 
     context, (plain, held) = memory.process_bytes(True), load()
-    assert plain.peak == pytest.approx(plain.sites["actor"] + held["ref"] + context)
+    assert plain.peak == pytest.approx(plain.worker_groups["actor"] + held["ref"] + context)
     assert load(ref={"offload": True})[0].peak == pytest.approx(plain.peak - held["ref"])
     larger = {"offload": True, "path": llama_config(tmp_path / "8b", "8b")["models"]["ref"]["path"]}
     apart, held = load(actor={"offload": True}, ref=larger)
-    assert apart.peak == pytest.approx(max(apart.sites.values()) + context)
+    assert apart.peak == pytest.approx(max(apart.worker_groups.values()) + context)
     assert apart.peak < sum(held.values())
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from chatflow.planner.devices import Cluster, Pace, Speeds
 from chatflow.planner.estimator import Estimator
-from chatflow.planner.seats import Budgets, Seat
+from chatflow.planner.seats import Allocation, Budgets
 from tests.plans import llama_config, planning
 
 FREE = Pace(0, 0, 0)
@@ -30,24 +30,26 @@ def seconds(tmp_path_factory):
 
 def test_training_takes_six_operations_a_weight_and_token_and_a_pipeline_adds_its_bubble(seconds):
     flops = Pace(0, 0, 6)
-    alone = seconds("actor.train", Seat(0, 1), train=flops)
+    alone = seconds("actor.train", Allocation(0, 1), train=flops)
     assert alone == pytest.approx(6 * (BODY * TOKENS + HEAD * 64 * 256), rel=0.02)
-    assert seconds("actor.train", Seat(0, 8, tp=2), train=flops) == pytest.approx(alone / 8)
-    even = seconds("critic.train", Seat(0, 1), train=flops)
-    assert seconds("critic.train", Seat(0, 4, pp=4), train=flops) == pytest.approx(even / 4 * (8 + 3) / 8)
+    assert seconds("actor.train", Allocation(0, 8, tp=2), train=flops) == pytest.approx(alone / 8)
+    even = seconds("critic.train", Allocation(0, 1), train=flops)
+    assert seconds("critic.train", Allocation(0, 4, pp=4), train=flops) == pytest.approx(even / 4 * (8 + 3) / 8)
 
 
 def test_decoding_reads_the_weights_once_a_token_and_again_for_rows_that_the_cache_has_no_room_for(seconds):
     reading, once = Pace(0, 1, 0), 255 * (BODY + HEAD)
-    assert seconds("actor.generate", Seat(0, 4), decode=reading) == pytest.approx(once, rel=1e-3)
-    assert seconds("actor.generate", Seat(0, 4, tp=4), decode=reading) == pytest.approx(once / 4, rel=1e-3)
-    assert seconds("actor.generate", Seat(0, 1), cache=16 * 512, decode=reading) == pytest.approx(4 * once, rel=1e-3)
+    assert seconds("actor.generate", Allocation(0, 4), decode=reading) == pytest.approx(once, rel=1e-3)
+    assert seconds("actor.generate", Allocation(0, 4, tp=4), decode=reading) == pytest.approx(once / 4, rel=1e-3)
+    assert seconds("actor.generate", Allocation(0, 1), cache=16 * 512, decode=reading) == pytest.approx(
+        4 * once, rel=1e-3
+    )
 
 
 def test_collectives_cost_a_rings_bytes_on_the_slowest_link_that_they_cross(seconds):
     weights = BODY + 2 * HEAD
-    assert seconds("actor.train", Seat(0, 8), link=1) == pytest.approx((8 + 2) * weights * 7 / 8)
-    assert seconds("actor.train", Seat(0, 8, zero=3), link=1) == pytest.approx((4 + 2 + 2) * weights * 7 / 8)
-    assert seconds("actor.train", Seat(0, 8), network=1) < 1
-    assert seconds("actor.train", Seat(0, 16, tp=8), network=1) == pytest.approx((8 + 2) * weights / 8 / 2)
-    assert seconds("ref.logprobs", Seat(0, 2, tp=2), link=1) == pytest.approx(2 * 32 * TOKENS * 4096 * 2)
+    assert seconds("actor.train", Allocation(0, 8), link=1) == pytest.approx((8 + 2) * weights * 7 / 8)
+    assert seconds("actor.train", Allocation(0, 8, zero=3), link=1) == pytest.approx((4 + 2 + 2) * weights * 7 / 8)
+    assert seconds("actor.train", Allocation(0, 8), network=1) < 1
+    assert seconds("actor.train", Allocation(0, 16, tp=8), network=1) == pytest.approx((8 + 2) * weights / 8 / 2)
+    assert seconds("ref.logprobs", Allocation(0, 2, tp=2), link=1) == pytest.approx(2 * 32 * TOKENS * 4096 * 2)

@@ -15,7 +15,7 @@ import chatflow as cf
 from chatflow.compiler.preflight import preflight
 from chatflow.config.load import load_config
 from chatflow.flow.call import Call, running
-from chatflow.flow.role import Seat
+from chatflow.flow.role import RankContext
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.roles.vllm_policy import VllmPolicy
@@ -132,7 +132,7 @@ def test_a_busy_child_counts_as_progress_and_ends_with_its_parent(shelf, tmp_pat
 
 def sample_around_a_sync(mesh, path, other):
     config = vllm_config(path, sampling={"max_new_tokens": 40, "temperature": 0.6})
-    policy = VllmPolicy(Seat("actor", config, mesh))
+    policy = VllmPolicy(RankContext("actor", config, mesh))
     with running(Call("generate", 1)):
         policy.setup()
         before = policy._new_sampler().sample(requests(), policy._sampling(None))

@@ -13,7 +13,7 @@ from chatflow.flow.graph import BATCH, Graph, Node, Ref, When
 from chatflow.records.header import Header
 from chatflow.runtime.driver import Driver
 from chatflow.runtime.messages import Shard
-from chatflow.schedule.placement import Placement, Site
+from chatflow.schedule.placement import Placement, WorkerGroupSpec
 from chatflow.schedule.slices import Report
 from chatflow.schedule.tasks import steps_ahead
 
@@ -40,16 +40,25 @@ def random_flow(rng, staleness):
             before = [node for node in nodes if node.kind != "sync"]
             nodes.append(Node("keep", "keep", args=(Ref(before[-1].name), ROUNDS), after=tuple(n.name for n in before)))
             gate = ("keep",)
-        free, site = index >= keep_at, rng.choice(["a", "a", "a@", "b", "b", None])
+        free, worker_group = index >= keep_at, rng.choice(["a", "a", "a@", "b", "b", None])
         when = rng.choice([When(), When(), When(2)]) if free else When()
         usable = [node.name for node in nodes if node.kind not in ("sync", "keep") and when.within(node.when)]
-        writes = free and site in ("a", "b") and rng.random() < 0.5
-        stale = bool(staleness and site) and not writes and rng.random() < 0.6
-        if site == "a@":
-            nodes.append(Node(f"n{index}:sync", "sync", site, writes=True, source="a", when=When() if stale else when))
+        writes = free and worker_group in ("a", "b") and rng.random() < 0.5
+        stale = bool(staleness and worker_group) and not writes and rng.random() < 0.6
+        if worker_group == "a@":
+            nodes.append(
+                Node(f"n{index}:sync", "sync", worker_group, writes=True, source="a", when=When() if stale else when)
+            )
         arguments = tuple(map(Ref, rng.sample(usable, rng.randint(1, min(2, len(usable))))))
         scope = rng.choice(["row", "group", "batch"][: 3 if free and not stale else 2])
-        node = Node(f"n{index}", "call" if site else "op", site, kwargs={"of": arguments}, scope=scope, writes=writes)
+        node = Node(
+            f"n{index}",
+            "call" if worker_group else "op",
+            worker_group,
+            kwargs={"of": arguments},
+            scope=scope,
+            writes=writes,
+        )
         nodes.append(replace(node, after=gate, when=when, stale=stale, sliced=stale and rng.random() < 0.7))
     return nodes
 
@@ -60,16 +69,16 @@ class Accountant:
     def __init__(self, rng, graph, placement):
         self.rng, self.nodes, self.placement = rng, graph.nodes, placement
         self.running = {}
-        self.updates = Counter()  # in each site's weights
+        self.updates = Counter()  # in each worker group's weights
         self.seen = defaultdict(list)  # by step and node: each row, with the updates in the weights that met it
-        self.open = defaultdict(dict)  # by site and replica: rows in flight, by task
+        self.open = defaultdict(dict)  # by worker group and replica: rows in flight, by task
         self.step = 0
 
     def put(self, batch):
         return Payload(self.step, BATCH, ids_of(batch))
 
-    def hold(self, task, sites, finish):
-        devices = {device for name in sites for device in self.placement.sites[name].devices}
+    def hold(self, task, worker_groups, finish):
+        devices = {device for name in worker_groups for device in self.placement.worker_groups[name].devices}
         assert all(devices.isdisjoint(held) for held, _ in self.running.values()), "two tasks on one device"
         self.running[task] = devices, finish
 
@@ -80,37 +89,37 @@ class Accountant:
 
         self.hold(task, [source, target], finish)
 
-    def submit(self, site, orders):
+    def submit(self, worker_group, orders):
         task, node = orders[0][0].task, self.nodes[orders[0][0].task.node]
         answer = self.slice if node.sliced else self.call
 
         def finish():
-            shards = [answer(site, rank, *order) for rank, order in enumerate(orders)]
-            self.updates[site] += node.writes
+            shards = [answer(worker_group, rank, *order) for rank, order in enumerate(orders)]
+            self.updates[worker_group] += node.writes
             return shards
 
-        self.hold(task, [site], finish)
+        self.hold(task, [worker_group], finish)
 
-    def take_rows(self, task, site, rank, order, payloads):
+    def take_rows(self, task, worker_group, rank, order, payloads):
         rows = tuple(row for part in order.parts for row in part)
         for name in self.nodes[task.node].inputs:
             sent = [payload for source, payload in zip(order.inputs, payloads, strict=True) if source == name]
             assert all(payload.node == name and (name == BATCH or payload.step == task.step) for payload in sent)
             assert set(rows) <= {row for payload in sent for row in payload.rows}, "an input is missing"
         if rank == 0 or self.nodes[task.node].scope != "batch":
-            self.seen[task[:2]] += [(row, self.updates[site]) for row in rows]
+            self.seen[task[:2]] += [(row, self.updates[worker_group]) for row in rows]
         return rows
 
-    def call(self, site, rank, order, payloads):
-        rows = self.take_rows(order.task, site, rank, order, payloads)
+    def call(self, worker_group, rank, order, payloads):
+        rows = self.take_rows(order.task, worker_group, rank, order, payloads)
         if order.task.node == "keep":
             rows = tuple(row for row in rows if passes(order.task.step, row[0]))
         return Shard(Header(rows), Payload(*order.task[:2], rows))
 
-    def slice(self, site, rank, order, payloads):
-        held, new = self.open[site, rank], order.slice.begins
+    def slice(self, worker_group, rank, order, payloads):
+        held, new = self.open[worker_group, rank], order.slice.begins
         if new:
-            held[new] = self.take_rows(new, site, rank, order, payloads)
+            held[new] = self.take_rows(new, worker_group, rank, order, payloads)
         task = self.rng.choice([None, *held])
         rows = held.pop(task, ())
         report = Report(task, False, sum(map(len, held.values())))
@@ -154,9 +163,12 @@ def groups_of(step):
 
 
 def seat(rng):
-    sites = [Site(name, name[0], "main", tuple(rng.sample(range(5), rng.randint(1, 3)))) for name in ("a", "a@", "b")]
-    sites += [Site(f"ops-{index}") for index in range(rng.randint(1, 2))]
-    return Placement({"main": 5}, {site.name: site for site in sites})
+    worker_groups = [
+        WorkerGroupSpec(name, name[0], "main", tuple(rng.sample(range(5), rng.randint(1, 3))))
+        for name in ("a", "a@", "b")
+    ]
+    worker_groups += [WorkerGroupSpec(f"ops-{index}") for index in range(rng.randint(1, 2))]
+    return Placement({"main": 5}, {worker_group.name: worker_group for worker_group in worker_groups})
 
 
 @pytest.mark.parametrize("first_seed", range(0, 600, 100))
@@ -197,7 +209,7 @@ def test_a_chunk_is_freed_when_its_last_reader_ends():
             made.append(weakref.ref(shard.payload))
             return shard
 
-    executor = Watcher(random.Random(0), Graph(nodes), Placement({}, {"ops-0": Site("ops-0")}))
+    executor = Watcher(random.Random(0), Graph(nodes), Placement({}, {"ops-0": WorkerGroupSpec("ops-0")}))
     driver = Driver(Graph(nodes), executor, ScheduleConfig(chunks=2), None)
     driver.admit(1, nodes, {BATCH: prompts()}, {})
     while driver.take(1) is None:

@@ -1,14 +1,16 @@
 from chatflow.schedule.loading import LoadQueue
-from chatflow.schedule.placement import Site
+from chatflow.schedule.placement import WorkerGroupSpec
 
 
 def queue_of(**seats):
-    """A seat is a site's devices, and whether it offloads."""
-    sites = {name: Site(name, name, "main", slots, offloads=offloads) for name, (slots, offloads) in seats.items()}
-    queue = LoadQueue(sites)
-    for name in sites:
+    """A seat is a worker group's devices, and whether it offloads."""
+    worker_groups = {
+        name: WorkerGroupSpec(name, name, "main", slots, offloads=offloads) for name, (slots, offloads) in seats.items()
+    }
+    queue = LoadQueue(worker_groups)
+    for name in worker_groups:
         queue.add(name)
-    return queue, list(sites)
+    return queue, list(worker_groups)
 
 
 def rounds(queue, names):
@@ -24,7 +26,7 @@ def test_rivals_load_in_turn_and_all_others_together():
         right=((2, 3), True),
         alone=((4,), True),
     )
-    assert [[site for _, site in started] for started in rounds(queue, names)] == [
+    assert [[worker_group for _, worker_group in started] for started in rounds(queue, names)] == [
         ["left", "right", "alone"],
         ["reward", "critic", "middle"],
     ]

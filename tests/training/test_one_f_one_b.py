@@ -17,7 +17,7 @@ from chatflow.training.deepspeed.pipeline import run_passes
 )
 def test_a_stage_of_three_warms_up_and_then_alternates(index, count, expected):
     passes = []
-    links = {"hand_on": id, "hand_back": id, "receive_gradient": torch.ones_like}
+    links = {"send_forward": id, "send_backward": id, "receive_gradient": torch.ones_like}
     stage = SimpleNamespace(count=3, index=index, last=index == 2, received=None, **links)
 
     def forward(batch):

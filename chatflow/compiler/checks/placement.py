@@ -33,13 +33,15 @@ def check_calls(config: Config, graph: Graph, roles: Mapping[str, type[Role]]) -
             check_engine_args(call.engine_args, f"{key}.engine_args")
 
 
-def check_seats(config: Config, sites: Iterable[str], facts: Mapping[str, Facts], default_devices: int | None) -> None:
+def check_seats(
+    config: Config, worker_groups: Iterable[str], facts: Mapping[str, Facts], default_devices: int | None
+) -> None:
     """`default_devices` is the size of the default pool, which is None before Ray has started."""
     sizes: dict[str, int | None] = {name: pool.devices for name, pool in config.pools.items()}
     sizes = sizes or {DEFAULT_POOL: default_devices}
-    for site in sites:
-        key, settings = "models." + site.replace("@", ".calls."), settings_of(config, site)
-        pool, layout, model = pool_of(settings), settings.parallel, site.partition("@")[0]
+    for worker_group in worker_groups:
+        key, settings = "models." + worker_group.replace("@", ".calls."), settings_of(config, worker_group)
+        pool, layout, model = pool_of(settings), settings.parallel, worker_group.partition("@")[0]
         if pool and pool not in sizes:
             raise Refused(f'{key}.pool: there is no pool "{pool}"; add it under pools, or {suggest(pool, sizes)}')
         count = sizes[pool] if pool else 0
@@ -49,7 +51,7 @@ def check_seats(config: Config, sites: Iterable[str], facts: Mapping[str, Facts]
                 size = "" if count is None else f" of a pool of {count}"
                 raise Refused(f"{key}.devices: [{start}, {stop}] is no range{size}; the first two devices are [0, 2]")
             count = stop - start
-        if uses_vllm(config, site) and layout.pp > 1:
+        if uses_vllm(config, worker_group) and layout.pp > 1:
             raise Refused(f"{key}.parallel.pp: vLLM samples with tp alone here; give this call a layout with pp: 1")
         if model in facts:
             check_layout(key, settings, layout, facts[model], count)

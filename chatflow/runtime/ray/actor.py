@@ -20,13 +20,13 @@ from chatflow.runtime.cores import usable_cores
 from chatflow.runtime.messages import Failure, Shard
 from chatflow.runtime.ray.heartbeat import Heartbeat
 from chatflow.runtime.ray.wire import is_small, pack, unpack, unpack_order
-from chatflow.schedule.placement import Site
+from chatflow.schedule.placement import WorkerGroupSpec
 from chatflow.schedule.tasks import TaskId
 
 
 @dataclass(frozen=True)
 class Identity:
-    site: Site
+    worker_group: WorkerGroupSpec
     rank: int
     devices_on_node: int  # this run's, which share the node's cores; 0 for a worker without a device
     on_gpu: bool
@@ -57,7 +57,9 @@ class RankActor:
         from chatflow.parallel.rendezvous import Rendezvous
 
         me = self._me
-        self._rendezvous = Rendezvous.open(ray.util.get_node_ip_address(), len(me.site.slots), me.collective_seconds)
+        self._rendezvous = Rendezvous.open(
+            ray.util.get_node_ip_address(), len(me.worker_group.slots), me.collective_seconds
+        )
         address: tuple[str, int] = self._rendezvous.address
         return address
 
@@ -69,7 +71,7 @@ class RankActor:
                 import_file(Path(path), name)
             self._program = pickle.loads(pickled)
             self._program.preamble()
-            self._mesh = self._join(address) if self._me.site.model else None
+            self._mesh = self._join(address) if self._me.worker_group.model else None
         except (Exception, SystemExit) as error:
             return self._failure(error, "")
         return None
@@ -78,9 +80,11 @@ class RankActor:
         from chatflow.runtime.weight_sync import Transfers
         from chatflow.runtime.worker import Worker
 
-        site, mesh = self._me.site, self._mesh
+        worker_group, mesh = self._me.worker_group, self._mesh
         try:
-            self._worker = Worker(self._program, site.model and site.name, mesh, self._heartbeat.progress)
+            self._worker = Worker(
+                self._program, worker_group.model and worker_group.name, mesh, self._heartbeat.progress
+            )
         except (Exception, SystemExit) as error:
             return self._failure(error, "")
         self._transfers = Transfers(self._worker)
@@ -103,16 +107,16 @@ class RankActor:
         from chatflow.parallel.rendezvous import join
         from chatflow.runtime.gpus import require_gpu
 
-        me, site = self._me, self._me.site
+        me, worker_group = self._me, self._me.worker_group
         return join(
             address or (ray.util.get_node_ip_address(), 0),  # a lone rank meets no one, but chooses an interface
             me.rank,
-            len(site.slots),
+            len(worker_group.slots),
             device=require_gpu() if me.on_gpu else torch.device("cpu"),
             timeout_seconds=me.collective_seconds,
             rendezvous=self._rendezvous,
-            tp=site.tp,
-            pp=site.pp,
+            tp=worker_group.tp,
+            pp=worker_group.pp,
         )
 
     @ray.method(num_returns=2)
@@ -146,7 +150,7 @@ class RankActor:
     def _failure(self, error: BaseException, task: str) -> Failure:
         from chatflow.runtime.failures import describe_failure
 
-        failure = describe_failure(error, self._me.site.model, task)
+        failure = describe_failure(error, self._me.worker_group.model, task)
         where = f"rank {self._me.rank} (pid {os.getpid()} on {socket.gethostname()})"
         return Failure(failure.kind, failure.message, where)
 

@@ -1,4 +1,4 @@
-"""The Ray executor: an actor group for each site, in the placement groups of its pool."""
+"""The Ray executor: an actor group for each worker group, in the placement groups of its pool."""
 
 import logging
 import sys
@@ -29,7 +29,7 @@ from chatflow.schedule.tasks import TaskId
 class _Held(NamedTuple):
     """A task that waits for models to load."""
 
-    sites: tuple[str, ...]  # the first is the one that reports its end
+    worker_groups: tuple[str, ...]  # the first is the one that reports its end
     send: Callable[[], None]
 
 
@@ -38,7 +38,7 @@ class RayExecutor:
         self.placement = placement
         self._program, self._pools, self._pickled = program, pools, ray.put(pickled)
         self._groups: dict[str, ActorGroup] = {}
-        self._loads = LoadQueue(placement.sites)
+        self._loads = LoadQueue(placement.worker_groups)
         self._held: list[_Held] = []
 
     @property
@@ -51,37 +51,39 @@ class RayExecutor:
     def get(self, payload: Any) -> Any:
         return unpack(payload if isinstance(payload, bytes) else ray.get(payload))
 
-    def submit(self, site: str, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
-        self._send(_Held((site,), lambda: self._groups[site].submit(orders)))
+    def submit(self, worker_group: str, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
+        self._send(_Held((worker_group,), lambda: self._groups[worker_group].submit(orders)))
 
     def sync(self, task: TaskId, source: str, target: str, mix: float | None) -> None:
         self._send(_Held((target, source), partial(self._sync, task, source, target, mix)))
 
     def _sync(self, task: TaskId, source: str, target: str, mix: float | None) -> None:
         sender, receiver = self._groups[source], self._groups[target]
-        routes = plan_routes(*(self._pools.spots(self.placement.sites[name]) for name in (source, target)))
+        routes = plan_routes(*(self._pools.spots(self.placement.worker_groups[name]) for name in (source, target)))
         wiring = Wiring(f"{sender.id}-{receiver.id}", routes, collective_seconds(self._program.config))
         sender.perform(task, "send", target, wiring, sender.address)
         receiver.perform(task, "receive", source, wiring, sender.address, mix)
 
-    def move(self, task: TaskId, site: str, direction: str) -> None:
-        self._send(_Held((site,), lambda: self._groups[site].perform(task, "move", direction)))
+    def move(self, task: TaskId, worker_group: str, direction: str) -> None:
+        self._send(_Held((worker_group,), lambda: self._groups[worker_group].perform(task, "move", direction)))
 
     def _send(self, task: _Held) -> None:
-        if any(map(self._loads.blocks, task.sites)):
+        if any(map(self._loads.blocks, task.worker_groups)):
             self._held.append(task)
             return
-        for site in task.sites:
-            self._loads.used(site)
+        for worker_group in task.worker_groups:
+            self._loads.used(worker_group)
         task.send()
 
     def _go_on_loading(self) -> None:
         """Some group is at work for as long as any has yet to load, so the executor stays busy."""
-        for action, site in self._loads.advance([name for name, group in self._groups.items() if not group.waiting]):
+        for action, worker_group in self._loads.advance(
+            [name for name, group in self._groups.items() if not group.waiting]
+        ):
             if action == "load":
-                self._groups[site].load(self._loads.leaves_device(site))
+                self._groups[worker_group].load(self._loads.leaves_device(worker_group))
             else:
-                self._groups[site].make_room()
+                self._groups[worker_group].make_room()
         held, self._held = self._held, []
         for task in held:
             self._send(task)
@@ -95,14 +97,16 @@ class RayExecutor:
         self._go_on_loading()
         return ended
 
-    def replace(self, site: str) -> None:
-        if site in self._groups:
-            self._groups.pop(site).close()
+    def replace(self, worker_group: str) -> None:
+        if worker_group in self._groups:
+            self._groups.pop(worker_group).close()
             for group in self._groups.values():
-                group.notice_loss(site)
-        self._groups[site] = ActorGroup(self.placement.sites[site], self._pools, self._program, self._pickled)
-        self._held = [task for task in self._held if task.sites[0] != site]
-        self._loads.add(site)
+                group.notice_loss(worker_group)
+        self._groups[worker_group] = ActorGroup(
+            self.placement.worker_groups[worker_group], self._pools, self._program, self._pickled
+        )
+        self._held = [task for task in self._held if task.worker_groups[0] != worker_group]
+        self._loads.add(worker_group)
 
     def close(self) -> None:
         for group in self._groups.values():
@@ -127,8 +131,8 @@ def ray_executor(
         pools = Pools(placement.pools, on_gpus)
         stack.callback(pools.release)
         pools.wait(config.faults.placement_seconds, not is_embedded)
-        for site in placement.sites.values():
-            pools.check_tensor_groups(site)
+        for worker_group in placement.worker_groups.values():
+            pools.check_tensor_groups(worker_group)
         if fit and on_gpus and placement.pools:
             if gpu_bytes := pools.smallest_gpu(config.faults.startup_seconds):
                 program = replace(program, config=fit(gpu_bytes, devices))
@@ -137,7 +141,7 @@ def ray_executor(
                 logging.getLogger("chatflow").warning("torch cannot read a GPU's size, so auto budgets are as on CPUs")
         executor = RayExecutor(program, pickled, placement, pools)
         stack.callback(executor.close)
-        for name in placement.sites:
+        for name in placement.worker_groups:
             executor.replace(name)
         yield executor
 

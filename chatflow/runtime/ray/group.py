@@ -1,4 +1,4 @@
-"""An actor group: the ranks of one site, which run one call at a time, all together."""
+"""An actor group: the ranks of one worker group, which run one call at a time, all together."""
 
 import logging
 import pickle
@@ -21,7 +21,7 @@ from chatflow.runtime.ray.cluster import allocator_settings
 from chatflow.runtime.ray.heartbeat import Watch
 from chatflow.runtime.ray.pools import GPU_SHARE, Pools
 from chatflow.runtime.ray.wire import pack_order
-from chatflow.schedule.placement import Site
+from chatflow.schedule.placement import WorkerGroupSpec
 from chatflow.schedule.tasks import TaskId
 
 _RemoteRank = ray.remote(max_restarts=0, max_task_retries=0, enable_task_events=False)(RankActor)  # type: ignore[call-overload]
@@ -40,14 +40,14 @@ class _Call:
 
 
 class ActorGroup:
-    def __init__(self, site: Site, pools: Pools, program: Program, pickled: Any) -> None:
-        self._site, self._pools, self._config = site, pools, program.config
-        keys = [uuid.uuid4().hex for _ in site.slots]
+    def __init__(self, worker_group: WorkerGroupSpec, pools: Pools, program: Program, pickled: Any) -> None:
+        self._worker_group, self._pools, self._config = worker_group, pools, program.config
+        keys = [uuid.uuid4().hex for _ in worker_group.slots]
         self._watch = Watch(keys, heartbeat_seconds(program.config))
         self._actors = [self._spawn(rank, key) for rank, key in enumerate(keys)]
         self.id = keys[0]
         self._queued: deque[Callable[[], None]] = deque()
-        self._partner: str | None = None  # the other site of a weight sync under way
+        self._partner: str | None = None  # the other worker group of a weight sync under way
         self._orphaned: str | None = None
         self._call: _Call | None = None
         address = self.address if len(keys) > 1 else None
@@ -59,21 +59,21 @@ class ActorGroup:
         return self._actors[0].listen.remote()
 
     def _spawn(self, rank: int, key: str) -> Any:
-        site, config, slot = self._site, self._config, self._site.slots[rank]
-        on_gpu = bool(site.pool) and self._pools.on_gpus
+        worker_group, config, slot = self._worker_group, self._config, self._worker_group.slots[rank]
+        on_gpu = bool(worker_group.pool) and self._pools.on_gpus
         options: dict[str, Any] = {"num_cpus": 0, "num_gpus": GPU_SHARE if on_gpu else 0}
-        if site.pool:
-            options["scheduling_strategy"] = self._pools.strategy(site.pool, slot)
-        options["name"] = f"chatflow/{site.name}/{rank}/{key}"
+        if worker_group.pool:
+            options["scheduling_strategy"] = self._pools.strategy(worker_group.pool, slot)
+        options["name"] = f"chatflow/{worker_group.name}/{rank}/{key}"
         of_job = ray.get_runtime_context().runtime_env.get("env_vars", {})
-        env = allocator_settings() if site.pool and not on_gpu else {}
+        env = allocator_settings() if worker_group.pool and not on_gpu else {}
         for name, model in config.models.items():
-            env |= model.env if name == site.model or (site.model is None and model.functions) else {}
+            env |= model.env if name == worker_group.model or (worker_group.model is None and model.functions) else {}
         if env := {name: value for name, value in env.items() if name not in of_job}:
             options["runtime_env"] = {"env_vars": env}
-        sharing = self._pools.devices_on_node(site.pool, slot) if site.pool else 0
+        sharing = self._pools.devices_on_node(worker_group.pool, slot) if worker_group.pool else 0
         limits = heartbeat_seconds(config), collective_seconds(config)
-        identity = Identity(site, rank, sharing, on_gpu, key, *limits)
+        identity = Identity(worker_group, rank, sharing, on_gpu, key, *limits)
         return _RemoteRank.options(**options).remote(identity)
 
     @property
@@ -92,7 +92,7 @@ class ActorGroup:
         self._send(orders[0][0].task, "run", [pack_order(order, inputs) for order, inputs in orders])
 
     def perform(self, task: TaskId, action: str, *args: Any) -> None:
-        """Has every rank move its model, or send or receive weights. The other site is the first of `args`."""
+        """Has every rank move its model, or send or receive weights. The other worker group is the first of `args`."""
         self._partner = None if action == "move" else args[0]
         self._send(task, "perform", [(task, action, *args)] * len(self._actors), reports=action != "send")
 
@@ -103,12 +103,12 @@ class ActorGroup:
         refs = [getattr(actor, method).remote(*args) for actor, args in zip(self._actors, arguments, strict=True)]
         self._begin(str(task), [answer for answer, _ in refs], task, [payload for _, payload in refs], reports)
 
-    def notice_loss(self, site: str) -> None:
-        """Another site was lost. An idle group is checked now, since a dead node takes several with it."""
+    def notice_loss(self, worker_group: str) -> None:
+        """Another worker group was lost. An idle group is checked now, since a dead node takes several with it."""
         if self._call is None:
             self._begin("a check on its health", [actor.ping.remote() for actor in self._actors])
-        elif self._partner == site:
-            self._orphaned = site
+        elif self._partner == worker_group:
+            self._orphaned = worker_group
 
     def _begin(
         self,
@@ -143,13 +143,13 @@ class ActorGroup:
         return (call.task, shards) if call.task and call.reports else None
 
     def _get(self, call: _Call, ref: Any, rank: int) -> Any:
-        name = self._site.name
+        name = self._worker_group.name
         try:
             return ray.get(ref)
         except RayError as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
             who = f"{name} {self._watch.process(rank)}"
-            advice = memory_advice(self._site.model, call.task.node if call.task else "")
+            advice = memory_advice(self._worker_group.model, call.task.node if call.task else "")
             if isinstance(cause, OutOfMemoryError) or "running low on memory" in str(cause):
                 raise RunFailed(f"Ray ended {who} in {call.what}, as its node ran out of memory: {advice}") from None
             if isinstance(cause, ObjectLostError):
@@ -162,7 +162,7 @@ class ActorGroup:
             raise RunFailed(f"{call.what} failed on {who}:\n{error}") from None
 
     def _fail(self, call: _Call, failure: Failure) -> None:
-        name = self._site.name
+        name = self._worker_group.name
         if failure.kind == "refused" and call.task is None:
             raise Refused(f"{name} {failure.where}: {failure.message}")
         message = f"{call.what} failed on {name} {failure.where}:\n{failure.message}"
@@ -180,7 +180,7 @@ class ActorGroup:
         if call is None:
             return
         watch.look()
-        name = self._site.name
+        name = self._worker_group.name
         if self._orphaned:
             raise WorkerLost(f"{name} lost {self._orphaned} in the middle of {call.what}", name)
         if absent := watch.silent_ranks(faults.placement_seconds, started=False):
@@ -194,7 +194,7 @@ class ActorGroup:
             return
         report = watch.report(sorted(call.waiting.values()))
         key = "hang_seconds" if silent or call.task else "startup_seconds"
-        if silent or (watch.stalled > getattr(faults, key) and (self._site.model or not call.task)):
+        if silent or (watch.stalled > getattr(faults, key) and (self._worker_group.model or not call.task)):
             limit = f"{getattr(faults, key):g} s (faults.{key})"
             raise WorkerLost(f"{name} hung in {call.what}, without progress for {limit}:\n{report}", name)
         if not call.warned and watch.started:  # a download, or a reward function that calls a server, only waits

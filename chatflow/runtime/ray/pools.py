@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from chatflow.records.errors import Refused
 from chatflow.runtime.gpus import gpu_memory
-from chatflow.schedule.placement import Site
+from chatflow.schedule.placement import WorkerGroupSpec
 from chatflow.schedule.routes import Spot
 
 GPU_SHARE = 0.01  # the bundle reserves the GPU; a share only makes Ray show it to the process
@@ -86,15 +86,15 @@ class Pools:
         """How many of this run's devices share the cores of that device's node."""
         return Counter(node for nodes in self._nodes.values() for node in nodes)[self._nodes[pool][slot]]
 
-    def spots(self, site: Site) -> list[Spot]:
-        nodes = self._nodes[str(site.pool)]
-        return [(nodes[slot], device) for slot, device in zip(site.slots, site.devices, strict=True)]
+    def spots(self, worker_group: WorkerGroupSpec) -> list[Spot]:
+        nodes = self._nodes[str(worker_group.pool)]
+        return [(nodes[slot], device) for slot, device in zip(worker_group.slots, worker_group.devices, strict=True)]
 
-    def check_tensor_groups(self, site: Site) -> None:
-        nodes = [node for node, _ in self.spots(site)] if site.tp > 1 else []
-        if any(len(set(nodes[first : first + site.tp])) > 1 for first in range(0, len(nodes), site.tp)):
+    def check_tensor_groups(self, worker_group: WorkerGroupSpec) -> None:
+        nodes = [node for node, _ in self.spots(worker_group)] if worker_group.tp > 1 else []
+        if any(len(set(nodes[first : first + worker_group.tp])) > 1 for first in range(0, len(nodes), worker_group.tp)):
             raise Refused(
-                f"models.{site.model}: a tensor group of {site.tp} would span nodes, which hold "
+                f"models.{worker_group.model}: a tensor group of {worker_group.tp} would span nodes, which hold "
                 f"{', '.join(map(str, Counter(nodes).values()))} of its devices; choose a tp that divides those"
             )
 
