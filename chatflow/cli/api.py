@@ -33,13 +33,13 @@ def run(
         with collecting_seldom():
             # Only now, so that a mistyped key is refused without waiting for torch.
             from chatflow.compiler.preflight import preflight
-            from chatflow.job.run import run_plan
+            from chatflow.job.run import run_job
 
-            plan = preflight(settings, compute_flow)
-        for warning in plan.warnings:
+            job = preflight(settings, compute_flow)
+        for warning in job.warnings:
             logging.getLogger("chatflow").warning("%s", warning)
         with progress(settings.steps) as on_step:
-            rows = run_plan(plan, local=local, allow_changes=allow_changes, on_step=on_step)
+            rows = run_job(job, local=local, allow_changes=allow_changes, on_step=on_step)
         print(f"Done. The run is in {without_credentials(settings.output_dir)}")
         summarise_run(settings.output_dir)
         return rows

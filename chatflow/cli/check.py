@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from chatflow.cli.display import as_text
-from chatflow.compiler.execution_graph import Agenda
+from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.flows import calls, training_samplers
-from chatflow.compiler.preflight import Plan
-from chatflow.compiler.splits import Split
+from chatflow.compiler.preflight import JobSpec
+from chatflow.compiler.splits import DataSplit
 from chatflow.config.redaction import redacted
 from chatflow.config.schema import Config
 from chatflow.planner.estimator import Load
@@ -16,12 +16,12 @@ from chatflow.schedule.placement import pool_of, settings_of
 from chatflow.storage.folder import Folder
 
 
-def summarise(plan: Plan) -> dict[str, Any]:
-    config, graph = plan.config, plan.graph
-    worker_groups = Agenda(plan, config, Folder(config.output_dir)).worker_groups
-    functions = [name for name in plan.roles if not config.models[name].path and name not in worker_groups]
-    prompts, rows = config.data.prompts_per_step, len(plan.train.dataset) - len(plan.train.dropped)
-    estimate = memory_estimate(plan)
+def summarise(job: JobSpec) -> dict[str, Any]:
+    config, graph = job.config, job.graph
+    worker_groups = ExecutionGraph(job, config, Folder(config.output_dir)).worker_groups
+    functions = [name for name in job.roles if not config.models[name].path and name not in worker_groups]
+    prompts, rows = config.data.prompts_per_step, len(job.train.dataset) - len(job.train.dropped)
+    estimate = memory_estimate(job)
     cluster = estimate.cluster
     return {
         "levels": graph.levels,
@@ -29,7 +29,7 @@ def summarise(plan: Plan) -> dict[str, Any]:
         "functions": {
             name: [entry.function for entry in model.functions]
             for name, model in redacted(config).models.items()
-            if model.functions and name in plan.roles
+            if model.functions and name in job.roles
         },
         "batch": {
             "prompts_per_step": prompts,
@@ -39,10 +39,10 @@ def summarise(plan: Plan) -> dict[str, Any]:
             },
             "epochs": config.steps * prompts / rows,
         },
-        "data": {name: _split(split) for name, split in (("train", plan.train), ("eval", plan.eval)) if split},
+        "data": {name: _split(split) for name, split in (("train", job.train), ("eval", job.eval)) if split},
         "memory": memory_rows(estimate.loads, estimate.names),
         "budgets": {"gpu_bytes": round(cluster.memory) if cluster.on_gpu else None, "models": estimate.budgets},
-        "warnings": [*plan.warnings, *([estimate.warning] if estimate.warning else [])],
+        "warnings": [*job.warnings, *([estimate.warning] if estimate.warning else [])],
     }
 
 
@@ -75,7 +75,7 @@ def _seat(config: Config, worker_group: str) -> dict[str, Any]:
     return {"pool": pool, "devices": devices, "ranks": devices and len(devices), **layout.model_dump()}
 
 
-def _split(split: Split) -> dict[str, Any]:
+def _split(split: DataSplit) -> dict[str, Any]:
     lengths = split.lengths
     return {
         "rows": len(split.dataset),

@@ -29,11 +29,11 @@ def execute(args: argparse.Namespace) -> None:
     with messages(), redirect_stdout(sys.stderr) if args.json else nullcontext():
         with collecting_seldom():
             from chatflow.compiler.preflight import preflight
-            from chatflow.verify.run import verify_plan
+            from chatflow.verify.run import verify_job
 
-            plan = preflight(config)
-        warn(*plan.warnings)
-        summary = verify_plan(plan, local=args.local, given=given, layers=args.layers, scratch=args.scratch).summary()
+            job = preflight(config)
+        warn(*job.warnings)
+        summary = verify_job(job, local=args.local, given=given, layers=args.layers, scratch=args.scratch).summary()
     print(json.dumps(summary, indent=2) if args.json else as_text(_describe(summary)))
     if summary["first_difference"]:
         raise RunFailed(f"{summary['first_difference']} is the first node that differs. {summary['likely_causes']}")

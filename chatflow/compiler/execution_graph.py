@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from chatflow.compiler import system_tasks
 from chatflow.compiler.flows import calls, origin, training_samplers
-from chatflow.compiler.preflight import Plan
+from chatflow.compiler.preflight import JobSpec
 from chatflow.compiler.routing import has_functions, route
 from chatflow.compiler.samples import record_samples
 from chatflow.config.schema import Config
@@ -18,32 +18,32 @@ from chatflow.storage.folder import Folder
 from chatflow.tracking.metrics import SAMPLES
 
 
-class Agenda:
-    """`config` is the plan's, as the workers must read it."""
+class ExecutionGraph:
+    """`config` is the job's, as the workers must read it."""
 
-    def __init__(self, plan: Plan, config: Config, folder: Folder) -> None:
-        flow = plan.graph
+    def __init__(self, job: JobSpec, config: Config, folder: Folder) -> None:
+        flow = job.graph
         samplers = [node for node in training_samplers(flow) if config.models[node.model or ""].role in BUILT_IN]
         records = [_record_node(flow, config, node, samplers, folder / "samples") for node in samplers]
         saved = list(dict.fromkeys(node.model for node in flow.nodes.values() if node.model and node.writes))
         trained = {node.model for node in flow.nodes.values() if node.writes and node.kind == "call"}
-        exported = [name for name in saved if name in trained and plan.roles[name].export is not Role.export]
+        exported = [name for name in saved if name in trained and job.roles[name].export is not Role.export]
 
         # A subclass that has its own `generate` would not be asked for it in slices.
-        pausing = [name for name in saved if getattr(plan.roles[name], "generate", None) is Policy.generate]
+        pausing = [name for name in saved if getattr(job.roles[name], "generate", None) is Policy.generate]
 
-        self.restore = [_chore(system_tasks.restore, name, writes=True) for name in saved]
+        self.restore = [_system_task(system_tasks.restore, name, writes=True) for name in saved]
         self.train = route([*flow.nodes.values(), *records], config, saved, pausing)
-        self.evaluate = route(_evaluation(flow, records, config), config, saved, pausing) if plan.eval else []
-        self.save = [_chore(system_tasks.save, name) for name in saved]
-        self.export = [_chore(system_tasks.export, name, folder) for name in exported]
+        self.evaluate = route(_evaluation(flow, records, config), config, saved, pausing) if job.eval else []
+        self.save = [_system_task(system_tasks.save, name) for name in saved]
+        self.export = [_system_task(system_tasks.export, name, folder) for name in exported]
         self.graph = Graph([*self.restore, *self.train, *self.evaluate, *self.save, *self.export])
         self.worker_groups = list(dict.fromkeys(worker_group for node in self.train for worker_group in node.access))
         self.stateful = {node.model for node in self.train if node.model and node.writes}
 
 
-def _chore(function: Callable[..., object], model: str, *args: object, writes: bool = False) -> Node:
-    return Node(f"{function.__name__}:{model}", "chore", model, function=function, args=args, writes=writes)
+def _system_task(function: Callable[..., object], model: str, *args: object, writes: bool = False) -> Node:
+    return Node(f"{function.__name__}:{model}", "system", model, function=function, args=args, writes=writes)
 
 
 def _record_node(flow: Graph, config: Config, sampler: Node, samplers: Sequence[Node], folder: Folder) -> Node:
@@ -68,7 +68,7 @@ def _record_node(flow: Graph, config: Config, sampler: Node, samplers: Sequence[
     args = (Ref(sampler.name), reward, ref and Ref(ref.name), returned, folder, suffix)
     gate = tuple(node.name for node in flow.nodes.values() if node.kind == "keep")
     name = SAMPLES + sampler.name
-    return Node(name, "chore", function=record_samples, args=args, after=gate, when=sampler.when, lenient=True)
+    return Node(name, "system", function=record_samples, args=args, after=gate, when=sampler.when, lenient=True)
 
 
 def _origins(flow: Graph, name: str) -> list[str]:
@@ -94,7 +94,7 @@ def _evaluation(flow: Graph, records: Sequence[Node], config: Config) -> list[No
             (node.args, dict(node.kwargs)), Ref, lambda ref: replace(ref, node=EVAL + ref.node)
         )
         if (
-            goals[0].kind == "chore"
+            goals[0].kind == "system"
             and f"{SAMPLES}{node.name}" in {goal.name for goal in goals}
             and node.inputs == [BATCH]
         ):

@@ -8,7 +8,7 @@ from chatflow.compiler.checks import models
 from chatflow.compiler.checks.graph import check_graph
 from chatflow.compiler.checks.placement import check_calls, check_seats
 from chatflow.compiler.flows import Flow, find_flow
-from chatflow.compiler.splits import Split, measure_split
+from chatflow.compiler.splits import DataSplit, measure_split
 from chatflow.config.schema import Config
 from chatflow.data.dataset import read_dataset
 from chatflow.flow.graph import Graph
@@ -24,19 +24,19 @@ from chatflow.tracking.trackers import check_trackers
 
 
 @dataclass(frozen=True)
-class Plan:
+class JobSpec:
     config: Config  # with the prompt limit filled in
     flow: Flow
     params: Mapping[str, Any]  # with the flow's defaults
     graph: Graph
     roles: Mapping[str, type[Role]]  # of the models that the flow calls
     facts: Mapping[str, Facts]  # of those that are Hugging Face networks
-    train: Split
-    eval: Split | None
+    train: DataSplit
+    eval: DataSplit | None
     warnings: list[str]
 
 
-def preflight(config: Config, flow: Flow | None = None) -> Plan:
+def preflight(config: Config, flow: Flow | None = None) -> JobSpec:
     check_trackers(config)
     for name in config.models:
         models.check_settings(config, name)
@@ -68,7 +68,7 @@ def preflight(config: Config, flow: Flow | None = None) -> Plan:
 
     warnings = models.idle_models(config, graph, used) + [note for split in splits for note in split.notes]
     params = check_params(flow, config.params)
-    return Plan(config, flow, params, graph, used, facts, splits[0], splits[1] if held_out else None, warnings)
+    return JobSpec(config, flow, params, graph, used, facts, splits[0], splits[1] if held_out else None, warnings)
 
 
 def _check_recorded(config: Config, graph: Graph) -> None:

@@ -50,7 +50,9 @@ def _split_reward(node: Node, config: Config) -> Iterator[Node]:
         yield replace(node, name=node.name + _CLASSIFIER)
         kwargs["classifier"] = Ref(node.name + _CLASSIFIER)
     scorer = FunctionScorer(name, config.models[name], config.steps)
-    yield replace(node, kind="chore", model=None, method=None, function=scorer, kwargs=kwargs, scope="group", slow=True)
+    yield replace(
+        node, kind="system", model=None, method=None, function=scorer, kwargs=kwargs, scope="group", slow=True
+    )
 
 
 def _adapter_host(nodes: Sequence[Node], name: str, config: Config, written: Collection[str]) -> str | None:

@@ -14,7 +14,7 @@ from chatflow.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Split:
+class DataSplit:
     dataset: Dataset
     dropped: frozenset[int]
     notes: list[str]
@@ -32,7 +32,7 @@ class Split:
         return (index for index in range(len(self.dataset)) if index not in self.dropped)
 
 
-def measure_split(dataset: Dataset, config: Config, graph: Graph, tokenizers: Mapping[str, Tokenizer]) -> Split:
+def measure_split(dataset: Dataset, config: Config, graph: Graph, tokenizers: Mapping[str, Tokenizer]) -> DataSplit:
     data, notes = config.data, list(dataset.notes)
     too_long: dict[int, int] = {}
     measured: dict[Tokenizer, PromptLengths] = {}
@@ -57,8 +57,8 @@ def measure_split(dataset: Dataset, config: Config, graph: Graph, tokenizers: Ma
         notes.append(f"{count} and are {done}, the first at {dataset.where(first)}")
     dropped = frozenset(too_long if data.long_prompts == "drop" else ())
     if not measured:
-        return Split(dataset, dropped, notes, None, None)
+        return DataSplit(dataset, dropped, notes, None, None)
     tokenizer, lengths = next(iter(measured.items()))
     prompt = dataset.rows([next(index for index in range(len(dataset)) if index not in dropped)])[0]["prompt"]
     shown = tokenizer.decode(tokenizer.encode_prompt(prompt, data.max_prompt_tokens), special=True) if prompt else ""
-    return Split(dataset, dropped, notes, lengths, shown)
+    return DataSplit(dataset, dropped, notes, lengths, shown)

@@ -38,13 +38,13 @@ class Node:
     """One piece of a step's work.
 
     A source is filled by the driver. An op is a function that sees one scope at a time. A call is a
-    role's method. A chore is the job's own work, such as saving: a function that sees whole columns,
+    role's method. A system task is the job's own work, such as saving: a function that sees whole columns,
     after the role if it names a model. A sync copies weights from `source` to `model`, and a keep is
     `cf.keep_groups`. Once the job has routed a node, `model` and `source` name worker groups.
     """
 
     name: str
-    kind: Literal["source", "op", "call", "sync", "keep", "chore"]
+    kind: Literal["source", "op", "call", "sync", "keep", "system"]
     model: str | None = None
     method: str | None = None
     function: Callable[..., Any] | None = None

@@ -2,7 +2,7 @@
 
 import logging
 
-from chatflow.compiler.preflight import Plan
+from chatflow.compiler.preflight import JobSpec
 from chatflow.config.schema import Config
 from chatflow.planner.budgets import choose_budgets, used_budgets
 from chatflow.planner.devices import Cluster
@@ -13,30 +13,30 @@ from chatflow.runtime.gpus import gpu_memory
 _log = logging.getLogger("chatflow")
 
 
-def has_auto_budgets(plan: Plan) -> bool:
+def has_auto_budgets(job: JobSpec) -> bool:
     """Whether the size of the GPUs has a say in this run."""
-    samplers = {node.model for node in plan.graph.nodes.values() if node.method == "generate"}
-    models = plan.config.models
+    samplers = {node.model for node in job.graph.nodes.values() if node.method == "generate"}
+    models = job.config.models
     return any(
         models[name].is_auto("micro_batch_tokens") or (name in samplers and models[name].is_auto("kv_cache_tokens"))
-        for name in plan.facts
+        for name in job.facts
     )
 
 
-def with_budgets(plan: Plan, gpu_bytes: int, devices: int | None = None, config: Config | None = None) -> Config:
-    """The plan's config, or the workers' copy of it, with the budgets for GPUs that have `gpu_bytes` in all.
+def with_budgets(job: JobSpec, gpu_bytes: int, devices: int | None = None, config: Config | None = None) -> Config:
+    """The job's config, or the workers' copy of it, with the budgets for GPUs that have `gpu_bytes` in all.
 
     `devices` is the size of the default pool. Without it, every model is on one GPU, as with `--local`.
     It logs what it chose, and does not touch CUDA.
     """
-    config = config or plan.config
-    if not has_auto_budgets(plan):
+    config = config or job.config
+    if not has_auto_budgets(job):
         return config
-    estimator = Estimator(workload_of(plan), Cluster("gpu", True, gpu_bytes))
-    seats = seated(plan, devices).seats if devices else in_process_seats(plan)
-    routed = estimator.route(plan.config)
+    estimator = Estimator(workload_of(job), Cluster("gpu", True, gpu_bytes))
+    seats = seated(job, devices).seats if devices else in_process_seats(job)
+    routed = estimator.route(job.config)
     budgets, models = choose_budgets(estimator, routed, seats), dict(config.models)
-    for name in plan.facts:
+    for name in job.facts:
         chosen = {key: getattr(budgets[name], key) for key in used_budgets(routed, name) if models[name].is_auto(key)}
         if chosen:
             values = ", ".join(f"{key} {value}" for key, value in chosen.items())
@@ -45,7 +45,7 @@ def with_budgets(plan: Plan, gpu_bytes: int, devices: int | None = None, config:
     return config.model_copy(update={"models": models})
 
 
-def with_local_budgets(plan: Plan, config: Config) -> Config:
+def with_local_budgets(job: JobSpec, config: Config) -> Config:
     """As `with_budgets`, for a run in this process, on its GPU if it uses one."""
-    gpu_bytes = gpu_memory() if config.device != "cpu" and has_auto_budgets(plan) else None
-    return with_budgets(plan, gpu_bytes, config=config) if gpu_bytes else config
+    gpu_bytes = gpu_memory() if config.device != "cpu" and has_auto_budgets(job) else None
+    return with_budgets(job, gpu_bytes, config=config) if gpu_bytes else config

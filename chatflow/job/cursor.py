@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from chatflow.compiler.splits import Split
+from chatflow.compiler.splits import DataSplit
 from chatflow.data.batch import Batch
 
 
@@ -19,7 +19,7 @@ class Position(NamedTuple):
 class Cursor:
     """A draw is `count` rows. One that reaches the end of an epoch goes on into the next."""
 
-    def __init__(self, split: Split, seed: int, count: int) -> None:
+    def __init__(self, split: DataSplit, seed: int, count: int) -> None:
         self._split, self._seed, self._count = split, seed, count
         self._cached: tuple[int, NDArray[np.int64]] | None = None
         self._position = Position()

@@ -1,4 +1,4 @@
-"""Starts the workers of a checked plan, in this process or on Ray."""
+"""Starts the workers of a checked job, in this process or on Ray."""
 
 import uuid
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 
 from chatflow.compiler.checks.placement import check_seats
-from chatflow.compiler.execution_graph import Agenda
-from chatflow.compiler.preflight import Plan
+from chatflow.compiler.execution_graph import ExecutionGraph
+from chatflow.compiler.preflight import JobSpec
 from chatflow.job.budgets import has_auto_budgets, with_budgets, with_local_budgets
 from chatflow.job.run_folder import STORAGE_TOKEN
 from chatflow.records.errors import RunFailed
@@ -33,17 +33,19 @@ def storage_token(folder: Folder) -> Iterator[str]:
             folder.remove(token)
 
 
-def start_executor(program: Program, plan: Plan, agenda: Agenda, local: bool) -> AbstractContextManager[Executor]:
+def start_executor(
+    program: Program, job: JobSpec, execution: ExecutionGraph, local: bool
+) -> AbstractContextManager[Executor]:
     """On GPUs, the workers get the budgets that suit those, where the config leaves them at `auto`."""
     if local:
-        program = replace(program, config=with_local_budgets(plan, program.config))
-        return nullcontext(LocalExecutor(program, place(program.config, agenda.worker_groups, 1, one_rank=True)))
+        program = replace(program, config=with_local_budgets(job, program.config))
+        return nullcontext(LocalExecutor(program, place(program.config, execution.worker_groups, 1, one_rank=True)))
     require_ray("Starting workers", "add --local to run in this process, on one device")
     from chatflow.runtime.ray.executor import ray_executor  # an in-process run imports no Ray
 
     def seat(default_devices: int) -> Placement:
-        check_seats(plan.config, agenda.worker_groups, plan.facts, default_devices)
-        return place(program.config, agenda.worker_groups, default_devices)
+        check_seats(job.config, execution.worker_groups, job.facts, default_devices)
+        return place(program.config, execution.worker_groups, default_devices)
 
-    fit = partial(with_budgets, plan, config=program.config)
-    return ray_executor(program, seat, fit if has_auto_budgets(plan) else None)
+    fit = partial(with_budgets, job, config=program.config)
+    return ray_executor(program, seat, fit if has_auto_budgets(job) else None)

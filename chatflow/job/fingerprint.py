@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from chatflow.compiler.preflight import Plan
+from chatflow.compiler.preflight import JobSpec
 from chatflow.config.schema import Config, ReadingConfig
 from chatflow.flow.graph import Ref, replace_leaves
 from chatflow.job.code_digest import file_digest, functions_digest
@@ -23,16 +23,16 @@ _FREE_IN_MODEL |= {"micro_batch_tokens", "kv_cache_tokens", "activation_checkpoi
 _FREE_IN_FUNCTION = {"name", "timeout", "retries", "concurrency"}
 
 
-def identify(plan: Plan) -> dict[str, Any]:
+def identify(job: JobSpec) -> dict[str, Any]:
     """Shaped like the config. Files count by their content, since a Ray job has them in a new place each time."""
-    config = plan.config
+    config = job.config
     identity = config.model_dump(mode="json", exclude=_FREE_IN_RUN) | {
-        "compute_flow": _by_content(config.compute_flow) if config.compute_flow else _flow_function(plan),
-        "params": dict(plan.params),
-        "params beyond the flow's signature": sorted(plan.params.keys() - inspect.signature(plan.flow).parameters),
-        "data": config.data.model_dump(exclude=_FREE_IN_DATA) | {"train": f"rows {plan.train.dataset.fingerprint}"},
+        "compute_flow": _by_content(config.compute_flow) if config.compute_flow else _flow_function(job),
+        "params": dict(job.params),
+        "params beyond the flow's signature": sorted(job.params.keys() - inspect.signature(job.flow).parameters),
+        "data": config.data.model_dump(exclude=_FREE_IN_DATA) | {"train": f"rows {job.train.dataset.fingerprint}"},
         "schedule": {"max_staleness": config.schedule.max_staleness},
-        "models": {name: _model(config, name) for name in plan.roles},
+        "models": {name: _model(config, name) for name in job.roles},
     }
     normalised: dict[str, Any] = json.loads(_to_json(identity))
     return normalised
@@ -73,11 +73,11 @@ def _by_content(reference: str) -> str:
     return f"{name} in code {file_digest(Path(file))}"
 
 
-def _flow_function(plan: Plan) -> str:
+def _flow_function(job: JobSpec) -> str:
     """A function passed to `chatflow.run` counts by its source, that of its ops, losses and envs, and constants."""
-    nodes = plan.graph.nodes.values()
+    nodes = job.graph.nodes.values()
     given = [each for node in nodes for each in (node.function, *node.args, node.kwargs.get("env"))]
-    functions = [plan.flow, *(getattr(each, "func", each) for each in given if callable(each))]
+    functions = [job.flow, *(getattr(each, "func", each) for each in given if callable(each))]
     own = [each for each in functions if not getattr(each, "__module__", "").startswith("chatflow.")]
     # Plain values only, so that a later release's graph records give the same digest.
     calls = [(node.name, replace_leaves((node.args, dict(node.kwargs)), Ref, lambda ref: ref.node)) for node in nodes]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from chatflow.compiler.checks.models import require_weights
-from chatflow.compiler.execution_graph import Agenda
+from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.preflight import preflight
 from chatflow.config.schema import Config
 from chatflow.config.source import load_object
@@ -25,15 +25,15 @@ class Replay:
         """Without a `step`, the last that was recorded."""
         self.step = _choose_step(run, name, step)
         self._recordings = read_recordings(run, self.step, name)
-        self._plan = preflight(_for_one_process(config, debugging))
-        self._agenda = Agenda(self._plan, self._plan.config, run)
-        if name not in self._agenda.graph.nodes:
+        self._job = preflight(_for_one_process(config, debugging))
+        self._execution = ExecutionGraph(self._job, self._job.config, run)
+        if name not in self._execution.graph.nodes:
             raise Refused(f"the flow no longer has {name}; replay with the flow that was recorded")
-        self._node = node = self._agenda.graph.nodes[name]
+        self._node = node = self._execution.graph.nodes[name]
         if unknown := set(node.inputs) - self._recordings[0].inputs.keys():
             raise Refused(f"{name} now reads {', '.join(sorted(unknown))}, which was not recorded; record it again")
-        require_weights(config, [model for model in self._plan.facts if model == node.model])
-        self._restore = next((each for each in self._agenda.restore if each.model == node.model), None)
+        require_weights(config, [model for model in self._job.facts if model == node.model])
+        self._restore = next((each for each in self._execution.restore if each.model == node.model), None)
         self._checkpoint = Checkpoints(run, config.checkpoint.keep).before(self.step) if self._restore else None
 
     @property
@@ -49,7 +49,7 @@ class Replay:
         )
         if writers := self._writers_since(checkpoint):
             return f"{has}. The recorded call had later ones: {writers[0]} had run since."
-        if self._plan.config.schedule.max_staleness and not node.writes:
+        if self._job.config.schedule.max_staleness and not node.writes:
             return f"{has}. Under schedule.max_staleness, the recorded call may have had older ones."
         return f"{has}, as the recorded call had."
 
@@ -59,17 +59,17 @@ class Replay:
         node = self._node
         if node.model:
             losses = [value for value in (*node.args, *node.kwargs.values()) if hasattr(value, "loss_spec")]
-            return losses or [getattr(self._plan.roles[node.model], str(node.method))]
+            return losses or [getattr(self._job.roles[node.model], str(node.method))]
         assert node.function
-        entries = self._plan.config.models[node.name.partition(".")[0]].functions if node.kind == "chore" else ()
+        entries = self._job.config.models[node.name.partition(".")[0]].functions if node.kind == "system" else ()
         named = [entry.function for entry in entries if ":" in entry.function and "://" not in entry.function]
         return [load_object(reference, node.name) for reference in named] or [node.function]
 
     def run(self) -> Iterator[Shard]:
         """The result of each chunk."""
-        config, model = with_local_budgets(self._plan, self._plan.config), self._node.model
+        config, model = with_local_budgets(self._job, self._job.config), self._node.model
         placement = place(config, [model] if model else [], 1, one_rank=True)
-        executor = LocalExecutor(Program(config, self._agenda.graph.nodes, lambda: None), placement)
+        executor = LocalExecutor(Program(config, self._execution.graph.nodes, lambda: None), placement)
 
         def carry_out(order: Order, payloads: list[Any]) -> Shard:
             executor.submit(model or placement.op_workers[0], [(order, payloads)])
@@ -87,7 +87,7 @@ class Replay:
             own = [node for node in nodes if node.writes and node.model == self._node.model]
             return [f"{node.name} of step {step}" for node in own if node.when.includes(step)]
 
-        flow = self._agenda.train
+        flow = self._execution.train
         earlier = range(checkpoint.step + 1 if checkpoint else 1, self.step)
         before = flow[: [node.name for node in flow].index(self._node.name)]
         return [name for step in earlier for name in writers(step, flow)] + writers(self.step, before)

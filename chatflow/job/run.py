@@ -1,4 +1,4 @@
-"""Wires a checked plan to its folder and an executor, and runs it to the end."""
+"""Wires a checked job to its folder and an executor, and runs it to the end."""
 
 import logging
 from collections.abc import Callable
@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 
 from chatflow.compiler.checks.models import require_weights
-from chatflow.compiler.execution_graph import Agenda
-from chatflow.compiler.preflight import Plan
+from chatflow.compiler.execution_graph import ExecutionGraph
+from chatflow.compiler.preflight import JobSpec
 from chatflow.config.redaction import redacted
 from chatflow.config.schema import Config
 from chatflow.job.executors import start_executor, storage_token
-from chatflow.job.loop import Steps
+from chatflow.job.loop import MainLoop
 from chatflow.job.recovery import Recovery, RollBack
 from chatflow.job.run_folder import RunFolder, refuse_foreign
 from chatflow.job.shipping import build_program, job_directory, portable
@@ -29,31 +29,33 @@ from chatflow.tracking.trackers import run_name, tracking
 _log = logging.getLogger("chatflow")
 
 
-def run_plan(plan: Plan, *, local: bool, allow_changes: bool, on_step: Callable[[Metrics], None]) -> list[Metrics]:
+def run_job(job: JobSpec, *, local: bool, allow_changes: bool, on_step: Callable[[Metrics], None]) -> list[Metrics]:
     """Trains, or resumes, and returns every row of the run's metrics."""
-    require_weights(plan.config, plan.facts)
-    folder = _output_folder(plan)
-    config = plan.config if local else portable(plan.config)
-    agenda = Agenda(plan, config, folder)
+    require_weights(job.config, job.facts)
+    folder = _output_folder(job)
+    config = job.config if local else portable(job.config)
+    execution = ExecutionGraph(job, config, folder)
     # The trackers are waited for last, when the devices are free again.
     with stop_requests() as stop, ExitStack() as trackers, claim(folder) as held:
-        run = RunFolder(folder, held, replace(plan, config=redacted(plan.config)), allow_changes)
+        run = RunFolder(folder, held, replace(job, config=redacted(job.config)), allow_changes)
         if run.finished_step == config.steps:
             _log.info("The run in %s is already complete. To train, raise steps or set another output_dir.", folder)
             return run.metrics()
         checkpoint = run.resume_point()
-        _log.info("Loading %s.", ", ".join(plan.roles) or "the flow")
+        _log.info("Loading %s.", ", ".join(job.roles) or "the flow")
         with storage_token(folder) as token:
-            program = build_program(plan, config, agenda.graph, folder, token)
-            with start_executor(program, plan, agenda, local) as executor:
+            program = build_program(job, config, execution.graph, folder, token)
+            with start_executor(program, job, execution, local) as executor:
                 stop.listen()
-                recovery = Recovery(executor, agenda.stateful, config.faults.max_restarts)
+                recovery = Recovery(executor, execution.stateful, config.faults.max_restarts)
                 recovery.settle()
                 run.begin()
-                track = trackers.enter_context(tracking(plan.config))
-                report = _reporter(plan.config, [track, on_step], local)
+                track = trackers.enter_context(tracking(job.config))
+                report = _reporter(job.config, [track, on_step], local)
                 try:
-                    _train(partial(Steps, plan, agenda, run, recovery, stop, report), run, recovery, stop, checkpoint)
+                    _train(
+                        partial(MainLoop, job, execution, run, recovery, stop, report), run, recovery, stop, checkpoint
+                    )
                 finally:
                     with suppress(RunFailed):  # it must not hide the error that ended the run
                         run.write_trace()
@@ -75,7 +77,11 @@ def _reporter(config: Config, readers: list[Callable[[Metrics], None]], local: b
 
 
 def _train(
-    new_pass: Callable[[], Steps], run: RunFolder, recovery: Recovery, stop: StopRequest, checkpoint: Checkpoint | None
+    new_pass: Callable[[], MainLoop],
+    run: RunFolder,
+    recovery: Recovery,
+    stop: StopRequest,
+    checkpoint: Checkpoint | None,
 ) -> None:
     while True:
         if checkpoint:
@@ -98,8 +104,8 @@ def _train(
             recovery.reload_models()
 
 
-def _output_folder(plan: Plan) -> Folder:
-    folder, temporary = Folder(plan.config.output_dir), job_directory()
+def _output_folder(job: JobSpec) -> Folder:
+    folder, temporary = Folder(job.config.output_dir), job_directory()
     if temporary and folder.is_local and Path(str(folder)).resolve().is_relative_to(temporary):
         raise Refused(
             f"output_dir: {folder} is inside the Ray job's temporary copy of its working directory, and would be "

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from chatflow.compiler.preflight import Plan
+from chatflow.compiler.preflight import JobSpec
 from chatflow.config.addresses import without_credentials
 from chatflow.config.load import dump_config
 from chatflow.job.fingerprint import differences, identify
@@ -38,10 +38,10 @@ def refuse_foreign(folder: Folder) -> None:
 
 
 class RunFolder:
-    def __init__(self, folder: Folder, claim: Claim, plan: Plan, allow_changes: bool) -> None:
-        self.folder, self._claim, self._plan = folder, claim, plan
-        self._identity = identify(plan)
-        self.checkpoints = Checkpoints(folder, plan.config.checkpoint.keep)
+    def __init__(self, folder: Folder, claim: Claim, job: JobSpec, allow_changes: bool) -> None:
+        self.folder, self._claim, self._job = folder, claim, job
+        self._identity = identify(job)
+        self.checkpoints = Checkpoints(folder, job.config.checkpoint.keep)
         self.finished_step: int | None = None
         if folder.exists(RUN):
             self._check_resume(allow_changes)
@@ -69,7 +69,7 @@ class RunFolder:
         """Where a new job begins. Refuses to go back to the start over a run that had got somewhere safe."""
         damaged: list[str] = []
         checkpoint = self.checkpoints.latest(damaged.append)
-        steps, reached = (self._plan.config.steps, max(checkpoint.step if checkpoint else 0, self.finished_step or 0))
+        steps, reached = (self._job.config.steps, max(checkpoint.step if checkpoint else 0, self.finished_step or 0))
         for message in damaged:
             _log.warning("%s", message)
         if reached > steps:
@@ -84,12 +84,12 @@ class RunFolder:
         return checkpoint
 
     def begin(self) -> None:
-        config = self._plan.config
+        config = self._job.config
         self.finished_step = None
         self._write_status(None)
         shown = config.model_copy(update={"output_dir": without_credentials(config.output_dir)})
         self.folder.write(CONFIG, dump_config(shown).encode())
-        self.folder.write(GRAPH, json.dumps([asdict(box) for box in outline(self._plan.graph, config)]).encode())
+        self.folder.write(GRAPH, json.dumps([asdict(box) for box in outline(self._job.graph, config)]).encode())
 
     def rewind(self, step: int | None) -> None:
         """Removes what was written after `step`, so that each step is there once. None removes step 0 too."""
@@ -120,7 +120,7 @@ class RunFolder:
         self.folder.write("trace.json", chrome_trace(self._read(TASKS)))
 
     def finish(self) -> None:
-        self._write_status(self._plan.config.steps)
+        self._write_status(self._job.config.steps)
 
     def metrics(self) -> list[Metrics]:
         return self._read(METRICS)

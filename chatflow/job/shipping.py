@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from chatflow.compiler.preflight import Plan
+from chatflow.compiler.preflight import JobSpec
 from chatflow.config.schema import Config
 from chatflow.config.source import module_name
 from chatflow.flow.graph import Graph
@@ -38,17 +38,17 @@ def portable(config: Config) -> Config:
     return Config.model_validate(relative(config.model_dump()))
 
 
-def build_program(plan: Plan, config: Config, graph: Graph, folder: Folder, token: str) -> Program:
-    """`config` is the plan's, as the workers must read it."""
+def build_program(job: JobSpec, config: Config, graph: Graph, folder: Folder, token: str) -> Program:
+    """`config` is the job's, as the workers must read it."""
     files, by_value = {}, []
-    here, there = ((each.compute_flow or "").rpartition(":")[0] for each in (plan.config, config))
+    here, there = ((each.compute_flow or "").rpartition(":")[0] for each in (job.config, config))
     if here.endswith(".py"):
         files[module_name(Path(here))] = there
-    elif plan.config.compute_flow is None:
-        functions = [plan.flow, *(node.function for node in plan.graph.nodes.values())]
-        functions += [arg for node in plan.graph.nodes.values() for arg in node.args if callable(arg)]
+    elif job.config.compute_flow is None:
+        functions = [job.flow, *(node.function for node in job.graph.nodes.values())]
+        functions += [arg for node in job.graph.nodes.values() for arg in node.args if callable(arg)]
         by_value = sorted({name for each in functions if _is_users_module(name := getattr(each, "__module__", ""))})
-    places = zip(code_files(plan.config), code_files(config), strict=True)
+    places = zip(code_files(job.config), code_files(config), strict=True)
     preamble = partial(check_node, folder, token, {there: file_digest(Path(here)) for here, there in places})
     return Program(config, graph.nodes, preamble, files, by_value)
 

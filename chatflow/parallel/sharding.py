@@ -30,7 +30,7 @@ class Weight:
     """Whether the pipeline's two ends each have a copy."""
 
 
-class Split:
+class Sharding:
     """Cuts a `Pretrained` down to this rank's part, in place. In a replica of one rank any module will do."""
 
     def __init__(self, module: Any, mesh: Mesh) -> None:

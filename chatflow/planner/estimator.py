@@ -13,7 +13,7 @@ from chatflow.planner import memory
 from chatflow.planner.devices import Cluster, Speeds
 from chatflow.planner.network import Network
 from chatflow.planner.seats import Allocation, Allocations, Budgets, configured, model_of
-from chatflow.planner.simulator import Simulator, Steps
+from chatflow.planner.simulator import MainLoop, Simulator
 from chatflow.planner.timing import Timing
 from chatflow.planner.workload import Rows, Workload, replica_rows
 from chatflow.records.events import TaskEvent
@@ -295,7 +295,7 @@ class Estimator:
         real = size if (name, size) in durations else max(routed.tasks[name])
         return durations[name, real] * size / real
 
-    def _lower(self, routed: Routed, spots: tuple[tuple[str, int, int, bool], ...]) -> Steps:
+    def _lower(self, routed: Routed, spots: tuple[tuple[str, int, int, bool], ...]) -> MainLoop:
         worker_groups = {name: WorkerGroupSpec(name, model_of(name)) for name in routed.calls}
         for name, start, stop, offloads in spots:
             if name in worker_groups:
@@ -305,4 +305,4 @@ class Estimator:
         worker_groups |= {
             f"ops-{index}": WorkerGroupSpec(f"ops-{index}") for index in range(self.config.schedule.op_workers)
         }
-        return Steps(routed.graph, Placement({}, worker_groups), self.config)
+        return MainLoop(routed.graph, Placement({}, worker_groups), self.config)

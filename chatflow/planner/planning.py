@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 
-from chatflow.compiler.preflight import Plan, preflight
+from chatflow.compiler.preflight import JobSpec, preflight
 from chatflow.config.load import load_config
 from chatflow.config.schema import Config
 from chatflow.planner import calibration
@@ -48,10 +48,12 @@ class Outcome:
 class Planning:
     """One config on one cluster. `profile` measures a local device again although it is cached."""
 
-    def __init__(self, plan: Plan, device: str, nodes: int | None, per_node: int | None, profile: bool = False) -> None:
-        self._plan, self._sized, config = plan, bool(nodes or per_node), plan.config
+    def __init__(
+        self, job: JobSpec, device: str, nodes: int | None, per_node: int | None, profile: bool = False
+    ) -> None:
+        self._job, self._sized, config = job, bool(nodes or per_node), job.config
         self._scales: Mapping[str, float] = {}
-        self.workload = self._uncalibrated = workload_of(plan)
+        self.workload = self._uncalibrated = workload_of(job)
         pooled = sum(pool.devices for pool in config.pools.values())
         if device == "local":
             cluster, cores = this_machine(config.device != "cpu"), usable_cores()
@@ -75,7 +77,7 @@ class Planning:
         if not folder.is_local:
             raise Refused(f"--calibrate: {folder} is not on this machine; copy it here, without its checkpoints")
         earlier = preflight(load_config(str(folder / "config.yaml")))
-        if strangers := set(earlier.graph.nodes) ^ set(self._plan.graph.nodes):
+        if strangers := set(earlier.graph.nodes) ^ set(self._job.graph.nodes):
             raise Refused(f"--calibrate: only one of the two flows has {min(strangers)}; name a run of the same flow")
         workload = workload_of(earlier, measured.completions)
         at = seated(earlier, max(sum(":" in device for device in measured.devices), 1))
@@ -89,7 +91,7 @@ class Planning:
         before = _predict(earlier.config, at, self._estimator(workload, cluster))
         self._scales = calibration.scales(before.estimator, at.seats, at.budgets, measured)
         after = _predict(earlier.config, at, self._estimator(workload, cluster))
-        self.workload = workload_of(self._plan, measured.completions)
+        self.workload = workload_of(self._job, measured.completions)
         seconds = {
             "measured": measured.step_seconds,
             "uncalibrated": before.step_seconds,
@@ -103,10 +105,10 @@ class Planning:
         at = self._own(self.cluster)
         cluster = self._holding(len(at.names))
         at = budgeted(at, Estimator(self._uncalibrated, cluster))
-        return _predict(self._plan.config, at, self._estimator(self.workload, cluster))
+        return _predict(self._job.config, at, self._estimator(self.workload, cluster))
 
     def _own(self, cluster: Cluster) -> AllocatedJob:
-        at = seated(self._plan, cluster.size if cluster.on_gpu else 1)
+        at = seated(self._job, cluster.size if cluster.on_gpu else 1)
         if len(at.names) > cluster.size and (cluster.on_gpu or self._sized):
             raise Refused(
                 f"pools: they hold {len(at.names)} devices, and the cluster has {cluster.size}; "
@@ -130,7 +132,7 @@ class Planning:
 
     def search(self, seconds: float) -> Outcome:
         """Fewer CPU devices have more cores each, so every even division of a node is searched."""
-        cluster, config = self.cluster, self._plan.config
+        cluster, config = self.cluster, self._job.config
         counts = [n for n in range(1, cluster.per_node + 1) if not cluster.per_node % n]
         clusters = [cluster] if cluster.on_gpu else [replace(cluster, per_node=count) for count in counts]
         estimators = [self._estimator(self.workload, each) for each in clusters]
@@ -143,7 +145,7 @@ class Planning:
         size = estimator.cluster.size
         planned = configured(config, search.best.seats, search.best.budgets, size)
         planned = planned.model_copy(update={"device": "cuda"} if cluster.on_gpu else {})
-        best = _predict(planned, seated(replace(self._plan, config=planned), size), estimator)
+        best = _predict(planned, seated(replace(self._job, config=planned), size), estimator)
         if best.lacks:
             raise Refused(f"no placement fits: at best, {best.lacks}. {self._way_out()}")
         return _outcome(best, searches)

@@ -35,7 +35,7 @@ class _Begun(NamedTuple):
     launch: Launch
 
 
-class Steps:
+class MainLoop:
     """The tasks of enough steps to reach a steady pace and to time it, which any durations can then be tried on."""
 
     def __init__(self, graph: Graph, placement: Placement, config: Config) -> None:
@@ -69,7 +69,7 @@ class Simulator:
 
     def __init__(
         self,
-        steps: Steps,
+        steps: MainLoop,
         seconds: Callable[[Task], float],
         moves: Mapping[str, float],
         speedup: Callable[[Iterable[str]], float],

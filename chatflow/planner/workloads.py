@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from chatflow.compiler.checks.models import check_settings
 from chatflow.compiler.checks.placement import check_seats
-from chatflow.compiler.execution_graph import Agenda
+from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.flows import calls, training_samplers
-from chatflow.compiler.preflight import Plan
+from chatflow.compiler.preflight import JobSpec
 from chatflow.config.schema import Config
 from chatflow.flow.graph import BATCH, Node
 from chatflow.planner.budgets import choose_budgets, used_budgets
@@ -36,20 +36,20 @@ class AllocatedJob(NamedTuple):
     names: list[str]  # of the devices
 
 
-def seated(plan: Plan, default_devices: int) -> AllocatedJob:
-    worker_groups = _agenda(plan, plan.config).worker_groups
-    check_seats(plan.config, worker_groups, plan.facts, default_devices)
+def seated(job: JobSpec, default_devices: int) -> AllocatedJob:
+    worker_groups = _execution(job, job.config).worker_groups
+    check_seats(job.config, worker_groups, job.facts, default_devices)
     # A reference for which a LoRA policy stands in has no workers, but its seat is what makes that so.
-    idle = [name for name in plan.facts if name not in worker_groups]
-    seats, names = seats_of(plan.config, [*worker_groups, *idle], default_devices)
-    return AllocatedJob(seats, budgets_of(plan.config), names)
+    idle = [name for name in job.facts if name not in worker_groups]
+    seats, names = seats_of(job.config, [*worker_groups, *idle], default_devices)
+    return AllocatedJob(seats, budgets_of(job.config), names)
 
 
-def in_process_seats(plan: Plan) -> dict[str, Allocation]:
+def in_process_seats(job: JobSpec) -> dict[str, Allocation]:
     """With `--local`, every model has one rank, and all share one device."""
-    worker_groups = place(plan.config, _agenda(plan, plan.config).worker_groups, 1, one_rank=True).worker_groups
+    worker_groups = place(job.config, _execution(job, job.config).worker_groups, 1, one_rank=True).worker_groups
     return {
-        name: Allocation(0, 1, zero=settings_of(plan.config, name).parallel.zero, offload=worker_group.offloads)
+        name: Allocation(0, 1, zero=settings_of(job.config, name).parallel.zero, offload=worker_group.offloads)
         for name, worker_group in worker_groups.items()
         if worker_group.pool
     }
@@ -60,46 +60,46 @@ def budgeted(at: AllocatedJob, estimator: Estimator) -> AllocatedJob:
     return at._replace(budgets=choose_budgets(estimator, estimator.route(estimator.config), at.seats))
 
 
-def workload_of(plan: Plan, sampled: Mapping[str, Sequence[int]] | None = None) -> Workload:
+def workload_of(job: JobSpec, sampled: Mapping[str, Sequence[int]] | None = None) -> Workload:
     """`sampled` has an earlier run's completion lengths, by the suffix of their files."""
 
     def permits(config: Config, worker_group: str) -> bool:
         try:
             check_settings(config, model_of(worker_group))
-            check_seats(config, [worker_group], plan.facts, None)
+            check_seats(config, [worker_group], job.facts, None)
         except Refused:
             return False
         return True
 
-    prompts, completions = _data_lengths(plan)
-    for index, node in enumerate(training_samplers(plan.graph)):
+    prompts, completions = _data_lengths(job)
+    for index, node in enumerate(training_samplers(job.graph)):
         if lengths := (sampled or {}).get(node.name if index else ""):
-            limit = completion_limit(plan.config, node)
+            limit = completion_limit(job.config, node)
             completions[node.name] = Lengths.of((min(length, limit) for length in lengths), limit)
-    return Workload(plan.config, plan.facts, prompts, completions, lambda config: _agenda(plan, config).train, permits)
+    return Workload(job.config, job.facts, prompts, completions, lambda config: _execution(job, config).train, permits)
 
 
-def _agenda(plan: Plan, config: Config) -> Agenda:
-    return Agenda(replace(plan, eval=None), config, Folder(config.output_dir))
+def _execution(job: JobSpec, config: Config) -> ExecutionGraph:
+    return ExecutionGraph(replace(job, eval=None), config, Folder(config.output_dir))
 
 
-def _data_lengths(plan: Plan) -> tuple[Lengths, dict[str, Lengths]]:
+def _data_lengths(job: JobSpec) -> tuple[Lengths, dict[str, Lengths]]:
     """Of the prompts, and of the completions that each `encode` reads."""
-    split, data = plan.train, plan.config.data
+    split, data = job.train, job.config.data
     readers = [
         node
-        for node in calls(plan.graph, "generate", "encode")
-        if node.model in plan.facts and node.inputs[:1] == [BATCH] and "prompt" not in node.kwargs
+        for node in calls(job.graph, "generate", "encode")
+        if node.model in job.facts and node.inputs[:1] == [BATCH] and "prompt" not in node.kwargs
     ]
     if not (readers and split.lengths):
         return Lengths.of([min(data.max_prompt_tokens or _UNKNOWN_PROMPT, _UNKNOWN_PROMPT)]), {}
     stride = math.ceil((len(split.dataset) - len(split.dropped)) / _SAMPLE)
     rows = split.dataset.rows(itertools.islice(split.kept(), 0, None, stride))
-    tokenizer, limit = Tokenizer.load(str(plan.config.models[str(readers[0].model)].path)), data.max_prompt_tokens
+    tokenizer, limit = Tokenizer.load(str(job.config.models[str(readers[0].model)].path)), data.max_prompt_tokens
     sizes = [len(tokenizer.encode_prompt(row["prompt"], limit)) if row["prompt"] else 0 for row in rows]
 
     def written(node: Node) -> list[int]:
-        context, found = plan.facts[str(node.model)].context or 2**31, []
+        context, found = job.facts[str(node.model)].context or 2**31, []
         for (row, size), column in itertools.product(zip(rows, sizes, strict=True), node.args[1:] or ["completion"]):
             with suppress(Refused):  # the run reports such a row when it gets there
                 found.append(min(len(encode_example(tokenizer, row["prompt"], row[column], limit)[0]), context) - size)
@@ -149,13 +149,13 @@ class MemoryEstimate(NamedTuple):
     warning: str | None  # if the run would not fit
 
 
-def memory_estimate(plan: Plan) -> MemoryEstimate:
+def memory_estimate(job: JobSpec) -> MemoryEstimate:
     """The config's own placement, with the budgets that a run would choose.
 
     The devices are taken to be this machine's. Where it lacks the GPUs that the config asks for, only a load
     that no known GPU holds is warned of.
     """
-    config, cluster = plan.config, this_machine(plan.config.device != "cpu")
+    config, cluster = job.config, this_machine(job.config.device != "cpu")
     supply, advice = "on this machine", "chatflow plan searches for a placement that fits"
     if config.device == "cuda" and not cluster.on_gpu:
         name = max(DATA_SHEETS, key=lambda name: DATA_SHEETS[name].memory_gb)
@@ -163,10 +163,10 @@ def memory_estimate(plan: Plan) -> MemoryEstimate:
     elif not cluster.on_gpu and config.device == "auto":
         advice = f"Set device: cuda if it is meant for GPUs elsewhere; {advice}"
     # Without pools, the fewest devices that every layout and range has room in.
-    settings = [settings_of(config, worker_group) for worker_group in _agenda(plan, config).worker_groups]
+    settings = [settings_of(config, worker_group) for worker_group in _execution(job, config).worker_groups]
     unit = math.lcm(*(each.parallel.tp * each.parallel.pp for each in settings if not each.devices))
     least = max([cluster.size, *(each.devices[1] for each in settings if each.devices)])
-    at, estimator = seated(plan, unit * math.ceil(least / unit)), Estimator(workload_of(plan), cluster)
+    at, estimator = seated(job, unit * math.ceil(least / unit)), Estimator(workload_of(job), cluster)
     at = budgeted(at, estimator)
     loads = estimator.loads(at.seats, at.budgets)
     short = lacking(estimator, loads, at.names)

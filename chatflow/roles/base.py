@@ -27,7 +27,7 @@ _FILLER = TokenRow(np.zeros(2, dtype=np.int64), np.array([False, True]))
 Counts = Mapping[str, float]  # the tokens, rows and groups of one update, over all ranks
 
 
-class Network(Resident):
+class NetworkRole(Resident):
     _supplies: ClassVar[tuple[str, ...]] = ("rows",)  # arguments that a loss gets by declaring them
 
     def _output(self, forward: Forward, rows: Sequence[TokenRow]) -> Tensor:

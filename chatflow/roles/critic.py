@@ -13,7 +13,7 @@ from chatflow.data.batch import Batch
 from chatflow.flow.call import log
 from chatflow.flow.role import method
 from chatflow.flow.trace import MethodSpec
-from chatflow.roles.base import Network
+from chatflow.roles.base import NetworkRole
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class _Moments:
         return _Moments(count, mean, (earlier + float((numbers - mean).square().sum())) / count)
 
 
-class Critic(Network):
-    _carried = (*Network._carried, "_returns")
+class Critic(NetworkRole):
+    _carried = (*NetworkRole._carried, "_returns")
 
     def setup(self) -> None:
         super().setup()

@@ -18,7 +18,7 @@ from chatflow.flow.call import current_call, log
 from chatflow.flow.role import RankContext, method
 from chatflow.flow.trace import MethodSpec
 from chatflow.rewards.calls import EventLoop
-from chatflow.roles.base import Network
+from chatflow.roles.base import NetworkRole
 from chatflow.roles.episodes import check_env, episode_fields, warn_of_failures
 from chatflow.roles.sequences import sample_ids, sequence_record
 from chatflow.rollout.engine import Rollout, SamplingEngine
@@ -27,7 +27,7 @@ from chatflow.rollout.request import Request, SamplingParams
 from chatflow.training.deepspeed.backend import Forward
 
 
-class Generator(Network):
+class Generator(NetworkRole):
     """`generate` also comes in parts, `_begin` to `_collect`, between which any other method may run."""
 
     def __init__(self, context: RankContext) -> None:

@@ -11,7 +11,7 @@ from chatflow.config.timeouts import collective_seconds
 from chatflow.flow.role import RankContext, Role
 from chatflow.models.info import read_facts
 from chatflow.models.lazy import settle_as_planned
-from chatflow.parallel.sharding import Split
+from chatflow.parallel.sharding import Sharding
 from chatflow.records.errors import Refused
 from chatflow.tokenization.tokenizer import Tokenizer
 from chatflow.training.deepspeed.backend import Engine
@@ -93,7 +93,7 @@ class Resident(Role):
         raise NotImplementedError
 
     def _hold_frozen(self) -> Weights:
-        split = Split(self._module, self.mesh)
+        split = Sharding(self._module, self.mesh)
         settle_as_planned(self._module.parameters(), self.mesh.device, self._dtype, copy=self.mesh.replica.size > 1)
         return Weights(split, FrozenShards(self._module, self.mesh), self._dtype)
 

@@ -17,13 +17,13 @@ from chatflow.models.info import read_facts
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import RunFailed
 from chatflow.rewards.functions import RewardFunctions
-from chatflow.roles.base import Network
+from chatflow.roles.base import NetworkRole
 from chatflow.tokenization.examples import encode_text
 from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer
 from chatflow.training.deepspeed.backend import Forward
 
 
-class Reward(Network):
+class Reward(NetworkRole):
     """The classifier. Its functions occupy no device: see `FunctionScorer`."""
 
     _scores_whole_texts = True

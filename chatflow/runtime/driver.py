@@ -49,7 +49,7 @@ class Driver:
     def admit(
         self, step: int, nodes: Sequence[Node], sources: Mapping[str, Batch], extras: Mapping[str, Mapping[str, Any]]
     ) -> None:
-        """Adds a step. `extras` are keyword arguments for its chores, by node."""
+        """Adds a step. `extras` are keyword arguments for its system tasks, by node."""
         tasks = self._lowering.lower(step, nodes, {name: len(batch) for name, batch in sources.items()})
         self._steps[step] = StepState(self._graph, tasks, extras)
         for name, batch in sources.items():

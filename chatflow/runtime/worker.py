@@ -74,7 +74,7 @@ class Worker:
         function: Any = node.function
         if node.model:
             function = getattr(self.role, node.method) if node.method else partial(function, self.role)
-        if node.kind == "chore" and not node.inputs:
+        if node.kind == "system" and not node.inputs:
             return self.perform(order.task, partial(function, *node.args, **order.extra))
         if not order.parts:
             return self.perform(order.task, lambda: None)

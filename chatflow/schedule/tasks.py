@@ -112,7 +112,7 @@ class Lowering:
 
     def _moment(self, step: int, write: Node) -> Moment:
         """How new the weights count as that it leaves. No call may do without a restore, or its first copy."""
-        if write.kind == "chore":
+        if write.kind == "system":
             self._restored.add(str(write.model))
             return _START
         if not write.refreshes:

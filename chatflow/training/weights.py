@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from chatflow.flow.call import show_progress
-from chatflow.parallel.sharding import Split, Weight
+from chatflow.parallel.sharding import Sharding, Weight
 from chatflow.records.errors import Refused, suggest
 from chatflow.training.deepspeed.shards import FrozenShards, Shards
 from chatflow.training.offload import Offload
@@ -21,7 +21,7 @@ class Weights:
     Whole tensors come one at a time, in a fixed order, and a tied weight comes once. Each shows progress.
     """
 
-    def __init__(self, split: Split, shards: Shards | FrozenShards, dtype: torch.dtype) -> None:
+    def __init__(self, split: Sharding, shards: Shards | FrozenShards, dtype: torch.dtype) -> None:
         self.split = split
         self._shards, self._dtype = shards, dtype
         self._offload = Offload()

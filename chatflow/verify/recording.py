@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from chatflow.compiler.execution_graph import Agenda
-from chatflow.compiler.preflight import Plan
+from chatflow.compiler.execution_graph import ExecutionGraph
+from chatflow.compiler.preflight import JobSpec
 from chatflow.data.batch import Batch, columns_of, concatenate, from_records, ids_of, records_of
 from chatflow.flow.graph import BATCH, Graph
 from chatflow.job.cursor import Cursor
@@ -44,20 +44,20 @@ class Recording:
     notes: list[str]
 
 
-def record_steps(plan: Plan, agenda: Agenda, executor: Executor, prompts: int) -> Recording:
-    recorder = _Recorder(executor, agenda.graph)
-    cursor, drawn = Cursor(plan.train, plan.config.seed, prompts), defaultdict(list)
+def record_steps(job: JobSpec, execution: ExecutionGraph, executor: Executor, prompts: int) -> Recording:
+    recorder = _Recorder(executor, execution.graph)
+    cursor, drawn = Cursor(job.train, job.config.seed, prompts), defaultdict(list)
 
     def draw(step: int, first_group: int) -> Batch:
         batch = cursor.draw(step)
         drawn[step].append(Batch([(first_group + slot,) for slot in range(len(batch))], columns_of(batch)))
         return drawn[step][-1]
 
-    recovery = Recovery(recorder, agenda.stateful, max_restarts=0)
+    recovery = Recovery(recorder, execution.stateful, max_restarts=0)
     recovery.settle()
-    driver = Driver(agenda.graph, recorder, plan.config.schedule, draw)
+    driver = Driver(execution.graph, recorder, job.config.schedule, draw)
     for step in STEPS:
-        driver.admit(step, agenda.train, {BATCH: draw(step, 0)}, {})
+        driver.admit(step, execution.train, {BATCH: draw(step, 0)}, {})
     for step in STEPS:
         while driver.take(step) is None:
             recovery.advance(driver)

@@ -1,4 +1,4 @@
-"""Verifies a checked plan: records a short run in a temporary folder, and hands it to the reference."""
+"""Verifies a checked job: records a short run in a temporary folder, and hands it to the reference."""
 
 import logging
 import os
@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 
 from chatflow.compiler.checks.models import require_weights
-from chatflow.compiler.execution_graph import Agenda
-from chatflow.compiler.preflight import Plan
+from chatflow.compiler.execution_graph import ExecutionGraph
+from chatflow.compiler.preflight import JobSpec
 from chatflow.config.schema import Config
 from chatflow.flow.graph import Graph, Node
 from chatflow.job.executors import start_executor, storage_token
@@ -28,26 +28,26 @@ from chatflow.verify.shortening import prompts_per_step, shortened, with_cut_mod
 _log = logging.getLogger("chatflow")
 
 
-def verify_plan(
-    plan: Plan, *, local: bool, given: Collection[str] = (), layers: int | None = None, scratch: str | None = None
+def verify_job(
+    job: JobSpec, *, local: bool, given: Collection[str] = (), layers: int | None = None, scratch: str | None = None
 ) -> Verdict:
     """`given` are the keys that the command line sets. `scratch` is where to make the temporary folder."""
-    require_weights(plan.config, plan.facts)
+    require_weights(job.config, job.facts)
     on_cluster = not local and os.environ.get("RAY_ADDRESS", "") not in ("", "local")
-    with _temporary_folder(scratch, plan.config, on_cluster) as temporary:
-        plan, notes = with_cut_models(shortened(plan, temporary, given), temporary, layers)
-        config, folder = plan.config if local else portable(plan.config), Folder(str(temporary))
-        agenda = Agenda(plan, config, folder)
-        _log.info("Loading %s, and running %d short steps.", ", ".join(plan.roles) or "the flow", len(STEPS))
+    with _temporary_folder(scratch, job.config, on_cluster) as temporary:
+        job, notes = with_cut_models(shortened(job, temporary, given), temporary, layers)
+        config, folder = job.config if local else portable(job.config), Folder(str(temporary))
+        execution = ExecutionGraph(job, config, folder)
+        _log.info("Loading %s, and running %d short steps.", ", ".join(job.roles) or "the flow", len(STEPS))
         with storage_token(folder) as token:
-            program = build_program(plan, config, agenda.graph, folder, token)
-            written = {node.model for node in plan.graph.nodes.values() if node.model and node.writes}
-            program = replace(program, observe=partial(RoleObserver, folder, agenda.graph.nodes, written))
-            with start_executor(program, plan, agenda, local) as executor:
-                recording = record_steps(plan, agenda, executor, prompts_per_step(config, executor.placement, given))
+            program = build_program(job, config, execution.graph, folder, token)
+            written = {node.model for node in job.graph.nodes.values() if node.model and node.writes}
+            program = replace(program, observe=partial(RoleObserver, folder, execution.graph.nodes, written))
+            with start_executor(program, job, execution, local) as executor:
+                recording = record_steps(job, execution, executor, prompts_per_step(config, executor.placement, given))
                 del executor  # in this process it holds the models, whose memory the reference needs
         _log.info("Comparing with the reference.")
-        compare = partial(_compare, config, _served(agenda.train, plan.graph), recording)
+        compare = partial(_compare, config, _served(execution.train, job.graph), recording)
         if on_cluster:
             from chatflow.runtime.ray.remote_call import call_on_one_device  # an in-process run imports no Ray
 
@@ -55,9 +55,9 @@ def verify_plan(
         else:
             findings = compare()
     size = f"Each of {len(STEPS)} steps had {recording.prompts} prompts"
-    if any(node.method == "generate" for node in plan.graph.nodes.values()):
+    if any(node.method == "generate" for node in job.graph.nodes.values()):
         size += f", and completions of up to {config.sampling.max_new_tokens} tokens"
-    names = [node.name for node in plan.graph.nodes.values() if node.kind != "source"]
+    names = [node.name for node in job.graph.nodes.values() if node.kind != "source"]
     return Verdict(names, findings, [f"{size}.", *notes, *recording.notes])
 
 

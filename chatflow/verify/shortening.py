@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from chatflow.compiler.preflight import Plan
+from chatflow.compiler.preflight import JobSpec
 from chatflow.config.schema import Config, DebugConfig
 from chatflow.flow.graph import Graph, Node, When
 from chatflow.models.info import Facts, read_facts
@@ -19,12 +19,12 @@ _PROMPTS = 4
 _MOST_REPEATS = 2  # mini-batches, and epochs. The weights are stored after each update
 
 
-def shortened(plan: Plan, scratch: Path, given: Collection[str]) -> Plan:
+def shortened(job: JobSpec, scratch: Path, given: Collection[str]) -> JobSpec:
     """The plan of a synchronous run in `scratch`, in which every node runs in every step.
 
     `given` are the keys that the command line sets, which stay as they are.
     """
-    config, sampling = plan.config, plan.config.sampling
+    config, sampling = job.config, job.config.sampling
     if "sampling.max_new_tokens" not in given:
         sampling = sampling.model_copy(update={"max_new_tokens": min(sampling.max_new_tokens, _MOST_NEW_TOKENS)})
     changes = {
@@ -34,8 +34,8 @@ def shortened(plan: Plan, scratch: Path, given: Collection[str]) -> Plan:
         "schedule": config.schedule.model_copy(update={"max_staleness": 0}),
         "debug": DebugConfig(),
     }
-    graph = Graph([_short_node(node) for node in plan.graph.nodes.values()], plan.graph.returned)
-    return replace(plan, config=config.model_copy(update=changes), graph=graph, eval=None)
+    graph = Graph([_short_node(node) for node in job.graph.nodes.values()], job.graph.returned)
+    return replace(job, config=config.model_copy(update=changes), graph=graph, eval=None)
 
 
 def _short_node(node: Node) -> Node:
@@ -55,20 +55,20 @@ def prompts_per_step(config: Config, placement: Placement, given: Collection[str
     )
 
 
-def with_cut_models(plan: Plan, scratch: Path, layers: int | None) -> tuple[Plan, list[str]]:
+def with_cut_models(job: JobSpec, scratch: Path, layers: int | None) -> tuple[JobSpec, list[str]]:
     """The plan with each large model replaced by its first layers, and a note for each.
 
     With `layers`, every model is cut to so many.
     """
-    config = plan.config
+    config = job.config
     layouts = [call.parallel for model in config.models.values() for call in model.calls.values() if call.parallel]
     layouts += [model.parallel for model in config.models.values()]
     stages = max((layout.pp for layout in layouts), default=1)
     if layers is not None and layers < stages:
         raise Refused(f"--layers: give at least {stages}, a layer for each stage of the pipeline")
     folders: dict[str, Path] = {}
-    models, facts, notes = dict(config.models), dict(plan.facts), []
-    for name, whole in plan.facts.items():
+    models, facts, notes = dict(config.models), dict(job.facts), []
+    for name, whole in job.facts.items():
         path, kept = str(models[name].path), layers or max(_fitting_layers(whole), 2, stages)
         if kept >= whole.shape.layers:
             continue
@@ -78,7 +78,7 @@ def with_cut_models(plan: Plan, scratch: Path, layers: int | None) -> tuple[Plan
         models[name] = models[name].model_copy(update={"path": str(folders[path])})
         facts[name] = read_facts(str(folders[path]), f"models.{name}.path")
         notes.append(f"{name} was cut to the first {kept} of its {whole.shape.layers} layers, on both sides.")
-    return replace(plan, config=config.model_copy(update={"models": models}), facts=facts), notes
+    return replace(job, config=config.model_copy(update={"models": models}), facts=facts), notes
 
 
 def _fitting_layers(facts: Facts) -> int:

@@ -158,7 +158,7 @@ def test_a_model_that_will_be_cut_is_probed_and_has_no_plain_path(folder):
 
 def ticks(action):
     seen = []
-    with running(Call("chore", 1, progress=lambda: seen.append(1))):
+    with running(Call("system", 1, progress=lambda: seen.append(1))):
         action()
     return len(seen)
 

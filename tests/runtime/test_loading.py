@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import chatflow as cf
-from chatflow.compiler.execution_graph import Agenda
+from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.preflight import preflight
 from chatflow.config.load import load_config
 from chatflow.roles.policy import Policy
@@ -80,9 +80,9 @@ def test_in_process_models_take_turns_from_the_start_whatever_their_pools(config
 
 def test_in_process_a_replacement_loads_after_the_model_in_its_way_has_left(config, tmp_path):
     plan = preflight(load_config(config()))
-    agenda = Agenda(plan, plan.config, Folder(plan.config.output_dir))
-    placement = place(plan.config, agenda.worker_groups, 1, one_rank=True)
-    executor = LocalExecutor(Program(plan.config, agenda.graph.nodes, int), placement)
+    execution = ExecutionGraph(plan, plan.config, Folder(plan.config.output_dir))
+    placement = place(plan.config, execution.worker_groups, 1, one_rank=True)
+    executor = LocalExecutor(Program(plan.config, execution.graph.nodes, int), placement)
     executor.move(TaskId(1, "onload:actor"), "actor", "onload")
     executor.wait(0)
     executor.replace("ref")

@@ -8,7 +8,7 @@ from chatflow.flow.graph import Graph
 from chatflow.flow.role import Role
 from chatflow.models.info import Facts
 from chatflow.records.errors import Refused, suggest
-from chatflow.roles.base import Network
+from chatflow.roles.base import NetworkRole
 from chatflow.rollout.vllm.arguments import check_engine_args
 from chatflow.schedule.placement import DEFAULT_POOL, pool_of, settings_of, uses_vllm
 
@@ -24,7 +24,7 @@ def check_calls(config: Config, graph: Graph, roles: Mapping[str, type[Role]]) -
                 raise Refused(f"{key}: a method that changes the model runs where the model is; place that instead")
             if method not in readers:
                 raise Refused(f"{key}: the model has no such method; {suggest(method, readers)}")
-            if name in written and not issubclass(role, Network):
+            if name in written and not issubclass(role, NetworkRole):
                 raise Refused(f"{key}: only a built-in role can send its weights to a copy; remove this")
             if call.engine == "vllm" and (method, config.models[name].role) != ("generate", "policy"):
                 raise Refused(f"{key}.engine: vllm serves only a policy's generate; remove it")

@@ -15,7 +15,7 @@ from chatflow.config.schema import OptimizerConfig
 from chatflow.flow.call import show_progress
 from chatflow.models.lazy import settle
 from chatflow.parallel.mesh import Mesh
-from chatflow.parallel.sharding import Split
+from chatflow.parallel.sharding import Sharding
 from chatflow.records.errors import Refused
 from chatflow.training.deepspeed.pipeline import run_passes
 from chatflow.training.deepspeed.settings import offloads
@@ -58,7 +58,7 @@ class Engine(Weights):
     ) -> None:
         if dtype not in (torch.float32, torch.bfloat16):
             raise Refused(f"cannot train in {dtype}; set the model's dtype to float32 or bfloat16")
-        split, settings = Split(module, mesh), settings or {}
+        split, settings = Sharding(module, mesh), settings or {}
         self._trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         if not self._trained:
             raise Refused(f"{type(module).__name__} has no weights to train; remove the model's optimizer")
@@ -207,7 +207,7 @@ class Engine(Weights):
                 parameter.grad = torch.zeros_like(parameter)
 
 
-def _mark_for_norm(split: Split) -> list[nn.Parameter]:
+def _mark_for_norm(split: Sharding) -> list[nn.Parameter]:
     """The parameters that enter the gradient's norm on this rank. DeepSpeed is told by its attributes."""
     counted = []
     for weight in split.weights:
