@@ -33,14 +33,14 @@ def local_engines(path: str, prompts: list[list[int]], samples: int, end: int) -
 
     from chatflow.models.language import LanguageModel
     from chatflow.rollout.builtin.engine import Sampler
-    from chatflow.rollout.request import Request, SamplingParams
+    from chatflow.rollout.request import SampleRequest, SamplingParams
 
     model = LanguageModel.load(path, device=torch.device(DEVICE), dtype=getattr(torch, DTYPE))
     rows = [prompt for prompt in prompts for _ in range(samples)]
     width = max(map(len, rows))
 
     def builtin(seed: int, new_tokens: int) -> int:
-        requests = [Request(np.array(prompt), (seed, i)) for i, prompt in enumerate(rows)]
+        requests = [SampleRequest(np.array(prompt), (seed, i)) for i, prompt in enumerate(rows)]
         params = SamplingParams(new_tokens, 1.0, stop_ids=(end,))
         return sum(len(done.tokens) for done in Sampler(model, 32768, 2048).sample(requests, params))
 

@@ -11,7 +11,7 @@ from chatflow.config.schema import Config
 from chatflow.data.batch import from_records, ids_of
 from chatflow.models.rows import TokenRow
 from chatflow.parallel.mesh import Mesh
-from chatflow.rollout.request import Request
+from chatflow.rollout.request import SampleRequest
 from tests.models.reference import assert_close, plain_lm, plain_scores, row
 from tests.tiny import save_tiny_lm
 
@@ -39,7 +39,7 @@ def requests(lengths=(9, 1, 4, 9, 200), samples=3):
     prompts = [np.random.default_rng(i).integers(3, 300, length) for i, length in enumerate(lengths)]
     for prompt in prompts:
         prompt[2:3] = 1  # the pad id, which is also the model's end id
-    return [Request(prompt, (7, i, k)) for i, prompt in enumerate(prompts) for k in range(samples)]
+    return [SampleRequest(prompt, (7, i, k)) for i, prompt in enumerate(prompts) for k in range(samples)]
 
 
 def tokens(completions):

@@ -10,7 +10,7 @@ from chatflow.config.schema import Config
 from chatflow.data.batch import from_records, ids_of
 from chatflow.flow.call import Call, running
 from chatflow.flow.role import RankContext
-from chatflow.records.header import add_tallies
+from chatflow.records.header import add_metric_sums
 from chatflow.roles.registry import role_class
 from tests.runs import PROMPTS, STOP_IDS
 
@@ -33,7 +33,7 @@ class Seated:
         columns = frozenset(name for name, value in kwargs.items() if isinstance(value, list))
         with running(call := Call(method, step, evaluating, (tuple(rows),), columns)):
             result = getattr(self.role, method)(*args, **kwargs)
-        add_tallies(self.metrics[step], call.metrics.items())
+        add_metric_sums(self.metrics[step], call.metrics.items())
         return result
 
     def prompts(self, step):
@@ -80,7 +80,7 @@ def combined(reports, replica_size):
     outputs, metrics = {}, defaultdict(dict)
     for report in reports[::replica_size]:
         outputs |= report["outputs"]
-        for step, tallies in report["metrics"].items():
-            add_tallies(metrics[step], tallies.items())
-    values = {(step, name): tally.value for step in metrics for name, tally in metrics[step].items()}
+        for step, metric_sums in report["metrics"].items():
+            add_metric_sums(metrics[step], metric_sums.items())
+    values = {(step, name): metric_sum.value for step in metrics for name, metric_sum in metrics[step].items()}
     return {**reports[0], "outputs": outputs, "metrics": values}

@@ -35,7 +35,7 @@ def summarise(job: JobSpec) -> dict[str, Any]:
             "prompts_per_step": prompts,
             "samples_per_step": sum(prompts * node.samples for node in training_samplers(graph)),
             "updates_per_step": {
-                node.name: node.parts * node.kwargs.get("epochs", 1) for node in calls(graph, "train")
+                node.name: node.mini_batches * node.kwargs.get("epochs", 1) for node in calls(graph, "train")
             },
             "epochs": config.steps * prompts / rows,
         },

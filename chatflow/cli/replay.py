@@ -13,7 +13,7 @@ from chatflow.records.errors import Refused, RunFailed
 
 if TYPE_CHECKING:
     from chatflow.config.schema import Config
-    from chatflow.runtime.messages import Shard
+    from chatflow.runtime.messages import RankOutput
     from chatflow.storage.folder import Folder
 
 _ROWS_SHOWN = 8
@@ -43,8 +43,8 @@ def execute(args: argparse.Namespace) -> None:
         replay = Replay(config, run, args.node, args.step, debugging=args.pdb)
         print(f"Replaying {args.node} of step {replay.step}. {replay.weights}", flush=True)
         with debugging(replay.functions) if args.pdb else nullcontext():
-            for shard in replay.run():
-                _show(shard)
+            for output in replay.run():
+                _show(output)
 
 
 def _stored_config(run: "Folder", overrides: Sequence[str]) -> "Config":
@@ -63,16 +63,16 @@ def _stored_config(run: "Folder", overrides: Sequence[str]) -> "Config":
             raise Refused(f"{message}\nIf the project's files have moved, name its config with --config.") from None
 
 
-def _show(shard: "RankOutput") -> None:
+def _show(output: "RankOutput") -> None:
     from chatflow.data.batch import VALUE, records_of
 
     brief = reprlib.Repr()
     brief.maxstring = 100
-    for row, record in list(zip(shard.header.ids, records_of(shard.payload), strict=True))[:_ROWS_SHOWN]:
+    for row, record in list(zip(output.header.ids, records_of(output.payload), strict=True))[:_ROWS_SHOWN]:
         fields = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in record.items()}
         shown = [("" if name == VALUE else f"{name}=") + brief.repr(value) for name, value in fields.items()]
         if any(value is not None for value in fields.values()):
             print(as_text(f"row {row}: {', '.join(shown)}"))
-    for name, tally in shard.header.metrics.items():
-        print(as_text(f"{name}: {tally.value:.7g}"))
-    print(f"{len(shard.header.ids)} rows in {shard.header.seconds:.2f} s")
+    for name, metric_sum in output.header.metrics.items():
+        print(as_text(f"{name}: {metric_sum.value:.7g}"))
+    print(f"{len(output.header.ids)} rows in {output.header.seconds:.2f} s")

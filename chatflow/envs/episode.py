@@ -20,7 +20,7 @@ from chatflow.envs.env import Env
 from chatflow.envs.tools import describe, find_calls, spelled_out, template_has_tools
 from chatflow.flow.call import Call, log, running
 from chatflow.records.errors import Refused, suggest
-from chatflow.records.header import Tally
+from chatflow.records.header import MetricSum
 from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer, Tools
 
 Sample = Callable[[list[int], int], Awaitable[list[int]]]
@@ -35,7 +35,7 @@ class Outcome:
     reward: float = 0.0
     finish_reason: str = "stop"
     error: str | None = None
-    metrics: dict[str, Tally] = field(default_factory=dict)
+    metrics: dict[str, MetricSum] = field(default_factory=dict)
 
 
 class Setting:

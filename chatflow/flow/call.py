@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from chatflow.flow.placeholder import FlowError
 from chatflow.flow.trace import active_trace
-from chatflow.records.header import RowId, Tally, add_tallies
+from chatflow.records.header import MetricSum, RowId, add_metric_sums
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,10 @@ class Call:
     name: str
     step: int
     evaluating: bool = False
-    parts: tuple[tuple[RowId, ...], ...] = ()  # this rank's rows in each mini-batch
+    mini_batches: tuple[tuple[RowId, ...], ...] = ()  # this rank's rows in each mini-batch
     columns: frozenset[str] = frozenset()  # the keyword arguments that have a value for each row
     progress: Callable[[], None] = lambda: None
-    metrics: dict[str, Tally] = field(default_factory=dict)
+    metrics: dict[str, MetricSum] = field(default_factory=dict)
 
 
 _running: ContextVar[Call] = ContextVar("chatflow_call")
@@ -62,10 +62,12 @@ def log(name: str, value: Any, *, reduce: Literal["mean", "sum"] = "mean") -> No
         return
     if hasattr(value, "nansum"):
         value = value.detach().double()
-        tally = Tally(float(value.nansum()), int((~value.isnan()).sum()), reduce)
+        metric_sum = MetricSum(float(value.nansum()), int((~value.isnan()).sum()), reduce)
     else:
         value = value.tolist() if hasattr(value, "tolist") else value
         given = value if isinstance(value, list | tuple) else [value]
         numbers = [float(each) for each in given if each is not None and not math.isnan(each)]
-        tally = Tally(sum(numbers), len(numbers), reduce)
-    add_tallies(call.metrics, [(f"{name}", tally)])  # plain text: the driver may not know a class of the user's
+        metric_sum = MetricSum(sum(numbers), len(numbers), reduce)
+    add_metric_sums(
+        call.metrics, [(f"{name}", metric_sum)]
+    )  # plain text: the driver may not know a class of the user's

@@ -52,7 +52,7 @@ class Node:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     scope: Scope = "batch"
     writes: bool = False
-    parts: int = 1  # mini-batches, each of which is spread over all ranks
+    mini_batches: int = 1  # mini-batches, each of which is spread over all ranks
     source: str | None = None
     after: tuple[str, ...] = ()
     when: When = When()
@@ -76,7 +76,7 @@ class Node:
     @property
     def divisible(self) -> bool:
         """Whether running it on some prompts at a time leaves its result the same."""
-        return self.scope != "batch" and not self.writes and self.parts == 1
+        return self.scope != "batch" and not self.writes and self.mini_batches == 1
 
     @property
     def samples(self) -> Any:

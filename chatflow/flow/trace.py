@@ -20,7 +20,7 @@ from chatflow.records.errors import Refused, suggest
 class MethodSpec:
     scope: Scope
     writes: bool
-    parts: int = 1
+    mini_batches: int = 1
     fields: frozenset[str] | None = None  # of the result, where they are known
 
 
@@ -91,7 +91,9 @@ class ModelProxy:
                 spec = self._role._plan(function.method_spec, method, arguments, self._config)
             except ValueError as error:
                 raise FlowError(f"{name}: {error}") from None
-            node = Node(name, "call", self._name, method, None, args, kwargs, spec.scope, spec.writes, spec.parts)
+            node = Node(
+                name, "call", self._name, method, None, args, kwargs, spec.scope, spec.writes, spec.mini_batches
+            )
             return Placeholder(self._trace.add(node), spec.fields, _declared_outputs(function))
 
         return call

@@ -102,8 +102,8 @@ class MainLoop:
         return Batch([(first_group + slot,) for slot in range(len(batch))], columns_of(batch))
 
     def _record(self, step: int, seconds: float, record: StepRecord) -> None:
-        tallies = {name: record.metrics[name] for name in self._execution.graph.nodes if name in record.metrics}
-        row = metrics_row(step, seconds, tallies, record.events)
+        metric_sums = {name: record.metrics[name] for name in self._execution.graph.nodes if name in record.metrics}
+        row = metrics_row(step, seconds, metric_sums, record.events)
         self._run.record(row, record.events)
         self._recovery.step_ended()
         if (row.get("logprob_gap") or 0) > LARGE_GAP and not self._gap_warned:

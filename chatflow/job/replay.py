@@ -12,7 +12,7 @@ from chatflow.flow.graph import Node
 from chatflow.job.budgets import with_local_budgets
 from chatflow.records.errors import Refused, suggest
 from chatflow.runtime.local import LocalExecutor
-from chatflow.runtime.messages import Order, Program, Shard
+from chatflow.runtime.messages import Program, RankOutput, Request
 from chatflow.runtime.recordings import read_recordings, recorded_steps
 from chatflow.schedule.placement import place
 from chatflow.schedule.tasks import TaskId
@@ -65,22 +65,22 @@ class Replay:
         named = [entry.function for entry in entries if ":" in entry.function and "://" not in entry.function]
         return [load_object(reference, node.name) for reference in named] or [node.function]
 
-    def run(self) -> Iterator[Shard]:
+    def run(self) -> Iterator[RankOutput]:
         """The result of each chunk."""
         config, model = with_local_budgets(self._job, self._job.config), self._node.model
         placement = place(config, [model] if model else [], 1, one_rank=True)
         executor = LocalExecutor(Program(config, self._execution.graph.nodes, lambda: None), placement)
 
-        def carry_out(order: Order, payloads: list[Any]) -> Shard:
-            executor.submit(model or placement.op_workers[0], [(order, payloads)])
-            ((_, (shard,)),) = executor.wait(0)
-            return shard
+        def carry_out(request: Request, payloads: list[Any]) -> RankOutput:
+            executor.submit(model or placement.op_workers[0], [(request, payloads)])
+            ((_, (output,)),) = executor.wait(0)
+            return output
 
         if self._restore and self._checkpoint:
             task = TaskId(self._checkpoint.step, self._restore.name)
-            carry_out(Order(task, [], [], {"folder": self._checkpoint.folder}), [])
+            carry_out(Request(task, [], [], {"folder": self._checkpoint.folder}), [])
         for each in self._recordings:
-            yield carry_out(Order(each.task, each.parts, list(each.inputs), {}), list(each.inputs.values()))
+            yield carry_out(Request(each.task, each.mini_batches, list(each.inputs), {}), list(each.inputs.values()))
 
     def _writers_since(self, checkpoint: Checkpoint | None) -> list[str]:
         def writers(step: int, nodes: list[Node]) -> list[str]:

@@ -23,7 +23,7 @@ from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.rendezvous import default_device, join
 from chatflow.planner.devices import GB, LOOPBACK, Pace, Speeds
 from chatflow.rollout.builtin.engine import Sampler
-from chatflow.rollout.request import Request, SamplingParams
+from chatflow.rollout.request import SampleRequest, SamplingParams
 
 _LAYERS, _EMPTY_LAYERS, _ROW, _NEW_TOKENS, _ROUNDS = 4, 16, 32, 6, 3
 _NETWORK = 12.5 * GB  # a node's, which one node cannot measure
@@ -54,7 +54,7 @@ def measure(mesh: Mesh) -> Speeds:
         timings[key].append(now() - start)
 
     def decode(key: Any, which: LanguageModel, rows: int) -> None:
-        requests = [Request(np.arange(8) + row // 4, (row,)) for row in range(rows)]
+        requests = [SampleRequest(np.arange(8) + row // 4, (row,)) for row in range(rows)]
         stamps = [now()]
         Sampler(which, 2**20, 2**14, lambda: stamps.append(now())).sample(requests, SamplingParams(_NEW_TOKENS, 1.0))
         timings[key].append((stamps[-1] - stamps[1]) / (_NEW_TOKENS - 1))

@@ -205,7 +205,7 @@ class Estimator:
             seconds = timing.sampling(network, rows, count, budgets)
         elif node.method == "train":
             update = timing.update(network, rows, count, rows.count if node.scope == "group" else 1, budgets)
-            seconds = node.parts * node.kwargs.get("epochs", 1) * update
+            seconds = node.mini_batches * node.kwargs.get("epochs", 1) * update
         else:
             seconds = timing.scoring(network, rows, count, budgets) if node.method in PASSES else count * _ROW_SECONDS
         return seconds * self._scales.get(name, 1.0) / node.when.every

@@ -81,7 +81,7 @@ def replica_rows(node: Node, rows: Rows, prompts: int, replicas: int) -> int:
     """The most rows that a replica has in one mini-batch of a task."""
     row = rows.siblings if node.method == "generate" else 1  # it is handed prompts, not samples
     together = {"row": row, "group": rows.count, "batch": rows.count * prompts}[node.scope]
-    return together * math.ceil(rows.count * prompts / together / node.parts / replicas)
+    return together * math.ceil(rows.count * prompts / together / node.mini_batches / replicas)
 
 
 def micro_batches(

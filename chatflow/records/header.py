@@ -12,7 +12,7 @@ SHARED: tuple[RowId, ...] = ((),)
 
 
 @dataclass(frozen=True)
-class Tally:
+class MetricSum:
     """A metric's sum and count, which add up over ranks and chunks where means would not."""
 
     total: float
@@ -26,17 +26,17 @@ class Tally:
         return self.total / self.count if self.count else math.nan
 
 
-def add_tallies(into: dict[str, Tally], more: Iterable[tuple[str, Tally]]) -> None:
-    for name, tally in more:
-        known = into.get(name, Tally(0.0, 0))
-        into[name] = Tally(known.total + tally.total, known.count + tally.count, tally.reduce)
+def add_metric_sums(into: dict[str, MetricSum], more: Iterable[tuple[str, MetricSum]]) -> None:
+    for name, metric_sum in more:
+        known = into.get(name, MetricSum(0.0, 0))
+        into[name] = MetricSum(known.total + metric_sum.total, known.count + metric_sum.count, metric_sum.reduce)
 
 
 @dataclass(frozen=True)
 class Header:
     ids: tuple[RowId, ...]
     tokens: tuple[int, ...] = ()  # a row's length, where rows are sequences
-    metrics: Mapping[str, Tally] = field(default_factory=dict)
+    metrics: Mapping[str, MetricSum] = field(default_factory=dict)
     seconds: float = 0.0  # spent computing, on the worker's clock
     receipt: Any = None  # a system task's small result, such as the files that it wrote
     observed: Any = None  # from the program's observer, if it has one

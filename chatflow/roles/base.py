@@ -83,7 +83,7 @@ class NetworkRole(Resident):
         """Runs the updates. `share` gives a micro-batch's part of the whole update's loss."""
         call, rows, ids = current_call(), token_rows(seqs), ids_of(seqs)
         places = {row: position for position, row in enumerate(ids)}
-        for part in call.parts * (1 if call.evaluating else epochs):
+        for part in call.mini_batches * (1 if call.evaluating else epochs):
             positions = [places[row] for row in part]
             units = ("token", "row", "group")
             counts = dict(zip(units, self.mesh.sum([objective.count(positions, u) for u in units]), strict=True))
@@ -178,4 +178,4 @@ class NetworkRole(Resident):
         if config.optimizer is None:
             raise ValueError("this model is frozen; give it an optimizer in the config, as in {lr: 1e-5}")
         loss = check_loss(arguments["loss"], arguments["inputs"], cls._supplies)
-        return replace(spec, scope=loss.scope, parts=arguments["mini_batches"])
+        return replace(spec, scope=loss.scope, mini_batches=arguments["mini_batches"])

@@ -10,7 +10,7 @@ from chatflow.envs.tools import describe
 from chatflow.flow.call import current_call, log
 from chatflow.flow.placeholder import Placeholder
 from chatflow.records.errors import Refused
-from chatflow.records.header import add_tallies
+from chatflow.records.header import add_metric_sums
 
 
 def check_env(env: Any) -> None:
@@ -33,7 +33,7 @@ def check_env(env: Any) -> None:
 def episode_fields(outcome: Outcome) -> dict[str, Any]:
     """Logs an episode, and gives the columns in which its sequence differs from a plain one."""
     turns = [message["content"] for message in outcome.transcript if message["role"] == "assistant"]
-    add_tallies(current_call().metrics, outcome.metrics.items())
+    add_metric_sums(current_call().metrics, outcome.metrics.items())
     log("turns", len(turns))
     log("env_reward", outcome.reward)
     for reason in ("max_turns", "timeout", "error"):

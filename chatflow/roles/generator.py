@@ -23,7 +23,7 @@ from chatflow.roles.episodes import check_env, episode_fields, warn_of_failures
 from chatflow.roles.sequences import sample_ids, sequence_record
 from chatflow.rollout.engine import Rollout, SamplingEngine
 from chatflow.rollout.queue import RolloutQueue
-from chatflow.rollout.request import Request, SamplingParams
+from chatflow.rollout.request import SampleRequest, SamplingParams
 from chatflow.training.deepspeed.backend import Forward
 
 
@@ -126,7 +126,7 @@ class Generator(NetworkRole):
             tokens = np.array(self._tokenizer.encode_prompt(source["prompt"], limit), dtype=np.int64)
             seed = (run.seed, call.step, caller, source["_epoch"], source["prompt_index"], *row_id[1:])
             for index in range(n):
-                rows.append(Rollout(Request(tokens, (*seed, index)), params, queue.engine))
+                rows.append(Rollout(SampleRequest(tokens, (*seed, index)), params, queue.engine))
                 if env is not None:
                     given = {name: source[name] for name in source if name != "_epoch"} | {"sample_index": index}
                     episodes[rows[-1]] = Episode(self._setting, env, given, zlib.crc32(repr(seed).encode()), call)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from chatflow.records.errors import RunFailed
 from chatflow.rollout.builtin.sampling import stream
-from chatflow.rollout.request import Completion, Request, SamplingParams, token_limit
+from chatflow.rollout.request import Completion, SampleRequest, SamplingParams, token_limit
 
 GoOn = Callable[[], bool] | None
 
@@ -17,7 +17,7 @@ GoOn = Callable[[], bool] | None
 class Rollout:
     """One row while it is sampled. Every rank of a replica has an equal copy."""
 
-    def __init__(self, request: Request, params: SamplingParams, engine: "SamplingEngine") -> None:
+    def __init__(self, request: SampleRequest, params: SamplingParams, engine: "SamplingEngine") -> None:
         self.params, self.stream, self._model = params, stream(request.seed), engine.name
         self._set_prompt(request.prompt)
         self.tokens: list[int] = []
@@ -103,7 +103,7 @@ class SamplingEngine:
     def forget(self) -> None:
         """Drops all that was computed from the weights."""
 
-    def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[Completion]:
+    def sample(self, requests: Sequence[SampleRequest], params: SamplingParams) -> list[Completion]:
         """A completion for each request, in order."""
         rows = [Rollout(request, params, self) for request in requests]
         left = longest_first(rows)

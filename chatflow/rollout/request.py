@@ -10,7 +10,7 @@ from chatflow.records.errors import Refused
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class SampleRequest:
     prompt: NDArray[np.int64]
     seed: tuple[int, ...]
     """Non-negative integers. With the weights and the prompt, they alone decide the completion."""
@@ -37,7 +37,7 @@ class Completion:
     finish_reason: Literal["stop", "length"]
 
 
-def token_limit(request: Request, params: SamplingParams, context: int | None, name: str) -> int:
+def token_limit(request: SampleRequest, params: SamplingParams, context: int | None, name: str) -> int:
     """The most tokens that the model `name` may add to this prompt."""
     length = len(request.prompt)
     if not length:

@@ -12,8 +12,8 @@ from chatflow.data.batch import Batch, ids_of
 from chatflow.flow.graph import BATCH, Graph, Node
 from chatflow.records.errors import RunFailed
 from chatflow.records.events import TaskEvent
-from chatflow.records.header import Header, Tally
-from chatflow.runtime.messages import Executor, Order, Shard, Slice
+from chatflow.records.header import Header, MetricSum
+from chatflow.runtime.messages import Executor, RankOutput, Request, Slice
 from chatflow.runtime.step_state import StepRecord, StepState
 from chatflow.schedule.dispatch import Dispatcher, Launch
 from chatflow.schedule.placement import WorkerGroupSpec
@@ -64,8 +64,8 @@ class Driver:
     def advance(self, seconds: float) -> None:
         """Starts what it can, then waits up to `seconds` for tasks to end."""
         self.dispatch()
-        for task, shards in self._executor.wait(seconds):
-            self._finish(task, shards)
+        for task, outputs in self._executor.wait(seconds):
+            self._finish(task, outputs)
 
     def take(self, step: int) -> StepRecord | None:
         """A step's record once all its tasks have ended. Its payloads are then freed."""
@@ -89,7 +89,7 @@ class Driver:
 
     def _supply(self, step: int, source: str, batch: Batch) -> None:
         rounds = self._steps[step].results[source]
-        rounds[len(rounds)] = [Shard(Header(ids_of(batch)), self._executor.put(batch))]
+        rounds[len(rounds)] = [RankOutput(Header(ids_of(batch)), self._executor.put(batch))]
 
     def _submit(self, launch: Launch) -> None:
         task, worker_group, since, replicated = launch.task, launch.worker_group, time.time(), True
@@ -98,46 +98,48 @@ class Driver:
         elif (node := self._graph.nodes[task.id.node]).source:
             self._executor.sync(task.id, node.source, worker_group.name, None if node.refreshes else node.args[0])
         elif task.kind == "slice":
-            self._executor.submit(worker_group.name, self._slice_orders(task.id, worker_group))
+            self._executor.submit(worker_group.name, self._slice_requests(task.id, worker_group))
         else:
-            orders, replicated = self._steps[task.id.step].orders(task, worker_group)
-            self._executor.submit(worker_group.name, orders)
+            requests, replicated = self._steps[task.id.step].requests(task, worker_group)
+            self._executor.submit(worker_group.name, requests)
         self._running[task.id] = _Running(launch, since, replicated)
 
-    def _slice_orders(self, task: TaskId, worker_group: WorkerGroupSpec) -> list[tuple[Order, list[Any]]]:
+    def _slice_requests(self, task: TaskId, worker_group: WorkerGroupSpec) -> list[tuple[Request, list[Any]]]:
         slices = self._dispatcher.slices[worker_group.name]
         new, seconds = slices.begin()
-        going_on = Order(task, [], [], {}, Slice(self._id, None, seconds))
-        orders: list[tuple[Order, list[Any]]] = [(going_on, [])] * worker_group.replicas
+        going_on = Request(task, [], [], {}, Slice(self._id, None, seconds))
+        requests: list[tuple[Request, list[Any]]] = [(going_on, [])] * worker_group.replicas
         if new:
             state, turn = self._steps[new.id.step], Slice(self._id, new.id, seconds)
             shares = slices.deal(new.id, state.rows(new), self._graph.nodes[new.id.node].samples)
-            for replica, (order, payloads) in enumerate(state.hand_out(new.id, [[rows] for rows in shares])):
+            for replica, (request, payloads) in enumerate(state.hand_out(new.id, [[rows] for rows in shares])):
                 if shares[replica]:
-                    orders[replica] = replace(order, task=task, slice=turn), payloads
-        return [order for order in orders for _ in range(worker_group.ranks_per_replica)]
+                    requests[replica] = replace(request, task=task, slice=turn), payloads
+        return [request for request in requests for _ in range(worker_group.ranks_per_replica)]
 
-    def _finish(self, task: TaskId, shards: list[Shard]) -> None:
+    def _finish(self, task: TaskId, outputs: list[RankOutput]) -> None:
         running, state = self._running.pop(task), self._steps[task.step]
         launch, worker_group = running.launch, running.launch.worker_group
-        self._record(launch.task, launch.devices, running.since, max(shard.header.seconds for shard in shards))
+        self._record(launch.task, launch.devices, running.since, max(output.header.seconds for output in outputs))
         if launch.move:
             return self._dispatcher.residency.moved(worker_group.name)
         node = self._graph.nodes[task.node]
-        if node.kind == "keep" and self._refills(task, node, [row[0] for row in shards[0].header.ids]):
+        if node.kind == "keep" and self._refills(task, node, [row[0] for row in outputs[0].header.ids]):
             return None
         self._scheduler.finish(task)
         if node.sliced:
-            return self._finish_slice(launch, shards[:: worker_group.ranks_per_replica])
-        state.record.receipts[task.node] = shards[0].header.receipt
-        state.store(task, shards[:1] if running.replicated else shards[:: worker_group.ranks_per_replica])
+            return self._finish_slice(launch, outputs[:: worker_group.ranks_per_replica])
+        state.record.receipts[task.node] = outputs[0].header.receipt
+        state.store(task, outputs[:1] if running.replicated else outputs[:: worker_group.ranks_per_replica])
         state.release(task)
 
-    def _finish_slice(self, launch: Launch, shards: list[Shard]) -> None:
-        for shard in shards:
-            if returned := shard.header.receipt.returned:
-                self._steps[returned.step].store(returned, [shard])
-        for task in self._dispatcher.slices[launch.worker_group.name].end([shard.header.receipt for shard in shards]):
+    def _finish_slice(self, launch: Launch, outputs: list[RankOutput]) -> None:
+        for output in outputs:
+            if returned := output.header.receipt.returned:
+                self._steps[returned.step].store(returned, [output])
+        for task in self._dispatcher.slices[launch.worker_group.name].end(
+            [output.header.receipt for output in outputs]
+        ):
             self._record(task, launch.devices, time.time(), 0.0)  # its slices took the time
             self._scheduler.finish(task.id)
             self._steps[task.id.step].release(task.id)
@@ -166,7 +168,7 @@ class Driver:
             logging.getLogger("chatflow").warning("%s, so it trains on fewer than %d", shortfall, wanted)
         state.kept[keep.name] = passed[:wanted]
         state.record.metrics[keep.name] = {
-            "rounds": Tally(rounds, 1, "sum"),
-            "passed": Tally(len(passed), rounds * wanted),
+            "rounds": MetricSum(rounds, 1, "sum"),
+            "passed": MetricSum(len(passed), rounds * wanted),
         }
         return False

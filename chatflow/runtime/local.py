@@ -16,7 +16,7 @@ from chatflow.records.header import Header
 from chatflow.runtime.allocator import keep_freed_memory
 from chatflow.runtime.failures import describe_failure
 from chatflow.runtime.gpus import local_device
-from chatflow.runtime.messages import Order, Program, Shard
+from chatflow.runtime.messages import Program, RankOutput, Request
 from chatflow.runtime.weight_sync import carried_state
 from chatflow.runtime.worker import Worker
 from chatflow.schedule.placement import Placement
@@ -48,14 +48,14 @@ class LocalExecutor:
     def get(self, payload: Any) -> Any:
         return payload
 
-    def submit(self, worker_group: str, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
-        ((order, payloads),) = orders
+    def submit(self, worker_group: str, requests: Sequence[tuple[Request, Sequence[Any]]]) -> None:
+        ((request, payloads),) = requests
 
         def run() -> tuple[Header, Any]:
             self._offload_other_pools(worker_group)
-            return self._workers[worker_group].run(order, payloads)
+            return self._workers[worker_group].run(request, payloads)
 
-        self._queue.append((worker_group, order.task, run))
+        self._queue.append((worker_group, request.task, run))
 
     def sync(self, task: TaskId, source: str, target: str, mix: float | None) -> None:
         def send() -> None:
@@ -90,12 +90,12 @@ class LocalExecutor:
     def _perform(self, task: TaskId, worker_group: str, action: Callable[[], Any]) -> None:
         self._queue.append((worker_group, task, partial(self._workers[worker_group].perform, task, action)))
 
-    def wait(self, seconds: float) -> list[tuple[TaskId, list[Shard]]]:
+    def wait(self, seconds: float) -> list[tuple[TaskId, list[RankOutput]]]:
         if not self._queue:
             return []
         worker_group, task, run = self._queue.popleft()
         with self._explained(worker_group, task):
-            return [(task, [Shard(*run())])]
+            return [(task, [RankOutput(*run())])]
 
     def replace(self, worker_group: str) -> None:
         seat = self.placement.worker_groups[worker_group]

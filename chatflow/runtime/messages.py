@@ -45,18 +45,18 @@ class Slice:
 
 
 @dataclass(frozen=True)
-class Order:
+class Request:
     """One rank's part in a task."""
 
     task: TaskId
-    parts: Sequence[Sequence[RowId]]  # its rows in each mini-batch
+    mini_batches: Sequence[Sequence[RowId]]  # its rows in each mini-batch
     inputs: Sequence[str]  # the node that made each payload sent along
     extra: Mapping[str, Any]  # keyword arguments that only the driver knows
     slice: Slice | None = None
 
 
 @dataclass(frozen=True)
-class Shard:
+class RankOutput:
     """One rank's result."""
 
     header: Header
@@ -83,7 +83,7 @@ class Executor(Protocol):
     def get(self, payload: Any) -> Any:
         """The batch in a payload. The driver of a run never asks."""
 
-    def submit(self, worker_group: str, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
+    def submit(self, worker_group: str, requests: Sequence[tuple[Request, Sequence[Any]]]) -> None:
         """Hands each rank of a worker group its order and payloads, without waiting."""
 
     def sync(self, task: TaskId, source: str, target: str, mix: float | None) -> None:
@@ -92,7 +92,7 @@ class Executor(Protocol):
     def move(self, task: TaskId, worker_group: str, direction: str) -> None:
         """Starts to "offload" or "onload" a worker group's model."""
 
-    def wait(self, seconds: float) -> list[tuple[TaskId, list[Shard]]]:
+    def wait(self, seconds: float) -> list[tuple[TaskId, list[RankOutput]]]:
         """Tasks that have ended on all their ranks. Raises at the first error on any."""
 
     def replace(self, worker_group: str) -> None:

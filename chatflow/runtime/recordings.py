@@ -28,7 +28,7 @@ _log = logging.getLogger("chatflow")
 @dataclass(frozen=True)
 class Recording:
     task: TaskId
-    parts: Sequence[Sequence[RowId]]  # the rows of each mini-batch
+    mini_batches: Sequence[Sequence[RowId]]  # the rows of each mini-batch
     inputs: dict[str, Batch]  # by the node that made each
 
 
@@ -42,7 +42,7 @@ def record(run: Folder, recording: Recording, replica: int, replicas: int) -> No
     folder = task_folder(run / RECORDINGS, task.step, task.node) / f"chunk-{task.chunk}-replica-{replica}-of-{replicas}"
     as_text: set[str] = set()
     inputs = {name: (ids_of(batch), _storable(records_of(batch), as_text)) for name, batch in recording.inputs.items()}
-    state = {"format": FORMAT, "parts": recording.parts, "inputs": inputs, "as_text": sorted(as_text)}
+    state = {"format": FORMAT, "parts": recording.mini_batches, "inputs": inputs, "as_text": sorted(as_text)}
     try:
         # Widest first: a tensor that would lie unaligned starts another file.
         write_state(folder, sorted(flatten(state.items()), key=lambda item: -getattr(item[1], "itemsize", 0)))
@@ -109,10 +109,10 @@ def _read_share(folder: Folder) -> dict[str, Any]:
 def _join(task: TaskId, states: Sequence[Mapping[str, Any]]) -> Recording:
     """Replicas may have been given the same rows, which count once."""
     shares_by_part = zip(*(state["parts"] for state in states), strict=True)
-    parts = [list(dict.fromkeys(row for share in shares for row in share)) for shares in shares_by_part]
+    mini_batches = [list(dict.fromkeys(row for share in shares for row in share)) for shares in shares_by_part]
     rows: dict[str, dict[RowId, Any]] = defaultdict(dict)
     for state in states:
         for name, (ids, records) in state["inputs"].items():
             rows[name].update(zip(ids, records, strict=True))
     inputs = {name: from_records(sorted(each), [each[row] for row in sorted(each)]) for name, each in rows.items()}
-    return Recording(task, parts, inputs)
+    return Recording(task, mini_batches, inputs)

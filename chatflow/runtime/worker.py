@@ -22,7 +22,7 @@ from chatflow.parallel.mesh import Mesh
 from chatflow.records.header import SHARED, Header
 from chatflow.roles.registry import role_class, vllm_policy
 from chatflow.runtime.apply import apply_node, passing_groups
-from chatflow.runtime.messages import Observer, Order, Program, Slice
+from chatflow.runtime.messages import Observer, Program, Request, Slice
 from chatflow.runtime.profiles import profiled
 from chatflow.runtime.recordings import Recording, record
 from chatflow.schedule.placement import settings_of, uses_vllm
@@ -61,37 +61,37 @@ class Worker:
                 if self._on_gpu:
                     gc.collect()  # or what loading left in reference cycles would keep its memory
 
-    def run(self, order: Order, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
+    def run(self, request: Request, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
         self.ensure("onload")
-        chosen = order.task.step in self._program.config.debug.profile_steps
-        with profiled(self._folder, order.task, self._mesh.rank, self._on_gpu) if chosen else nullcontext():
-            return self._run(order, payloads)
+        chosen = request.task.step in self._program.config.debug.profile_steps
+        with profiled(self._folder, request.task, self._mesh.rank, self._on_gpu) if chosen else nullcontext():
+            return self._run(request, payloads)
 
-    def _run(self, order: Order, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
-        if order.slice:
-            return self._sample(order, order.slice, payloads)
-        node = self._program.nodes[order.task.node]
+    def _run(self, request: Request, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
+        if request.slice:
+            return self._sample(request, request.slice, payloads)
+        node = self._program.nodes[request.task.node]
         function: Any = node.function
         if node.model:
             function = getattr(self.role, node.method) if node.method else partial(function, self.role)
         if node.kind == "system" and not node.inputs:
-            return self.perform(order.task, partial(function, *node.args, **order.extra))
-        if not order.parts:
-            return self.perform(order.task, lambda: None)
-        return self._apply(function, order, payloads)
+            return self.perform(request.task, partial(function, *node.args, **request.extra))
+        if not request.mini_batches:
+            return self.perform(request.task, lambda: None)
+        return self._apply(function, request, payloads)
 
-    def _apply(self, function: Any, order: Order, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
-        node, step = self._program.nodes[order.task.node], order.task.step
+    def _apply(self, function: Any, request: Request, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
+        node, step = self._program.nodes[request.task.node], request.task.step
         started, pieces = time.perf_counter(), defaultdict(list)
-        for name, payload in zip(order.inputs, payloads, strict=True):
+        for name, payload in zip(request.inputs, payloads, strict=True):
             pieces[name].append(payload)
         inputs = {name: concatenate(pieces[name]) for name in node.inputs}
-        self._record(order, inputs)
+        self._record(request, inputs)
         columns = frozenset(
             name for name, ref in node.kwargs.items() if isinstance(ref, Ref) and ids_of(inputs[ref.node]) != SHARED
         )
-        call = Call(node.name, step, node.evaluating, tuple(map(tuple, order.parts)), columns, self._progress)
-        ids = [row for part in order.parts for row in part]
+        call = Call(node.name, step, node.evaluating, tuple(map(tuple, request.mini_batches)), columns, self._progress)
+        ids = [row for part in request.mini_batches for row in part]
         if node.kind == "keep":
             function = partial(passing_groups, ids)
         # The built-in ops draw no random numbers, and seeding would take as long as they do.
@@ -99,28 +99,28 @@ class Worker:
         reseed = partial(self._reseed, step, node.name) if draws else lambda _: None
         with self._calling(call):
             batch = apply_node(node, function, inputs, ids, reseed)
-            observed = self._observer and self._observer.after(order.task)
+            observed = self._observer and self._observer.after(request.task)
         return replace(_header(batch, call, started), observed=observed), batch
 
-    def _record(self, order: Order, inputs: dict[str, Batch]) -> None:
+    def _record(self, request: Request, inputs: dict[str, Batch]) -> None:
         """Before the call, which may be the one that fails."""
-        debug, task, mesh = self._program.config.debug, order.task, self._mesh
+        debug, task, mesh = self._program.config.debug, request.task, self._mesh
         in_step = debug.record_steps is None or task.step in debug.record_steps
         if task.node.removesuffix(":classifier") in debug.record and in_step and mesh.replica.index == 0:
-            record(self._folder, Recording(task, order.parts, inputs), mesh.dp_rank, mesh.dp_size)
+            record(self._folder, Recording(task, request.mini_batches, inputs), mesh.dp_rank, mesh.dp_size)
 
-    def _sample(self, order: Order, turn: Slice, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
+    def _sample(self, request: Request, turn: Slice, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
         started, role, batch = time.perf_counter(), self.role, Batch((), {})
         if turn.driver != self._driver:
             self._driver = turn.driver
             role._abandon()
         if turn.begins:
-            self._apply(partial(role._begin, turn.begins), replace(order, task=turn.begins), payloads)
-        with self._calling(Call(order.task.node, order.task.step, progress=self._progress)):
+            self._apply(partial(role._begin, turn.begins), replace(request, task=turn.begins), payloads)
+        with self._calling(Call(request.task.node, request.task.step, progress=self._progress)):
             role._advance(turn.seconds)
         unfinished: dict[TaskId, int] = role._unfinished()
         ready = sorted(task for task, rows in unfinished.items() if not rows)
-        task = ready[0] if ready else order.task
+        task = ready[0] if ready else request.task
         with running(call := Call(task.node, task.step, progress=self._progress)):
             if ready:
                 batch = role._collect(task)

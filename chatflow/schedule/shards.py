@@ -10,9 +10,9 @@ Unit = list[RowId]  # rows that stay together
 
 
 def shard_rows(
-    ids: Sequence[RowId], tokens: Mapping[RowId, int], ranks: int, scope: Scope, parts: int = 1
+    ids: Sequence[RowId], tokens: Mapping[RowId, int], ranks: int, scope: Scope, mini_batches: int = 1
 ) -> list[list[list[RowId]]]:
-    """For each rank, its rows in each of `parts` mini-batches.
+    """For each rank, its rows in each of `mini_batches` mini-batches.
 
     Mini-batches depend on the ids alone, so they are the same on any number of ranks. Each is cut into
     runs of about equal tokens: runs keep a prompt's samples together, which then share its computation.
@@ -20,10 +20,10 @@ def shard_rows(
     ids = sorted(ids)
     if scope == "batch" or tuple(ids) == SHARED:
         return [[ids] for _ in range(ranks)]
-    if ranks == parts == 1:
+    if ranks == mini_batches == 1:
         return [[ids]]
     units = [list(rows) for _, rows in groupby(ids, key=lambda row: row[:1] if scope == "group" else row)]
-    ends = [len(units) * index // parts for index in range(parts + 1)]
+    ends = [len(units) * index // mini_batches for index in range(mini_batches + 1)]
     cuts = [_balance(units[start:stop], tokens, ranks) for start, stop in pairwise(ends)]
     return [[cut[rank] for cut in cuts] for rank in range(ranks)]
 

@@ -13,7 +13,7 @@ from chatflow.job.cursor import Cursor
 from chatflow.job.recovery import Recovery
 from chatflow.records.header import RowId
 from chatflow.runtime.driver import Driver
-from chatflow.runtime.messages import Executor, Order, Shard
+from chatflow.runtime.messages import Executor, RankOutput, Request
 from chatflow.schedule.tasks import TaskId
 from chatflow.verify.observer import Observation
 
@@ -24,7 +24,7 @@ STEPS = (1, 2)  # the second has trained weights, and the syncs that they need
 class RecordedNode:
     """One node in one step. Lists are by chunk, then by rank."""
 
-    parts: list[list[RowId]] = field(default_factory=list)  # all its rows in each mini-batch
+    mini_batches: list[list[RowId]] = field(default_factory=list)  # all its rows in each mini-batch
     results: list[Batch] = field(default_factory=list)  # of each replica
     observations: list[Observation] = field(default_factory=list)  # of each rank
 
@@ -72,8 +72,8 @@ class _Recorder:
         self.placement = executor.placement
         self.notes: dict[str, None] = {}
         self._executor, self._graph = executor, graph
-        self._orders: dict[TaskId, list[Order]] = {}
-        self._ended: dict[TaskId, list[Shard]] = {}
+        self._requests: dict[TaskId, list[Request]] = {}
+        self._ended: dict[TaskId, list[RankOutput]] = {}
         self.put, self.get, self.sync = executor.put, executor.get, executor.sync
         self.move, self.replace = executor.move, executor.replace
 
@@ -81,34 +81,34 @@ class _Recorder:
     def busy(self) -> bool:
         return self._executor.busy
 
-    def submit(self, worker_group: str, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
-        self._orders[orders[0][0].task] = [order for order, _ in orders]
-        self._executor.submit(worker_group, orders)
+    def submit(self, worker_group: str, requests: Sequence[tuple[Request, Sequence[Any]]]) -> None:
+        self._requests[requests[0][0].task] = [request for request, _ in requests]
+        self._executor.submit(worker_group, requests)
 
-    def wait(self, seconds: float) -> list[tuple[TaskId, list[Shard]]]:
+    def wait(self, seconds: float) -> list[tuple[TaskId, list[RankOutput]]]:
         ended = self._executor.wait(seconds)
-        for task, shards in ended:
+        for task, outputs in ended:
             if task.node in self._graph.nodes:
-                self._ended[task] = [Shard(shard.header, self.get(shard.payload)) for shard in shards]
-                if self._graph.nodes[task.node].kind == "keep" and not shards[0].header.ids:
-                    shards[0] = self._keeping_all(task, shards[0])
+                self._ended[task] = [RankOutput(output.header, self.get(output.payload)) for output in outputs]
+                if self._graph.nodes[task.node].kind == "keep" and not outputs[0].header.ids:
+                    outputs[0] = self._keeping_all(task, outputs[0])
         return ended
 
-    def _keeping_all(self, task: TaskId, shard: Shard) -> Shard:
+    def _keeping_all(self, task: TaskId, output: RankOutput) -> RankOutput:
         """Short completions and cut models seldom earn a reward, and a step without groups would check nothing."""
         self.notes["No group passed cf.keep_groups, so all were kept."] = None
-        groups = sorted({row[:1] for part in self._orders[task][0].parts for row in part})
-        return replace(shard, header=replace(shard.header, ids=tuple(groups)))
+        groups = sorted({row[:1] for part in self._requests[task][0].mini_batches for row in part})
+        return replace(output, header=replace(output.header, ids=tuple(groups)))
 
     def by_node(self) -> dict[tuple[int, str], RecordedNode]:
         nodes: dict[tuple[int, str], RecordedNode] = defaultdict(RecordedNode)
-        for task, shards in sorted(self._ended.items(), key=lambda pair: pair[0]):
+        for task, outputs in sorted(self._ended.items(), key=lambda pair: pair[0]):
             recorded, worker_group = nodes[task.step, task.node], self._graph.nodes[task.node].model
             ranks_per_replica = self.placement.worker_groups[worker_group].ranks_per_replica if worker_group else 1
-            recorded.results += [shard.payload for shard in shards[::ranks_per_replica]]
-            recorded.observations += [shard.header.observed for shard in shards if shard.header.observed]
-            for order in self._orders.get(task, ()):
-                recorded.parts += [[] for _ in order.parts[len(recorded.parts) :]]
-                for index, rows in enumerate(order.parts):
-                    recorded.parts[index] = sorted({*recorded.parts[index], *rows})
+            recorded.results += [output.payload for output in outputs[::ranks_per_replica]]
+            recorded.observations += [output.header.observed for output in outputs if output.header.observed]
+            for request in self._requests.get(task, ()):
+                recorded.mini_batches += [[] for _ in request.mini_batches[len(recorded.mini_batches) :]]
+                for index, rows in enumerate(request.mini_batches):
+                    recorded.mini_batches[index] = sorted({*recorded.mini_batches[index], *rows})
         return dict(nodes)

@@ -18,7 +18,7 @@ from chatflow.records.errors import ChatflowError
 from chatflow.records.header import RowId
 from chatflow.roles.registry import role_class
 from chatflow.roles.reward import FunctionScorer
-from chatflow.runtime.messages import Order, Program
+from chatflow.runtime.messages import Program, Request
 from chatflow.runtime.worker import Worker
 from chatflow.schedule.placement import pool_of
 from chatflow.schedule.tasks import TaskId
@@ -81,7 +81,7 @@ class Reference:
             target.load(read_state(snapshot.folder))
 
     def _check_call(self, step: int, node: Node, own: Node, recorded: RecordedNode) -> Iterator[Comparison]:
-        if not recorded.parts:
+        if not recorded.mini_batches:
             return
         model = str(own.model) if node.kind == "call" else None
         kind = self._kind(model) if model else None
@@ -138,13 +138,16 @@ class Reference:
             worker = self._worker(model) if model else self._op_worker()
             if model in self._playbacks:
                 self._playbacks[model].rewind(recorded.observations)
-            return [worker.run(Order(TaskId(step, node.name), parts, node.inputs, {}), inputs)[1] for parts in chunks]
+            return [
+                worker.run(Request(TaskId(step, node.name), mini_batches, node.inputs, {}), inputs)[1]
+                for mini_batches in chunks
+            ]
 
-        started, whole = time.monotonic(), [recorded.parts]
+        started, whole = time.monotonic(), [recorded.mini_batches]
         if model:
             self._worker(model)  # a failure to start is no finding of the node
         try:
-            ways = [whole, _smallest_chunks(node, recorded.parts[0])] if node.divisible else [whole]
+            ways = [whole, _smallest_chunks(node, recorded.mini_batches[0])] if node.divisible else [whole]
             difference = max(batch_distance(recorded.results, call(chunks)) for chunks in ways)
         except Exception as error:  # the user's code, on rows that it has not met in this way
             reason = str(error) if isinstance(error, ChatflowError) else user_traceback(error)

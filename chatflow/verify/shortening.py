@@ -42,7 +42,7 @@ def _short_node(node: Node) -> Node:
     kwargs = dict(node.kwargs)
     if node.method == "train" and isinstance(kwargs.get("epochs"), int):
         kwargs["epochs"] = min(kwargs["epochs"], _MOST_REPEATS)
-    return replace(node, when=When(), parts=min(node.parts, _MOST_REPEATS), kwargs=kwargs)
+    return replace(node, when=When(), mini_batches=min(node.mini_batches, _MOST_REPEATS), kwargs=kwargs)
 
 
 def prompts_per_step(config: Config, placement: Placement, given: Collection[str]) -> int:

@@ -9,7 +9,7 @@ from chatflow.models.rows import TokenRow
 from chatflow.models.scoring import Classifier, ValueModel
 from chatflow.rollout.builtin.engine import Sampler
 from chatflow.rollout.engine import Rollout
-from chatflow.rollout.request import Request, SamplingParams
+from chatflow.rollout.request import SampleRequest, SamplingParams
 from tests.models.architectures import TUNED, save
 from tests.models.reference import mixed_rows, weighted
 from tests.second_device import NAME, second_device_process
@@ -33,7 +33,7 @@ def mix_devices(device):
 def sample_two_turns(model):
     """Rows that share prompts, wait for a slot in the cache, and get an observation between their turns."""
     sampler, params = Sampler(model, 100, 16), SamplingParams(4, 1.0, 50, 0.9, tuple(range(30)))
-    rollouts = [Rollout(Request(one.prompt, (i,)), params, sampler) for i, one in enumerate(mixed_rows())]
+    rollouts = [Rollout(SampleRequest(one.prompt, (i,)), params, sampler) for i, one in enumerate(mixed_rows())]
     for rollout in rollouts:
         rollout.in_episode = True
     with sampler.running():

@@ -12,7 +12,7 @@ from chatflow.records.errors import Refused, RunFailed
 from chatflow.rollout.builtin.engine import Sampler
 from chatflow.rollout.builtin.kv_cache import Store
 from chatflow.rollout.engine import Rollout
-from chatflow.rollout.request import Request, SamplingParams
+from chatflow.rollout.request import SampleRequest, SamplingParams
 from tests.models.architectures import PLAIN, TUNED, save
 from tests.models.reference import CPU, assert_close, plain_lm, plain_scores, row
 from tests.tiny import save_tiny_lm
@@ -24,7 +24,7 @@ def requests(lengths=(9, 1, 4, 9, 30), samples=3):
     prompts = [np.random.default_rng(i).integers(3, 300, length) for i, length in enumerate(lengths)]
     for prompt in prompts:
         prompt[2:3] = 1  # the pad id
-    return [Request(prompt, (7, i, k)) for i, prompt in enumerate(prompts) for k in range(samples)]
+    return [SampleRequest(prompt, (7, i, k)) for i, prompt in enumerate(prompts) for k in range(samples)]
 
 
 def tokens(completions):

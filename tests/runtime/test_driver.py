@@ -12,7 +12,7 @@ from chatflow.data.batch import Batch, ids_of
 from chatflow.flow.graph import BATCH, Graph, Node, Ref, When
 from chatflow.records.header import Header
 from chatflow.runtime.driver import Driver
-from chatflow.runtime.messages import Shard
+from chatflow.runtime.messages import RankOutput
 from chatflow.schedule.placement import Placement, WorkerGroupSpec
 from chatflow.schedule.slices import Report
 from chatflow.schedule.tasks import steps_ahead
@@ -85,45 +85,45 @@ class Accountant:
     def sync(self, task, source, target, mix):
         def finish():
             self.updates[target] = self.updates[source]
-            return [Shard(Header(()), None)]
+            return [RankOutput(Header(()), None)]
 
         self.hold(task, [source, target], finish)
 
-    def submit(self, worker_group, orders):
-        task, node = orders[0][0].task, self.nodes[orders[0][0].task.node]
+    def submit(self, worker_group, requests):
+        task, node = requests[0][0].task, self.nodes[requests[0][0].task.node]
         answer = self.slice if node.sliced else self.call
 
         def finish():
-            shards = [answer(worker_group, rank, *order) for rank, order in enumerate(orders)]
+            outputs = [answer(worker_group, rank, *request) for rank, request in enumerate(requests)]
             self.updates[worker_group] += node.writes
-            return shards
+            return outputs
 
         self.hold(task, [worker_group], finish)
 
-    def take_rows(self, task, worker_group, rank, order, payloads):
-        rows = tuple(row for part in order.parts for row in part)
+    def take_rows(self, task, worker_group, rank, request, payloads):
+        rows = tuple(row for part in request.mini_batches for row in part)
         for name in self.nodes[task.node].inputs:
-            sent = [payload for source, payload in zip(order.inputs, payloads, strict=True) if source == name]
+            sent = [payload for source, payload in zip(request.inputs, payloads, strict=True) if source == name]
             assert all(payload.node == name and (name == BATCH or payload.step == task.step) for payload in sent)
             assert set(rows) <= {row for payload in sent for row in payload.rows}, "an input is missing"
         if rank == 0 or self.nodes[task.node].scope != "batch":
             self.seen[task[:2]] += [(row, self.updates[worker_group]) for row in rows]
         return rows
 
-    def call(self, worker_group, rank, order, payloads):
-        rows = self.take_rows(order.task, worker_group, rank, order, payloads)
-        if order.task.node == "keep":
-            rows = tuple(row for row in rows if passes(order.task.step, row[0]))
-        return Shard(Header(rows), Payload(*order.task[:2], rows))
+    def call(self, worker_group, rank, request, payloads):
+        rows = self.take_rows(request.task, worker_group, rank, request, payloads)
+        if request.task.node == "keep":
+            rows = tuple(row for row in rows if passes(request.task.step, row[0]))
+        return RankOutput(Header(rows), Payload(*request.task[:2], rows))
 
-    def slice(self, worker_group, rank, order, payloads):
-        held, new = self.open[worker_group, rank], order.slice.begins
+    def slice(self, worker_group, rank, request, payloads):
+        held, new = self.open[worker_group, rank], request.slice.begins
         if new:
-            held[new] = self.take_rows(new, worker_group, rank, order, payloads)
+            held[new] = self.take_rows(new, worker_group, rank, request, payloads)
         task = self.rng.choice([None, *held])
         rows = held.pop(task, ())
         report = Report(task, False, sum(map(len, held.values())))
-        return Shard(Header(rows, receipt=report), task and Payload(*task[:2], rows))
+        return RankOutput(Header(rows, receipt=report), task and Payload(*task[:2], rows))
 
     def wait(self, seconds):
         assert self.running, "deadlock"
@@ -205,9 +205,9 @@ def test_a_chunk_is_freed_when_its_last_reader_ends():
     class Watcher(Accountant):
         def call(self, *args):
             alive.append("".join(ref().node for ref in made if ref()))
-            shard = super().call(*args)
-            made.append(weakref.ref(shard.payload))
-            return shard
+            output = super().call(*args)
+            made.append(weakref.ref(output.payload))
+            return output
 
     executor = Watcher(random.Random(0), Graph(nodes), Placement({}, {"ops-0": WorkerGroupSpec("ops-0")}))
     driver = Driver(Graph(nodes), executor, ScheduleConfig(chunks=2), None)

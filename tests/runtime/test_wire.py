@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from chatflow.data.batch import Batch, columns_of, ids_of
-from chatflow.runtime.messages import Order
-from chatflow.runtime.ray.wire import is_small, pack, pack_order, unpack, unpack_order
+from chatflow.runtime.messages import Request
+from chatflow.runtime.ray.wire import is_small, pack, pack_request, unpack, unpack_request
 from chatflow.schedule.tasks import TaskId
 
 
@@ -47,7 +47,7 @@ def test_an_array_that_rows_share_is_sent_once():
 
 
 def test_an_orders_payloads_keep_their_places():
-    order, reference = Order(TaskId(1, "gae"), [[(0,)]], ["a", "b", "c"], {}), object()
-    pickled, *references = pack_order(order, [b"first", reference, b"third"])
+    request, reference = Request(TaskId(1, "gae"), [[(0,)]], ["a", "b", "c"], {}), object()
+    pickled, *references = pack_request(request, [b"first", reference, b"third"])
     assert references == [reference]
-    assert unpack_order(pickled, [b"fetched"]) == (order, [b"first", b"fetched", b"third"])
+    assert unpack_request(pickled, [b"fetched"]) == (request, [b"first", b"fetched", b"third"])

@@ -10,9 +10,9 @@ def test_every_row_lands_once_in_the_same_mini_batch_on_any_number_of_ranks(seed
     rng = random.Random(seed)
     ids = [(group, sample) for group in range(rng.randint(1, 7)) for sample in range(rng.randint(1, 4))]
     tokens = {row: rng.randint(1, 50) for row in ids}
-    scope, parts, ranks = rng.choice(["row", "group"]), rng.randint(1, 3), rng.randint(2, 5)
-    (alone,) = shard_rows(ids, tokens, 1, scope, parts)
-    shards = shard_rows(ids, tokens, ranks, scope, parts)
+    scope, mini_batches, ranks = rng.choice(["row", "group"]), rng.randint(1, 3), rng.randint(2, 5)
+    (alone,) = shard_rows(ids, tokens, 1, scope, mini_batches)
+    shards = shard_rows(ids, tokens, ranks, scope, mini_batches)
 
     assert [row for part in alone for row in part] == ids
     for index, part in enumerate(alone):

@@ -10,7 +10,7 @@ from chatflow.models.language import LanguageModel
 from chatflow.models.rows import TokenRow
 from chatflow.models.scoring import Classifier, ValueModel
 from chatflow.rollout.builtin.engine import Sampler
-from chatflow.rollout.request import Request, SamplingParams
+from chatflow.rollout.request import SampleRequest, SamplingParams
 from chatflow.training.deepspeed.backend import Engine
 from tests.ranks import as_if_large, run_ranks
 from tests.tiny import save_tiny_classifier, save_tiny_lm
@@ -70,7 +70,7 @@ def train(mesh, folder, kind, zero, checkpointing, dtype=torch.float32):
         own = batches_of(step)[mesh.rank :: mesh.size]
         engine.update(own, lambda forward, rows: objective(outputs(kind, forward, rows)), FILLER, SGD.lr)
         if kind == "policy" and step:
-            requests = [Request(prompt, (0,)) for prompt in PROMPTS[mesh.rank :: mesh.size]]
+            requests = [SampleRequest(prompt, (0,)) for prompt in PROMPTS[mesh.rank :: mesh.size]]
             params = SamplingParams(2 + 2 * mesh.rank, 1.0, logprob_temperature=TEMPERATURE)
             with engine.gathered():
                 completions = Sampler(model, 1024, 1024).sample(requests, params)

@@ -17,9 +17,9 @@ import ray
 from chatflow.config.source import import_file
 from chatflow.runtime.allocator import BOUNDED_CACHES
 from chatflow.runtime.cores import usable_cores
-from chatflow.runtime.messages import Failure, Shard
+from chatflow.runtime.messages import Failure, RankOutput
 from chatflow.runtime.ray.heartbeat import Heartbeat
-from chatflow.runtime.ray.wire import is_small, pack, unpack, unpack_order
+from chatflow.runtime.ray.wire import is_small, pack, unpack, unpack_request
 from chatflow.schedule.placement import WorkerGroupSpec
 from chatflow.schedule.tasks import TaskId
 
@@ -121,8 +121,8 @@ class RankActor:
 
     @ray.method(num_returns=2)
     def run(self, pickled: bytes, *fetched: Any) -> tuple[Any, Any]:
-        order, payloads = unpack_order(pickled, fetched)
-        return self._attempt(order.task, lambda: self._worker.run(order, [unpack(each) for each in payloads]))
+        request, payloads = unpack_request(pickled, fetched)
+        return self._attempt(request.task, lambda: self._worker.run(request, [unpack(each) for each in payloads]))
 
     @ray.method(num_returns=2)
     def perform(self, task: TaskId, action: Literal["send", "receive", "move"], *args: Any) -> tuple[Any, Any]:
@@ -143,7 +143,7 @@ class RankActor:
         try:
             header, batch = work()
             inside, apart = (payload, None) if is_small(payload := pack(batch)) else (None, payload)
-            return pickle.dumps(Shard(header, inside)), apart
+            return pickle.dumps(RankOutput(header, inside)), apart
         except (Exception, SystemExit) as error:
             return self._failure(error, task.node), None
 

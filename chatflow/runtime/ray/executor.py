@@ -14,7 +14,7 @@ from ray import cloudpickle
 from chatflow.config.schema import Config
 from chatflow.config.timeouts import collective_seconds
 from chatflow.records.errors import Refused
-from chatflow.runtime.messages import Order, Program, Shard
+from chatflow.runtime.messages import Program, RankOutput, Request
 from chatflow.runtime.ray.cluster import connect
 from chatflow.runtime.ray.group import ActorGroup
 from chatflow.runtime.ray.pools import Pools, cluster_gpus
@@ -51,8 +51,8 @@ class RayExecutor:
     def get(self, payload: Any) -> Any:
         return unpack(payload if isinstance(payload, bytes) else ray.get(payload))
 
-    def submit(self, worker_group: str, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
-        self._send(_Held((worker_group,), lambda: self._groups[worker_group].submit(orders)))
+    def submit(self, worker_group: str, requests: Sequence[tuple[Request, Sequence[Any]]]) -> None:
+        self._send(_Held((worker_group,), lambda: self._groups[worker_group].submit(requests)))
 
     def sync(self, task: TaskId, source: str, target: str, mix: float | None) -> None:
         self._send(_Held((target, source), partial(self._sync, task, source, target, mix)))
@@ -88,7 +88,7 @@ class RayExecutor:
         for task in held:
             self._send(task)
 
-    def wait(self, seconds: float) -> list[tuple[TaskId, list[Shard]]]:
+    def wait(self, seconds: float) -> list[tuple[TaskId, list[RankOutput]]]:
         for group in self._groups.values():
             group.check_health()
         owners = {ref: group for group in self._groups.values() for ref in group.waiting}

@@ -15,12 +15,12 @@ from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, Ray
 from chatflow.config.timeouts import collective_seconds, heartbeat_seconds
 from chatflow.records.errors import Refused, RunFailed, WorkerLost
 from chatflow.runtime.failures import memory_advice
-from chatflow.runtime.messages import Failure, Order, Program, Shard
+from chatflow.runtime.messages import Failure, Program, RankOutput, Request
 from chatflow.runtime.ray.actor import Identity, RankActor
 from chatflow.runtime.ray.cluster import allocator_settings
 from chatflow.runtime.ray.heartbeat import Watch
 from chatflow.runtime.ray.pools import GPU_SHARE, Pools
-from chatflow.runtime.ray.wire import pack_order
+from chatflow.runtime.ray.wire import pack_request
 from chatflow.schedule.placement import WorkerGroupSpec
 from chatflow.schedule.tasks import TaskId
 
@@ -35,7 +35,7 @@ class _Call:
     task: TaskId | None = None
     payloads: Sequence[Any] = ()
     reports: bool = False  # to the driver, as the sender of a weight sync does not
-    shards: dict[int, Shard] = field(default_factory=dict)
+    outputs: dict[int, RankOutput] = field(default_factory=dict)
     warned: bool = False
 
 
@@ -88,8 +88,8 @@ class ActorGroup:
         """Offloads, without telling the driver: the next task brings the model back. The group must be idle."""
         self._begin("an offload", [actor.offload.remote() for actor in self._actors])
 
-    def submit(self, orders: Sequence[tuple[Order, Sequence[Any]]]) -> None:
-        self._send(orders[0][0].task, "run", [pack_order(order, inputs) for order, inputs in orders])
+    def submit(self, requests: Sequence[tuple[Request, Sequence[Any]]]) -> None:
+        self._send(requests[0][0].task, "run", [pack_request(request, inputs) for request, inputs in requests])
 
     def perform(self, task: TaskId, action: str, *args: Any) -> None:
         """Has every rank move its model, or send or receive weights. The other worker group is the first of `args`."""
@@ -121,7 +121,7 @@ class ActorGroup:
         self._call = _Call(what, {ref: rank for rank, ref in enumerate(refs)}, task, payloads, reports)
         self._watch.reset()
 
-    def receive(self, ref: Any) -> tuple[TaskId, list[Shard]] | None:
+    def receive(self, ref: Any) -> tuple[TaskId, list[RankOutput]] | None:
         """Takes one rank's answer. Returns the task once every rank has answered."""
         call = self._call
         assert call
@@ -130,8 +130,8 @@ class ActorGroup:
         if isinstance(answer, Failure):
             self._fail(call, answer)
         if call.task:
-            shard: Shard = pickle.loads(answer)
-            call.shards[rank] = shard if shard.payload else Shard(shard.header, call.payloads[rank])
+            output: RankOutput = pickle.loads(answer)
+            call.outputs[rank] = output if output.payload else RankOutput(output.header, call.payloads[rank])
         if call.waiting:
             return None
         self._call = None
@@ -139,8 +139,8 @@ class ActorGroup:
             self._queued.popleft()()
         else:
             self._partner = None
-        shards = [call.shards[rank] for rank in sorted(call.shards)]
-        return (call.task, shards) if call.task and call.reports else None
+        outputs = [call.outputs[rank] for rank in sorted(call.outputs)]
+        return (call.task, outputs) if call.task and call.reports else None
 
     def _get(self, call: _Call, ref: Any, rank: int) -> Any:
         name = self._worker_group.name

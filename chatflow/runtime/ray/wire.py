@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from types import BuiltinFunctionType, FunctionType
 from typing import TYPE_CHECKING, Any
 
-from chatflow.runtime.messages import Order
+from chatflow.runtime.messages import Request
 
 if TYPE_CHECKING:
     from chatflow.data.batch import Batch
@@ -48,13 +48,13 @@ def is_small(payload: "bytes | Batch") -> bool:
     return isinstance(payload, bytes) and len(payload) < _INLINE_BYTES
 
 
-def pack_order(order: Order, payloads: Sequence[Any]) -> list[Any]:
+def pack_request(request: Request, payloads: Sequence[Any]) -> list[Any]:
     """An actor call's arguments: the order with its small payloads, and then references to the others."""
     inside = [payload if isinstance(payload, bytes) else None for payload in payloads]
-    return [pickle.dumps((order, inside)), *(payload for payload in payloads if not isinstance(payload, bytes))]
+    return [pickle.dumps((request, inside)), *(payload for payload in payloads if not isinstance(payload, bytes))]
 
 
-def unpack_order(pickled: bytes, fetched: Sequence[Any]) -> tuple[Order, list[Any]]:
-    order, inside = pickle.loads(pickled)
+def unpack_request(pickled: bytes, fetched: Sequence[Any]) -> tuple[Request, list[Any]]:
+    request, inside = pickle.loads(pickled)
     others = iter(fetched)
-    return order, [payload or next(others) for payload in inside]
+    return request, [payload or next(others) for payload in inside]
