@@ -98,7 +98,7 @@ def describe(summary: dict[str, Any], best: Prediction) -> str:
 
 def _budgets(best: Prediction) -> list[str]:
     routed, lines = best.estimator.routed(best.at.seats), ["Budgets"]
-    for name in best.estimator.workload.facts:
+    for name in best.estimator.workload.model_info:
         methods = {node.method for node in routed.graph.nodes.values() if model_of(node.model or "") == name}
         tokens, cached, recomputes = best.at.budgets[name]
         parts = [f"micro_batch_tokens {tokens}", *[f"kv_cache_tokens {cached}"] * ("generate" in methods)]

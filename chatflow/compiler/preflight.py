@@ -15,7 +15,7 @@ from chatflow.flow.graph import Graph
 from chatflow.flow.parameters import check_params
 from chatflow.flow.role import Role
 from chatflow.flow.trace import trace_flow
-from chatflow.models.info import Facts, read_facts
+from chatflow.models.info import ModelInfo, read_model_info
 from chatflow.records.errors import Refused, suggest
 from chatflow.rewards.functions import RewardFunctions
 from chatflow.roles.registry import BUILT_IN, role_class
@@ -30,7 +30,7 @@ class JobSpec:
     params: Mapping[str, Any]  # with the flow's defaults
     graph: Graph
     roles: Mapping[str, type[Role]]  # of the models that the flow calls
-    facts: Mapping[str, Facts]  # of those that are Hugging Face networks
+    model_info: Mapping[str, ModelInfo]  # of those that are Hugging Face networks
     train: DataSplit
     eval: DataSplit | None
     warnings: list[str]
@@ -55,20 +55,20 @@ def preflight(config: Config, flow: Flow | None = None) -> JobSpec:
             RewardFunctions(config.models[name], f"models.{name}").check(dataset.columns)
 
     paths = {name: path for name in used if config.models[name].role in BUILT_IN and (path := config.models[name].path)}
-    facts = {name: read_facts(path, f"models.{name}.path") for name, path in paths.items()}
-    for name in facts:
-        models.check_network(name, config.models[name], facts[name])
+    model_info = {name: read_model_info(path, f"models.{name}.path") for name, path in paths.items()}
+    for name in model_info:
+        models.check_network(name, config.models[name], model_info[name])
     check_calls(config, graph, used)
     copies = [f"{name}@{method}" for name in used for method in config.models[name].calls]
-    check_seats(config, [*used, *copies], facts, None)
+    check_seats(config, [*used, *copies], model_info, None)
     tokenizers = _load_tokenizers(paths)
-    models.check_vocabularies(graph, facts, tokenizers)
-    config = models.with_prompt_limit(config, graph, facts)
+    models.check_vocabularies(graph, model_info, tokenizers)
+    config = models.with_prompt_limit(config, graph, model_info)
     splits = [measure_split(dataset, config, graph, tokenizers) for dataset in datasets]
 
     warnings = models.idle_models(config, graph, used) + [note for split in splits for note in split.notes]
     params = check_params(flow, config.params)
-    return JobSpec(config, flow, params, graph, used, facts, splits[0], splits[1] if held_out else None, warnings)
+    return JobSpec(config, flow, params, graph, used, model_info, splits[0], splits[1] if held_out else None, warnings)
 
 
 def _check_recorded(config: Config, graph: Graph) -> None:

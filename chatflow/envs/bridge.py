@@ -29,7 +29,7 @@ class SampledRow(Protocol):
 R = TypeVar("R", bound=SampledRow)
 
 
-class Relay(Generic[R]):
+class EnvBridge(Generic[R]):
     """Episodes go on while nothing samples, as far as the model's next turn."""
 
     def __init__(self, context: int | None) -> None:

@@ -19,7 +19,7 @@ def has_auto_budgets(job: JobSpec) -> bool:
     models = job.config.models
     return any(
         models[name].is_auto("micro_batch_tokens") or (name in samplers and models[name].is_auto("kv_cache_tokens"))
-        for name in job.facts
+        for name in job.model_info
     )
 
 
@@ -36,7 +36,7 @@ def with_budgets(job: JobSpec, gpu_bytes: int, devices: int | None = None, confi
     seats = seated(job, devices).seats if devices else in_process_seats(job)
     routed = estimator.route(job.config)
     budgets, models = choose_budgets(estimator, routed, seats), dict(config.models)
-    for name in job.facts:
+    for name in job.model_info:
         chosen = {key: getattr(budgets[name], key) for key in used_budgets(routed, name) if models[name].is_auto(key)}
         if chosen:
             values = ", ".join(f"{key} {value}" for key, value in chosen.items())

@@ -44,7 +44,7 @@ def start_executor(
     from chatflow.runtime.ray.executor import ray_executor  # an in-process run imports no Ray
 
     def seat(default_devices: int) -> Placement:
-        check_seats(job.config, execution.worker_groups, job.facts, default_devices)
+        check_seats(job.config, execution.worker_groups, job.model_info, default_devices)
         return place(program.config, execution.worker_groups, default_devices)
 
     fit = partial(with_budgets, job, config=program.config)

@@ -32,7 +32,7 @@ class Replay:
         self._node = node = self._execution.graph.nodes[name]
         if unknown := set(node.inputs) - self._recordings[0].inputs.keys():
             raise Refused(f"{name} now reads {', '.join(sorted(unknown))}, which was not recorded; record it again")
-        require_weights(config, [model for model in self._job.facts if model == node.model])
+        require_weights(config, [model for model in self._job.model_info if model == node.model])
         self._restore = next((each for each in self._execution.restore if each.model == node.model), None)
         self._checkpoint = Checkpoints(run, config.checkpoint.keep).before(self.step) if self._restore else None
 

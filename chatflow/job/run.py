@@ -22,7 +22,7 @@ from chatflow.records.errors import Refused, RunFailed
 from chatflow.runtime.recordings import discard_after
 from chatflow.storage.checkpoints import Checkpoint
 from chatflow.storage.folder import Folder
-from chatflow.storage.lease import claim
+from chatflow.storage.lease import lease
 from chatflow.tracking.metrics import Metrics
 from chatflow.tracking.trackers import run_name, tracking
 
@@ -31,12 +31,12 @@ _log = logging.getLogger("chatflow")
 
 def run_job(job: JobSpec, *, local: bool, allow_changes: bool, on_step: Callable[[Metrics], None]) -> list[Metrics]:
     """Trains, or resumes, and returns every row of the run's metrics."""
-    require_weights(job.config, job.facts)
+    require_weights(job.config, job.model_info)
     folder = _output_folder(job)
     config = job.config if local else portable(job.config)
     execution = ExecutionGraph(job, config, folder)
     # The trackers are waited for last, when the devices are free again.
-    with stop_requests() as stop, ExitStack() as trackers, claim(folder) as held:
+    with stop_requests() as stop, ExitStack() as trackers, lease(folder) as held:
         run = RunFolder(folder, held, replace(job, config=redacted(job.config)), allow_changes)
         if run.finished_step == config.steps:
             _log.info("The run in %s is already complete. To train, raise steps or set another output_dir.", folder)

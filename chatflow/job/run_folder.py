@@ -20,7 +20,7 @@ from chatflow.report.timeline import chrome_trace
 from chatflow.storage.checkpoints import Checkpoint, Checkpoints
 from chatflow.storage.folder import Folder, Missing
 from chatflow.storage.jsonl import decode_rows, encode_rows
-from chatflow.storage.lease import CLAIM_FILE, Claim
+from chatflow.storage.lease import LEASE_FILE, Lease
 from chatflow.tracking.metrics import Metrics
 
 STORAGE_TOKEN = ".storage-"
@@ -29,7 +29,7 @@ _log = logging.getLogger("chatflow")
 
 def refuse_foreign(folder: Folder) -> None:
     """A folder that holds anything but a run is somebody's, and is never written."""
-    names = [name for name in folder.names() if not name.startswith((CLAIM_FILE, STORAGE_TOKEN, "lost+found"))]
+    names = [name for name in folder.names() if not name.startswith((LEASE_FILE, STORAGE_TOKEN, "lost+found"))]
     if names and RUN not in names:
         raise Refused(
             f"output_dir: {folder} holds files that are not a chatflow run ({', '.join(names[:3])}); "
@@ -38,8 +38,8 @@ def refuse_foreign(folder: Folder) -> None:
 
 
 class RunFolder:
-    def __init__(self, folder: Folder, claim: Claim, job: JobSpec, allow_changes: bool) -> None:
-        self.folder, self._claim, self._job = folder, claim, job
+    def __init__(self, folder: Folder, lease: Lease, job: JobSpec, allow_changes: bool) -> None:
+        self.folder, self._lease, self._job = folder, lease, job
         self._identity = identify(job)
         self.checkpoints = Checkpoints(folder, job.config.checkpoint.keep)
         self.finished_step: int | None = None
@@ -93,7 +93,7 @@ class RunFolder:
 
     def rewind(self, step: int | None) -> None:
         """Removes what was written after `step`, so that each step is there once. None removes step 0 too."""
-        self._claim.check()
+        self._lease.check()
         last = -1 if step is None else step
         for name in (METRICS, TASKS):
             self.folder.write(name, encode_rows(row for row in self._read(name) if row["step"] <= last))
@@ -106,17 +106,17 @@ class RunFolder:
         self.checkpoints.discard_unfinished()
 
     def record(self, row: Metrics | None, events: Sequence[TaskEvent]) -> None:
-        self._claim.check()
+        self._lease.check()
         if row:
             self.folder.append(METRICS, encode_rows([row]))
         self.folder.append(TASKS, encode_rows(map(vars, events)))
 
     def commit(self, step: int, attempt: Folder, files: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-        self._claim.check()
+        self._lease.check()
         self.checkpoints.commit(step, attempt, files, state)
 
     def write_trace(self) -> None:
-        self._claim.check()
+        self._lease.check()
         self.folder.write("trace.json", chrome_trace(self._read(TASKS)))
 
     def finish(self) -> None:
@@ -126,7 +126,7 @@ class RunFolder:
         return self._read(METRICS)
 
     def _write_status(self, finished_step: int | None) -> None:
-        self._claim.check()
+        self._lease.check()
         status = {"format": FORMAT, "finished_step": finished_step, "identity": self._identity}
         self.folder.write(RUN, json.dumps(status, indent=1).encode())
 

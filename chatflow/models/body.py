@@ -56,10 +56,10 @@ class Body:
 
     module: Any
     """A transformers model."""
-    tuned: bool
+    packed: bool
     checkpointing: bool = False
     output: str = "last_hidden_state"
-    hands_on: bool = False
+    sends_forward: bool = False
     """A pipeline stage before the last gives the state of every packed token."""
 
     def states(self, rows: Sequence[TokenRow], reads: Reads) -> Tensor:
@@ -71,7 +71,7 @@ class Body:
                 f"{context}; lower data.max_prompt_tokens or sampling.max_new_tokens"
             )
         with self.running():
-            return self._packed(rows, reads) if self.tuned else self._padded(rows, reads)
+            return self._packed(rows, reads) if self.packed else self._padded(rows, reads)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -96,7 +96,7 @@ class Body:
 
     @contextmanager
     def _adapted(self, root: nn.Module) -> Iterator[None]:
-        attention = routed_attention if self.tuned else exact_attention
+        attention = routed_attention if self.packed else exact_attention
         with attention(self.module), swapped(fused_forwards(root)):
             yield
 
@@ -106,7 +106,7 @@ class Body:
             torch.from_numpy(array).to(device) for array in (packing.tokens, packing.positions, packing.reads)
         )
         states = run_packed(self.module, tokens, positions, PackedAttention(packing, device, self.checkpointing))
-        return states if self.hands_on else states.index_select(0, wanted)
+        return states if self.sends_forward else states.index_select(0, wanted)
 
     def _padded(self, rows: Sequence[TokenRow], reads: Reads) -> Tensor:
         switch = rope_switch(self.module.config)

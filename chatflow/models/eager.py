@@ -1,4 +1,4 @@
-"""Corrects transformers' own attention on the plain path, for the length of one call."""
+"""Corrects transformers' own attention on the padded path, for the length of one call."""
 
 import sys
 from collections.abc import Callable, Iterator

@@ -114,7 +114,7 @@ class _Score(torch.autograd.Function):
         spread = torch.zeros_like(total)
         if entropy != "none":
             spread = -(offsets.exp() * (torch.cat(moments, 1) + mass * offsets)).sum(1, keepdim=True)
-            head.axis.add_up(spread)
+            head.axis.all_reduce(spread)
         ctx.save_for_backward(states, weight, bias, targets, total, offsets, spread)
         ctx.head, ctx.temperature, ctx.entropy, ctx.kept = head, temperature, entropy, kept
         return torch.stack([(chosen - total)[:, 0], spread[:, 0]])

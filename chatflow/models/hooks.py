@@ -1,4 +1,4 @@
-"""How the tuned path enters an unmodified transformers model, for the length of one call."""
+"""How the packed path enters an unmodified transformers model, for the length of one call."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -18,7 +18,7 @@ _INERT = frozenset({"position_ids", "use_cache", "sliding_window", "output_atten
 
 
 class Unsupported(Exception):
-    """The model does something that the tuned path cannot reproduce."""
+    """The model does something that the packed path cannot reproduce."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, Scores], Tensor]
 
 @dataclass(frozen=True)
 class CausalMask:
-    """Stands in for a mask tensor. A model that tries to edit it fails, and so takes the plain path."""
+    """Stands in for a mask tensor. A model that tries to edit it fails, and so takes the padded path."""
 
     window: int | None
 

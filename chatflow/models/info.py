@@ -6,8 +6,8 @@ from typing import Any
 
 from chatflow.records.errors import Refused
 
-CUTTABLE = ("llama", "mistral", "qwen2", "qwen3")
-"""Model types whose layers are known by name, and which the tuned path reproduces without a probe."""
+SHARDABLE = ("llama", "mistral", "qwen2", "qwen3")
+"""Model types whose layers are known by name, and which the packed path reproduces without a probe."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Facts:
+class ModelInfo:
     model_type: str
     context: int | None
     vocabulary: int | None
@@ -49,7 +49,7 @@ class Facts:
     heads: int = 0
     key_heads: int = 0
     """These three are 0 for a model that cannot be cut."""
-    uncuttable: str | None = None
+    unshardable: str | None = None
 
 
 def context_length(config: Any) -> int | None:
@@ -59,10 +59,10 @@ def context_length(config: Any) -> int | None:
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
-def why_uncuttable(config: Any) -> str | None:
+def why_unshardable(config: Any) -> str | None:
     """Why tensor and pipeline parallelism do not apply to a model, or None if they do."""
-    if config.model_type not in CUTTABLE:
-        return f"its type is {config.model_type}, and not one of {', '.join(CUTTABLE)}"
+    if config.model_type not in SHARDABLE:
+        return f"its type is {config.model_type}, and not one of {', '.join(SHARDABLE)}"
     if getattr(config, "quantization_config", None):
         return "it is quantized"
     if config.rope_parameters.get("rope_type") == "longrope" or not getattr(config, "is_causal", True):
@@ -96,7 +96,7 @@ def shape_of(config: Any) -> Shape:
     )
 
 
-def read_facts(path: str, key: str) -> Facts:
+def read_model_info(path: str, key: str) -> ModelInfo:
     from transformers import AutoConfig
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 
@@ -112,8 +112,8 @@ def read_facts(path: str, key: str) -> Facts:
     text = config.get_text_config()
     architectures = config.architectures or []
     encoder = any(name.endswith("ForMaskedLM") for name in architectures) or config.is_encoder_decoder
-    uncuttable = why_uncuttable(config)
-    return Facts(
+    unshardable = why_unshardable(config)
+    return ModelInfo(
         config.model_type,
         context_length(config),
         getattr(text, "vocab_size", None),
@@ -121,8 +121,8 @@ def read_facts(path: str, key: str) -> Facts:
         is_causal=config.model_type in CAUSAL and not encoder,
         is_classifier=any(name.endswith("ForSequenceClassification") for name in architectures),
         shape=shape_of(text),
-        layers=0 if uncuttable else config.num_hidden_layers,
-        heads=0 if uncuttable else config.num_attention_heads,
-        key_heads=0 if uncuttable else config.num_key_value_heads,
-        uncuttable=uncuttable,
+        layers=0 if unshardable else config.num_hidden_layers,
+        heads=0 if unshardable else config.num_attention_heads,
+        key_heads=0 if unshardable else config.num_key_value_heads,
+        unshardable=unshardable,
     )

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from chatflow.models.body import Body
 from chatflow.models.head import Entropy, Head, score_logits
-from chatflow.models.info import why_uncuttable
+from chatflow.models.info import why_unshardable
 from chatflow.models.packed.probe import choose_body, find_head, plain_body
 from chatflow.models.pretrained import Pretrained, finish_loading, quietly, read_config, read_model, refuse_absent
 from chatflow.models.rows import TokenRow
@@ -47,10 +47,10 @@ class LanguageModel(Pretrained):
 
     @classmethod
     def _wrap(cls, model: Any, checkpointing: bool) -> Self:
-        if head := find_head(model) if why_uncuttable(model.config) else Head():
+        if head := find_head(model) if why_unshardable(model.config) else Head():
             body = choose_body(model)
         else:
-            whole = Body(model, tuned=False, output="logits")
+            whole = Body(model, packed=False, output="logits")
             body = plain_body(whole, model, "its head is more than a linear layer")
         if head and model.device.type != "cpu":
             head = replace(head, block_logits=2**26)

@@ -47,7 +47,7 @@ def map_weights(model_class: Any, path: str, dtype: torch.dtype, **options: Any)
     return model, report
 
 
-def settle(parameter: nn.Parameter, device: torch.device, dtype: torch.dtype, *, copy: bool = False) -> None:
+def materialize(parameter: nn.Parameter, device: torch.device, dtype: torch.dtype, *, copy: bool = False) -> None:
     """Puts a weight on its device, in `dtype`. With `copy`, a view of a larger one or of a file gets its own memory."""
     layout = torch.contiguous_format if copy else torch.preserve_format
     dtype = dtype if parameter.dtype in _CASTABLE else parameter.dtype  # a quantized weight stays as it is
@@ -55,16 +55,16 @@ def settle(parameter: nn.Parameter, device: torch.device, dtype: torch.dtype, *,
     show_progress()
 
 
-def settle_as_planned(
+def materialize_as_planned(
     parameters: Iterable[nn.Parameter], device: torch.device, dtype: torch.dtype, *, copy: bool = False
 ) -> None:
-    """`settle` for each weight. One that its architecture keeps in float32 stays so, as in transformers."""
+    """`materialize` for each weight. One that its architecture keeps in float32 stays so, as in transformers."""
     for parameter in parameters:
-        settle(parameter, device, getattr(parameter, _OWN_DTYPE, dtype), copy=copy)
+        materialize(parameter, device, getattr(parameter, _OWN_DTYPE, dtype), copy=copy)
 
 
 def keep_dtypes(model: nn.Module) -> None:
-    """Has `settle_as_planned` leave each weight in the dtype that it has now."""
+    """Has `materialize_as_planned` leave each weight in the dtype that it has now."""
     for parameter in model.parameters():
         vars(parameter)[_OWN_DTYPE] = parameter.dtype
 
@@ -95,12 +95,12 @@ def streamed(
     with ExitStack() as stack:
         stack.callback(put_back, model.parameters())
         stack.enter_context(torch.no_grad())
-        settle_as_planned(staying, device, dtype)
+        materialize_as_planned(staying, device, dtype)
         for layer in layers:
             if layer not in unused:
                 own = [parameter for parameter in layer.parameters() if parameter not in staying]
                 stack.enter_context(
-                    layer.register_forward_pre_hook(lambda *_, own=own: settle_as_planned(own, device, dtype))
+                    layer.register_forward_pre_hook(lambda *_, own=own: materialize_as_planned(own, device, dtype))
                 )
                 stack.enter_context(layer.register_forward_hook(lambda *_, own=own: put_back(own), always_call=True))
         yield

@@ -15,8 +15,8 @@ from transformers.utils import logging as transformers_logging
 from chatflow.flow.call import show_progress
 from chatflow.models import weight_files
 from chatflow.models.body import Body, Reads, layers
-from chatflow.models.info import context_length, why_uncuttable
-from chatflow.models.lazy import keep_dtypes, map_weights, settle_as_planned
+from chatflow.models.info import context_length, why_unshardable
+from chatflow.models.lazy import keep_dtypes, map_weights, materialize_as_planned
 from chatflow.models.packed.probe import find_obstacle, probing
 from chatflow.models.rows import TokenRow
 from chatflow.parallel.mesh import Mesh
@@ -96,13 +96,13 @@ def finish_loading(
     With `lazily` the weights stay in the files, for the rank to take its part.
     """
     compute_dtype = compute_dtype or dtype
-    with probing(model, device, dtype if why_uncuttable(model.config) else compute_dtype):
+    with probing(model, device, dtype if why_unshardable(model.config) else compute_dtype):
         wrapped, probed_in = wrap(), model.dtype
-    if wrapped.tuned and probed_in != compute_dtype:
+    if wrapped.packed and probed_in != compute_dtype:
         with probing(model, device, compute_dtype):
             wrapped = wrap() if find_obstacle(wrapped.body) else wrapped
     if not lazily:
-        settle_as_planned(model.parameters(), device, compute_dtype)
+        materialize_as_planned(model.parameters(), device, compute_dtype)
     return wrapped
 
 
@@ -123,7 +123,7 @@ class Pretrained(nn.Module):
 
     def __init__(self, model: Any, body: Body) -> None:
         super().__init__()
-        self.model, self.body, self.tuned = model, body, body.tuned
+        self.model, self.body, self.packed = model, body, body.packed
         self.context = context_length(model.config)
         self.mesh = Mesh(model.device)
         self.stage = Stage(self.mesh.pipeline)
@@ -132,7 +132,7 @@ class Pretrained(nn.Module):
         """Follows the cutting of the transformers model. A stage before the last has no head to run."""
         self.mesh, self.stage = mesh, stage
         if not stage.last:
-            self.body = replace(self.body, hands_on=True)
+            self.body = replace(self.body, sends_forward=True)
             vars(self)["forward"] = self.states
 
     def states(self, rows: Sequence[TokenRow]) -> Tensor:
@@ -169,7 +169,7 @@ class Pretrained(nn.Module):
         # transformers loads sampling defaults that it refuses to save, such as top_k without do_sample.
         defaults = getattr(self.model, "generation_config", None)
         with quietly():
-            if why_uncuttable(config):
+            if why_unshardable(config):
                 self._save(folder, dict(merged(self.model, self._state(dict(stream())))), defaults)
             else:
                 weight_files.write_weights(folder, merged(self.model, stream()))

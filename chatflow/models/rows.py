@@ -39,7 +39,7 @@ def micro_batches(
 
     Adjacent rows with equal `together` keys are never parted, and exceed the budget if they must.
     With `packed`, a prompt that adjacent rows share counts once. Without it, as a model that is not
-    `tuned` needs, every row counts as much as the longest in its run.
+    `packed` needs, every row counts as much as the longest in its run.
     """
     if not rows:
         return []

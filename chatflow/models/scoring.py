@@ -87,7 +87,7 @@ class ValueModel(Pretrained):
 class Classifier(Pretrained):
     def __init__(self, model: Any, body: Body) -> None:
         super().__init__(model, body)
-        self.one_pass = body.tuned or self._ignores_padding()
+        self.one_pass = body.packed or self._ignores_padding()
 
     @classmethod
     def load(
@@ -119,16 +119,16 @@ class Classifier(Pretrained):
 
     @classmethod
     def _wrap(cls, model: Any, checkpointing: bool) -> Self:
-        body = Body(model.base_model, tuned=True, checkpointing=checkpointing)
+        body = Body(model.base_model, packed=True, checkpointing=checkpointing)
         if isinstance(getattr(model, "score", None), nn.Linear):
             if not (obstacle := find_obstacle(body)):
                 return cls(model, body)
             log.warning("%s takes the plain, padded path, which is slower: %s", model.name_or_path, obstacle)
-        return cls(model, replace(body, tuned=False))
+        return cls(model, replace(body, packed=False))
 
     def forward(self, rows: Sequence[TokenRow]) -> Tensor:
         """[rows, labels]: what transformers gives for each row on its own."""
-        if self.tuned:
+        if self.packed:
             with float32_output(self.model.score):
                 logits: Tensor = self.model.score(self.states(rows))
             return logits.float()

@@ -22,7 +22,7 @@ class Axis:
     def size(self) -> int:
         return len(self.ranks)
 
-    def add_up(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sums a contiguous tensor over the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self.group)
@@ -78,7 +78,7 @@ class Mesh:
     """The pipeline's last and first stage, which both hold a tied embedding. Others are alone."""
     replica: Axis = Axis()
     """The ranks that hold one copy of the model between them."""
-    replica_side: Axis = Axis()
+    replica_cpu: Axis = Axis()
     """The same ranks on gloo."""
 
     @property
@@ -115,7 +115,7 @@ class Mesh:
 
     def barrier(self) -> None:
         self.sum([0])
-        self.replica_side.add_up(torch.zeros(1, device="cpu"))
+        self.replica_cpu.all_reduce(torch.zeros(1, device="cpu"))
 
     def _reduce(self, values: Sequence[float], op: dist.ReduceOp.RedOpType) -> list[float]:
         if self.dp_size == 1:

@@ -44,7 +44,7 @@ class Stage:
         self.received = buffer.requires_grad_() if torch.is_grad_enabled() else None
         return buffer
 
-    def hand_on(self, states: Tensor) -> None:
+    def send_forward(self, states: Tensor) -> None:
         dist.send(states.detach().contiguous(), self._axis.ranks[self._axis.index - 1], self._axis.group)
 
     def receive_gradient(self, states: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class Stage:
         dist.recv(gradient, self._axis.ranks[self._axis.index - 1], self._axis.group)
         return gradient
 
-    def hand_back(self, received: Tensor) -> None:
+    def send_backward(self, received: Tensor) -> None:
         gradient = torch.zeros_like(received) if received.grad is None else received.grad.contiguous()
         dist.send(gradient, self._axis.ranks[self._axis.index + 1], self._axis.group)
 

@@ -107,7 +107,7 @@ def _lay_out(device: torch.device, rank: int, grid: torch.Tensor, timeout: timed
         pipeline=axis(pipelines),
         ends=axis(pipelines[..., sorted({0, grid.shape[1] - 1})]),
         replica=axis(grid.flatten(1)),
-        replica_side=axis(grid.flatten(1), "gloo"),
+        replica_cpu=axis(grid.flatten(1), "gloo"),
     )
 
 

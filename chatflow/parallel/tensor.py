@@ -54,12 +54,12 @@ def fan_out(states: Tensor, axis: Axis) -> Tensor:
 def _fan_in(part: Tensor, axis: Axis) -> Tensor:
     """The sum over ranks. Its gradient is each part's gradient, so autograd need not know of it."""
     part = part.clone() if part.requires_grad else part
-    axis.add_up(part.detach())
+    axis.all_reduce(part.detach())
     return part
 
 
 def _summed(gradient: Tensor, axis: Axis) -> Tensor:
-    return axis.add_up(gradient.clone(memory_format=torch.contiguous_format))
+    return axis.all_reduce(gradient.clone(memory_format=torch.contiguous_format))
 
 
 def _run_block(block: Any, axis: Axis, hidden_states: Tensor, **arguments: Any) -> Any:

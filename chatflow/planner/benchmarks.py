@@ -76,8 +76,8 @@ def measure(mesh: Mesh) -> Speeds:
         clock("optimizer", optimizer.step)
         clock("host", partial(large.copy_, host))
         mesh.barrier()
-        clock("latency", lambda: [mesh.data.add_up(small) for _ in range(20)])
-        clock("link", partial(mesh.data.add_up, large))
+        clock("latency", lambda: [mesh.data.all_reduce(small) for _ in range(20)])
+        clock("link", partial(mesh.data.all_reduce, large))
     seconds = dict(zip(timings, mesh.max([statistics.median(times[1:]) for times in timings.values()]), strict=True))
 
     def pace(name: str, counts: tuple[int, ...]) -> Pace:
@@ -106,7 +106,7 @@ def _model(mesh: Mesh, layers: int, width: int, vocabulary: int) -> LanguageMode
     on_gpu = mesh.device.type == "cuda"
     with mesh.device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if on_gpu else torch.float32).eval()
-    return LanguageModel(model, Body(model.base_model, tuned=True), Head(block_logits=2**26) if on_gpu else Head())
+    return LanguageModel(model, Body(model.base_model, packed=True), Head(block_logits=2**26) if on_gpu else Head())
 
 
 def _pass(model: LanguageModel, tokens: int, backward: bool) -> None:

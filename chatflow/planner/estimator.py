@@ -103,18 +103,18 @@ class Estimator:
 
     def _build(self, worker_group: str, *layout: int) -> Network | None:
         name = model_of(worker_group)
-        if name not in self.workload.facts:
+        if name not in self.workload.model_info:
             return None
         settings = self.config.models[name]
         if worker_group != name or not settings.optimizer:
             settings = settings.model_copy(update={"optimizer": None, "lora": None, "deepspeed": {}})
         return Network(
-            self.workload.facts[name], settings, self.cluster.on_gpu, uses_vllm(self.config, worker_group), *layout
+            self.workload.model_info[name], settings, self.cluster.on_gpu, uses_vllm(self.config, worker_group), *layout
         )
 
     def is_costed(self, node: Node) -> bool:
         methods = ("generate", *PASSES)
-        return model_of(node.model or "") in self.workload.facts and (node.method in methods or bool(node.source))
+        return model_of(node.model or "") in self.workload.model_info and (node.method in methods or bool(node.source))
 
     def held(self, worker_group: str, seat: Allocation) -> float:
         network = self.network(worker_group, seat)

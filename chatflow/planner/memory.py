@@ -50,7 +50,7 @@ def _state(network: Network) -> State:
 
 def pass_bytes(network: Network, rows: Rows, count: int, together: int, budgets: Budgets, trains: bool) -> float:
     """Scoring or training `count` rows of the greatest length."""
-    shape, size = network.facts.shape, network.itemsize
+    shape, size = network.model_info.shape, network.itemsize
     passes, tokens = network.passes(rows, count, budgets.micro_batch_tokens, together, most=True)
     tokens /= passes
     logits = min(tokens, math.ceil(count / passes) * rows.completions.most) * network.head / shape.width
@@ -77,14 +77,14 @@ def sampling_bytes(network: Network, rows: Rows, count: int, budgets: Budgets) -
     wanted = math.inf if network.vllm else prompt_tokens + count * completion  # vLLM takes all of its budget
     cached = max(min(wanted, budgets.kv_cache_tokens), prompt + completion)
     prefill = max(min(prompt_tokens, budgets.micro_batch_tokens), prompt) * _layer_bytes(network)
-    logits = 12 * min(count, cached / completion) * network.facts.shape.vocabulary
+    logits = 12 * min(count, cached / completion) * network.model_info.shape.vocabulary
     copies = (network.stage == 3) + network.repacks
     return cached * network.cache_bytes + prefill + logits + copies * network.itemsize * network.weights
 
 
 def _layer_bytes(network: Network) -> float:
     """What a layer keeps of one token for the backward pass, which is also about its peak without one."""
-    shape = network.facts.shape
+    shape = network.model_info.shape
     inner = (
         2 * (shape.query_width + shape.key_width) + (4 if shape.gated else 2) * shape.mlp_width * shape.active_experts
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from chatflow.config.schema import ModelConfig
-from chatflow.models.info import Facts
+from chatflow.models.info import ModelInfo
 from chatflow.planner.workload import Rows, micro_batches
 from chatflow.training.deepspeed.settings import offloads
 
@@ -14,7 +14,7 @@ from chatflow.training.deepspeed.settings import offloads
 class Network:
     """Counts of weights are those of a rank on the pipeline's heaviest stage."""
 
-    facts: Facts
+    model_info: ModelInfo
     settings: ModelConfig  # a copy's has no optimizer
     on_gpu: bool
     vllm: bool
@@ -37,12 +37,12 @@ class Network:
 
     @cached_property
     def layers(self) -> int:
-        return math.ceil(self.facts.shape.layers / self.pp)
+        return math.ceil(self.model_info.shape.layers / self.pp)
 
     @cached_property
     def table(self) -> float:
         """The weights of the embedding."""
-        return self.facts.shape.vocabulary * self.facts.shape.width / self.tp
+        return self.model_info.shape.vocabulary * self.model_info.shape.width / self.tp
 
     @cached_property
     def head(self) -> float:
@@ -51,11 +51,11 @@ class Network:
     @cached_property
     def parameters(self) -> int:
         """Of the whole model."""
-        return self.facts.shape.parameters(head=self.head > 0)
+        return self.model_info.shape.parameters(head=self.head > 0)
 
     @cached_property
     def weights(self) -> float:
-        shape = self.facts.shape
+        shape = self.model_info.shape
         if self.pp == 1:
             return self.parameters / self.tp
         return self.layers * shape.layer_weights(shape.experts) / self.tp + self.table
@@ -63,7 +63,7 @@ class Network:
     @cached_property
     def trained(self) -> float:
         """The weights that have gradients. Adapters are taken to be on every linear layer."""
-        shape, lora = self.facts.shape, self.settings.lora
+        shape, lora = self.model_info.shape, self.settings.lora
         if not self.settings.optimizer:
             return 0
         edges = 7 * shape.width + 2 * (shape.query_width + shape.key_width) + 3 * shape.mlp_width
@@ -72,7 +72,7 @@ class Network:
     @cached_property
     def cache_bytes(self) -> float:
         """One token's keys and values."""
-        return 2 * self.layers * self.facts.shape.key_width * self.itemsize / self.tp
+        return 2 * self.layers * self.model_info.shape.key_width * self.itemsize / self.tp
 
     @cached_property
     def repacks(self) -> bool:
@@ -88,9 +88,9 @@ class Network:
         """The micro-batches of `count` rows and their tokens, at the usual lengths or at the `most`."""
         prompts, completions = rows.prompts, rows.completions
         prompt, completion = (prompts.most, completions.most) if most else (prompts.mean, completions.mean)
-        if self.facts.is_causal:  # a row's last token is not fed
+        if self.model_info.is_causal:  # a row's last token is not fed
             return micro_batches(count, rows.siblings, prompt, max(completion - 1, 0), budget, together)
         padded = (
             prompt + completion if most else prompts.longest_of(count / rows.siblings) + completions.longest_of(count)
         )
-        return micro_batches(count, 1, 0, min(padded + 2, self.facts.context or math.inf), budget, together)
+        return micro_batches(count, 1, 0, min(padded + 2, self.model_info.context or math.inf), budget, together)

@@ -109,7 +109,7 @@ class Search:
             if all(
                 seat[:2] == space.whole
                 for worker_group, seat in seats.items()
-                if worker_group in estimator.workload.facts or "@" in worker_group
+                if worker_group in estimator.workload.model_info or "@" in worker_group
             ):
                 self.colocated = min(self.colocated, found, key=_merit)
         return cost

@@ -144,7 +144,7 @@ class Simulator:
         self._ended.append(entry)
         dispatcher, (task, worker_group, _, move) = self._dispatcher, entry.launch
         if move:
-            return dispatcher.residency.moved(worker_group.name)
+            return dispatcher.offload_tracker.moved(worker_group.name)
         dispatcher.scheduler.finish(task.id)
         if task.kind == "slice" and self._left[sliced := self._sliced[worker_group.name]] <= 0:
             dispatcher.slices[worker_group.name].close(sliced)

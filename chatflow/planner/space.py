@@ -44,7 +44,7 @@ def _divisors(number: int) -> list[int]:
 class Space:
     def __init__(self, estimator: Estimator) -> None:
         self._estimator, self._own = estimator, budgets_of(estimator.config)
-        config, cluster, facts = estimator.config, estimator.cluster, estimator.workload.facts
+        config, cluster, model_info = estimator.config, estimator.cluster, estimator.workload.model_info
         self.whole = (0, cluster.size)
         self.meshes = sub_meshes(cluster.nodes, cluster.per_node)
         self.is_mesh = set(self.meshes).__contains__
@@ -54,7 +54,7 @@ class Space:
         self._calls = {worker_group: names for worker_group, names in routed.calls.items() if worker_group in apart}
         self.required = list(self._calls)
         self.optional = []  # the copies that would serve one method of a model which has others
-        for name in [name for name in self._calls if name in facts]:
+        for name in [name for name in self._calls if name in model_info]:
             nodes = [routed.graph.nodes[call] for call in self._calls[name]]
             for method in dict.fromkeys(n.method for n in nodes if estimator.is_costed(n) and not n.writes):
                 worker_group = f"{name}@{method}"
@@ -72,7 +72,9 @@ class Space:
         The fastest comes first. On the whole cluster there is always one, so that a search can say what is short.
         """
         estimator, per_node, name = self._estimator, self._estimator.cluster.per_node, model_of(worker_group)
-        if name not in estimator.workload.facts:  # nothing is known of a user's role, so it keeps its number of ranks
+        if (
+            name not in estimator.workload.model_info
+        ):  # nothing is known of a user's role, so it keeps its number of ranks
             model, pools = estimator.config.models[name], estimator.config.pools
             start, stop = model.devices or (0, pools[pool].devices if (pool := pool_of(model)) in pools else size)
             return [Allocation(0, min(stop - start, size))] if size == self.whole[1] else []
@@ -167,9 +169,9 @@ class Space:
             worker_groups[model_of(worker_group)].append(
                 (estimator.network(worker_group, seats[worker_group]), routed.calls[worker_group], room[worker_group])
             )
-        facts = estimator.workload.facts
+        model_info = estimator.workload.model_info
         return self._own | {
-            name: self._tune(self._own[name], worker_groups[name]) for name in worker_groups if name in facts
+            name: self._tune(self._own[name], worker_groups[name]) for name in worker_groups if name in model_info
         }
 
     def _tune(self, own: Budgets, worker_groups: Sequence[tuple[Network | None, tuple[str, ...], float]]) -> Budgets:

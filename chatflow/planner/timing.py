@@ -43,7 +43,7 @@ class Timing:
         return seconds + self._among_replicas(network, sent) + traffic * gradients / speeds.memory
 
     def sampling(self, network: Network, rows: Rows, count: int, budgets: Budgets) -> float:
-        speeds, shape, prompts = self._speeds, network.facts.shape, math.ceil(count / rows.siblings)
+        speeds, shape, prompts = self._speeds, network.model_info.shape, math.ceil(count / rows.siblings)
         asked = Rows(rows.prompts)
         prefill = network.passes(asked, prompts, budgets.micro_batch_tokens, 1)
         seconds = self._pipeline(network, speeds.forward, asked, 0, *prefill, 1)
@@ -108,7 +108,7 @@ class Timing:
         self, network: Network, pace: Pace, tokens: float, scored: float, context: float, directions: int
     ) -> tuple[float, float]:
         """A token attends to `context` others. Tensor parallelism sums twice a layer in each direction."""
-        shape, tp = network.facts.shape, network.tp
+        shape, tp = network.model_info.shape, network.tp
         slower = _FLOAT32_ON_GPUS if network.on_gpu and network.itemsize == 4 else 1
         products = slower * tokens * (shape.layer_weights(shape.active_experts) + 2 * context * shape.query_width)
         read = shape.layer_weights(min(shape.experts, math.ceil(tokens * shape.active_experts)))
@@ -118,7 +118,7 @@ class Timing:
 
     def _stages(self, network: Network, layer: float, head: float, tokens: float) -> tuple[float, float]:
         """Seconds through all stages, and through the slowest. The last has the head and the fewest layers."""
-        shape, pp = network.facts.shape, network.pp
+        shape, pp = network.model_info.shape, network.pp
         hop = self._speeds.latency + tokens * shape.width * network.itemsize / self._between_stages(network)
         slowest = max(network.layers * layer, shape.layers // pp * layer + head) + hop * (pp > 1)
         return shape.layers * layer + head + (pp - 1) * hop, slowest

@@ -7,7 +7,7 @@ from typing import Self
 
 from chatflow.config.schema import Config
 from chatflow.flow.graph import Node
-from chatflow.models.info import Facts
+from chatflow.models.info import ModelInfo
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Rows:
 @dataclass(frozen=True)
 class Workload:
     config: Config
-    facts: Mapping[str, Facts]  # of the models that are Hugging Face networks
+    model_info: Mapping[str, ModelInfo]  # of the models that are Hugging Face networks
     prompts: Lengths
     completions: Mapping[str, Lengths]  # by the name of a `generate` or `encode`. One that is absent runs to the limit
     route: Callable[[Config], Sequence[Node]]  # a step's nodes, under a config that differs in its placement

@@ -38,9 +38,9 @@ class AllocatedJob(NamedTuple):
 
 def seated(job: JobSpec, default_devices: int) -> AllocatedJob:
     worker_groups = _execution(job, job.config).worker_groups
-    check_seats(job.config, worker_groups, job.facts, default_devices)
+    check_seats(job.config, worker_groups, job.model_info, default_devices)
     # A reference for which a LoRA policy stands in has no workers, but its seat is what makes that so.
-    idle = [name for name in job.facts if name not in worker_groups]
+    idle = [name for name in job.model_info if name not in worker_groups]
     seats, names = seats_of(job.config, [*worker_groups, *idle], default_devices)
     return AllocatedJob(seats, budgets_of(job.config), names)
 
@@ -66,7 +66,7 @@ def workload_of(job: JobSpec, sampled: Mapping[str, Sequence[int]] | None = None
     def permits(config: Config, worker_group: str) -> bool:
         try:
             check_settings(config, model_of(worker_group))
-            check_seats(config, [worker_group], job.facts, None)
+            check_seats(config, [worker_group], job.model_info, None)
         except Refused:
             return False
         return True
@@ -76,7 +76,9 @@ def workload_of(job: JobSpec, sampled: Mapping[str, Sequence[int]] | None = None
         if lengths := (sampled or {}).get(node.name if index else ""):
             limit = completion_limit(job.config, node)
             completions[node.name] = Lengths.of((min(length, limit) for length in lengths), limit)
-    return Workload(job.config, job.facts, prompts, completions, lambda config: _execution(job, config).train, permits)
+    return Workload(
+        job.config, job.model_info, prompts, completions, lambda config: _execution(job, config).train, permits
+    )
 
 
 def _execution(job: JobSpec, config: Config) -> ExecutionGraph:
@@ -89,7 +91,7 @@ def _data_lengths(job: JobSpec) -> tuple[Lengths, dict[str, Lengths]]:
     readers = [
         node
         for node in calls(job.graph, "generate", "encode")
-        if node.model in job.facts and node.inputs[:1] == [BATCH] and "prompt" not in node.kwargs
+        if node.model in job.model_info and node.inputs[:1] == [BATCH] and "prompt" not in node.kwargs
     ]
     if not (readers and split.lengths):
         return Lengths.of([min(data.max_prompt_tokens or _UNKNOWN_PROMPT, _UNKNOWN_PROMPT)]), {}
@@ -99,7 +101,7 @@ def _data_lengths(job: JobSpec) -> tuple[Lengths, dict[str, Lengths]]:
     sizes = [len(tokenizer.encode_prompt(row["prompt"], limit)) if row["prompt"] else 0 for row in rows]
 
     def written(node: Node) -> list[int]:
-        context, found = job.facts[str(node.model)].context or 2**31, []
+        context, found = job.model_info[str(node.model)].context or 2**31, []
         for (row, size), column in itertools.product(zip(rows, sizes, strict=True), node.args[1:] or ["completion"]):
             with suppress(Refused):  # the run reports such a row when it gets there
                 found.append(min(len(encode_example(tokenizer, row["prompt"], row[column], limit)[0]), context) - size)
@@ -135,7 +137,7 @@ def lacking(estimator: Estimator, loads: list[Load], names: Sequence[str]) -> st
 def budget_rows(at: AllocatedJob, estimator: Estimator) -> dict[str, dict[str, int]]:
     """By model, the budgets that its calls depend on."""
     routed = estimator.routed(at.seats)
-    used = {name: used_budgets(routed, name) for name in estimator.workload.facts}
+    used = {name: used_budgets(routed, name) for name in estimator.workload.model_info}
     return {name: {key: getattr(at.budgets[name], key) for key in keys} for name, keys in used.items() if keys}
 
 

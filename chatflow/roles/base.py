@@ -105,7 +105,7 @@ class NetworkRole(Resident):
                 self._update(batches, run)
 
     def _micro_batches(self, rows: Sequence[TokenRow], together: Sequence[int] | None = None) -> list[list[int]]:
-        return micro_batches(rows, self.config.micro_batch_tokens, together, packed=self._module.tuned)
+        return micro_batches(rows, self.config.micro_batch_tokens, together, packed=self._module.packed)
 
     @staticmethod
     def _states(forward: Forward, rows: Sequence[TokenRow], batch: Sequence[int]) -> Tensor:
@@ -140,7 +140,7 @@ class NetworkRole(Resident):
             output = run(forward, batch)
             if stage.last:
                 return output
-            stage.hand_on(output)
+            stage.send_forward(output)
             return torch.zeros(0)
 
         if self._engine:
@@ -161,7 +161,7 @@ class NetworkRole(Resident):
         outputs = torch.cat([torch.zeros(0), *self._without_gradients(self._micro_batches(rows), run)])
         if self.mesh.pp_size == 1:
             return outputs
-        replica = self.mesh.replica_side
+        replica = self.mesh.replica_cpu
         shared: Tensor = replica.broadcast(outputs.resize_(int(replica.broadcast(torch.tensor(len(outputs))))))
         return shared
 

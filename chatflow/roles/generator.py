@@ -94,7 +94,7 @@ class Generator(NetworkRole):
         return Sampler(self._module, *budgets, self.progress, whole_weights)
 
     def _new_queue(self) -> RolloutQueue:
-        return RolloutQueue(self._new_sampler(), self.mesh.replica_side, self.progress)
+        return RolloutQueue(self._new_sampler(), self.mesh.replica_cpu, self.progress)
 
     @cached_property
     def _setting(self) -> Setting:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from chatflow.config.timeouts import collective_seconds
 from chatflow.flow.role import RankContext, Role
-from chatflow.models.info import read_facts
-from chatflow.models.lazy import settle_as_planned
+from chatflow.models.info import read_model_info
+from chatflow.models.lazy import materialize_as_planned
 from chatflow.parallel.sharding import Sharding
 from chatflow.records.errors import Refused
 from chatflow.tokenization.tokenizer import Tokenizer
@@ -41,7 +41,7 @@ class Resident(Role):
         on_gpu = config.dtype == "auto" and mesh.device.type == "cuda"
         self._dtype = torch.bfloat16 if on_gpu or config.dtype == "bfloat16" else torch.float32
         self._tokenizer = Tokenizer.load(config.path)
-        self._context = read_facts(config.path, f"{key}.path").context
+        self._context = read_model_info(config.path, f"{key}.path").context
         self._version = 0  # steps in which it was trained
         self._trained_in = 0
         self._skipped_in_a_row = 0
@@ -62,7 +62,7 @@ class Resident(Role):
             lazily=True,
             compute_dtype=dtype,
         )
-        if mesh.replica.size > 1 and not self._module.tuned:
+        if mesh.replica.size > 1 and not self._module.packed:
             raise Refused(
                 f"{key}.parallel: tp and pp need packed rows, and this model failed its probe on {mesh.device} for "
                 "the reason logged above; set both to 1"
@@ -94,7 +94,9 @@ class Resident(Role):
 
     def _hold_frozen(self) -> Weights:
         split = Sharding(self._module, self.mesh)
-        settle_as_planned(self._module.parameters(), self.mesh.device, self._dtype, copy=self.mesh.replica.size > 1)
+        materialize_as_planned(
+            self._module.parameters(), self.mesh.device, self._dtype, copy=self.mesh.replica.size > 1
+        )
         return Weights(split, FrozenShards(self._module, self.mesh), self._dtype)
 
     def _weights(self) -> Iterator[tuple[str, Tensor]]:

@@ -13,7 +13,7 @@ from chatflow.config.schema import ModelConfig
 from chatflow.data.batch import VALUE, Batch, ids_of, records_of
 from chatflow.flow.call import current_call, log
 from chatflow.flow.role import method
-from chatflow.models.info import read_facts
+from chatflow.models.info import read_model_info
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import RunFailed
 from chatflow.rewards.functions import RewardFunctions
@@ -30,20 +30,20 @@ class Reward(NetworkRole):
 
     def setup(self) -> None:
         super().setup()
-        facts = read_facts(str(self.config.path), f"models.{self.name}.path")
-        self._context = int(min(facts.context or math.inf, self._tokenizer.hf.model_max_length))
+        model_info = read_model_info(str(self.config.path), f"models.{self.name}.path")
+        self._context = int(min(model_info.context or math.inf, self._tokenizer.hf.model_max_length))
         if self.config.optimizer:
             # Examples close with an end token. With the export's tokenizer, so do the texts that it scores.
             with TemporaryDirectory() as folder:
                 self._tokenizer.save(folder, append_end=True)
                 self._tokenizer = Tokenizer(Tokenizer.load(folder).hf, self._tokenizer.stop_ids)
-        self._label = facts.labels.index(self.config.label) if self.config.label else None
+        self._label = model_info.labels.index(self.config.label) if self.config.label else None
 
     def _load(self, path: str, **options: Any) -> Any:
         from chatflow.models.scoring import Classifier  # seconds, which the driver need not spend
 
-        facts = read_facts(path, f"models.{self.name}.path")
-        new_head = self.config.optimizer is not None and not facts.is_classifier
+        model_info = read_model_info(path, f"models.{self.name}.path")
+        new_head = self.config.optimizer is not None and not model_info.is_classifier
         return Classifier.load(path, **options, seed=self.run_config.seed, new_head=new_head)
 
     def _output(self, forward: Forward, rows: Sequence[TokenRow]) -> Tensor:

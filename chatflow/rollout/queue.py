@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from chatflow.envs.bridge import News, Relay
+from chatflow.envs.bridge import EnvBridge, News
 from chatflow.envs.episode import Episode, Outcome
 from chatflow.parallel.mesh import Axis
 from chatflow.rollout.engine import Rollout, SamplingEngine, longest_first
@@ -23,7 +23,7 @@ class RolloutQueue:
     def __init__(self, engine: SamplingEngine, replica: Axis, on_progress: Callable[[], None]) -> None:
         self.engine, self._replica, self._on_progress = engine, replica, on_progress
         self._batches: dict[Hashable, list[Rollout]] = {}
-        self._relay = Relay[Rollout](engine.context)
+        self._bridge = EnvBridge[Rollout](engine.context)
         self._outcomes: dict[Rollout, Outcome] = {}
 
     def add(self, key: Hashable, rows: Sequence[Rollout], episodes: Mapping[Rollout, Episode]) -> None:
@@ -31,14 +31,14 @@ class RolloutQueue:
         for row, episode in episodes.items():
             row.room, row.in_episode = 0, True
             if self._replica.index == 0:
-                self._relay.add(row, episode)
+                self._bridge.add(row, episode)
 
     def remove(self, key: Hashable) -> dict[Rollout, Outcome]:
         """Gives the outcomes of the batch's episodes."""
         return {row: self._outcomes.pop(row) for row in self._batches.pop(key) if row in self._outcomes}
 
     def close(self) -> None:
-        self._relay.close()
+        self._bridge.close()
         self.engine.forget()
 
     def unfinished(self) -> dict[Hashable, int]:
@@ -50,8 +50,8 @@ class RolloutQueue:
             deadline = time.monotonic() + seconds
 
             def go_on() -> bool:
-                self._relay.hand_over()
-                return time.monotonic() < deadline and not self._relay.has_news()
+                self._bridge.hand_over()
+                return time.monotonic() < deadline and not self._bridge.has_news()
 
             busy = True
             while rows := [row for batch in self._batches.values() for row in batch if not row.finished]:
@@ -61,12 +61,12 @@ class RolloutQueue:
                     if not (rows := [row for row in rows if not row.finished]):
                         break
                 self.engine.decode(rows, go_on if episodic or seconds < math.inf else None)
-                self._relay.hand_over()
+                self._bridge.hand_over()
                 busy = any(len(row.versions) < len(row.logprobs) for row in rows)
                 for row in rows:
                     row.versions += [version] * (len(row.logprobs) - len(row.versions))
                 # A slice that ended while the environments' loop is blocked would count as progress, for ever.
-                if seconds < math.inf and self._from_first(time.monotonic() >= deadline and self._relay.responds()):
+                if seconds < math.inf and self._from_first(time.monotonic() >= deadline and self._bridge.responds()):
                     break
 
     def _hear(self, rows: Sequence[Rollout], seconds: float) -> None:
@@ -74,13 +74,13 @@ class RolloutQueue:
         place = {row: at for at, row in enumerate(rows)}
         heard: list[tuple[int, News]] = []
         if self._replica.index == 0:
-            heard = [(place[row], news) for row, news in self._relay.take_news(seconds)]
+            heard = [(place[row], news) for row, news in self._bridge.take_news(seconds)]
         for at, news in self._from_first(heard):
             if isinstance(news, Outcome):
                 rows[at].in_episode, self._outcomes[rows[at]] = False, news
             else:
                 rows[at].begin_turn(*news)
-        if self._relay.responds():
+        if self._bridge.responds():
             self._on_progress()
 
     def _from_first(self, value: T) -> T:

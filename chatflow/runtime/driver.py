@@ -76,7 +76,7 @@ class Driver:
 
     def retry(self, worker_group: str) -> None:
         """Runs a worker group's task again, after its workers were replaced."""
-        self._dispatcher.residency.replaced(worker_group)
+        self._dispatcher.offload_tracker.replaced(worker_group)
         for task in [
             task for task, running in self._running.items() if running.launch.worker_group.name == worker_group
         ]:
@@ -122,7 +122,7 @@ class Driver:
         launch, worker_group = running.launch, running.launch.worker_group
         self._record(launch.task, launch.devices, running.since, max(output.header.seconds for output in outputs))
         if launch.move:
-            return self._dispatcher.residency.moved(worker_group.name)
+            return self._dispatcher.offload_tracker.moved(worker_group.name)
         node = self._graph.nodes[task.node]
         if node.kind == "keep" and self._refills(task, node, [row[0] for row in outputs[0].header.ids]):
             return None

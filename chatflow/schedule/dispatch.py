@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from chatflow.flow.graph import Graph
+from chatflow.schedule.offload_tracker import OffloadTracker
 from chatflow.schedule.placement import Placement, WorkerGroupSpec
-from chatflow.schedule.residency import Residency
 from chatflow.schedule.scheduler import Scheduler
 from chatflow.schedule.slices import Slices
 from chatflow.schedule.tasks import Task, TaskId
@@ -22,7 +22,7 @@ class Dispatcher:
     def __init__(self, graph: Graph, placement: Placement) -> None:
         self._nodes, self._worker_groups = graph.nodes, placement.worker_groups
         self.scheduler = Scheduler(placement.op_workers)
-        self.residency = Residency(placement.worker_groups)
+        self.offload_tracker = OffloadTracker(placement.worker_groups)
         sliced = {str(node.model) for node in graph.nodes.values() if node.sliced}
         self.slices = {name: Slices(self._worker_groups[name].replicas) for name in sorted(sliced)}
         self.last_written_step = 0  # the latest step that has begun to change a model
@@ -36,7 +36,7 @@ class Dispatcher:
             if node.writes and not node.refreshes:
                 self.last_written_step = max(self.last_written_step, task.id.step)
             worker_groups = list(node.access or devices)
-            moves = self.residency.prepare(worker_groups)
+            moves = self.offload_tracker.prepare(worker_groups)
             if moves is None:
                 yield Launch(task, self._worker_groups[worker_groups[0]], devices)
                 continue

@@ -38,7 +38,7 @@ class _Damaged(Exception):
 
 
 class Checkpoints:
-    """The checkpoints of one run folder. Only the job that holds its claim may change them."""
+    """The checkpoints of one run folder. Only the job that holds its lease may change them."""
 
     def __init__(self, run: Folder, keep: int) -> None:
         self._root = run / "checkpoints"

@@ -21,14 +21,14 @@ import psutil
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.storage.folder import Folder, Missing
 
-CLAIM_FILE = ".claim.json"
+LEASE_FILE = ".claim.json"
 LEASE_SECONDS = 30.0
 _BEATS_PER_LEASE = 15
 
 _log = logging.getLogger(__name__)
 
 
-class Claim:
+class Lease:
     """A job's hold on its run folder."""
 
     def __init__(self, run: Folder, lease_seconds: float) -> None:
@@ -44,7 +44,7 @@ class Claim:
             "lease_seconds": lease_seconds,
             "beat": 0,
         }
-        self._displaced: str | None = None  # the id of the claim that this one took over
+        self._displaced: str | None = None  # the id of the lease that this one took over
         self._renewed = _now()
         self._lost: str | None = None
         self._renewing = threading.Lock()
@@ -67,7 +67,7 @@ class Claim:
                 if self._read() == holder:
                     self._displaced = holder.get("id") if holder else None
                     self._renewed = _now()
-                    self._run.write(CLAIM_FILE, self._next_beat())
+                    self._run.write(LEASE_FILE, self._next_beat())
                     return
 
     def _outlive(self, holder: dict[str, Any]) -> bool:
@@ -93,7 +93,7 @@ class Claim:
             start = _now()
             if not self._still_mine(self._displaced):
                 return
-            self._run.write(CLAIM_FILE, self._next_beat())
+            self._run.write(LEASE_FILE, self._next_beat())
             if _now() - self._renewed > self._lease:
                 # The lease ran out, so a successor may have come between that read and the write. Its next
                 # beat would overrule this one.
@@ -105,7 +105,7 @@ class Claim:
         if self._lost is None:
             holder = self._read()
             if holder is None:
-                self._lost = f"{CLAIM_FILE} was removed"
+                self._lost = f"{LEASE_FILE} was removed"
             elif holder.get("id", "") not in (self._me["id"], overruled):
                 self._lost = f"{_describe(holder)} took it over"
         return self._lost is None
@@ -116,9 +116,9 @@ class Claim:
                 self._renew()
 
     def _release(self) -> None:
-        with self._renewing, suppress(RunFailed):  # a claim left behind expires
+        with self._renewing, suppress(RunFailed):  # a lease left behind expires
             if self._still_mine(self._displaced):
-                self._run.remove(CLAIM_FILE)
+                self._run.remove(LEASE_FILE)
             self._lost = self._lost or "it was released"
 
     def _next_beat(self) -> bytes:
@@ -126,9 +126,9 @@ class Claim:
         return json.dumps(self._me).encode()
 
     def _read(self) -> dict[str, Any] | None:
-        """The claim as stored: None if there is none, and empty if it is unreadable."""
+        """The lease as stored: None if there is none, and empty if it is unreadable."""
         try:
-            holder = json.loads(self._run.read(CLAIM_FILE))
+            holder = json.loads(self._run.read(LEASE_FILE))
         except Missing:
             return None
         except ValueError:
@@ -142,9 +142,9 @@ class Claim:
 
 
 @contextmanager
-def claim(run: Folder, lease_seconds: float = LEASE_SECONDS) -> Iterator[Claim]:
+def lease(run: Folder, lease_seconds: float = LEASE_SECONDS) -> Iterator[Lease]:
     """Holds `run` for this job, creating it if need be. Raises `Refused` while another job holds it."""
-    held = Claim(run, lease_seconds)
+    held = Lease(run, lease_seconds)
     try:
         held._acquire()
     except RunFailed as error:

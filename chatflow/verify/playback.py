@@ -36,7 +36,7 @@ class LossGradient:
 class Playback:
     """What a built-in role takes for its network and its training engine."""
 
-    tuned = False
+    packed = False
     stage = Stage(Axis())
 
     def __init__(self, kind: NetworkKind, device: torch.device) -> None:

@@ -32,7 +32,7 @@ def verify_job(
     job: JobSpec, *, local: bool, given: Collection[str] = (), layers: int | None = None, scratch: str | None = None
 ) -> Verdict:
     """`given` are the keys that the command line sets. `scratch` is where to make the temporary folder."""
-    require_weights(job.config, job.facts)
+    require_weights(job.config, job.model_info)
     on_cluster = not local and os.environ.get("RAY_ADDRESS", "") not in ("", "local")
     with _temporary_folder(scratch, job.config, on_cluster) as temporary:
         job, notes = with_cut_models(shortened(job, temporary, given), temporary, layers)

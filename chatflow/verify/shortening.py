@@ -9,7 +9,7 @@ from typing import Any
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.schema import Config, DebugConfig
 from chatflow.flow.graph import Graph, Node, When
-from chatflow.models.info import Facts, read_facts
+from chatflow.models.info import ModelInfo, read_model_info
 from chatflow.records.errors import Refused
 from chatflow.schedule.placement import Placement
 
@@ -67,8 +67,8 @@ def with_cut_models(job: JobSpec, scratch: Path, layers: int | None) -> tuple[Jo
     if layers is not None and layers < stages:
         raise Refused(f"--layers: give at least {stages}, a layer for each stage of the pipeline")
     folders: dict[str, Path] = {}
-    models, facts, notes = dict(config.models), dict(job.facts), []
-    for name, whole in job.facts.items():
+    models, model_info, notes = dict(config.models), dict(job.model_info), []
+    for name, whole in job.model_info.items():
         path, kept = str(models[name].path), layers or max(_fitting_layers(whole), 2, stages)
         if kept >= whole.shape.layers:
             continue
@@ -76,17 +76,17 @@ def with_cut_models(job: JobSpec, scratch: Path, layers: int | None) -> tuple[Jo
             logging.getLogger("chatflow").info("Cutting %s to its first %d layers.", path, kept)
             folders[path] = _write_cut_model(path, whole, kept, scratch / "models" / name)
         models[name] = models[name].model_copy(update={"path": str(folders[path])})
-        facts[name] = read_facts(str(folders[path]), f"models.{name}.path")
+        model_info[name] = read_model_info(str(folders[path]), f"models.{name}.path")
         notes.append(f"{name} was cut to the first {kept} of its {whole.shape.layers} layers, on both sides.")
-    return replace(job, config=config.model_copy(update={"models": models}), facts=facts), notes
+    return replace(job, config=config.model_copy(update={"models": models}), model_info=model_info), notes
 
 
-def _fitting_layers(facts: Facts) -> int:
-    shape = facts.shape
+def _fitting_layers(model_info: ModelInfo) -> int:
+    shape = model_info.shape
     return (MOST_PARAMETERS - replace(shape, layers=0).parameters()) // shape.layer_weights(shape.experts)
 
 
-def _write_cut_model(path: str, facts: Facts, layers: int, folder: Path) -> Path:
+def _write_cut_model(path: str, model_info: ModelInfo, layers: int, folder: Path) -> Path:
     from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
     from chatflow.models.pretrained import quietly, read_config
@@ -94,10 +94,10 @@ def _write_cut_model(path: str, facts: Facts, layers: int, folder: Path) -> Path
     config = read_config(path)
     text = config.get_text_config()
     for key, value in vars(text).items():
-        if isinstance(value, list) and len(value) == facts.shape.layers and key != "architectures":
+        if isinstance(value, list) and len(value) == model_info.shape.layers and key != "architectures":
             vars(text)[key] = value[:layers]  # a setting for each layer, such as its kind of attention
     text.num_hidden_layers = layers
-    kind: Any = AutoModelForSequenceClassification if facts.is_classifier else AutoModelForCausalLM
+    kind: Any = AutoModelForSequenceClassification if model_info.is_classifier else AutoModelForCausalLM
     with quietly():
         model = kind.from_pretrained(path, config=config, dtype="auto")
         if model.can_generate():  # transformers loads sampling defaults that it refuses to save

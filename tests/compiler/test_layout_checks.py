@@ -3,7 +3,7 @@ from transformers import AutoConfig
 
 from chatflow.compiler.checks.layouts import check_layout
 from chatflow.config.schema import ModelConfig
-from chatflow.models.info import read_facts
+from chatflow.models.info import read_model_info
 from chatflow.records.errors import Refused
 
 SIZES = {"hidden_size": 96, "num_hidden_layers": 3, "num_attention_heads": 12, "num_key_value_heads": 4}
@@ -16,7 +16,7 @@ def check(folder, parallel, deepspeed=None, devices=None, key="models.actor", ki
     model = ModelConfig(
         role="policy", path=str(folder), optimizer=optimizer, parallel=parallel, deepspeed=deepspeed or {}
     )
-    check_layout(key, model, model.parallel, read_facts(str(folder), key), devices)
+    check_layout(key, model, model.parallel, read_model_info(str(folder), key), devices)
 
 
 def zero(**settings):

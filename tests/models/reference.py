@@ -1,4 +1,4 @@
-"""Plain transformers, one row at a time: what the tuned path must equal."""
+"""Plain transformers, one row at a time: what the packed path must equal."""
 
 import numpy as np
 import torch

@@ -36,6 +36,6 @@ def test_scoring_and_sampling_stay_near_fp32_on_the_cpu(tmp_path, arch, device, 
     weighted(ours).backward()
     weighted(theirs).backward()
     sampled = torch.from_numpy(np.concatenate([done.logprobs for done in completions]))
-    assert model.tuned and ours.dtype == torch.float32
+    assert model.packed and ours.dtype == torch.float32
     assert (ours - theirs).abs().mean() < tolerance and (sampled - theirs).abs().mean() < tolerance
     assert (gradient(model) - gradient(plain)).norm() < tolerance * gradient(plain).norm()

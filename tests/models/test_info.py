@@ -3,7 +3,7 @@
 import pytest
 from transformers import GPT2Config, MambaConfig, MptConfig
 
-from chatflow.models.info import read_facts
+from chatflow.models.info import read_model_info
 
 
 @pytest.mark.parametrize(
@@ -11,4 +11,4 @@ from chatflow.models.info import read_facts
 )
 def test_the_context_is_found_under_any_of_its_names(config, context, tmp_path):
     config.save_pretrained(tmp_path)
-    assert read_facts(str(tmp_path), "path").context == context
+    assert read_model_info(str(tmp_path), "path").context == context

@@ -28,7 +28,7 @@ def test_logprobs_entropy_and_gradients_match_plain_transformers(tmp_path, caplo
     path = save(tmp_path, name)
     with caplog.at_level(logging.INFO, logger="chatflow"):
         model, plain = LanguageModel.load(path, **CPU), plain_lm(path)
-    assert model.tuned == (name in TUNED)
+    assert model.packed == (name in TUNED)
     assert len([record for record in caplog.records if record.name == "chatflow"]) == (name in PLAIN)
     ours, theirs = model(mixed_rows(), 0.6, "grad"), plain_scores(plain, mixed_rows(), 0.6)
     for scores in (ours, theirs):

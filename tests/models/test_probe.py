@@ -14,16 +14,16 @@ from tests.tiny import save_tiny_classifier, save_tiny_lm
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_model_that_ignores_its_positions_is_found(tmp_path, dtype):
     body = plain_lm(save_tiny_lm(tmp_path)).to(dtype).model
-    assert find_obstacle(Body(body, tuned=True)) is None
+    assert find_obstacle(Body(body, packed=True)) is None
     rotate = body.rotary_emb.forward
     body.rotary_emb.forward = lambda x, position_ids: rotate(x, torch.arange(x.shape[1])[None])
-    assert find_obstacle(Body(body, tuned=True)) == "packed rows change its output"
+    assert find_obstacle(Body(body, packed=True)) == "packed rows change its output"
 
 
 def test_mixing_tokens_outside_attention_is_found(tmp_path):
     body = plain_lm(save_tiny_lm(tmp_path)).model
     body.layers[0].mlp.register_forward_hook(lambda _, __, output: output + 0.01 * output.cumsum(1))
-    assert find_obstacle(Body(body, tuned=True)) == "packed rows change its output"
+    assert find_obstacle(Body(body, packed=True)) == "packed rows change its output"
 
 
 def test_a_soft_cap_is_measured_although_no_logit_comes_near_it(tmp_path):
@@ -60,7 +60,7 @@ def test_a_probe_lets_a_failure_of_the_device_through_and_no_other(tmp_path, err
     for module in (model.model.norm, classifier.model):
         module.register_forward_pre_hook(fail)
     passes = [
-        lambda: find_obstacle(Body(model.model, tuned=True)) is None,
+        lambda: find_obstacle(Body(model.model, packed=True)) is None,
         lambda: cache_is_exact(model),
         classifier._ignores_padding,
     ]

@@ -35,7 +35,7 @@ def test_values_and_gradients_match_plain_transformers(tmp_path, arch):
     ours, theirs = model(rows), plain_values(plain.base_model, plain.score, rows)
     weighted(ours).backward()
     weighted(theirs).backward()
-    assert model.tuned == (arch != "bloom")
+    assert model.packed == (arch != "bloom")
     assert_close(ours, theirs)
     assert_same_gradients(model.model, plain)
 
@@ -72,14 +72,14 @@ def test_an_encoder_is_no_critic(tmp_path):
         ("bloom", 1, False),
     ],
 )
-def test_each_row_scores_as_it_does_alone(tmp_path, arch, pad_id, tuned):
+def test_each_row_scores_as_it_does_alone(tmp_path, arch, pad_id, packed):
     path = save_tiny_classifier(tmp_path, arch=arch, pad_token_id=pad_id)
     model, plain = Classifier.load(path, **CPU, activation_checkpointing=True).train(), plain_classifier(path)
     rows = [*mixed_rows(VOCABULARY), row([5, 6, 1], [1]), row([5, 6, 1], [7])]
     ours, theirs = model(rows), plain_logits(plain, rows)
     weighted(ours).backward()
     weighted(theirs).backward()
-    assert (model.tuned, model.model.config.pad_token_id) == (tuned, pad_id)
+    assert (model.packed, model.model.config.pad_token_id) == (packed, pad_id)
     assert_close(ours, theirs)
     assert_same_gradients(model.model, plain)
 

@@ -54,7 +54,7 @@ def sample_and_train(device, path, dtype):
     scores = model(mixed_rows(), 0.7, "grad")
     assert scores.device.type == device
     weighted(scores.cpu()).backward()
-    return model.tuned, gap, scores.detach().cpu().numpy(), gradient(model).numpy()
+    return model.packed, gap, scores.detach().cpu().numpy(), gradient(model).numpy()
 
 
 def score_and_train(device, kind, path):
@@ -84,9 +84,9 @@ def test_the_device_refuses_an_operand_from_the_host(on_second_device):
 )
 def test_a_language_model_loads_samples_and_trains(on_second_device, tmp_path, name, dtype):
     path, tolerance = save(tmp_path, name), 1e-4 if dtype == torch.float32 else 0.05
-    tuned, gap, *results = on_second_device(sample_and_train, path, dtype)
+    packed, gap, *results = on_second_device(sample_and_train, path, dtype)
     _, cpu_gap, *expected = sample_and_train("cpu", path, dtype)
-    assert tuned == (name in TUNED)
+    assert packed == (name in TUNED)
     assert abs(gap - cpu_gap) < tolerance  # only LongRoPE has a gap on the CPU
     assert_near(results, expected, tolerance)
 

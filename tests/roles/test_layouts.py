@@ -201,7 +201,7 @@ def in_bfloat16(mesh, folder, *zero):
         frozen.role._load_weights(((name, 2 * weight) for name, weight in start.items()), mix=1e-3)
         restored.role.load_state_dict(dict(frozen.role.state_dict()))
         frozen, restored = restored, frozen
-    assert trained.role._module.tuned
+    assert trained.role._module.packed
     kept = sum(master.untyped_storage().nbytes() for master in frozen.role._held._shards._masters.values())
     assert 0 < kept < 1.01 * 4 * sum(p.numel() for p in frozen.role._module.parameters()) / mesh.dp_size
     return before, masters(trained), start, masters(frozen)

@@ -135,14 +135,14 @@ def wrong_in(dtype):
 @pytest.mark.parametrize("arch", ["llama", "gpt2"])
 def test_a_trained_model_is_probed_in_the_dtype_that_it_trains_in(mesh, folder, role, arch):
     path = str(folder / f"small-{arch}")
-    assert Seated(mesh, role, path, **TRAINED).role._module.tuned
+    assert Seated(mesh, role, path, **TRAINED).role._module.packed
     with wrong_in(BF16):
-        assert not Seated(mesh, role, path, **TRAINED).role._module.tuned
+        assert not Seated(mesh, role, path, **TRAINED).role._module.packed
 
 
 def test_a_family_that_is_not_known_by_name_is_probed_in_float32_too(mesh, folder):
     with wrong_in(FP32):
-        assert not Seated(mesh, "policy", str(folder / "small-gpt2"), **TRAINED).role._module.tuned
+        assert not Seated(mesh, "policy", str(folder / "small-gpt2"), **TRAINED).role._module.packed
 
 
 def load_cut_with_a_wrong_kernel(mesh, path):

@@ -35,7 +35,7 @@ def logprob_gap(model):
 
 def test_large_attention_scores_leave_the_sampler_and_the_trainer_in_agreement(tmp_path):
     model = LanguageModel.load(save_biased_qwen2(tmp_path), **BFLOAT16)
-    assert model.tuned
+    assert model.packed
     assert logprob_gap(model) < 0.02
 
 
@@ -48,13 +48,13 @@ def test_every_kind_of_model_samples_and_trains(tmp_path, name):
 
 
 def test_large_attention_scores_keep_their_precision_in_eager_attention(tmp_path):
-    tuned = LanguageModel.load(save_biased_qwen2(tmp_path), **BFLOAT16)
+    packed = LanguageModel.load(save_biased_qwen2(tmp_path), **BFLOAT16)
     eager = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager", dtype=torch.bfloat16)
     original = modeling_qwen2.eager_attention_forward
-    plain = LanguageModel(eager, Body(eager.base_model, tuned=False), tuned.head)
+    plain = LanguageModel(eager, Body(eager.base_model, packed=False), packed.head)
     rows, sampled = sample(plain)
     with torch.no_grad():
-        expected = tuned(rows, 1.0)[0]
+        expected = packed(rows, 1.0)[0]
         assert (sampled - expected).abs().mean() < 0.02 and (plain(rows, 1.0)[0] - expected).abs().mean() < 0.02
     assert modeling_qwen2.eager_attention_forward is original
 
@@ -67,7 +67,7 @@ def save_with_low_logits(folder, name):
     return str(folder)
 
 
-@pytest.mark.parametrize("name", ["phi", "roberta"])  # the tuned and the plain path
+@pytest.mark.parametrize("name", ["phi", "roberta"])  # the tuned and the padded path
 def test_logits_near_minus_100_keep_their_precision(tmp_path, name):
     path = save_with_low_logits(tmp_path, name)
     model = LanguageModel.load(path, **BFLOAT16)

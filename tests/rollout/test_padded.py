@@ -1,4 +1,4 @@
-"""The plain path under the habits of transformers 5.17, which are simulated so that any version can run the tests."""
+"""The padded path under the habits of transformers 5.17, which are simulated so that any version can run the tests."""
 
 from types import SimpleNamespace
 
@@ -43,8 +43,8 @@ def test_a_soft_cap_applies_even_if_transformers_chooses_an_attention_that_ignor
     model, eager = plain_lm(path), plain_lm(path)
     monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", ignoring_the_cap)
     model.config._attn_implementation = "sdpa"
-    states = Body(model.base_model, tuned=False).states(rows, [one.predictors for one in rows])
+    states = Body(model.base_model, packed=False).states(rows, [one.predictors for one in rows])
     alone = [eager.base_model(torch.from_numpy(one.tokens)[None]).last_hidden_state[0, one.predictors] for one in rows]
     assert_close(states, torch.cat(alone))
-    assert choose_body(model).tuned
+    assert choose_body(model).packed
     assert model.config._attn_implementation == "sdpa"

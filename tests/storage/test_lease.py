@@ -12,13 +12,13 @@ import pytest
 
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.storage.folder import Folder
-from chatflow.storage.lease import CLAIM_FILE, claim
+from chatflow.storage.lease import LEASE_FILE, lease
 
-# Holds a folder, and checks its claim when told to. With "mid-beat" it freezes between a read and a write.
+# Holds a folder, and checks its lease when told to. With "mid-beat" it freezes between a read and a write.
 HOLDER = """
 import os, signal, sys
 from chatflow.storage.folder import Folder
-from chatflow.storage.lease import claim
+from chatflow.storage.lease import lease
 
 def freeze_then_write(*args):
     del run.write
@@ -26,7 +26,7 @@ def freeze_then_write(*args):
     run.write(*args)
 
 run = Folder(sys.argv[1])
-with claim(run, float(sys.argv[2])) as held:
+with lease(run, float(sys.argv[2])) as held:
     print("held", flush=True)
     if input() == "mid-beat":
         run.write = freeze_then_write
@@ -48,13 +48,13 @@ def other_job(folder, lease):
 
 
 def test_a_second_job_is_refused_until_the_first_lets_go(folder):
-    with claim(folder, 3) as held:
-        assert folder.names() == [CLAIM_FILE]
-        with pytest.raises(Refused, match=f"in use by process {os.getpid()} on "), claim(folder, 3):
+    with lease(folder, 3) as held:
+        assert folder.names() == [LEASE_FILE]
+        with pytest.raises(Refused, match=f"in use by process {os.getpid()} on "), lease(folder, 3):
             pass
         held.check()
     assert folder.names() == []
-    with claim(folder, 3) as held:
+    with lease(folder, 3) as held:
         held.check()
 
 
@@ -62,7 +62,7 @@ def test_a_killed_job_on_this_host_is_succeeded_without_waiting_for_its_lease(fo
     with other_job(folder, lease=15) as job:
         job.kill()
         os.waitid(os.P_PID, job.pid, os.WEXITED | os.WNOWAIT)  # dead, and not yet reaped
-        with claim(folder, 1) as held:
+        with lease(folder, 1) as held:
             held.check()
     assert "silent" not in caplog.text
 
@@ -70,16 +70,16 @@ def test_a_killed_job_on_this_host_is_succeeded_without_waiting_for_its_lease(fo
 @pytest.mark.parametrize("since", ["1970-01-01", "2999-01-01"])
 def test_a_silent_claim_from_another_host_expires_whatever_its_clock_said(folder, since, caplog):
     holder = {"id": "x", "host": "far", "pid": 2**22 + 1, "pid_space": "far", "since": since}
-    folder.write(CLAIM_FILE, json.dumps({**holder, "lease_seconds": 0.3}).encode())
-    with claim(folder, 0.6) as held:
+    folder.write(LEASE_FILE, json.dumps({**holder, "lease_seconds": 0.3}).encode())
+    with lease(folder, 0.6) as held:
         held.check()
     assert "on far" in caplog.text and "silent" in caplog.text
 
 
 def test_an_unreadable_claim_expires(tmp_path):
-    (tmp_path / CLAIM_FILE).write_bytes(b"")
-    with claim(Folder(tmp_path), 0.2):
-        assert json.loads((tmp_path / CLAIM_FILE).read_text())["pid"] == os.getpid()
+    (tmp_path / LEASE_FILE).write_bytes(b"")
+    with lease(Folder(tmp_path), 0.2):
+        assert json.loads((tmp_path / LEASE_FILE).read_text())["pid"] == os.getpid()
 
 
 @pytest.mark.parametrize("moment", ["between beats", "mid-beat"])
@@ -90,12 +90,12 @@ def test_a_job_that_was_frozen_finds_its_claim_lost_and_leaves_the_successor_alo
         else:
             job.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, job.pid, os.WSTOPPED)
-        with claim(folder, 0.5) as held:
+        with lease(folder, 0.5) as held:
             job.send_signal(signal.SIGCONT)
             _, errors = job.communicate("check\n", timeout=30)
             assert f"lost its claim on {folder}: process {os.getpid()} on " in errors
             held.check()
-            assert json.loads(folder.read(CLAIM_FILE))["pid"] == os.getpid()
+            assert json.loads(folder.read(LEASE_FILE))["pid"] == os.getpid()
 
 
 def test_a_frozen_job_that_nobody_succeeded_carries_on(tmp_path):
@@ -113,7 +113,7 @@ def test_one_of_several_jobs_that_start_together_wins(folder):
     def wins(stack):
         start.wait()
         try:
-            return bool(stack.enter_context(claim(folder, 3)))
+            return bool(stack.enter_context(lease(folder, 3)))
         except Refused:
             return False
 
@@ -122,7 +122,7 @@ def test_one_of_several_jobs_that_start_together_wins(folder):
 
 
 def test_a_check_does_no_io_while_the_lease_is_fresh(tmp_path, monkeypatch):
-    with claim(Folder(tmp_path), 3000) as held, monkeypatch.context() as patch:
+    with lease(Folder(tmp_path), 3000) as held, monkeypatch.context() as patch:
         patch.setattr(Folder, "open", lambda *_: pytest.fail("read the claim"))
         held.check()
     with pytest.raises(RunFailed, match="released"):
@@ -131,5 +131,5 @@ def test_a_check_does_no_io_while_the_lease_is_fresh(tmp_path, monkeypatch):
 
 def test_a_folder_that_cannot_be_written_is_refused(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(Refused, match="output_dir: cannot write"), claim(Folder(tmp_path / "file/run")):
+    with pytest.raises(Refused, match="output_dir: cannot write"), lease(Folder(tmp_path / "file/run")):
         pass

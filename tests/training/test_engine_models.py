@@ -25,7 +25,7 @@ CASES = [
     # kind, architecture, ZeRO stage, activation checkpointing
     *(("policy", "gpt2", zero, True) for zero in (1, 3)),
     *(("policy", "llama", zero, zero == 2) for zero in (0, 2, 3)),
-    ("policy", "bloom", 3, False),  # the plain path
+    ("policy", "bloom", 3, False),  # the padded path
     ("critic", "gpt2", 2, False),
     ("critic", "llama", 3, True),
     ("reward", "distilbert", 3, False),

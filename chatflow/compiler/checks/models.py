@@ -7,7 +7,7 @@ from chatflow.compiler.flows import calls, origin
 from chatflow.config.schema import Config, ModelConfig
 from chatflow.flow.graph import Graph
 from chatflow.flow.role import Role
-from chatflow.models.info import Facts
+from chatflow.models.info import ModelInfo
 from chatflow.models.weight_files import weight_files
 from chatflow.records.errors import Refused, suggest
 from chatflow.roles.registry import BUILT_IN
@@ -38,21 +38,23 @@ def check_settings(config: Config, name: str) -> None:
             raise Refused(f"{key}.{setting}: applies to a classifier, and this reward has no path; remove it")
 
 
-def check_network(name: str, model: ModelConfig, facts: Facts) -> None:
+def check_network(name: str, model: ModelConfig, model_info: ModelInfo) -> None:
     key = f"models.{name}"
     if model.role != "reward":
-        if not facts.is_causal:
-            raise Refused(f"{key}.path: a {model.role} needs a causal language model, not this {facts.model_type}")
-    elif not facts.is_classifier:
+        if not model_info.is_causal:
+            raise Refused(f"{key}.path: a {model.role} needs a causal language model, not this {model_info.model_type}")
+    elif not model_info.is_classifier:
         if model.optimizer is None or model.label:
             raise Refused(
                 f"{key}.path: {model.path} has no classifier head; name a sequence classifier, "
                 "or train a head with an optimizer and no label"
             )
-    elif model.label is None and len(facts.labels) > 1:
-        raise Refused(f"{key}.label: missing, and the classifier has several; choose from {', '.join(facts.labels)}")
-    elif model.label is not None and model.label not in facts.labels:
-        raise Refused(f'{key}.label: the classifier has no "{model.label}"; {suggest(model.label, facts.labels)}')
+    elif model.label is None and len(model_info.labels) > 1:
+        raise Refused(
+            f"{key}.label: missing, and the classifier has several; choose from {', '.join(model_info.labels)}"
+        )
+    elif model.label is not None and model.label not in model_info.labels:
+        raise Refused(f'{key}.label: the classifier has no "{model.label}"; {suggest(model.label, model_info.labels)}')
 
 
 def require_weights(config: Config, networks: Iterable[str]) -> None:
@@ -63,34 +65,34 @@ def require_weights(config: Config, networks: Iterable[str]) -> None:
             raise Refused(f"models.{name}.path: {folder} has no weight files; name a folder that save_pretrained wrote")
 
 
-def _readers(graph: Graph, facts: Mapping[str, Facts]) -> list[tuple[str, str]]:
+def _readers(graph: Graph, model_info: Mapping[str, ModelInfo]) -> list[tuple[str, str]]:
     """Pairs of a model that makes token ids and one that reads them."""
     pairs = [(origin(graph, node), node) for node in calls(graph, "logprobs", "values", "train")]
     named = [(a.model, b.model) for a, b in pairs if a] + [(n.source, n.model) for n in graph.nodes.values()]
-    return [(str(a), str(b)) for a, b in named if a in facts and b in facts]
+    return [(str(a), str(b)) for a, b in named if a in model_info and b in model_info]
 
 
-def check_vocabularies(graph: Graph, facts: Mapping[str, Facts], tokenizers: Mapping[str, Tokenizer]) -> None:
-    for writer, reader in _readers(graph, facts):
+def check_vocabularies(graph: Graph, model_info: Mapping[str, ModelInfo], tokenizers: Mapping[str, Tokenizer]) -> None:
+    for writer, reader in _readers(graph, model_info):
         same = tokenizers[writer] is tokenizers[reader] or (
             tokenizers[writer].vocabulary_digest == tokenizers[reader].vocabulary_digest
         )
-        if not same or (facts[reader].vocabulary or 0) < (facts[writer].vocabulary or 0):
+        if not same or (model_info[reader].vocabulary or 0) < (model_info[writer].vocabulary or 0):
             raise Refused(
                 f"models.{reader}.path: its vocabulary is not that of {writer}, whose token ids it reads; "
                 "use a model of the same family"
             )
 
 
-def with_prompt_limit(config: Config, graph: Graph, facts: Mapping[str, Facts]) -> Config:
+def with_prompt_limit(config: Config, graph: Graph, model_info: Mapping[str, ModelInfo]) -> Config:
     """`config` with `data.max_prompt_tokens` set so that every sequence fits every model that reads it."""
-    samplers = {str(node.model) for node in calls(graph, "generate") if node.model in facts}
+    samplers = {str(node.model) for node in calls(graph, "generate") if node.model in model_info}
     for name in samplers:
-        size = facts[name].vocabulary
+        size = model_info[name].vocabulary
         if size and any(stop >= size for stop in config.sampling.stop_ids or ()):
             raise Refused(f"sampling.stop_ids: {name} has only the ids 0 to {size - 1}; remove the others")
-    names = samplers | {model for pair in _readers(graph, facts) for model in pair}
-    contexts = [(context, name) for name in names if (context := facts[name].context)]
+    names = samplers | {model for pair in _readers(graph, model_info) for model in pair}
+    contexts = [(context, name) for name in names if (context := model_info[name].context)]
     if not contexts:
         return config
     context, name = min(contexts)

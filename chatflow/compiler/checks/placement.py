@@ -6,7 +6,7 @@ from chatflow.compiler.checks.layouts import check_layout
 from chatflow.config.schema import Config
 from chatflow.flow.graph import Graph
 from chatflow.flow.role import Role
-from chatflow.models.info import Facts
+from chatflow.models.info import ModelInfo
 from chatflow.records.errors import Refused, suggest
 from chatflow.roles.base import NetworkRole
 from chatflow.rollout.vllm.arguments import check_engine_args
@@ -34,7 +34,7 @@ def check_calls(config: Config, graph: Graph, roles: Mapping[str, type[Role]]) -
 
 
 def check_seats(
-    config: Config, worker_groups: Iterable[str], facts: Mapping[str, Facts], default_devices: int | None
+    config: Config, worker_groups: Iterable[str], model_info: Mapping[str, ModelInfo], default_devices: int | None
 ) -> None:
     """`default_devices` is the size of the default pool, which is None before Ray has started."""
     sizes: dict[str, int | None] = {name: pool.devices for name, pool in config.pools.items()}
@@ -53,7 +53,7 @@ def check_seats(
             count = stop - start
         if uses_vllm(config, worker_group) and layout.pp > 1:
             raise Refused(f"{key}.parallel.pp: vLLM samples with tp alone here; give this call a layout with pp: 1")
-        if model in facts:
-            check_layout(key, settings, layout, facts[model], count)
+        if model in model_info:
+            check_layout(key, settings, layout, model_info[model], count)
         elif layout.tp * layout.pp > 1:
             raise Refused(f"{key}.parallel: only the built-in roles' networks have tp and pp; remove them")

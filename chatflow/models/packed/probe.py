@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from chatflow.models.body import Body, layers, rope_switch
 from chatflow.models.head import Head
 from chatflow.models.hooks import Unsupported, swapped
-from chatflow.models.info import context_length, why_uncuttable
+from chatflow.models.info import context_length, why_unshardable
 from chatflow.models.lazy import streamed
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import Refused
@@ -38,7 +38,7 @@ def probing(model: Any, device: torch.device, dtype: torch.dtype) -> Iterator[No
     lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
     blocks = layers(model) or [block for members in lists for block in members]
     skipped = []
-    if not why_uncuttable(model.config):
+    if not why_unshardable(model.config):
         seen = Counter[str]()
         for block, kind in zip(blocks, getattr(model.config, "layer_types", None) or [""] * len(blocks), strict=False):
             seen[kind] += 1
@@ -75,8 +75,8 @@ def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
 
 @torch.no_grad()
 def choose_body(model: Any) -> Body:
-    """The model without its head, on the tuned path if that is exact."""
-    body = Body(model.base_model, tuned=True)
+    """The model without its head, on the packed path if that is exact."""
+    body = Body(model.base_model, packed=True)
     if obstacle := find_obstacle(body):
         return plain_body(body, model, obstacle)
     return body
@@ -84,8 +84,8 @@ def choose_body(model: Any) -> Body:
 
 @torch.no_grad()
 def plain_body(body: Body, model: Any, reason: str) -> Body:
-    """`body` on the plain path, which is right only if no token sees a later one."""
-    body = replace(body, tuned=False)
+    """`body` on the padded path, which is right only if no token sees a later one."""
+    body = replace(body, packed=False)
     rows = probe_rows(model)
     early = [np.arange(4)] * len(rows)
     starts = [TokenRow(row.tokens[:4], row.mask[:4]) for row in rows]
@@ -101,7 +101,7 @@ def plain_body(body: Body, model: Any, reason: str) -> Body:
 
 @torch.no_grad()
 def find_obstacle(body: Body) -> str | None:
-    """Why the tuned path cannot reproduce this model, or None if it can."""
+    """Why the packed path cannot reproduce this model, or None if it can."""
     module = body.module
     config = module.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
@@ -118,7 +118,7 @@ def find_obstacle(body: Body) -> str | None:
     rows = probe_rows(module)
     reads = [np.arange(len(row.tokens)) for row in rows]
     try:
-        ours, theirs = body.states(rows, reads), replace(body, tuned=False).states(rows, reads)
+        ours, theirs = body.states(rows, reads), replace(body, packed=False).states(rows, reads)
     except Unsupported as error:
         return str(error)
     except Exception as error:  # the model's own code, which may fail in any way on a packed input

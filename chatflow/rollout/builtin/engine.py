@@ -52,8 +52,8 @@ class Sampler(SamplingEngine):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        # Inference mode is faster, but a model on the plain path may keep a tensor that training then needs.
-        mode = torch.inference_mode() if self._model.tuned else torch.no_grad()
+        # Inference mode is faster, but a model on the padded path may keep a tensor that training then needs.
+        mode = torch.inference_mode() if self._model.packed else torch.no_grad()
         with self._whole_weights(), mode, quietly(), self._model.body.running():
             yield
 
@@ -63,7 +63,7 @@ class Sampler(SamplingEngine):
                 return
             self._open_lanes(rows)
         fullest = self._deal(rows)
-        if self._model.tuned and rows and self._packed_for <= FEW_ROWS:
+        if self._model.packed and rows and self._packed_for <= FEW_ROWS:
             self._repack(rows, fullest)
         turns: dict[Lane, tuple[list[Rollout], Drawn]] = {}
         going = True
@@ -85,7 +85,7 @@ class Sampler(SamplingEngine):
     def _open_lanes(self, rows: Sequence[Rollout]) -> None:
         """One for each stage of the pipeline. They take turns, so that the stages work at once."""
         model = self._model
-        if not model.tuned:
+        if not model.packed:
             self._lanes = [PlainLane(model.model, self._cache_is_exact, self._cache_tokens, self._on_progress)]
             return
         count = min(model.stage.count, len(by_prompt(rows)) + sum(not row.room for row in rows))  # some may change
@@ -120,7 +120,7 @@ class Sampler(SamplingEngine):
 
         Whether to go on travels with the tokens: a message of its own would make the stages wait for each other.
         """
-        replica = self._model.mesh.replica_side
+        replica = self._model.mesh.replica_cpu
         table = torch.empty(2, len(rows) + 1, dtype=torch.float64, device="cpu")
         if replica.index == 0:
             alike: dict[SamplingParams, list[int]] = {}

@@ -1,4 +1,4 @@
-"""Decoding on the tuned path: rows retire and waiting ones take their slots, within the cache's budget."""
+"""Decoding on the packed path: rows retire and waiting ones take their slots, within the cache's budget."""
 
 import itertools
 from collections import deque
@@ -201,6 +201,6 @@ class TunedLane:
         inputs = torch.from_numpy(np.stack([tokens, positions])).to(self._device)
         states = run_packed(self._model.body.module, inputs[0], inputs[1], attend)
         if not self._model.stage.last:
-            self._model.stage.hand_on(states)
+            self._model.stage.send_forward(states)
         self._on_progress()
         return states

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from chatflow.config.schema import OptimizerConfig
 from chatflow.flow.call import show_progress
-from chatflow.models.lazy import settle
+from chatflow.models.lazy import materialize
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.sharding import Sharding
 from chatflow.records.errors import Refused
@@ -72,7 +72,7 @@ class Engine(Weights):
         exact = {parameter: parameter.detach().cpu() for parameter in rounded}
         self._counted = _mark_for_norm(split)
         for parameter in module.parameters() if self.stage < 3 else ():
-            settle(parameter, mesh.device, dtype, copy=mesh.replica.size > 1)
+            materialize(parameter, mesh.device, dtype, copy=mesh.replica.size > 1)
         self._optimizer = build_optimizer(module, optimizer)
         self._deepspeed = start_deepspeed(
             module,
@@ -115,7 +115,7 @@ class Engine(Weights):
             raise
         for weight in self.split.weights:
             if weight.tied and weight.parameter is not None:
-                self._mesh.ends.add_up(self._shards.gradient(weight.parameter))
+                self._mesh.ends.all_reduce(self._shards.gradient(weight.parameter))
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         norm = self._step_sharded() if self.stage else self._step_replicated()
@@ -183,7 +183,7 @@ class Engine(Weights):
         norm = _norm([self._shards.gradient(parameter) for parameter in self._counted])
         if self._mesh.replica.size > 1:
             square = torch.tensor(norm, dtype=torch.float64, device="cpu").square()
-            norm = float(self._mesh.replica_side.add_up(square).sqrt())
+            norm = float(self._mesh.replica_cpu.all_reduce(square).sqrt())
         if not math.isfinite(norm):
             self._deepspeed.zero_grad()
             return norm

@@ -28,7 +28,7 @@ def run_passes(
                 output = forward(index := next(upcoming))
                 in_flight.append((index, stage.received, output))
             case schedule.SendActivation():
-                stage.hand_on(in_flight[-1][2])
+                stage.send_forward(in_flight[-1][2])
             case schedule.RecvGrad():
                 gradient = stage.receive_gradient(in_flight[0][2])
             case schedule.BackwardPass():
@@ -36,5 +36,5 @@ def run_passes(
                 # DeepSpeed takes only a scalar, and this one's gradient at `output` is `gradient`.
                 backward(index, output if stage.last else (output * gradient).sum())
             case schedule.SendGrad():
-                stage.hand_back(received)
+                stage.send_backward(received)
     stage.received = None

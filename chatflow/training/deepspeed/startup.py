@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from chatflow.config.schema import OptimizerConfig
-from chatflow.models.lazy import settle
+from chatflow.models.lazy import materialize
 from chatflow.parallel.mesh import Mesh
 from chatflow.records.errors import Refused
 from chatflow.training.deepspeed.settings import merge, offloads
@@ -135,10 +135,10 @@ def _partition(module: nn.Module, settings: dict[str, Any], unit: Any, mesh: Mes
         buffer.data = buffer.data.to(mesh.device)
     first: Any
     first, *others = module.parameters()
-    settle(first, mesh.device, dtype, copy=True)
+    materialize(first, mesh.device, dtype, copy=True)
     zero.Init(nn.ParameterList([first]), mesh.data.group, config_dict_or_path=settings, dtype=dtype, mpu=unit)
     for parameter in others:
-        settle(parameter, mesh.device, dtype, copy=True)
+        materialize(parameter, mesh.device, dtype, copy=True)
         first.convert_to_zero_parameters(param_list=[parameter])
 
 

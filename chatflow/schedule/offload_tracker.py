@@ -8,7 +8,7 @@ from chatflow.schedule.placement import WorkerGroupSpec
 Move = tuple[Literal["offload", "onload"], str]  # and the worker group that makes it
 
 
-class Residency:
+class OffloadTracker:
     def __init__(self, worker_groups: Mapping[str, WorkerGroupSpec]) -> None:
         self._devices = {name: set(worker_group.devices) for name, worker_group in worker_groups.items()}
         self._last: dict[str, str | None] = {
