@@ -11,11 +11,19 @@ if TYPE_CHECKING:
     from chatflow.flow.role import Role, method
     from chatflow.flow.statements import after, keep_groups, sync, when
     from chatflow.records.errors import Refused, RunFailed
+    from chatflow.roles.critic import Critic
+    from chatflow.roles.objective import Rows
+    from chatflow.roles.policy import Policy
+    from chatflow.roles.reward import Reward
 
 __all__ = [
+    "Critic",
     "Env",
+    "Policy",
     "Refused",
+    "Reward",
     "Role",
+    "Rows",
     "RunFailed",
     "after",
     "keep_groups",
@@ -36,6 +44,10 @@ _HOMES = {
     "chatflow.flow.role": ["Role", "method"],
     "chatflow.flow.statements": ["after", "keep_groups", "sync", "when"],
     "chatflow.records.errors": ["Refused", "RunFailed"],
+    "chatflow.roles.critic": ["Critic"],
+    "chatflow.roles.objective": ["Rows"],
+    "chatflow.roles.policy": ["Policy"],
+    "chatflow.roles.reward": ["Reward"],
     "chatflow.envs.env": ["Env"],
 }
 

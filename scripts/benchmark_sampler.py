@@ -32,7 +32,7 @@ def local_engines(path: str, prompts: list[list[int]], samples: int, end: int) -
     import numpy as np
 
     from chatflow.models.language import LanguageModel
-    from chatflow.rollout.builtin.engine import Sampler
+    from chatflow.rollout.builtin.engine import BuiltinEngine
     from chatflow.rollout.request import SampleRequest, SamplingParams
 
     model = LanguageModel.load(path, device=torch.device(DEVICE), dtype=getattr(torch, DTYPE))
@@ -42,7 +42,7 @@ def local_engines(path: str, prompts: list[list[int]], samples: int, end: int) -
     def builtin(seed: int, new_tokens: int) -> int:
         requests = [SampleRequest(np.array(prompt), (seed, i)) for i, prompt in enumerate(rows)]
         params = SamplingParams(new_tokens, 1.0, stop_ids=(end,))
-        return sum(len(done.tokens) for done in Sampler(model, 32768, 2048).sample(requests, params))
+        return sum(len(done.tokens) for done in BuiltinEngine(model, 32768, 2048).sample(requests, params))
 
     def generate(seed: int, new_tokens: int) -> int:
         torch.manual_seed(seed)

@@ -17,7 +17,7 @@ from chatflow.parallel.links import BUCKET_BYTES, Link
 from chatflow.parallel.rendezvous import Rendezvous, default_device, local_mesh
 from chatflow.runtime.allocator import TUNABLES
 from chatflow.runtime.messages import Program
-from chatflow.runtime.weight_sync import Transfers, Wiring
+from chatflow.runtime.weight_sync import Connections, Wiring
 from chatflow.runtime.worker import Worker
 from chatflow.schedule.routes import Route
 from chatflow.schedule.tasks import TaskId
@@ -36,14 +36,15 @@ def member(index, address):
     models = {"model": {"role": "policy", "path": MODEL}}
     config = load_config({"steps": 1, "output_dir": "unused", "data": data, "models": models})
     worker = Worker(Program(config, {}, print), "model", local_mesh(default_device()), lambda: None)
-    transfers, wiring = Transfers(worker.role), Wiring("sync", [Route(0, (0,), same_device=True)], 60)
-    sizes = [tensor.nbytes for _, tensor in worker.role._weights()]
+    connections, wiring = Connections(worker.role.mesh), Wiring("sync", [Route(0, (0,), same_device=True)], 60)
+    sizes = [tensor.nbytes for _, tensor in worker.role.named_weights()]
     whole, bare = torch.ones(sum(sizes), dtype=torch.uint8), Link(address, "bare", index, 2, CPU, 60)
 
     def sync():
-        return (
-            transfers.receive("sender", wiring, address, 1.0) if index else transfers.send("receiver", wiring, address)
-        )
+        if index:
+            worker.receive_weights(connections.coming_from("sender", wiring, address), 1.0)
+        else:
+            worker.send_weights(connections.to("receiver", wiring, address))
 
     def timed(action):
         bare.broadcast(whole[:1])

@@ -93,7 +93,7 @@ def load(mesh, zero):
     readings = [private()]
     threading.Thread(target=watch, daemon=True).start()
     trained = {"optimizer": {"name": "sgd", "lr": 0.1}, "parallel": {"zero": zero}} if zero else {}
-    module = Seated(mesh, "policy", MODEL, **trained).role._module
+    module = Seated(mesh, "policy", MODEL, **trained).role.model.network
     readings.append(private())
     loaded.set()
     storages = [getattr(parameter, "ds_tensor", parameter).untyped_storage() for parameter in module.parameters()]

@@ -6,7 +6,9 @@ import numpy as np
 import torch
 
 import chatflow as cf
+from chatflow.roles.generator import Generator
 from chatflow.roles.policy import Policy
+from chatflow.roles.trainer import Counters
 from chatflow.rollout.engine import SamplingEngine
 
 SLOTS, PASS_SECONDS = 16, 0.06  # a replica decodes so many rows at once, and a pass takes the same for fewer
@@ -39,21 +41,19 @@ class SleepingPolicy(Policy):
     export = cf.Role.export
 
     def setup(self):
-        self._tokenizer, self._version, self._trained_in = Letters(), 0, 0
-
-    def _new_sampler(self):
-        return SleepingEngine()
+        self.counters, replica = Counters(), self.mesh.replica_cpu
+        self.generator = Generator(self.name, self.run_config, Letters(), SleepingEngine(), replica, self.counters)
 
     @cf.method(writes=True)
     def train(self, loss, seqs, *, mini_batches=1, epochs=1, entropy_coef=0.0, **inputs):
         self._check_staleness(seqs)
         time.sleep(TRAIN_SECONDS * sum(seqs["length"]))
-        self._version += 1
+        self.counters.version += 1
 
-    def _weights(self):
+    def named_weights(self):
         yield "weight", torch.zeros(1024)
 
-    def _load_weights(self, pairs, mix=1.0):
+    def load_weights(self, pairs, mix=1.0):
         list(pairs)
 
 

@@ -63,8 +63,8 @@ def gap(path, asked, completions, temperature):
 
 
 def drain(seat, between=lambda: None):
-    while seat.mesh.max([sum(seat.role._unfinished().values())])[0]:
-        seat.call(1, "_advance", INSTANT)
+    while seat.mesh.max([sum(seat.role.unfinished_rollouts().values())])[0]:
+        seat.call(1, "advance_rollouts", INSTANT)
         between()
 
 
@@ -74,12 +74,12 @@ def prompts(*texts, **columns):
 
 
 def whole(seat, step, *args, **kwargs):
-    """`generate` under the name that `_begin` has here, and so with its seeds."""
-    begin, seat.role._begin = seat.role._begin, seat.role.generate
+    """`generate` under the name that `begin_rollouts` has here, and so with its seeds."""
+    begin, seat.role.begin_rollouts = seat.role.begin_rollouts, seat.role.generate
     try:
-        return seat.call(step, "_begin", *args, **kwargs)
+        return seat.call(step, "begin_rollouts", *args, **kwargs)
     finally:
-        seat.role._begin = begin
+        seat.role.begin_rollouts = begin
 
 
 def assert_same(ours, theirs):

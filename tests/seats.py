@@ -66,10 +66,10 @@ class Seated:
         old = [torch.full([length], -5.0) for length in seqs["length"]]
         self.call(step, "train", losses.clip, seqs, rows=ids_of(seqs), advantages=advantages, old=old)
         del self.metrics[step]
-        return self.role._skipped_in_a_row == 1
+        return self.role.counters.skipped_in_a_row == 1
 
     def weights(self):
-        return {name: weight.to("cpu", copy=True) for name, weight in self.role._weights()}
+        return {name: weight.to("cpu", copy=True) for name, weight in self.role.named_weights()}
 
     def report(self):
         return {"outputs": self.outputs, "metrics": dict(self.metrics), "weights": self.weights()}

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from chatflow.config.schema import Config
 from chatflow.flow.graph import Node, Ref, When
+from chatflow.roles.protocols import AdapterHost
 from chatflow.roles.reward import FunctionScorer
 from chatflow.schedule.placement import pool_of, worker_group_of
 
@@ -24,7 +25,7 @@ def route(nodes: Sequence[Node], config: Config, written: Collection[str], pausi
                 continue
             model = str(part.model)
             if host := _adapter_host(nodes, model, config, written):
-                routed.append(replace(part, model=host, method="_base_logprobs"))
+                routed.append(replace(part, model=host, method=AdapterHost.base_logprobs.__name__))
                 continue
             worker_group = worker_group_of(config, model, part.method)
             samples = part.method == "generate" and not (part.writes or part.evaluating)

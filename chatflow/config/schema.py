@@ -1,6 +1,6 @@
 """Every config key, as frozen pydantic models. A field's docstring is its entry in the reference."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -13,6 +13,8 @@ from pydantic import (
     field_serializer,
     model_validator,
 )
+
+from chatflow.config.engines import DEFAULT_ENGINE, ENGINES, EngineSpec
 
 Count = Annotated[int, Field(ge=1, strict=True)]
 Natural = Annotated[int, Field(ge=0, strict=True)]
@@ -27,6 +29,10 @@ Budget = Annotated[
     Field(json_schema_extra={"default": "auto"}),
 ]
 _BUDGETS = ("micro_batch_tokens", "kv_cache_tokens")
+if TYPE_CHECKING:
+    EngineName = str
+else:
+    EngineName = Literal[tuple(ENGINES)]
 
 
 class Section(BaseModel):
@@ -170,7 +176,7 @@ class CallConfig(Section):
     """`[start, stop]`: the pool's devices from `start` to before `stop`. Default: as the model, or all."""
     parallel: ParallelConfig | None = None
     """This method's layout. Default: the model's."""
-    engine: Literal["builtin", "vllm"] = "builtin"
+    engine: EngineName = DEFAULT_ENGINE
     """What samples, for `generate`."""
     engine_args: dict[str, Any] = {}
     """Further arguments of vLLM's `LLM`."""
@@ -245,6 +251,14 @@ class ModelConfig(Section):
     """Environment variables of the model's processes, such as NCCL settings."""
     params: dict[str, Any] = {}
     """Settings for a role of your own, which reads them as `self.config.params`."""
+
+    @property
+    def sampling_engine(self) -> EngineSpec:
+        return ENGINES[self.calls.get("generate", CallConfig()).engine]
+
+    def compute_dtype(self, on_gpu: bool) -> str:
+        """`dtype`, with `auto` resolved."""
+        return self.dtype if self.dtype != "auto" else "bfloat16" if on_gpu else "float32"
 
     def is_auto(self, budget: str) -> bool:
         """Whether the run may choose this budget. Until it does, the field holds the value for CPUs."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cached_property
 from typing import Any, Literal
 
@@ -10,6 +11,18 @@ import networkx as nx
 Scope = Literal["row", "group", "batch"]
 BATCH = "batch"  # the node that holds a step's prompts
 EVAL = "eval/"  # starts the name of a node's twin that runs on held-out prompts
+
+
+class MethodKind(StrEnum):
+    """What a role's method does. Checks, routing, the planner and reports go by this, and never by its name."""
+
+    GENERATE = "generate"  # samples sequences from prompts
+    ENCODE = "encode"  # makes sequences from the data
+    LOGPROBS = "logprobs"  # gives each trained token's log-prob
+    VALUES = "values"  # gives each trained token's value
+    SCORE = "score"  # gives each sequence's reward
+    TRAIN = "train"  # updates the weights
+    ADAPT_KL = "adapt_kl"  # steers a KL coefficient
 
 
 @dataclass(frozen=True)
@@ -62,6 +75,7 @@ class Node:
     sliced: bool = False  # a stale call that can pause, and carry on under new weights
     slow: bool = False  # a reward function's, which is worth spreading over all op workers
     where: str = ""  # the user's file and line
+    method_kind: MethodKind | None = None  # of a call, if its method has one
 
     @property
     def access(self) -> dict[str, bool]:

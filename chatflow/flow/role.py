@@ -1,14 +1,15 @@
 """`Role`, a kind of model, and `method`, which offers one of its methods to flows."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar, get_args, overload
+from typing import Any, TypeVar, get_args, overload
 
 from chatflow.config.schema import Config, ModelConfig
 from chatflow.flow.call import current_call
 from chatflow.flow.declare import check_choice
-from chatflow.flow.graph import Scope
+from chatflow.flow.graph import MethodKind, Scope
 from chatflow.flow.trace import MethodSpec
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -17,17 +18,23 @@ F = TypeVar("F", bound=Callable[..., Any])
 @overload
 def method(function: F, /) -> F: ...
 @overload
-def method(*, writes: bool = False, scope: Scope = "row") -> Callable[[F], F]: ...
-def method(function: Any = None, /, *, writes: bool = False, scope: Scope = "row") -> Any:
+def method(*, writes: bool = False, scope: Scope = "row", kind: str | None = None) -> Callable[[F], F]: ...
+def method(function: Any = None, /, *, writes: bool = False, scope: Scope = "row", kind: str | None = None) -> Any:
     """Lets flows call a role's method. It gets its rank's rows as columns, and returns a value for each.
 
     A method that `writes` the role's weights or other state runs after every earlier call of that
     model and before every later one, across steps too. `scope` names the rows that must stay together.
+
+    `kind` gives a method the part of a built-in one, such as "score" for the reward that a run reports.
+    A method with the name of a kind has that kind.
     """
     check_choice("scope", scope, get_args(Scope))
+    kinds = {each.value: each for each in MethodKind}
+    if kind is not None:
+        check_choice("kind", kind, tuple(kinds))
 
     def decorate(plain: Any) -> Any:
-        plain.method_spec = MethodSpec(scope, writes)
+        plain.method_spec = MethodSpec(scope, writes, kinds.get(kind or plain.__name__))
         return plain
 
     return decorate(function) if function else decorate
@@ -35,12 +42,15 @@ def method(function: Any = None, /, *, writes: bool = False, scope: Scope = "row
 
 @dataclass(frozen=True)
 class RankContext:
-    """Where one rank of a model sits in a run."""
+    """What a role is told of the rank that it runs on."""
 
     name: str
     run: Config
-    mesh: Any  # a distributed.Mesh, which this layer cannot import
-    network: Any = None  # what a built-in role runs in place of the network and engine that it would load
+    mesh: Any  # a parallel.Mesh, which this layer cannot import
+    serves_generate: bool = False
+    """Whether this is a rank of the rollout replica, which `calls.generate` places apart from the model."""
+    model: Any = None
+    """A `LoadedModel` for a built-in role to run, in place of the one that it would load."""
 
 
 class Role:
@@ -62,13 +72,22 @@ class Role:
             self.mean = state["mean"]
     """
 
-    _carried: ClassVar[tuple[str, ...]] = ()  # attributes that a copy of the model gets with its weights
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A method that overrides a declared one is declared alike. With `*args`, it also takes the same arguments."""
+        super().__init_subclass__(**options)
+        for name, member in vars(cls).items():
+            inherited: Any = getattr(super(cls, cls), name, None)
+            if inspect.isfunction(member) and hasattr(inherited, "method_spec"):
+                vars(member).setdefault("method_spec", inherited.method_spec)
+                if inspect.getfullargspec(member).varargs:
+                    vars(member)["__signature__"] = inspect.signature(inherited)
 
     def __init__(self, context: RankContext) -> None:
         self.name = context.name
         self.config: ModelConfig = context.run.models[context.name]
         self.run_config = context.run
         self.mesh = context.mesh
+        self.rank_context = context
 
     def setup(self) -> None:
         """Loads what the role needs, once, on its worker."""
@@ -93,6 +112,6 @@ class Role:
         current_call().progress()
 
     @classmethod
-    def _plan(cls, spec: MethodSpec, name: str, arguments: Mapping[str, Any], config: ModelConfig) -> MethodSpec:
+    def plan_call(cls, spec: MethodSpec, arguments: Mapping[str, Any], config: ModelConfig) -> MethodSpec:
         """Checks one traced call's arguments, and fits the method's spec to them. Raises ValueError."""
         return spec

@@ -6,22 +6,27 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from chatflow.config.schema import ModelConfig
 from chatflow.config.source import user_traceback
-from chatflow.flow.graph import BATCH, Graph, Node, Ref, Scope, When, replace_leaves
+from chatflow.flow.graph import BATCH, Graph, MethodKind, Node, Ref, Scope, When, replace_leaves
 from chatflow.flow.parameters import bind_arguments, check_params
 from chatflow.flow.placeholder import FlowError, Placeholder, users_line
 from chatflow.records.errors import Refused, suggest
 
+if TYPE_CHECKING:
+    from chatflow.flow.role import Role
+
 
 @dataclass(frozen=True)
 class MethodSpec:
+    """What `@cf.method` declares of a role's method."""
+
     scope: Scope
     writes: bool
+    kind: MethodKind | None = None
     mini_batches: int = 1
-    fields: frozenset[str] | None = None  # of the result, where they are known
 
 
 class Trace:
@@ -74,7 +79,7 @@ def _declared_outputs(function: Callable[..., Any]) -> int | None:
 
 
 class ModelProxy:
-    def __init__(self, trace: Trace, name: str, role: Any, config: ModelConfig) -> None:
+    def __init__(self, trace: Trace, name: str, role: "type[Role]", config: ModelConfig) -> None:
         self._trace, self._name, self._role, self._config = trace, name, role, config
 
     def __getattr__(self, method: str) -> Callable[..., Placeholder]:
@@ -88,13 +93,15 @@ class ModelProxy:
         def call(*args: Any, **kwargs: Any) -> Placeholder:
             arguments = bind_arguments(name, inspect.signature(function), (None, *args), kwargs)
             try:
-                spec = self._role._plan(function.method_spec, method, arguments, self._config)
+                spec = self._role.plan_call(function.method_spec, arguments, self._config)
             except ValueError as error:
                 raise FlowError(f"{name}: {error}") from None
             node = Node(
                 name, "call", self._name, method, None, args, kwargs, spec.scope, spec.writes, spec.mini_batches
             )
-            return Placeholder(self._trace.add(node), spec.fields, _declared_outputs(function))
+            return Placeholder(
+                self._trace.add(replace(node, method_kind=spec.kind)), outputs=_declared_outputs(function)
+            )
 
         return call
 
@@ -128,7 +135,7 @@ def active_trace() -> Trace | None:
 
 def trace_flow(
     flow: Callable[..., Any],
-    roles: Mapping[str, tuple[type, ModelConfig]],
+    roles: Mapping[str, tuple["type[Role]", ModelConfig]],
     params: Mapping[str, Any],
     columns: Iterable[str] | None = None,
 ) -> Graph:

@@ -135,8 +135,8 @@ class Pretrained(nn.Module):
             self.body = replace(self.body, sends_forward=True)
             vars(self)["forward"] = self.states
 
-    def states(self, rows: Sequence[TokenRow]) -> Tensor:
-        """What the head reads."""
+    def states(self, rows: Sequence[TokenRow], *_head_options: Any) -> Tensor:
+        """What the head reads. It is the whole `forward` of a pipeline's stage before the last."""
         return self.body.states(rows, self._reads(rows))
 
     def _reads(self, rows: Sequence[TokenRow]) -> Reads:

@@ -115,7 +115,7 @@ class _Chooser:
         return False
 
     def _calls(self, worker_group: str, all_budgets: dict[str, Budgets]) -> Iterator[tuple[float, float]]:
-        """The bytes of each call of a worker group when it fills its budgets, as an evaluation may, and their margin."""
+        """The bytes of each of a group's calls when it fills its budgets, as an evaluation may, and their margin."""
         network, budgets = self._networks[worker_group], all_budgets[model_of(worker_group)]
         for name in self._routed.calls[worker_group]:
             method, rows = self._routed.graph.nodes[name].method, self._estimator.rows[name]

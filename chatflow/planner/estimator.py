@@ -21,7 +21,7 @@ from chatflow.rollout.vllm.arguments import cache_tokens
 from chatflow.schedule.placement import Placement, WorkerGroupSpec, uses_vllm
 from chatflow.schedule.tasks import Lowering, Task
 
-PASSES = ("logprobs", "_base_logprobs", "values", "score", "train")
+PASSES = ("logprobs", "base_logprobs", "values", "score", "train")
 _TASK_SECONDS, _RANK_SECONDS = 4e-3, 2e-4  # a round trip through Ray, and the driver's work for each rank
 _ROW_SECONDS = 5e-5  # of an op, a reward function or a role of the user's, until a run calibrates it
 
@@ -173,7 +173,7 @@ class Estimator:
                 yield start, stop, here
 
     def working(self, worker_group: str) -> tuple[str, ...]:
-        """The worker groups that cannot offload at the peak of this one. vLLM has its cache while its model sends weights."""
+        """The groups that cannot offload at the peak of this one. vLLM has its cache while its model sends weights."""
         return (worker_group, model_of(worker_group)) if self._vllm(worker_group) else (worker_group,)
 
     def resident(self, here: Collection[str], seats: Allocations, working: Collection[str]) -> float:
@@ -270,7 +270,7 @@ class Estimator:
     def _simulator(
         self, seats: Allocations, durations: Mapping[tuple[str, int], float]
     ) -> tuple[Simulator, dict[str, range]]:
-        """A run of devices that have the same worker groups is simulated as one, so that the cluster's size costs nothing."""
+        """Adjacent devices with the same worker groups are simulated as one, so the cluster's size costs nothing."""
         assert self._timing
         edges = sorted({edge for seat in seats.values() for edge in seat[:2]})
         runs = {f"run:{index}": range(*pair) for index, pair in enumerate(pairwise(edges))}

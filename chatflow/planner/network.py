@@ -25,7 +25,7 @@ class Network:
 
     @cached_property
     def itemsize(self) -> int:
-        return 2 if self.settings.dtype == "bfloat16" or (self.settings.dtype == "auto" and self.on_gpu) else 4
+        return 2 if self.settings.compute_dtype(self.on_gpu) == "bfloat16" else 4
 
     @cached_property
     def stage(self) -> int:

@@ -175,7 +175,7 @@ class Space:
         }
 
     def _tune(self, own: Budgets, worker_groups: Sequence[tuple[Network | None, tuple[str, ...], float]]) -> Budgets:
-        """`worker_groups` are one model's, each with its calls and the bytes free for them. The cache is chosen first."""
+        """`worker_groups` are one model's, each with its calls and its free bytes. The cache is chosen first."""
 
         def best(configured: Budgets, others: Sequence[Budgets]) -> Budgets:
             def rate(budgets: Budgets) -> tuple[float, float]:

@@ -1,41 +1,56 @@
-"""What the built-in roles share: a Hugging Face network that scores rows and trains."""
+"""What `Policy`, `Critic` and `Reward` have in common."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from chatflow.config.schema import ModelConfig
 from chatflow.data.batch import Batch, from_records, ids_of, records_of
-from chatflow.flow.call import current_call, log
-from chatflow.flow.role import method
+from chatflow.flow.call import log
+from chatflow.flow.graph import MethodKind
+from chatflow.flow.role import Role, method
 from chatflow.flow.trace import MethodSpec
-from chatflow.models.rows import TokenRow, micro_batches
-from chatflow.records.errors import RunFailed
+from chatflow.models.info import read_model_info
+from chatflow.roles.kl_controller import KLController
+from chatflow.roles.loaded_model import LoadedModel, NetworkLoader
 from chatflow.roles.objective import Objective, check_loss
-from chatflow.roles.resident import Resident
-from chatflow.roles.sequences import sample_ids, sequence_record, token_rows
+from chatflow.roles.protocols import NamedWeights
+from chatflow.roles.sequences import sample_ids, sequence_record
+from chatflow.roles.trainer import Counters, Trainer
 from chatflow.tokenization.examples import encode_example
-from chatflow.tokenization.tokenizer import Prompt
-from chatflow.training.deepspeed.backend import Forward
-from chatflow.training.rates import learning_rate
-
-_FILLER = TokenRow(np.zeros(2, dtype=np.int64), np.array([False, True]))
-Counts = Mapping[str, float]  # the tokens, rows and groups of one update, over all ranks
+from chatflow.tokenization.tokenizer import Prompt, Tokenizer
 
 
-class NetworkRole(Resident):
-    _supplies: ClassVar[tuple[str, ...]] = ("rows",)  # arguments that a loss gets by declaring them
+class NetworkRole(Role):
+    """A role that holds a Hugging Face network, as a `LoadedModel`, and trains it through a `Trainer`.
 
-    def _output(self, forward: Forward, rows: Sequence[TokenRow]) -> Tensor:
-        """What a loss gets as its first argument."""
-        output: Tensor = forward(rows)
-        return output
+    It implements `WeightSync` and `Offloadable`. A subclass that has a `setup` calls this one's first.
+    """
 
-    @method
+    _loss_arguments: ClassVar[tuple[str, ...]] = ("rows",)  # what a loss gets by declaring it
+    model: LoadedModel
+    trainer: Trainer
+
+    def setup(self) -> None:
+        path = str(self.config.path)
+        self.tokenizer = Tokenizer.load(path)
+        self.counters, self._kl_controller = Counters(), KLController()
+        self._context = read_model_info(path, f"models.{self.name}.path").context
+        self._load()
+
+    def _load(self) -> None:
+        given: LoadedModel | None = self.rank_context.model
+        self.model = given or LoadedModel.load(self._network_loader(), self.run_config, self.name, self.mesh)
+        self.trainer = Trainer(self.name, self.run_config, self.model, self.counters)
+
+    def _network_loader(self) -> NetworkLoader:
+        raise NotImplementedError
+
+    @method(kind=MethodKind.ENCODE)
     def encode(self, batch: Batch, *columns: str) -> Batch:
         """Sequences from the data: each prompt with its `completion`, or with each of the named columns."""
         columns, data = columns or ("completion",), self.run_config.data
@@ -43,139 +58,84 @@ class NetworkRole(Resident):
         records = []
         for row in records_of(batch):
             for index, column in enumerate(columns):
-                tokens, mask = encode_example(self._tokenizer, row["prompt"], row[column], limit)
+                tokens, mask = encode_example(self.tokenizer, row["prompt"], row[column], limit)
                 log("cut_off", too_long := len(tokens) > (self._context or len(tokens)))
                 if too_long:
                     tokens, mask = self._shorten(row["prompt"], tokens, mask)
                 arrays = np.asarray(tokens, dtype=np.int64), np.asarray(mask, dtype=np.bool_)
-                records.append(sequence_record(row, *arrays, self._tokenizer, sample_index=index))
+                records.append(sequence_record(row, *arrays, self.tokenizer, sample_index=index))
         return from_records(sample_ids(ids_of(batch), len(columns)), records)
 
     def _shorten(self, prompt: Prompt, tokens: list[int], mask: list[bool]) -> tuple[list[int], list[bool]]:
         """An example that is longer than the model's context loses its end."""
         return tokens[: self._context], mask[: self._context]
 
-    @method(writes=True)
+    @method(writes=True, kind=MethodKind.TRAIN)
     def train(
         self, loss: Callable[..., Tensor], seqs: Batch, *, mini_batches: int = 1, epochs: int = 1, **inputs: Any
     ) -> None:
         """Makes `epochs` passes over `seqs`, each of `mini_batches` updates. `inputs` go to the loss."""
-        rows = token_rows(seqs)
-        objective = self._objective(loss, seqs, inputs)
-
-        def share(forward: Forward, positions: Sequence[int], counts: Counts) -> Tensor:
-            output = self._output(forward, [rows[at] for at in positions])
-            return self._reduce(objective, objective.evaluate(output, positions), counts)
-
-        self._optimize(seqs, objective, share, epochs)
+        self.trainer.train(seqs, self._objective(loss, seqs, inputs), epochs)
 
     def _objective(self, loss: Callable[..., Tensor], seqs: Batch, inputs: Mapping[str, Any]) -> Objective:
-        return Objective(loss, inputs, current_call().columns, ids_of(seqs), seqs["length"])
+        return Objective(loss, seqs, inputs)
 
-    @staticmethod
-    def _reduce(objective: Objective, values: Tensor, counts: Counts) -> Tensor:
-        log("loss", values)
-        return values.sum() / counts[objective.spec.per]
+    @method(writes=True, scope="batch", kind=MethodKind.ADAPT_KL)
+    def adapt_kl(
+        self, logprobs: list[Tensor], ref: list[Tensor], *, initial: float, target: float, rate: float = 0.1
+    ) -> float:
+        """This step's KL coefficient. The next one is steered towards `target` nats a sequence.
 
-    def _optimize(
-        self, seqs: Batch, objective: Objective, share: Callable[[Forward, Sequence[int], Counts], Tensor], epochs: int
-    ) -> None:
-        """Runs the updates. `share` gives a micro-batch's part of the whole update's loss."""
-        call, rows, ids = current_call(), token_rows(seqs), ids_of(seqs)
-        places = {row: position for position, row in enumerate(ids)}
-        for part in call.mini_batches * (1 if call.evaluating else epochs):
-            positions = [places[row] for row in part]
-            units = ("token", "row", "group")
-            counts = dict(zip(units, self.mesh.sum([objective.count(positions, u) for u in units]), strict=True))
-            if not counts[objective.spec.per]:
-                continue
-            together = [ids[at][0] for at in positions] if objective.spec.scope == "group" else None
-            splits = self._micro_batches([rows[at] for at in positions], together)
-            batches = [[positions[index] for index in split] for split in splits]
+        Any trained model can keep the controller, whose state is saved with that model's.
+        """
+        return self._kl_controller.step(logprobs, ref, initial, target, rate)
 
-            def run(forward: Forward, batch: Sequence[int], counts: Counts = counts) -> Tensor:
-                self.progress()
-                if not self._module.stage.last:
-                    return self._states(forward, rows, batch)
-                return share(forward, batch, counts) if batch else self._output(forward, [_FILLER]).sum()
+    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return self.model.named_weights()
 
-            if call.evaluating:
-                self._without_gradients(batches, run)
-            else:
-                self._update(batches, run)
+    def load_weights(self, weights: NamedWeights, mix: float = 1.0) -> None:
+        self.model.load_weights(weights, mix)
 
-    def _micro_batches(self, rows: Sequence[TokenRow], together: Sequence[int] | None = None) -> list[list[int]]:
-        return micro_batches(rows, self.config.micro_batch_tokens, together, packed=self._module.packed)
+    def sync_state(self) -> dict[str, Any]:
+        return {"version": self.counters.version}
 
-    @staticmethod
-    def _states(forward: Forward, rows: Sequence[TokenRow], batch: Sequence[int]) -> Tensor:
-        """What a pipeline's stage before the last makes of a micro-batch."""
-        states: Tensor = forward([rows[at] for at in batch] or [_FILLER])
-        return states
+    def load_sync_state(self, state: Mapping[str, Any]) -> None:
+        self.counters.version = state["version"]
 
-    def _update(self, batches: Sequence[Sequence[int]], run: Callable[[Forward, Sequence[int]], Tensor]) -> None:
-        assert self._engine and self.config.optimizer
-        rate = learning_rate(self.config.optimizer, self.step, self.run_config.steps)
-        update = self._engine.update(batches, run, [], rate)
-        self._version += self._trained_in != self.step
-        self._trained_in = self.step
-        self._skipped_in_a_row = self._skipped_in_a_row + 1 if update.skipped else 0
-        if self.mesh.rank == 0:
-            log("lr", rate)
-            log("grad_norm", None if update.skipped else update.grad_norm)
-            log("skipped_updates", update.skipped, reduce="sum")
-        if self._skipped_in_a_row >= self.run_config.faults.max_skipped_updates:
-            raise RunFailed(
-                f"the gradient of {self.name} was not finite in {self._skipped_in_a_row} updates in a row "
-                f"(faults.max_skipped_updates). Check the rewards and the loss, or lower "
-                f"models.{self.name}.optimizer.lr."
-            )
+    def offload(self) -> None:
+        self.model.backend.offload()
 
-    def _without_gradients(
-        self, batches: Sequence[Sequence[int]], run: Callable[[Forward, Sequence[int]], Tensor]
-    ) -> list[Tensor]:
-        stage = self._module.stage
+    def onload(self) -> None:
+        self.model.backend.onload()
 
-        def run_stage(forward: Forward, batch: Sequence[int]) -> Tensor:
-            output = run(forward, batch)
-            if stage.last:
-                return output
-            stage.send_forward(output)
-            return torch.zeros(0)
+    def state_dict(self) -> Iterator[tuple[str, Any]]:
+        yield "kl_factor", self._kl_controller.factor
+        yield "version", self.counters.version
+        yield "skipped_in_a_row", self.counters.skipped_in_a_row
+        yield from self.model.backend.state()
 
-        if self._engine:
-            return self._engine.infer(batches, run_stage, [])
-        self._held.onload()
-        with torch.no_grad():
-            return [run_stage(self._module, batch) for batch in batches]
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.model.backend.load_state(state)
+        self._kl_controller.factor = state.get("kl_factor", 1.0)  # older checkpoints have it only for a critic
+        self.counters.version, self.counters.trained_in = state["version"], 0
+        self.counters.skipped_in_a_row = state["skipped_in_a_row"]
 
-    def _infer(self, rows: Sequence[TokenRow]) -> Tensor:
-        """The outputs for all `rows`, end to end, on every rank of the replica."""
-
-        def run(forward: Forward, batch: Sequence[int]) -> Tensor:
-            self.progress()
-            if not self._module.stage.last:
-                return self._states(forward, rows, batch)
-            return self._output(forward, [rows[at] for at in batch] or [_FILLER]).float().cpu()
-
-        outputs = torch.cat([torch.zeros(0), *self._without_gradients(self._micro_batches(rows), run)])
-        if self.mesh.pp_size == 1:
-            return outputs
-        replica = self.mesh.replica_cpu
-        shared: Tensor = replica.broadcast(outputs.resize_(int(replica.broadcast(torch.tensor(len(outputs))))))
-        return shared
-
-    def _per_token(self, seqs: Batch) -> list[Tensor]:
-        return list(self._infer(token_rows(seqs)).split(list(seqs["length"])))
+    def export(self, folder: Path | None) -> None:
+        self.model.export(folder)
+        if folder:
+            self.tokenizer.save(folder)
 
     @classmethod
-    def _plan(cls, spec: MethodSpec, name: str, arguments: Mapping[str, Any], config: ModelConfig) -> MethodSpec:
-        for count in ("n", "mini_batches", "epochs"):
+    def plan_call(cls, spec: MethodSpec, arguments: Mapping[str, Any], config: ModelConfig) -> MethodSpec:
+        if spec.writes and config.optimizer is None:
+            raise ValueError("this model is frozen; give it an optimizer in the config, as in {lr: 1e-5}")
+        for count in ("n", "mini_batches", "epochs") if spec.kind else ():
             if type(value := arguments.get(count, 1)) is not int or value < 1:
                 raise ValueError(f"{count} must be a whole number from 1, not {value!r}")
-        if name != "train":
+        for key in ("initial", "target") if spec.kind is MethodKind.ADAPT_KL else ():
+            if isinstance(value := arguments.get(key), int | float) and value <= 0:
+                raise ValueError(f"{key} is {value}, and the coefficient could never adapt; make it above 0")
+        if spec.kind is not MethodKind.TRAIN:
             return spec
-        if config.optimizer is None:
-            raise ValueError("this model is frozen; give it an optimizer in the config, as in {lr: 1e-5}")
-        loss = check_loss(arguments["loss"], arguments["inputs"], cls._supplies)
-        return replace(spec, scope=loss.scope, mini_batches=arguments["mini_batches"])
+        loss = check_loss(arguments.get("loss"), arguments.get("inputs", {}), cls._loss_arguments)
+        return replace(spec, scope=loss.scope, mini_batches=arguments.get("mini_batches", 1))

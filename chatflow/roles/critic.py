@@ -1,4 +1,4 @@
-"""The critic role: a language model's trunk with a value head, and the running figures that PPO keeps."""
+"""The critic role: a language model's trunk with a value head."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -8,17 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chatflow.config.schema import ModelConfig
 from chatflow.data.batch import Batch
 from chatflow.flow.call import log
+from chatflow.flow.graph import MethodKind
 from chatflow.flow.role import method
-from chatflow.flow.trace import MethodSpec
 from chatflow.roles.base import NetworkRole
+from chatflow.roles.loaded_model import NetworkLoader
+from chatflow.roles.sequences import token_rows
 
 
 @dataclass(frozen=True)
 class _Moments:
-    """Of every number so far. Before the first, they leave a value as it is."""
+    """The running mean and variance of all returns so far. Before the first, they leave a value as it is."""
 
     count: int = 0
     mean: float = 0.0
@@ -38,22 +39,22 @@ class _Moments:
 
 
 class Critic(NetworkRole):
-    _carried = (*NetworkRole._carried, "_returns")
+    """A language model's trunk with a value head: `role: critic` in a config."""
 
     def setup(self) -> None:
         super().setup()
         self._returns = _Moments()
-        self._kl_factor = 1.0
 
-    def _load(self, path: str, **options: Any) -> Any:
+    def _network_loader(self) -> NetworkLoader:
         from chatflow.models.scoring import ValueModel  # seconds, which the driver need not spend
 
-        return ValueModel.load(path, **options)
+        return ValueModel.load
 
-    @method
+    @method(kind=MethodKind.VALUES)
     def values(self, seqs: Batch) -> list[Tensor]:
         """For each trained token, the value of the state before it, in the units of the reward."""
-        values = [self._returns.mean + self._returns.deviation * row for row in self._per_token(seqs)]
+        heads = self.model.joined(self.model.infer(token_rows(seqs))).split(list(seqs["length"]))
+        values = [self._returns.mean + self._returns.deviation * row for row in heads]
         for row in values:
             log("value", row)
         return values
@@ -75,35 +76,17 @@ class Critic(NetworkRole):
             [(row - before.mean) / before.deviation for row in values],
         )
 
-    @method(writes=True, scope="batch")
-    def adapt_kl(
-        self, logprobs: list[Tensor], ref: list[Tensor], *, initial: float, target: float, rate: float = 0.1
-    ) -> float:
-        """This step's KL coefficient. The next one is steered towards `target` nats a sequence.
+    def sync_state(self) -> dict[str, Any]:
+        return super().sync_state() | {"returns": asdict(self._returns)}
 
-        The controller is that of Ziegler et al. 2019: a factor of `1 + rate * clip(kl / target - 1, ±0.2)`.
-        """
-        coef = initial * self._kl_factor
-        log("kl_coef", coef)
-        kl = torch.tensor([float((a - b).double().sum()) for a, b in zip(logprobs, ref, strict=True)]).mean()
-        if kl.isfinite():
-            self._kl_factor *= 1 + rate * min(max(float(kl) / target - 1, -0.2), 0.2)
-        return coef
+    def load_sync_state(self, state: Mapping[str, Any]) -> None:
+        super().load_sync_state(state)
+        self._returns = _Moments(**state["returns"])
 
     def state_dict(self) -> Iterator[tuple[str, Any]]:
         yield "returns", asdict(self._returns)
-        yield "kl_factor", self._kl_factor
         yield from super().state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._returns, self._kl_factor = _Moments(**state["returns"]), state["kl_factor"]
-
-    @classmethod
-    def _plan(cls, spec: MethodSpec, name: str, arguments: Mapping[str, Any], config: ModelConfig) -> MethodSpec:
-        if spec.writes and config.optimizer is None:
-            raise ValueError("this model is frozen; give it an optimizer in the config, as in {lr: 1e-5}")
-        for key in ("initial", "target") if name == "adapt_kl" else ():
-            if isinstance(value := arguments[key], int | float) and value <= 0:
-                raise ValueError(f"{key} is {value}, and the coefficient could never adapt; make it above 0")
-        return super()._plan(spec, name, arguments, config)
+        self._returns = _Moments(**state["returns"])

@@ -9,12 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from chatflow.data.batch import Batch, ids_of
+from chatflow.flow.call import current_call, log
 from chatflow.flow.declare import LossSpec
 from chatflow.flow.graph import find_leaves
 from chatflow.flow.parameters import unknown_keywords
 from chatflow.flow.placeholder import Placeholder
 from chatflow.records.errors import RunFailed, suggest
 from chatflow.records.header import RowId
+
+Counts = Mapping[str, float]
+"""The tokens, rows and groups of one update, over all replicas."""
 
 
 class Rows:
@@ -68,44 +73,45 @@ def check_loss(loss: Any, inputs: Mapping[str, Any], supplied: Sequence[str]) ->
 
 
 class Objective:
-    """A loss with its inputs for all of one rank's rows. `columns` names the inputs that vary by row."""
+    """A loss with its inputs for all of one rank's rows, which it evaluates one micro-batch at a time."""
 
-    def __init__(
-        self,
-        loss: Callable[..., Tensor],
-        inputs: Mapping[str, Any],
-        columns: frozenset[str],
-        ids: Sequence[RowId],
-        lengths: Sequence[int],
-    ) -> None:
+    network_options: tuple[Any, ...] = ()
+    """What the network is called with, after its rows."""
+
+    def __init__(self, loss: Callable[..., Tensor], seqs: Batch, inputs: Mapping[str, Any]) -> None:
         self.spec: LossSpec = loss.loss_spec  # type: ignore[attr-defined]
-        self._loss, self._inputs, self._columns = loss, inputs, columns
-        self._ids, self._lengths = ids, lengths
+        self._loss, self._inputs, self._columns = loss, inputs, current_call().columns
+        self._ids, self._lengths = ids_of(seqs), seqs["length"]
         self._declared = set(inspect.signature(loss).parameters) - set(inputs)
 
     def wants(self, name: str) -> bool:
         return name in self._declared
 
-    def count(self, positions: Sequence[int], per: str) -> int:
-        if per == "token":
-            return sum(self._lengths[at] for at in positions)
-        return len(positions) if per == "row" else len({self._ids[at][:1] for at in positions})
+    def counts(self, positions: Sequence[int]) -> dict[str, int]:
+        """The tokens, rows and groups of the rows at `positions`."""
+        tokens, groups = sum(self._lengths[at] for at in positions), {self._ids[at][:1] for at in positions}
+        return {"token": tokens, "row": len(positions), "group": len(groups)}
 
-    def evaluate(self, output: Tensor, positions: Sequence[int], **supplied: Tensor | None) -> Tensor:
-        """The loss's values for the rows at `positions`, where the model gave `output`."""
+    def share(self, output: Tensor, positions: Sequence[int], counts: Counts) -> Tensor:
+        """The part of an update's loss that falls to the rows at `positions`, for which the network gave `output`."""
+        return self.evaluate(output, positions, counts)
+
+    def evaluate(self, output: Tensor, positions: Sequence[int], counts: Counts, **supplied: Tensor | None) -> Tensor:
+        """Calls the loss with `output` as its first argument, and divides its sum by the update's count."""
         rows = Rows([self._lengths[at] for at in positions], [self._ids[at] for at in positions], output.device)
         arguments = {name: value for name, value in (supplied | {"rows": rows}).items() if self.wants(name)}
         for name, value in self._inputs.items():
             arguments[name] = self._select(name, value, positions, rows) if name in self._columns else value
         values = self._loss(output, **arguments)
-        expected = self.count(positions, self.spec.per)
+        expected = self.counts(positions)[self.spec.per]
         if not isinstance(values, Tensor) or values.shape != (expected,):
             got = f"shape {list(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
             raise RunFailed(
                 f"the loss {self._loss.__name__} returned {got} for {expected} {self.spec.per}s. Return one "
                 'value for each, unreduced, or declare another unit: @cf.loss(per="token"), "row" or "group".'
             )
-        return values
+        log("loss", values)
+        return values.sum() / counts[self.spec.per]
 
     def _select(self, name: str, column: Any, positions: Sequence[int], rows: Rows) -> Any:
         device = rows.lengths.device

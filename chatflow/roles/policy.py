@@ -1,51 +1,100 @@
 """The policy role: a causal language model that samples, gives log-probs and trains."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from chatflow.config.engines import DEFAULT_ENGINE, ENGINES
+from chatflow.config.schema import ModelConfig
 from chatflow.data.batch import Batch
+from chatflow.envs.env import Env
 from chatflow.flow.call import current_call, log
+from chatflow.flow.graph import MethodKind
 from chatflow.flow.role import method
-from chatflow.models.rows import TokenRow
+from chatflow.flow.trace import MethodSpec
 from chatflow.records.errors import RunFailed
-from chatflow.roles.base import Counts
+from chatflow.roles.base import NetworkRole
+from chatflow.roles.episodes import check_env
 from chatflow.roles.generator import Generator
+from chatflow.roles.loaded_model import NetworkLoader
+from chatflow.roles.policy_objective import PolicyObjective, log_gap
+from chatflow.roles.protocols import NamedWeights
 from chatflow.roles.sequences import token_rows
-from chatflow.training.deepspeed.backend import Forward
+from chatflow.rollout.engine import EngineSetup, SamplingEngine, engine_class
 
 
-class Policy(Generator):
-    _supplies = ("rows", "entropy", "proximal")
+class Policy(NetworkRole):
+    """A causal language model that samples, gives log-probs and trains: `role: policy` in a config.
 
-    def _load(self, path: str, **options: Any) -> Any:
+    It holds a `model`, a `trainer` and a `generator`, and also implements `Interruptible` and `AdapterHost`.
+    On the workers of an engine that holds its own weights, it has only the generator.
+
+        class Logged(cf.Policy):
+            def logprobs(self, seqs):
+                cf.log("rows", len(seqs), reduce="sum")
+                return super().logprobs(seqs)
+    """
+
+    _loss_arguments = ("rows", "entropy", "proximal")
+    generator: Generator
+    weights_in_engine: bool
+    """Whether this rank has only an engine with its own copy of the weights, and so no `model` or `trainer`."""
+
+    def _load(self) -> None:
+        engine = self.config.sampling_engine
+        self.weights_in_engine = engine.holds_weights and self.rank_context.serves_generate
+        if not self.weights_in_engine:
+            super()._load()
+            engine = ENGINES[DEFAULT_ENGINE] if engine.holds_weights else engine  # that one samples elsewhere
+        setup = EngineSetup(self.run_config, self.name, self.mesh, None if self.weights_in_engine else self.model)
+        # A model that was handed in only plays outputs back, and is never sampled.
+        started = SamplingEngine() if self.rank_context.model else engine_class(engine).start(setup)
+        self.generator = Generator(
+            self.name, self.run_config, self.tokenizer, started, self.mesh.replica_cpu, self.counters
+        )
+
+    def _network_loader(self) -> NetworkLoader:
         from chatflow.models.language import LanguageModel  # seconds, which the driver need not spend
 
-        return LanguageModel.load(path, **options)
+        return LanguageModel.load
 
-    def _output(self, forward: Forward, rows: Sequence[TokenRow]) -> Tensor:
-        logprobs: Tensor = forward(rows, self.run_config.sampling.temperature)[0]
-        return logprobs
+    @method(kind=MethodKind.GENERATE)
+    def generate(
+        self,
+        batch: Batch,
+        n: int = 1,
+        *,
+        prompt: Any = None,
+        temperature: float | None = None,
+        env: Callable[[], Env] | None = None,
+    ) -> Batch:
+        """`n` completions of each row's prompt, or of `prompt`. A `temperature` of 0 is greedy.
 
-    @method
+        With `env`, a subclass of `cf.Env`, each is an episode of several turns.
+        """
+        return self.generator.generate(batch, n, prompt=prompt, temperature=temperature, env=env)
+
+    @method(kind=MethodKind.LOGPROBS)
     def logprobs(self, seqs: Batch) -> list[Tensor]:
         """The log-prob of each trained token, at the run's temperature."""
-        logprobs = self._per_token(seqs)
+        logprobs = self._logprobs(seqs)
         if logprobs:
-            self._log_gap(seqs, range(len(seqs)), torch.cat(logprobs))
+            log_gap(seqs, range(len(seqs)), torch.cat(logprobs), self.name, self.counters.version)
         return logprobs
 
-    def _base_logprobs(self, seqs: Batch) -> list[Tensor]:
-        """`logprobs` of the model that the adapters were added to."""
+    def base_logprobs(self, seqs: Batch) -> list[Tensor]:
         from chatflow.models.lora import adapters_off
 
-        with adapters_off(self._module.model):
-            return self._per_token(seqs)
+        with adapters_off(self.model.network.model):
+            return self._logprobs(seqs)
 
-    @method(writes=True)
+    def _logprobs(self, seqs: Batch) -> list[Tensor]:
+        outputs = self.model.infer(token_rows(seqs), self.run_config.sampling.temperature)
+        return list(self.model.joined([logprobs for logprobs, _ in outputs]).split(list(seqs["length"])))
+
+    @method(writes=True, kind=MethodKind.TRAIN)
     def train(
         self,
         loss: Callable[..., Tensor],
@@ -57,32 +106,29 @@ class Policy(Generator):
         **inputs: Any,
     ) -> None:
         """As for any model, and `entropy_coef` times the mean entropy of a token is taken off the loss."""
-        rows = token_rows(seqs)
-        objective = self._objective(loss, seqs, inputs)
-        mode = "grad" if entropy_coef or objective.wants("entropy") else "none"
-        generate, stale = self.config.calls.get("generate"), self.run_config.schedule.max_staleness > 0
-        if stale and not current_call().evaluating:
-            self._check_staleness(seqs)
-        # Where the sampler's log-probs are not the trainer's, a loss may ask for the trainer's from before the call.
-        corrects = objective.wants("proximal") and (
-            stale or self._dtype != torch.float32 or (generate is not None and generate.engine == "vllm")
+        objective = PolicyObjective(
+            loss,
+            seqs,
+            inputs,
+            temperature=self.run_config.sampling.temperature,
+            entropy_coef=entropy_coef,
+            model=self.name,
+            counters=self.counters,
         )
-        earlier = self._per_token(seqs) if corrects and mini_batches * epochs > 1 else None
-
-        def share(forward: Forward, positions: Sequence[int], counts: Counts) -> Tensor:
-            logprobs, entropy = forward([rows[at] for at in positions], self.run_config.sampling.temperature, mode)
-            self._log_gap(seqs, positions, logprobs)
-            proximal = logprobs.detach() if corrects else None
-            if earlier is not None:
-                proximal = torch.cat([earlier[at] for at in positions]).to(logprobs.device)
-            values = objective.evaluate(logprobs, positions, entropy=entropy, proximal=proximal)
-            total = self._reduce(objective, values, counts)
-            return total - entropy_coef * entropy.sum() / counts["token"] if entropy_coef else total
-
-        self._optimize(seqs, objective, share, epochs)
+        stale = self.run_config.schedule.max_staleness > 0
+        if not current_call().evaluating:
+            self.generator.reset_cache()
+            if stale:
+                self._check_staleness(seqs)
+        # Where the sampler's log-probs are not the trainer's, a loss may ask for the trainer's from before the call.
+        exact = self.model.dtype == torch.float32 and self.config.sampling_engine.matches_trainer and not stale
+        if objective.wants("proximal") and not exact:
+            objective.proximal = self._logprobs(seqs) if mini_batches * epochs > 1 else "current"
+        self.trainer.train(seqs, objective, epochs)
 
     def _check_staleness(self, seqs: Batch) -> None:
-        version, most = self._version - (self._trained_in == self.step), self.run_config.schedule.max_staleness
+        version = self.counters.version - (self.counters.trained_in == self.step)
+        most = self.run_config.schedule.max_staleness
         sampled = zip(seqs["sampled_by"], seqs["policy_version"], strict=True)
         ages = [version - oldest for model, oldest in sampled if model == self.name]
         log("staleness", ages)
@@ -92,13 +138,47 @@ class Policy(Generator):
                 f"and schedule.max_staleness is {most}; run the command again to sample it afresh"
             )
 
-    def _log_gap(self, seqs: Batch, positions: Sequence[int], logprobs: Tensor) -> None:
-        """Compares with the sampler, at the tokens that today's weights drew."""
-        gaps = []
-        for at, own in zip(
-            positions, logprobs.detach().cpu().split([seqs["length"][at] for at in positions]), strict=True
-        ):
-            if seqs["sampled_by"][at] == self.name:
-                gaps.append((own.float().numpy() - seqs["logprobs"][at])[seqs["token_versions"][at] == self._version])
-        if any(map(len, gaps)):
-            log("logprob_gap", torch.from_numpy(np.concatenate(gaps)).abs())
+    def begin_rollouts(self, key: Hashable, /, *args: Any, **kwargs: Any) -> None:
+        self.generator.begin(key, *args, **kwargs)
+
+    def advance_rollouts(self, seconds: float) -> None:
+        self.generator.advance(seconds)
+
+    def unfinished_rollouts(self) -> dict[Any, int]:
+        return self.generator.unfinished()
+
+    def collect_rollouts(self, key: Hashable) -> Batch:
+        return self.generator.collect(key)
+
+    def abandon_rollouts(self) -> None:
+        self.generator.abandon()
+
+    def load_weights(self, weights: NamedWeights, mix: float = 1.0) -> None:
+        self.generator.reset_cache()
+        if not self.weights_in_engine:
+            super().load_weights(weights, mix)
+        elif mix == 1:
+            self.generator.engine.load_weights(weights)
+        else:
+            raise ValueError("an engine's weights are a copy, which can be replaced but not averaged")
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.generator.reset_cache()
+        super().load_state_dict(state)
+
+    def offload(self) -> None:
+        self.generator.reset_cache()
+        self.generator.engine.sleep()
+        if not self.weights_in_engine:
+            super().offload()
+
+    def onload(self) -> None:
+        if not self.weights_in_engine:
+            super().onload()
+        self.generator.engine.wake()
+
+    @classmethod
+    def plan_call(cls, spec: MethodSpec, arguments: Mapping[str, Any], config: ModelConfig) -> MethodSpec:
+        if spec.kind is MethodKind.GENERATE and arguments.get("env") is not None:
+            check_env(arguments["env"])
+        return super().plan_call(spec, arguments, config)

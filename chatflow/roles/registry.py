@@ -20,7 +20,7 @@ def role_class(name: str, config: ModelConfig) -> type[Role]:
     role = load_object(config.role, key)
     if not (isinstance(role, type) and issubclass(role, Role)):
         raise Refused(f"{key}: {config.role} is not a role; derive the class from chatflow.Role")
-    if role.__init__ not in (Role.__init__, Policy.__init__):
+    if role.__init__ is not Role.__init__:
         raise Refused(f"{key}: {role.__name__} defines __init__; move that code to setup(self)")
     saves = role.state_dict is not Role.state_dict
     if saves != (role.load_state_dict is not Role.load_state_dict):
@@ -29,9 +29,3 @@ def role_class(name: str, config: ModelConfig) -> type[Role]:
     if saves and not any(spec and spec.writes for spec in specs):
         raise Refused(f"{key}: {role.__name__} has state; mark the methods that change it @cf.method(writes=True)")
     return role
-
-
-def vllm_policy() -> type[Role]:
-    from chatflow.roles.vllm_policy import VllmPolicy  # only its own workers need it
-
-    return VllmPolicy

@@ -2,7 +2,9 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -12,67 +14,91 @@ from torch import Tensor
 from chatflow.config.schema import ModelConfig
 from chatflow.data.batch import VALUE, Batch, ids_of, records_of
 from chatflow.flow.call import current_call, log
+from chatflow.flow.graph import MethodKind
 from chatflow.flow.role import method
 from chatflow.models.info import read_model_info
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import RunFailed
 from chatflow.rewards.functions import RewardFunctions
 from chatflow.roles.base import NetworkRole
+from chatflow.roles.loaded_model import NetworkLoader
+from chatflow.roles.objective import Counts, Objective
 from chatflow.tokenization.examples import encode_text
 from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer
-from chatflow.training.deepspeed.backend import Forward
 
 
 class Reward(NetworkRole):
-    """The classifier. Its functions occupy no device: see `FunctionScorer`."""
+    """A sequence classifier, reward functions, or both: `role: reward` in a config.
 
-    _scores_whole_texts = True
+    This class is the classifier. The functions occupy no device: see `FunctionScorer`.
+    """
 
     def setup(self) -> None:
         super().setup()
         model_info = read_model_info(str(self.config.path), f"models.{self.name}.path")
-        self._context = int(min(model_info.context or math.inf, self._tokenizer.hf.model_max_length))
+        self._context = int(min(model_info.context or math.inf, self.tokenizer.hf.model_max_length))
         if self.config.optimizer:
             # Examples close with an end token. With the export's tokenizer, so do the texts that it scores.
             with TemporaryDirectory() as folder:
-                self._tokenizer.save(folder, append_end=True)
-                self._tokenizer = Tokenizer(Tokenizer.load(folder).hf, self._tokenizer.stop_ids)
+                self.tokenizer.save(folder, append_end=True)
+                self.tokenizer = Tokenizer(Tokenizer.load(folder).hf, self.tokenizer.stop_ids)
         self._label = model_info.labels.index(self.config.label) if self.config.label else None
 
-    def _load(self, path: str, **options: Any) -> Any:
+    def _network_loader(self) -> NetworkLoader:
         from chatflow.models.scoring import Classifier  # seconds, which the driver need not spend
 
-        model_info = read_model_info(path, f"models.{self.name}.path")
+        model_info = read_model_info(str(self.config.path), f"models.{self.name}.path")
         new_head = self.config.optimizer is not None and not model_info.is_classifier
-        return Classifier.load(path, **options, seed=self.run_config.seed, new_head=new_head)
+        return partial(Classifier.load, seed=self.run_config.seed, new_head=new_head)
 
-    def _output(self, forward: Forward, rows: Sequence[TokenRow]) -> Tensor:
-        logits: Tensor = forward(rows).float()
-        if self._label is None:
-            return logits[:, 0]
-        return logits[:, 0].sigmoid() if logits.shape[1] == 1 else logits.softmax(-1)[:, self._label]
+    def _objective(self, loss: Callable[..., Tensor], seqs: Batch, inputs: Mapping[str, Any]) -> Objective:
+        return _RewardObjective(loss, seqs, inputs, self._label)
+
+    def export(self, folder: Path | None) -> None:
+        self.model.export(folder)
+        if folder:
+            self.tokenizer.save(folder, append_end=True)
 
     def _shorten(self, prompt: Prompt, tokens: list[int], mask: list[bool]) -> tuple[list[int], list[bool]]:
         """Keeps the end, as `score` does: that is where a pair's rows differ."""
         start, end = mask.index(True), len(mask) - mask[::-1].index(True)
-        text = self._tokenizer.decode(tokens[start:end], after=tokens[:start])
-        kept = encode_text(self._tokenizer, prompt, text, self._context)
+        text = self.tokenizer.decode(tokens[start:end], after=tokens[:start])
+        kept = encode_text(self.tokenizer, prompt, text, self._context)
         return kept, [False, *mask[len(mask) - len(kept) + 1 :]]
 
-    @method
+    @method(kind=MethodKind.SCORE)
     def score(self, seqs: Batch) -> Any:
         """Each sequence's reward. NaN is unscored."""
         _require_sequences(seqs)
         rows = []
         for prompt, text, transcript in zip(seqs["prompt"], seqs["text"], seqs["env_transcript"], strict=True):
             prompt = _before_last_turn(prompt, transcript or [])
-            tokens = np.array(encode_text(self._tokenizer, prompt, text, self._context), dtype=np.int64)
+            tokens = np.array(encode_text(self.tokenizer, prompt, text, self._context), dtype=np.int64)
             rows.append(TokenRow(tokens, np.arange(len(tokens)) > 0))
-        scores = self._infer(rows)
+        scores = self.model.joined([_rewards(logits, self._label) for logits in self.model.infer(rows)])
         if not self.config.functions:
             scores = scores * self.config.classifier_weight
             _log_scores(scores.tolist())
         return scores
+
+
+class _RewardObjective(Objective):
+    """An objective whose loss gets each row's reward, where the classifier gives logits."""
+
+    def __init__(self, loss: Callable[..., Tensor], seqs: Batch, inputs: Mapping[str, Any], label: int | None) -> None:
+        super().__init__(loss, seqs, inputs)
+        self._label = label
+
+    def share(self, output: Tensor, positions: Sequence[int], counts: Counts) -> Tensor:
+        return self.evaluate(_rewards(output, self._label), positions, counts)
+
+
+def _rewards(logits: Tensor, label: int | None) -> Tensor:
+    """The probability of `label`, or without one, the single logit."""
+    logits = logits.float()
+    if label is None:
+        return logits[:, 0]
+    return logits[:, 0].sigmoid() if logits.shape[1] == 1 else logits.softmax(-1)[:, label]
 
 
 class FunctionScorer:

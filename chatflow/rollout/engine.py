@@ -1,13 +1,20 @@
-"""The seam between a policy and what samples for it: rows that grow, and the engine that grows them."""
+"""The contract between a policy and what samples for it: rollouts, and the engine that adds their tokens."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
-from chatflow.records.errors import RunFailed
+from chatflow.config.engines import EngineSpec
+from chatflow.config.schema import Config, ModelConfig
+from chatflow.parallel.mesh import Mesh
+from chatflow.records.errors import Refused, RunFailed
 from chatflow.rollout.builtin.sampling import stream
 from chatflow.rollout.request import Completion, SampleRequest, SamplingParams, token_limit
 
@@ -73,19 +80,79 @@ class Rollout:
         return bool(self.tokens) and self.tokens[-1] in self.params.stop_ids
 
 
-class SamplingEngine:
-    """What `Generator._new_sampler` returns. An engine must provide `decode`, and may leave the rest:
+class SampledModel(Protocol):
+    """The policy's loaded model, for an engine that holds no weights of its own."""
 
-    class Constant(SamplingEngine):
-        def decode(self, rows, go_on):
-            for row in rows:
-                if row.room:
-                    row.add(7, 0.0)
+    @property
+    def network(self) -> Any:
+        """A `LanguageModel`, whose `model` is the transformers model."""
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """The network can be called only inside this. All of a model's ranks enter it together."""
+
+
+@dataclass(frozen=True)
+class EngineSetup:
+    """What an engine starts from."""
+
+    run: Config
+    name: str
+    """The policy's, under `models`."""
+    mesh: Mesh
+    model: SampledModel | None
+    """None for an engine that `holds_weights`, and reads the first ones from `config.path`."""
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.run.models[self.name]
+
+
+class SamplingEngine:
+    """What samples tokens for a policy. `config/engines.py` lists each engine, with its capabilities.
+
+    An engine must provide `decode`, and `load_weights` if it holds weights. It may leave the rest:
+
+        class Constant(SamplingEngine):
+            def decode(self, rows, go_on):
+                for row in rows:
+                    if row.room:
+                        row.add(7, 0.0)
     """
 
     name = "the model"
+    """What errors call the model."""
     context: int | None = None
     """The most tokens in a row."""
+
+    @classmethod
+    def check_arguments(cls, arguments: Mapping[str, Any], key: str) -> None:
+        """Refuses `engine_args` that cannot work, on the driver. `key` is where they stand in the config."""
+        if arguments:
+            raise Refused(f"{key}: this engine takes none; set an engine that does, or remove them")
+
+    @classmethod
+    def cache_tokens(cls, run: Config, model: ModelConfig, budget: int) -> int | None:
+        """The tokens that its KV cache has room for under `kv_cache_tokens`, or None if `engine_args` decide."""
+        return budget
+
+    @classmethod
+    def start(cls, setup: EngineSetup) -> Self:
+        """Makes one rank's engine, once in a run."""
+        return cls()
+
+    def for_queue(self) -> "SamplingEngine":
+        """The engine for one queue of rows. One that caches rows between calls of `decode` gives a new one."""
+        return self
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Replaces its own weights by whole tensors, each of which is valid only until the next is drawn."""
+        raise NotImplementedError
+
+    def sleep(self) -> None:
+        """Frees the device's memory for a colocated model."""
+
+    def wake(self) -> None:
+        """Undoes `sleep`."""
 
     def decode(self, rows: Sequence[Rollout], go_on: GoOn) -> None:
         """Calls `add` on rows that have `room`, giving the first ones priority, and is called again for the rest.
@@ -100,7 +167,7 @@ class SamplingEngine:
         """Surrounds calls of `decode`. All of a model's ranks enter it together, with or without rows."""
         return nullcontext()
 
-    def forget(self) -> None:
+    def reset_cache(self) -> None:
         """Drops all that was computed from the weights."""
 
     def sample(self, requests: Sequence[SampleRequest], params: SamplingParams) -> list[Completion]:
@@ -112,13 +179,18 @@ class SamplingEngine:
                 while left := [row for row in left if row.room]:
                     self.decode(left, None)
         finally:
-            self.forget()
+            self.reset_cache()
         return [
             Completion(
                 np.array(row.tokens, np.int64), np.array(row.logprobs, np.float32), "stop" if row.stopped else "length"
             )
             for row in rows
         ]
+
+
+def engine_class(spec: EngineSpec) -> type[SamplingEngine]:
+    found: type[SamplingEngine] = pkgutil.resolve_name(spec.engine)
+    return found
 
 
 def by_prompt(rows: Iterable[Rollout]) -> dict[bytes, list[Rollout]]:

@@ -39,7 +39,7 @@ class RolloutQueue:
 
     def close(self) -> None:
         self._bridge.close()
-        self.engine.forget()
+        self.engine.reset_cache()
 
     def unfinished(self) -> dict[Hashable, int]:
         return {key: sum(not row.finished for row in rows) for key, rows in self._batches.items()}

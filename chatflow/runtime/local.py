@@ -17,7 +17,7 @@ from chatflow.runtime.allocator import keep_freed_memory
 from chatflow.runtime.failures import describe_failure
 from chatflow.runtime.gpus import local_device
 from chatflow.runtime.messages import Program, RankOutput, Request
-from chatflow.runtime.weight_sync import carried_state
+from chatflow.runtime.weight_sync import InProcessTransport
 from chatflow.runtime.worker import Worker
 from chatflow.schedule.placement import Placement
 from chatflow.schedule.tasks import TaskId
@@ -63,7 +63,9 @@ class LocalExecutor:
             sender, receiver = self._workers[source], self._workers[target]
             for worker in (sender, receiver):
                 worker.ensure("onload")
-            receiver.take_weights(sender.role._weights(), carried_state(sender.role), mix)
+            transport = InProcessTransport()
+            sender.send_weights(transport)
+            receiver.receive_weights(transport, mix)
 
         self._perform(task, target, send)
 

@@ -1,70 +1,101 @@
-"""One rank's part in a weight sync between two actor groups."""
+"""The transports of a weight sync between two worker groups: inside one process, or by broadcast."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from chatflow.flow.call import show_progress
 from chatflow.parallel.links import Link, receive_tensors, send_tensors
-from chatflow.runtime.worker import Worker
+from chatflow.parallel.mesh import Mesh
+from chatflow.roles.protocols import NamedWeights
 from chatflow.schedule.routes import Route
+
+
+class WeightTransport(Protocol):
+    """One rank's end of a weight sync. It carries a role's `sync_state` and its `named_weights`."""
+
+    def send(self, state: Mapping[str, Any], weights: NamedWeights) -> None:
+        """Every rank of the sender calls this, and all of `weights` must be drawn: gathering one takes every rank."""
+
+    def receive(self) -> tuple[Mapping[str, Any], NamedWeights]:
+        """Every rank of the receiver calls this, and gets all the weights."""
+
+
+class InProcessTransport:
+    """Hands the sender's own stream to a receiver in the same process."""
+
+    def send(self, state: Mapping[str, Any], weights: NamedWeights) -> None:
+        self._sent = state, weights
+
+    def receive(self) -> tuple[Mapping[str, Any], NamedWeights]:
+        return self._sent
+
+
+class BroadcastTransport:
+    """Broadcasts buckets of tensors over gloo or NCCL. A sender has any number of links, and a receiver has one."""
+
+    def __init__(self, links: Sequence[Link], device: torch.device) -> None:
+        self._links, self._device = links, device
+
+    def send(self, state: Mapping[str, Any], weights: NamedWeights) -> None:
+        for link in self._links:
+            link.send_note(state)
+        send_tensors(self._links, _showing_progress(weights))
+
+    def receive(self) -> tuple[Mapping[str, Any], NamedWeights]:
+        (link,) = self._links
+        return link.receive_note(), _showing_progress(receive_tensors(link, self._device))
 
 
 @dataclass(frozen=True)
 class Wiring:
-    """How two groups are joined. `name` is new whenever either has been replaced."""
+    """The routes between two worker groups. `name` is new whenever either has been replaced."""
 
     name: str
     routes: Sequence[Route]
     seconds: float
 
 
-class Transfers:
-    """Keeps a rank's links open from one sync to the next."""
+class Connections:
+    """One rank's broadcast transports, which stay open from one sync to the next."""
 
-    def __init__(self, worker: Worker) -> None:
-        self._worker, self._role = worker, worker.role
-        self._links: dict[str, tuple[str, list[Link]]] = {}  # by peer worker group
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._open: dict[tuple[object, bool], tuple[str, BroadcastTransport]] = {}  # by peer, and whether it sends
 
-    def send(self, target: str, wiring: Wiring, address: tuple[str, int]) -> None:
-        rank = self._role.mesh.rank
-        links = self._connect(target, wiring, address, [(r, 0) for r in wiring.routes if r.sender == rank])
-        for link in links:
-            link.send_note(carried_state(self._role))
-        send_tensors(links, self._ticking(self._role._weights()))
+    def to(self, target: object, wiring: Wiring, address: tuple[str, int]) -> WeightTransport:
+        own = [(route, 0) for route in wiring.routes if route.sender == self._mesh.rank]
+        return self._connect((target, True), wiring, address, own)
 
-    def receive(self, source: str, wiring: Wiring, address: tuple[str, int], mix: float | None) -> None:
-        rank = self._role.mesh.rank
+    def coming_from(self, source: object, wiring: Wiring, address: tuple[str, int]) -> WeightTransport:
+        rank = self._mesh.rank
         own = [(route, 1 + route.receivers.index(rank)) for route in wiring.routes if rank in route.receivers]
-        (link,) = self._connect(f"from {source}", wiring, address, own)
-        carried = link.receive_note()
-        self._worker.take_weights(self._ticking(receive_tensors(link, self._role.mesh.device)), carried, mix)
+        return self._connect((source, False), wiring, address, own)
 
     def _connect(
-        self, peer: str, wiring: Wiring, address: tuple[str, int], memberships: Sequence[tuple[Route, int]]
-    ) -> list[Link]:
-        if peer not in self._links or self._links[peer][0] != wiring.name:
+        self, key: tuple[object, bool], wiring: Wiring, address: tuple[str, int], members: Sequence[tuple[Route, int]]
+    ) -> BroadcastTransport:
+        """`members` has this rank's index in each route that it is on."""
+        if key not in self._open or self._open[key][0] != wiring.name:
             links = [
                 Link(
                     address,
                     f"{wiring.name}/{route.receivers[0]}",
                     member,
                     1 + len(route.receivers),
-                    torch.device("cpu") if route.same_device else self._role.mesh.device,
+                    torch.device("cpu") if route.same_device else self._mesh.device,
                     wiring.seconds,
                 )
-                for route, member in memberships
+                for route, member in members
             ]
-            self._links[peer] = wiring.name, links
-        return self._links[peer][1]
-
-    def _ticking(self, pairs: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        for pair in pairs:
-            self._role.progress()
-            yield pair
+            self._open[key] = wiring.name, BroadcastTransport(links, self._mesh.device)
+        return self._open[key][1]
 
 
-def carried_state(role: Any) -> dict[str, Any]:
-    return {name: getattr(role, name) for name in role._carried}
+def _showing_progress(weights: NamedWeights) -> Iterator[tuple[str, Tensor]]:
+    for pair in weights:
+        show_progress()
+        yield pair

@@ -5,7 +5,7 @@ import random
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -17,15 +17,18 @@ import torch
 from chatflow.data.batch import Batch, concatenate, ids_of
 from chatflow.flow.call import Call, running
 from chatflow.flow.graph import Ref
-from chatflow.flow.role import RankContext
+from chatflow.flow.role import RankContext, Role
 from chatflow.parallel.mesh import Mesh
 from chatflow.records.header import SHARED, Header
-from chatflow.roles.registry import role_class, vllm_policy
+from chatflow.roles.loaded_model import LoadedModel
+from chatflow.roles.protocols import Interruptible, Offloadable, WeightSync
+from chatflow.roles.registry import role_class
 from chatflow.runtime.apply import apply_node, passing_groups
 from chatflow.runtime.messages import Observer, Program, Request, Slice
 from chatflow.runtime.profiles import profiled
 from chatflow.runtime.recordings import Recording, record
-from chatflow.schedule.placement import settings_of, uses_vllm
+from chatflow.runtime.weight_sync import WeightTransport
+from chatflow.schedule.placement import settings_of
 from chatflow.schedule.slices import Report
 from chatflow.schedule.tasks import TaskId
 from chatflow.storage.folder import Folder
@@ -38,23 +41,24 @@ class Worker:
         worker_group: str | None,
         mesh: Mesh | None,
         progress: Callable[[], None],
-        network: Any = None,
+        model: LoadedModel | None = None,
     ) -> None:
-        """`worker_group` is None for an op worker. A built-in role runs `network` in place of the one that it would load."""
+        """`worker_group` is None for an op worker. A built-in role runs `model` in place of loading one."""
         self._program, self._progress = program, progress
         self._on_gpu = mesh is not None and mesh.device.type == "cuda"
         self._mesh = mesh or Mesh(torch.device("cpu"))
         self._folder = Folder(program.config.output_dir)
         self._offloaded = False
         self._driver = ""
-        self.role: Any = None
+        self.role: Role | None = None
         self._observer: Observer | None = None
         if worker_group:
-            model, config = worker_group.partition("@")[0], program.config
-            seen = config.model_copy(update={"models": config.models | {model: settings_of(config, worker_group)}})
-            kind = vllm_policy() if uses_vllm(config, worker_group) else role_class(model, config.models[model])
-            self.role = kind(RankContext(model, seen, mesh, network))
-            self._reseed(0, model, ())
+            (name, _, served), config = worker_group.partition("@"), program.config
+            seen = config.model_copy(update={"models": config.models | {name: settings_of(config, worker_group)}})
+            self.role = role_class(name, config.models[name])(
+                RankContext(name, seen, mesh, served == "generate", model)
+            )
+            self._reseed(0, name, ())
             with self._calling(Call("setup", 0, progress=progress)):
                 self.role.setup()
                 self._observer = program.observe(worker_group, self.role) if program.observe else None
@@ -111,19 +115,20 @@ class Worker:
 
     def _sample(self, request: Request, turn: Slice, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
         started, role, batch = time.perf_counter(), self.role, Batch((), {})
+        assert isinstance(role, Interruptible)
         if turn.driver != self._driver:
             self._driver = turn.driver
-            role._abandon()
+            role.abandon_rollouts()
         if turn.begins:
-            self._apply(partial(role._begin, turn.begins), replace(request, task=turn.begins), payloads)
+            self._apply(partial(role.begin_rollouts, turn.begins), replace(request, task=turn.begins), payloads)
         with self._calling(Call(request.task.node, request.task.step, progress=self._progress)):
-            role._advance(turn.seconds)
-        unfinished: dict[TaskId, int] = role._unfinished()
+            role.advance_rollouts(turn.seconds)
+        unfinished: dict[TaskId, int] = role.unfinished_rollouts()
         ready = sorted(task for task, rows in unfinished.items() if not rows)
         task = ready[0] if ready else request.task
         with running(call := Call(task.node, task.step, progress=self._progress)):
             if ready:
-                batch = role._collect(task)
+                batch = role.collect_rollouts(task)
         report = Report(task if ready else None, len(ready) > 1, sum(unfinished.values()))
         return _header(batch, call, started, report), batch
 
@@ -135,16 +140,26 @@ class Worker:
             observed = self._observer and self._observer.after(task)
         return Header((), seconds=time.perf_counter() - started, receipt=receipt, observed=observed), Batch((), {})
 
-    def take_weights(self, pairs: Iterable[tuple[str, Any]], carried: dict[str, Any], mix: float | None) -> None:
+    def send_weights(self, transport: WeightTransport) -> None:
+        assert isinstance(self.role, WeightSync)
+        transport.send(self.role.sync_state(), self.role.named_weights())
+
+    def receive_weights(self, transport: WeightTransport, mix: float | None) -> None:
         """Without a `mix`, the role is a copy of the sender, and takes over what goes with the weights too."""
-        pairs = self._observer.incoming(pairs, mix) if self._observer else pairs
-        self.role._load_weights(pairs, 1.0 if mix is None else mix)
+        assert isinstance(self.role, WeightSync)
+        state, weights = transport.receive()
+        weights = self._observer.incoming(weights, mix) if self._observer else weights
+        self.role.load_weights(weights, 1.0 if mix is None else mix)
         if mix is None:
-            vars(self.role).update(carried)
+            self.role.load_sync_state(state)
 
     def move(self, direction: str) -> None:
         if self._offloaded != (direction == "offload"):
-            getattr(self.role, f"_{direction}")()
+            assert isinstance(self.role, Offloadable)
+            if self._offloaded:
+                self.role.onload()
+            else:
+                self.role.offload()
             self._offloaded = not self._offloaded
 
     def ensure(self, direction: str) -> None:

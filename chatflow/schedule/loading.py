@@ -9,7 +9,7 @@ from chatflow.schedule.placement import WorkerGroupSpec
 class LoadQueue:
     """The worker groups that have yet to load, at the start of a run or after a loss. It is a pure state machine.
 
-    Two worker groups are rivals if they share a device and one of them offloads. A worker group loads while its rivals are idle,
+    Two groups are rivals if they share a device and one of them offloads. A group loads while its rivals are idle,
     and once those that can have offloaded. All other worker groups load at the same time.
     """
 

@@ -1,30 +1,62 @@
 """A model's weights and optimizer state as whole tensors, whatever its layout and whether it trains."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
+from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from chatflow.flow.call import show_progress
+from chatflow.parallel.pipeline import Stage
 from chatflow.parallel.sharding import Sharding, Weight
 from chatflow.records.errors import Refused, suggest
-from chatflow.training.deepspeed.shards import FrozenShards, Shards
 from chatflow.training.offload import Offload
 
 _STEP = "optimizer/step"
 
 
+class Shards(Protocol):
+    """One rank's share of each parameter and of its optimizer state. `moment` names a state, or is None."""
+
+    @property
+    def moments(self) -> tuple[str, ...]: ...
+
+    step: int
+    """How many updates the optimizer has made."""
+
+    def tensors(self) -> Iterator[Tensor]:
+        """All that is held on the device between steps."""
+
+    def computing(self, parameter: nn.Parameter) -> Tensor:
+        """The parameter in the compute dtype. A collective."""
+
+    def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
+        """The parameter or a moment in float32. A collective."""
+
+    def writing(self) -> AbstractContextManager[None]:
+        """Surrounds calls to `write`."""
+
+    def write(self, parameter: nn.Parameter, value: Tensor, moment: str | None = None) -> None: ...
+
+
 class Weights:
-    """Every method is a collective: all ranks of the mesh call it, in the same order.
+    """The part of a `Backend` that moves weights and optimizer state in and out.
+
+    Every method is a collective: all ranks of the mesh call it, in the same order.
 
     Whole tensors come one at a time, in a fixed order, and a tied weight comes once. Each shows progress.
     """
 
-    def __init__(self, split: Sharding, shards: Shards | FrozenShards, dtype: torch.dtype) -> None:
+    def __init__(self, split: Sharding, shards: Shards, dtype: torch.dtype) -> None:
         self.split = split
         self._shards, self._dtype = shards, dtype
         self._offload = Offload()
+
+    @property
+    def pipeline_stage(self) -> Stage:
+        return self.split.stage
 
     def offload(self) -> None:
         """Moves weights and optimizer state to host memory. Whatever needs them next brings them back."""
@@ -33,6 +65,9 @@ class Weights:
 
     def onload(self) -> None:
         self._offload.to_device()
+
+    def trained_names(self) -> frozenset[str]:
+        return frozenset(weight.name for weight in self.split.weights if weight.trained)
 
     def computing(self) -> Iterator[tuple[str, Tensor]]:
         """The weights as the model computes with them, on its device. One that is whole is not copied."""

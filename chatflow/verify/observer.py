@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 from chatflow.flow.graph import Node
+from chatflow.flow.role import Role
 from chatflow.models.rows import TokenRow
-from chatflow.schedule.placement import uses_vllm
+from chatflow.roles.base import NetworkRole
+from chatflow.roles.loaded_model import WRAPPER, LoadedModel
+from chatflow.roles.policy import Policy
 from chatflow.schedule.tasks import TaskId
 from chatflow.storage.folder import Folder
 from chatflow.storage.nested_state import flatten
 from chatflow.storage.tensors import write_state
-from chatflow.training.deepspeed.backend import Update
+from chatflow.training.backend import TrainBackend, Update
 from chatflow.verify.networks import PROBE, network_kind
 from chatflow.verify.sketches import Sketches, checksum, sketch, sketch_all
-
-_WRAPPER = "model."  # what the engine's names have before transformers' own
 
 
 def row_key(row: TokenRow) -> bytes:
@@ -69,35 +70,40 @@ class RoleObserver:
     """The `Observer` of one rank. `written` names the models that the flow changes."""
 
     def __init__(
-        self, scratch: Folder, nodes: Mapping[str, Node], written: Collection[str], worker_group: str, role: Any
+        self, scratch: Folder, nodes: Mapping[str, Node], written: Collection[str], worker_group: str, role: Role
     ) -> None:
         self._scratch, self._nodes, self._role = scratch, nodes, role
-        self._in_vllm = uses_vllm(role.run_config, worker_group)
-        self._kind = None if self._in_vllm else network_kind(type(role))
+        self._in_engine = isinstance(role, Policy) and role.weights_in_engine
+        self._kind = network_kind(type(role))
+        self._model: LoadedModel | None = None
         self._seen = Observation()
         self._trained_outputs: list[RowOutput] = []
         self._snapshots = 0
-        if self._kind and role._module.stage.last:
-            role._module.register_forward_hook(self._on_output)
-        if self._kind and role._engine:
-            role._engine.watch_updates(self._on_update)
-        if self._kind and worker_group in written:
+        if not isinstance(role, NetworkRole) or self._in_engine:
+            return
+        self._model = model = role.model
+        if model.backend.pipeline_stage.last:
+            model.network.register_forward_hook(self._on_output)
+        if model.train_backend:
+            model.train_backend.keep_gradients()
+            role.trainer.on_update.append(partial(self._on_update, model.train_backend))
+        if worker_group in written:
             self._snapshot()
 
     def incoming(self, weights: Iterable[tuple[str, Tensor]], mix: float | None) -> Iterable[tuple[str, Tensor]]:
-        if self._in_vllm:  # it fuses and repacks weights, so they are read on their way in
+        if self._in_engine:  # it may fuse and repack weights, so they are read on their way in
             return self._sketching(weights)
-        if mix in (None, 1) and not self._role._engine:
+        if mix in (None, 1) and self._model and not self._model.train_backend:
             # One update leaves many bfloat16 weights as they were. Spoiled first, any that the sync misses shows.
-            self._role._onload()
-            for parameter in self._role._module.parameters():
+            self._model.backend.onload()
+            for parameter in self._model.network.parameters():
                 parameter.data.mul_(1.25).add_(0.01)
         return weights
 
     def after(self, task: TaskId) -> Observation:
         node = self._nodes.get(task.node)  # a move to or from the host is no node
-        if node and node.kind == "sync" and not self._in_vllm:
-            self._seen.synced = sketch_all(self._role._weights())
+        if node and node.kind == "sync" and self._model:
+            self._seen.synced = sketch_all(self._model.named_weights())
         if node and node.writes and not node.refreshes and (node.kind == "sync" or not self._kind):
             self._seen.after = self._snapshot()
         seen, self._seen = self._seen, Observation()
@@ -119,8 +125,8 @@ class RoleObserver:
                 map(RowOutput, rows, outputs)
             )
 
-    def _on_update(self, result: Update) -> None:
-        gradients = sketch_all(_unwrapped(self._role._engine.gradients()))
+    def _on_update(self, backend: TrainBackend, result: Update) -> None:
+        gradients = sketch_all(_unwrapped(backend.gradients()))
         self._seen.updates.append(ObservedUpdate(self._trained_outputs, result, gradients, self._snapshot()))
         self._trained_outputs = []
 
@@ -145,12 +151,12 @@ class RoleObserver:
     def _state(self) -> Iterator[tuple[str, Any]]:
         """A network's weights as it computes with them, less those that LoRA leaves alone, or a role's own state."""
         role = self._role
-        if not self._kind:
+        if not self._model:
             state = role.state_dict()
             return flatten(state.items() if isinstance(state, Mapping) else state)
-        weights = role._held.split.by_name
-        return _unwrapped(pair for pair in role._held.computing() if weights[pair[0]].trained or not role.config.lora)
+        weights, trained = self._model.backend.computing(), self._model.backend.trained_names()
+        return _unwrapped(pair for pair in weights if not role.config.lora or pair[0] in trained)
 
 
 def _unwrapped(pairs: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    return ((name.removeprefix(_WRAPPER), tensor) for name, tensor in pairs)
+    return ((name.removeprefix(WRAPPER), tensor) for name, tensor in pairs)

@@ -5,23 +5,30 @@ cannot turn into a large difference in the gradient.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from chatflow.models.rows import TokenRow
-from chatflow.parallel.mesh import Axis
+from chatflow.parallel.mesh import Axis, Mesh
 from chatflow.parallel.pipeline import Stage
 from chatflow.records.errors import RunFailed
-from chatflow.training.deepspeed.backend import Forward, Update
+from chatflow.roles.loaded_model import LoadedModel
+from chatflow.training.backend import Action, Update
 from chatflow.verify.networks import NetworkKind
 from chatflow.verify.observer import Observation, ObservedUpdate, RowOutput, row_key
 
-Batches = Sequence[Sequence[int]]
-Run = Callable[[Forward, Sequence[int]], Tensor]
+
+class OutputGradients(NamedTuple):
+    """The recorded outputs that one update's loss was given, and its gradient at each."""
+
+    outputs: list[RowOutput]
+    gradients: list[Tensor]
 
 
 @dataclass(frozen=True)
@@ -34,42 +41,70 @@ class LossGradient:
 
 
 class Playback:
-    """What a built-in role takes for its network and its training engine."""
+    """The `TrainingPasses` of a built-in role on the reference. It holds no weights, and notes the loss's gradient."""
 
-    packed = False
-    stage = Stage(Axis())
+    pipeline_stage = Stage(Axis())
 
     def __init__(self, kind: NetworkKind, device: torch.device) -> None:
         self._kind, self._device = kind, device
         self.rewind([])
 
+    def as_model(self, mesh: Mesh, dtype: torch.dtype, micro_batch_tokens: int) -> LoadedModel:
+        """A model that can only make passes. The reference never has it load, save or sample."""
+        network: Any = SimpleNamespace(packed=False)
+        backend: Any = self
+        return LoadedModel(network, backend, backend, mesh, dtype, micro_batch_tokens)
+
     def rewind(self, observations: Sequence[Observation]) -> None:
         """Begins a call of which the ranks observed this."""
         self._inferred = _Outputs((each for seen in observations for each in seen.outputs), self._device)
-        self._updates: Iterator[tuple[ObservedUpdate, ...]] = zip(*(seen.updates for seen in observations), strict=True)
-        self.gradients: list[LossGradient] = []
+        self._playing = self._inferred
+        self._recorded: Iterator[tuple[ObservedUpdate, ...]] = zip(
+            *(seen.updates for seen in observations), strict=True
+        )
+        self.updates: list[OutputGradients] = []
 
-    def infer(self, batches: Batches, run: Run, _filler: Any) -> list[Tensor]:
-        with torch.no_grad():
-            return [run(self._forward(self._inferred), batch) for batch in batches]
+    def onload(self) -> None:
+        pass
 
-    def update(self, batches: Batches, loss: Run, _filler: Any, _lr: float) -> Update:
-        if (ranks := next(self._updates, None)) is None:
+    def forward(self, rows: Sequence[TokenRow], *_options: Any) -> Tensor:
+        return self._kind.join([self._playing.of(row) for row in rows])
+
+    def dummies_for_inference(self, micro_batches: int) -> int:
+        return 0
+
+    def dummies_for_update(self, micro_batches: int) -> int:
+        return 0
+
+    def schedule(self, micro_batches: int) -> list[Action]:
+        return [Action.FORWARD, Action.BACKWARD] * micro_batches
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        if (ranks := next(self._recorded, None)) is None:
             raise RunFailed("the run made fewer updates than one rank does")
-        outputs = _Outputs((each for update in ranks for each in update.outputs), self._device)
+        self._result = ranks[0].result
+        self._playing = _Outputs((each for update in ranks for each in update.outputs), self._device)
+        yield
 
-        def gradient(micro_batches: Batches) -> list[Tensor]:
-            total = torch.stack([loss(self._forward(outputs), batch) for batch in micro_batches]).sum()
-            found = torch.autograd.grad(total, list(outputs.taken.values()), materialize_grads=True)
-            return [each.cpu() for each in found]
+    def backward(self, loss: Tensor, *, dummy: bool) -> None:
+        loss.backward()
 
-        apart, together = gradient(batches), gradient([[row for batch in batches for row in batch]])
-        used = [RowOutput(row, output.detach().cpu()) for row, output in outputs.taken.items()]
-        self.gradients.append(LossGradient(used, apart, together))
-        return ranks[0].result
+    def step(self, lr: float) -> Update:
+        taken, self._playing = self._playing.taken, self._inferred
+        outputs = [RowOutput(row, output.detach().cpu()) for row, output in taken.items()]
+        gradients = [(torch.zeros_like(each) if each.grad is None else each.grad).cpu() for each in taken.values()]
+        self.updates.append(OutputGradients(outputs, gradients))
+        return self._result
 
-    def _forward(self, outputs: "_Outputs") -> Forward:
-        return lambda rows, *_: self._kind.join([outputs.of(row) for row in rows])
+
+def loss_gradient(apart: OutputGradients, together: OutputGradients) -> LossGradient:
+    """Pairs two playbacks of one update, which may have met its rows in different orders."""
+    by_row: dict[bytes, deque[Tensor]] = defaultdict(deque)
+    for each, gradient in zip(*together, strict=True):
+        by_row[row_key(each.row)].append(gradient)
+    paired = [by_row[row_key(each.row)].popleft() for each in apart.outputs]
+    return LossGradient(apart.outputs, apart.gradients, paired)
 
 
 class _Outputs:

@@ -1,10 +1,12 @@
 """Gives each node its recorded inputs again, on one rank, and compares in the flow's order."""
 
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 
@@ -12,7 +14,8 @@ from chatflow.config.schema import Config
 from chatflow.config.source import user_traceback
 from chatflow.data.batch import Batch
 from chatflow.flow.call import Call, running
-from chatflow.flow.graph import Node
+from chatflow.flow.graph import MethodKind, Node
+from chatflow.models.packed.probe import is_device_failure
 from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import ChatflowError
 from chatflow.records.header import RowId
@@ -31,7 +34,7 @@ from chatflow.verify.findings import Comparison, Finding
 from chatflow.verify.networks import NetworkKind, network_kind
 from chatflow.verify.observer import RowOutput, Snapshot, first_snapshot
 from chatflow.verify.plain import PlainNetwork
-from chatflow.verify.playback import Playback
+from chatflow.verify.playback import LossGradient, Playback, loss_gradient
 from chatflow.verify.recording import STEPS, RecordedNode, Recording
 from chatflow.verify.repeats import in_a_fork
 
@@ -46,6 +49,16 @@ _STATE = (
 )
 _NOT_REPEATABLE = "it gives two results for one input, as a remote judge may, so it could not be compared."
 
+_APART, _TOGETHER = 1, sys.maxsize
+"""The two sizes of micro-batch, in tokens: a loss sees no more than it has declared, or all rows at once."""
+
+
+class _Rank(NamedTuple):
+    """A role on the reference. A built-in one runs a playback in place of its network."""
+
+    worker: Worker
+    playback: Playback | None
+
 
 class Reference:
     """One rank with every model of the run.
@@ -56,14 +69,12 @@ class Reference:
     def __init__(
         self, config: Config, nodes: Sequence[tuple[Node, Node]], recording: Recording, device: torch.device
     ) -> None:
-        # The smallest micro-batches, so that a loss sees no more at once than it has declared.
         models = {name: model.model_copy(update={"micro_batch_tokens": 1}) for name, model in config.models.items()}
         self._config, self._device = config.model_copy(update={"models": models}), device
         self._nodes, self._recorded = nodes, recording.nodes
         self._written = {own.model for _, own in nodes if own.writes}
         self._networks: dict[str, PlainNetwork] = {}
-        self._playbacks: dict[str, Playback] = {}
-        self._workers: dict[str, Worker] = {}
+        self._ranks: dict[tuple[str, int], _Rank] = {}
 
     def compare(self) -> Iterator[Finding]:
         for step in STEPS:
@@ -85,14 +96,14 @@ class Reference:
             return
         model = str(own.model) if node.kind == "call" else None
         kind = self._kind(model) if model else None
-        if model and kind is NetworkKind.POLICY and own.method == "generate":
+        if model and kind is NetworkKind.POLICY and own.method_kind is MethodKind.GENERATE:
             trainers = self._later_outputs(step, node, model)
             yield from numerics.compare_samples(self._network(model), recorded.result(), trainers)
             return
         if model and (outputs := [each for seen in recorded.observations for each in seen.outputs]):
             yield numerics.compare_outputs(self._network(model), outputs)
         yield self._compare_results(step, node, model, recorded)
-        if model and kind:
+        if model and kind and node.writes:
             yield from self._check_updates(model, recorded)
         elif model and node.writes:
             yield from self._check_state(step, model, [seen.after for seen in recorded.observations if seen.after])
@@ -110,16 +121,22 @@ class Reference:
         return outputs
 
     def _check_updates(self, model: str, recorded: RecordedNode) -> Iterator[Comparison]:
-        optimizer, losses = self._config.models[model].optimizer, self._playbacks[model].gradients
+        optimizer, losses = self._config.models[model].optimizer, self._loss_gradients(model)
         for index, ranks in enumerate(zip(*(seen.updates for seen in recorded.observations), strict=True)):
             assert optimizer
             if index < len(losses):  # or else the call has failed here, which is reported
                 yield from numerics.compare_update(self._network(model), losses[index], ranks, optimizer.max_grad_norm)
             self._network(model).load(read_state(ranks[0].after.folder))
 
+    def _loss_gradients(self, model: str) -> list[LossGradient]:
+        apart, together = (self._rank(model, size).playback for size in (_APART, _TOGETHER))
+        assert apart and together
+        return list(map(loss_gradient, apart.updates, together.updates))
+
     def _check_state(self, step: int, model: str, ranks: Sequence[Snapshot]) -> Iterator[Comparison]:
         """For a role of the user's own, which then goes on from the run's state."""
-        role, stored = self._worker(model).role, read_state(ranks[0].folder)
+        role, stored = self._rank(model, _APART).worker.role, read_state(ranks[0].folder)
+        assert role
         with running(Call(model, step)):
             state = role.state_dict()
             ours = dict(flatten(state.items() if isinstance(state, Mapping) else state))
@@ -134,22 +151,25 @@ class Reference:
         compared = Comparison("result", 0.0, TOLERANCES[dtype].outputs, _CHUNKS.format(scope=node.scope))
         inputs = [self._recorded[step, name].result() for name in node.inputs]
 
-        def call(chunks: Chunks) -> list[Batch]:
-            worker = self._worker(model) if model else self._op_worker()
-            if model in self._playbacks:
-                self._playbacks[model].rewind(recorded.observations)
+        def call(chunks: Chunks, micro_batch_tokens: int = _APART) -> list[Batch]:
+            worker, playback = self._rank(model, micro_batch_tokens) if model else (self._op_worker(), None)
+            if playback:
+                playback.rewind(recorded.observations)
             return [
                 worker.run(Request(TaskId(step, node.name), mini_batches, node.inputs, {}), inputs)[1]
                 for mini_batches in chunks
             ]
 
         started, whole = time.monotonic(), [recorded.mini_batches]
-        if model:
-            self._worker(model)  # a failure to start is no finding of the node
+        played = self._rank(model, _APART).playback if model else None  # a failure to start is no finding of the node
         try:
             ways = [whole, _smallest_chunks(node, recorded.mini_batches[0])] if node.divisible else [whole]
             difference = max(batch_distance(recorded.results, call(chunks)) for chunks in ways)
+            if played and node.writes:  # a second instance of the role, whose state keeps in step with the first's
+                call(whole, _TOGETHER)
         except Exception as error:  # the user's code, on rows that it has not met in this way
+            if is_device_failure(error):
+                raise
             reason = str(error) if isinstance(error, ChatflowError) else user_traceback(error)
             return replace(compared, difference=math.inf, causes=f"It fails on the reference: {reason}")
         compared = replace(compared, difference=difference)
@@ -167,9 +187,9 @@ class Reference:
         return self._device if pool_of(self._config.models[model]) else torch.device("cpu")
 
     def _dtype(self, model: str) -> torch.dtype:
-        dtype = self._config.models[model].dtype
-        on_gpu = dtype == "auto" and self._device_of(model).type == "cuda"
-        return torch.bfloat16 if on_gpu or dtype == "bfloat16" else torch.float32
+        on_gpu = self._device_of(model).type == "cuda"
+        dtype: torch.dtype = getattr(torch, self._config.models[model].compute_dtype(on_gpu))
+        return dtype
 
     def _network(self, model: str) -> PlainNetwork:
         if model not in self._networks:
@@ -183,16 +203,16 @@ class Reference:
                 network.start_from(read_state(first_snapshot(Folder(config.output_dir), model)))
         return self._networks[model]
 
-    def _worker(self, model: str) -> Worker:
-        if model not in self._workers:
-            device = self._device_of(model)
-            if kind := self._kind(model):
-                self._playbacks[model] = Playback(kind, device)
+    def _rank(self, model: str, micro_batch_tokens: int) -> _Rank:
+        if (model, micro_batch_tokens) not in self._ranks:
+            mesh, kind = local_mesh(self._device_of(model)), self._kind(model)
+            playback = Playback(kind, mesh.device) if kind else None
+            loaded = playback.as_model(mesh, self._dtype(model), micro_batch_tokens) if playback else None
             # Each method runs with its own model, wherever the run had put it.
             nodes = {node.name: replace(node, model=own.model, method=own.method) for node, own in self._nodes}
-            program = Program(self._config, nodes, lambda: None)
-            self._workers[model] = Worker(program, model, local_mesh(device), lambda: None, self._playbacks.get(model))
-        return self._workers[model]
+            worker = Worker(Program(self._config, nodes, lambda: None), model, mesh, lambda: None, loaded)
+            self._ranks[model, micro_batch_tokens] = _Rank(worker, playback)
+        return self._ranks[model, micro_batch_tokens]
 
     def _op_worker(self) -> Worker:
         """A new one for each use, because the threads that run reward functions do not survive a fork."""

@@ -41,10 +41,10 @@ def seated(path, mesh=ALONE, limits=None, **settings):
 def scripted(path, *turns, template=CHAT_TEMPLATE, **limits):
     """A policy that writes these turns, letter by letter, which is not how its tokenizer would split them."""
     seat = seated(path, limits=limits)
-    hf, run = seat.role._tokenizer.hf, seat.role.run_config
+    hf, run = seat.role.tokenizer.hf, seat.role.run_config
     hf.chat_template = template
     sampling = run.sampling.model_copy(update={"max_new_tokens": 200, "stop_ids": None})
-    seat.role.run_config, scripts = run.model_copy(update={"sampling": sampling}), {}
+    seat.role.generator.run_config, scripts = run.model_copy(update={"sampling": sampling}), {}
 
     class Script(SamplingEngine):
         def decode(self, rows, go_on):
@@ -53,7 +53,7 @@ def scripted(path, *turns, template=CHAT_TEMPLATE, **limits):
                 while row.room:
                     row.add(next(script), -1.0)
 
-    seat.role._new_sampler = Script
+    seat.role.generator.engine = Script()
     return seat
 
 
@@ -62,7 +62,7 @@ def spelled(hf, text):
 
 
 def text_of(seat, seqs):
-    return seat.role._tokenizer.hf.decode(seqs["tokens"][0])
+    return seat.role.tokenizer.hf.decode(seqs["tokens"][0])
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "bloom"])
@@ -73,14 +73,14 @@ def test_logprobs_are_exact_across_observations_under_any_budget_and_in_slices(t
     assert_exact(path, seqs)
     assert seqs["env_reward"] == (1.5,) * 6
     assert all(np.diff(mask).sum() == 5 for mask in seqs["mask"])  # three turns
-    tight.call(1, "_begin", "key", batch, 3, env=Echo)
+    tight.call(1, "begin_rollouts", "key", batch, 3, env=Echo)
     drain(tight)
-    assert_same(tight.call(1, "_collect", "key"), seqs)
+    assert_same(tight.call(1, "collect_rollouts", "key"), seqs)
 
 
 def test_no_token_is_fed_twice_on_the_tuned_path(shelf):
     seat, fed = seated(shelf.lm), []
-    embedding = seat.role._module.model.get_input_embeddings()
+    embedding = seat.role.model.network.model.get_input_embeddings()
     with embedding.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel())):
         seqs = seat.call(1, "generate", prompts(CHAT), 4, env=Echo)
     assert sum(fed) == len(seqs["prompt_ids"][0]) + sum(len(ids) - 1 for ids in seqs["completion_ids"])
@@ -88,9 +88,9 @@ def test_no_token_is_fed_twice_on_the_tuned_path(shelf):
 
 def play_on_ranks(mesh, path):
     seat, made = seated(path, mesh, kv_cache_tokens=400), []
-    seat.call(1, "_begin", "key", prompts("one two three", CHAT), 3, env=lambda: made.append(1) or Echo())
+    seat.call(1, "begin_rollouts", "key", prompts("one two three", CHAT), 3, env=lambda: made.append(1) or Echo())
     drain(seat)
-    return seat.call(1, "_collect", "key"), len(made)
+    return seat.call(1, "collect_rollouts", "key"), len(made)
 
 
 @pytest.mark.parametrize("layout", [{"tp": 2}, {"pp": 2}], ids=str)
@@ -123,9 +123,9 @@ def test_slow_episodes_hold_up_no_other_even_when_they_fill_the_cache(shelf, is_
             return Echo.step(self, text)
 
     seat = seated(shelf.lm, kv_cache_tokens=70, limits={"max_seconds": 60})
-    seat.call(1, "_begin", "key", prompts("a"), 5, env=SlowAsync if is_async else Slow)
-    drain(seat, lambda: seat.role._unfinished()["key"] == 2 and released.set())
-    seqs = seat.call(1, "_collect", "key")
+    seat.call(1, "begin_rollouts", "key", prompts("a"), 5, env=SlowAsync if is_async else Slow)
+    drain(seat, lambda: seat.role.unfinished_rollouts()["key"] == 2 and released.set())
+    seqs = seat.call(1, "collect_rollouts", "key")
     assert seqs["env_reward"] == (1.5,) * 5
     assert_exact(shelf.lm, seqs)
 
@@ -191,10 +191,10 @@ def test_sync_calls_keep_to_their_concurrency_and_abandoned_episodes_end(shelf):
     seat = scripted(shelf.lm, "a", concurrency=2)
     assert seat.call(1, "generate", prompts("a"), 8, env=Paired)["env_reward"] == (1.0,) * 8
     assert max(counts) == 2
-    seat.call(1, "_begin", "key", prompts("a"), env=Endless)
+    seat.call(1, "begin_rollouts", "key", prompts("a"), env=Endless)
     while not inside:
-        seat.call(1, "_advance", 0.01)
-    seat.role._abandon()
+        seat.call(1, "advance_rollouts", 0.01)
+    seat.role.abandon_rollouts()
     assert ended.wait(30)
 
 
@@ -274,7 +274,7 @@ MISTAKES = '{"name": "halv", "arguments": {}}{"name": "halve", "arguments": {"nu
 def test_tools_go_through_a_template_that_has_them(shelf):
     seat = scripted(shelf.lm, CALLS, MISTAKES, "2.5", template=TOOL_TEMPLATE)
     seqs = seat.call(1, "generate", prompts("go"), env=Halving)
-    (transcript,), hf = seqs["env_transcript"], seat.role._tokenizer.hf
+    (transcript,), hf = seqs["env_transcript"], seat.role.tokenizer.hf
     assert [message["content"] for message in transcript if message["role"] == "tool"] == [
         '{"half": 2.5}',
         "?HI",

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from chatflow.models.language import LanguageModel
-from chatflow.rollout.builtin.engine import Sampler
+from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.request import SampleRequest, SamplingParams
 from tests.models.reference import mixed_rows, plain_lm, plain_scores, row, weighted
 from tests.tiny import save_tiny_lm
@@ -30,7 +30,7 @@ def test_scoring_and_sampling_stay_near_fp32_on_the_cpu(tmp_path, arch, device, 
     path = save_tiny_lm(tmp_path, arch)
     model, plain = LanguageModel.load(path, device=torch.device(device), dtype=dtype), plain_lm(path)
     requests = [SampleRequest(one.prompt, (i,)) for i, one in enumerate(mixed_rows())]
-    completions = Sampler(model, 64, 64).sample(requests, SamplingParams(8, 1.0, 50, 0.9, tuple(range(30))))
+    completions = BuiltinEngine(model, 64, 64).sample(requests, SamplingParams(8, 1.0, 50, 0.9, tuple(range(30))))
     rows = [row(request.prompt, done.tokens) for request, done in zip(requests, completions, strict=True)]
     ours, theirs = model(rows, 1.0)[0].cpu(), plain_scores(plain, rows)[0]
     weighted(ours).backward()

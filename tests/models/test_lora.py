@@ -18,7 +18,7 @@ from chatflow.models.language import LanguageModel
 from chatflow.models.lora import adapters_off, add_adapters, merged
 from chatflow.records.errors import Refused
 from chatflow.roles.policy import Policy
-from chatflow.rollout.builtin.engine import Sampler
+from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.request import SamplingParams
 from tests import plain
 from tests.engines import requests
@@ -26,6 +26,7 @@ from tests.models.reference import CPU, assert_close, mixed_rows, plain_lm, plai
 from tests.ranks import as_if_large, run_ranks
 from tests.runs import assert_identical_run, assert_same_update, merge, metrics, samples, weights
 from tests.tiny import save_tiny_lm
+from tests.training.passes import update
 
 peft = pytest.importorskip("peft")
 
@@ -75,7 +76,7 @@ def test_scoring_sampling_and_a_sync_see_the_adapters(tmp_path, arch):
         with adapters_off(module.model):
             assert_close(module(mixed_rows(), 0.7)[0], plain_scores(plain_lm(path), mixed_rows(), 0.7)[0])
         asked = requests((9, 4))
-        done = Sampler(module, 512, 512).sample(asked, SamplingParams(6, 1.0))
+        done = BuiltinEngine(module, 512, 512).sample(asked, SamplingParams(6, 1.0))
         rows = [row(request.prompt, one.tokens) for request, one in zip(asked, done, strict=True)]
         assert_close(np.concatenate([one.logprobs for one in done]), plain_scores(copy, rows)[0])
     torch.testing.assert_close(dict(module.model.named_parameters()), before, rtol=0, atol=0)
@@ -167,17 +168,17 @@ def train_at_every_stage(mesh, config):
         policy = Policy(RankContext("actor", run, mesh))
         own = rows[mesh.rank :: 2]
 
-        def loss(forward, batch, own=own):
-            return -forward([own[at] for at in batch or [0]], 1.0)[0].sum() / 50
+        def logprobs(model):
+            return model.joined([output[0] for output in model.infer(rows, 1.0)])
 
         with running(Call("train", 1)):
             policy.setup()
             for _ in range(2):
-                policy._update([[0, 1], [2, 3]], loss)
-                with adapters_off(policy._module.model):
-                    base = policy._infer(rows)
-            stream = {name: weight.clone() for name, weight in policy._weights()}
-            results.append((stream, base, policy._infer(rows)))
+                update(policy.model.backend, [own[:2], own[2:4]], lambda out: -out[0].sum() / 50, own[:1], 0.05, 1.0)
+                with adapters_off(policy.model.network.model):
+                    base = logprobs(policy.model)
+            stream = {name: weight.clone() for name, weight in policy.named_weights()}
+            results.append((stream, base, logprobs(policy.model)))
     return results
 
 

@@ -7,7 +7,7 @@ import torch
 from chatflow.models.language import LanguageModel
 from chatflow.models.rows import TokenRow
 from chatflow.models.scoring import Classifier, ValueModel
-from chatflow.rollout.builtin.engine import Sampler
+from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.engine import Rollout
 from chatflow.rollout.request import SampleRequest, SamplingParams
 from tests.models.architectures import TUNED, save
@@ -32,7 +32,7 @@ def mix_devices(device):
 
 def sample_two_turns(model):
     """Rows that share prompts, wait for a slot in the cache, and get an observation between their turns."""
-    sampler, params = Sampler(model, 100, 16), SamplingParams(4, 1.0, 50, 0.9, tuple(range(30)))
+    sampler, params = BuiltinEngine(model, 100, 16), SamplingParams(4, 1.0, 50, 0.9, tuple(range(30)))
     rollouts = [Rollout(SampleRequest(one.prompt, (i,)), params, sampler) for i, one in enumerate(mixed_rows())]
     for rollout in rollouts:
         rollout.in_episode = True

@@ -6,8 +6,8 @@ import torch
 from chatflow.flow.call import Call, running
 from chatflow.parallel.links import Link, receive_tensors, send_tensors
 from chatflow.parallel.rendezvous import Rendezvous
-from chatflow.runtime.weight_sync import Transfers, Wiring
 from chatflow.runtime.messages import Program
+from chatflow.runtime.weight_sync import Connections, Wiring
 from chatflow.runtime.worker import Worker
 from chatflow.schedule.routes import Route
 from tests.ranks import needs_gpus, run_groups
@@ -57,30 +57,30 @@ def test_tensors_of_any_size_and_type_arrive_whole_in_buckets(address, device, r
     torch.testing.assert_close(received, [[sent, sent]] * receivers, rtol=0, atol=0)
 
 
-def transfers_of(seated):
+def worker_of(seated):
     worker = Worker(Program(seated.role.run_config, {}, print), None, seated.mesh, lambda: None)
     worker.role = seated.role
-    return Transfers(worker)
+    return worker
 
 
 def train_and_send(mesh, path, address, wiring):
     seated = Seated(mesh, "policy", path, optimizer=SGD, dtype="bfloat16")
-    transfers, seen = transfers_of(seated), [seated.weights()]
+    worker, connections, seen = worker_of(seated), Connections(mesh), [seated.weights()]
     for step in (1, 3):
         seated.step(step)
         with running(Call("sync", step)):
-            transfers.send("copy", wiring, address)
+            worker.send_weights(connections.to("copy", wiring, address))
         seen.append(seated.weights())
     return seen
 
 
 def receive_and_average(mesh, path, address, wiring):
     seated = Seated(mesh, "policy", path, dtype="bfloat16")
-    transfers, seen = transfers_of(seated), []
+    worker, connections, seen = worker_of(seated), Connections(mesh), []
     for mix in (None, 0.25):
         with running(Call("sync", 1)):
-            transfers.receive("trainer", wiring, address, mix)
-        seen.append({name.removeprefix("model."): weight for name, weight in seated.role._held.weights()})
+            worker.receive_weights(connections.coming_from("trainer", wiring, address), mix)
+        seen.append({name.removeprefix("model."): weight for name, weight in seated.role.model.backend.weights()})
     return seen
 
 

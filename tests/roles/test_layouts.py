@@ -91,20 +91,20 @@ def seat(mesh, folder, case, zero=0, extra=None, **changes):
 
 def offload_and_count(role):
     """The bytes of weights and optimizer state that stay on the device. The next call brings the rest back."""
-    tensors = [getattr(parameter, "ds_tensor", parameter) for parameter in role._module.parameters()]
-    if role._engine:
-        optimizer = role._engine._optimizer
+    tensors = [getattr(parameter, "ds_tensor", parameter) for parameter in role.model.network.parameters()]
+    if role.model.train_backend:
+        optimizer = role.model.train_backend._optimizer
         tensors += offload.tensors_in([optimizer.state, optimizer.param_groups])
     as_a_gpu = mock.patch.object(offload, "_on_accelerator", lambda t: t.is_cpu and t.untyped_storage().resizable())
     with as_a_gpu if role.mesh.device.type == "cpu" else nullcontext():
-        role._offload()
+        role.offload()
     return sum(tensor.untyped_storage().nbytes() for tensor in tensors if tensor.device == role.mesh.device)
 
 
 def three_steps(mesh, folder, name, case, *zero):
     seated = seat(mesh, folder, case, *zero)
     before = seated.weights()
-    held = sum(getattr(p, "ds_tensor", p).numel() for p in seated.role._module.parameters())
+    held = sum(getattr(p, "ds_tensor", p).numel() for p in seated.role.model.network.parameters())
     for step in (1, 2, 3):
         seated.step(step)
         assert mesh.size == 1 or offload_and_count(seated.role) == 0
@@ -178,7 +178,7 @@ def resume(mesh, folder, state, *zero):
     torch.testing.assert_close(dict(seated.role.state_dict()), state, rtol=0, atol=0)
     seated.step(3)
     trained = seated.weights()
-    seated.role._load_weights(((name, 0 * weight) for name, weight in trained.items()), mix=0.25)
+    seated.role.load_weights(((name, 0 * weight) for name, weight in trained.items()), mix=0.25)
     torch.testing.assert_close(seated.weights(), {name: 0.75 * weight for name, weight in trained.items()})
     return trained
 
@@ -198,12 +198,12 @@ def in_bfloat16(mesh, folder, *zero):
     frozen, restored = (seat(mesh, folder, "frozen", dtype="bfloat16") for _ in range(2))
     start = frozen.weights()
     for _ in range(5):
-        frozen.role._load_weights(((name, 2 * weight) for name, weight in start.items()), mix=1e-3)
+        frozen.role.load_weights(((name, 2 * weight) for name, weight in start.items()), mix=1e-3)
         restored.role.load_state_dict(dict(frozen.role.state_dict()))
         frozen, restored = restored, frozen
-    assert trained.role._module.packed
-    kept = sum(master.untyped_storage().nbytes() for master in frozen.role._held._shards._masters.values())
-    assert 0 < kept < 1.01 * 4 * sum(p.numel() for p in frozen.role._module.parameters()) / mesh.dp_size
+    assert trained.role.model.network.packed
+    kept = sum(master.untyped_storage().nbytes() for master in frozen.role.model.backend._shards._masters.values())
+    assert 0 < kept < 1.01 * 4 * sum(p.numel() for p in frozen.role.model.network.parameters()) / mesh.dp_size
     return before, masters(trained), start, masters(frozen)
 
 
@@ -284,8 +284,8 @@ def test_bfloat16_follows_float32_and_replicas_share_the_master_of_an_average(fo
 @pytest.mark.parametrize("case", ["llama", "frozen"])
 def test_whole_weights_are_streamed_without_a_copy(folder, case):
     role = seat(ALONE(), folder, case).role
-    expected = [(name, parameter.data_ptr()) for name, parameter in role._module.model.named_parameters()]
-    assert [(name, weight.data_ptr()) for name, weight in role._weights()] == expected
+    expected = [(name, parameter.data_ptr()) for name, parameter in role.model.network.model.named_parameters()]
+    assert [(name, weight.data_ptr()) for name, weight in role.named_weights()] == expected
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="reads the process's memory maps")

@@ -96,7 +96,7 @@ def load(mesh, folder, role, files, settings):
         return initialize(**arguments)
 
     with mock.patch.object(deepspeed, "initialize", noting_the_peak), Allocations() as allocations:
-        held = Seated(mesh, role, str(folder / files), **settings).role._held
+        held = Seated(mesh, role, str(folder / files), **settings).role.model.backend
     masters = {name.removeprefix("model."): weight for name, weight in held.weights()}
     return [*peaks, allocations.peak][0] / sum(weight.numel() for weight in masters.values()), masters
 
@@ -135,14 +135,14 @@ def wrong_in(dtype):
 @pytest.mark.parametrize("arch", ["llama", "gpt2"])
 def test_a_trained_model_is_probed_in_the_dtype_that_it_trains_in(mesh, folder, role, arch):
     path = str(folder / f"small-{arch}")
-    assert Seated(mesh, role, path, **TRAINED).role._module.packed
+    assert Seated(mesh, role, path, **TRAINED).role.model.network.packed
     with wrong_in(BF16):
-        assert not Seated(mesh, role, path, **TRAINED).role._module.packed
+        assert not Seated(mesh, role, path, **TRAINED).role.model.network.packed
 
 
 def test_a_family_that_is_not_known_by_name_is_probed_in_float32_too(mesh, folder):
     with wrong_in(FP32):
-        assert not Seated(mesh, "policy", str(folder / "small-gpt2"), **TRAINED).role._module.packed
+        assert not Seated(mesh, "policy", str(folder / "small-gpt2"), **TRAINED).role.model.network.packed
 
 
 def load_cut_with_a_wrong_kernel(mesh, path):
@@ -173,15 +173,15 @@ def test_a_restore_shows_progress_at_each_tensor_that_it_reads(mesh, folder, tmp
 
 def test_loading_syncing_and_offloading_show_progress_at_each_weight(mesh, folder):
     role = Seated(mesh, "policy", str(folder / "llama")).role
-    weights, state = dict(role._weights()), dict(role.state_dict())
+    weights, state = dict(role.named_weights()), dict(role.state_dict())
     with mock.patch.object(offload, "_on_accelerator", lambda _: True):
         counts = {
             "setup": ticks(role.setup),
-            "send": ticks(lambda: list(role._weights())),
-            "receive": ticks(lambda: role._load_weights(weights.items())),
+            "send": ticks(lambda: list(role.named_weights())),
+            "receive": ticks(lambda: role.load_weights(weights.items())),
             "restore": ticks(lambda: role.load_state_dict(state)),
-            "offload": ticks(role._offload),
-            "onload": ticks(role._onload),
+            "offload": ticks(role.offload),
+            "onload": ticks(role.onload),
         }
     assert not {name: count for name, count in counts.items() if count < len(weights)}
 

@@ -8,7 +8,7 @@ from transformers.models.qwen2 import modeling_qwen2
 
 from chatflow.models.body import Body
 from chatflow.models.language import LanguageModel
-from chatflow.rollout.builtin.engine import Sampler
+from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.builtin.padded import cache_is_exact
 from chatflow.rollout.request import SampleRequest, SamplingParams
 from tests.models.architectures import PLAIN, TUNED, save
@@ -22,7 +22,7 @@ def sample(model):
     """Sampled rows, and the sampler's log-probs of their tokens."""
     prompts = [np.random.default_rng(i).integers(3, 300, 9 + i) for i in range(4)]
     requests = [SampleRequest(prompt, (i, k)) for i, prompt in enumerate(prompts) for k in range(4)]
-    completions = Sampler(model, 4096, 512).sample(requests, SamplingParams(24, 1.0, None, 1.0, ()))
+    completions = BuiltinEngine(model, 4096, 512).sample(requests, SamplingParams(24, 1.0, None, 1.0, ()))
     rows = [row(request.prompt, done.tokens) for request, done in zip(requests, completions, strict=True)]
     return rows, torch.from_numpy(np.concatenate([done.logprobs for done in completions]))
 

@@ -9,7 +9,7 @@ import torch
 
 from chatflow.models.language import LanguageModel
 from chatflow.records.errors import Refused, RunFailed
-from chatflow.rollout.builtin.engine import Sampler
+from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.request import SamplingParams
 from chatflow.rollout.vllm.arguments import vllm_arguments
 from chatflow.rollout.vllm.engine import Peer, VllmEngine
@@ -21,7 +21,7 @@ PARAMS = SamplingParams(12, 0.6, None, 1.0, stop_ids=tuple(range(0, 300, 13)), l
 TOLERANCE = 1e-3
 
 
-class Builtin(Sampler):
+class Builtin(BuiltinEngine):
     """It samples from the trainer's own module, and holds nothing between calls."""
 
     def __init__(self, path):

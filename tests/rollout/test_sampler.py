@@ -9,7 +9,7 @@ import torch
 from chatflow.models.language import LanguageModel
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import Refused, RunFailed
-from chatflow.rollout.builtin.engine import Sampler
+from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.builtin.kv_cache import Store
 from chatflow.rollout.engine import Rollout
 from chatflow.rollout.request import SampleRequest, SamplingParams
@@ -40,7 +40,7 @@ def llama(tmp_path_factory):
 def test_logprobs_match_plain_transformers_under_any_budget(tmp_path, name):
     path = save(tmp_path, name)
     model, plain = LanguageModel.load(path, **CPU), plain_lm(path)
-    roomy, tight = (Sampler(model, *budgets).sample(requests(), PARAMS) for budgets in ((4096, 512), (70, 8)))
+    roomy, tight = (BuiltinEngine(model, *budgets).sample(requests(), PARAMS) for budgets in ((4096, 512), (70, 8)))
     assert tokens(roomy) == tokens(tight)
     assert {completion.finish_reason for completion in roomy} == {"stop", "length"}
     rows = [row(request.prompt, done.tokens) for request, done in zip(requests(), roomy, strict=True)]
@@ -56,18 +56,18 @@ def test_logprobs_match_plain_transformers_under_any_budget(tmp_path, name):
 
 
 def test_a_row_depends_on_its_seed_and_not_on_its_batch(llama):
-    sampler, asked = Sampler(llama, 4096, 512), requests()
+    sampler, asked = BuiltinEngine(llama, 4096, 512), requests()
     together = tokens(sampler.sample(asked, PARAMS))
     order = np.random.default_rng(0).permutation(len(asked))
     assert tokens(sampler.sample([asked[i] for i in order], PARAMS)) == [together[i] for i in order]
-    assert tokens(Sampler(llama, 1, 1).sample(asked, PARAMS)) == together
+    assert tokens(BuiltinEngine(llama, 1, 1).sample(asked, PARAMS)) == together
     assert tokens(sampler.sample(asked[4:5], PARAMS)) == together[4:5]
     assert len({tuple(ids) for ids in together}) > len(asked) / 2
 
 
 def test_greedy_decoding_equals_generate(llama):
     (request,) = requests([6], 1)
-    (completion,) = Sampler(llama, 512, 512).sample([request], replace(PARAMS, temperature=0, stop_ids=()))
+    (completion,) = BuiltinEngine(llama, 512, 512).sample([request], replace(PARAMS, temperature=0, stop_ids=()))
     prompt = torch.from_numpy(request.prompt)[None]
     # Without a mask, `generate` would hide the pad id inside the prompt.
     options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "eos_token_id": None}
@@ -77,7 +77,7 @@ def test_greedy_decoding_equals_generate(llama):
 
 
 def test_any_of_several_stop_ids_ends_a_row_and_is_kept(llama):
-    sampler, asked = Sampler(llama, 512, 512), requests([5], 1)
+    sampler, asked = BuiltinEngine(llama, 512, 512), requests([5], 1)
     hot = replace(PARAMS, temperature=3.0, stop_ids=())
     (free,) = tokens(sampler.sample(asked, hot))
     for last, limit in ((1, 12), (1, 2), (0, 1)):
@@ -89,7 +89,7 @@ def test_any_of_several_stop_ids_ends_a_row_and_is_kept(llama):
 def test_the_models_own_sampling_defaults_are_ignored(tmp_path, llama):
     path = save_tiny_lm(tmp_path)
     (tmp_path / "generation_config.json").write_text('{"do_sample": true, "top_k": 1, "temperature": 0.1}')
-    ours, theirs = (Sampler(model, 512, 512) for model in (LanguageModel.load(path, **CPU), llama))
+    ours, theirs = (BuiltinEngine(model, 512, 512) for model in (LanguageModel.load(path, **CPU), llama))
     assert tokens(ours.sample(requests(), PARAMS)) == tokens(theirs.sample(requests(), PARAMS))
 
 
@@ -97,14 +97,14 @@ def test_a_prompt_is_fed_once_and_a_finished_row_never(llama):
     fed, passes = [], []
     embedding = llama.model.get_input_embeddings()
     with embedding.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel())):
-        completions = Sampler(llama, 70, 16, lambda: passes.append(1)).sample(requests()[::-1], PARAMS)
+        completions = BuiltinEngine(llama, 70, 16, lambda: passes.append(1)).sample(requests()[::-1], PARAMS)
     assert sum(fed) == 9 + 1 + 4 + 9 + 30 + sum(len(completion.tokens) - 1 for completion in completions)
     assert len(passes) == len(fed)
 
 
 def test_waiting_rows_take_the_place_of_finished_ones(llama):
     passes = []
-    completions = Sampler(llama, 4 + 4 * 11, 16, lambda: passes.append(1)).sample(requests([4], 40), PARAMS)
+    completions = BuiltinEngine(llama, 4 + 4 * 11, 16, lambda: passes.append(1)).sample(requests([4], 40), PARAMS)
     assert len(passes) <= sum(len(completion.tokens) for completion in completions) / 4 + 12
 
 
@@ -119,7 +119,7 @@ def test_the_cache_stays_in_budget_and_is_freed(llama, monkeypatch, budget):
     monkeypatch.setattr(Store, "__init__", lambda store: live.add(store) or make(store))
     gc.disable()
     try:
-        sampler = Sampler(llama, budget, 16, measure)
+        sampler = BuiltinEngine(llama, budget, 16, measure)
         sampler.sample(requests(), PARAMS)
     finally:
         gc.enable()
@@ -130,7 +130,7 @@ def test_the_cache_stays_in_budget_and_is_freed(llama, monkeypatch, budget):
 @pytest.mark.parametrize("seed", range(4))
 def test_rows_may_arrive_pause_grow_and_leave_at_any_pass(llama, seed):
     random, budget = np.random.default_rng(seed), 130 + 60 * seed
-    sampler, rows = Sampler(llama, budget, 16), []
+    sampler, rows = BuiltinEngine(llama, budget, 16), []
     coming = [Rollout(request, PARAMS, sampler) for request in requests(random.integers(1, 30, 4))]
     while coming or not all(each.finished for each in rows):
         if coming and random.random() < 0.4:
@@ -141,7 +141,7 @@ def test_rows_may_arrive_pause_grow_and_leave_at_any_pass(llama, seed):
                 each.in_episode = len(each.tokens) < 40
                 each.begin_turn(random.integers(3, 300, random.integers(12)).tolist(), 4)
         if random.random() < 0.02:
-            sampler.forget()
+            sampler.reset_cache()
         with sampler.running():
             sampler.decode([each for each in rows if not each.finished], lambda: False)
         stores = [store for lane in sampler._lanes for store in (lane._prompt_store, lane._own_store)]
@@ -155,7 +155,7 @@ def test_rows_may_arrive_pause_grow_and_leave_at_any_pass(llama, seed):
 def test_weights_are_packed_again_only_when_a_few_rows_become_more(llama, monkeypatch):
     sizes = []
     monkeypatch.setattr("chatflow.rollout.builtin.engine.thin_forwards", lambda _, rows: sizes.append(rows) or {})
-    sampler = Sampler(llama, 4096, 512)
+    sampler = BuiltinEngine(llama, 4096, 512)
     rows = [Rollout(request, replace(PARAMS, stop_ids=()), sampler) for request in requests(samples=6)]
     with sampler.running():
         for count in (4, 3, 9, 20, 30):
@@ -165,16 +165,16 @@ def test_weights_are_packed_again_only_when_a_few_rows_become_more(llama, monkey
 
 def test_new_weights_are_used_at_once(tmp_path):
     model, other = (LanguageModel.load(save_tiny_lm(tmp_path / str(i), seed=i), **CPU) for i in range(2))
-    sampler = Sampler(model, 512, 512)
+    sampler = BuiltinEngine(model, 512, 512)
     before = tokens(sampler.sample(requests(), PARAMS))
     model.load_state_dict(other.state_dict())
     after = tokens(sampler.sample(requests(), PARAMS))
-    assert before != after == tokens(Sampler(other, 512, 512).sample(requests(), PARAMS))
+    assert before != after == tokens(BuiltinEngine(other, 512, 512).sample(requests(), PARAMS))
     assert not any("forward" in vars(module) for module in model.modules())
 
 
 def test_rows_stop_at_the_context(tmp_path):
-    sampler = Sampler(LanguageModel.load(save_tiny_lm(tmp_path, "gpt2", n_positions=16), **CPU), 512, 512)
+    sampler = BuiltinEngine(LanguageModel.load(save_tiny_lm(tmp_path, "gpt2", n_positions=16), **CPU), 512, 512)
     completions = sampler.sample(requests([2, 13, 16], 1), replace(PARAMS, stop_ids=()))
     assert [(len(c.tokens), c.finish_reason) for c in completions] == [(n, "length") for n in (12, 3, 0)]
     assert sampler.sample([], PARAMS) == []
@@ -187,4 +187,4 @@ def test_diverged_weights_are_an_error(tmp_path):
     model = LanguageModel.load(save_tiny_lm(tmp_path), **CPU)
     model.model.model.norm.weight.detach().fill_(torch.nan)
     with pytest.raises(RunFailed, match="not finite"):
-        Sampler(model, 512, 512).sample(requests(), replace(PARAMS, top_p=0.9))
+        BuiltinEngine(model, 512, 512).sample(requests(), replace(PARAMS, top_p=0.9))

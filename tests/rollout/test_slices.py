@@ -26,13 +26,13 @@ def sliced_equals_whole(mesh, path, **settings):
     options = {1: {}, 2: {}, 3: {"temperature": 0}}
     expected = {step: whole(seat, step, *calls[step], **options[step]) for step in calls}
     for step in calls:
-        seat.call(step, "_begin", step, *calls[step], **options[step])
-        seat.call(step, "_advance", INSTANT)
+        seat.call(step, "begin_rollouts", step, *calls[step], **options[step])
+        seat.call(step, "advance_rollouts", INSTANT)
     assert_same(whole(seat, 2, *calls[2]), expected[2])
     drain(seat, lambda: seat.call(1, "logprobs", expected[3]))
     for step in calls:
-        assert_same(seat.call(step, "_collect", step), expected[step])
-    assert seat.role._unfinished() == {}
+        assert_same(seat.call(step, "collect_rollouts", step), expected[step])
+    assert seat.role.unfinished_rollouts() == {}
 
 
 @pytest.mark.parametrize(("name", "budget"), [("llama", 4096), ("llama", 60), ("bloom", 60)])
@@ -49,16 +49,16 @@ def test_the_ranks_of_any_layout_stay_in_step(shelf, layout):
 def test_slicing_feeds_no_token_twice_and_serves_the_first_comer_first(shelf):
     seat, fed, done = Seated(ALONE, "policy", shelf.lm, kv_cache_tokens=20), [], {}
     for key, text in enumerate(["a", "b b b"]):
-        seat.call(1, "_begin", key, prompts(text), 12)
-    seat.call(1, "_advance", 0)
-    assert seat.role._unfinished() == {0: 12, 1: 12}
-    embedding = seat.role._module.model.get_input_embeddings()
+        seat.call(1, "begin_rollouts", key, prompts(text), 12)
+    seat.call(1, "advance_rollouts", 0)
+    assert seat.role.unfinished_rollouts() == {0: 12, 1: 12}
+    embedding = seat.role.model.network.model.get_input_embeddings()
     with embedding.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel())):
-        drain(seat, lambda: done.update((key, 0) for key, left in seat.role._unfinished().items() if not left))
+        drain(seat, lambda: done.update((key, 0) for key, left in seat.role.unfinished_rollouts().items() if not left))
     assert list(done) == [0, 1]
-    batches = [seat.call(1, "_collect", key) for key in done]
+    batches = [seat.call(1, "collect_rollouts", key) for key in done]
     assert sum(fed) == sum(len(seqs["prompt_ids"][0]) + sum(seqs["length"]) - len(seqs) for seqs in batches)
-    assert not any("forward" in vars(module) for module in seat.role._module.modules())
+    assert not any("forward" in vars(module) for module in seat.role.model.network.modules())
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "bloom"])
@@ -70,13 +70,13 @@ def test_each_token_has_the_logprob_and_version_of_the_weights_that_drew_it(tmp_
         weight.detach().add_(torch.randn_like(weight), alpha=0.1)
     other.save_pretrained(paths[1])
     seat = Seated(ALONE, "policy", paths[0])
-    seat.call(1, "_begin", "key", prompts("one two three four five", "six"), 4)
+    seat.call(1, "begin_rollouts", "key", prompts("one two three four five", "six"), 4)
     for _ in range(3):
-        seat.call(1, "_advance", INSTANT)
-    seat.role._load_weights(other.named_parameters())
-    seat.role._version = 1
+        seat.call(1, "advance_rollouts", INSTANT)
+    seat.role.load_weights(other.named_parameters())
+    seat.role.counters.version = 1
     drain(seat)
-    seqs = seat.call(1, "_collect", "key")
+    seqs = seat.call(1, "collect_rollouts", "key")
 
     rows = [row(*pair) for pair in zip(seqs["prompt_ids"], seqs["completion_ids"], strict=True)]
     with torch.no_grad():
@@ -93,8 +93,8 @@ def test_training_corrects_for_stale_rows_up_to_the_limit(tmp_path):
     seat = Seated(local_mesh(ALONE.device), "policy", save_tiny_lm(tmp_path), optimizer=SGD)
     seat.role.run_config = seat.role.run_config.model_copy(update={"schedule": ScheduleConfig(max_staleness=1)})
     seqs = seat.call(1, "generate", seat.prompts(1), 2)
-    seat.call(1, "_begin", "key", seat.prompts(3), 2)
-    seat.call(1, "_advance", INSTANT)
+    seat.call(1, "begin_rollouts", "key", seat.prompts(3), 2)
+    seat.call(1, "advance_rollouts", INSTANT)
 
     def train(step):
         inputs = {"advantages": [1.0] * len(seqs), "old": seqs.logprobs}
@@ -107,7 +107,7 @@ def test_training_corrects_for_stale_rows_up_to_the_limit(tmp_path):
     with pytest.raises(RunFailed, match=r"2 steps of training ago, and schedule\.max_staleness is 1"):
         train(3)
     drain(seat)
-    seat.call(4, "logprobs", seat.call(4, "_collect", "key"))
+    seat.call(4, "logprobs", seat.call(4, "collect_rollouts", "key"))
     assert seat.metrics[4]["logprob_gap"].value < 1e-5
 
 
@@ -117,12 +117,12 @@ def test_an_engine_needs_only_to_add_tokens_and_abandoned_rows_are_gone(shelf):
             rows[0].add(7, -1.0)
 
     seat = Seated(ALONE, "policy", shelf.lm)
-    seat.role._new_sampler = Constant
-    seat.call(1, "_begin", "dropped", prompts("a"), 2)
-    seat.role._abandon()
-    seat.call(1, "_begin", "empty", Batch((), {}))
-    seat.call(1, "_begin", "key", batch=prompts("a"), n=2)
-    seat.call(1, "_advance", 60)
-    assert seat.role._unfinished() == {"empty": 0, "key": 0}
-    assert not len(seat.call(1, "_collect", "empty"))
-    assert [ids.tolist() for ids in seat.call(1, "_collect", "key")["completion_ids"]] == [[7] * 6] * 2
+    seat.role.generator.engine = Constant()
+    seat.call(1, "begin_rollouts", "dropped", prompts("a"), 2)
+    seat.role.abandon_rollouts()
+    seat.call(1, "begin_rollouts", "empty", Batch((), {}))
+    seat.call(1, "begin_rollouts", "key", batch=prompts("a"), n=2)
+    seat.call(1, "advance_rollouts", 60)
+    assert seat.role.unfinished_rollouts() == {"empty": 0, "key": 0}
+    assert not len(seat.call(1, "collect_rollouts", "empty"))
+    assert [ids.tolist() for ids in seat.call(1, "collect_rollouts", "key")["completion_ids"]] == [[7] * 6] * 2

@@ -18,7 +18,7 @@ from chatflow.flow.call import Call, running
 from chatflow.flow.role import RankContext
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import Refused, RunFailed
-from chatflow.roles.vllm_policy import VllmPolicy
+from chatflow.roles.policy import Policy
 from chatflow.rollout.request import SamplingParams
 from chatflow.rollout.vllm.arguments import vllm_arguments
 from chatflow.rollout.vllm.engine import PYTHON, Peer, VllmEngine
@@ -132,28 +132,28 @@ def test_a_busy_child_counts_as_progress_and_ends_with_its_parent(shelf, tmp_pat
 
 def sample_around_a_sync(mesh, path, other):
     config = vllm_config(path, sampling={"max_new_tokens": 40, "temperature": 0.6})
-    policy = VllmPolicy(RankContext("actor", config, mesh))
+    policy = Policy(RankContext("actor", config, mesh, serves_generate=True))
     with running(Call("generate", 1)):
         policy.setup()
-        before = policy._new_sampler().sample(requests(), policy._sampling(None))
-        policy._begin("plain", prompts("one two"), 3)
-        policy._begin("episodes", prompts("three", "four"), 2, env=Echo)
-        policy._advance(1e-9)
-        policy._offload()
-        policy._onload()
-        policy._load_weights(through_one_buffer(other))
-        policy._version = 1
-        while any(policy._unfinished().values()):
-            policy._advance(0.25)
-        carried = [policy._collect(key) for key in ("plain", "episodes")]
-        after = policy._new_sampler().sample(requests(), policy._sampling(None))
+        before = policy.generator.engine.sample(requests(), policy.generator.sampling_params(None))
+        policy.begin_rollouts("plain", prompts("one two"), 3)
+        policy.begin_rollouts("episodes", prompts("three", "four"), 2, env=Echo)
+        policy.advance_rollouts(1e-9)
+        policy.offload()
+        policy.onload()
+        policy.load_weights(through_one_buffer(other))
+        policy.counters.version = 1
+        while any(policy.unfinished_rollouts().values()):
+            policy.advance_rollouts(0.25)
+        carried = [policy.collect_rollouts(key) for key in ("plain", "episodes")]
+        after = policy.generator.engine.sample(requests(), policy.generator.sampling_params(None))
     processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
     addresses = {connection.laddr.ip for process in processes for connection in process.net_connections()}
     with running(Call("sync", 2)):
         with pytest.raises(RunFailed, match=r"did not reach model\.norm\.weight"):
-            policy._load_weights(pair for pair in through_one_buffer(path) if pair[0] != "model.norm.weight")
+            policy.load_weights(pair for pair in through_one_buffer(path) if pair[0] != "model.norm.weight")
         with pytest.raises(RunFailed, match="has stopped"):
-            policy._new_sampler().sample(requests(), policy._sampling(None))
+            policy.generator.engine.sample(requests(), policy.generator.sampling_params(None))
     return before, after, addresses, carried
 
 

@@ -18,8 +18,10 @@ from torch import nn
 from chatflow.config.schema import OptimizerConfig
 from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import Refused
-from chatflow.training.deepspeed.backend import Engine, Update
+from chatflow.training.backend import Update
+from chatflow.training.deepspeed.backend import DeepSpeedBackend
 from tests.ranks import as_if_large, run_ranks
+from tests.training import passes
 
 VOCABULARY, WIDTH = 11, 7  # neither 2 nor 3 ranks divide any weight
 POISON = VOCABULARY  # a token that makes the activations NaN
@@ -76,7 +78,9 @@ def rate(config, step):
 
 
 def start(mesh, zero, config, dtype=FP32, module=None, settings=None):
-    return Engine(module or Net(), config, zero=zero, mesh=mesh, dtype=dtype, timeout_seconds=60, settings=settings)
+    return DeepSpeedBackend(
+        module or Net(), config, zero=zero, mesh=mesh, dtype=dtype, timeout_seconds=60, settings=settings
+    )
 
 
 def share(mesh, rows):
@@ -86,13 +90,11 @@ def share(mesh, rows):
 def train(engine, mesh, config, step, rows=None):
     rows = rows or rows_of(step)
     tokens = sum(map(len, rows))
-    return engine.update(
-        share(mesh, rows), lambda forward, batch: forward(batch)[0].sum() / tokens, FILLER, rate(config, step)
-    )
+    return passes.update(engine, share(mesh, rows), lambda out: out[0].sum() / tokens, FILLER, rate(config, step))
 
 
 def score(engine, mesh):
-    return engine.infer(share(mesh, rows_of(0)[:2]), lambda forward, batch: forward(batch)[0], FILLER)
+    return [output[0] for output in passes.infer(engine, share(mesh, rows_of(0)[:2]), FILLER)]
 
 
 @functools.cache
@@ -156,8 +158,8 @@ def disturbed(mesh, zero, dtype, states):
     seen["elements"] = engine.module.up.weight.numel()
     seen["nan"] = train(engine, mesh, ADAMW, 2, [*rows_of(0), FILLER[0]])
     overflow = 1.0 if mesh.rank else math.inf
-    seen["inf"] = engine.update([rows_of(0)], lambda f, rows: f(rows)[0].sum() * overflow, FILLER, 0.1)
-    seen["empty"] = engine.update([], None, FILLER, 0.1)
+    seen["inf"] = passes.update(engine, [rows_of(0)], lambda out: out[0].sum() * overflow, FILLER, 0.1)
+    seen["empty"] = passes.update(engine, [], None, FILLER, 0.1)
     seen["after skips"] = dict(engine.state())
     train(engine, mesh, ADAMW, 2)
     seen["resumed"] = dict(engine.state())
@@ -191,7 +193,7 @@ class Scale(nn.Module):
 
 def gradient_of(mesh, zero, dtype, batches, count):
     engine = start(mesh, zero, SGD, dtype, Scale())
-    update = engine.update(batches, lambda forward, values: forward(values).sum() / count, [math.inf], 1.0)
+    update = passes.update(engine, batches, lambda out: out.sum() / count, [math.inf], 1.0)
     return update.grad_norm, 1 - dict(engine.weights())["weight"].item()
 
 
@@ -345,12 +347,9 @@ def test_a_dropped_engine_frees_its_memory():
 
 
 def test_a_failed_update_leaves_no_gradient_behind(mesh):
-    def loss(forward, rows):
-        return forward(rows)[0].sum()
-
     engine = start(mesh, 0, SGD)
     with pytest.raises(ValueError, match="at least one array"):
-        engine.update([rows_of(0), []], loss, FILLER, 1.0)
+        passes.update(engine, [rows_of(0), []], lambda out: out[0].sum(), FILLER, 1.0)
     train(engine, mesh, SGD, 0)
     assert_same(dict(engine.weights()), plain("sgd", 1)[0], atol=1e-5)
 
@@ -358,7 +357,7 @@ def test_a_failed_update_leaves_no_gradient_behind(mesh):
 def test_the_norm_of_a_large_gradient_does_not_drift(mesh):
     module = nn.Embedding(8192, 1024, _weight=torch.zeros(8192, 1024))
     engine = start(mesh, 0, SGD, module=module)
-    update = engine.update([torch.arange(8192)], lambda forward, ids: forward(ids).sum() * 0.1, None, 0.0)
+    update = passes.update(engine, [torch.arange(8192)], lambda out: out.sum() * 0.1, None, 0.0)
     assert update.grad_norm == pytest.approx(0.1 * math.sqrt(8192 * 1024), rel=1e-5)
 
 
@@ -394,13 +393,12 @@ def held_for_backward(mesh):
     module = nn.Sequential(nn.Linear(4, 400), nn.Linear(400, 400), nn.Linear(400, 1))
     engine, saved, sizes = start(mesh, 3, SGD, module=module), [], []
 
-    def loss(forward, inputs):
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-            total = forward(inputs).sum()
+    def loss(output):
         sizes.extend(tensor.untyped_storage().nbytes() // 4 for tensor in saved)
-        return total
+        return output.sum()
 
-    engine.update([torch.ones(1, 4)], loss, None, 0.1)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        passes.update(engine, [torch.ones(1, 4)], loss, None, 0.1)
     return max(sizes)
 
 
@@ -411,7 +409,7 @@ def test_zero_3_does_not_keep_whole_matrices_for_the_backward_pass():
 def abandoned(mesh):
     start(mesh, 3, SGD, module=Scale())  # the first start is the slow one
     mesh.barrier()
-    engine = Engine(Scale(), SGD, zero=3, mesh=mesh, dtype=FP32, timeout_seconds=1)
+    engine = DeepSpeedBackend(Scale(), SGD, zero=3, mesh=mesh, dtype=FP32, timeout_seconds=1)
     if mesh.rank:
         return None
     with pytest.raises(RuntimeError, match="Timed out") as error:
@@ -454,7 +452,7 @@ for dtype in (torch.float32, torch.bfloat16):
     before = module.weight.detach().cpu()
     engine = start(mesh, 0, SGD, dtype, module)
     ones = torch.ones(1, 4, dtype=dtype, device=mesh.device)
-    update = engine.update([ones, ones], lambda forward, x: forward(x).float().sum(), ones, 0.5)
+    update = passes.update(engine, [ones, ones], lambda out: out.float().sum(), ones, 0.5)
     torch.testing.assert_close(update.grad_norm, 4.0)
     torch.testing.assert_close(dict(engine.weights())["weight"], before - 1)
 """

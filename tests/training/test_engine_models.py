@@ -9,11 +9,12 @@ from chatflow.config.schema import OptimizerConfig
 from chatflow.models.language import LanguageModel
 from chatflow.models.rows import TokenRow
 from chatflow.models.scoring import Classifier, ValueModel
-from chatflow.rollout.builtin.engine import Sampler
+from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.request import SampleRequest, SamplingParams
-from chatflow.training.deepspeed.backend import Engine
+from chatflow.training.deepspeed.backend import DeepSpeedBackend
 from tests.ranks import as_if_large, run_ranks
 from tests.tiny import save_tiny_classifier, save_tiny_lm
+from tests.training import passes
 
 SGD = OptimizerConfig(name="sgd", lr=0.02, max_grad_norm=None)
 TEMPERATURE = 0.8
@@ -44,8 +45,8 @@ def batches_of(step):
     return batches
 
 
-def outputs(kind, forward, rows):
-    return forward(rows, TEMPERATURE)[0] if kind == "policy" else forward(rows).flatten()
+def outputs(kind, output):
+    return output[0] if kind == "policy" else output.flatten()
 
 
 def plain_outputs(kind, model, row):
@@ -64,19 +65,19 @@ def objective(values):
 
 def train(mesh, folder, kind, zero, checkpointing, dtype=torch.float32):
     model = CLASSES[kind].load(folder, device=mesh.device, dtype=torch.float32, activation_checkpointing=checkpointing)
-    engine = Engine(model, SGD, zero=zero, mesh=mesh, dtype=dtype, timeout_seconds=30)
-    completions = []
+    engine = DeepSpeedBackend(model, SGD, zero=zero, mesh=mesh, dtype=dtype, timeout_seconds=30)
+    completions, options = [], [TEMPERATURE] * (kind == "policy")
     for step in range(STEPS):
         own = batches_of(step)[mesh.rank :: mesh.size]
-        engine.update(own, lambda forward, rows: objective(outputs(kind, forward, rows)), FILLER, SGD.lr)
+        passes.update(engine, own, lambda output: objective(outputs(kind, output)), FILLER, SGD.lr, *options)
         if kind == "policy" and step:
             requests = [SampleRequest(prompt, (0,)) for prompt in PROMPTS[mesh.rank :: mesh.size]]
             params = SamplingParams(2 + 2 * mesh.rank, 1.0, logprob_temperature=TEMPERATURE)
             with engine.gathered():
-                completions = Sampler(model, 1024, 1024).sample(requests, params)
+                completions = BuiltinEngine(model, 1024, 1024).sample(requests, params)
         if step:
             own = batches_of(0)[mesh.rank :: mesh.size]
-            scores = engine.infer(own, lambda forward, rows: outputs(kind, forward, rows), FILLER)
+            scores = [outputs(kind, output) for output in passes.infer(engine, own, FILLER, *options)]
     return dict(engine.weights()), scores, completions
 
 

@@ -1,9 +1,11 @@
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from chatflow.training.deepspeed.pipeline import run_passes
+from chatflow.training.deepspeed.schedule import one_f_one_b
+from tests.training.passes import update
 
 
 @pytest.mark.parametrize(
@@ -22,7 +24,16 @@ def test_a_stage_of_three_warms_up_and_then_alternates(index, count, expected):
 
     def forward(batch):
         passes.append(f"F{batch}")
-        return torch.ones(batch + 1)
+        return torch.tensor([float(batch)])
 
-    run_passes(stage, count, forward, lambda batch, _: passes.append(f"B{batch}"))
+    backend = SimpleNamespace(
+        pipeline_stage=stage,
+        dummies_for_update=lambda _: 0,
+        accumulating=nullcontext,
+        schedule=lambda micro_batches: one_f_one_b(micro_batches, 3, index),
+        forward=forward,
+        backward=lambda loss, dummy: passes.append(f"B{int(loss)}"),
+        step=id,
+    )
+    update(backend, range(count), torch.sum, None, 0.1)
     assert " ".join(passes) == expected

@@ -12,6 +12,7 @@ from torch import nn
 from chatflow.parallel.rendezvous import local_mesh
 from chatflow.training import offload
 from tests.ranks import run_ranks
+from tests.training import passes
 from tests.training.test_engine import ADAMW, BF16, FP32, Net, assert_same, start, train
 
 HOST = {"device": "cpu"}
@@ -86,7 +87,7 @@ def offload_between_updates(mesh, zero, dtype, offloads):
     engine = start(mesh, zero, ADAMW, dtype, nn.Linear(256, 257, bias=False))
     inputs = torch.randn(2, 256).to(dtype)
     for _ in range(2):
-        engine.update([inputs], lambda forward, x: forward(x).float().square().mean(), inputs, 0.1)
+        passes.update(engine, [inputs], lambda out: out.float().square().mean(), inputs, 0.1)
         with pinned_blocks() as sizes:
             if offloads:
                 engine.offload()

@@ -5,7 +5,7 @@ import torch
 
 from chatflow.models.packed import attention, packing
 from chatflow.rollout.builtin import kv_cache
-from chatflow.training.deepspeed.backend import Engine
+from chatflow.training.deepspeed.backend import DeepSpeedBackend
 from chatflow.training.weights import Weights
 from tests.runs import merge
 from tests.tiny import save_biased_qwen2
@@ -128,9 +128,9 @@ async def judge(completions):
 
 
 UNREDUCED = """
-from chatflow.training.deepspeed.backend import Engine
+from chatflow.training.deepspeed.backend import DeepSpeedBackend
 
-step = Engine._step_replicated
+step = DeepSpeedBackend._step_replicated
 
 def step_with_own_gradient(engine):
     reduce = engine._deepspeed.buffered_allreduce_fallback
@@ -147,7 +147,7 @@ def step_with_own_gradient(engine):
 
 import ray
 if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
-    Engine._step_replicated = step_with_own_gradient
+    DeepSpeedBackend._step_replicated = step_with_own_gradient
 """
 
 
@@ -159,14 +159,14 @@ def test_a_gradient_that_one_rank_fails_to_reduce(shelf, tmp_path, shared_ray):
 
 @pytest.mark.parametrize("rewards", ["differ", "are equal"])
 def test_a_wrong_scale_that_adam_and_clipping_would_hide(shelf, tmp_path, monkeypatch, rewards):
-    update = Engine._step_replicated
+    update = DeepSpeedBackend._step_replicated
 
     def doubled(engine):
         for parameter in engine._trained:
             parameter.grad *= 2
         return update(engine)
 
-    monkeypatch.setattr(Engine, "_step_replicated", doubled)
+    monkeypatch.setattr(DeepSpeedBackend, "_step_replicated", doubled)
     models = {"actor": {"optimizer": {"name": "adamw", "max_grad_norm": 1e-9}}}
     code = f'@cf.op(scope="row")\ndef scaled(score):\n    return score * {rewards == "differ"}\n'
     verdict = verify(with_code(shelf, tmp_path, code, advantages="scaled", models=models), tmp_path)

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
+from typing import Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from chatflow.flow.call import show_progress
 from chatflow.models.hooks import Forwards, swapped
 from chatflow.models.language import LanguageModel
 from chatflow.models.pretrained import quietly
@@ -16,7 +18,7 @@ from chatflow.rollout.builtin.padded import PlainLane, cache_is_exact
 from chatflow.rollout.builtin.prepacked import FEW_ROWS
 from chatflow.rollout.builtin.sampling import draw
 from chatflow.rollout.builtin.scheduler import TunedLane
-from chatflow.rollout.engine import GoOn, Rollout, SamplingEngine, by_prompt
+from chatflow.rollout.engine import EngineSetup, GoOn, Rollout, SamplingEngine, by_prompt
 from chatflow.rollout.request import SamplingParams
 
 Lane = TunedLane | PlainLane
@@ -24,8 +26,11 @@ Drawn = Callable[[], tuple[list[float], list[float], bool]]
 """Waits for the rows' tokens, their log-probs, and whether to go on."""
 
 
-class Sampler(SamplingEngine):
-    """Keeps its cache and repacked weights until `forget`, and leaves the model as it found it after each slice."""
+class BuiltinEngine(SamplingEngine):
+    """The engine that samples from the policy's own network, with continuous batching.
+
+    It keeps its cache and repacked weights until `reset_cache`, and leaves the network as it found it after each slice.
+    """
 
     def __init__(
         self,
@@ -42,9 +47,19 @@ class Sampler(SamplingEngine):
         self.name, self.context = model.model.name_or_path, model.context
         self._model, self._cache_tokens, self._prefill_tokens = model, cache_tokens, prefill_tokens
         self._on_progress, self._whole_weights = on_progress, whole_weights
-        self.forget()
+        self.reset_cache()
 
-    def forget(self) -> None:
+    @classmethod
+    def start(cls, setup: EngineSetup) -> Self:
+        assert setup.model
+        budgets = setup.config.kv_cache_tokens, setup.config.micro_batch_tokens
+        return cls(setup.model.network, *budgets, show_progress, setup.model.gathered)
+
+    def for_queue(self) -> "BuiltinEngine":
+        budgets = self._cache_tokens, self._prefill_tokens
+        return BuiltinEngine(self._model, *budgets, self._on_progress, self._whole_weights)
+
+    def reset_cache(self) -> None:
         self._lanes: list[Lane] = []
         self._lane_of: dict[bytes, int] = {}  # by prompt
         self._thin: Forwards = {}

@@ -50,7 +50,7 @@ def vllm_arguments(run: Config, model: ModelConfig, device: str, tp: int) -> dic
 
     assert model.path
     config, given, on_gpu = read_config(model.path), model.calls["generate"].engine_args, device == "cuda"
-    dtype = model.dtype if model.dtype != "auto" else "bfloat16" if on_gpu else "float32"
+    dtype = model.compute_dtype(on_gpu)
     tokens = cache_tokens(run, model.kv_cache_tokens)
     defaults: dict[str, Any] = {
         "enable_prefix_caching": True,  # the samples of a prompt share its keys

@@ -13,14 +13,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import psutil
 import torch
 from torch import Tensor
 
+from chatflow.config.schema import Config, ModelConfig
+from chatflow.config.timeouts import collective_seconds
+from chatflow.flow.call import show_progress
+from chatflow.parallel.mesh import Mesh
+from chatflow.parallel.rendezvous import Rendezvous
 from chatflow.records.errors import Refused, RunFailed
-from chatflow.rollout.engine import GoOn, Rollout, SamplingEngine
+from chatflow.rollout.engine import EngineSetup, GoOn, Rollout, SamplingEngine
+from chatflow.rollout.vllm.arguments import cache_tokens, check_engine_args, sizes_own_cache, vllm_arguments
 
 PYTHON = "CHATFLOW_VLLM_PYTHON"
 BUCKET_BYTES = 64 * 2**20
@@ -34,10 +40,19 @@ class Peer:
     rank: int = 0
     size: int = 1
     port: int = 0
+    store: Rendezvous | None = None  # rank 0 keeps it open
+
+    @classmethod
+    def meet(cls, mesh: Mesh, timeout_seconds: float) -> Self:
+        """Opens the store through which the engines of a tensor group find each other."""
+        opens = mesh.tp_size > 1 and mesh.tp_rank == 0
+        store = Rendezvous.open("127.0.0.1", mesh.tp_size, timeout_seconds) if opens else None
+        port = mesh.tensor.broadcast(torch.tensor([store.address[1] if store else 0], device=mesh.device))
+        return cls(mesh.tp_rank, mesh.tp_size, int(port), store)
 
 
 class VllmEngine(SamplingEngine):
-    """All ranks of a tensor group make the same calls. After an error the engine is closed."""
+    """One rank of vLLM. All ranks of a tensor group make the same calls. After an error the engine is closed."""
 
     def __init__(
         self,
@@ -84,6 +99,25 @@ class VllmEngine(SamplingEngine):
         self.close = weakref.finalize(self, _end, self._process, self._child, self._log)
         self._ask(("start", [dict(arguments)]), computing_counts=True)
 
+    @classmethod
+    def check_arguments(cls, arguments: Mapping[str, Any], key: str) -> None:
+        check_engine_args(arguments, key)
+
+    @classmethod
+    def cache_tokens(cls, run: Config, model: ModelConfig, budget: int) -> int | None:
+        return None if sizes_own_cache(model) else cache_tokens(run, budget)
+
+    @classmethod
+    def start(cls, setup: EngineSetup) -> Self:
+        return cls(
+            vllm_arguments(setup.run, setup.config, setup.mesh.device.type, setup.mesh.tp_size),
+            key=f"models.{setup.name}.calls.generate",
+            peer=Peer.meet(setup.mesh, collective_seconds(setup.run)),
+            env=setup.config.env,
+            on_progress=show_progress,
+            cache_tokens=setup.config.kv_cache_tokens,
+        )
+
     def decode(self, rows: Sequence[Rollout], go_on: GoOn) -> None:
         """One round of requests, each with all of its row so far. vLLM holds nothing but its prefix cache."""
         asked = [row for row in rows if row.room]
@@ -98,13 +132,13 @@ class VllmEngine(SamplingEngine):
             for token, logprob in zip(tokens, logprobs, strict=True):
                 row.add(token, logprob)
 
-    def load_weights(self, pairs: Iterable[tuple[str, Tensor]]) -> None:
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Replaces the weights in place by whole tensors, each of which is copied before the next is drawn."""
         self._send(("load_weights", []))
         pieces: list[tuple[str, tuple[int, ...], int]] = []  # a name, its whole shape, its elements in the bucket
         used = 0
         try:
-            for name, weight in pairs:
+            for name, weight in weights:
                 rest = weight.detach().flatten()
                 while len(rest):
                     if used == len(self._bucket):

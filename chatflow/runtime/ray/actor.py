@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import ray
 
@@ -22,6 +22,9 @@ from chatflow.runtime.ray.heartbeat import Heartbeat
 from chatflow.runtime.ray.wire import is_small, pack, unpack, unpack_request
 from chatflow.schedule.placement import WorkerGroupSpec
 from chatflow.schedule.tasks import TaskId
+
+if TYPE_CHECKING:
+    from chatflow.runtime.weight_sync import Wiring
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ class RankActor:
         return None
 
     def load(self, then_offload: bool) -> Failure | None:
-        from chatflow.runtime.weight_sync import Transfers
+        from chatflow.runtime.weight_sync import Connections
         from chatflow.runtime.worker import Worker
 
         worker_group, mesh = self._me.worker_group, self._mesh
@@ -87,7 +90,8 @@ class RankActor:
             )
         except (Exception, SystemExit) as error:
             return self._failure(error, "")
-        self._transfers = Transfers(self._worker)
+        if mesh:
+            self._connections = Connections(mesh)
         self._heartbeat.computing_counts = mesh is None or mesh.device.type == "cpu" or mesh.size == 1
         gc.freeze()
         gc.enable()
@@ -125,13 +129,28 @@ class RankActor:
         return self._attempt(request.task, lambda: self._worker.run(request, [unpack(each) for each in payloads]))
 
     @ray.method(num_returns=2)
-    def perform(self, task: TaskId, action: Literal["send", "receive", "move"], *args: Any) -> tuple[Any, Any]:
-        def work() -> None:
-            if action == "move":
-                return self._worker.move(*args)
-            self._worker.move("onload")  # it may have made room for a model that was loading
-            getattr(self._transfers, action)(*args)
+    def move(self, task: TaskId, direction: str) -> tuple[Any, Any]:
+        return self._perform(task, lambda: self._worker.move(direction))
 
+    @ray.method(num_returns=2)
+    def send_weights(self, task: TaskId, target: str, wiring: "Wiring", address: tuple[str, int]) -> tuple[Any, Any]:
+        def send() -> None:
+            self._worker.move("onload")  # it may have made room for a model that was loading
+            self._worker.send_weights(self._connections.to(target, wiring, address))
+
+        return self._perform(task, send)
+
+    @ray.method(num_returns=2)
+    def receive_weights(
+        self, task: TaskId, source: str, wiring: "Wiring", address: tuple[str, int], mix: float | None
+    ) -> tuple[Any, Any]:
+        def receive() -> None:
+            self._worker.move("onload")
+            self._worker.receive_weights(self._connections.coming_from(source, wiring, address), mix)
+
+        return self._perform(task, receive)
+
+    def _perform(self, task: TaskId, work: Callable[[], None]) -> tuple[Any, Any]:
         return self._attempt(task, lambda: self._worker.perform(task, work))
 
     def ping(self) -> None:

@@ -61,11 +61,11 @@ class RayExecutor:
         sender, receiver = self._groups[source], self._groups[target]
         routes = plan_routes(*(self._pools.spots(self.placement.worker_groups[name]) for name in (source, target)))
         wiring = Wiring(f"{sender.id}-{receiver.id}", routes, collective_seconds(self._program.config))
-        sender.perform(task, "send", target, wiring, sender.address)
-        receiver.perform(task, "receive", source, wiring, sender.address, mix)
+        sender.send_weights(task, target, wiring)
+        receiver.receive_weights(task, source, wiring, sender.address, mix)
 
     def move(self, task: TaskId, worker_group: str, direction: str) -> None:
-        self._send(_Held((worker_group,), lambda: self._groups[worker_group].perform(task, "move", direction)))
+        self._send(_Held((worker_group,), lambda: self._groups[worker_group].move(task, direction)))
 
     def _send(self, task: _Held) -> None:
         if any(map(self._loads.blocks, task.worker_groups)):

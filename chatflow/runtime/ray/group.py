@@ -21,6 +21,7 @@ from chatflow.runtime.ray.cluster import allocator_settings
 from chatflow.runtime.ray.heartbeat import Watch
 from chatflow.runtime.ray.pools import GPU_SHARE, Pools
 from chatflow.runtime.ray.wire import pack_request
+from chatflow.runtime.weight_sync import Wiring
 from chatflow.schedule.placement import WorkerGroupSpec
 from chatflow.schedule.tasks import TaskId
 
@@ -89,18 +90,29 @@ class ActorGroup:
         self._begin("an offload", [actor.offload.remote() for actor in self._actors])
 
     def submit(self, requests: Sequence[tuple[Request, Sequence[Any]]]) -> None:
-        self._send(requests[0][0].task, "run", [pack_request(request, inputs) for request, inputs in requests])
+        self._send(requests[0][0].task, RankActor.run, [pack_request(request, inputs) for request, inputs in requests])
 
-    def perform(self, task: TaskId, action: str, *args: Any) -> None:
-        """Has every rank move its model, or send or receive weights. The other worker group is the first of `args`."""
-        self._partner = None if action == "move" else args[0]
-        self._send(task, "perform", [(task, action, *args)] * len(self._actors), reports=action != "send")
+    def move(self, task: TaskId, direction: str) -> None:
+        self._partner = None
+        self._send(task, RankActor.move, [(task, direction)] * len(self._actors))
 
-    def _send(self, task: TaskId, method: str, arguments: Sequence[Sequence[Any]], reports: bool = True) -> None:
+    def send_weights(self, task: TaskId, target: str, wiring: Wiring) -> None:
+        self._partner = target
+        arguments = [(task, target, wiring, self.address)] * len(self._actors)
+        self._send(task, RankActor.send_weights, arguments, reports=False)
+
+    def receive_weights(self, task: TaskId, source: str, wiring: Wiring, address: Any, mix: float | None) -> None:
+        """`address` is the sending group's."""
+        self._partner = source
+        self._send(task, RankActor.receive_weights, [(task, source, wiring, address, mix)] * len(self._actors))
+
+    def _send(self, task: TaskId, method: Any, arguments: Sequence[Sequence[Any]], reports: bool = True) -> None:
+        """Calls a method of `RankActor` on every rank, with that rank's `arguments`."""
         if self._call:  # answering a check on its health, or ending its side of a sync
             self._queued.append(partial(self._send, task, method, arguments, reports))
             return
-        refs = [getattr(actor, method).remote(*args) for actor, args in zip(self._actors, arguments, strict=True)]
+        remotes = [getattr(actor, method.__name__).remote for actor in self._actors]
+        refs = [remote(*args) for remote, args in zip(remotes, arguments, strict=True)]
         self._begin(str(task), [answer for answer, _ in refs], task, [payload for _, payload in refs], reports)
 
     def notice_loss(self, worker_group: str) -> None:

@@ -2,43 +2,33 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from chatflow.config.schema import OptimizerConfig
+from chatflow.config.schema import ModelConfig, OptimizerConfig
 from chatflow.flow.call import show_progress
 from chatflow.models.lazy import materialize
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.sharding import Sharding
 from chatflow.records.errors import Refused
-from chatflow.training.deepspeed.pipeline import run_passes
+from chatflow.training.backend import Action, Update
+from chatflow.training.deepspeed.schedule import one_f_one_b
 from chatflow.training.deepspeed.settings import offloads
-from chatflow.training.deepspeed.shards import GRADIENT, Shards
+from chatflow.training.deepspeed.shards import GRADIENT, ZeroShards
 from chatflow.training.deepspeed.startup import BUCKET_ELEMENTS, build_optimizer, effective_stage, start_deepspeed
 from chatflow.training.weights import Weights
 
-B = TypeVar("B")
-T = TypeVar("T")
-Forward = Callable[..., Any]
-"""Runs the module through DeepSpeed."""
 
+class DeepSpeedBackend(Weights):
+    """The `TrainBackend` that shards and steps by DeepSpeed's ZeRO.
 
-@dataclass(frozen=True)
-class Update:
-    grad_norm: float
-    """The norm of the whole gradient, before clipping. Infinite where the update was skipped."""
-    skipped: bool
-    """The gradient was not finite, and nothing changed."""
-
-
-class Engine(Weights):
-    """Every method is a collective: all ranks of the mesh call it, in the same order.
+    Every method is a collective: all ranks of the mesh call it, in the same order.
 
     The module arrives whole, and is cut to this rank's part. With `dtype` bfloat16 it computes in that, while
     master weights and summed gradients stay float32. Under ZeRO-3, all ranks must call the same submodules in
@@ -63,21 +53,21 @@ class Engine(Weights):
         if not self._trained:
             raise Refused(f"{type(module).__name__} has no weights to train; remove the model's optimizer")
         self.module = module
-        self.stage = effective_stage(zero, mesh, dtype, settings)
+        self.zero_stage = effective_stage(zero, mesh, dtype, settings)
         self._mesh = mesh
         self._max_grad_norm = optimizer.max_grad_norm
-        self._on_update: Callable[[Update], None] = lambda _: None
+        self._dummy_hooks: list[RemovableHandle] = []
         # DeepSpeed makes its masters from weights that it has already rounded. Those in files are not copied here.
         rounded = [p for p in self._trained if dtype != torch.float32 and p.dtype != dtype]
         exact = {parameter: parameter.detach().cpu() for parameter in rounded}
         self._counted = _mark_for_norm(split)
-        for parameter in module.parameters() if self.stage < 3 else ():
+        for parameter in module.parameters() if self.zero_stage < 3 else ():
             materialize(parameter, mesh.device, dtype, copy=mesh.replica.size > 1)
         self._optimizer = build_optimizer(module, optimizer)
         self._deepspeed = start_deepspeed(
             module,
             self._optimizer,
-            stage=self.stage,
+            stage=self.zero_stage,
             max_grad_norm=optimizer.max_grad_norm,
             mesh=mesh,
             dtype=dtype,
@@ -87,93 +77,98 @@ class Engine(Weights):
         # Its hooks tie it to the weights in ways that the garbage collector cannot see.
         weakref.finalize(self, self._deepspeed.destroy).atexit = False
         # DeepSpeed would all-reduce among one replica too. With ZeRO offload, that step also moves the gradients.
-        self._deepspeed.enable_backward_allreduce = self.stage > 0 and (mesh.dp_size > 1 or offloads(settings))
-        self._shards: Shards
-        super().__init__(split, Shards(self._deepspeed, self.stage, mesh), dtype)
+        self._deepspeed.enable_backward_allreduce = self.zero_stage > 0 and (mesh.dp_size > 1 or offloads(settings))
+        self._shards: ZeroShards
+        super().__init__(split, ZeroShards(self._deepspeed, self.zero_stage, mesh), dtype)
         with self._shards.writing():
             for parameter, weight in exact.items():
                 weight = weight.to(mesh.device, torch.float32, copy=True).contiguous()
                 self._shards.write(parameter, mesh.data.broadcast(weight))
                 show_progress()
 
-    def update(self, batches: Sequence[B], loss: Callable[[Forward, B], Tensor], filler: B, lr: float) -> Update:
-        """One optimizer step on the sum of `loss` over every rank's `batches`.
+    @classmethod
+    def for_model(
+        cls, module: nn.Module, config: ModelConfig, key: str, mesh: Mesh, dtype: torch.dtype, timeout_seconds: float
+    ) -> Self:
+        """`key` is where `config` stands, for errors."""
+        assert config.optimizer
+        zero, settings = config.parallel.zero, config.deepspeed
+        if effective_stage(zero, mesh, dtype, settings) == 3 and not module.one_pass:
+            raise Refused(
+                f"{key}.parallel.zero: this model runs once for each row, and under stage 3 all ranks must "
+                "run it equally often; use stage 2"
+            )
+        return cls(
+            module,
+            config.optimizer,
+            zero=zero,
+            mesh=mesh,
+            dtype=dtype,
+            timeout_seconds=timeout_seconds,
+            settings=settings,
+        )
 
-        A rank with fewer batches than another runs `filler`, whose gradient is discarded. If no rank has
-        any, nothing changes. On a pipeline's stage before the last, `loss` gives the states to hand on.
-        """
+    def forward(self, *arguments: Any) -> Any:
+        return self._deepspeed(*arguments)
+
+    def dummies_for_inference(self, micro_batches: int) -> int:
+        return self._shortfall(micro_batches) if self.zero_stage == 3 and not self._shards.whole else 0
+
+    def dummies_for_update(self, micro_batches: int) -> int:
         if self._shards.whole:
             raise RuntimeError("weights cannot change inside `gathered()`")
-        fillers = self._shortfall(batches)
-        if not batches and not fillers:
-            return Update(0.0, skipped=False)
+        return self._shortfall(micro_batches)
+
+    def schedule(self, micro_batches: int) -> list[Action]:
+        stage = self.pipeline_stage
+        if stage.count == 1:
+            return [Action.FORWARD, Action.BACKWARD] * micro_batches
+        return one_f_one_b(micro_batches, stage.count, stage.index)
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
         self.onload()
         try:
-            self._accumulate([*batches, *[filler] * fillers], len(batches), loss)
+            yield
         except BaseException:
             self._deepspeed.optimizer.zero_grad()
             raise
+        finally:
+            while self._dummy_hooks:
+                self._dummy_hooks.pop().remove()
+
+    def backward(self, loss: Tensor, *, dummy: bool) -> None:
+        if dummy and not self._dummy_hooks:
+            # Not the loss times zero: that leaves a NaN a NaN, in the loss or inside the module.
+            self._dummy_hooks = [parameter.register_hook(torch.zeros_like) for parameter in self._trained]
+        scale = self._mesh.dp_size if self.pipeline_stage.last else 1  # DeepSpeed averages over ranks
+        self._deepspeed.backward(loss * scale)
+
+    def step(self, lr: float) -> Update:
         for weight in self.split.weights:
             if weight.tied and weight.parameter is not None:
                 self._mesh.ends.all_reduce(self._shards.gradient(weight.parameter))
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        norm = self._step_sharded() if self.stage else self._step_replicated()
-        update = Update(norm, skipped=False) if math.isfinite(norm) else Update(math.inf, skipped=True)
-        self._on_update(update)
-        return update
+        norm = self._step_sharded() if self.zero_stage else self._step_replicated()
+        return Update(norm, skipped=False) if math.isfinite(norm) else Update(math.inf, skipped=True)
 
-    def watch_updates(self, on_update: Callable[[Update], None]) -> None:
-        """Calls `on_update` after each update, where it may read `gradients`. That takes 4 more bytes a weight."""
+    def keep_gradients(self) -> None:
         self.onload()
         self._shards.keep_gradients()
-        self._on_update = on_update
 
     def gradients(self) -> Iterator[tuple[str, Tensor]]:
-        """The whole gradients of the latest update that was watched, as the optimizer got them."""
         for weight in self.split.weights:
             if weight.trained:
                 yield weight.name, self.split.whole(weight, partial(self._shards.read, moment=GRADIENT), torch.float32)
-
-    def infer(self, batches: Sequence[B], run: Callable[[Forward, B], T], filler: B) -> list[T]:
-        """`run` on each of this rank's `batches`, without gradients."""
-        self.onload()
-        fillers = self._shortfall(batches) if self.stage == 3 and not self._shards.whole else 0
-        with torch.no_grad():
-            results = [run(self._deepspeed, batch) for batch in batches]
-            for _ in range(fillers):
-                run(self._deepspeed, filler)
-        return results
 
     def gathered(self) -> AbstractContextManager[None]:
         """Inside, `module` has what ZeRO-3 had sharded, and each replica may call it as often as it likes."""
         self.onload()
         return self._shards.gathered()
 
-    def _shortfall(self, batches: Sequence[B]) -> int:
-        return int(self._mesh.max([len(batches)])[0]) - len(batches)
-
-    def _accumulate(self, batches: Sequence[B], real: int, loss: Callable[[Forward, B], Tensor]) -> None:
-        """Sums the gradients of the first `real` batches. The others only keep the ranks in step."""
-        stage = self.split.stage
-        scale = self._mesh.dp_size if stage.last else 1  # DeepSpeed averages over ranks
-
-        def forward(index: int) -> Tensor:
-            return loss(self._deepspeed, batches[index])
-
-        def backward(index: int, value: Tensor) -> None:
-            if index == real:
-                # Not the loss times zero: that leaves a NaN a NaN, in the loss or inside the module.
-                for parameter in self._trained:
-                    hooks.enter_context(parameter.register_hook(torch.zeros_like))
-            self._deepspeed.backward(value * scale)
-
-        with ExitStack() as hooks:
-            if stage.count > 1:
-                run_passes(stage, len(batches), forward, backward)
-            else:
-                for index in range(len(batches)):
-                    backward(index, forward(index))
+    def _shortfall(self, micro_batches: int) -> int:
+        return int(self._mesh.max([micro_batches])[0]) - micro_batches
 
     def _step_replicated(self) -> float:
         """Stage 0, where DeepSpeed would not look for a non-finite gradient, and would clip in two passes."""
@@ -195,7 +190,7 @@ class Engine(Weights):
         return norm
 
     def _step_sharded(self) -> float:
-        if self.stage == 1 and self._trained[0].dtype == torch.float32:
+        if self.zero_stage == 1 and self._trained[0].dtype == torch.float32:
             self._fill_gradients()
         self._deepspeed.step()
         return float(self._deepspeed.get_global_grad_norm()) if self._deepspeed.was_step_applied() else math.inf

@@ -1,7 +1,7 @@
-"""A rank's parameters in and out of DeepSpeed's shards, whatever the ZeRO stage, or of a frozen model."""
+"""A rank's parameters in and out of DeepSpeed's shards, whatever the ZeRO stage."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,48 +12,10 @@ from chatflow.training.offload import tensors_in
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 GRADIENT = "gradient"
-"""Reads like a moment, once `Shards.keep_gradients` has been called."""
+"""Reads like a moment, once `ZeroShards.keep_gradients` has been called."""
 
 
-class FrozenShards:
-    """`Shards` for a model without an optimizer.
-
-    A weight that is written more finely than it is held, such as a moving average in bfloat16, gets a
-    float32 master in host memory. Without one, a small step would be rounded away every time. Each
-    replica keeps its share of the master, so reading is a collective here too.
-    """
-
-    moments: tuple[str, ...] = ()
-    step = 0
-
-    def __init__(self, module: nn.Module, mesh: Mesh) -> None:
-        self._module, self._mesh = module, mesh
-        self._masters: dict[Tensor, Tensor] = {}
-
-    def tensors(self) -> Iterator[Tensor]:
-        return self._module.parameters()
-
-    def computing(self, parameter: nn.Parameter) -> Tensor:
-        return parameter.detach()
-
-    def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
-        if parameter not in self._masters:
-            return parameter.detach().float()
-        share = self._masters[parameter].to(self._mesh.device)
-        return self._mesh.data.concatenate(share, parameter.numel(), 0).view(parameter.shape)
-
-    def writing(self) -> AbstractContextManager[None]:
-        return torch.no_grad()
-
-    def write(self, parameter: nn.Parameter, value: Tensor, moment: str | None = None) -> None:
-        parameter.copy_(value)
-        if value.itemsize > parameter.itemsize and not torch.equal(parameter.to(value), value):
-            self._masters[parameter] = value.flatten()[self._mesh.data.share(value.numel())].to("cpu", copy=True)
-        else:
-            self._masters.pop(parameter, None)
-
-
-class Shards:
+class ZeroShards:
     """This rank's share of the master weights and of AdamW's state.
 
     `moment` is one of `MOMENTS`, or None for the weight. Reading is a collective, and writing is not.

@@ -1,0 +1,129 @@
+"""A Hugging Face network on one rank: loading it, running it without gradients, and moving its weights."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from chatflow.config.schema import Config
+from chatflow.models.rows import TokenRow, micro_batches
+from chatflow.parallel.mesh import Mesh
+from chatflow.records.errors import Refused
+from chatflow.roles.protocols import NamedWeights
+from chatflow.training.accumulate import forward_only
+from chatflow.training.backend import Backend, TrainBackend
+from chatflow.training.backends import start_train_backend
+from chatflow.training.frozen import FrozenBackend
+
+if TYPE_CHECKING:
+    from chatflow.models.pretrained import Pretrained
+
+DUMMY_ROWS = [TokenRow(np.zeros(2, dtype=np.int64), np.array([False, True]))]
+"""What a rank without rows computes, to stay in step with the others."""
+WRAPPER = "model."
+"""What `Pretrained` puts before the names of the transformers model's weights."""
+
+
+class NetworkLoader(Protocol):
+    """Reads a network from a model folder, as `LanguageModel.load` does."""
+
+    def __call__(
+        self,
+        path: str,
+        *,
+        device: torch.device,
+        dtype: torch.dtype,
+        activation_checkpointing: bool,
+        lazily: bool,
+        compute_dtype: torch.dtype,
+    ) -> "Pretrained": ...
+
+
+class LoadedModel:
+    """One rank's share of a network, with the backend that runs it, and trains it if it has an optimizer.
+
+    Every method is a collective, and gives the same result in every layout.
+    """
+
+    def __init__(
+        self,
+        network: "Pretrained",
+        backend: Backend,
+        train_backend: TrainBackend | None,
+        mesh: Mesh,
+        dtype: torch.dtype,
+        micro_batch_tokens: int,
+    ) -> None:
+        self.network, self.backend, self.mesh, self.dtype = network, backend, mesh, dtype
+        self.train_backend = train_backend
+        """The same object as `backend`, or None for a frozen model."""
+        self._micro_batch_tokens = micro_batch_tokens
+
+    @classmethod
+    def load(cls, read: NetworkLoader, run: Config, name: str, mesh: Mesh) -> Self:
+        """Reads the network of the model `name`, adds its adapters, and shards it over `mesh`."""
+        config, key = run.models[name], f"models.{name}"
+        dtype: torch.dtype = getattr(torch, config.compute_dtype(mesh.device.type == "cuda"))
+        network = read(
+            str(config.path),
+            device=mesh.device,
+            dtype=torch.float32 if config.optimizer and not config.lora else dtype,
+            activation_checkpointing=config.activation_checkpointing,
+            lazily=True,
+            compute_dtype=dtype,
+        )
+        if mesh.replica.size > 1 and not network.packed:
+            raise Refused(
+                f"{key}.parallel: tp and pp need packed rows, and this model failed its probe on {mesh.device} for "
+                "the reason logged above; set both to 1"
+            )
+        if config.lora and config.optimizer:  # a frozen copy of the model is sent merged weights
+            from chatflow.models.lora import add_adapters  # seconds, which the driver need not spend
+
+            add_adapters(network.model, config.lora, run.seed, key)
+        trained = start_train_backend(network, run, name, mesh, dtype) if config.optimizer else None
+        backend = trained or FrozenBackend(network, mesh, dtype)
+        return cls(network, backend, trained, mesh, dtype, config.micro_batch_tokens)
+
+    def micro_batches(self, rows: Sequence[TokenRow], together: Sequence[int] | None = None) -> list[list[int]]:
+        """The positions of `rows` in each forward pass. Neighbours with equal `together` keys are not parted."""
+        return micro_batches(rows, self._micro_batch_tokens, together, packed=self.network.packed)
+
+    def infer(self, rows: Sequence[TokenRow], *options: Any) -> list[Tensor]:
+        """The network's output for each micro-batch of `rows`, without gradients. Only the last stage has any."""
+        arguments = [([rows[at] for at in batch], *options) for batch in self.micro_batches(rows)]
+        return forward_only(self.backend, arguments, (DUMMY_ROWS, *options))
+
+    def joined(self, outputs: Sequence[Tensor]) -> Tensor:
+        """The last stage's one-dimensional outputs end to end, on the CPU of every rank of the replica."""
+        joined = torch.cat([torch.zeros(0), *(output.float().cpu() for output in outputs)])
+        if self.mesh.pp_size == 1:
+            return joined
+        replica = self.mesh.replica_cpu
+        return replica.broadcast(joined.resize_(int(replica.broadcast(torch.tensor(len(joined))))))
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """Inside, each replica may call `network` itself, as a sampling engine does."""
+        return self.backend.gathered()
+
+    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole weights on the device, in the compute dtype, by transformers' names, with adapters merged."""
+        from chatflow.models.lora import merged
+
+        pairs = ((name.removeprefix(WRAPPER), weight) for name, weight in self.backend.computing())
+        return ((name, weight.to(self.dtype)) for name, weight in merged(self.network.model, pairs))
+
+    def load_weights(self, weights: NamedWeights, mix: float = 1.0) -> None:
+        self.backend.load_weights(((WRAPPER + name, weight) for name, weight in weights), mix)
+
+    def export(self, folder: Path | None) -> None:
+        """Writes a folder that transformers loads. Only rank 0 has one."""
+        if folder:
+            self.network.export(folder, self.backend.weights())
+        else:
+            for _ in self.backend.weights():  # gathering a weight takes every rank
+                pass

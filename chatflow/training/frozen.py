@@ -1,0 +1,70 @@
+"""The backend of a model without an optimizer."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from chatflow.models.lazy import materialize_as_planned
+from chatflow.parallel.mesh import Mesh
+from chatflow.parallel.sharding import Sharding
+from chatflow.training.weights import Weights
+
+
+class FrozenBackend(Weights):
+    """A `Backend` on which each replica holds a whole copy of the network, and calls it directly."""
+
+    def __init__(self, module: nn.Module, mesh: Mesh, dtype: torch.dtype) -> None:
+        self._module, sharding = module, Sharding(module, mesh)
+        materialize_as_planned(module.parameters(), mesh.device, dtype, copy=mesh.replica.size > 1)
+        super().__init__(sharding, FrozenShards(module, mesh), dtype)
+
+    def forward(self, *arguments: Any) -> Any:
+        return self._module(*arguments)
+
+    def dummies_for_inference(self, micro_batches: int) -> int:
+        return 0
+
+    def gathered(self) -> AbstractContextManager[None]:
+        self.onload()
+        return nullcontext()
+
+
+class FrozenShards:
+    """`Shards` for a model without an optimizer.
+
+    A weight that is written more finely than it is held, such as a moving average in bfloat16, gets a
+    float32 master in host memory. Without one, a small step would be rounded away every time. Each
+    replica keeps its share of the master, so reading is a collective here too.
+    """
+
+    moments: tuple[str, ...] = ()
+    step = 0
+
+    def __init__(self, module: nn.Module, mesh: Mesh) -> None:
+        self._module, self._mesh = module, mesh
+        self._masters: dict[Tensor, Tensor] = {}
+
+    def tensors(self) -> Iterator[Tensor]:
+        return self._module.parameters()
+
+    def computing(self, parameter: nn.Parameter) -> Tensor:
+        return parameter.detach()
+
+    def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
+        if parameter not in self._masters:
+            return parameter.detach().float()
+        share = self._masters[parameter].to(self._mesh.device)
+        return self._mesh.data.concatenate(share, parameter.numel(), 0).view(parameter.shape)
+
+    def writing(self) -> AbstractContextManager[None]:
+        return torch.no_grad()
+
+    def write(self, parameter: nn.Parameter, value: Tensor, moment: str | None = None) -> None:
+        parameter.copy_(value)
+        if value.itemsize > parameter.itemsize and not torch.equal(parameter.to(value), value):
+            self._masters[parameter] = value.flatten()[self._mesh.data.share(value.numel())].to("cpu", copy=True)
+        else:
+            self._masters.pop(parameter, None)
