@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from chatflow.config.schema import ModelConfig
 from chatflow.flow.graph import Node
 from chatflow.flow.role import Role
 from chatflow.models.rows import TokenRow
@@ -19,7 +20,7 @@ from chatflow.storage.folder import Folder
 from chatflow.storage.nested_state import flatten
 from chatflow.storage.tensors import write_state
 from chatflow.training.backend import TrainBackend, Update
-from chatflow.verify.networks import PROBE, network_kind
+from chatflow.verify.networks import PROBE, NetworkKind, network_kind
 from chatflow.verify.sketches import Sketches, checksum, sketch, sketch_all
 
 
@@ -66,6 +67,11 @@ def first_snapshot(scratch: Folder, model: str) -> Folder:
     return scratch / "snapshots" / f"{model}-0"
 
 
+def adds_weights(kind: NetworkKind | None, settings: ModelConfig) -> bool:
+    """Whether a model may start with weights that its files lack, a head or adapters, and so needs a first snapshot."""
+    return kind is not NetworkKind.POLICY or settings.lora is not None
+
+
 class RoleObserver:
     """The `Observer` of one rank. `written` names the models that the flow changes."""
 
@@ -87,7 +93,7 @@ class RoleObserver:
         if model.train_backend:
             model.train_backend.keep_gradients()
             role.trainer.on_update.append(partial(self._on_update, model.train_backend))
-        if worker_group in written:
+        if worker_group in written and adds_weights(self._kind, role.config):
             self._snapshot()
 
     def incoming(self, weights: Iterable[tuple[str, Tensor]], mix: float | None) -> Iterable[tuple[str, Tensor]]:

@@ -3,6 +3,7 @@
 Nothing here is shared with the real path: not its packing, attention, head, adapters or training engine.
 """
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -81,12 +82,12 @@ class PlainNetwork:
         """The rows' outputs, and the weights' gradients where `upstream` has the gradient at each output."""
         leaves, outputs = self._on_device(dtype), list[Tensor]()
         trained = [leaves[name].requires_grad_() for name in self._trained]
-        totals = [torch.zeros_like(leaf, dtype=torch.float32) for leaf in trained]
+        totals: list[Tensor] = []
         for batch in self._batches(rows):
             own = self._run(self._merge(leaves), rows[batch], entropy)
             product = (self.kind.join(own) * self.kind.join(upstream[batch]).to(self._device)).sum()
-            for total, gradient in zip(totals, torch.autograd.grad(product, trained, allow_unused=True), strict=True):
-                total += 0 if gradient is None else gradient
+            found = [each.float() for each in torch.autograd.grad(product, trained, materialize_grads=True)]
+            totals = list(map(torch.add, totals, found)) if totals else found
             outputs += [output.detach().cpu() for output in own]
         return outputs, dict(zip(self._trained, totals, strict=True))
 
@@ -113,13 +114,14 @@ class PlainNetwork:
     def _run(self, weights: Mapping[str, Tensor], rows: Sequence[TokenRow], entropy: bool) -> list[Tensor]:
         tokens = [torch.tensor(row.tokens, device=self._device) for row in rows]
         ids, real = (pad_sequence(each, batch_first=True) for each in (tokens, list(map(torch.ones_like, tokens))))
-        head = _Head(self._model, self.kind)
+        head, named = _Head(self._model, self.kind), {f"model.{name}": each for name, each in weights.items()}
+        first = min(len(row.prompt) for row in rows) - 1  # the first position whose logits any row needs
         with quietly():
-            logits = functional_call(head, {f"model.{name}": each for name, each in weights.items()}, (ids, real))
+            logits = functional_call(head, named, (ids, real, first))
         if self.kind is NetworkKind.CLASSIFIER:
             return [logits.float()]
         targets = pad_sequence([torch.tensor(row.mask[1:], device=self._device) for row in rows], batch_first=True)
-        logits = logits[:, :-1][targets].float()
+        logits = logits[:, :-1][targets[:, first:]].float()
         if self.kind is NetworkKind.CRITIC:
             return list(self.kind.split(logits[:, 0], rows))
         logprobs = (logits / self._temperature).log_softmax(-1)
@@ -129,16 +131,21 @@ class PlainNetwork:
 
 
 class _Head(nn.Module):
-    """Gives a model's logits. A critic's are those of its classification head at every position."""
+    """A model that gives its logits from position `first` on. A critic's are those of its classification head."""
 
     def __init__(self, model: Any, kind: NetworkKind) -> None:
         super().__init__()
         self.model, self._kind = model, kind
 
-    def forward(self, ids: Tensor, real: Tensor) -> Any:
+    def forward(self, ids: Tensor, real: Tensor, first: int) -> Any:
         inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": real}
         if getattr(self.model.config.get_text_config(), "use_cache", False):
             inputs["use_cache"] = False
         if self._kind is NetworkKind.CRITIC:
-            return self.model.score(self.model.base_model(**inputs).last_hidden_state)
-        return self.model(**inputs).logits
+            return self.model.score(self.model.base_model(**inputs).last_hidden_state[:, first:])
+        if self._kind is NetworkKind.CLASSIFIER:
+            return self.model(**inputs).logits
+        kept = ids.shape[1] - first
+        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+            inputs["logits_to_keep"] = kept
+        return self.model(**inputs).logits[:, -kept:]

@@ -32,7 +32,7 @@ from chatflow.verify import numerics
 from chatflow.verify.distances import TOLERANCES, batch_distance, value_distance
 from chatflow.verify.findings import Comparison, Finding
 from chatflow.verify.networks import NetworkKind, network_kind
-from chatflow.verify.observer import RowOutput, Snapshot, first_snapshot
+from chatflow.verify.observer import RowOutput, Snapshot, adds_weights, first_snapshot
 from chatflow.verify.plain import PlainNetwork
 from chatflow.verify.playback import LossGradient, Playback, loss_gradient
 from chatflow.verify.recording import STEPS, RecordedNode, Recording
@@ -199,7 +199,7 @@ class Reference:
             network = self._networks[model] = PlainNetwork(
                 kind, settings, self._dtype(model), temperature, self._device
             )
-            if model in self._written:
+            if model in self._written and adds_weights(kind, settings):
                 network.start_from(read_state(first_snapshot(Folder(config.output_dir), model)))
         return self._networks[model]
 

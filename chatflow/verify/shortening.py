@@ -15,7 +15,7 @@ from chatflow.schedule.placement import Placement
 
 MOST_PARAMETERS = 1_000_000_000  # the reference holds a model and its gradient in float32, on one device
 _MOST_NEW_TOKENS = 128
-_PROMPTS = 4
+_PROMPTS = 3  # an odd number falls unevenly on two replicas or mini-batches, which is where faults hide
 _MOST_REPEATS = 2  # mini-batches, and epochs. The weights are stored after each update
 
 

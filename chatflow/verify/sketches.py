@@ -36,4 +36,4 @@ def checksum(value: object) -> int:
     """Equal for two tensors with the same bits, and for two plain values that print alike."""
     if isinstance(value, Tensor):
         value = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-    return zlib.crc32(value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode())
+    return zlib.crc32(np.ascontiguousarray(value).data if isinstance(value, np.ndarray) else repr(value).encode())

@@ -154,7 +154,7 @@ def test_it_prints_a_table_and_leaves_nothing_behind(shelf, tmp_path, monkeypatc
     lines = capsys.readouterr().out.splitlines()
     names = [line.split()[0] for line in lines if line.endswith("agrees")]
     assert names == ["actor.generate", "ref.logprobs", "reward.score", "group_advantages", "actor.train"]
-    assert "Each of 2 steps had 4 prompts, and completions of up to 130 tokens." in lines
+    assert "Each of 2 steps had 3 prompts, and completions of up to 130 tokens." in lines
     assert sorted(path.name for path in tmp_path.iterdir()) == ["temporary", "verified.yaml"]
     assert not list(temporary.glob("chatflow*"))
 
