@@ -30,7 +30,7 @@ class Letters:
 class SleepingEngine(SamplingEngine):
     def decode(self, rows, go_on):
         time.sleep(PASS_SECONDS)
-        for row in [row for row in rows if row.room][:SLOTS]:
+        for row in [row for row in rows if row.remaining_tokens][:SLOTS]:
             length = MEDIAN_TOKENS * np.random.default_rng(row.stream.bit_generator.seed_seq).lognormal()
             row.add(END if len(row.tokens) + 1 >= length else 1, 0.0)
 

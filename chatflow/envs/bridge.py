@@ -65,7 +65,7 @@ class EnvBridge(Generic[R]):
 
     def hand_over(self) -> None:
         """Gives each turn that has ended to its episode."""
-        for row in [row for row in self._turns if not row.room]:
+        for row in [row for row in self._turns if not row.remaining_tokens]:
             before, future = self._turns.pop(row)
             future.set_result(row.tokens[before - len(row.logprobs) :])
 

@@ -34,7 +34,7 @@ class Rollout:
         self.logprobs: list[float] = []
         self.versions: list[int] = []
         """Like `logprobs`, for each drawn token."""
-        self.room = token_limit(request, params, engine.context, engine.name)
+        self.remaining_tokens = token_limit(request, params, engine.context, engine.name)
         """How many more tokens it may draw in this turn."""
         self.in_episode = False
         """Whether another turn may follow this one."""
@@ -46,7 +46,7 @@ class Rollout:
             self.drawn += [False] * len(tokens)
         else:
             self._set_prompt(tokens)
-        self.room = room
+        self.remaining_tokens = room
 
     def _set_prompt(self, prompt: Sequence[int] | NDArray[np.int64]) -> None:
         self.prompt = np.asarray(prompt, np.int64)
@@ -61,7 +61,7 @@ class Rollout:
         self.tokens.append(token)
         self.drawn.append(True)
         self.logprobs.append(logprob)
-        self.room = 0 if token in self.params.stop_ids else self.room - 1
+        self.remaining_tokens = 0 if token in self.params.stop_ids else self.remaining_tokens - 1
 
     def whole(self) -> NDArray[np.int64]:
         return np.concatenate([self.prompt, np.array(self.tokens, np.int64)])
@@ -72,7 +72,7 @@ class Rollout:
 
     @property
     def finished(self) -> bool:
-        return not self.room and not self.in_episode
+        return not self.remaining_tokens and not self.in_episode
 
     @property
     def stopped(self) -> bool:
@@ -115,7 +115,7 @@ class SamplingEngine:
         class Constant(SamplingEngine):
             def decode(self, rows, go_on):
                 for row in rows:
-                    if row.room:
+                    if row.remaining_tokens:
                         row.add(7, 0.0)
     """
 
@@ -155,7 +155,7 @@ class SamplingEngine:
         """Undoes `sleep`."""
 
     def decode(self, rows: Sequence[Rollout], go_on: GoOn) -> None:
-        """Calls `add` on rows that have `room`, giving the first ones priority, and is called again for the rest.
+        """Calls `add` on rows with `remaining_tokens`, the first ones first, and is called again for the rest.
 
         `rows` are all that are unfinished: what is cached for any other can go. It returns when it likes, and
         soon after `go_on()` is false. Only a replica's first rank may ask that, and all its ranks must add the
@@ -176,7 +176,7 @@ class SamplingEngine:
         left = longest_first(rows)
         try:
             with self.running():
-                while left := [row for row in left if row.room]:
+                while left := [row for row in left if row.remaining_tokens]:
                     self.decode(left, None)
         finally:
             self.reset_cache()

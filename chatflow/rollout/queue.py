@@ -29,7 +29,7 @@ class RolloutQueue:
     def add(self, key: Hashable, rows: Sequence[Rollout], episodes: Mapping[Rollout, Episode]) -> None:
         self._batches[key] = longest_first(rows)
         for row, episode in episodes.items():
-            row.room, row.in_episode = 0, True
+            row.remaining_tokens, row.in_episode = 0, True
             if self._replica.index == 0:
                 self._bridge.add(row, episode)
 

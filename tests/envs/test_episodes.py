@@ -50,7 +50,7 @@ def scripted(path, *turns, template=CHAT_TEMPLATE, **limits):
         def decode(self, rows, go_on):
             for row in rows:
                 script = scripts.setdefault(row, iter([token for turn in turns for token in spelled(hf, turn)]))
-                while row.room:
+                while row.remaining_tokens:
                     row.add(next(script), -1.0)
 
     seat.role.generator.engine = Script()

@@ -137,7 +137,7 @@ def test_rows_may_arrive_pause_grow_and_leave_at_any_pass(llama, seed):
             rows.append(coming.pop(random.integers(len(coming))))
             rows[-1].in_episode = random.random() < 0.7
         for each in rows:
-            if each.in_episode and not each.room and random.random() < 0.15:
+            if each.in_episode and not each.remaining_tokens and random.random() < 0.15:
                 each.in_episode = len(each.tokens) < 40
                 each.begin_turn(random.integers(3, 300, random.integers(12)).tolist(), 4)
         if random.random() < 0.02:

@@ -74,7 +74,7 @@ class BuiltinEngine(SamplingEngine):
 
     def decode(self, rows: Sequence[Rollout], go_on: GoOn) -> None:
         if not self._lanes:
-            if not any(row.room for row in rows):
+            if not any(row.remaining_tokens for row in rows):
                 return
             self._open_lanes(rows)
         fullest = self._deal(rows)
@@ -103,13 +103,15 @@ class BuiltinEngine(SamplingEngine):
         if not model.packed:
             self._lanes = [PlainLane(model.model, self._cache_is_exact, self._cache_tokens, self._on_progress)]
             return
-        count = min(model.stage.count, len(by_prompt(rows)) + sum(not row.room for row in rows))  # some may change
+        count = min(
+            model.stage.count, len(by_prompt(rows)) + sum(not row.remaining_tokens for row in rows)
+        )  # some may change
         budget = self._cache_tokens // count
         self._lanes = [TunedLane(model, budget, self._prefill_tokens, self._on_progress) for _ in range(count)]
 
     def _repack(self, rows: Sequence[Rollout], fullest: int) -> None:
         """Once for each set of weights, and again if a lane outgrows the few rows that they were packed for."""
-        longest = max(len(row.tokens) + row.room for row in rows)
+        longest = max(len(row.tokens) + row.remaining_tokens for row in rows)
         at_once = max(min(fullest, self._cache_tokens // len(self._lanes) // max(longest - 1, 1)), 2)
         if self._packed_for < at_once:
             self._thin = {}  # frees the old copy first

@@ -36,9 +36,9 @@ class PlainLane:
 
     def step(self) -> tuple[list[Rollout], Tensor] | None:
         """The rows that can draw a token now, and their logits."""
-        if running := [row for row in self._places if row.room]:
+        if running := [row for row in self._places if row.remaining_tokens]:
             self._feed(running)
-        elif waiting := [row for row in self._rows if row.room]:
+        elif waiting := [row for row in self._rows if row.remaining_tokens]:
             self._start([row for row in waiting if _length(row) == _length(waiting[0])])
         else:
             self._places, self._cache = {}, None
@@ -48,7 +48,7 @@ class PlainLane:
         return list(self._places), logits[list(self._places.values())]
 
     def _start(self, rows: list[Rollout]) -> None:
-        size = max(self._cache_tokens // (_length(rows[0]) + max(row.room for row in rows)), 1)
+        size = max(self._cache_tokens // (_length(rows[0]) + max(row.remaining_tokens for row in rows)), 1)
         distinct: dict[tuple[int, ...], int] = {}
         self._places = {row: distinct.setdefault(tuple(row.whole().tolist()), len(distinct)) for row in rows[:size]}
         self._sequences, self._cache = torch.tensor(list(distinct), device=self._model.device), None

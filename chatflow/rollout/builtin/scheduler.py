@@ -31,7 +31,7 @@ class _Layout(NamedTuple):
 
 def _own_tokens(row: Rollout) -> int:
     """What a row will have stored when its turn ends. The last token is not fed back."""
-    tokens = max(len(row.tokens) + row.room - 1, 1)
+    tokens = max(len(row.tokens) + row.remaining_tokens - 1, 1)
     return tokens + -tokens % _GROWTH if row.in_episode else tokens
 
 
@@ -87,17 +87,17 @@ class TunedLane:
             layout = _fit(oldest, self._cache_tokens)
             self._keep(oldest[: layout.rows])  # the others are computed again when there is room
             self._resize(layout)
-        self._waiting = deque(row for row in rows if row.room and row not in self._seated)
-        self._away = [row for row in rows if not row.room and row not in self._seated]
+        self._waiting = deque(row for row in rows if row.remaining_tokens and row not in self._seated)
+        self._away = [row for row in rows if not row.remaining_tokens and row not in self._seated]
 
     def step(self) -> tuple[list[Rollout], Tensor] | None:
         """The rows that can draw a token now, and their logits."""
-        self._idle = {row: self._idle.get(row, 0) + 1 for row in self._seated if not row.room}
+        self._idle = {row: self._idle.get(row, 0) + 1 for row in self._seated if not row.remaining_tokens}
         patience = _PATIENCE if self._crowded else np.inf
         self._keep(row for row in self._seated if not row.finished and self._idle.get(row, 0) <= patience)
         self._admit()
         decoding = list(itertools.takewhile(self._decodes, self._seated))
-        others = [row for row in itertools.islice(self._seated, len(decoding), None) if row.room]
+        others = [row for row in itertools.islice(self._seated, len(decoding), None) if row.remaining_tokens]
         if not decoding and not others:
             return None
         states = [self._decode(decoding)] if decoding else []
@@ -111,7 +111,11 @@ class TunedLane:
 
     def _decodes(self, row: Rollout) -> bool:
         """Whether all but its last token is in the cache."""
-        return bool(row.room) and self._seated[row] == len(row.tokens) - 1 and row.prompt_key in self._last_states
+        return (
+            bool(row.remaining_tokens)
+            and self._seated[row] == len(row.tokens) - 1
+            and row.prompt_key in self._last_states
+        )
 
     def _keep(self, kept: Iterable[Rollout]) -> None:
         """Frees the other rows' slots, and brings the rows that decode to the front."""
@@ -136,7 +140,7 @@ class TunedLane:
         if self._waiting:
             layout = _fit(itertools.chain(self._seated, self._waiting, self._away), self._cache_tokens)
             more = min(layout.rows - len(self._seated), len(self._waiting))
-            drawing = sum(bool(row.room) for row in self._seated)
+            drawing = sum(bool(row.remaining_tokens) for row in self._seated)
             if more > 0 and (more == len(self._waiting) or drawing + more >= drawing * _WORTH_A_COPY):
                 self._resize(layout, self._waiting[0])
                 self._seat()

@@ -120,11 +120,15 @@ class VllmEngine(SamplingEngine):
 
     def decode(self, rows: Sequence[Rollout], go_on: GoOn) -> None:
         """One round of requests, each with all of its row so far. vLLM holds nothing but its prefix cache."""
-        asked = [row for row in rows if row.room]
+        asked = [row for row in rows if row.remaining_tokens]
         if go_on:
             asked = asked[: _within(asked, self._cache_tokens)]
         requests = [
-            (row.whole().tolist(), int(row.stream.integers(2**63)), min(row.room, _ROUND) if go_on else row.room)
+            (
+                row.whole().tolist(),
+                int(row.stream.integers(2**63)),
+                min(row.remaining_tokens, _ROUND) if go_on else row.remaining_tokens,
+            )
             for row in asked
         ]
         answers = self._ask(("sample", [requests, [vars(row.params) for row in asked]])) if asked else []
@@ -218,7 +222,7 @@ def _within(rows: Sequence[Rollout], budget: int) -> int:
     """How many of the first rows can end their turns within the budget, and at least one."""
     prompts = set()
     for count, row in enumerate(rows):
-        budget -= len(row.tokens) + row.room + (0 if row.prompt_key in prompts else len(row.prompt))
+        budget -= len(row.tokens) + row.remaining_tokens + (0 if row.prompt_key in prompts else len(row.prompt))
         prompts.add(row.prompt_key)
         if budget < 0:
             return max(count, 1)
