@@ -5,7 +5,9 @@ import csv
 import itertools
 import json
 import re
+import threading
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from chatflow.data.text_files import MAX_ROW, Rows, TextFile, bounded_lines, too_long
@@ -13,12 +15,12 @@ from chatflow.records.errors import Refused
 
 _HEADER_LINES = 50  # how far down a table's header may be
 _CHAT_CELL = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_FIELD_LIMIT_LOCK = threading.Lock()
 
 
 def table_rows(file: TextFile, quoted: bool) -> Rows:
     """CSV or TSV. The header is the line that names a wanted column, which also shows the delimiter."""
     lines = bounded_lines(file)
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))  # the module has no limit for one reader
     head = list(itertools.islice(lines, _HEADER_LINES))
     start, delimiter = _find_header(file, head)
     file.skipped["line above the header"] += start
@@ -32,13 +34,13 @@ def table_rows(file: TextFile, quoted: bool) -> Rows:
     )
     number = start + 1
     try:
-        header = next(reader)
+        header = _next_cells(reader) or []
         names = [cell.strip().lower() for cell in header]
         if twice := [name for name, count in Counter(names).items() if name and count > 1]:
             raise Refused(f'{file.name}:{number}: two columns are named "{twice[0]}"; rename one')
         width = max(index for index, name in enumerate(names) if name) + 1
         number = start + reader.line_num + 1
-        for cells in reader:
+        while (cells := _next_cells(reader)) is not None:
             if not "".join(cells).strip("\x1a \t\xa0"):
                 file.skipped["blank row"] += 1
             elif cells == header and width > 1:
@@ -60,12 +62,29 @@ def table_rows(file: TextFile, quoted: bool) -> Rows:
         ) from None
 
 
+def _next_cells(reader: Iterator[list[str]]) -> list[str] | None:
+    """The next row of a CSV reader, whose cells may be as long as `MAX_ROW`. None at the end of the file.
+
+    The csv module has one limit for the whole process, so it is raised only while this row is parsed.
+    """
+    with _FIELD_LIMIT_LOCK:
+        callers_limit = csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
+        try:
+            return next(reader, None)
+        finally:
+            csv.field_size_limit(callers_limit)
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return _next_cells(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != "\t")) or []
+
+
 def _find_header(file: TextFile, head: list[str]) -> tuple[int, str]:
     """The header's index in `head`, and its delimiter."""
     best: tuple[int, str] | None = None
     best_rank = len(file.wanted)
     for index, line in enumerate(head):
-        splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=mark != "\t"), []) for mark in ",\t;|"}
+        splits = {mark: _split(line, mark) for mark in ",\t;|"}
         for mark, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
             names = [cell.strip().lower() for cell in cells]
             rank = min((file.wanted.index(name) for name in names if name in file.wanted), default=None)

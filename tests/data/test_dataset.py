@@ -255,6 +255,28 @@ def test_a_row_over_the_limit_is_refused(read, name, start):
         read(name, start + "x" * (17 << 20))
 
 
+@pytest.fixture
+def small_csv_limit():
+    before = csv.field_size_limit(100)
+    yield 100
+    csv.field_size_limit(before)
+
+
+def test_the_callers_csv_limit_neither_applies_nor_changes(read, small_csv_limit):
+    long = "x" * 200_000
+    assert everything(read("a.csv", f"prompt,n\n{long},1\n")) == [{"prompt": long, "n": "1"}]
+    assert csv.field_size_limit() == small_csv_limit
+
+
+@pytest.mark.parametrize("broken", [",1\nb,2\n", '"a,1\n'])
+def test_a_refused_table_leaves_the_callers_csv_limit(read, small_csv_limit, broken):
+    # The exception keeps the unfinished reader alive, so a limit that it restored on closing would still be raised.
+    with pytest.raises(Refused) as refusal:
+        read("a.csv", "prompt,n\n" + broken)
+    assert "a.csv:2: " in str(refusal.value)
+    assert csv.field_size_limit() == small_csv_limit
+
+
 def numbered(folder, name, count):
     (folder / name).write_text("".join(f"{name} {i}\n" for i in range(count)))
     return str(folder / name)
