@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import BaseModel
 
-from chatflow.config.document import MAX_BYTES, MAX_DEPTH, NUMBER, Document, Key, Origin, dotted, parse
+from chatflow.config.document import MAX_BYTES, MAX_DEPTH, Document, Key, Origin, dotted, parse
 from chatflow.config.paths import with_absolute_paths
 from chatflow.config.schema import Config, RewardFunctionConfig, SourceConfig
 from chatflow.config.text import decoded_lines
 from chatflow.config.validation import validate
+from chatflow.config.yaml_writer import to_yaml
 from chatflow.records.errors import Refused
 
 
@@ -52,18 +52,7 @@ def dump_config(config: Config) -> str:
             values["data"][split] = entries[0] if len(entries) == 1 else entries
     for name, model in config.models.items():
         values["models"][name]["functions"] = [_shortest(entry, "function") for entry in model.functions]
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=MAX_BYTES)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes text that would load as a number, and escapes line ends that a reader might change."""
-
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        quoted = NUMBER.match(text) or text.lower() in (".inf", ".nan") or not text.isprintable()
-        return self.represent_scalar("tag:yaml.org,2002:str", text, '"' if quoted else None)
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
+    return to_yaml([values], width=MAX_BYTES, allow_unicode=True)
 
 
 def _shortest(entry: SourceConfig | RewardFunctionConfig, main_key: str) -> Any:

@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from chatflow.config.addresses import is_uri, without_credentials
 from chatflow.config.load import dump_config, load_config
 from chatflow.config.paths import input_paths
 from chatflow.config.schema import Config
+from chatflow.config.yaml_writer import to_yaml
 from chatflow.deploy.config_map import CONFIG_MAP_BYTES, IN_THE_IMAGE, VOLUME_MOUNT, pack
 from chatflow.records.errors import Refused
 from chatflow.runtime.ray_version import require_ray
@@ -83,7 +82,7 @@ def rayjob(
             },
         },
     }
-    text = yaml.dump_all([config_map, job], Dumper=_Dumper, sort_keys=False, width=110)
+    text = to_yaml([config_map, job], width=110, allow_unicode=False)
     if len(text) > _APPLY_BYTES:
         warnings.append("the ConfigMap may be too large for `kubectl apply`; use `kubectl create`")
     return text, warnings
@@ -237,17 +236,3 @@ def _workers(
             "rayStartParams": {"num-gpus": str(0 if cpu else size)},
             "template": pods.template("ray-worker", cores * size, memory_gib * size, 0 if cpu else size),
         }
-
-
-class _Dumper(yaml.SafeDumper):
-    """Shows files as blocks, and quotes what Kubernetes' parser, unlike PyYAML, takes for no text: y, 1e3."""
-
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        style = "|" if "\n" in text else None if re.match("[A-Za-z/].", text) else '"'
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
-
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
