@@ -33,7 +33,7 @@ def validate(document: Document) -> Config:
             return Config.model_validate(document.value)
         except ValidationError as failure:
             errors = failure.errors()
-        if not sum(_reread(document, error) for error in errors):
+        if not sum(_coerce(document, error) for error in errors):
             break
     # A misspelt key is also missing under its right name, and a union fails once for each of its types.
     misspelt = {error["loc"][:-1] for error in errors if error["type"] == "extra_forbidden"}
@@ -70,7 +70,7 @@ def _locate(document: Document, error: ErrorDetails) -> tuple[Key, Any]:
     return ((*key, error["loc"][-1]), None) if error["type"] == "missing" else (key, holder)
 
 
-def _reread(document: Document, error: ErrorDetails) -> bool:
+def _coerce(document: Document, error: ErrorDetails) -> bool:
     """Reads a value as the type that its key needs, where that has only one meaning."""
     key, holder = _locate(document, error)
     if holder is None or key[-1] not in (holder if isinstance(holder, dict) else range(len(holder))):

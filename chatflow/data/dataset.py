@@ -17,8 +17,8 @@ from pydantic_core import to_json
 
 from chatflow.config.schema import DataConfig, ReadingConfig, SourceConfig
 from chatflow.data.order import epoch_order
-from chatflow.data.rows import BadRow, Row, RowFormat
-from chatflow.data.sources import Part, parts
+from chatflow.data.rows import BadRow, DataRow, RowNormaliser
+from chatflow.data.sources import SourcePart, source_parts
 from chatflow.data.text_files import MAX_ROW, too_long
 from chatflow.records.errors import Refused, suggest
 
@@ -56,9 +56,9 @@ class Dataset:
         self._digest = hashlib.sha256()
         self._sizes = []
         for source in sources:
-            start, form = len(self), RowFormat(source)
-            for part in parts(source, self._key, split == "eval", form.wanted):
-                self._store(part, form)
+            start, normaliser = len(self), RowNormaliser(source)
+            for part in source_parts(source, self._key, split == "eval", normaliser.prompt_columns):
+                self._store(part, normaliser)
             if len(self) == start:
                 raise Refused(f"{self._key}: {source.path} has no rows")
             self._sizes.append(len(self) - start)
@@ -72,11 +72,11 @@ class Dataset:
     def __len__(self) -> int:
         return len(self._numbers)
 
-    def rows(self, indices: Iterable[int]) -> list[Row]:
+    def rows(self, indices: Iterable[int]) -> list[DataRow]:
         """Each has every column, with None where the data has none."""
         return [dict.fromkeys(self.columns) | self._row(int(index)) for index in indices]
 
-    def scan(self, columns: Sequence[str]) -> Iterator[Row]:
+    def scan(self, columns: Sequence[str]) -> Iterator[DataRow]:
         """These columns of every row, in order."""
         for row in map(self._row, range(len(self))):
             yield {name: row.get(name) for name in columns}
@@ -102,21 +102,21 @@ class Dataset:
         """The `len(self)` row indices of epoch `number`, from 0."""
         return epoch_order(self._sizes, self._weights, self._shuffle, number, seed)
 
-    def _row(self, index: int) -> Row:
+    def _row(self, index: int) -> DataRow:
         if not 0 <= index < len(self._numbers):
             raise IndexError(f"row {index} of {len(self)}")
         start, end = self._offsets[index], self._offsets[index + 1]
         # Only this process can reach the file: it has no name.
-        row: Row = pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        row: DataRow = pickle.loads(os.pread(self._file.fileno(), end - start, start))
         return row
 
-    def _store(self, part: Part, form: RowFormat) -> None:
+    def _store(self, part: SourcePart, normaliser: RowNormaliser) -> None:
         prefix = f"{part.name}:" if part.has_lines else f"{part.name}, row "
         self._parts.append((len(self), prefix))
         offset, names = self._offsets[-1], self._names
         for number, raw in part.rows:
             try:
-                row = form.normalise(raw)
+                row = normaliser.normalise(raw)
             except BadRow as error:
                 raise Refused(f"{prefix}{number}: {error}") from None
             if row is None:

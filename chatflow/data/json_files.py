@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from chatflow.data.text_files import MAX_ROW, Rows, TextFile, too_long
+from chatflow.data.text_files import MAX_ROW, NumberedRows, TextFile, too_long
 from chatflow.records.errors import Refused
 
 _SPACE = re.compile(r"\s*")
 
 
-def json_rows(file: TextFile) -> Rows:
+def json_rows(file: TextFile) -> NumberedRows:
     """JSON Lines or one JSON document, whichever the content is: people name both `.json`."""
     head = []
     for line in file.lines:
@@ -25,19 +25,19 @@ def json_rows(file: TextFile) -> Rows:
     one_a_line = first.endswith(("}", '"')) and not first.startswith("[") and len(head[-1]) <= MAX_ROW
     rows = _json_lines(file) if one_a_line else _JsonStream(file).rows()
     start = list(itertools.islice(rows, 2))
-    if len(start) == 1 and (inner := _unwrapped(start[0][1], file.wanted)):
+    if len(start) == 1 and (inner := _unwrapped(start[0][1], file.prompt_columns)):
         start = [(start[0][0], row) for row in inner]
     return itertools.chain(start, rows)
 
 
-def _unwrapped(value: Any, wanted: Sequence[str]) -> list[Any] | None:
+def _unwrapped(value: Any, prompt_columns: Sequence[str]) -> list[Any] | None:
     """The rows of a file's only object, if it is `{"data": [rows]}` or `{"prompt": [texts], ...}`."""
     if not isinstance(value, dict):
         return None
     if all(isinstance(item, dict) and "0" in item for item in value.values()):  # pandas' default
         value = {name: list(item.values()) for name, item in value.items()}
     lists = [item for item in value.values() if isinstance(item, list) and item]
-    named = [item for name, item in value.items() if name.lower() in wanted]
+    named = [item for name, item in value.items() if name.lower() in prompt_columns]
     if not named:
         return lists[0] if len(lists) == 1 and (len(value) == 1 or isinstance(lists[0][0], dict)) else None
     columnar = len(lists) == len(value) and len(set(map(len, lists))) == 1
@@ -68,7 +68,7 @@ def _bad_json(place: str, error: Exception) -> Refused:
     return Refused(f"{place}: {error}")
 
 
-def _json_lines(file: TextFile) -> Rows:
+def _json_lines(file: TextFile) -> NumberedRows:
     decode = _decoder().raw_decode
     for number, line in enumerate(file.lines, 1):
         if len(line) > MAX_ROW:
@@ -93,7 +93,7 @@ class _JsonStream:
         self.file, self.decode = file, _decoder().raw_decode
         self.text, self.at, self.line = "", 0, 1
 
-    def rows(self) -> Rows:
+    def rows(self) -> NumberedRows:
         while first := self._peek():
             if first != "[":
                 yield self.line, self._value()

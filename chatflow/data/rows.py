@@ -7,7 +7,7 @@ from typing import Any
 from chatflow.config.schema import SourceConfig
 from chatflow.records.errors import suggest
 
-Row = dict[str, Any]
+DataRow = dict[str, Any]
 Messages = list[dict[str, Any]]
 
 _PROMPTS = ("prompt", "input", "context_messages")
@@ -24,13 +24,13 @@ class BadRow(Exception):
     """What is wrong with a row. The reader adds its place."""
 
 
-class RowFormat:
+class RowNormaliser:
     def __init__(self, source: SourceConfig) -> None:
         self._columns, self._template = source.columns or {}, source.template
-        self._plans: dict[tuple[str, ...], tuple[dict[str, str], bool]] = {}
+        self._headers: dict[tuple[str, ...], tuple[dict[str, str], bool]] = {}
 
     @property
-    def wanted(self) -> tuple[str, ...]:
+    def prompt_columns(self) -> tuple[str, ...]:
         """Lower-case names, one of which a table's header must hold."""
         template = self._template or ""
         texts = [template] if isinstance(template, str) else [v for m in template for v in m.values()]
@@ -38,15 +38,15 @@ class RowFormat:
         named = [name for name in (*self._columns.values(), *fields) if name]
         return tuple(dict.fromkeys(name.lower() for name in (*named, *_STARTS, "instruction")))
 
-    def normalise(self, raw: Any) -> Row | None:
+    def normalise(self, raw: Any) -> DataRow | None:
         """The row with its `prompt` and any `completion`, `chosen` and `rejected`; None if it is blank."""
-        row: Row = raw
+        row: DataRow = raw
         if type(raw) is not dict:
             if raw is not None and not isinstance(raw, str):
                 raise BadRow(f'a row must be an object such as {{"prompt": "..."}}, but is {_shown(raw)}')
             row = {"prompt": raw}
         names = tuple(row)
-        renames, prompt_only = self._plans.get(names) or self._plan(names)
+        renames, prompt_only = self._headers.get(names) or self._inspect_header(names)
         if renames:
             row = {renames.get(name, name): value for name, value in row.items()}
         if prompt_only and (prompt := row["prompt"]):  # the usual row, which sets the speed of reading
@@ -71,20 +71,20 @@ class RowFormat:
             row["prompt"] = [{k: _fill(v, row) for k, v in message.items()} for message in self._template]
         return _with_standard_columns(row)
 
-    def _plan(self, names: tuple[str, ...]) -> tuple[dict[str, str], bool]:
+    def _inspect_header(self, names: tuple[str, ...]) -> tuple[dict[str, str], bool]:
         """For rows with these keys: those to respell, and whether only the prompt needs checking."""
         folded = {name: name.strip().lower() for name in names}
         renames = {name: low for name, low in folded.items() if low in _KNOWN and low not in names}
         if len(set(renames.values())) < len(renames):
             raise BadRow(f"some of the columns {', '.join(renames)} differ in letter case only; keep one")
         special = _KNOWN.intersection(folded.values()) - {"label"}
-        plan = renames, special == {"prompt"} and not self._columns and not self._template
-        if len(self._plans) < 1000:
-            self._plans[names] = plan
-        return plan
+        header = renames, special == {"prompt"} and not self._columns and not self._template
+        if len(self._headers) < 1000:
+            self._headers[names] = header
+        return header
 
 
-def _with_standard_columns(row: Row) -> Row:
+def _with_standard_columns(row: DataRow) -> DataRow:
     start = next((name for name in _STARTS if not _is_blank(row.get(name))), None)
     if "prompt" in row and start in ("input", "text"):
         start = None  # beside a prompt column these are other data, and no stand-in for a missing prompt
@@ -126,7 +126,7 @@ def _with_standard_columns(row: Row) -> Row:
     return row
 
 
-def _pair(prompt: str | Messages, chosen: str | Messages, row: Row) -> tuple[Any, Any, Any]:
+def _pair(prompt: str | Messages, chosen: str | Messages, row: DataRow) -> tuple[Any, Any, Any]:
     """Moves what `chosen` and `rejected` start with into the prompt, where they repeat or replace it."""
     rejected = _content(row, "rejected")
     if isinstance(chosen, str) and isinstance(rejected, str):
@@ -150,7 +150,7 @@ def _pair(prompt: str | Messages, chosen: str | Messages, row: Row) -> tuple[Any
     return chosen[:end], chosen[end:], rejected[end:]
 
 
-def _content(row: Row, name: str) -> str | Messages:
+def _content(row: DataRow, name: str) -> str | Messages:
     value = row.get(name)
     return value if isinstance(value, str) else _messages(value, name)
 
@@ -170,7 +170,7 @@ def _messages(value: Any, name: str) -> Messages:
     return messages
 
 
-def _plain_message(message: Row, what: str) -> Row:
+def _plain_message(message: DataRow, what: str) -> DataRow:
     # Parquet gives every message every key, and templates test whether a key is present.
     message = {key: value for key, value in message.items() if value is not None}
     content = message.get("content", "" if "tool_calls" in message else None)
@@ -181,7 +181,7 @@ def _plain_message(message: Row, what: str) -> Row:
     return message | {"content": content}
 
 
-def _lookup(row: Row, name: str, setting: str) -> Any:
+def _lookup(row: DataRow, name: str, setting: str) -> Any:
     """The column `name` in any letter case. With dots, a field inside a column."""
     if name in row:
         return row[name]
@@ -197,7 +197,7 @@ def _lookup(row: Row, name: str, setting: str) -> Any:
     raise BadRow(f'data.{setting} names "{name}"{literal}, which this row lacks; {suggest(name, keys.values())}')
 
 
-def _fill(template: str, row: Row) -> str:
+def _fill(template: str, row: DataRow) -> str:
     def replace(match: re.Match[str]) -> str:
         if match[1]:
             return f"{{{match[1]}}}"

@@ -15,7 +15,7 @@ from chatflow.config.schema import SourceConfig
 from chatflow.config.text import decoded_lines
 from chatflow.data.json_files import json_rows
 from chatflow.data.tables import table_rows
-from chatflow.data.text_files import MAX_ROW, Rows, TextFile, text_rows
+from chatflow.data.text_files import MAX_ROW, NumberedRows, TextFile, text_rows
 from chatflow.records.errors import Refused, suggest
 
 _FORMATS = {
@@ -32,18 +32,18 @@ _BATCH_ROWS = 256
 
 
 @dataclass
-class Part:
+class SourcePart:
     """One file, or one split of a dataset."""
 
     name: str
-    rows: Rows
+    rows: NumberedRows
     has_lines: bool
     """Whether a row's number is its line, or else its position from 1."""
     skipped: Counter[str] = field(default_factory=Counter)
 
 
-def parts(source: SourceConfig, key: str, held_out: bool, wanted: Sequence[str]) -> Iterator[Part]:
-    """`wanted` holds the lower-case names of the columns that a prompt can come from."""
+def source_parts(source: SourceConfig, key: str, held_out: bool, prompt_columns: Sequence[str]) -> Iterator[SourcePart]:
+    """`prompt_columns` holds the lower-case names of the columns that a prompt can come from."""
     path = source.path
     if os.path.isfile(path):
         files = [path]
@@ -65,7 +65,7 @@ def parts(source: SourceConfig, key: str, held_out: bool, wanted: Sequence[str])
             raise Refused(
                 f"{key}: the name {name} shows no format; save it as one of {', '.join(_FORMATS)}, or set data.format"
             )
-        yield Part(name, _file_rows(name, kind, source, wanted, skipped), kind != "parquet", skipped)
+        yield SourcePart(name, _file_rows(name, kind, source, prompt_columns, skipped), kind != "parquet", skipped)
 
 
 def _natural_order(name: str) -> tuple[list[str], str]:
@@ -76,7 +76,9 @@ def _format(name: str) -> str | None:
     return _FORMATS.get(Path(name.lower().removesuffix(".gz")).suffix)
 
 
-def _file_rows(name: str, kind: str, source: SourceConfig, wanted: Sequence[str], skipped: Counter[str]) -> Rows:
+def _file_rows(
+    name: str, kind: str, source: SourceConfig, prompt_columns: Sequence[str], skipped: Counter[str]
+) -> NumberedRows:
     try:
         with open(name, "rb") as raw:
             file = cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if raw.peek(2).startswith(b"\x1f\x8b") else raw
@@ -87,7 +89,7 @@ def _file_rows(name: str, kind: str, source: SourceConfig, wanted: Sequence[str]
                 return
             if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
                 raise Refused(f"{name}: this is a spreadsheet or a zip archive; export or unpack it as CSV")
-            text = TextFile(name, decoded_lines(file, name, MAX_ROW + 1, source.encoding), wanted, skipped)
+            text = TextFile(name, decoded_lines(file, name, MAX_ROW + 1, source.encoding), prompt_columns, skipped)
             if kind == "text":
                 yield from text_rows(text)
             elif kind in ("csv", "tsv"):
@@ -99,7 +101,7 @@ def _file_rows(name: str, kind: str, source: SourceConfig, wanted: Sequence[str]
         raise Refused(f"{name}: cannot read the file: {cause}") from None
 
 
-def _parquet_rows(file: IO[bytes], name: str) -> Rows:
+def _parquet_rows(file: IO[bytes], name: str) -> NumberedRows:
     import pyarrow
     import pyarrow.parquet
 
@@ -110,11 +112,11 @@ def _parquet_rows(file: IO[bytes], name: str) -> Rows:
         raise Refused(f"{name}: not a readable Parquet file: {error}") from None
 
 
-def _arrow_rows(batches: Iterator[Any]) -> Rows:
+def _arrow_rows(batches: Iterator[Any]) -> NumberedRows:
     return enumerate((row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict")), 1)
 
 
-def _dataset_part(source: SourceConfig, key: str, held_out: bool) -> Part:
+def _dataset_part(source: SourceConfig, key: str, held_out: bool) -> SourcePart:
     try:
         import datasets
     except ImportError:
@@ -136,4 +138,4 @@ def _dataset_part(source: SourceConfig, key: str, held_out: bool) -> Part:
     elif saved and split:
         raise Refused(f"{key}: {path} holds a single split; remove the split key")
     batches = loaded.with_format("arrow").iter(_BATCH_ROWS)
-    return Part(f"{path} ({split})" if split else path, _arrow_rows(batches), has_lines=False)
+    return SourcePart(f"{path} ({split})" if split else path, _arrow_rows(batches), has_lines=False)

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from chatflow.data.text_files import MAX_ROW, Rows, TextFile, bounded_lines, too_long
+from chatflow.data.text_files import MAX_ROW, NumberedRows, TextFile, bounded_lines, too_long
 from chatflow.records.errors import Refused
 
 _HEADER_LINES = 50  # how far down a table's header may be
@@ -18,7 +18,7 @@ _CHAT_CELL = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _FIELD_LIMIT_LOCK = threading.Lock()
 
 
-def table_rows(file: TextFile, quoted: bool) -> Rows:
+def table_rows(file: TextFile, quoted: bool) -> NumberedRows:
     """CSV or TSV. The header is the line that names a wanted column, which also shows the delimiter."""
     lines = bounded_lines(file)
     head = list(itertools.islice(lines, _HEADER_LINES))
@@ -82,12 +82,12 @@ def _split(line: str, delimiter: str) -> list[str]:
 def _find_header(file: TextFile, head: list[str]) -> tuple[int, str]:
     """The header's index in `head`, and its delimiter."""
     best: tuple[int, str] | None = None
-    best_rank = len(file.wanted)
+    best_rank = len(file.prompt_columns)
     for index, line in enumerate(head):
         splits = {mark: _split(line, mark) for mark in ",\t;|"}
         for mark, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
             names = [cell.strip().lower() for cell in cells]
-            rank = min((file.wanted.index(name) for name in names if name in file.wanted), default=None)
+            rank = min((file.prompt_columns.index(name) for name in names if name in file.prompt_columns), default=None)
             if rank is None or rank > best_rank:
                 continue
             if sum(map(bool, names)) > 1:
@@ -101,7 +101,7 @@ def _find_header(file: TextFile, head: list[str]) -> tuple[int, str]:
     if first is None:
         raise Refused(f"{file.name}: there are no rows")
     raise Refused(
-        f'{file.name}:1: no header names a column "{file.wanted[0]}" (the file starts '
+        f'{file.name}:1: no header names a column "{file.prompt_columns[0]}" (the file starts '
         f"{first[:80]!r}); add a header, or name the column, as in data.columns: {{prompt: question}}"
     )
 

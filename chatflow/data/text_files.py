@@ -9,7 +9,7 @@ from chatflow.records.errors import Refused
 
 MAX_ROW = 16 << 20  # characters
 
-Rows = Iterator[tuple[int, Any]]
+NumberedRows = Iterator[tuple[int, Any]]
 
 
 @dataclass
@@ -17,7 +17,7 @@ class TextFile:
     name: str
     lines: Iterator[str]
     """A line over `MAX_ROW` comes in pieces, the first of which is over `MAX_ROW` too."""
-    wanted: Sequence[str]
+    prompt_columns: Sequence[str]
     """Lower-case names of the columns that a prompt can come from, the likeliest first."""
     skipped: Counter[str] = field(default_factory=Counter)
 
@@ -26,7 +26,7 @@ def too_long(place: str) -> Refused:
     return Refused(f"{place}: this row is over the limit of {MAX_ROW >> 20} MiB; shorten or remove it")
 
 
-def text_rows(file: TextFile) -> Rows:
+def text_rows(file: TextFile) -> NumberedRows:
     for number, line in enumerate(bounded_lines(file), 1):
         yield (number, {"prompt": line.rstrip().rstrip("\x1a")})  # spaces that nobody sees would change the tokens
 
