@@ -133,6 +133,15 @@ params: {rate: 2e-5, id: 007, time: 1:30, day: 2024-01-02, text: "2e-5", on: tru
     }
 
 
+def test_a_bracket_or_comma_may_follow_a_colon_without_a_space(write):
+    config = load_config(write(), ["params={betas:[0.9, 0.99], clip:{low: 1}, unset:, last: 2}"])
+    assert config.params == {"betas": [0.9, 0.99], "clip": {"low": 1}, "unset": None, "last": 2}
+
+
+def test_a_block_of_text_may_start_with_a_line_of_spaces(write):
+    assert load_config(write(CONFIG + "params:\n  note: |\n  \n    text\n")).params == {"note": "\ntext\n"}
+
+
 def test_an_override_of_an_alias_leaves_its_anchor_alone(write):
     text = CONFIG.replace("  actor:", "  actor: &actor") + "  other: {<<: *actor, role: critic}\n"
     models = load_config(write(text), ["models.other.optimizer.lr=1"]).models
@@ -161,6 +170,7 @@ def test_a_file_copied_from_a_web_page_equals_a_clean_one(write):
             'yaml:13: models.reward.functions.2.wieght: unknown key; did you mean "weight"?',
         ),
         ("steps: 3", "steps: 3\nsteps: 4", "yaml:3: steps: duplicate key, first on line 2"),
+        ("lr: 2e-5", "<<: {eps: 1}, lr: 1, lr: 2", "yaml:9: models.actor.optimizer.lr: duplicate key"),
         ("steps: 3", "steps: 2.5", "yaml:2: steps: must be a whole number, but is 2.5"),
         ("steps: 3", "steps: true", "steps: must be a whole number"),
         ("steps: 3", "steps: 0", "steps: must be greater than or equal to 1"),

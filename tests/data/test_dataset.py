@@ -112,6 +112,46 @@ def test_one_column_keeps_its_commas(read):
     ]
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("end", ["", "\n", "\r\n"])
+def test_a_file_of_one_short_word_keeps_its_accent(read, encoding, end):
+    for word in ("é", "über", "café", "it\u2019s", "½", "€5"):
+        assert everything(read("a.txt", (word + end).encode(encoding))) == [{"prompt": word}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+def test_a_file_may_start_with_a_chinese_character(read, encoding):
+    assert everything(read("a.txt", "你好 means hello".encode(encoding))) == [{"prompt": "你好 means hello"}]
+
+
+def test_an_accent_far_into_a_file_decides_its_encoding(read):
+    dataset = read("a.txt", ("x" * 2_000_000 + "\ncafé\n").encode("cp1252"))
+    assert dataset.rows([1]) == [{"prompt": "café"}]
+
+
+@pytest.mark.parametrize("form", ["ROW\n", "[ROW]", "[\nROW,\n]"])
+def test_json_numbers_are_read_as_python_writes_them(read, form):
+    row = {"prompt": "a", "n": [10**30, 0.1, 1.0, float("nan"), float("-inf")]}
+    assert repr(everything(read("a.json", form.replace("ROW", json.dumps(row))))) == repr([row])
+
+
+@pytest.mark.parametrize(
+    ("text", "row"),
+    [
+        ("prompt;price, net\na, b;1,5\n", {"prompt": "a, b", "price, net": "1,5"}),
+        ('prompt,n\n"a;b;c\td\te",1\n', {"prompt": "a;b;c\td\te", "n": "1"}),
+        ("prompt\tn\nHe said, 'hi', twice\t1\n", {"prompt": "He said, 'hi', twice", "n": "1"}),
+    ],
+)
+def test_the_delimiter_is_the_one_that_sets_the_prompt_column_apart(read, text, row):
+    assert everything(read("a.csv", text)) == [row]
+
+
+def test_the_content_shows_gzip_whatever_the_name(read):
+    assert everything(read("a.jsonl", gzip.compress(JSONL.encode()))) == ROWS
+    assert everything(read("a.jsonl.gz", JSONL)) == ROWS
+
+
 def test_settings_settle_what_a_file_leaves_open(read):
     assert everything(read("a.txt", "Привет".encode("cp1251"), encoding="cp1251")) == [{"prompt": "Привет"}]
     assert everything(read("a.tsv", 'prompt\tn\n"Hi" I said\t1', quoted=False))[0]["prompt"] == '"Hi" I said'
@@ -228,6 +268,10 @@ BROKEN = [
     ("a.jsonl", "\n\n", "has no rows"),
     ("a.json", '[\n{"prompt": "a"},\n{"prompt": "b"}', 'a.json:3: the file ends before its closing "]"'),
     ("a.json", '[\n{"prompt": "a"},\n{"prompt": b}\n]', "a.json:3: not valid JSON"),
+    ("a.json", '[\n{"prompt": "a"},\n{"prompt": "\\ud83d b"}\n]', "a.json:3: this row holds half of a"),
+    ("a.json", '[\n{"prompt": "a", "prompt": "b"}\n]', 'a.json:2: the key "prompt" appears twice'),
+    ("a.txt", "café\ncrème ".encode() + b"\xe9\n", "a.txt:2: the file mixes encodings"),
+    ("a.txt", "crème ".encode() + b"\xe9\n", "a.txt:1: this line is neither UTF-8 nor Windows-1252"),
     ("a.csv", "prompt,n\na,1\nb, c,2\n", "a.csv:3: this row has 3 cells and the header has 2"),
     ("a.csv", 'prompt,n\n"a,1\nb,2\n', "a.csv:2: a quoted cell"),
     ("a.csv", "prompt,Prompt\na,b\n", 'a.csv:1: two columns are named "prompt"'),
