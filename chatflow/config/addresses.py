@@ -4,7 +4,8 @@ import re
 from urllib.parse import unquote
 
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
-# Greedy, because people leave the "/" or "@" in a secret key unescaped. HDFS has a port there.
+# Matches "user:password@" up to the last "@", because people leave the "/" or "@" in a secret key unescaped.
+# In "hdfs://host:8020/a@b", the colon starts a port and not a password.
 _LOGIN = re.compile(r"(?<=://)(?!(?<=hdfs://)[^/:]*:\d+/)[^/:?]*:(.*)@", re.DOTALL)
 _SECRET_OPTION = re.compile(r"(sig|[^=]*(?:secret|token|passw|key|signature)[^=]*)=(.*)", re.IGNORECASE)
 
@@ -15,7 +16,7 @@ def is_uri(place: str) -> bool:
 
 
 def without_credentials(place: str) -> str:
-    """`place` as it may be shown or stored."""
+    """`place` without its login and its secret query options, so that it may be shown or stored."""
     if not is_uri(place):
         return place
     address, _, query = _LOGIN.sub("", place).partition("?")

@@ -1,4 +1,9 @@
-"""Parses YAML into plain values, within limits, and remembers where and how each was written."""
+"""Parses YAML into plain values, within limits, and remembers where and how each was written.
+
+PyYAML parses the syntax. ruamel.yaml's parser would refuse or misread configs that are in use, such as the override
+`params={betas:[0.9, 0.99]}`. The values are built here from PyYAML's nodes, because its constructor drops each value's
+line and spelling, reads `007` as 7, and lets duplicate keys through.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -12,11 +17,11 @@ from chatflow.records.errors import Refused
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
-MAX_VALUES = 20_000  # an alias counts as all that it stands for
+MAX_VALUES = 20_000  # an alias counts as all the values that it expands to
 
-Key = tuple[str | int, ...]
+Key = tuple[str | int, ...]  # the path to a value, such as ("data", "train", 0)
 
-# YAML 1.2's numbers, less those with leading zeros. PyYAML follows 1.1, where 2e-5 is text and 010 is 8.
+# YAML 1.2's decimal numbers, except those with leading zeros. In PyYAML's 1.1, 2e-5 is text and 010 is 8.
 _DIGITS = r"(?:0|[1-9][0-9]*(?:_[0-9]+)*)"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}\Z")
 NUMBER = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?\Z")
@@ -27,7 +32,7 @@ _PLAIN = "plain"
 
 
 class _Loader(yaml.BaseLoader):
-    """Marks the values that have neither quotes nor a tag."""
+    """A loader that gives the tag `_PLAIN` to every scalar that has neither quotes nor a tag of its own."""
 
 
 _Loader.add_implicit_resolver(_PLAIN, re.compile(""), None)
@@ -35,16 +40,20 @@ _Loader.add_implicit_resolver(_PLAIN, re.compile(""), None)
 
 @dataclass(frozen=True)
 class Origin:
+    """The place and the spelling of one value in a config."""
+
     place: str
     """`file:line` or the override, for messages. Empty for a value from Python."""
     folder: Path
-    """What a path written there is relative to."""
+    """The folder that a relative path in this value starts from."""
     spelling: str | None = None
-    """A value written without quotes, letter for letter."""
+    """The exact text of a value that was written without quotes, such as `1.10`."""
 
 
 @dataclass
 class Document:
+    """A parsed but not yet validated config, with the origin of each of its values."""
+
     value: Any
     origins: dict[Key, Origin] = field(default_factory=dict)
 
@@ -55,6 +64,7 @@ class Document:
         return self.origins[key]
 
     def message(self, key: Key, problem: str) -> str:
+        """An error message in the form `file:line: dotted.key: problem`."""
         return ": ".join(part for part in (self.origin(key).place, dotted(key), problem) if part)
 
 
@@ -63,7 +73,7 @@ def dotted(key: Key) -> str:
 
 
 def parse(text: str, place: Callable[[int], str], folder: Path, root: Key = ()) -> Document:
-    """Reads the value of the key `root`. `place` names a line of `text`."""
+    """Parses `text` as the value of the key `root`. `place` turns a line number into what a message shows."""
     try:
         _check_nesting(text, place)
         nodes = [node for node in yaml.compose_all(text, _Loader) if (node.tag, node.value) != (_PLAIN, "")]
@@ -91,7 +101,7 @@ def parse(text: str, place: Callable[[int], str], folder: Path, root: Key = ()) 
 
 
 def _check_nesting(text: str, place: Callable[[int], str]) -> None:
-    """Runs on the event stream, because PyYAML's composer recurses."""
+    """Checks the limits on the parser's events, before deep nesting can overflow the stack in PyYAML's composer."""
     depth = 0
     for count, event in enumerate(yaml.parse(text, yaml.BaseLoader)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
@@ -106,12 +116,15 @@ def _check_limits(depth: int, count: int, place: str) -> None:
 
 
 class _Builder:
+    """A converter from YAML nodes to plain values, which records their origins and expands aliases into copies."""
+
     def __init__(self, place: Callable[[int], str], folder: Path) -> None:
         self.place, self.folder = place, folder
         self.origins: dict[Key, Origin] = {}
         self.count = self.characters = 0
 
     def build(self, node: yaml.Node, key: Key, named_at: yaml.Node) -> Any:
+        """The value of `node`. Its origin is the line of `named_at`, which in a mapping is the node of its key."""
         place = self._visit(named_at, len(key))
         tag = node.tag.removeprefix(_TAG)
         if tag not in (_PLAIN, "str", "seq", "map", "int", "float", "bool", "null"):
@@ -135,12 +148,13 @@ class _Builder:
         return place
 
     def _name(self, node: yaml.Node, key: Key) -> Any:
+        """The name of a mapping's entry. It is text, except that a parameter's own mapping may have integer keys."""
         inside_a_parameter = "params" in key[:-1]
         numbered = inside_a_parameter and node.tag == _PLAIN and _INTEGER.match(node.value)
         return _scalar(node.value) if numbered else node.value
 
     def _entries(self, node: yaml.Node, key: Key, depth: int) -> Iterator[tuple[yaml.Node, yaml.Node]]:
-        """A mapping's entries, those merged in by `<<` first, so that its own win."""
+        """A mapping's entries. Those merged in by `<<` come first, so that its own entries replace them."""
         place = self._visit(node, depth)
         if not isinstance(node, yaml.MappingNode):
             raise Refused(f'{place}: "<<" merges mappings only')

@@ -44,7 +44,7 @@ def load_config(
 
 
 def dump_config(config: Config) -> str:
-    """YAML with every key, which loads back equal."""
+    """The config as YAML with every key written out. Loading that gives an equal config."""
     values = _plain(config.model_dump(), ())
     for split in ("train", "eval"):
         if sources := getattr(config.data, split):
@@ -56,6 +56,7 @@ def dump_config(config: Config) -> str:
 
 
 def _shortest(entry: SourceConfig | RewardFunctionConfig, main_key: str) -> Any:
+    """An entry without its defaults, or just the value of `main_key` if nothing else is set."""
     values = _plain(entry.model_dump(exclude_defaults=True), ())
     return values[main_key] if len(values) == 1 else values
 
@@ -99,6 +100,7 @@ def _plain(value: Any, key: Key) -> Any:
 
 
 def _override(document: Document, override: str) -> None:
+    """Applies one `dotted.key=value` to `document`, creating the sections on the way to the key."""
     name, equals, text = override.partition("=")
     place = f'override "{override[:80]}"'
     parts = name.strip().split(".")
@@ -122,7 +124,7 @@ def _override(document: Document, override: str) -> None:
             document.origins[key] = Origin(place, Path.cwd())
         section = section[step]
     if re.match(r"""\s*[^\s[{"'].*(:\s|:$|\s#)""", text, re.DOTALL):
-        text = json.dumps(text, ensure_ascii=False)  # prose, whose quotes the shell has taken off
+        text = json.dumps(text, ensure_ascii=False)  # prose with ": " or " #", whose quotes the shell removed
     parsed = parse(text, lambda _: place, Path.cwd(), key)
     section[key[-1]] = parsed.value
     kept = {known: origin for known, origin in document.origins.items() if known[: len(key)] != key}

@@ -28,6 +28,7 @@ def input_paths(config: Config) -> dict[str, str]:
 
 
 def with_absolute_paths(config: Config, document: Document, must_exist: bool) -> Config:
+    """`config` with inputs resolved against where each was written, and outputs against the working directory."""
     values = config.model_dump(exclude_unset=True)
     for key, value, kind in _inputs(config):
         section: Any = values
@@ -49,6 +50,7 @@ def with_absolute_paths(config: Config, document: Document, must_exist: bool) ->
 
 
 def _inputs(config: Config) -> Iterator[tuple[Key, str, Kind]]:
+    """The key, value and kind of every setting that may name a local file or folder."""
     if config.compute_flow:
         yield ("compute_flow",), config.compute_flow, "code"
     for split, sources in (("train", config.data.train), ("eval", config.data.eval or ())):
@@ -63,6 +65,7 @@ def _inputs(config: Config) -> Iterator[tuple[Key, str, Kind]]:
 
 
 def _resolve(value: str, kind: Kind, folder: Path, must_exist: bool) -> str:
+    """`value` as an absolute path or glob. A hub name, a module, a built-in name or a server's URL stays as it is."""
     if not value.strip():
         raise Refused("is empty; give it a value or remove it")
     if "://" in value:

@@ -7,7 +7,7 @@ from chatflow.config.schema import Config
 
 
 def redacted(config: Config) -> Config:
-    """Without the logins and tokens in the URLs of the run folder and of reward servers."""
+    """A copy of `config` without the logins and tokens in the URLs of the run folder and of reward servers."""
     values = config.model_dump()
     values["output_dir"] = without_credentials(config.output_dir)
     for model in values["models"].values():

@@ -1,4 +1,10 @@
-"""Decodes a text file as people save it: UTF-8, UTF-16 or Windows-1252, with any line ends."""
+"""Decodes a text file as people save it: UTF-8, UTF-16 or Windows-1252, with any line ends.
+
+The encoding follows from fixed rules, because a wrong guess would silently change the prompts and the dataset's
+fingerprint. A statistical detector such as charset-normalizer misreads short files even when it is limited to these
+encodings: it takes a line with one accent for UTF-16. It also needs the whole file in memory, and reads UTF-8 with one
+damaged byte as Windows-1252, where these rules name the line.
+"""
 
 import codecs
 import io
@@ -8,21 +14,25 @@ from typing import IO
 
 from chatflow.records.errors import Refused
 
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
 )
+# The "surrogateescape" error handler turns each byte that it cannot decode into one of U+DC80 to U+DCFF.
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# Western text has its accents between ASCII letters. Whole words of high bytes are another script.
+# Western text has its accents between ASCII letters, so a long run of other bytes means another script.
 _OTHER_SCRIPT = re.compile("[\udcc0-\udcff]{4}|[\udc80-\udcff]{6}")
 
 
 def decoded_lines(file: IO[bytes], name: str, limit: int, encoding: str | None = None) -> Iterator[str]:
-    """The lines of `file`, ending in "\\n". A line over `limit` characters comes in pieces of that size."""
+    """The lines of `file`, ending in "\\n". A line over `limit` characters comes in pieces of that size.
+
+    Without an `encoding` or a sign of one at its start, the file must be all UTF-8 or all Windows-1252.
+    """
     known = encoding or _evident_encoding(file.read(512))
     file.seek(0)
     try:
@@ -55,7 +65,8 @@ def decoded_lines(file: IO[bytes], name: str, limit: int, encoding: str | None =
 
 
 def _evident_encoding(head: bytes) -> str | None:
-    for mark, encoding in _MARKS:
+    """The encoding that a byte order mark shows, or UTF-16 if every second byte tends to be zero."""
+    for mark, encoding in _BYTE_ORDER_MARKS:
         if head.startswith(mark):
             return encoding
     even, odd = head[::2].count(0), head[1::2].count(0)
@@ -65,6 +76,7 @@ def _evident_encoding(head: bytes) -> str | None:
 
 
 def _as_windows_1252(line: str, place: str) -> str:
+    """Decodes again a line that is not valid UTF-8, unless it is partly UTF-8 or in another script."""
     raw = line.encode("utf-8", "surrogateescape")
     if not _DECODED.search(line) and not _OTHER_SCRIPT.search(line):
         try:

@@ -12,7 +12,7 @@ from chatflow.config.schema import Config
 from chatflow.records.errors import Refused, suggest
 
 _SECTION_ERRORS = ("dict_type", "model_type")
-_NAMED = (("models",), ("pools",))
+_NAMED = (("models",), ("pools",))  # the sections whose keys are names that the user chooses
 _EXPECTED = {
     "int_type": "a whole number",
     "float_type": "a number",
@@ -27,6 +27,7 @@ _EXPECTED = {
 
 
 def validate(document: Document) -> Config:
+    """The config that `document` holds. Refuses it with up to ten mistakes, each with its place."""
     _refuse_ambiguous_parameters(document)
     while True:
         try:
@@ -35,7 +36,8 @@ def validate(document: Document) -> Config:
             errors = failure.errors()
         if not sum(_coerce(document, error) for error in errors):
             break
-    # A misspelt key is also missing under its right name, and a union fails once for each of its types.
+    # Each mistake is reported once. Pydantic also reports a misspelt key as missing under its right name, and
+    # reports a union once for each of its types.
     misspelt = {error["loc"][:-1] for error in errors if error["type"] == "extra_forbidden"}
     messages: dict[Key, str] = {}
     for error in errors:
@@ -47,7 +49,7 @@ def validate(document: Document) -> Config:
 
 
 def _refuse_ambiguous_parameters(document: Document) -> None:
-    """Parameters have no declared type, and as text, `no` would count as true."""
+    """Refuses `no` or `0,5` in `params`, where no declared type shows whether text was meant."""
     for key, origin in document.origins.items():
         word = (origin.spelling or "").lower()
         if "params" in key[:-1] and word in ("yes", "no", "on", "off"):
@@ -60,7 +62,10 @@ def _refuse_ambiguous_parameters(document: Document) -> None:
 
 
 def _locate(document: Document, error: ErrorDetails) -> tuple[Key, Any]:
-    """The key as written, without the steps that pydantic adds, and the mapping or list that holds it."""
+    """The key that `error` is about, and the mapping or list that holds its value.
+
+    Pydantic's location also names union members and expanded shorthands, which the user did not write.
+    """
     key: Key = ()
     holder, value = None, document.value
     for part in error["loc"]:
@@ -71,7 +76,10 @@ def _locate(document: Document, error: ErrorDetails) -> tuple[Key, Any]:
 
 
 def _coerce(document: Document, error: ErrorDetails) -> bool:
-    """Reads a value as the type that its key needs, where that has only one meaning."""
+    """Converts the value that caused `error` to its key's type if that is unambiguous, and returns whether it did.
+
+    Pydantic's lax mode is no substitute: it takes `true` for 1, and would turn the version `1.10` into "1.1".
+    """
     key, holder = _locate(document, error)
     if holder is None or key[-1] not in (holder if isinstance(holder, dict) else range(len(holder))):
         return False
@@ -116,8 +124,9 @@ def _describe(error: ErrorDetails) -> str:
 
 
 def _keys_at(location: Key) -> list[str]:
+    """The keys that the section at `location` allows."""
     section: type[BaseModel] = Config
-    named = False  # whether the next step is a name of the user's, such as a model's
+    named = False  # whether the next step is a name that the user chose, such as a model's
     for part in location:
         if named:
             named = False

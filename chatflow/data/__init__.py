@@ -1,1 +1,1 @@
-"""Readers, storage and the batch type."""
+"""Reading datasets, the order of their rows, and the batch type."""

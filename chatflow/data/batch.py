@@ -11,12 +11,12 @@ from chatflow.records.errors import RunFailed, suggest
 from chatflow.records.header import RowId
 
 Key = str | int  # a field's name, or a place in a returned tuple
-VALUE = ""  # the column of a result that is one value a row
+VALUE = ""  # the name of the only column, when a call returns a single value for each row
 _NUMPY = np.ndarray | np.generic
 
 
 class Batch:
-    """Rows in the order of their ids.
+    """An immutable table of rows, stored by column and kept in the order of the rows' ids.
 
     `batch.text` is a column as ops and methods get it: numbers as one tensor, per-token values as a
     list of tensors, and anything else as a list. `batch["text"]` is the stored tuple, whose arrays are
@@ -39,7 +39,7 @@ class Batch:
 
     def __getitem__(self, name: Key) -> tuple[Any, ...]:
         if not self._ids:
-            return ()  # a rank without rows was sent no columns either
+            return ()  # a rank that got no rows got no columns either, so any name is accepted
         if name not in self._columns:
             if isinstance(name, int):
                 raise RunFailed(f"the flow unpacks {name + 1} results or more, but fewer were returned")
@@ -56,7 +56,7 @@ class Batch:
         return f"Batch({len(self)} rows of {', '.join(map(repr, self._columns))})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A per-token column travels as one array, since pickling costs by the array and not by the byte."""
+        """A per-token column travels as one array, because pickling has a fixed cost for each array."""
         return _unpickled, (self._ids, {name: _joined(column) for name, column in self._columns.items()})
 
     def __iter__(self) -> Iterator["Row"]:
@@ -72,7 +72,7 @@ class Batch:
 
 
 def _joined(column: tuple[Any, ...]) -> tuple[Any, list[int] | None]:
-    """The column's arrays end to end and where each ends, or the column as it is."""
+    """The column's arrays concatenated, and the offset at which each ends. Other columns come unchanged, with None."""
     kinds = {(value.dtype, value.ndim) if type(value) is np.ndarray else None for value in column}
     if len(kinds) > 1 or not column or None in kinds or column[0].ndim != 1:
         return column, None
@@ -139,7 +139,10 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
 
 
 def align(batch: Batch, ids: Sequence[RowId], *, fill: bool = False) -> Batch:
-    """The values of `batch` for `ids`. A sample that it lacks takes its prompt's, or else with `fill`, None."""
+    """The rows of `batch` for `ids`. A sample that `batch` lacks takes the values of its prompt.
+
+    If the prompt is missing too, the values are None with `fill`, and a KeyError is raised without it.
+    """
     if batch._ids == tuple(ids):
         return batch
     places = {row: position for position, row in enumerate(batch._ids)}
@@ -169,6 +172,7 @@ def show_value(value: Any) -> Any:
 
 
 def show_column(column: Sequence[Any]) -> Any:
+    """A stored column as user code gets it: one tensor if it holds only numbers, and otherwise a list."""
     if all(isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63) for value in column):
         return torch.tensor(column)
     return [show_value(value) for value in column]

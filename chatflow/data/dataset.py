@@ -41,17 +41,21 @@ def read_dataset(config: DataConfig, split: Literal["train", "eval"]) -> "Datase
 
 
 class Dataset:
-    """Memory holds 16 bytes a row. The rows are in a temporary file, so later edits do not reach a run."""
+    """The checked rows of the training or evaluation split, which can be fetched by index.
+
+    The rows are copied to a temporary file, so memory holds only 16 bytes a row, and editing a data file does not
+    affect a run in progress.
+    """
 
     def __init__(self, sources: Sequence[SourceConfig], split: str, shuffle: bool) -> None:
         self.notes: list[str] = []
-        """What was skipped while reading."""
+        """Messages for the user about the lines that were skipped."""
         self._key, self._shuffle = f"data.{split}", shuffle
         self._weights = [source.weight for source in sources if source.weight is not None]
         self._file = tempfile.TemporaryFile(buffering=1 << 20)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._offsets, self._numbers = array("q", [0]), array("q")
-        self._parts: list[tuple[int, str]] = []  # a part's first index, and what precedes a row's number
+        self._parts: list[tuple[int, str]] = []  # each part's first row index, and its prefix such as "a.csv:"
         self._names: dict[str, Any] = {"prompt": None}
         self._digest = hashlib.sha256()
         self._sizes = []
@@ -67,13 +71,13 @@ class Dataset:
             self._digest.update(to_json([self._sizes, self._weights]))
         self.columns = tuple(self._names)
         self.fingerprint = self._digest.hexdigest()[:32]
-        """Of the rows and the mix, whatever files they came from."""
+        """A hash of the rows and the sources' weights, whatever their file format. A run resumes only if it matches."""
 
     def __len__(self) -> int:
         return len(self._numbers)
 
     def rows(self, indices: Iterable[int]) -> list[DataRow]:
-        """Each has every column, with None where the data has none."""
+        """The rows at `indices`. Each has every column, with None where the data has no value."""
         return [dict.fromkeys(self.columns) | self._row(int(index)) for index in indices]
 
     def scan(self, columns: Sequence[str]) -> Iterator[DataRow]:
@@ -82,6 +86,7 @@ class Dataset:
             yield {name: row.get(name) for name in columns}
 
     def where(self, index: int) -> str:
+        """The file and line that a row came from, for messages."""
         part = bisect.bisect_right(self._parts, index, key=lambda entry: entry[0]) - 1
         return f"{self._parts[part][1]}{self._numbers[index]}"
 
@@ -106,7 +111,7 @@ class Dataset:
         if not 0 <= index < len(self._numbers):
             raise IndexError(f"row {index} of {len(self)}")
         start, end = self._offsets[index], self._offsets[index + 1]
-        # Only this process can reach the file: it has no name.
+        # Unpickling is safe here, because the file has no name and only this process has written to it.
         row: DataRow = pickle.loads(os.pread(self._file.fileno(), end - start, start))
         return row
 

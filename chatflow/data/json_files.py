@@ -14,7 +14,7 @@ _SPACE = re.compile(r"\s*")
 
 
 def json_rows(file: TextFile) -> NumberedRows:
-    """JSON Lines or one JSON document, whichever the content is: people name both `.json`."""
+    """The rows of JSON Lines or of a JSON document. The first line decides which, since people name both `.json`."""
     head = []
     for line in file.lines:
         head.append(line)
@@ -46,7 +46,7 @@ def _unwrapped(value: Any, prompt_columns: Sequence[str]) -> list[Any] | None:
     return None
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):
         name = Counter(name for name, _ in pairs).most_common(1)[0][0]
@@ -55,7 +55,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _decoder() -> json.JSONDecoder:
-    return json.JSONDecoder(object_pairs_hook=_object)
+    return json.JSONDecoder(object_pairs_hook=_without_duplicates)
 
 
 def _bad_json(place: str, error: Exception) -> Refused:
@@ -87,7 +87,12 @@ def _json_lines(file: TextFile) -> NumberedRows:
 
 
 class _JsonStream:
-    """A list of rows, or one row after another, read without holding the whole file."""
+    """A reader for a JSON list of rows, or for rows that span lines, which holds about one row in memory.
+
+    The json module parses each row, and this class only steps over the brackets and commas between rows. ijson cannot
+    take its place: it gives no line numbers, refuses the NaN that Python writes, and turns half of a surrogate pair
+    into "?".
+    """
 
     def __init__(self, file: TextFile) -> None:
         self.file, self.decode = file, _decoder().raw_decode
@@ -111,6 +116,7 @@ class _JsonStream:
         return f"{self.file.name}:{self.line + ahead}"
 
     def _fill(self) -> bool:
+        """Drops the text that is already parsed and reads more. Returns False at the end of the file."""
         pieces, size = [self.text[self.at :]], 0
         for line in self.file.lines:
             pieces.append(line)
@@ -126,6 +132,7 @@ class _JsonStream:
         self.at = end
 
     def _peek(self) -> str:
+        """Skips white space, and returns the next character, or "" at the end of the file."""
         while True:
             space = _SPACE.match(self.text, self.at)
             self._advance(space.end() if space else self.at)
@@ -142,7 +149,7 @@ class _JsonStream:
             try:
                 value, end = self.decode(self.text, self.at)
             except json.JSONDecodeError as error:
-                # Only an error in the last line read can be due to the text that is not read yet.
+                # An error in the buffer's last line may only mean that the rest of the row is not read yet.
                 cut = self.text.find("\n", error.pos) < 0
                 if cut and len(self.text) - self.at > MAX_ROW:
                     raise too_long(self._place()) from None

@@ -9,7 +9,7 @@ Indices = npt.NDArray[np.int64]
 
 
 def epoch_order(sizes: Sequence[int], weights: Sequence[float], shuffle: bool, epoch: int, seed: int) -> Indices:
-    """`sum(sizes)` indices into the sources laid end to end. Without weights, each comes once.
+    """One epoch's `sum(sizes)` row indices, which count through all sources. Without weights, each row comes once.
 
     With weights, each source fills its share, spread evenly so that every step sees the mix. A source
     carries on from epoch to epoch, and repeats no row before it has used them all.

@@ -21,17 +21,19 @@ _FIELD = re.compile(r"\{\{([^\W\d][\w. -]*)\}\}|\{([^\W\d][\w. -]*)\}")
 
 
 class BadRow(Exception):
-    """What is wrong with a row. The reader adds its place."""
+    """An error in one row. The dataset catches it, and adds the row's file and line to the message."""
 
 
 class RowNormaliser:
+    """A converter from one source's raw rows to chatflow's columns. It applies `data.columns` and `data.template`."""
+
     def __init__(self, source: SourceConfig) -> None:
         self._columns, self._template = source.columns or {}, source.template
         self._headers: dict[tuple[str, ...], tuple[dict[str, str], bool]] = {}
 
     @property
     def prompt_columns(self) -> tuple[str, ...]:
-        """Lower-case names, one of which a table's header must hold."""
+        """The lower-case names of the columns that a prompt can come from, the likeliest first."""
         template = self._template or ""
         texts = [template] if isinstance(template, str) else [v for m in template for v in m.values()]
         fields = [match[2] for text in texts for match in _FIELD.finditer(text) if match[2]]
@@ -49,7 +51,7 @@ class RowNormaliser:
         renames, prompt_only = self._headers.get(names) or self._inspect_header(names)
         if renames:
             row = {renames.get(name, name): value for name, value in row.items()}
-        if prompt_only and (prompt := row["prompt"]):  # the usual row, which sets the speed of reading
+        if prompt_only and (prompt := row["prompt"]):  # a fast path for the most common kind of row
             if type(prompt) is not str:
                 row["prompt"] = _messages(prompt, "prompt")
                 return row
@@ -72,7 +74,10 @@ class RowNormaliser:
         return _with_standard_columns(row)
 
     def _inspect_header(self, names: tuple[str, ...]) -> tuple[dict[str, str], bool]:
-        """For rows with these keys: those to respell, and whether only the prompt needs checking."""
+        """The standard spelling of each of `names` that differs from it, and whether only the prompt needs checking.
+
+        The result is cached, because most rows of a file have the same column names.
+        """
         folded = {name: name.strip().lower() for name in names}
         renames = {name: low for name, low in folded.items() if low in _KNOWN and low not in names}
         if len(set(renames.values())) < len(renames):
@@ -85,9 +90,10 @@ class RowNormaliser:
 
 
 def _with_standard_columns(row: DataRow) -> DataRow:
+    """Sets `prompt`, and any `completion`, `chosen` and `rejected`, from the columns that the row's format uses."""
     start = next((name for name in _STARTS if not _is_blank(row.get(name))), None)
     if "prompt" in row and start in ("input", "text"):
-        start = None  # beside a prompt column these are other data, and no stand-in for a missing prompt
+        start = None  # next to a prompt column these hold other data, so they do not replace an empty prompt
     if start != "prompt" and "instruction" in row:
         raise BadRow(
             'the prompt is not in one column; build it, as in data.template: "{instruction}\\n{input}", '
@@ -127,7 +133,10 @@ def _with_standard_columns(row: DataRow) -> DataRow:
 
 
 def _pair(prompt: str | Messages, chosen: str | Messages, row: DataRow) -> tuple[Any, Any, Any]:
-    """Moves what `chosen` and `rejected` start with into the prompt, where they repeat or replace it."""
+    """The prompt and the two answers of a preference pair.
+
+    Some formats start both answers with the prompt. That shared beginning is moved out of them, into the prompt.
+    """
     rejected = _content(row, "rejected")
     if isinstance(chosen, str) and isinstance(rejected, str):
         if prompt:
@@ -171,6 +180,7 @@ def _messages(value: Any, name: str) -> Messages:
 
 
 def _plain_message(message: DataRow, what: str) -> DataRow:
+    """`message` without its null fields, and with content that is a list of text parts joined into one text."""
     # Parquet gives every message every key, and templates test whether a key is present.
     message = {key: value for key, value in message.items() if value is not None}
     content = message.get("content", "" if "tool_calls" in message else None)
@@ -182,7 +192,7 @@ def _plain_message(message: DataRow, what: str) -> DataRow:
 
 
 def _lookup(row: DataRow, name: str, setting: str) -> Any:
-    """The column `name` in any letter case. With dots, a field inside a column."""
+    """The value of the column `name`, in any letter case. A name with dots reaches a field inside a column."""
     if name in row:
         return row[name]
     keys = {key.strip().lower(): key for key in row if isinstance(key, str)}

@@ -33,17 +33,21 @@ _BATCH_ROWS = 256
 
 @dataclass
 class SourcePart:
-    """One file, or one split of a dataset."""
+    """One file of a source, or one split of a Hugging Face dataset, with its rows still to be read."""
 
     name: str
     rows: NumberedRows
     has_lines: bool
-    """Whether a row's number is its line, or else its position from 1."""
+    """Whether a row's number is its line in the file. Otherwise it is the row's position, counted from 1."""
     skipped: Counter[str] = field(default_factory=Counter)
 
 
 def source_parts(source: SourceConfig, key: str, held_out: bool, prompt_columns: Sequence[str]) -> Iterator[SourcePart]:
-    """`prompt_columns` holds the lower-case names of the columns that a prompt can come from."""
+    """The files or the dataset split that `source` names, in the order that numbers their rows.
+
+    `key` is the config key for messages, `held_out` picks a dataset's default split, and `prompt_columns` holds the
+    lower-case names of the columns that a prompt can come from.
+    """
     path = source.path
     if os.path.isfile(path):
         files = [path]
@@ -69,6 +73,7 @@ def source_parts(source: SourceConfig, key: str, held_out: bool, prompt_columns:
 
 
 def _natural_order(name: str) -> tuple[list[str], str]:
+    """A sort key that puts `part-9` before `part-10`."""
     return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)], name
 
 
@@ -81,6 +86,8 @@ def _file_rows(
 ) -> NumberedRows:
     try:
         with open(name, "rb") as raw:
+            # The content shows gzip. pyarrow's streams go by the name, which downloads often leave wrong, and
+            # cannot seek, which the decoder and Parquet need.
             file = cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if raw.peek(2).startswith(b"\x1f\x8b") else raw
             magic = file.read(4)
             file.seek(0)

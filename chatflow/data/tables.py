@@ -19,7 +19,7 @@ _FIELD_LIMIT_LOCK = threading.Lock()
 
 
 def table_rows(file: TextFile, quoted: bool) -> NumberedRows:
-    """CSV or TSV. The header is the line that names a wanted column, which also shows the delimiter."""
+    """The rows of a CSV or TSV file, with lower-case column names. A cell is text, unless it holds a chat."""
     lines = bounded_lines(file)
     head = list(itertools.islice(lines, _HEADER_LINES))
     start, delimiter = _find_header(file, head)
@@ -28,7 +28,7 @@ def table_rows(file: TextFile, quoted: bool) -> NumberedRows:
         itertools.chain(head[start:], lines),
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        # A space after each delimiter in the header shows that the file is typed that way.
+        # If the header has a space after a delimiter, such spaces in the rows are no part of the cells either.
         skipinitialspace=delimiter != "\t" and f"{delimiter} " in head[start],
         strict=True,
     )
@@ -80,7 +80,11 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 
 def _find_header(file: TextFile, head: list[str]) -> tuple[int, str]:
-    """The header's index in `head`, and its delimiter."""
+    """The header's index in `head`, and its delimiter.
+
+    The header is the line that names a prompt column when it is split at one of the usual delimiters. `csv.Sniffer`
+    does not know those names, so it picks the comma in `prompt;price, net`, and fails on a table of one column.
+    """
     best: tuple[int, str] | None = None
     best_rank = len(file.prompt_columns)
     for index, line in enumerate(head):
@@ -92,7 +96,8 @@ def _find_header(file: TextFile, head: list[str]) -> tuple[int, str]:
                 continue
             if sum(map(bool, names)) > 1:
                 return index, mark
-            # One word may be a title, so look on. One column has no delimiter: its commas are text.
+            # A lone name may be a title, so keep looking. If it is the header, the table has one column and
+            # its commas are text, so the delimiter is NUL, which no decoded line holds.
             if rank < best_rank:
                 best, best_rank = (index, mark if len(cells) > 1 else "\0"), rank
     if best:
