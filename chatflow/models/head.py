@@ -99,10 +99,10 @@ class _Score(torch.autograd.Function):
             chosen = torch.where(inside, logits.gather(1, columns), chosen)
             peaks.append(logits.amax(1, keepdim=True))
             shifted = logits.sub_(peaks[-1])
-            odds = shifted.exp()
-            sums.append(odds.sum(1, keepdim=True))
+            probs = shifted.exp()
+            sums.append(probs.sum(1, keepdim=True))
             if entropy != "none":
-                moments.append(odds.mul_(shifted).sum(1, keepdim=True))
+                moments.append(probs.mul_(shifted).sum(1, keepdim=True))
             if training and len(states) * block.stop <= head.kept_logits:
                 kept[block.start] = shifted
         peak, mass = torch.cat(peaks, 1), torch.cat(sums, 1)  # [tokens, blocks]

@@ -39,14 +39,14 @@ class Rollout:
         self.in_episode = False
         """Whether another turn may follow this one."""
 
-    def begin_turn(self, tokens: list[int], room: int) -> None:
+    def begin_turn(self, tokens: list[int], remaining_tokens: int) -> None:
         """Takes an episode's prompt, or after a turn, an observation."""
         if self.tokens:
             self.tokens += tokens
             self.drawn += [False] * len(tokens)
         else:
             self._set_prompt(tokens)
-        self.remaining_tokens = room
+        self.remaining_tokens = remaining_tokens
 
     def _set_prompt(self, prompt: Sequence[int] | NDArray[np.int64]) -> None:
         self.prompt = np.asarray(prompt, np.int64)
@@ -132,7 +132,7 @@ class SamplingEngine:
 
     @classmethod
     def cache_tokens(cls, run: Config, model: ModelConfig, budget: int) -> int | None:
-        """The tokens that its KV cache has room for under `kv_cache_tokens`, or None if `engine_args` decide."""
+        """The tokens that its KV cache has remaining_tokens for under `kv_cache_tokens`, or None if `engine_args` decide."""
         return budget
 
     @classmethod

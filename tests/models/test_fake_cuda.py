@@ -13,7 +13,7 @@ from chatflow.models.head import Head
 from chatflow.models.hooks import Scores
 from chatflow.models.packed.attention import PackedAttention
 from chatflow.models.packed.packing import pack
-from chatflow.rollout.builtin.kv_cache import DecodeAttention, Span, Store, extend_attention
+from chatflow.rollout.builtin.kv_cache import DecodeAttention, KVCache, Span, extend_attention
 from tests.models.operations import Operations
 from tests.models.reference import mixed_rows
 
@@ -35,7 +35,7 @@ def inputs(tokens):
 
 
 def stores():
-    prompts, own = Store(), Store()
+    prompts, own = KVCache(), KVCache()
     for store in (prompts, own):
         store.resize(3, 8)
     first = torch.zeros(1, dtype=torch.int64, device=CUDA)

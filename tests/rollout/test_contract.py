@@ -88,9 +88,9 @@ def test_logprobs_are_the_whole_distributions_at_the_runs_temperature(engine, pa
 @pytest.mark.parametrize("changes", [{}, {"temperature": 1.9}, {"top_k": 3}, {"top_p": 0.5}], ids=str)
 def test_tokens_follow_the_distribution_that_was_asked_for(engine, path, changes):
     params, asked = replace(PARAMS, max_new_tokens=1, **changes), requests([5], 600)
-    odds, order = (first_logits(path, asked[0]).double() / params.temperature).softmax(0).sort(descending=True)
-    kept = min(params.top_k or 300, int((odds.cumsum(0) - odds < params.top_p).sum()))
-    expected = (odds[:kept] / odds[:kept].sum()).cumsum(0)
+    probs, order = (first_logits(path, asked[0]).double() / params.temperature).softmax(0).sort(descending=True)
+    kept = min(params.top_k or 300, int((probs.cumsum(0) - probs < params.top_p).sum()))
+    expected = (probs[:kept] / probs[:kept].sum()).cumsum(0)
     counts = torch.tensor(tokens(engine.sample(asked, params)))[:, 0].bincount(minlength=300)[order]
     assert counts[kept:].sum() == 0
     # Kolmogorov's bound, which a right sampler exceeds for one set of seeds in a thousand.

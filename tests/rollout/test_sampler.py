@@ -10,7 +10,7 @@ from chatflow.models.language import LanguageModel
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.rollout.builtin.engine import BuiltinEngine
-from chatflow.rollout.builtin.kv_cache import Store
+from chatflow.rollout.builtin.kv_cache import KVCache
 from chatflow.rollout.engine import Rollout
 from chatflow.rollout.request import SampleRequest, SamplingParams
 from tests.models.architectures import PLAIN, TUNED, save
@@ -40,10 +40,10 @@ def llama(tmp_path_factory):
 def test_logprobs_match_plain_transformers_under_any_budget(tmp_path, name):
     path = save(tmp_path, name)
     model, plain = LanguageModel.load(path, **CPU), plain_lm(path)
-    roomy, tight = (BuiltinEngine(model, *budgets).sample(requests(), PARAMS) for budgets in ((4096, 512), (70, 8)))
-    assert tokens(roomy) == tokens(tight)
-    assert {completion.finish_reason for completion in roomy} == {"stop", "length"}
-    rows = [row(request.prompt, done.tokens) for request, done in zip(requests(), roomy, strict=True)]
+    ample, tight = (BuiltinEngine(model, *budgets).sample(requests(), PARAMS) for budgets in ((4096, 512), (70, 8)))
+    assert tokens(ample) == tokens(tight)
+    assert {completion.finish_reason for completion in ample} == {"stop", "length"}
+    rows = [row(request.prompt, done.tokens) for request, done in zip(requests(), ample, strict=True)]
     with torch.no_grad():
         if name == "longrope":  # a token's distribution depends on the length so far
             steps = [(one.tokens[: t + 1], one.tokens[t + 1]) for one in rows for t in one.predictors]
@@ -51,17 +51,17 @@ def test_logprobs_match_plain_transformers_under_any_budget(tmp_path, name):
             expected = torch.stack([(scores / 0.6).log_softmax(0)[token] for scores, token in logits])
         else:
             expected = plain_scores(plain, rows, 0.6)[0]
-    for completions in (roomy, tight):
+    for completions in (ample, tight):
         assert_close(np.concatenate([completion.logprobs for completion in completions]), expected)
 
 
 def test_a_row_depends_on_its_seed_and_not_on_its_batch(llama):
-    sampler, asked = BuiltinEngine(llama, 4096, 512), requests()
-    together = tokens(sampler.sample(asked, PARAMS))
+    engine, asked = BuiltinEngine(llama, 4096, 512), requests()
+    together = tokens(engine.sample(asked, PARAMS))
     order = np.random.default_rng(0).permutation(len(asked))
-    assert tokens(sampler.sample([asked[i] for i in order], PARAMS)) == [together[i] for i in order]
+    assert tokens(engine.sample([asked[i] for i in order], PARAMS)) == [together[i] for i in order]
     assert tokens(BuiltinEngine(llama, 1, 1).sample(asked, PARAMS)) == together
-    assert tokens(sampler.sample(asked[4:5], PARAMS)) == together[4:5]
+    assert tokens(engine.sample(asked[4:5], PARAMS)) == together[4:5]
     assert len({tuple(ids) for ids in together}) > len(asked) / 2
 
 
@@ -77,12 +77,12 @@ def test_greedy_decoding_equals_generate(llama):
 
 
 def test_any_of_several_stop_ids_ends_a_row_and_is_kept(llama):
-    sampler, asked = BuiltinEngine(llama, 512, 512), requests([5], 1)
+    engine, asked = BuiltinEngine(llama, 512, 512), requests([5], 1)
     hot = replace(PARAMS, temperature=3.0, stop_ids=())
-    (free,) = tokens(sampler.sample(asked, hot))
+    (free,) = tokens(engine.sample(asked, hot))
     for last, limit in ((1, 12), (1, 2), (0, 1)):
         params = replace(hot, stop_ids=(free[5], free[last]), max_new_tokens=limit)
-        (done,) = sampler.sample(asked, params)
+        (done,) = engine.sample(asked, params)
         assert (done.tokens.tolist(), done.finish_reason) == (free[: last + 1], "stop")
 
 
@@ -111,16 +111,16 @@ def test_waiting_rows_take_the_place_of_finished_ones(llama):
 @pytest.mark.parametrize("budget", [45, 100, 200])
 def test_the_cache_stays_in_budget_and_is_freed(llama, monkeypatch, budget):
     live, sizes = weakref.WeakSet(), []
-    make = Store.__init__
+    make = KVCache.__init__
 
     def measure():
-        sizes.append(sum(keys.shape[0] * keys.shape[2] for store in live for keys, _ in store.layers[:1]))
+        sizes.append(sum(keys.shape[0] * keys.shape[2] for cache in live for keys, _ in cache.layers[:1]))
 
-    monkeypatch.setattr(Store, "__init__", lambda store: live.add(store) or make(store))
+    monkeypatch.setattr(KVCache, "__init__", lambda cache: live.add(cache) or make(cache))
     gc.disable()
     try:
-        sampler = BuiltinEngine(llama, budget, 16, measure)
-        sampler.sample(requests(), PARAMS)
+        engine = BuiltinEngine(llama, budget, 16, measure)
+        engine.sample(requests(), PARAMS)
     finally:
         gc.enable()
     assert budget / 2 < max(sizes) <= budget
@@ -130,8 +130,8 @@ def test_the_cache_stays_in_budget_and_is_freed(llama, monkeypatch, budget):
 @pytest.mark.parametrize("seed", range(4))
 def test_rows_may_arrive_pause_grow_and_leave_at_any_pass(llama, seed):
     random, budget = np.random.default_rng(seed), 130 + 60 * seed
-    sampler, rows = BuiltinEngine(llama, budget, 16), []
-    coming = [Rollout(request, PARAMS, sampler) for request in requests(random.integers(1, 30, 4))]
+    engine, rows = BuiltinEngine(llama, budget, 16), []
+    coming = [Rollout(request, PARAMS, engine) for request in requests(random.integers(1, 30, 4))]
     while coming or not all(each.finished for each in rows):
         if coming and random.random() < 0.4:
             rows.append(coming.pop(random.integers(len(coming))))
@@ -141,11 +141,11 @@ def test_rows_may_arrive_pause_grow_and_leave_at_any_pass(llama, seed):
                 each.in_episode = len(each.tokens) < 40
                 each.begin_turn(random.integers(3, 300, random.integers(12)).tolist(), 4)
         if random.random() < 0.02:
-            sampler.reset_cache()
-        with sampler.running():
-            sampler.decode([each for each in rows if not each.finished], lambda: False)
-        stores = [store for lane in sampler._lanes for store in (lane._prompt_store, lane._own_store)]
-        assert sum(store.slots * store.tokens for store in stores) <= budget
+            engine.reset_cache()
+        with engine.running():
+            engine.decode([each for each in rows if not each.finished], lambda: False)
+        caches = [cache for batch in engine._batches for cache in (batch._prompt_cache, batch._own_cache)]
+        assert sum(cache.slots * cache.tokens for cache in caches) <= budget
     scored = [TokenRow(each.whole(), np.array([False] * len(each.prompt) + each.drawn)) for each in rows]
     with torch.no_grad():
         expected = plain_scores(plain_lm(llama.model.name_or_path), scored, 0.6)[0]
@@ -154,33 +154,35 @@ def test_rows_may_arrive_pause_grow_and_leave_at_any_pass(llama, seed):
 
 def test_weights_are_packed_again_only_when_a_few_rows_become_more(llama, monkeypatch):
     sizes = []
-    monkeypatch.setattr("chatflow.rollout.builtin.engine.thin_forwards", lambda _, rows: sizes.append(rows) or {})
-    sampler = BuiltinEngine(llama, 4096, 512)
-    rows = [Rollout(request, replace(PARAMS, stop_ids=()), sampler) for request in requests(samples=6)]
-    with sampler.running():
+    monkeypatch.setattr(
+        "chatflow.rollout.builtin.engine.small_batch_forwards", lambda _, rows: sizes.append(rows) or {}
+    )
+    engine = BuiltinEngine(llama, 4096, 512)
+    rows = [Rollout(request, replace(PARAMS, stop_ids=()), engine) for request in requests(samples=6)]
+    with engine.running():
         for count in (4, 3, 9, 20, 30):
-            sampler.decode(rows[:count], lambda: False)
+            engine.decode(rows[:count], lambda: False)
     assert sizes == [4, 9, 20]
 
 
 def test_new_weights_are_used_at_once(tmp_path):
     model, other = (LanguageModel.load(save_tiny_lm(tmp_path / str(i), seed=i), **CPU) for i in range(2))
-    sampler = BuiltinEngine(model, 512, 512)
-    before = tokens(sampler.sample(requests(), PARAMS))
+    engine = BuiltinEngine(model, 512, 512)
+    before = tokens(engine.sample(requests(), PARAMS))
     model.load_state_dict(other.state_dict())
-    after = tokens(sampler.sample(requests(), PARAMS))
+    after = tokens(engine.sample(requests(), PARAMS))
     assert before != after == tokens(BuiltinEngine(other, 512, 512).sample(requests(), PARAMS))
     assert not any("forward" in vars(module) for module in model.modules())
 
 
 def test_rows_stop_at_the_context(tmp_path):
-    sampler = BuiltinEngine(LanguageModel.load(save_tiny_lm(tmp_path, "gpt2", n_positions=16), **CPU), 512, 512)
-    completions = sampler.sample(requests([2, 13, 16], 1), replace(PARAMS, stop_ids=()))
+    engine = BuiltinEngine(LanguageModel.load(save_tiny_lm(tmp_path, "gpt2", n_positions=16), **CPU), 512, 512)
+    completions = engine.sample(requests([2, 13, 16], 1), replace(PARAMS, stop_ids=()))
     assert [(len(c.tokens), c.finish_reason) for c in completions] == [(n, "length") for n in (12, 3, 0)]
-    assert sampler.sample([], PARAMS) == []
+    assert engine.sample([], PARAMS) == []
     for length, message in ((17, "17 tokens"), (0, "no tokens")):
         with pytest.raises(Refused, match=message):
-            sampler.sample(requests([length], 1), PARAMS)
+            engine.sample(requests([length], 1), PARAMS)
 
 
 def test_diverged_weights_are_an_error(tmp_path):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from chatflow.rollout.builtin.sampling import draw, stream
+from chatflow.rollout.builtin.sampling import sample_tokens, stream
 from chatflow.rollout.request import SamplingParams
 
 
@@ -14,7 +14,7 @@ def streams(count):
 def test_tokens_follow_the_truncated_distribution_and_logprobs_the_whole(top_k, top_p):
     logits, count = 2 * torch.randn(1, 600, generator=torch.Generator().manual_seed(0)), 10000
     params = SamplingParams(1, 0.7, top_k, top_p, (), logprob_temperature=1.3)
-    tokens, logprobs = draw(logits.expand(count, -1), streams(count), params)
+    tokens, logprobs = sample_tokens(logits.expand(count, -1), streams(count), params)
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 600)(None, logits / 0.7))[0].softmax(0)
     seen = tokens.bincount(minlength=600)
     assert not seen[expected == 0].any()
@@ -26,7 +26,7 @@ def test_rounding_noise_in_the_logits_changes_no_token():
     generator = torch.Generator().manual_seed(0)
     logits = torch.randn(200, 50257, generator=generator)
     noisy = logits + 1e-5 * torch.randn(logits.shape, generator=generator)
-    first, second = (draw(scores, streams(200), SamplingParams(1, 1.0))[0] for scores in (logits, noisy))
+    first, second = (sample_tokens(scores, streams(200), SamplingParams(1, 1.0))[0] for scores in (logits, noisy))
     assert torch.equal(first, second) and len(first.unique()) > 190
 
 

@@ -10,28 +10,28 @@ from transformers.pytorch_utils import Conv1D
 
 from chatflow.models.fused import rms_norm
 from chatflow.models.hooks import Attend, CausalMask, Forwards, Scores
-from chatflow.rollout.builtin.prepacked import packed_product
+from chatflow.rollout.builtin.prepacked import prepacked_linear
 
 # Packing holds a second copy of the weights while sampling lasts.
-_MOST_PACKED_BYTES = 8 * 2**30
+_MAX_PREPACKED_BYTES = 8 * 2**30
 _LLAMA_LAYERS = frozenset(
     f"transformers.models.{name.lower()}.modeling_{name.lower()}.{name}DecoderLayer"
     for name in ("Llama", "Mistral", "Qwen2", "Qwen3")
 )
 
 
-def thin_forwards(model: Any, rows: int) -> Forwards:
+def small_batch_forwards(model: Any, rows: int) -> Forwards:
     """Stand-ins that hold copies of today's weights, laid out for products with about `rows` rows."""
     if model.device.type != "cpu" or model.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
         return {}
-    if sum(parameter.nbytes for parameter in model.parameters()) > _MOST_PACKED_BYTES:
+    if sum(parameter.nbytes for parameter in model.parameters()) > _MAX_PREPACKED_BYTES:
         return {}
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     pending = [model]
     while pending:
         module = pending.pop()
         if _is_plain_linear(module):
-            forwards[module] = packed_product([module], rows)
+            forwards[module] = prepacked_linear([module], rows)
         elif _is_llama_layer(module):
             forwards[module] = _LlamaLayer(module, rows)
         else:
@@ -62,10 +62,10 @@ class _LlamaLayer:
 
     def __init__(self, layer: Any, rows: int) -> None:
         attention, mlp = layer.self_attn, layer.mlp
-        self._qkv = packed_product([attention.q_proj, attention.k_proj, attention.v_proj], rows)
-        self._out = packed_product([attention.o_proj], rows)
-        self._gate_up = packed_product([mlp.gate_proj, mlp.up_proj], rows)
-        self._down = packed_product([mlp.down_proj], rows)
+        self._qkv = prepacked_linear([attention.q_proj, attention.k_proj, attention.v_proj], rows)
+        self._out = prepacked_linear([attention.o_proj], rows)
+        self._gate_up = prepacked_linear([mlp.gate_proj, mlp.up_proj], rows)
+        self._down = prepacked_linear([mlp.down_proj], rows)
         self._activation = functional.silu if mlp.config.hidden_act == "silu" else mlp.act_fn
         self._norms = layer.input_layernorm, layer.post_attention_layernorm
         self._head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None

@@ -13,16 +13,16 @@ from chatflow.flow.call import show_progress
 from chatflow.models.hooks import Forwards, swapped
 from chatflow.models.language import LanguageModel
 from chatflow.models.pretrained import quietly
-from chatflow.rollout.builtin.cpu_layers import thin_forwards
-from chatflow.rollout.builtin.padded import PlainLane, cache_is_exact
-from chatflow.rollout.builtin.prepacked import FEW_ROWS
-from chatflow.rollout.builtin.sampling import draw
-from chatflow.rollout.builtin.scheduler import TunedLane
+from chatflow.rollout.builtin.cpu_layers import small_batch_forwards
+from chatflow.rollout.builtin.padded import PaddedDecodeBatch, cache_is_exact
+from chatflow.rollout.builtin.prepacked import SMALL_BATCH_ROWS
+from chatflow.rollout.builtin.sampling import sample_tokens
+from chatflow.rollout.builtin.scheduler import PackedDecodeBatch
 from chatflow.rollout.engine import EngineSetup, GoOn, Rollout, SamplingEngine, by_prompt
 from chatflow.rollout.request import SamplingParams
 
-Lane = TunedLane | PlainLane
-Drawn = Callable[[], tuple[list[float], list[float], bool]]
+DecodeBatch = PackedDecodeBatch | PaddedDecodeBatch
+PendingTokens = Callable[[], tuple[list[float], list[float], bool]]
 """Waits for the rows' tokens, their log-probs, and whether to go on."""
 
 
@@ -60,10 +60,10 @@ class BuiltinEngine(SamplingEngine):
         return BuiltinEngine(self._model, *budgets, self._on_progress, self._whole_weights)
 
     def reset_cache(self) -> None:
-        self._lanes: list[Lane] = []
-        self._lane_of: dict[bytes, int] = {}  # by prompt
-        self._thin: Forwards = {}
-        self._packed_for = 0  # rows
+        self._batches: list[DecodeBatch] = []
+        self._batch_of: dict[bytes, int] = {}  # by prompt
+        self._small_batch_forwards: Forwards = {}
+        self._prepacked_for = 0  # rows
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -73,66 +73,70 @@ class BuiltinEngine(SamplingEngine):
             yield
 
     def decode(self, rows: Sequence[Rollout], go_on: GoOn) -> None:
-        if not self._lanes:
+        if not self._batches:
             if not any(row.remaining_tokens for row in rows):
                 return
-            self._open_lanes(rows)
-        fullest = self._deal(rows)
-        if self._model.packed and rows and self._packed_for <= FEW_ROWS:
-            self._repack(rows, fullest)
-        turns: dict[Lane, tuple[list[Rollout], Drawn]] = {}
+            self._open_batches(rows)
+        fullest = self._assign(rows)
+        if self._model.packed and rows and self._prepacked_for <= SMALL_BATCH_ROWS:
+            self._prepack(rows, fullest)
+        in_flight: dict[DecodeBatch, tuple[list[Rollout], PendingTokens]] = {}
         going = True
-        with swapped(self._thin):
+        with swapped(self._small_batch_forwards):
             while True:
-                for lane in self._lanes if going else ():
-                    if lane not in turns and (step := lane.step()):
-                        turns[lane] = step[0], self._draw(*step, go_on)
-                if not turns:
+                for batch in self._batches if going else ():
+                    if batch not in in_flight and (step := batch.step()):
+                        in_flight[batch] = step[0], self._sample_next(*step, go_on)
+                if not in_flight:
                     break
-                stepped, drawn = turns.pop(next(iter(turns)))
-                tokens, logprobs, wanted = drawn()
+                stepped, sampled = in_flight.pop(next(iter(in_flight)))
+                tokens, logprobs, wanted = sampled()
                 going &= wanted
                 for row, token, logprob in zip(stepped, tokens, logprobs, strict=True):
                     row.add(int(token), logprob)
         if all(row.finished for row in rows):
-            self._lanes, self._lane_of = [], {}
+            self._batches, self._batch_of = [], {}
 
-    def _open_lanes(self, rows: Sequence[Rollout]) -> None:
-        """One for each stage of the pipeline. They take turns, so that the stages work at once."""
+    def _open_batches(self, rows: Sequence[Rollout]) -> None:
+        """One for each stage of the pipeline. They take in_flight, so that the stages work at once."""
         model = self._model
         if not model.packed:
-            self._lanes = [PlainLane(model.model, self._cache_is_exact, self._cache_tokens, self._on_progress)]
+            self._batches = [
+                PaddedDecodeBatch(model.model, self._cache_is_exact, self._cache_tokens, self._on_progress)
+            ]
             return
         count = min(
             model.stage.count, len(by_prompt(rows)) + sum(not row.remaining_tokens for row in rows)
         )  # some may change
         budget = self._cache_tokens // count
-        self._lanes = [TunedLane(model, budget, self._prefill_tokens, self._on_progress) for _ in range(count)]
+        self._batches = [
+            PackedDecodeBatch(model, budget, self._prefill_tokens, self._on_progress) for _ in range(count)
+        ]
 
-    def _repack(self, rows: Sequence[Rollout], fullest: int) -> None:
-        """Once for each set of weights, and again if a lane outgrows the few rows that they were packed for."""
+    def _prepack(self, rows: Sequence[Rollout], fullest: int) -> None:
+        """Once for each set of weights, and again if a batch outgrows the few rows that they were packed for."""
         longest = max(len(row.tokens) + row.remaining_tokens for row in rows)
-        at_once = max(min(fullest, self._cache_tokens // len(self._lanes) // max(longest - 1, 1)), 2)
-        if self._packed_for < at_once:
-            self._thin = {}  # frees the old copy first
-            self._thin, self._packed_for = thin_forwards(self._model.model, at_once), at_once
+        at_once = max(min(fullest, self._cache_tokens // len(self._batches) // max(longest - 1, 1)), 2)
+        if self._prepacked_for < at_once:
+            self._small_batch_forwards = {}  # frees the old copy first
+            self._small_batch_forwards, self._prepacked_for = small_batch_forwards(self._model.model, at_once), at_once
 
     @cached_property
     def _cache_is_exact(self) -> bool:
         return cache_is_exact(self._model.model)
 
-    def _deal(self, rows: Sequence[Rollout]) -> int:
-        """A prompt stays in its lane, and a new one goes to the emptiest. Returns the rows of the fullest."""
-        groups, loads = by_prompt(rows), [0] * len(self._lanes)
-        known, self._lane_of = self._lane_of, {}
+    def _assign(self, rows: Sequence[Rollout]) -> int:
+        """A prompt stays in its batch, and a new one goes to the emptiest. Returns the rows of the fullest."""
+        groups, loads = by_prompt(rows), [0] * len(self._batches)
+        known, self._batch_of = self._batch_of, {}
         for prompt in sorted(groups, key=lambda prompt: prompt not in known):
-            self._lane_of[prompt] = index = known.get(prompt, loads.index(min(loads)))
+            self._batch_of[prompt] = index = known.get(prompt, loads.index(min(loads)))
             loads[index] += len(groups[prompt])
-        for index, lane in enumerate(self._lanes):
-            lane.offer([row for row in rows if self._lane_of[row.prompt_key] == index])
+        for index, batch in enumerate(self._batches):
+            batch.set_rows([row for row in rows if self._batch_of[row.prompt_key] == index])
         return max(loads)
 
-    def _draw(self, rows: list[Rollout], logits: Tensor, go_on: GoOn) -> Drawn:
+    def _sample_next(self, rows: list[Rollout], logits: Tensor, go_on: GoOn) -> PendingTokens:
         """A replica's first rank draws for all, so no rounding can make them part ways.
 
         Whether to go on travels with the tokens: a message of its own would make the stages wait for each other.
@@ -145,8 +149,8 @@ class BuiltinEngine(SamplingEngine):
                 alike.setdefault(row.params, []).append(position)
             for params, positions in alike.items():
                 index = positions if len(alike) > 1 else slice(len(rows))
-                drawn = draw(logits[index], [rows[at].stream for at in positions], params)
-                table[:, index] = torch.stack([column.double() for column in drawn]).cpu()
+                sampled = sample_tokens(logits[index], [rows[at].stream for at in positions], params)
+                table[:, index] = torch.stack([column.double() for column in sampled]).cpu()
             table[:, -1] = go_on is None or go_on()
         sending = dist.broadcast(table, replica.ranks[0], replica.group, async_op=True) if replica.size > 1 else None
 

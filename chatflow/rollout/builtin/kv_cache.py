@@ -15,7 +15,7 @@ from chatflow.models.packed.packing import Packing
 from chatflow.models.precision import float32_product
 
 
-class Store:
+class KVCache:
     """Keys and values as [slots, heads, tokens, width], made for each layer when it first runs."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class Store:
             self.slots, self.tokens = slots, tokens
 
 
-def prefill_attention(prompts: Store, packing: Packing, slots: Sequence[int], device: torch.device) -> Attend:
+def prefill_attention(prompts: KVCache, packing: Packing, slots: Sequence[int], device: torch.device) -> Attend:
     """Attention for one pass over packed prompts, which stores the keys of each in its slot."""
     attend, layers = PackedAttention(packing, device), itertools.count()
     owners = torch.from_numpy(np.repeat(slots, [len(tree.trunk) for tree in packing.trees])).to(device)
@@ -81,7 +81,7 @@ class Span(NamedTuple):
     """Among the row's own tokens."""
 
 
-def extend_attention(prompts: Store, own: Store, spans: Sequence[Span], device: torch.device) -> Attend:
+def extend_attention(prompts: KVCache, own: KVCache, spans: Sequence[Span], device: torch.device) -> Attend:
     """Attention for one pass over spans that lie end to end, which stores their keys."""
     layers, sizes = itertools.count(), [len(span.places) for span in spans]
     owners = torch.from_numpy(np.repeat([span.slot for span in spans], sizes)).to(device)
@@ -109,8 +109,8 @@ class DecodeAttention:
 
     def __init__(
         self,
-        prompts: Store,
-        own: Store,
+        prompts: KVCache,
+        own: KVCache,
         prompt_slots: NDArray[np.int64],
         prompt_lengths: NDArray[np.int64],
         places: NDArray[np.int64],
@@ -123,7 +123,7 @@ class DecodeAttention:
         self._rows, self._places, self._lengths = (
             torch.from_numpy(array).to(device) for array in (np.arange(len(places)), places, prompt_lengths)
         )
-        self._seatings: dict[int, tuple[Tensor, Tensor]] = {}
+        self._groupings: dict[int, tuple[Tensor, Tensor]] = {}
         self._biases: dict[int | None, Tensor] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
@@ -133,11 +133,11 @@ class DecodeAttention:
         own_keys, own_values = self._own.read(layer, rows, self._extents[1])
         # The query heads that share a key head stand where a sequence's tokens would.
         query = query.transpose(1, 2).reshape(rows * heads, -1, width)
-        table, seats = self._seating(heads)
+        to_groups, to_rows = self._grouping(heads)
 
         def by_prompt(left: Tensor, right: Tensor) -> Tensor:
-            seated = left.index_select(0, table).view(right.shape[0], -1, left.shape[2])
-            return float32_product(seated, right).view(-1, left.shape[1], right.shape[2]).index_select(0, seats)
+            grouped = left.index_select(0, to_groups).view(right.shape[0], -1, left.shape[2])
+            return float32_product(grouped, right).view(-1, left.shape[1], right.shape[2]).index_select(0, to_rows)
 
         logits = torch.cat([by_prompt(query, past_keys.mT), float32_product(query, own_keys.mT)], dim=2)
         scale = scores.scale
@@ -153,16 +153,16 @@ class DecodeAttention:
             mixed = mixed.add_(float32_product(own, own_values)).to(value.dtype)
         return mixed.view(1, rows, -1, value.shape[3])
 
-    def _seating(self, heads: int) -> tuple[Tensor, Tensor]:
+    def _grouping(self, heads: int) -> tuple[Tensor, Tensor]:
         """Indices from [rows, heads] into [prompt slots, heads, rows of a prompt], and back."""
-        if heads not in self._seatings:
+        if heads not in self._groupings:
             slots, counts = self._prompt_slots, np.bincount(self._prompt_slots)
-            turns = slots.argsort(kind="stable").argsort() - (counts.cumsum() - counts)[slots]
-            seats = ((slots[:, None] * heads + np.arange(heads)) * counts.max() + turns[:, None]).ravel()
-            table = np.zeros(len(counts) * heads * counts.max(), np.int64)  # a spare seat repeats the first
-            table[seats] = np.arange(len(seats))
-            self._seatings[heads] = torch.tensor(table).to(self._device), torch.tensor(seats).to(self._device)
-        return self._seatings[heads]
+            ranks_in_group = slots.argsort(kind="stable").argsort() - (counts.cumsum() - counts)[slots]
+            to_rows = ((slots[:, None] * heads + np.arange(heads)) * counts.max() + ranks_in_group[:, None]).ravel()
+            to_groups = np.zeros(len(counts) * heads * counts.max(), np.int64)  # a spare seat repeats the first
+            to_groups[to_rows] = np.arange(len(to_rows))
+            self._groupings[heads] = torch.tensor(to_groups).to(self._device), torch.tensor(to_rows).to(self._device)
+        return self._groupings[heads]
 
     def _bias(self, window: int | None) -> Tensor:
         """[rows, 1, keys]: minus infinity at the keys that a row does not see."""

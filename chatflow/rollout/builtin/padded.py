@@ -16,7 +16,7 @@ from chatflow.rollout.engine import Rollout
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # transformers 5.17 uses the last two
 
 
-class PlainLane:
+class PaddedDecodeBatch:
     """Runs one batch until its rows' turns have ended. A row that comes back is computed again from its start."""
 
     def __init__(self, model: Any, cached: bool, cache_tokens: int, on_progress: Callable[[], None]) -> None:
@@ -27,7 +27,7 @@ class PlainLane:
         self._sequences = torch.empty(0, 0)
         self._cache: Any = None
 
-    def offer(self, rows: Sequence[Rollout]) -> None:
+    def set_rows(self, rows: Sequence[Rollout]) -> None:
         """Takes all unfinished rows, in their order of priority."""
         self._rows = rows
         # One that has grown by more than a token has been given an observation.

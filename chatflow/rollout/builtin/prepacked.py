@@ -10,25 +10,25 @@ from transformers.pytorch_utils import Conv1D
 
 from chatflow.models.lora import merged_weight
 
-FEW_ROWS = 16
-"""Weights that are packed for at most this many rows are of no use to more."""
+SMALL_BATCH_ROWS = 16
+"""Weights that are prepacked for at most this many rows are of no use to more."""
 _POINTWISE = ([0, 0], [1, 1], [1, 1], 1)  # a convolution's padding, stride, dilation and groups
 
 
-def packed_product(linears: list[Any], rows: int) -> Callable[[Tensor], Tensor]:
-    """Layers with one input, as one product whose outputs lie side by side. It is fastest for about `rows` rows."""
+def prepacked_linear(linears: list[Any], rows: int) -> Callable[[Tensor], Tensor]:
+    """Layers with one input, as one gemm whose outputs lie side by side. It is fastest for about `rows` rows."""
     transposed = type(getattr(linears[0], "base_layer", linears[0])) is Conv1D
     weights = [merged_weight(linear).T if transposed else merged_weight(linear) for linear in linears]
     weight = torch.cat(weights) if len(weights) > 1 else weights[0].contiguous()
     bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-    if rows <= FEW_ROWS:
+    if rows <= SMALL_BATCH_ROWS:
         return _Convolution(linears, weight, bias, rows)
-    packed, product = torch.ops.mkldnn._reorder_linear_weight(weight, rows), torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: product(x, packed, bias, "none", [], "")
+    prepacked, gemm = torch.ops.mkldnn._reorder_linear_weight(weight, rows), torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: gemm(x, prepacked, bias, "none", [], "")
 
 
 class _Convolution:
-    """The product as a 1 x 1 convolution, whose narrower panels of weights stream faster from memory.
+    """The gemm as a 1 x 1 convolution, whose narrower panels of weights stream faster from memory.
 
     oneDNN chooses that layout for one number of rows, and for another may convert the weights in every call, at
     fifty times the cost. So fewer rows are padded, and a prompt or a lone row goes through the layers themselves.

@@ -17,17 +17,19 @@ def stream(seed: tuple[int, ...]) -> np.random.Generator:
     return np.random.default_rng([len(seed), *seed])
 
 
-def draw(logits: Tensor, streams: Sequence[np.random.Generator], params: SamplingParams) -> tuple[Tensor, Tensor]:
+def sample_tokens(
+    logits: Tensor, streams: Sequence[np.random.Generator], params: SamplingParams
+) -> tuple[Tensor, Tensor]:
     """A token for each row of fp32 logits, and its log-prob before top-k and top-p."""
     logprobs = _scaled(logits, params.logprob_temperature).log_softmax(-1)
     if params.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
     else:
         if params.temperature != params.logprob_temperature:
-            odds = _scaled(logits, params.temperature).softmax(-1)
+            probs = _scaled(logits, params.temperature).softmax(-1)
         else:
-            odds = logprobs.exp()
-        tokens = _race(_truncated(odds, params.top_k, params.top_p), streams)
+            probs = logprobs.exp()
+        tokens = _gumbel_max(_truncated(probs, params.top_k, params.top_p), streams)
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
 
 
@@ -35,31 +37,31 @@ def _scaled(logits: Tensor, temperature: float) -> Tensor:
     return logits if temperature == 1 else logits / temperature
 
 
-def _truncated(odds: Tensor, top_k: int | None, top_p: float) -> Tensor:
+def _truncated(probs: Tensor, top_k: int | None, top_p: float) -> Tensor:
     """Keeps the k likeliest tokens, then the fewest of those that hold `top_p` of their probability."""
     if top_k is None and top_p == 1:
-        return odds
-    best = odds.topk(min(top_k or odds.shape[1], odds.shape[1]), sorted=top_p < 1).values
+        return probs
+    best = probs.topk(min(top_k or probs.shape[1], probs.shape[1]), sorted=top_p < 1).values
     if top_p < 1:
         mass = best.cumsum(-1)
         floor = best.gather(1, (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True))
     else:
         floor = best.amin(-1, keepdim=True)
-    return odds.masked_fill_(odds < floor, 0.0)
+    return probs.masked_fill_(probs < floor, 0.0)
 
 
-def _race(odds: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
-    """Gumbel-max, as odds over exponential noise: first among blocks of tokens, then within the winner.
+def _gumbel_max(probs: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
+    """Gumbel-max, as probs over exponential noise: first among blocks of tokens, then within the winner.
 
     Rounding changes the token only on a near tie between the two leaders. Inverting a cumulative sum would
     shift every boundary at once, and noise for each token of the vocabulary would cost as much as a layer.
     """
-    if spare := -odds.shape[1] % _BLOCK:
-        odds = functional.pad(odds, (0, spare))
-    blocks = odds.view(len(odds), -1, _BLOCK)
+    if spare := -probs.shape[1] % _BLOCK:
+        probs = functional.pad(probs, (0, spare))
+    blocks = probs.view(len(probs), -1, _BLOCK)
     count = blocks.shape[1]
     waits = np.stack([numbers.standard_exponential(count + _BLOCK) for numbers in streams])
-    noise = torch.from_numpy(waits.clip(min=1e-30).astype(np.float32)).to(odds.device)
+    noise = torch.from_numpy(waits.clip(min=1e-30).astype(np.float32)).to(probs.device)
     winner = (blocks.sum(-1) / noise[:, :count]).argmax(-1, keepdim=True)
     within = blocks.gather(1, winner[:, :, None].expand(-1, 1, _BLOCK))[:, 0]
     return winner * _BLOCK + (within / noise[:, count:]).argmax(-1, keepdim=True)

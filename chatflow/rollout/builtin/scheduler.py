@@ -14,10 +14,10 @@ from chatflow.models.hooks import Attend, run_packed
 from chatflow.models.language import LanguageModel
 from chatflow.models.packed.packing import pack
 from chatflow.models.rows import TokenRow, micro_batches
-from chatflow.rollout.builtin.kv_cache import DecodeAttention, Span, Store, extend_attention, prefill_attention
+from chatflow.rollout.builtin.kv_cache import DecodeAttention, KVCache, Span, extend_attention, prefill_attention
 from chatflow.rollout.engine import Rollout
 
-_PATIENCE = 16  # steps for which a row that waits on its environment keeps a slot that another wants
+_PREEMPT_AFTER_STEPS = 16  # steps for which a row that waits on its environment keeps a slot that another wants
 _GROWTH = 32  # an episode's slot widens by this many tokens, because each widening copies the cache
 _WORTH_A_COPY = 1.125  # the cache is laid out anew if that seats so many times the rows
 
@@ -47,7 +47,7 @@ def _fit(rows: Iterable[Rollout], budget: int) -> _Layout:
     return layout
 
 
-def _closed_up(*groups: list[int]) -> list[int]:
+def _compacted(*groups: list[int]) -> list[int]:
     """The slots of the groups, one group after the other, with as many as possible left where they are."""
     order: list[int] = []
     for group in groups:
@@ -61,7 +61,7 @@ def _unscored(tokens: Sequence[int] | NDArray[np.int64]) -> TokenRow:
     return TokenRow(np.asarray(tokens, np.int64), np.zeros(len(tokens), bool))
 
 
-class TunedLane:
+class PackedDecodeBatch:
     """A row's or a prompt's place in its dict is its slot in the cache."""
 
     def __init__(
@@ -69,35 +69,37 @@ class TunedLane:
     ) -> None:
         self._model, self._device = model, model.model.device
         self._cache_tokens, self._prefill_tokens, self._on_progress = cache_tokens, prefill_tokens, on_progress
-        self._prompt_store, self._own_store = Store(), Store()
-        self._seated: dict[Rollout, int] = {}  # to how many of its own tokens are stored
+        self._prompt_cache, self._own_cache = KVCache(), KVCache()
+        self._running: dict[Rollout, int] = {}  # to how many of its own tokens are stored
         self._prompts: dict[bytes, NDArray[np.int64]] = {}
         self._last_states: dict[bytes, Tensor] = {}
         self._waiting: deque[Rollout] = deque()
-        self._away: list[Rollout] = []  # with their environments, and without a slot
-        self._idle: dict[Rollout, int] = {}  # steps since a seated row's turn ended
-        self._crowded = False
+        self._paused: list[Rollout] = []  # with their environments, and without a slot
+        self._paused_steps: dict[Rollout, int] = {}  # steps since a seated row's turn ended
+        self._has_backlog = False
 
-    def offer(self, rows: Sequence[Rollout]) -> None:
+    def set_rows(self, rows: Sequence[Rollout]) -> None:
         """Takes all of the lane's unfinished rows, in their order of priority."""
-        offered = set(rows)
-        self._keep(row for row in self._seated if row in offered)
-        if any(_own_tokens(row) > self._own_store.tokens for row in self._seated):
-            oldest = [row for row in rows if row in self._seated]
+        unfinished = set(rows)
+        self._keep(row for row in self._running if row in unfinished)
+        if any(_own_tokens(row) > self._own_cache.tokens for row in self._running):
+            oldest = [row for row in rows if row in self._running]
             layout = _fit(oldest, self._cache_tokens)
             self._keep(oldest[: layout.rows])  # the others are computed again when there is room
             self._resize(layout)
-        self._waiting = deque(row for row in rows if row.remaining_tokens and row not in self._seated)
-        self._away = [row for row in rows if not row.remaining_tokens and row not in self._seated]
+        self._waiting = deque(row for row in rows if row.remaining_tokens and row not in self._running)
+        self._paused = [row for row in rows if not row.remaining_tokens and row not in self._running]
 
     def step(self) -> tuple[list[Rollout], Tensor] | None:
         """The rows that can draw a token now, and their logits."""
-        self._idle = {row: self._idle.get(row, 0) + 1 for row in self._seated if not row.remaining_tokens}
-        patience = _PATIENCE if self._crowded else np.inf
-        self._keep(row for row in self._seated if not row.finished and self._idle.get(row, 0) <= patience)
+        self._paused_steps = {
+            row: self._paused_steps.get(row, 0) + 1 for row in self._running if not row.remaining_tokens
+        }
+        limit = _PREEMPT_AFTER_STEPS if self._has_backlog else np.inf
+        self._keep(row for row in self._running if not row.finished and self._paused_steps.get(row, 0) <= limit)
         self._admit()
-        decoding = list(itertools.takewhile(self._decodes, self._seated))
-        others = [row for row in itertools.islice(self._seated, len(decoding), None) if row.remaining_tokens]
+        decoding = list(itertools.takewhile(self._decodes, self._running))
+        others = [row for row in itertools.islice(self._running, len(decoding), None) if row.remaining_tokens]
         if not decoding and not others:
             return None
         states = [self._decode(decoding)] if decoding else []
@@ -113,62 +115,62 @@ class TunedLane:
         """Whether all but its last token is in the cache."""
         return (
             bool(row.remaining_tokens)
-            and self._seated[row] == len(row.tokens) - 1
+            and self._running[row] == len(row.tokens) - 1
             and row.prompt_key in self._last_states
         )
 
     def _keep(self, kept: Iterable[Rollout]) -> None:
         """Frees the other rows' slots, and brings the rows that decode to the front."""
-        rows, decodes = list(self._seated), {row: self._decodes(row) for row in kept}
-        order = _closed_up(*([i for i, row in enumerate(rows) if decodes.get(row) is kind] for kind in (True, False)))
+        rows, decodes = list(self._running), {row: self._decodes(row) for row in kept}
+        order = _compacted(*([i for i, row in enumerate(rows) if decodes.get(row) is kind] for kind in (True, False)))
         if order != list(range(len(rows))):
-            moved = (self._seated[rows[source]] for target, source in enumerate(order) if source != target)
-            self._own_store.arrange(order, max(moved, default=0))
-            self._seated = {rows[i]: self._seated[rows[i]] for i in order}
+            moved = (self._running[rows[source]] for target, source in enumerate(order) if source != target)
+            self._own_cache.arrange(order, max(moved, default=0))
+            self._running = {rows[i]: self._running[rows[i]] for i in order}
 
     def _keep_prompts(self, rows: Iterable[Rollout]) -> None:
         needed, prompts = {row.prompt_key for row in rows}, list(self._prompts)
         if not needed.issuperset(prompts):
-            order = _closed_up([i for i, prompt in enumerate(prompts) if prompt in needed])
-            self._prompt_store.arrange(order, self._prompt_store.tokens)
+            order = _compacted([i for i, prompt in enumerate(prompts) if prompt in needed])
+            self._prompt_cache.arrange(order, self._prompt_cache.tokens)
             self._prompts = {prompts[i]: self._prompts[prompts[i]] for i in order}
             self._last_states = {prompt: state for prompt, state in self._last_states.items() if prompt in needed}
 
     def _admit(self) -> None:
-        self._keep_prompts([*self._seated, *itertools.islice(self._waiting, 1)])
-        self._seat()
+        self._keep_prompts([*self._running, *itertools.islice(self._waiting, 1)])
+        self._admit_into_free_slots()
         if self._waiting:
-            layout = _fit(itertools.chain(self._seated, self._waiting, self._away), self._cache_tokens)
-            more = min(layout.rows - len(self._seated), len(self._waiting))
-            drawing = sum(bool(row.remaining_tokens) for row in self._seated)
-            if more > 0 and (more == len(self._waiting) or drawing + more >= drawing * _WORTH_A_COPY):
+            layout = _fit(itertools.chain(self._running, self._waiting, self._paused), self._cache_tokens)
+            more = min(layout.rows - len(self._running), len(self._waiting))
+            sampling = sum(bool(row.remaining_tokens) for row in self._running)
+            if more > 0 and (more == len(self._waiting) or sampling + more >= sampling * _WORTH_A_COPY):
                 self._resize(layout, self._waiting[0])
-                self._seat()
-        self._crowded = bool(self._waiting)
+                self._admit_into_free_slots()
+        self._has_backlog = bool(self._waiting)
 
-    def _seat(self) -> None:
-        prompts, own = self._prompt_store, self._own_store
-        while self._waiting and len(self._seated) < own.slots and _own_tokens(row := self._waiting[0]) <= own.tokens:
+    def _admit_into_free_slots(self) -> None:
+        prompts, own = self._prompt_cache, self._own_cache
+        while self._waiting and len(self._running) < own.slots and _own_tokens(row := self._waiting[0]) <= own.tokens:
             if row.prompt_key not in self._prompts:
                 if len(self._prompts) == prompts.slots or len(row.prompt) > prompts.tokens:
                     break
                 self._prompts[row.prompt_key] = row.prompt
-            self._seated[self._waiting.popleft()] = 0
+            self._running[self._waiting.popleft()] = 0
 
     def _resize(self, layout: _Layout, *next_rows: Rollout) -> None:
-        self._keep_prompts([*self._seated, *next_rows])
-        sizes = [(self._prompt_store, *layout[:2]), (self._own_store, *layout[2:])]
-        for store, slots, tokens in sorted(sizes, key=lambda size: size[1] * size[2] - size[0].slots * size[0].tokens):
-            store.resize(slots, tokens)  # the one that shrinks goes first
+        self._keep_prompts([*self._running, *next_rows])
+        sizes = [(self._prompt_cache, *layout[:2]), (self._own_cache, *layout[2:])]
+        for cache, slots, tokens in sorted(sizes, key=lambda size: size[1] * size[2] - size[0].slots * size[0].tokens):
+            cache.resize(slots, tokens)  # the one that shrinks goes first
 
     def _decode(self, rows: list[Rollout]) -> Tensor:
         slot = {prompt: i for i, prompt in enumerate(self._prompts)}
         fed, slots, lengths, places = np.array(
-            [(row.tokens[-1], slot[row.prompt_key], len(row.prompt), self._seated[row]) for row in rows]
+            [(row.tokens[-1], slot[row.prompt_key], len(row.prompt), self._running[row]) for row in rows]
         ).T.copy()
         for row in rows:
-            self._seated[row] += 1
-        attend = DecodeAttention(self._prompt_store, self._own_store, slots, lengths, places, self._device)
+            self._running[row] += 1
+        attend = DecodeAttention(self._prompt_cache, self._own_cache, slots, lengths, places, self._device)
         return self._run(fed, lengths + places, attend)
 
     def _prefill(self) -> None:
@@ -177,7 +179,7 @@ class TunedLane:
         fresh = [_unscored(self._prompts[prompt]) for _, prompt in new]
         for batch in micro_batches(fresh, self._prefill_tokens):
             packing = pack([fresh[i] for i in batch], [np.array([len(fresh[i].tokens) - 1]) for i in batch])
-            attend = prefill_attention(self._prompt_store, packing, [new[i][0] for i in batch], self._device)
+            attend = prefill_attention(self._prompt_cache, packing, [new[i][0] for i in batch], self._device)
             states = self._run(packing.tokens, packing.positions, attend)[packing.reads]
             self._last_states.update(zip((new[i][1] for i in batch), states.split(1), strict=True))
 
@@ -186,19 +188,21 @@ class TunedLane:
         ends: dict[Rollout, Tensor] = {}
         if not rows:
             return ends
-        prompt_slot, own_slot = ({key: i for i, key in enumerate(keys)} for keys in (self._prompts, self._seated))
-        new = [_unscored(row.tokens[self._seated[row] :]) for row in rows]
+        prompt_slot, own_slot = ({key: i for i, key in enumerate(keys)} for keys in (self._prompts, self._running))
+        new = [_unscored(row.tokens[self._running[row] :]) for row in rows]
         spans = [
-            Span(prompt_slot[row.prompt_key], len(row.prompt), own_slot[row], range(self._seated[row], len(row.tokens)))
+            Span(
+                prompt_slot[row.prompt_key], len(row.prompt), own_slot[row], range(self._running[row], len(row.tokens))
+            )
             for row in rows
         ]
         for batch in micro_batches(new, self._prefill_tokens, packed=False):  # equal runs share nothing here
-            attend = extend_attention(self._prompt_store, self._own_store, [spans[i] for i in batch], self._device)
+            attend = extend_attention(self._prompt_cache, self._own_cache, [spans[i] for i in batch], self._device)
             positions = np.concatenate([spans[i].prompt_tokens + np.array(spans[i].places) for i in batch])
             states = self._run(np.concatenate([new[i].tokens for i in batch]), positions, attend)
             last = states[np.cumsum([len(new[i].tokens) for i in batch]) - 1]
             ends.update(zip((rows[i] for i in batch), last.split(1), strict=True))
-        self._seated.update((row, len(row.tokens)) for row in rows)
+        self._running.update((row, len(row.tokens)) for row in rows)
         return ends
 
     def _run(self, tokens: NDArray[np.int64], positions: NDArray[np.int64], attend: Attend) -> Tensor:
