@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from chatflow.models.hooks import swapped
 from chatflow.models.precision import float32_linear, float32_output, float32_product
 from chatflow.parallel.mesh import Axis
-from chatflow.parallel.tensor import fan_out
+from chatflow.parallel.tensor import copy_to_ranks
 
 Entropy = Literal["none", "detached", "grad"]
 
@@ -45,7 +45,7 @@ class Head:
         if type(linear) is not nn.Linear:
             raise TypeError(f"the head became a {type(linear).__name__}, whose weight alone is not the layer")
         if self.axis.size > 1:
-            states, targets = fan_out(states, self.axis), targets - self.axis.share(linear.out_features).start
+            states, targets = copy_to_ranks(states, self.axis), targets - self.axis.share(linear.out_features).start
 
         def forward(x: Tensor) -> Any:
             options = (self, temperature, entropy, torch.is_grad_enabled())

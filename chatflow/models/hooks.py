@@ -22,7 +22,7 @@ class Unsupported(Exception):
 
 
 @dataclass(frozen=True)
-class Scores:
+class AttentionOptions:
     """How one layer turns queries and keys into attention scores."""
 
     scale: float
@@ -31,7 +31,7 @@ class Scores:
     softcap: float | None = None
 
 
-Attend = Callable[[Tensor, Tensor, Tensor, Scores], Tensor]
+Attend = Callable[[Tensor, Tensor, Tensor, AttentionOptions], Tensor]
 """Query, key and value as [1, heads, tokens, width] -> [1, tokens, heads, width]."""
 
 
@@ -122,7 +122,7 @@ def _attention(
     if unknown := [name for name, given in others.items() if given is not None and name not in _INERT]:
         raise Unsupported(f"its attention takes {', '.join(unknown)}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return chatflow_attend(query, key, value, Scores(scale, attention_mask.window, softcap)), None
+    return chatflow_attend(query, key, value, AttentionOptions(scale, attention_mask.window, softcap)), None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention)

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from chatflow.models.body import Body
 from chatflow.models.head import Entropy, Head, score_logits
 from chatflow.models.info import why_unshardable
-from chatflow.models.packed.probe import choose_body, find_head, plain_body
+from chatflow.models.packed.probe import choose_body, find_head, padded_body
 from chatflow.models.pretrained import Pretrained, finish_loading, quietly, read_config, read_model, refuse_absent
 from chatflow.models.rows import TokenRow
 from chatflow.parallel.mesh import Mesh
@@ -51,13 +51,13 @@ class LanguageModel(Pretrained):
             body = choose_body(model)
         else:
             whole = Body(model, packed=False, output="logits")
-            body = plain_body(whole, model, "its head is more than a linear layer")
+            body = padded_body(whole, model, "its head is more than a linear layer")
         if head and model.device.type != "cpu":
             head = replace(head, block_logits=2**26)
         return cls(model, replace(body, checkpointing=checkpointing), head)
 
-    def take_part(self, mesh: Mesh, stage: Stage) -> None:
-        super().take_part(mesh, stage)
+    def set_parallelism(self, mesh: Mesh, stage: Stage) -> None:
+        super().set_parallelism(mesh, stage)
         assert self.head
         self.head = replace(self.head, axis=mesh.tensor)
 

@@ -128,7 +128,7 @@ class Pretrained(nn.Module):
         self.mesh = Mesh(model.device)
         self.stage = Stage(self.mesh.pipeline)
 
-    def take_part(self, mesh: Mesh, stage: Stage) -> None:
+    def set_parallelism(self, mesh: Mesh, stage: Stage) -> None:
         """Follows the cutting of the transformers model. A stage before the last has no head to run."""
         self.mesh, self.stage = mesh, stage
         if not stage.last:

@@ -46,21 +46,21 @@ def micro_batches(
     lengths = [len(row.tokens) for row in rows]
     shared = [0] + [len(b.prompt) * np.array_equal(a.prompt, b.prompt) for a, b in itertools.pairwise(rows)]
     totals = [0, *itertools.accumulate(n - saved for n, saved in zip(lengths, shared, strict=True))]
-    cuts = [i for i in range(len(rows)) if not i or together is None or together[i] != together[i - 1]]
-    cuts.append(len(rows))
+    boundaries = [i for i in range(len(rows)) if not i or together is None or together[i] != together[i - 1]]
+    boundaries.append(len(rows))
 
-    def cost(first_cut: int, last_cut: int) -> int:
-        start, stop = cuts[first_cut], cuts[last_cut]
+    def cost(first: int, last: int) -> int:
+        start, stop = boundaries[first], boundaries[last]
         if packed:
             return totals[stop] - totals[start] + shared[start]
         return (stop - start) * max(lengths[start:stop])
 
     def fill(limit: int) -> list[int]:
         edges = [0]
-        for cut in range(1, len(cuts) - 1):
-            if cost(edges[-1], cut + 1) > limit:
-                edges.append(cut)
-        return [*edges, len(cuts) - 1]
+        for boundary in range(1, len(boundaries) - 1):
+            if cost(edges[-1], boundary + 1) > limit:
+                edges.append(boundary)
+        return [*edges, len(boundaries) - 1]
 
     fewest = len(fill(budget))
     edges = fill(bisect.bisect_left(range(budget), True, key=lambda limit: len(fill(limit)) <= fewest))
@@ -70,4 +70,4 @@ def micro_batches(
             cost(edges[i] - 1, edges[i + 1]) < min(cost(edges[i - 1], edges[i]), budget + 1)
         ):
             edges[i] -= 1
-    return [list(range(cuts[a], cuts[b])) for a, b in itertools.pairwise(edges)]
+    return [list(range(boundaries[a], boundaries[b])) for a, b in itertools.pairwise(edges)]

@@ -123,7 +123,7 @@ class Classifier(Pretrained):
         if isinstance(getattr(model, "score", None), nn.Linear):
             if not (obstacle := find_obstacle(body)):
                 return cls(model, body)
-            log.warning("%s takes the plain, padded path, which is slower: %s", model.name_or_path, obstacle)
+            log.warning("%s takes the padded path, which is slower: %s", model.name_or_path, obstacle)
         return cls(model, replace(body, packed=False))
 
     def forward(self, rows: Sequence[TokenRow]) -> Tensor:

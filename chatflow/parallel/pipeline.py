@@ -24,20 +24,20 @@ class Stage:
         """The index on the pipeline's axis of a layer's stage. The last, with the head, gets the fewest."""
         return next(i for i in range(self.count) if layers - 1 - layer < self._axis.share(layers, i).stop)
 
-    def keep_own(self, model: Any) -> None:
+    def keep_own_layers(self, model: Any) -> None:
         """Puts stand-ins for other stages' modules into a transformers model, whose own code then runs."""
         decoder = model.base_model
         own = [i for i in range(len(decoder.layers)) if self.holder(i, len(decoder.layers)) == self._axis.index]
         for i in range(len(decoder.layers)):
             if i not in own:
-                decoder.layers[i] = _Elsewhere()
+                decoder.layers[i] = _MissingLayer()
         if not self.first:
-            decoder.embed_tokens = _Inlet(self, decoder.config.hidden_size, decoder.layers[own[0]].parameters())
+            decoder.embed_tokens = _ReceiveStub(self, decoder.config.hidden_size, decoder.layers[own[0]].parameters())
         if not self.last:
-            decoder.norm = _Elsewhere()
+            decoder.norm = _MissingLayer()
             for name, child in model.named_children():
                 if child is not decoder:
-                    setattr(model, name, _Elsewhere())
+                    setattr(model, name, _MissingLayer())
 
     def receive(self, buffer: Tensor) -> Tensor:
         dist.recv(buffer, self._axis.ranks[self._axis.index + 1], self._axis.group)
@@ -57,12 +57,12 @@ class Stage:
         dist.send(gradient, self._axis.ranks[self._axis.index + 1], self._axis.group)
 
 
-class _Elsewhere(nn.Module):
+class _MissingLayer(nn.Module):
     def forward(self, states: Tensor, **_: Any) -> Tensor:
         return states
 
 
-class _Inlet(nn.Module):
+class _ReceiveStub(nn.Module):
     """In the embedding's place."""
 
     def __init__(self, stage: Stage, width: int, neighbours: Any) -> None:

@@ -41,11 +41,11 @@ class Sharding:
         places = {weight.parameter: i for i, weight in enumerate(self.weights)}
         names = {name: places[p] for name, p in module.named_parameters(remove_duplicate=False)}
         if mesh.replica.size > 1:
-            self._cut(module)
+            self._shard_module(module)
         self.by_name = {name: self.weights[place] for name, place in names.items()}
         """A tied weight comes under each of its names."""
 
-    def part(self, weight: Weight, whole: Tensor) -> Tensor:
+    def shard(self, weight: Weight, whole: Tensor) -> Tensor:
         """A view of this rank's part."""
         if weight.dimension is None:
             return whole
@@ -63,17 +63,17 @@ class Sharding:
                 whole = mesh.tensor.concatenate(whole, weight.shape[weight.dimension], weight.dimension)
         return mesh.pipeline.broadcast(whole, weight.holder)
 
-    def counts(self, weight: Weight) -> bool:
+    def counts_in_norm(self, weight: Weight) -> bool:
         """Whether this rank's part enters the gradient's norm, where each number counts once."""
         mesh = self._mesh
         return weight.holder == mesh.pp_rank and (weight.dimension is not None or mesh.tp_rank == 0)
 
-    def _cut(self, module: Any) -> None:
+    def _shard_module(self, module: Any) -> None:
         model, mesh = module.model, self._mesh
         embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings()
         tied = mesh.pp_size > 1 and head is not None and head.weight is embedding
         if mesh.pp_size > 1:
-            self.stage.keep_own(model)
+            self.stage.keep_own_layers(model)
         kept = set(module.parameters())
         for i, weight in enumerate(self.weights):
             parameter = weight.parameter
@@ -84,12 +84,12 @@ class Sharding:
             self.weights[i] = weight = replace(
                 weight,
                 parameter=parameter if parameter in kept else None,
-                dimension=tensor.cut_dimension(weight.name) if mesh.tp_size > 1 else None,
+                dimension=tensor.shard_dimension(weight.name) if mesh.tp_size > 1 else None,
                 holder=holder,
                 tied=tied and parameter is embedding,
             )
             if weight.parameter is not None:
-                weight.parameter.data = self.part(weight, weight.parameter.data)
+                weight.parameter.data = self.shard(weight, weight.parameter.data)
         if mesh.tp_size > 1:
-            tensor.connect(model.base_model, mesh.tensor)
-        module.take_part(mesh, self.stage)
+            tensor.add_collectives(model.base_model, mesh.tensor)
+        module.set_parallelism(mesh, self.stage)

@@ -16,7 +16,7 @@ _BY_OUTPUT = frozenset({"embed_tokens", "q_proj", "k_proj", "v_proj", "gate_proj
 _BY_INPUT = frozenset({"o_proj", "down_proj"})
 
 
-def cut_dimension(name: str) -> int | None:
+def shard_dimension(name: str) -> int | None:
     """Along which dimension a weight is divided, or None if every rank has all of it."""
     *_, layer, kind = name.split(".")
     if layer in _BY_OUTPUT:
@@ -24,7 +24,7 @@ def cut_dimension(name: str) -> int | None:
     return 1 if layer in _BY_INPUT and kind == "weight" else None
 
 
-def connect(decoder: Any, axis: Axis) -> None:
+def add_collectives(decoder: Any, axis: Axis) -> None:
     """Adds the collectives that make a decoder whose weights are cut compute what the whole one does."""
     embedding = decoder.embed_tokens
     if isinstance(embedding, nn.Embedding):  # only a pipeline's first stage has it
@@ -34,7 +34,7 @@ def connect(decoder: Any, axis: Axis) -> None:
             continue
         vars(block)["forward"] = partial(_run_block, block, axis)
         for part, parameter in block.named_parameters():
-            if cut_dimension(part) is None:
+            if shard_dimension(part) is None:
                 # Such as a norm over each head: a rank's gradient comes from its own heads only.
                 parameter.register_hook(partial(_summed, axis=axis))
                 if (layer := part.partition(".")[0]) in _BY_INPUT:
@@ -42,7 +42,7 @@ def connect(decoder: Any, axis: Axis) -> None:
                     vars(linear)["forward"] = partial(_add_bias_once, linear, axis)
 
 
-def fan_out(states: Tensor, axis: Axis) -> Tensor:
+def copy_to_ranks(states: Tensor, axis: Axis) -> Tensor:
     """Marks states that each rank uses with its own weights, so that their gradients are summed."""
     if axis.size == 1 or not states.requires_grad:
         return states
@@ -51,7 +51,7 @@ def fan_out(states: Tensor, axis: Axis) -> Tensor:
     return states
 
 
-def _fan_in(part: Tensor, axis: Axis) -> Tensor:
+def _reduce_from_ranks(part: Tensor, axis: Axis) -> Tensor:
     """The sum over ranks. Its gradient is each part's gradient, so autograd need not know of it."""
     part = part.clone() if part.requires_grad else part
     axis.all_reduce(part.detach())
@@ -63,10 +63,10 @@ def _summed(gradient: Tensor, axis: Axis) -> Tensor:
 
 
 def _run_block(block: Any, axis: Axis, hidden_states: Tensor, **arguments: Any) -> Any:
-    output = type(block).forward(block, fan_out(hidden_states, axis), **arguments)
+    output = type(block).forward(block, copy_to_ranks(hidden_states, axis), **arguments)
     if isinstance(output, tuple):
-        return _fan_in(output[0], axis), *output[1:]
-    return _fan_in(output, axis)
+        return _reduce_from_ranks(output[0], axis), *output[1:]
+    return _reduce_from_ranks(output, axis)
 
 
 def _embed(embedding: nn.Embedding, axis: Axis, ids: Tensor) -> Tensor:
@@ -74,7 +74,7 @@ def _embed(embedding: nn.Embedding, axis: Axis, ids: Tensor) -> Tensor:
     nearest = ids.clamp(share.start, share.stop - 1)
     own_padding = padding - share.start if padding is not None and share.start <= padding < share.stop else None
     states = functional.embedding(nearest - share.start, embedding.weight, own_padding)
-    return _fan_in(states.masked_fill((nearest != ids)[..., None], 0), axis)
+    return _reduce_from_ranks(states.masked_fill((nearest != ids)[..., None], 0), axis)
 
 
 def _add_bias_once(linear: nn.Linear, axis: Axis, inputs: Tensor) -> Tensor:

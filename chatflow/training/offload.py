@@ -14,7 +14,7 @@ CHUNK_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
-class _Away:
+class _Offloaded:
     """A storage that has given up its memory."""
 
     held: Tensor  # all its bytes
@@ -29,11 +29,11 @@ class Offload:
     """
 
     def __init__(self) -> None:
-        self._away: list[_Away] = []
+        self._offloaded: list[_Offloaded] = []
 
     def to_host(self, tensors: Iterable[Tensor]) -> None:
         """Until `to_device`, these tensors have no memory, and nothing may touch them."""
-        room = torch.empty(0, dtype=torch.uint8, device="cpu")  # what is left of the latest chunk
+        free = torch.empty(0, dtype=torch.uint8, device="cpu")  # what is left of the latest chunk
         for tensor in tensors:
             storage = tensor.untyped_storage()
             if not storage.nbytes() or not _on_accelerator(tensor):
@@ -42,26 +42,26 @@ class Offload:
             pieces = []
             rest = held if held.any() else held[:0]  # gradients are zeros between updates
             while len(rest):
-                if not len(room):
-                    room = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=tensor.is_cuda)
-                size = min(len(rest), len(room))
-                pieces.append(room[:size].copy_(rest[:size]))
-                room, rest = room[size:], rest[size:]
+                if not len(free):
+                    free = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=tensor.is_cuda)
+                size = min(len(rest), len(free))
+                pieces.append(free[:size].copy_(rest[:size]))
+                free, rest = free[size:], rest[size:]
                 show_progress()
-            self._away.append(_Away(held, len(held), pieces))
+            self._offloaded.append(_Offloaded(held, len(held), pieces))
             storage.resize_(0)
 
     def to_device(self) -> None:
-        while self._away:
-            away, start = self._away[-1], 0
-            away.held.untyped_storage().resize_(away.size)
-            for piece in away.pieces:
-                away.held[start : start + len(piece)].copy_(piece)
+        while self._offloaded:
+            offloaded, start = self._offloaded[-1], 0
+            offloaded.held.untyped_storage().resize_(offloaded.size)
+            for piece in offloaded.pieces:
+                offloaded.held[start : start + len(piece)].copy_(piece)
                 start += len(piece)
                 show_progress()
-            if not away.pieces:
-                away.held.zero_()
-            self._away.pop()
+            if not offloaded.pieces:
+                offloaded.held.zero_()
+            self._offloaded.pop()
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -49,14 +49,14 @@ class Weights:
     Whole tensors come one at a time, in a fixed order, and a tied weight comes once. Each shows progress.
     """
 
-    def __init__(self, split: Sharding, shards: Shards, dtype: torch.dtype) -> None:
-        self.split = split
+    def __init__(self, sharding: Sharding, shards: Shards, dtype: torch.dtype) -> None:
+        self.sharding = sharding
         self._shards, self._dtype = shards, dtype
         self._offload = Offload()
 
     @property
     def pipeline_stage(self) -> Stage:
-        return self.split.stage
+        return self.sharding.stage
 
     def offload(self) -> None:
         """Moves weights and optimizer state to host memory. Whatever needs them next brings them back."""
@@ -67,18 +67,18 @@ class Weights:
         self._offload.to_device()
 
     def trained_names(self) -> frozenset[str]:
-        return frozenset(weight.name for weight in self.split.weights if weight.trained)
+        return frozenset(weight.name for weight in self.sharding.weights if weight.trained)
 
     def computing(self) -> Iterator[tuple[str, Tensor]]:
         """The weights as the model computes with them, on its device. One that is whole is not copied."""
         self.onload()
-        for weight in self.split.weights:
+        for weight in self.sharding.weights:
             show_progress()
-            yield weight.name, self.split.whole(weight, self._shards.computing, self._dtype)
+            yield weight.name, self.sharding.whole(weight, self._shards.computing, self._dtype)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Copies of the float32 weights, on the CPU."""
-        for weight in self.split.weights:
+        for weight in self.sharding.weights:
             yield weight.name, self._read(weight, None)
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
@@ -105,7 +105,7 @@ class Weights:
             for key, weight, moment in keys:
                 show_progress()
                 if weight.parameter is not None:
-                    self._shards.write(weight.parameter, self._part(key, weight, state[key]), moment)
+                    self._shards.write(weight.parameter, self._own_shard(key, weight, state[key]), moment)
             if self._shards.moments:
                 step = state[_STEP]
                 _check_shape(_STEP, step, torch.Size())
@@ -117,10 +117,10 @@ class Weights:
         with self._shards.writing():
             for name, whole in pairs:
                 show_progress()
-                if name not in self.split.by_name:
-                    raise Refused(f'the model has no weight "{name}"; {suggest(name, self.split.by_name)}')
-                weight = self.split.by_name[name]
-                new = self._part(name, weight, whole)
+                if name not in self.sharding.by_name:
+                    raise Refused(f'the model has no weight "{name}"; {suggest(name, self.sharding.by_name)}')
+                weight = self.sharding.by_name[name]
+                new = self._own_shard(name, weight, whole)
                 if weight.parameter is None:
                     continue
                 if mix != 1:
@@ -131,16 +131,16 @@ class Weights:
     def _read(self, weight: Weight, moment: str | None) -> Tensor:
         self.onload()
         show_progress()
-        whole = self.split.whole(weight, partial(self._shards.read, moment=moment), torch.float32)
+        whole = self.sharding.whole(weight, partial(self._shards.read, moment=moment), torch.float32)
         return whole.to("cpu", copy=True)
 
-    def _part(self, key: str, weight: Weight, whole: Tensor) -> Tensor:
+    def _own_shard(self, key: str, weight: Weight, whole: Tensor) -> Tensor:
         _check_shape(key, whole, weight.shape)
-        return self.split.part(weight, whole)
+        return self.sharding.shard(weight, whole)
 
     def _state_keys(self) -> Iterator[tuple[str, Weight, str | None]]:
-        adapted = any(".lora_A." in weight.name for weight in self.split.weights)
-        for weight in self.split.weights:
+        adapted = any(".lora_A." in weight.name for weight in self.sharding.weights)
+        for weight in self.sharding.weights:
             if weight.trained or not adapted:  # LoRA's base weights are those in the model's files
                 yield f"weights/{weight.name}", weight, None
             for moment in self._shards.moments if weight.trained else ():

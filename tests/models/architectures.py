@@ -10,7 +10,7 @@ LONGROPE = {
     "short_factor": [1.0] * 4,
     "long_factor": [4.0] * 4,
 }
-TUNED = {
+PACKED = {
     "gpt2": {},
     "llama": {},
     "qwen3": {},
@@ -21,7 +21,7 @@ TUNED = {
     "phi": {},  # a head with a bias
     "mixtral": EXPERTS,
 }
-PLAIN = {
+PADDED = {
     "bloom": {},  # ALiBi
     "mamba": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
@@ -33,4 +33,4 @@ PLAIN = {
 
 
 def save(folder, name):
-    return save_tiny_lm(folder, **{"arch": name} | (TUNED | PLAIN)[name])
+    return save_tiny_lm(folder, **{"arch": name} | (PACKED | PADDED)[name])

@@ -9,7 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 from torch.nn.attention import varlen
 
-from chatflow.models.hooks import Scores
+from chatflow.models.hooks import AttentionOptions
 from chatflow.models.language import LanguageModel
 from chatflow.models.packed import attention
 from chatflow.models.packed.attention import PackedAttention, attend_after
@@ -132,7 +132,7 @@ def test_a_shared_prompts_keys_are_held_once_for_the_backward_pass(monkeypatch, 
     attend, tokens = one_tree(prompt=64, samples=16)
     inputs = [x.requires_grad_() for x in random_inputs(tokens, width=64)]
     with Operations() as operations:
-        output = attend(*inputs, Scores(0.1, window=60))
+        output = attend(*inputs, AttentionOptions(0.1, window=60))
     # The inputs, the queries in another order, the output and its parts. Copies would make it eight times.
     assert operations.live_bytes() < 3 * sum(x.nbytes for x in inputs)
     assert output.requires_grad
@@ -161,7 +161,7 @@ def test_the_samples_gradients_of_a_shared_prompt_are_summed_in_float32(monkeypa
 
     def gradient_of_prompt_values(dtype):
         query, key, value = (x.to(dtype).requires_grad_() for x in random_inputs(tokens))
-        attend(query, key, value, Scores(0.1, window=8)).sum().backward()
+        attend(query, key, value, AttentionOptions(0.1, window=8)).sum().backward()
         return value.grad[:, :, :8]
 
     with Operations() as operations:
@@ -177,7 +177,7 @@ def test_soft_capped_scores_keep_their_precision():
     outputs, gradients = [], []
     for dtype in (torch.bfloat16, torch.float32):
         inputs = [x.to(dtype).detach().requires_grad_() for x in (query, key, value)]
-        outputs.append(attend_after(*inputs, Scores(0.25, softcap=50.0)))
+        outputs.append(attend_after(*inputs, AttentionOptions(0.25, softcap=50.0)))
         weighted(outputs[-1]).backward()
         gradients.append(torch.cat([x.grad[..., 1:].flatten() for x in inputs]))
     assert error(*outputs) < 2**-8 and error(*gradients) < 2**-7
@@ -187,5 +187,8 @@ def test_a_samples_own_values_count_when_its_prompt_has_nearly_all_the_attention
     attend, tokens = one_tree(prompt=4, samples=2)
     query, key, value = (torch.zeros_like(x) for x in random_inputs(tokens))
     query[..., 0], key[:, :, :4, 0], value[:, :, 4:] = 1, 7, 1000
-    outputs = [attend(*(x.to(dtype) for x in (query, key, value)), Scores(1.0)) for dtype in (key.dtype, torch.float32)]
+    outputs = [
+        attend(*(x.to(dtype) for x in (query, key, value)), AttentionOptions(1.0))
+        for dtype in (key.dtype, torch.float32)
+    ]
     assert error(*outputs) < 2**-7

@@ -10,7 +10,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from chatflow.models.head import Head
-from chatflow.models.hooks import Scores
+from chatflow.models.hooks import AttentionOptions
 from chatflow.models.packed.attention import PackedAttention
 from chatflow.models.packed.packing import pack
 from chatflow.rollout.builtin.kv_cache import DecodeAttention, KVCache, Span, extend_attention
@@ -47,7 +47,9 @@ def assert_is_attention(output, tokens):
     assert (output.shape, output.dtype, output.device) == ((1, tokens, 4, 64), torch.bfloat16, CUDA)
 
 
-@pytest.mark.parametrize("scores", [Scores(0.1), Scores(0.1, window=5), Scores(0.1, softcap=50.0)])
+@pytest.mark.parametrize(
+    "scores", [AttentionOptions(0.1), AttentionOptions(0.1, window=5), AttentionOptions(0.1, softcap=50.0)]
+)
 def test_packed_attention(operations, scores):
     packing = pack(mixed_rows(), [one.predictors for one in mixed_rows()])
     tokens = len(packing.tokens)
@@ -57,13 +59,13 @@ def test_packed_attention(operations, scores):
 
 def test_decoding(operations):
     attend = DecodeAttention(*stores(), np.array([0, 0, 1]), np.array([5, 5, 8]), np.array([0, 2, 1]), CUDA)
-    assert_is_attention(attend(*inputs(3), Scores(0.1, window=4, softcap=50.0)), 3)
+    assert_is_attention(attend(*inputs(3), AttentionOptions(0.1, window=4, softcap=50.0)), 3)
     assert aten.bmm.dtype in operations and aten.bmm.default not in operations
 
 
 def test_extending(operations):
     attend = extend_attention(*stores(), [Span(0, 5, 0, range(1, 4)), Span(1, 8, 1, range(2))], CUDA)
-    assert_is_attention(attend(*inputs(5), Scores(0.1, softcap=50.0)), 5)
+    assert_is_attention(attend(*inputs(5), AttentionOptions(0.1, softcap=50.0)), 5)
     assert aten.bmm.dtype in operations
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from chatflow.models.head import Head
 from chatflow.models.language import LanguageModel
 from chatflow.records.errors import Refused
-from tests.models.architectures import PLAIN, TUNED, save
+from tests.models.architectures import PACKED, PADDED, save
 from tests.models.reference import (
     CPU,
     assert_close,
@@ -23,13 +23,13 @@ from tests.models.reference import (
 from tests.tiny import save_tiny_lm
 
 
-@pytest.mark.parametrize("name", [*TUNED, *PLAIN])
+@pytest.mark.parametrize("name", [*PACKED, *PADDED])
 def test_logprobs_entropy_and_gradients_match_plain_transformers(tmp_path, caplog, name):
     path = save(tmp_path, name)
     with caplog.at_level(logging.INFO, logger="chatflow"):
         model, plain = LanguageModel.load(path, **CPU), plain_lm(path)
-    assert model.packed == (name in TUNED)
-    assert len([record for record in caplog.records if record.name == "chatflow"]) == (name in PLAIN)
+    assert model.packed == (name in PACKED)
+    assert len([record for record in caplog.records if record.name == "chatflow"]) == (name in PADDED)
     ours, theirs = model(mixed_rows(), 0.6, "grad"), plain_scores(plain, mixed_rows(), 0.6)
     for scores in (ours, theirs):
         weighted(torch.cat([*scores])).backward()

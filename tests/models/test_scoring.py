@@ -60,7 +60,7 @@ def test_an_encoder_is_no_critic(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arch", "pad_id", "tuned"),
+    ("arch", "pad_id", "packed"),
     [
         ("distilbert", 0, False),
         ("roberta", 0, False),

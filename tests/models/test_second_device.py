@@ -10,7 +10,7 @@ from chatflow.models.scoring import Classifier, ValueModel
 from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.engine import Rollout
 from chatflow.rollout.request import SampleRequest, SamplingParams
-from tests.models.architectures import TUNED, save
+from tests.models.architectures import PACKED, save
 from tests.models.reference import mixed_rows, weighted
 from tests.second_device import NAME, second_device_process
 from tests.tiny import save_tiny_classifier
@@ -86,7 +86,7 @@ def test_a_language_model_loads_samples_and_trains(on_second_device, tmp_path, n
     path, tolerance = save(tmp_path, name), 1e-4 if dtype == torch.float32 else 0.05
     packed, gap, *results = on_second_device(sample_and_train, path, dtype)
     _, cpu_gap, *expected = sample_and_train("cpu", path, dtype)
-    assert packed == (name in TUNED)
+    assert packed == (name in PACKED)
     assert abs(gap - cpu_gap) < tolerance  # only LongRoPE has a gap on the CPU
     assert_near(results, expected, tolerance)
 

@@ -11,7 +11,7 @@ from chatflow.models.language import LanguageModel
 from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.builtin.padded import cache_is_exact
 from chatflow.rollout.request import SampleRequest, SamplingParams
-from tests.models.architectures import PLAIN, TUNED, save
+from tests.models.architectures import PACKED, PADDED, save
 from tests.models.reference import mixed_rows, plain_lm, plain_scores, row
 from tests.tiny import save_biased_qwen2
 
@@ -39,7 +39,7 @@ def test_large_attention_scores_leave_the_sampler_and_the_trainer_in_agreement(t
     assert logprob_gap(model) < 0.02
 
 
-@pytest.mark.parametrize("name", [name for name in TUNED | PLAIN if name != "longrope"])  # whose gap is its own
+@pytest.mark.parametrize("name", [name for name in PACKED | PADDED if name != "longrope"])  # whose gap is its own
 def test_every_kind_of_model_samples_and_trains(tmp_path, name):
     model = LanguageModel.load(save(tmp_path, name), **BFLOAT16)
     assert logprob_gap(model) < 0.02
@@ -67,7 +67,7 @@ def save_with_low_logits(folder, name):
     return str(folder)
 
 
-@pytest.mark.parametrize("name", ["phi", "roberta"])  # the tuned and the padded path
+@pytest.mark.parametrize("name", ["phi", "roberta"])  # the packed and the padded path
 def test_logits_near_minus_100_keep_their_precision(tmp_path, name):
     path = save_with_low_logits(tmp_path, name)
     model = LanguageModel.load(path, **BFLOAT16)

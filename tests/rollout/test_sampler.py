@@ -13,7 +13,7 @@ from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.builtin.kv_cache import KVCache
 from chatflow.rollout.engine import Rollout
 from chatflow.rollout.request import SampleRequest, SamplingParams
-from tests.models.architectures import PLAIN, TUNED, save
+from tests.models.architectures import PACKED, PADDED, save
 from tests.models.reference import CPU, assert_close, plain_lm, plain_scores, row
 from tests.tiny import save_tiny_lm
 
@@ -36,7 +36,7 @@ def llama(tmp_path_factory):
     return LanguageModel.load(save_tiny_lm(tmp_path_factory.mktemp("llama")), **CPU)
 
 
-@pytest.mark.parametrize("name", [*TUNED, *PLAIN])
+@pytest.mark.parametrize("name", [*PACKED, *PADDED])
 def test_logprobs_match_plain_transformers_under_any_budget(tmp_path, name):
     path = save(tmp_path, name)
     model, plain = LanguageModel.load(path, **CPU), plain_lm(path)

@@ -25,7 +25,7 @@ from tests.training import passes
 
 VOCABULARY, WIDTH = 11, 7  # neither 2 nor 3 ranks divide any weight
 POISON = VOCABULARY  # a token that makes the activations NaN
-FILLER = [np.array([1, POISON])]
+DUMMY = [np.array([1, POISON])]
 FP32, BF16 = torch.float32, torch.bfloat16
 LAYOUTS = [(1, 3), *itertools.product([2], range(4)), (3, 2), (3, 3)]
 every_layout = pytest.mark.parametrize(("size", "zero"), LAYOUTS)
@@ -90,11 +90,11 @@ def share(mesh, rows):
 def train(engine, mesh, config, step, rows=None):
     rows = rows or rows_of(step)
     tokens = sum(map(len, rows))
-    return passes.update(engine, share(mesh, rows), lambda out: out[0].sum() / tokens, FILLER, rate(config, step))
+    return passes.update(engine, share(mesh, rows), lambda out: out[0].sum() / tokens, DUMMY, rate(config, step))
 
 
 def score(engine, mesh):
-    return [output[0] for output in passes.infer(engine, share(mesh, rows_of(0)[:2]), FILLER)]
+    return [output[0] for output in passes.infer(engine, share(mesh, rows_of(0)[:2]), DUMMY)]
 
 
 @functools.cache
@@ -156,10 +156,10 @@ def disturbed(mesh, zero, dtype, states):
         seen["weights inside"] = dict(engine.weights())
         seen["scores inside"] = score(engine, mesh)
     seen["elements"] = engine.module.up.weight.numel()
-    seen["nan"] = train(engine, mesh, ADAMW, 2, [*rows_of(0), FILLER[0]])
+    seen["nan"] = train(engine, mesh, ADAMW, 2, [*rows_of(0), DUMMY[0]])
     overflow = 1.0 if mesh.rank else math.inf
-    seen["inf"] = passes.update(engine, [rows_of(0)], lambda out: out[0].sum() * overflow, FILLER, 0.1)
-    seen["empty"] = passes.update(engine, [], None, FILLER, 0.1)
+    seen["inf"] = passes.update(engine, [rows_of(0)], lambda out: out[0].sum() * overflow, DUMMY, 0.1)
+    seen["empty"] = passes.update(engine, [], None, DUMMY, 0.1)
     seen["after skips"] = dict(engine.state())
     train(engine, mesh, ADAMW, 2)
     seen["resumed"] = dict(engine.state())
@@ -349,7 +349,7 @@ def test_a_dropped_engine_frees_its_memory():
 def test_a_failed_update_leaves_no_gradient_behind(mesh):
     engine = start(mesh, 0, SGD)
     with pytest.raises(ValueError, match="at least one array"):
-        passes.update(engine, [rows_of(0), []], lambda out: out[0].sum(), FILLER, 1.0)
+        passes.update(engine, [rows_of(0), []], lambda out: out[0].sum(), DUMMY, 1.0)
     train(engine, mesh, SGD, 0)
     assert_same(dict(engine.weights()), plain("sgd", 1)[0], atol=1e-5)
 
@@ -431,7 +431,7 @@ def noise(mesh, folder):
         for zero, dtype in itertools.product(range(4), (FP32, BF16)):
             engine = start(mesh, zero, ADAMW, dtype)
             train(engine, mesh, ADAMW, 0)
-            train(engine, mesh, ADAMW, 0, FILLER)
+            train(engine, mesh, ADAMW, 0, DUMMY)
         sys.stdout.flush()
         output.seek(0)
         return output.read(), programs

@@ -18,7 +18,7 @@ from tests.training import passes
 
 SGD = OptimizerConfig(name="sgd", lr=0.02, max_grad_norm=None)
 TEMPERATURE = 0.8
-FILLER = [TokenRow(np.array([5]), np.array([False]))]
+DUMMY = [TokenRow(np.array([5]), np.array([False]))]
 PROMPTS = [np.array([7, 8, 9]), np.array([20, 21]), np.array([30])]
 STEPS = 3  # ZeRO-3 records the order of modules in one pass, and prefetches by it in later ones
 CLASSES = {"policy": LanguageModel, "critic": ValueModel, "reward": Classifier}
@@ -69,7 +69,7 @@ def train(mesh, folder, kind, zero, checkpointing, dtype=torch.float32):
     completions, options = [], [TEMPERATURE] * (kind == "policy")
     for step in range(STEPS):
         own = batches_of(step)[mesh.rank :: mesh.size]
-        passes.update(engine, own, lambda output: objective(outputs(kind, output)), FILLER, SGD.lr, *options)
+        passes.update(engine, own, lambda output: objective(outputs(kind, output)), DUMMY, SGD.lr, *options)
         if kind == "policy" and step:
             requests = [SampleRequest(prompt, (0,)) for prompt in PROMPTS[mesh.rank :: mesh.size]]
             params = SamplingParams(2 + 2 * mesh.rank, 1.0, logprob_temperature=TEMPERATURE)
@@ -77,7 +77,7 @@ def train(mesh, folder, kind, zero, checkpointing, dtype=torch.float32):
                 completions = BuiltinEngine(model, 1024, 1024).sample(requests, params)
         if step:
             own = batches_of(0)[mesh.rank :: mesh.size]
-            scores = [outputs(kind, output) for output in passes.infer(engine, own, FILLER, *options)]
+            scores = [outputs(kind, output) for output in passes.infer(engine, own, DUMMY, *options)]
     return dict(engine.weights()), scores, completions
 
 

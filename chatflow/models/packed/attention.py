@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from chatflow.models.copies import KeyCopies
-from chatflow.models.hooks import Scores
+from chatflow.models.hooks import AttentionOptions
 from chatflow.models.packed.packing import Packing, Tree
 from chatflow.models.precision import float32_product
 
@@ -40,15 +40,15 @@ class PackedAttention:
         self._longest = int(packing.positions.max()) + 1
         self._device, self._checkpointed = device, checkpointed
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
-        if scores.softcap is None and key.shape == value.shape:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        if options.softcap is None and key.shape == value.shape:
             if _has_varlen_kernel(query):
-                return self._varlen(query, key, value, scores)
-            if query.is_cpu and (scores.window is None or scores.window >= self._longest):
-                inputs = query, key, value, self._trees, scores.scale
+                return self._varlen(query, key, value, options)
+            if query.is_cpu and (options.window is None or options.window >= self._longest):
+                inputs = query, key, value, self._trees, options.scale
                 output: Tensor = _TreeAttention.apply(*inputs)  # type: ignore[no-untyped-call]
                 return output
-        return self._by_span(query, key, value, scores)
+        return self._by_span(query, key, value, options)
 
     def _spans(self) -> Iterator[tuple[range, range]]:
         """Each span in order, after the earlier tokens that it sees."""
@@ -56,7 +56,7 @@ class PackedAttention:
             yield range(0), tree.trunk
             yield from ((tree.trunk, branch) for branch in tree.branches)
 
-    def _by_span(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+    def _by_span(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """Any device, window or soft cap, at the price of one call and one copy of the trunk a span."""
         spans = [span for _, span in self._spans()]
 
@@ -66,7 +66,7 @@ class PackedAttention:
         queries, copies, outputs = split(query), KeyCopies(key, value, split, self._checkpointed), []
         for past, span in self._spans():
             with copies.made_by(partial(_join, (past, span), query.shape[1])) as (k, v):
-                outputs.append(attend_after(queries[span], k, v, scores))
+                outputs.append(attend_after(queries[span], k, v, options))
         return torch.cat(outputs, dim=1)
 
     @cached_property
@@ -81,24 +81,24 @@ class PackedAttention:
             runs[-1].append((past, span))
         return [_varlen_call(spans, self._device) for spans in runs]
 
-    def _varlen(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+    def _varlen(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """FlashAttention over many spans at once, which aligns a span's last query with its last key."""
         from torch.nn.attention.varlen import varlen_attn  # slow to import, and only GPUs need it
 
-        options: dict[str, Any] = {
-            "scale": scores.scale,
-            "window_size": (-1 if scores.window is None else scores.window - 1, 0),
+        arguments: dict[str, Any] = {
+            "scale": options.scale,
+            "window_size": (-1 if options.window is None else options.window - 1, 0),
         }
         heads = query.shape[1]  # torch 2.11 promises nothing for grouped queries, so each gets its own key head
         if "enable_gqa" in inspect.signature(varlen_attn).parameters:
-            options["enable_gqa"], heads = True, key.shape[1]
+            arguments["enable_gqa"], heads = True, key.shape[1]
         calls, copies = self._varlen_calls, KeyCopies(key, value, _tokens_first, self._checkpointed)
         queries = _tokens_first(query).contiguous().split([call.queries for call in calls])
         outputs: list[Any] = []
         for call, q in zip(calls, queries, strict=True):
             with copies.made_by(partial(_gather, call.keys, heads)) as (k, v):
                 starts = call.query_starts, call.key_starts
-                outputs.append(varlen_attn(q, k, v, *starts, self._longest, self._longest, **options))
+                outputs.append(varlen_attn(q, k, v, *starts, self._longest, self._longest, **arguments))
         return torch.unsqueeze(outputs[0] if len(outputs) == 1 else torch.cat(outputs), 0)
 
 
@@ -127,17 +127,17 @@ def _with_heads(tensor: Tensor, heads: int) -> Tensor:
     return tensor if tensor.shape[1] == heads else tensor.repeat_interleave(heads // tensor.shape[1], 1)
 
 
-def attend_after(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+def attend_after(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
     """An `Attend` for one sequence, whose queries are those of its last tokens."""
     key, value = (_with_heads(x, query.shape[1]) for x in (key, value))
     past = key.shape[2] - query.shape[2]
     seen = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=key.device).tril(past)
-    if scores.window is not None:
-        seen = seen.triu(past - scores.window + 1)
-    if scores.softcap is None:
-        return functional.scaled_dot_product_attention(query, key, value, seen, scale=scores.scale).transpose(1, 2)
-    logits = torch.tanh(float32_product(query[0], key[0].mT)[None] * (scores.scale / scores.softcap))
-    return (torch.where(seen, logits * scores.softcap, -torch.inf).softmax(-1).to(value.dtype) @ value).transpose(1, 2)
+    if options.window is not None:
+        seen = seen.triu(past - options.window + 1)
+    if options.softcap is None:
+        return functional.scaled_dot_product_attention(query, key, value, seen, scale=options.scale).transpose(1, 2)
+    logits = torch.tanh(float32_product(query[0], key[0].mT)[None] * (options.scale / options.softcap))
+    return (torch.where(seen, logits * options.softcap, -torch.inf).softmax(-1).to(value.dtype) @ value).transpose(1, 2)
 
 
 def _has_varlen_kernel(query: Tensor) -> bool:

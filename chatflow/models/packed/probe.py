@@ -78,12 +78,12 @@ def choose_body(model: Any) -> Body:
     """The model without its head, on the packed path if that is exact."""
     body = Body(model.base_model, packed=True)
     if obstacle := find_obstacle(body):
-        return plain_body(body, model, obstacle)
+        return padded_body(body, model, obstacle)
     return body
 
 
 @torch.no_grad()
-def plain_body(body: Body, model: Any, reason: str) -> Body:
+def padded_body(body: Body, model: Any, reason: str) -> Body:
     """`body` on the padded path, which is right only if no token sees a later one."""
     body = replace(body, packed=False)
     rows = probe_rows(model)
@@ -95,7 +95,7 @@ def plain_body(body: Body, model: Any, reason: str) -> Body:
             f"{model.name_or_path}: the output at a token depends on later tokens or on other rows, "
             "so this is no causal language model; choose a decoder"
         )
-    log.warning("%s takes the plain, padded path, which is slower: %s", model.name_or_path, reason)
+    log.warning("%s takes the padded path, which is slower: %s", model.name_or_path, reason)
     return body
 
 

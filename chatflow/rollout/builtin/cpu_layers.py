@@ -9,7 +9,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from chatflow.models.fused import rms_norm
-from chatflow.models.hooks import Attend, CausalMask, Forwards, Scores
+from chatflow.models.hooks import Attend, AttentionOptions, CausalMask, Forwards
 from chatflow.rollout.builtin.prepacked import prepacked_linear
 
 # Packing holds a second copy of the weights while sampling lasts.
@@ -88,7 +88,7 @@ class _LlamaLayer:
             turning = torch.cat(list(map(rms_norm, self._head_norms, turning.split_with_sizes(heads, 1))), 1)
         turned = (turning * cos).addcmul_(turning.roll(self._width // 2, -1), sin * self._signs)
         query, key = turned.split_with_sizes(heads, 1)
-        mixed = chatflow_attend(query, key, value, Scores(self._scale, attention_mask.window))
+        mixed = chatflow_attend(query, key, value, AttentionOptions(self._scale, attention_mask.window))
         x = self._out(mixed.reshape(x.shape[0], -1)).add_(x)
         gate, up = self._gate_up(rms_norm(self._norms[1], x)).chunk(2, -1)
         return self._down(self._activation(gate).mul_(up)).add_(x)[None]

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from chatflow.models.hooks import Attend, Scores
+from chatflow.models.hooks import Attend, AttentionOptions
 from chatflow.models.packed.attention import PackedAttention, attend_after
 from chatflow.models.packed.packing import Packing
 from chatflow.models.precision import float32_product
@@ -64,9 +64,9 @@ def prefill_attention(prompts: KVCache, packing: Packing, slots: Sequence[int], 
     owners = torch.from_numpy(np.repeat(slots, [len(tree.trunk) for tree in packing.trees])).to(device)
     places = torch.from_numpy(packing.positions).to(device)
 
-    def attend_and_store(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+    def attend_and_store(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         prompts.write(next(layers), owners, places, key, value)
-        return attend(query, key, value, scores)
+        return attend(query, key, value, options)
 
     return attend_and_store
 
@@ -87,7 +87,7 @@ def extend_attention(prompts: KVCache, own: KVCache, spans: Sequence[Span], devi
     owners = torch.from_numpy(np.repeat([span.slot for span in spans], sizes)).to(device)
     places = torch.from_numpy(np.concatenate([np.array(span.places) for span in spans])).to(device)
 
-    def attend_and_store(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+    def attend_and_store(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         layer, outputs = next(layers), []
         own.write(layer, owners, places, key, value)
         for span, queries in zip(spans, query.split_with_sizes(sizes, 2), strict=True):
@@ -95,7 +95,7 @@ def extend_attention(prompts: KVCache, own: KVCache, spans: Sequence[Span], devi
                 torch.cat([past[span.prompt_slot, :, : span.prompt_tokens], later[span.slot, :, : span.places.stop]], 1)
                 for past, later in zip(prompts.layers[layer], own.layers[layer], strict=True)
             )
-            outputs.append(attend_after(queries, keys[None], values[None], scores))
+            outputs.append(attend_after(queries, keys[None], values[None], options))
         return torch.cat(outputs, dim=1)
 
     return attend_and_store
@@ -126,7 +126,7 @@ class DecodeAttention:
         self._groupings: dict[int, tuple[Tensor, Tensor]] = {}
         self._biases: dict[int | None, Tensor] = {}
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         layer, (_, heads, rows, width) = next(self._layers), key.shape
         self._own.write(layer, self._rows, self._places, key, value)
         past_keys, past_values = self._prompts.read(layer, self._slots, self._extents[0])
@@ -140,10 +140,10 @@ class DecodeAttention:
             return float32_product(grouped, right).view(-1, left.shape[1], right.shape[2]).index_select(0, to_rows)
 
         logits = torch.cat([by_prompt(query, past_keys.mT), float32_product(query, own_keys.mT)], dim=2)
-        scale = scores.scale
-        if scores.softcap is not None:
-            logits, scale = logits.mul_(scale / scores.softcap).tanh_(), scores.softcap
-        logits = self._bias(scores.window).add(logits.view(rows, -1, logits.shape[2]), alpha=scale)
+        scale = options.scale
+        if options.softcap is not None:
+            logits, scale = logits.mul_(scale / options.softcap).tanh_(), options.softcap
+        logits = self._bias(options.window).add(logits.view(rows, -1, logits.shape[2]), alpha=scale)
         weights = logits.softmax(2).to(query.dtype).view(rows * heads, -1, logits.shape[2])
         past, own = weights.split_with_sizes(self._extents, 2)
         mixed = by_prompt(past, past_values)

@@ -48,7 +48,7 @@ class DeepSpeedBackend(Weights):
     ) -> None:
         if dtype not in (torch.float32, torch.bfloat16):
             raise Refused(f"cannot train in {dtype}; set the model's dtype to float32 or bfloat16")
-        split, settings = Sharding(module, mesh), settings or {}
+        sharding, settings = Sharding(module, mesh), settings or {}
         self._trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         if not self._trained:
             raise Refused(f"{type(module).__name__} has no weights to train; remove the model's optimizer")
@@ -60,7 +60,7 @@ class DeepSpeedBackend(Weights):
         # DeepSpeed makes its masters from weights that it has already rounded. Those in files are not copied here.
         rounded = [p for p in self._trained if dtype != torch.float32 and p.dtype != dtype]
         exact = {parameter: parameter.detach().cpu() for parameter in rounded}
-        self._counted = _mark_for_norm(split)
+        self._counted = _mark_for_norm(sharding)
         for parameter in module.parameters() if self.zero_stage < 3 else ():
             materialize(parameter, mesh.device, dtype, copy=mesh.replica.size > 1)
         self._optimizer = build_optimizer(module, optimizer)
@@ -79,7 +79,7 @@ class DeepSpeedBackend(Weights):
         # DeepSpeed would all-reduce among one replica too. With ZeRO offload, that step also moves the gradients.
         self._deepspeed.enable_backward_allreduce = self.zero_stage > 0 and (mesh.dp_size > 1 or offloads(settings))
         self._shards: ZeroShards
-        super().__init__(split, ZeroShards(self._deepspeed, self.zero_stage, mesh), dtype)
+        super().__init__(sharding, ZeroShards(self._deepspeed, self.zero_stage, mesh), dtype)
         with self._shards.writing():
             for parameter, weight in exact.items():
                 weight = weight.to(mesh.device, torch.float32, copy=True).contiguous()
@@ -145,7 +145,7 @@ class DeepSpeedBackend(Weights):
         self._deepspeed.backward(loss * scale)
 
     def step(self, lr: float) -> Update:
-        for weight in self.split.weights:
+        for weight in self.sharding.weights:
             if weight.tied and weight.parameter is not None:
                 self._mesh.ends.all_reduce(self._shards.gradient(weight.parameter))
         for group in self._optimizer.param_groups:
@@ -158,9 +158,12 @@ class DeepSpeedBackend(Weights):
         self._shards.keep_gradients()
 
     def gradients(self) -> Iterator[tuple[str, Tensor]]:
-        for weight in self.split.weights:
+        for weight in self.sharding.weights:
             if weight.trained:
-                yield weight.name, self.split.whole(weight, partial(self._shards.read, moment=GRADIENT), torch.float32)
+                yield (
+                    weight.name,
+                    self.sharding.whole(weight, partial(self._shards.read, moment=GRADIENT), torch.float32),
+                )
 
     def gathered(self) -> AbstractContextManager[None]:
         """Inside, `module` has what ZeRO-3 had sharded, and each replica may call it as often as it likes."""
@@ -202,12 +205,12 @@ class DeepSpeedBackend(Weights):
                 parameter.grad = torch.zeros_like(parameter)
 
 
-def _mark_for_norm(split: Sharding) -> list[nn.Parameter]:
+def _mark_for_norm(sharding: Sharding) -> list[nn.Parameter]:
     """The parameters that enter the gradient's norm on this rank. DeepSpeed is told by its attributes."""
     counted = []
-    for weight in split.weights:
+    for weight in sharding.weights:
         if weight.trained and weight.parameter is not None:
-            counts = split.counts(weight)
+            counts = sharding.counts_in_norm(weight)
             vars(weight.parameter).update(model_parallel=counts, ds_pipe_replicated=not counts)
             counted += [weight.parameter] * counts
     return counted
