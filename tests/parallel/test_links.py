@@ -57,30 +57,30 @@ def test_tensors_of_any_size_and_type_arrive_whole_in_buckets(address, device, r
     torch.testing.assert_close(received, [[sent, sent]] * receivers, rtol=0, atol=0)
 
 
-def worker_of(seated):
-    worker = Worker(Program(seated.role.run_config, {}, print), None, seated.mesh, lambda: None)
-    worker.role = seated.role
+def worker_of(model):
+    worker = Worker(Program(model.role.run_config, {}, print), None, model.mesh, lambda: None)
+    worker.role = model.role
     return worker
 
 
 def train_and_send(mesh, path, address, wiring):
-    seated = Seated(mesh, "policy", path, optimizer=SGD, dtype="bfloat16")
-    worker, connections, seen = worker_of(seated), Connections(mesh), [seated.weights()]
+    model = Seated(mesh, "policy", path, optimizer=SGD, dtype="bfloat16")
+    worker, connections, seen = worker_of(model), Connections(mesh), [model.weights()]
     for step in (1, 3):
-        seated.step(step)
+        model.step(step)
         with running(Call("sync", step)):
             worker.send_weights(connections.to("copy", wiring, address))
-        seen.append(seated.weights())
+        seen.append(model.weights())
     return seen
 
 
 def receive_and_average(mesh, path, address, wiring):
-    seated = Seated(mesh, "policy", path, dtype="bfloat16")
-    worker, connections, seen = worker_of(seated), Connections(mesh), []
+    model = Seated(mesh, "policy", path, dtype="bfloat16")
+    worker, connections, seen = worker_of(model), Connections(mesh), []
     for mix in (None, 0.25):
         with running(Call("sync", 1)):
             worker.receive_weights(connections.coming_from("trainer", wiring, address), mix)
-        seen.append({name.removeprefix("model."): weight for name, weight in seated.role.model.backend.weights()})
+        seen.append({name.removeprefix("model."): weight for name, weight in model.role.model.backend.weights()})
     return seen
 
 

@@ -21,18 +21,18 @@ from tests.tiny import save_tiny_lm
 def sliced_equals_whole(mesh, path, **settings):
     if settings.get("parallel"):
         as_if_large()
-    seat = Seated(mesh, "policy", path, **settings)
-    calls = {1: (seat.prompts(1), 3), 2: (seat.prompts(2), 2), 3: (prompts("a long one " * 3, "b"), 1)}
+    worker = Seated(mesh, "policy", path, **settings)
+    calls = {1: (worker.prompts(1), 3), 2: (worker.prompts(2), 2), 3: (prompts("a long one " * 3, "b"), 1)}
     options = {1: {}, 2: {}, 3: {"temperature": 0}}
-    expected = {step: whole(seat, step, *calls[step], **options[step]) for step in calls}
+    expected = {step: whole(worker, step, *calls[step], **options[step]) for step in calls}
     for step in calls:
-        seat.call(step, "begin_rollouts", step, *calls[step], **options[step])
-        seat.call(step, "advance_rollouts", INSTANT)
-    assert_same(whole(seat, 2, *calls[2]), expected[2])
-    drain(seat, lambda: seat.call(1, "logprobs", expected[3]))
+        worker.call(step, "begin_rollouts", step, *calls[step], **options[step])
+        worker.call(step, "advance_rollouts", INSTANT)
+    assert_same(whole(worker, 2, *calls[2]), expected[2])
+    drain(worker, lambda: worker.call(1, "logprobs", expected[3]))
     for step in calls:
-        assert_same(seat.call(step, "collect_rollouts", step), expected[step])
-    assert seat.role.unfinished_rollouts() == {}
+        assert_same(worker.call(step, "collect_rollouts", step), expected[step])
+    assert worker.role.unfinished_rollouts() == {}
 
 
 @pytest.mark.parametrize(("name", "budget"), [("llama", 4096), ("llama", 60), ("bloom", 60)])
@@ -47,36 +47,38 @@ def test_the_ranks_of_any_layout_stay_in_step(shelf, layout):
 
 
 def test_slicing_feeds_no_token_twice_and_serves_the_first_comer_first(shelf):
-    seat, fed, done = Seated(ALONE, "policy", shelf.lm, kv_cache_tokens=20), [], {}
+    worker, fed, done = Seated(ALONE, "policy", shelf.lm, kv_cache_tokens=20), [], {}
     for key, text in enumerate(["a", "b b b"]):
-        seat.call(1, "begin_rollouts", key, prompts(text), 12)
-    seat.call(1, "advance_rollouts", 0)
-    assert seat.role.unfinished_rollouts() == {0: 12, 1: 12}
-    embedding = seat.role.model.network.model.get_input_embeddings()
+        worker.call(1, "begin_rollouts", key, prompts(text), 12)
+    worker.call(1, "advance_rollouts", 0)
+    assert worker.role.unfinished_rollouts() == {0: 12, 1: 12}
+    embedding = worker.role.model.network.model.get_input_embeddings()
     with embedding.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel())):
-        drain(seat, lambda: done.update((key, 0) for key, left in seat.role.unfinished_rollouts().items() if not left))
+        drain(
+            worker, lambda: done.update((key, 0) for key, left in worker.role.unfinished_rollouts().items() if not left)
+        )
     assert list(done) == [0, 1]
-    batches = [seat.call(1, "collect_rollouts", key) for key in done]
+    batches = [worker.call(1, "collect_rollouts", key) for key in done]
     assert sum(fed) == sum(len(seqs["prompt_ids"][0]) + sum(seqs["length"]) - len(seqs) for seqs in batches)
-    assert not any("forward" in vars(module) for module in seat.role.model.network.modules())
+    assert not any("forward" in vars(module) for module in worker.role.model.network.modules())
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "bloom"])
-def test_each_token_has_the_logprob_and_version_of_the_weights_that_drew_it(tmp_path, name):
+def test_each_token_has_the_logprob_and_version_of_the_weights_that_sampled_it(tmp_path, name):
     paths = [save(tmp_path / "0", name), str(tmp_path / "1")]
     other = plain_lm(paths[0])
     torch.manual_seed(0)
     for weight in other.parameters():
         weight.detach().add_(torch.randn_like(weight), alpha=0.1)
     other.save_pretrained(paths[1])
-    seat = Seated(ALONE, "policy", paths[0])
-    seat.call(1, "begin_rollouts", "key", prompts("one two three four five", "six"), 4)
+    worker = Seated(ALONE, "policy", paths[0])
+    worker.call(1, "begin_rollouts", "key", prompts("one two three four five", "six"), 4)
     for _ in range(3):
-        seat.call(1, "advance_rollouts", INSTANT)
-    seat.role.load_weights(other.named_parameters())
-    seat.role.counters.version = 1
-    drain(seat)
-    seqs = seat.call(1, "collect_rollouts", "key")
+        worker.call(1, "advance_rollouts", INSTANT)
+    worker.role.load_weights(other.named_parameters())
+    worker.role.counters.version = 1
+    drain(worker)
+    seqs = worker.call(1, "collect_rollouts", "key")
 
     rows = [row(*pair) for pair in zip(seqs["prompt_ids"], seqs["completion_ids"], strict=True)]
     with torch.no_grad():
@@ -84,31 +86,31 @@ def test_each_token_has_the_logprob_and_version_of_the_weights_that_drew_it(tmp_
     assert [0, 0, 0, 1, 1, 1] in [versions.tolist() for versions in seqs["token_versions"]]
     assert_close(np.concatenate(seqs["logprobs"]), torch.where(torch.cat(seqs.token_versions) == 0, old, new))
     assert seqs["policy_version"] == tuple(versions[0] for versions in seqs["token_versions"])
-    seat.call(2, "logprobs", seqs)
-    gap = seat.metrics[2]["logprob_gap"]
+    worker.call(2, "logprobs", seqs)
+    gap = worker.metrics[2]["logprob_gap"]
     assert gap.count == torch.cat(seqs.token_versions).sum() and gap.value < 1e-5
 
 
 def test_training_corrects_for_stale_rows_up_to_the_limit(tmp_path):
-    seat = Seated(local_mesh(ALONE.device), "policy", save_tiny_lm(tmp_path), optimizer=SGD)
-    seat.role.run_config = seat.role.run_config.model_copy(update={"schedule": ScheduleConfig(max_staleness=1)})
-    seqs = seat.call(1, "generate", seat.prompts(1), 2)
-    seat.call(1, "begin_rollouts", "key", seat.prompts(3), 2)
-    seat.call(1, "advance_rollouts", INSTANT)
+    worker = Seated(local_mesh(ALONE.device), "policy", save_tiny_lm(tmp_path), optimizer=SGD)
+    worker.role.run_config = worker.role.run_config.model_copy(update={"schedule": ScheduleConfig(max_staleness=1)})
+    seqs = worker.call(1, "generate", worker.prompts(1), 2)
+    worker.call(1, "begin_rollouts", "key", worker.prompts(3), 2)
+    worker.call(1, "advance_rollouts", INSTANT)
 
     def train(step):
         inputs = {"advantages": [1.0] * len(seqs), "old": seqs.logprobs}
-        seat.call(step, "train", losses.clip, seqs, rows=ids_of(seqs), **inputs)
+        worker.call(step, "train", losses.clip, seqs, rows=ids_of(seqs), **inputs)
 
     for step in (1, 1, 2):
         train(step)
-    assert [seat.metrics[step]["staleness"].value for step in (1, 2)] == [0, 1]
-    assert seat.metrics[2]["importance_weight"].value > 1 and "logprob_gap" not in seat.metrics[2]
+    assert [worker.metrics[step]["staleness"].value for step in (1, 2)] == [0, 1]
+    assert worker.metrics[2]["importance_weight"].value > 1 and "logprob_gap" not in worker.metrics[2]
     with pytest.raises(RunFailed, match=r"2 steps of training ago, and schedule\.max_staleness is 1"):
         train(3)
-    drain(seat)
-    seat.call(4, "logprobs", seat.call(4, "collect_rollouts", "key"))
-    assert seat.metrics[4]["logprob_gap"].value < 1e-5
+    drain(worker)
+    worker.call(4, "logprobs", worker.call(4, "collect_rollouts", "key"))
+    assert worker.metrics[4]["logprob_gap"].value < 1e-5
 
 
 def test_an_engine_needs_only_to_add_tokens_and_abandoned_rows_are_gone(shelf):
@@ -116,13 +118,13 @@ def test_an_engine_needs_only_to_add_tokens_and_abandoned_rows_are_gone(shelf):
         def decode(self, rows, go_on):
             rows[0].add(7, -1.0)
 
-    seat = Seated(ALONE, "policy", shelf.lm)
-    seat.role.generator.engine = Constant()
-    seat.call(1, "begin_rollouts", "dropped", prompts("a"), 2)
-    seat.role.abandon_rollouts()
-    seat.call(1, "begin_rollouts", "empty", Batch((), {}))
-    seat.call(1, "begin_rollouts", "key", batch=prompts("a"), n=2)
-    seat.call(1, "advance_rollouts", 60)
-    assert seat.role.unfinished_rollouts() == {"empty": 0, "key": 0}
-    assert not len(seat.call(1, "collect_rollouts", "empty"))
-    assert [ids.tolist() for ids in seat.call(1, "collect_rollouts", "key")["completion_ids"]] == [[7] * 6] * 2
+    worker = Seated(ALONE, "policy", shelf.lm)
+    worker.role.generator.engine = Constant()
+    worker.call(1, "begin_rollouts", "dropped", prompts("a"), 2)
+    worker.role.abandon_rollouts()
+    worker.call(1, "begin_rollouts", "empty", Batch((), {}))
+    worker.call(1, "begin_rollouts", "key", batch=prompts("a"), n=2)
+    worker.call(1, "advance_rollouts", 60)
+    assert worker.role.unfinished_rollouts() == {"empty": 0, "key": 0}
+    assert not len(worker.call(1, "collect_rollouts", "empty"))
+    assert [ids.tolist() for ids in worker.call(1, "collect_rollouts", "key")["completion_ids"]] == [[7] * 6] * 2

@@ -1,4 +1,4 @@
-"""The bytes that an engine sends through collectives, and those that it keeps in host memory."""
+"""The bytes that a backend sends through collectives, and those that it keeps in host memory."""
 
 import inspect
 from contextlib import ExitStack, contextmanager
@@ -13,7 +13,7 @@ from chatflow.parallel.rendezvous import local_mesh
 from chatflow.training import offload
 from tests.ranks import run_ranks
 from tests.training import passes
-from tests.training.test_engine import ADAMW, BF16, FP32, Net, assert_same, start, train
+from tests.training.test_deepspeed import ADAMW, BF16, FP32, Net, assert_same, start, train
 
 HOST = {"device": "cpu"}
 COLLECTIVES = ["all_reduce", "all_gather", "all_gather_into_tensor", "reduce", "reduce_scatter_tensor", "broadcast"]
@@ -39,9 +39,9 @@ def counting_bytes():
 
 
 def bytes_in_an_update(mesh):
-    engine = start(mesh, 0, ADAMW, BF16)
+    backend = start(mesh, 0, ADAMW, BF16)
     with counting_bytes() as sent:
-        train(engine, mesh, ADAMW, 0)
+        train(backend, mesh, ADAMW, 0)
     return sum(sent)
 
 
@@ -56,9 +56,9 @@ def test_one_replica_reduces_no_gradient():
 def test_one_replica_reads_its_trained_state_without_a_collective(zero, extra):
     mesh, net = local_mesh(torch.device("cpu")), Net()
     expected = {f"weights/{name}": p.detach().clone() for name, p in net.named_parameters() if p.requires_grad}
-    engine = start(mesh, zero, ADAMW, BF16, net, {"zero_optimization": extra})
+    backend = start(mesh, zero, ADAMW, BF16, net, {"zero_optimization": extra})
     with counting_bytes() as sent:
-        state = dict(engine.state())
+        state = dict(backend.state())
     assert not sent
     assert_same({key: state[key] for key in expected}, expected)
 
@@ -84,14 +84,14 @@ def pinned_blocks():
 
 def offload_between_updates(mesh, zero, dtype, offloads):
     torch.manual_seed(0)
-    engine = start(mesh, zero, ADAMW, dtype, nn.Linear(256, 257, bias=False))
+    backend = start(mesh, zero, ADAMW, dtype, nn.Linear(256, 257, bias=False))
     inputs = torch.randn(2, 256).to(dtype)
     for _ in range(2):
-        passes.update(engine, [inputs], lambda out: out.float().square().mean(), inputs, 0.1)
+        passes.update(backend, [inputs], lambda out: out.float().square().mean(), inputs, 0.1)
         with pinned_blocks() as sizes:
             if offloads:
-                engine.offload()
-    return sizes, dict(engine.state())
+                backend.offload()
+    return sizes, dict(backend.state())
 
 
 # The bytes for each weight that one of two ranks has to keep: weights, and its share of masters and moments.

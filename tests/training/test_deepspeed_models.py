@@ -1,4 +1,4 @@
-"""chatflow's models under the engine on two ranks, against plain transformers on one row at a time."""
+"""chatflow's models under the backend on two ranks, against plain transformers on one row at a time."""
 
 import numpy as np
 import pytest
@@ -65,20 +65,20 @@ def objective(values):
 
 def train(mesh, folder, kind, zero, checkpointing, dtype=torch.float32):
     model = CLASSES[kind].load(folder, device=mesh.device, dtype=torch.float32, activation_checkpointing=checkpointing)
-    engine = DeepSpeedBackend(model, SGD, zero=zero, mesh=mesh, dtype=dtype, timeout_seconds=30)
+    backend = DeepSpeedBackend(model, SGD, zero=zero, mesh=mesh, dtype=dtype, timeout_seconds=30)
     completions, options = [], [TEMPERATURE] * (kind == "policy")
     for step in range(STEPS):
         own = batches_of(step)[mesh.rank :: mesh.size]
-        passes.update(engine, own, lambda output: objective(outputs(kind, output)), DUMMY, SGD.lr, *options)
+        passes.update(backend, own, lambda output: objective(outputs(kind, output)), DUMMY, SGD.lr, *options)
         if kind == "policy" and step:
             requests = [SampleRequest(prompt, (0,)) for prompt in PROMPTS[mesh.rank :: mesh.size]]
             params = SamplingParams(2 + 2 * mesh.rank, 1.0, logprob_temperature=TEMPERATURE)
-            with engine.gathered():
+            with backend.gathered():
                 completions = BuiltinEngine(model, 1024, 1024).sample(requests, params)
         if step:
             own = batches_of(0)[mesh.rank :: mesh.size]
-            scores = [outputs(kind, output) for output in passes.infer(engine, own, DUMMY, *options)]
-    return dict(engine.weights()), scores, completions
+            scores = [outputs(kind, output) for output in passes.infer(backend, own, DUMMY, *options)]
+    return dict(backend.weights()), scores, completions
 
 
 def train_all(mesh, folders):

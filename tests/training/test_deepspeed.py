@@ -1,4 +1,4 @@
-"""The engine against plain single-process PyTorch, on 1, 2 and 3 ranks and at every ZeRO stage."""
+"""The backend against plain single-process PyTorch, on 1, 2 and 3 ranks and at every ZeRO stage."""
 
 import functools
 import gc
@@ -87,14 +87,14 @@ def share(mesh, rows):
     return [[row] for row in rows[mesh.dp_rank :: mesh.dp_size]]
 
 
-def train(engine, mesh, config, step, rows=None):
+def train(backend, mesh, config, step, rows=None):
     rows = rows or rows_of(step)
     tokens = sum(map(len, rows))
-    return passes.update(engine, share(mesh, rows), lambda out: out[0].sum() / tokens, DUMMY, rate(config, step))
+    return passes.update(backend, share(mesh, rows), lambda out: out[0].sum() / tokens, DUMMY, rate(config, step))
 
 
-def score(engine, mesh):
-    return [output[0] for output in passes.infer(engine, share(mesh, rows_of(0)[:2]), DUMMY)]
+def score(backend, mesh):
+    return [output[0] for output in passes.infer(backend, share(mesh, rows_of(0)[:2]), DUMMY)]
 
 
 @functools.cache
@@ -135,51 +135,51 @@ def assert_same(actual, expected, atol=0.0):
 
 def straight(mesh, zero, name, dtype):
     config = OPTIMIZERS[name]
-    engine = start(mesh, zero, config, dtype)
-    states, updates = [dict(engine.state())] if name == "adamw" else [], []
+    backend = start(mesh, zero, config, dtype)
+    states, updates = [dict(backend.state())] if name == "adamw" else [], []
     for step in range(3):
-        updates.append(train(engine, mesh, config, step))
+        updates.append(train(backend, mesh, config, step))
         if name == "adamw":
-            states.append(dict(engine.state()))
-    return {"states": states, "updates": updates, "weights": dict(engine.weights())}
+            states.append(dict(backend.state()))
+    return {"states": states, "updates": updates, "weights": dict(backend.weights())}
 
 
 def disturbed(mesh, zero, dtype, states):
     """The AdamW run again, with everything between its updates that must leave no trace."""
-    engine, seen = start(mesh, zero, ADAMW, dtype, Net(seed=1)), {}
-    engine.load_state(states[1])
-    seen["loaded"] = dict(engine.state())
-    train(engine, mesh, ADAMW, 1)
-    seen["scores"] = score(engine, mesh)
-    with engine.gathered(), torch.no_grad():
-        seen["samples"] = [engine.module(rows_of(0))[0] for _ in range(2 * mesh.rank + 1)]
-        seen["weights inside"] = dict(engine.weights())
-        seen["scores inside"] = score(engine, mesh)
-    seen["elements"] = engine.module.up.weight.numel()
-    seen["nan"] = train(engine, mesh, ADAMW, 2, [*rows_of(0), DUMMY[0]])
+    backend, seen = start(mesh, zero, ADAMW, dtype, Net(seed=1)), {}
+    backend.load_state(states[1])
+    seen["loaded"] = dict(backend.state())
+    train(backend, mesh, ADAMW, 1)
+    seen["scores"] = score(backend, mesh)
+    with backend.gathered(), torch.no_grad():
+        seen["samples"] = [backend.module(rows_of(0))[0] for _ in range(2 * mesh.rank + 1)]
+        seen["weights inside"] = dict(backend.weights())
+        seen["scores inside"] = score(backend, mesh)
+    seen["elements"] = backend.module.up.weight.numel()
+    seen["nan"] = train(backend, mesh, ADAMW, 2, [*rows_of(0), DUMMY[0]])
     overflow = 1.0 if mesh.rank else math.inf
-    seen["inf"] = passes.update(engine, [rows_of(0)], lambda out: out[0].sum() * overflow, DUMMY, 0.1)
-    seen["empty"] = passes.update(engine, [], None, DUMMY, 0.1)
-    seen["after skips"] = dict(engine.state())
-    train(engine, mesh, ADAMW, 2)
-    seen["resumed"] = dict(engine.state())
+    seen["inf"] = passes.update(backend, [rows_of(0)], lambda out: out[0].sum() * overflow, DUMMY, 0.1)
+    seen["empty"] = passes.update(backend, [], None, DUMMY, 0.1)
+    seen["after skips"] = dict(backend.state())
+    train(backend, mesh, ADAMW, 2)
+    seen["resumed"] = dict(backend.state())
 
-    score(engine, mesh)
-    engine.load_state(states[0])
+    score(backend, mesh)
+    backend.load_state(states[0])
     for step in range(3):
-        train(engine, mesh, ADAMW, step)
-    seen["rolled back"] = dict(engine.state())
+        train(backend, mesh, ADAMW, step)
+    seen["rolled back"] = dict(backend.state())
 
-    engine.load_weights((name, p.detach()) for name, p in Net(seed=2).named_parameters())
-    seen["replaced"] = dict(engine.state()), score(engine, mesh)
+    backend.load_weights((name, p.detach()) for name, p in Net(seed=2).named_parameters())
+    seen["replaced"] = dict(backend.state()), score(backend, mesh)
     return seen
 
 
 def moved(mesh, zero, state):
-    engine = start(mesh, zero, ADAMW, module=Net(seed=1))
-    engine.load_state(state)
-    train(engine, mesh, ADAMW, 2)
-    return dict(engine.weights())
+    backend = start(mesh, zero, ADAMW, module=Net(seed=1))
+    backend.load_state(state)
+    train(backend, mesh, ADAMW, 2)
+    return dict(backend.weights())
 
 
 class Scale(nn.Module):
@@ -192,9 +192,9 @@ class Scale(nn.Module):
 
 
 def gradient_of(mesh, zero, dtype, batches, count):
-    engine = start(mesh, zero, SGD, dtype, Scale())
-    update = passes.update(engine, batches, lambda out: out.sum() / count, [math.inf], 1.0)
-    return update.grad_norm, 1 - dict(engine.weights())["weight"].item()
+    backend = start(mesh, zero, SGD, dtype, Scale())
+    update = passes.update(backend, batches, lambda out: out.sum() / count, [math.inf], 1.0)
+    return update.grad_norm, 1 - dict(backend.weights())["weight"].item()
 
 
 def everything(mesh, zeros, foreign_state):
@@ -319,60 +319,60 @@ def mesh():
     return local_mesh(torch.device("cpu"))
 
 
-def test_engines_share_a_process_without_meeting(mesh):
-    engines = {name: start(mesh, zero, OPTIMIZERS[name]) for zero, name in enumerate(OPTIMIZERS, 1)}
+def test_backends_share_a_process_without_meeting(mesh):
+    backends = {name: start(mesh, zero, OPTIMIZERS[name]) for zero, name in enumerate(OPTIMIZERS, 1)}
     for step in range(3):
-        for name, engine in engines.items():
-            train(engine, mesh, OPTIMIZERS[name], step)
+        for name, backend in backends.items():
+            train(backend, mesh, OPTIMIZERS[name], step)
         start(mesh, 0, SGD)  # one that comes and goes
-    for name, engine in engines.items():
-        assert_same(dict(engine.weights()), plain(name)[0], atol=1e-5)
+    for name, backend in backends.items():
+        assert_same(dict(backend.weights()), plain(name)[0], atol=1e-5)
 
 
 def survivors(mesh, layouts):
     references = []
     for zero, dtype in layouts:
-        engine = start(mesh, zero, ADAMW, dtype)
-        train(engine, mesh, ADAMW, 0)
-        moments = [state["exp_avg"] for state in engine._optimizer.state.values()]
-        references += [(zero, dtype, weakref.ref(x)) for x in (engine.module.up.weight, *moments)]
-        del engine, moments
+        backend = start(mesh, zero, ADAMW, dtype)
+        train(backend, mesh, ADAMW, 0)
+        moments = [state["exp_avg"] for state in backend._optimizer.state.values()]
+        references += [(zero, dtype, weakref.ref(x)) for x in (backend.module.up.weight, *moments)]
+        del backend, moments
     gc.collect()
     gc.collect()  # what the first one's finalizers let go
     return {(zero, dtype) for zero, dtype, reference in references if reference() is not None}
 
 
-def test_a_dropped_engine_frees_its_memory():
+def test_a_dropped_backend_frees_its_memory():
     assert run_ranks(survivors, 1, list(itertools.product(range(4), (FP32, BF16)))) == [set()]
 
 
 def test_a_failed_update_leaves_no_gradient_behind(mesh):
-    engine = start(mesh, 0, SGD)
+    backend = start(mesh, 0, SGD)
     with pytest.raises(ValueError, match="at least one array"):
-        passes.update(engine, [rows_of(0), []], lambda out: out[0].sum(), DUMMY, 1.0)
-    train(engine, mesh, SGD, 0)
-    assert_same(dict(engine.weights()), plain("sgd", 1)[0], atol=1e-5)
+        passes.update(backend, [rows_of(0), []], lambda out: out[0].sum(), DUMMY, 1.0)
+    train(backend, mesh, SGD, 0)
+    assert_same(dict(backend.weights()), plain("sgd", 1)[0], atol=1e-5)
 
 
 def test_the_norm_of_a_large_gradient_does_not_drift(mesh):
     module = nn.Embedding(8192, 1024, _weight=torch.zeros(8192, 1024))
-    engine = start(mesh, 0, SGD, module=module)
-    update = passes.update(engine, [torch.arange(8192)], lambda out: out.sum() * 0.1, None, 0.0)
+    backend = start(mesh, 0, SGD, module=module)
+    update = passes.update(backend, [torch.arange(8192)], lambda out: out.sum() * 0.1, None, 0.0)
     assert update.grad_norm == pytest.approx(0.1 * math.sqrt(8192 * 1024), rel=1e-5)
 
 
 def test_state_that_does_not_fit_is_refused_by_name(mesh):
-    engine = start(mesh, 0, ADAMW)
-    state = dict(engine.state())
+    backend = start(mesh, 0, ADAMW)
+    state = dict(backend.state())
     with pytest.raises(Refused, match=r'lacks "optimizer/up\.bias/exp_avg"'):
-        engine.load_state({key: value for key, value in state.items() if key != "optimizer/up.bias/exp_avg"})
+        backend.load_state({key: value for key, value in state.items() if key != "optimizer/up.bias/exp_avg"})
     with pytest.raises(Refused, match='unknown "weights/extra"'):
-        engine.load_state({**state, "weights/extra": torch.zeros(1)})
+        backend.load_state({**state, "weights/extra": torch.zeros(1)})
     with pytest.raises(Refused, match=r'"weights/norm.bias" has shape \[1\], but this model needs \[7\]'):
-        engine.load_state({**state, "weights/norm.bias": torch.zeros(1)})
+        backend.load_state({**state, "weights/norm.bias": torch.zeros(1)})
     with pytest.raises(Refused, match=r'no weight "norm\.bais"; did you mean "norm\.bias"'):
-        engine.load_weights([("norm.bais", torch.zeros(WIDTH))])
-    engine.load_state({**state, "role/count": torch.zeros(1)})
+        backend.load_weights([("norm.bais", torch.zeros(WIDTH))])
+    backend.load_state({**state, "role/count": torch.zeros(1)})
 
 
 def test_what_cannot_train_is_refused(mesh):
@@ -380,25 +380,25 @@ def test_what_cannot_train_is_refused(mesh):
         start(mesh, 0, SGD, module=Net().requires_grad_(False))
     with pytest.raises(Refused, match="float32 or bfloat16"):
         start(mesh, 0, SGD, torch.float16)
-    engine = start(mesh, 0, SGD)
-    with engine.gathered():
+    backend = start(mesh, 0, SGD)
+    with backend.gathered():
         with pytest.raises(RuntimeError, match="inside `gathered"):
-            train(engine, mesh, SGD, 0)
+            train(backend, mesh, SGD, 0)
         with pytest.raises(RuntimeError, match="inside `gathered"):
-            engine.load_weights([])
+            backend.load_weights([])
 
 
 def held_for_backward(mesh):
     """The largest storage that a forward pass keeps alive, in elements."""
     module = nn.Sequential(nn.Linear(4, 400), nn.Linear(400, 400), nn.Linear(400, 1))
-    engine, saved, sizes = start(mesh, 3, SGD, module=module), [], []
+    backend, saved, sizes = start(mesh, 3, SGD, module=module), [], []
 
     def loss(output):
         sizes.extend(tensor.untyped_storage().nbytes() // 4 for tensor in saved)
         return output.sum()
 
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        passes.update(engine, [torch.ones(1, 4)], loss, None, 0.1)
+        passes.update(backend, [torch.ones(1, 4)], loss, None, 0.1)
     return max(sizes)
 
 
@@ -409,11 +409,11 @@ def test_zero_3_does_not_keep_whole_matrices_for_the_backward_pass():
 def abandoned(mesh):
     start(mesh, 3, SGD, module=Scale())  # the first start is the slow one
     mesh.barrier()
-    engine = DeepSpeedBackend(Scale(), SGD, zero=3, mesh=mesh, dtype=FP32, timeout_seconds=1)
+    backend = DeepSpeedBackend(Scale(), SGD, zero=3, mesh=mesh, dtype=FP32, timeout_seconds=1)
     if mesh.rank:
         return None
     with pytest.raises(RuntimeError, match="Timed out") as error:
-        dict(engine.weights())
+        dict(backend.weights())
     return str(error.value)
 
 
@@ -429,9 +429,9 @@ def noise(mesh, folder):
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
         for zero, dtype in itertools.product(range(4), (FP32, BF16)):
-            engine = start(mesh, zero, ADAMW, dtype)
-            train(engine, mesh, ADAMW, 0)
-            train(engine, mesh, ADAMW, 0, DUMMY)
+            backend = start(mesh, zero, ADAMW, dtype)
+            train(backend, mesh, ADAMW, 0)
+            train(backend, mesh, ADAMW, 0, DUMMY)
         sys.stdout.flush()
         output.seek(0)
         return output.read(), programs
@@ -444,17 +444,17 @@ def test_no_stage_prints_or_runs_a_compiler(tmp_path):
 GPU_RUN = """
 import torch
 from chatflow.parallel.rendezvous import default_device, local_mesh
-from tests.training.test_engine import SGD, start
+from tests.training.test_deepspeed import SGD, start
 
 mesh = local_mesh(default_device())
 for dtype in (torch.float32, torch.bfloat16):
     module = torch.nn.Linear(4, 1, bias=False, device=mesh.device)
     before = module.weight.detach().cpu()
-    engine = start(mesh, 0, SGD, dtype, module)
+    backend = start(mesh, 0, SGD, dtype, module)
     ones = torch.ones(1, 4, dtype=dtype, device=mesh.device)
-    update = passes.update(engine, [ones, ones], lambda out: out.float().sum(), ones, 0.5)
+    update = passes.update(backend, [ones, ones], lambda out: out.float().sum(), ones, 0.5)
     torch.testing.assert_close(update.grad_norm, 4.0)
-    torch.testing.assert_close(dict(engine.weights())["weight"], before - 1)
+    torch.testing.assert_close(dict(backend.weights())["weight"], before - 1)
 """
 
 
@@ -465,7 +465,7 @@ def test_an_update_on_a_gpu():
     subprocess.run([sys.executable, "-c", GPU_RUN], cwd=Path(__file__).parents[2], check=True)
 
 
-def test_importing_the_engine_does_not_import_deepspeed_or_transformers():
+def test_importing_the_backend_does_not_import_deepspeed_or_transformers():
     code = "import sys, chatflow.training.deepspeed.backend, chatflow.parallel.rendezvous; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"deepspeed", "transformers"} & set(modules.split())
