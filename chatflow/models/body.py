@@ -15,12 +15,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from chatflow.models.eager import exact_attention
 from chatflow.models.fused import fused_forwards
-from chatflow.models.hooks import routed_attention, run_packed, swapped
+from chatflow.models.hooks import routed_attention, run_packed
 from chatflow.models.info import context_length
 from chatflow.models.packed.attention import PackedAttention
 from chatflow.models.packed.packing import pack
 from chatflow.models.precision import float32_output
 from chatflow.models.rows import TokenRow
+from chatflow.parallel.forwards import Replacer, current_forward, replaced_forwards
 from chatflow.records.errors import Refused
 
 Reads = Sequence[NDArray[np.int64]]
@@ -81,14 +82,14 @@ class Body:
         forwards = {
             layer: partial(
                 checkpoint,
-                layer.forward,
+                current_forward(layer),
                 use_reentrant=False,
                 preserve_rng_state=False,
                 context_fn=partial(self._checkpoint_contexts, layer),
             )
             for layer in recomputed
         }
-        with self._adapted(self.module), swapped(forwards):
+        with self._adapted(self.module), replaced_forwards(forwards, Replacer.ACTIVATION_CHECKPOINTING):
             yield
 
     def _checkpoint_contexts(self, layer: nn.Module) -> tuple[Any, Any]:
@@ -97,7 +98,7 @@ class Body:
     @contextmanager
     def _adapted(self, root: nn.Module) -> Iterator[None]:
         attention = routed_attention if self.packed else exact_attention
-        with attention(self.module), swapped(fused_forwards(root)):
+        with attention(self.module), replaced_forwards(fused_forwards(root), Replacer.FUSED_KERNEL):
             yield
 
     def _packed(self, rows: Sequence[TokenRow], reads: Reads) -> Tensor:

@@ -1,7 +1,6 @@
 """Stand-ins for modules that transformers spells out as many small operations."""
 
 import inspect
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,12 +10,12 @@ from torch.nn import functional
 from transformers.activations import NewGELUActivation
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from chatflow.models.hooks import Forwards
+from chatflow.parallel.forwards import Forward, Forwards
 
 
 def fused_forwards(root: nn.Module) -> Forwards:
     """The same functions in fewer passes over memory, for the modules under `root` that have one."""
-    forwards: dict[nn.Module, Callable[..., Any]] = {}
+    forwards: dict[nn.Module, Forward] = {}
     for module in root.modules():
         if type(module) is NewGELUActivation:
             forwards[module] = partial(functional.gelu, approximate="tanh")

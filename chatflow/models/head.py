@@ -6,8 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from chatflow.models.hooks import swapped
 from chatflow.models.precision import float32_linear, float32_output, float32_product
+from chatflow.parallel.forwards import Replacer, replaced_forwards
 from chatflow.parallel.mesh import Axis
 from chatflow.parallel.tensor import copy_to_ranks
 
@@ -53,7 +53,7 @@ class Head:
             return _Score.apply(x, linear.weight, linear.bias, targets, *options)  # type: ignore[no-untyped-call]
 
         # Under ZeRO-3 the weight is whole only inside its module's call.
-        with swapped({linear: forward}):
+        with replaced_forwards({linear: forward}, Replacer.BLOCKWISE_HEAD):
             scores: Tensor = linear(states)
         return scores
 

@@ -1,6 +1,6 @@
 """How the packed path enters an unmodified transformers model, for the length of one call."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
-
-Forwards = Mapping[nn.Module, Callable[..., Any]]
 
 _IMPLEMENTATION = "chatflow"
 # Arguments that reach an attention function without changing what it computes. The window is read from
@@ -71,22 +69,6 @@ def attention_implementation(model: Any, name: str) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation = {"": original}
-
-
-@contextmanager
-def swapped(forwards: Forwards) -> Iterator[None]:
-    """Replaces `forward` on these instances. Their hooks, such as ZeRO-3's gathers, still run."""
-    originals = {module: vars(module).get("forward") for module in forwards}
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        for module, original in originals.items():
-            if original is None:
-                del vars(module)["forward"]
-            else:
-                vars(module)["forward"] = original
 
 
 def _mask(

@@ -16,8 +16,8 @@ from transformers import AutoModel
 from transformers.pytorch_utils import Conv1D
 
 from chatflow.config.schema import LoraConfig, ModelConfig
-from chatflow.models.hooks import swapped
 from chatflow.models.pretrained import quietly, read_config
+from chatflow.parallel.forwards import Replacer, replaced_forwards
 from chatflow.records.errors import Refused, suggest
 
 _BASE, _A, _B = ".base_layer.weight", ".lora_A.default.weight", ".lora_B.default.weight"
@@ -74,7 +74,7 @@ def add_adapters(model: Any, config: LoraConfig, seed: int, key: str) -> None:
 
 def adapters_off(model: Any) -> AbstractContextManager[None]:
     """Inside, `model` is the base model. peft's own switch would also change which weights are trained."""
-    return swapped({layer: layer.base_layer for layer in _adapted(model).values()})
+    return replaced_forwards({layer: layer.base_layer for layer in _adapted(model).values()}, Replacer.ADAPTERS_OFF)
 
 
 def merged_weight(layer: Any) -> Tensor:

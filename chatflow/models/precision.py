@@ -4,14 +4,14 @@ bfloat16 has eight significant bits, so it rounds a number near 100 to the neare
 differences between its inputs, and a trained model's attention scores and logits can be that large or larger.
 """
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from chatflow.models.hooks import swapped
+from chatflow.parallel.forwards import Replacer, replaced_forwards
 
 _UPCAST_ELEMENTS = 2**19  # of a weight at a time on a CPU, so that the float32 copy stays in the cache
 
@@ -38,8 +38,9 @@ def float32_linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
 def float32_output(linear: Any) -> AbstractContextManager[None]:
     """Inside, this layer gives float32. Anything but a plain linear layer is left as it is."""
     if type(linear) is not nn.Linear or linear.weight.dtype == torch.float32:
-        return swapped({})
-    return swapped({linear: lambda states: float32_linear(states, linear.weight, linear.bias)})
+        return nullcontext()
+    forwards = {linear: lambda states: float32_linear(states, linear.weight, linear.bias)}
+    return replaced_forwards(forwards, Replacer.FLOAT32_OUTPUT)
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from chatflow.models.info import context_length, why_unshardable
 from chatflow.models.lazy import keep_dtypes, map_weights, materialize_as_planned
 from chatflow.models.packed.probe import find_obstacle, probing
 from chatflow.models.rows import TokenRow
+from chatflow.parallel.forwards import Replacer, replace_forward
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.pipeline import Stage
 from chatflow.records.errors import Refused
@@ -133,7 +134,7 @@ class Pretrained(nn.Module):
         self.mesh, self.stage = mesh, stage
         if not stage.last:
             self.body = replace(self.body, sends_forward=True)
-            vars(self)["forward"] = self.states
+            replace_forward(self, self.states, Replacer.PIPELINE_STAGE)
 
     def states(self, rows: Sequence[TokenRow], *_head_options: Any) -> Tensor:
         """What the head reads. It is the whole `forward` of a pipeline's stage before the last."""

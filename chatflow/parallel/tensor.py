@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from chatflow.parallel.forwards import Replacer, replace_forward
 from chatflow.parallel.mesh import Axis
 
 _BY_OUTPUT = frozenset({"embed_tokens", "q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "lm_head"})
@@ -28,18 +29,18 @@ def add_collectives(decoder: Any, axis: Axis) -> None:
     """Adds the collectives that make a decoder whose weights are cut compute what the whole one does."""
     embedding = decoder.embed_tokens
     if isinstance(embedding, nn.Embedding):  # only a pipeline's first stage has it
-        vars(embedding)["forward"] = partial(_embed, embedding, axis)
+        replace_forward(embedding, partial(_embed, embedding, axis), Replacer.TENSOR_PARALLEL)
     for name, block in decoder.named_modules():
         if not name.endswith((".self_attn", ".mlp")):
             continue
-        vars(block)["forward"] = partial(_run_block, block, axis)
+        replace_forward(block, partial(_run_block, block, axis), Replacer.TENSOR_PARALLEL)
         for part, parameter in block.named_parameters():
             if shard_dimension(part) is None:
                 # Such as a norm over each head: a rank's gradient comes from its own heads only.
                 parameter.register_hook(partial(_summed, axis=axis))
                 if (layer := part.partition(".")[0]) in _BY_INPUT:
                     linear = block.get_submodule(layer)
-                    vars(linear)["forward"] = partial(_add_bias_once, linear, axis)
+                    replace_forward(linear, partial(_add_bias_once, linear, axis), Replacer.TENSOR_PARALLEL)
 
 
 def copy_to_ranks(states: Tensor, axis: Axis) -> Tensor:

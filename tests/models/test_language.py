@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from chatflow.models.head import Head
 from chatflow.models.language import LanguageModel
+from chatflow.parallel.forwards import replaced_by
 from chatflow.records.errors import Refused
 from tests.models.architectures import PACKED, PADDED, save
 from tests.models.reference import (
@@ -119,7 +120,7 @@ def test_the_inner_model_stays_a_plain_transformers_model(tmp_path):
     path = save_tiny_lm(tmp_path, "gpt2")
     model = LanguageModel.load(path, **CPU, activation_checkpointing=True)
     model(mixed_rows(), 1.0)[0].sum().backward()
-    assert not any("forward" in vars(module) for module in model.modules())
+    assert not any(replaced_by(module) for module in model.modules())
     assert_close(plain_scores(model.model, mixed_rows())[0], plain_scores(plain_lm(path), mixed_rows())[0])
 
 

@@ -8,6 +8,7 @@ import torch
 
 from chatflow.models.language import LanguageModel
 from chatflow.models.rows import TokenRow
+from chatflow.parallel.forwards import replaced_by
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.builtin.kv_cache import KVCache
@@ -172,7 +173,7 @@ def test_new_weights_are_used_at_once(tmp_path):
     model.load_state_dict(other.state_dict())
     after = tokens(engine.sample(requests(), PARAMS))
     assert before != after == tokens(BuiltinEngine(other, 512, 512).sample(requests(), PARAMS))
-    assert not any("forward" in vars(module) for module in model.modules())
+    assert not any(replaced_by(module) for module in model.modules())
 
 
 def test_rows_stop_at_the_context(tmp_path):

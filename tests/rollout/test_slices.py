@@ -7,6 +7,7 @@ import torch
 from chatflow import losses
 from chatflow.config.schema import ScheduleConfig
 from chatflow.data.batch import Batch, ids_of
+from chatflow.parallel.forwards import replaced_by
 from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import RunFailed
 from chatflow.rollout.engine import SamplingEngine
@@ -60,7 +61,7 @@ def test_slicing_feeds_no_token_twice_and_serves_the_first_comer_first(shelf):
     assert list(done) == [0, 1]
     batches = [worker.call(1, "collect_rollouts", key) for key in done]
     assert sum(fed) == sum(len(seqs["prompt_ids"][0]) + sum(seqs["length"]) - len(seqs) for seqs in batches)
-    assert not any("forward" in vars(module) for module in worker.role.model.network.modules())
+    assert not any(replaced_by(module) for module in worker.role.model.network.modules())
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "bloom"])

@@ -15,10 +15,11 @@ from torch import Tensor, nn
 
 from chatflow.models.body import Body, layers, rope_switch
 from chatflow.models.head import Head
-from chatflow.models.hooks import Unsupported, swapped
+from chatflow.models.hooks import Unsupported
 from chatflow.models.info import context_length, why_unshardable
 from chatflow.models.lazy import streamed
 from chatflow.models.rows import TokenRow
+from chatflow.parallel.forwards import Replacer, replaced_forwards
 from chatflow.records.errors import Refused
 
 log = logging.getLogger("chatflow")
@@ -44,7 +45,8 @@ def probing(model: Any, device: torch.device, dtype: torch.dtype) -> Iterator[No
             seen[kind] += 1
             skipped += [block] * (seen[kind] > 2)
         skipped += [head] if (head := model.get_output_embeddings()) is not None else []
-    with streamed(model, blocks, device, dtype, skipped), swapped(dict.fromkeys(skipped, lambda states, **_: states)):
+    identities = dict.fromkeys(skipped, lambda states, **_: states)
+    with streamed(model, blocks, device, dtype, skipped), replaced_forwards(identities, Replacer.PROBE):
         yield
 
 
@@ -144,7 +146,7 @@ def find_head(model: Any) -> Head | None:
         return ramp.expand(*states.shape[:-1], -1).clone()
 
     tokens = torch.from_numpy(probe_rows(model)[0].tokens[None, :2]).to(model.device)
-    with swapped({linear: forward}):
+    with replaced_forwards({linear: forward}, Replacer.PROBE):
         logits = model(input_ids=tokens, use_cache=False).logits[0, -1].float()
     states = getattr(model.base_model(input_ids=tokens, use_cache=False), "last_hidden_state", None)
     if len(given) != 1 or states is None or logits.shape != ramp.shape:

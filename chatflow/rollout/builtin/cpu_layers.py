@@ -1,6 +1,5 @@
 """Layers for passes of a few rows on a CPU, where reading weights and calling operations is the cost."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +8,8 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from chatflow.models.fused import rms_norm
-from chatflow.models.hooks import Attend, AttentionOptions, CausalMask, Forwards
+from chatflow.models.hooks import Attend, AttentionOptions, CausalMask
+from chatflow.parallel.forwards import Forward, Forwards, replaced_by
 from chatflow.rollout.builtin.prepacked import prepacked_linear
 
 # Packing holds a second copy of the weights while sampling lasts.
@@ -26,7 +26,7 @@ def small_batch_forwards(model: Any, rows: int) -> Forwards:
         return {}
     if sum(parameter.nbytes for parameter in model.parameters()) > _MAX_PREPACKED_BYTES:
         return {}
-    forwards: dict[nn.Module, Callable[..., Any]] = {}
+    forwards: dict[nn.Module, Forward] = {}
     pending = [model]
     while pending:
         module = pending.pop()
@@ -45,14 +45,17 @@ def _is_plain_linear(module: Any) -> bool:
     return (
         type(linear) in (nn.Linear, Conv1D)
         and type(linear.weight) is nn.Parameter
-        and "forward" not in vars(module) | vars(linear)
+        and replaced_by(module) is None
+        and replaced_by(linear) is None
     )
 
 
 def _is_llama_layer(module: Any) -> bool:
     if f"{type(module).__module__}.{type(module).__name__}" not in _LLAMA_LAYERS:
         return False
-    if "forward" in vars(module.self_attn):  # tensor parallelism
+    if (
+        replaced_by(module.self_attn) is not None
+    ):  # `_LlamaLayer` would skip it, such as tensor parallelism's all-reduce
         return False
     return all(_is_plain_linear(part) for name, part in module.named_modules() if name.endswith("_proj"))
 

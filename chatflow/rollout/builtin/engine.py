@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from chatflow.flow.call import show_progress
-from chatflow.models.hooks import Forwards, swapped
 from chatflow.models.language import LanguageModel
 from chatflow.models.pretrained import quietly
+from chatflow.parallel.forwards import Forwards, Replacer, replaced_forwards
 from chatflow.rollout.builtin.cpu_layers import small_batch_forwards
 from chatflow.rollout.builtin.padded import PaddedDecodeBatch, cache_is_exact
 from chatflow.rollout.builtin.prepacked import SMALL_BATCH_ROWS
@@ -82,7 +82,7 @@ class BuiltinEngine(SamplingEngine):
             self._prepack(rows, fullest)
         in_flight: dict[DecodeBatch, tuple[list[Rollout], PendingTokens]] = {}
         going = True
-        with swapped(self._small_batch_forwards):
+        with replaced_forwards(self._small_batch_forwards, Replacer.SMALL_BATCH_GEMM):
             while True:
                 for batch in self._batches if going else ():
                     if batch not in in_flight and (step := batch.step()):

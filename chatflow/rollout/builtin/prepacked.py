@@ -9,6 +9,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from chatflow.models.lora import merged_weight
+from chatflow.parallel.forwards import current_forward
 
 SMALL_BATCH_ROWS = 16
 """Weights that are prepacked for at most this many rows are of no use to more."""
@@ -35,7 +36,7 @@ class _Convolution:
     """
 
     def __init__(self, linears: list[Any], weight: Tensor, bias: Tensor | None, rows: int) -> None:
-        self._forwards, self._bias, self._rows = [linear.forward for linear in linears], bias, rows
+        self._forwards, self._bias, self._rows = [current_forward(linear) for linear in linears], bias, rows
         self._width = width = weight.shape[1]
         self._image = (1, width, rows, 1), (rows * width, 1, width, width)  # the shape and strides of channels last
         self._weight = torch.ops.mkldnn._reorder_convolution_weight(

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from chatflow.config.schema import OptimizerConfig
 from chatflow.models.lazy import materialize
+from chatflow.parallel.forwards import Replacer, replace_forward, replaced_by
 from chatflow.parallel.mesh import Mesh
 from chatflow.records.errors import Refused
 from chatflow.training.deepspeed.settings import merge, offloads
@@ -96,8 +97,8 @@ def start_deepspeed(
     unit = deepspeed.utils.groups.mpu = _parallelism_unit(mesh, world) if mesh.replica.size > 1 else None
     if stage == 3:
         for layer in module.modules():
-            if type(layer) is nn.Linear and "forward" not in vars(layer):
-                layer.forward = functools.partial(_sharded_linear, layer)  # type: ignore[method-assign]
+            if type(layer) is nn.Linear and replaced_by(layer) is None:
+                replace_forward(layer, functools.partial(_sharded_linear, layer), Replacer.SHARDED_LINEAR)
     # A sharding optimizer prints a dozen memory reports as it starts, each after collecting garbage, which
     # takes a third of a second in a process that has imported transformers.
     with contextlib.redirect_stdout(io.StringIO()), contextlib.ExitStack() as cleanup:
