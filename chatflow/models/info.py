@@ -96,19 +96,25 @@ def shape_of(config: Any) -> Shape:
     )
 
 
-def read_model_info(path: str, key: str) -> ModelInfo:
+def read_config(path: str, key: str = "model") -> Any:
+    """transformers' config of the model at `path`. `key` is where the path stands in the run's config, for errors."""
     from transformers import AutoConfig
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 
     if Path(path).is_dir() and not Path(path, "config.json").is_file():
         raise Refused(f"{key}: {path} has no config.json; name the folder that save_pretrained wrote")
     try:
-        config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+        return AutoConfig.from_pretrained(path, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds, for names, networks and files alike
         raise Refused(
             f'{key}: cannot load "{path}": {str(error).splitlines()[0]}\n'
             "Give a folder or a name on the Hugging Face hub, and set HF_TOKEN for a private model."
         ) from None
+
+
+def read_model_info(path: str, key: str) -> ModelInfo:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+
+    config = read_config(path, key)
     text = config.get_text_config()
     architectures = config.architectures or []
     encoder = any(name.endswith("ForMaskedLM") for name in architectures) or config.is_encoder_decoder

@@ -16,7 +16,8 @@ from transformers import AutoModel
 from transformers.pytorch_utils import Conv1D
 
 from chatflow.config.schema import LoraConfig, ModelConfig
-from chatflow.models.pretrained import quietly, read_config
+from chatflow.models.info import read_config
+from chatflow.models.quiet import quietly
 from chatflow.parallel.forwards import Replacer, replaced_forwards
 from chatflow.records.errors import Refused, suggest
 
@@ -38,7 +39,7 @@ def check_lora(model: ModelConfig, key: str) -> None:
         raise Refused(f"{key}.lora: this needs: pip install peft")
     if model.lora.targets is not None:
         with quietly(), torch.device("meta"):
-            body = AutoModel.from_config(read_config(model.path))
+            body = AutoModel.from_config(read_config(model.path, f"{key}.path"))
         _targets(body, body.base_model_prefix, model.lora, key)
 
 

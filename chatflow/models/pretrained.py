@@ -2,60 +2,30 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, GenerationConfig
-from transformers.utils import logging as transformers_logging
+from transformers import GenerationConfig
 
-from chatflow.flow.call import show_progress
 from chatflow.models import weight_files
 from chatflow.models.body import Body, Reads, layers
-from chatflow.models.info import context_length, why_unshardable
+from chatflow.models.info import context_length, read_config, why_unshardable
 from chatflow.models.lazy import keep_dtypes, map_weights, materialize_as_planned
+from chatflow.models.lora import merged, save_adapter
 from chatflow.models.packed.probe import find_obstacle, probing
+from chatflow.models.quiet import quietly
 from chatflow.models.rows import TokenRow
 from chatflow.parallel.forwards import Replacer, replace_forward
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.pipeline import Stage
 from chatflow.records.errors import Refused
 
+__all__ = ["Pretrained", "finish_loading", "quietly", "read_config", "read_model", "refuse_absent"]
+
 P = TypeVar("P", bound="Pretrained")
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Silences transformers' progress bars, load reports and advice. What a bar would count shows progress."""
-    verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()
-    hook = transformers_logging.set_tqdm_hook(_hidden_bar)
-    try:
-        yield
-    finally:
-        transformers_logging.set_tqdm_hook(hook)
-        transformers_logging.set_verbosity(verbosity)
-
-
-def _hidden_bar(bar: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    def counted(items: Iterable[Any]) -> Iterator[Any]:
-        for item in items:
-            yield item
-            show_progress()
-
-    if args and args[0] is not None:
-        args = (counted(args[0]), *args[1:])
-    return bar(*args, **kwargs | {"disable": True})
-
-
-def read_config(path: str) -> Any:
-    try:
-        return AutoConfig.from_pretrained(path, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise Refused(f"{path}: cannot read the model's config: {error}") from error
 
 
 def read_model(
@@ -164,8 +134,6 @@ class Pretrained(nn.Module):
                 if adapted and name in trained:
                     adapters[name] = weight
                 yield name, weight
-
-        from chatflow.models.lora import merged, save_adapter  # it imports this module
 
         # transformers loads sampling defaults that it refuses to save, such as top_k without do_sample.
         defaults = getattr(self.model, "generation_config", None)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from chatflow.flow.call import show_progress
 from chatflow.models.language import LanguageModel
-from chatflow.models.pretrained import quietly
+from chatflow.models.quiet import quietly
 from chatflow.parallel.forwards import Forwards, Replacer, replaced_forwards
 from chatflow.rollout.builtin.cpu_layers import small_batch_forwards
 from chatflow.rollout.builtin.padded import PaddedDecodeBatch, cache_is_exact

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from chatflow.config.schema import Config, ModelConfig
-from chatflow.models.info import context_length
+from chatflow.models.info import context_length, read_config
 from chatflow.records.errors import Refused
 
 _FROM_THE_CONFIG = {
@@ -46,8 +46,6 @@ def cache_tokens(run: Config, budget: int) -> int:
 
 
 def vllm_arguments(run: Config, model: ModelConfig, device: str, tp: int) -> dict[str, Any]:
-    from chatflow.models.pretrained import read_config  # seconds, which the check above need not spend
-
     assert model.path
     config, given, on_gpu = read_config(model.path), model.calls["generate"].engine_args, device == "cuda"
     dtype = model.compute_dtype(on_gpu)
