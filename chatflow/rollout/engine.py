@@ -15,8 +15,7 @@ from chatflow.config.engines import EngineSpec
 from chatflow.config.schema import Config, ModelConfig
 from chatflow.parallel.mesh import Mesh
 from chatflow.records.errors import Refused, RunFailed
-from chatflow.rollout.builtin.sampling import stream
-from chatflow.rollout.request import Completion, SampleRequest, SamplingParams, token_limit
+from chatflow.rollout.request import Completion, SampleRequest, SamplingParams, random_stream, token_limit
 
 GoOn = Callable[[], bool] | None
 
@@ -25,7 +24,7 @@ class Rollout:
     """One row while it is sampled. Every rank of a replica has an equal copy."""
 
     def __init__(self, request: SampleRequest, params: SamplingParams, engine: "SamplingEngine") -> None:
-        self.params, self.stream, self._model = params, stream(request.seed), engine.name
+        self.params, self.stream, self._model = params, random_stream(request.seed), engine.name
         self._set_prompt(request.prompt)
         self.tokens: list[int] = []
         """All that follows the prompt: drawn tokens, and an episode's observations."""

@@ -37,6 +37,12 @@ class Completion:
     finish_reason: Literal["stop", "length"]
 
 
+def random_stream(seed: tuple[int, ...]) -> np.random.Generator:
+    """The random numbers of the row that has this seed."""
+    # NumPy pads a seed with zeros, so without the length (1,) and (1, 0) would be one stream.
+    return np.random.default_rng([len(seed), *seed])
+
+
 def token_limit(request: SampleRequest, params: SamplingParams, context: int | None, name: str) -> int:
     """The most tokens that the model `name` may add to this prompt."""
     length = len(request.prompt)

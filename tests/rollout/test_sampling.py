@@ -2,12 +2,12 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from chatflow.rollout.builtin.sampling import sample_tokens, stream
-from chatflow.rollout.request import SamplingParams
+from chatflow.rollout.builtin.sampling import sample_tokens
+from chatflow.rollout.request import SamplingParams, random_stream
 
 
 def streams(count):
-    return [stream((3, i)) for i in range(count)]
+    return [random_stream((3, i)) for i in range(count)]
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(None, 1.0), (5, 1.0), (None, 0.7), (6, 0.8), (10**6, 1e-9)])
@@ -31,4 +31,4 @@ def test_rounding_noise_in_the_logits_changes_no_token():
 
 
 def test_seeds_that_differ_by_a_trailing_zero_are_different():
-    assert stream((1,)).random() != stream((1, 0)).random()
+    assert random_stream((1,)).random() != random_stream((1, 0)).random()

@@ -12,11 +12,6 @@ from chatflow.rollout.request import SamplingParams
 _BLOCK = 256
 
 
-def stream(seed: tuple[int, ...]) -> np.random.Generator:
-    # NumPy pads a seed with zeros, so without the length (1,) and (1, 0) would be one stream.
-    return np.random.default_rng([len(seed), *seed])
-
-
 def sample_tokens(
     logits: Tensor, streams: Sequence[np.random.Generator], params: SamplingParams
 ) -> tuple[Tensor, Tensor]:
