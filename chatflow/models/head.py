@@ -11,7 +11,8 @@ from chatflow.parallel.forwards import Replacer, replaced_forwards
 from chatflow.parallel.mesh import Axis
 from chatflow.parallel.tensor import copy_to_ranks
 
-Entropy = Literal["none", "detached", "grad"]
+Entropy = Literal["none", "grad"]
+"""Whether the entropy is left out, and given as zeros, or computed with its gradient."""
 
 
 @dataclass(frozen=True)

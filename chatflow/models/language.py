@@ -70,7 +70,5 @@ class LanguageModel(Pretrained):
         states = self.states(rows)
         targets = torch.from_numpy(np.concatenate([row.tokens[row.mask] for row in rows])).to(states.device)
         if self.head is None:
-            scores = score_logits(states, targets, temperature, entropy)
-        else:
-            scores = self.head.score(self.model.get_output_embeddings(), states, targets, temperature, entropy)
-        return torch.stack([scores[0], scores[1].detach()]) if entropy == "detached" else scores
+            return score_logits(states, targets, temperature, entropy)
+        return self.head.score(self.model.get_output_embeddings(), states, targets, temperature, entropy)

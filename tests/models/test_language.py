@@ -44,9 +44,9 @@ def test_head_blocks_change_nothing_whether_kept_or_recomputed(tmp_path, name, k
     path = save(tmp_path, name)
     model, plain = LanguageModel.load(path, **CPU), plain_lm(path)
     model.head = replace(model.head, block_logits=1, kept_logits=kept_logits)
-    (logprobs, entropy), theirs = model(mixed_rows(), 1.3, "detached"), plain_scores(plain, mixed_rows(), 1.3)
+    (logprobs, entropy), theirs = model(mixed_rows(), 1.3, "grad"), plain_scores(plain, mixed_rows(), 1.3)
     weighted(logprobs + entropy).backward()
-    weighted(theirs[0]).backward()
+    weighted(theirs[0] + theirs[1]).backward()
     assert_close(torch.cat([logprobs, entropy]), torch.cat(theirs))
     assert_same_gradients(model.model, plain)
 
