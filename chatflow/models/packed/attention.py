@@ -16,8 +16,6 @@ from chatflow.models.hooks import AttentionOptions
 from chatflow.models.packed.packing import Packing, Tree
 from chatflow.models.precision import float32_product
 
-_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _KEYS_IN_A_CALL = 2**16  # of the CUDA kernel, unless one span has more; this bounds the copies of shared prompts
 
 
@@ -177,14 +175,15 @@ class _TreeAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, trees: Any, scale: float) -> Tensor:
+        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
         q, k, v = map(_tokens_first, (query, key, value))
         output, total = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
         for span, rows in _runs(trees):
-            own, own_total = _flash(*(_batch(x, span, rows) for x in (q, k, v)), 0.0, True, scale=scale)
+            own, own_total = flash(*(_batch(x, span, rows) for x in (q, k, v)), 0.0, True, scale=scale)
             _batch(output, span, rows).copy_(own)
             _batch(total, span, rows).copy_(own_total)
         for branches, trunk in _crossings(trees):
-            past, past_total = _flash(_batch(q, branches), _batch(k, trunk), _batch(v, trunk), scale=scale)
+            past, past_total = flash(_batch(q, branches), _batch(k, trunk), _batch(v, trunk), scale=scale)
             own, own_total = _batch(output, branches), _batch(total, branches)
             # In float32, because bfloat16 rounds a share above 0.998 to 1.
             own.copy_(own.float().lerp_(past.float(), (past_total - own_total).sigmoid_()[..., None]))
@@ -195,17 +194,18 @@ class _TreeAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
         q, k, v, output, total = ctx.saved_tensors
         upstream = upstream[0].contiguous()
         grads = [x.new_empty(x.shape) for x in (q, k, v)]
         for span, rows in _runs(ctx.trees):
             views = (_batch(x, span, rows) for x in (upstream, q, k, v, output, total))
-            for grad, part in zip(grads, _flash_backward(*views, 0.0, True, scale=ctx.scale), strict=True):
+            for grad, part in zip(grads, flash_backward(*views, 0.0, True, scale=ctx.scale), strict=True):
                 _batch(grad, span, rows).copy_(part)
         for branches, trunk in _crossings(ctx.trees):
             spans = (branches, branches, trunk, trunk, branches, branches)
             crossed = map(_batch, (upstream, q, k, v, output, total), spans)
-            parts = _flash_backward(*crossed, 0.0, False, scale=ctx.scale)
+            parts = flash_backward(*crossed, 0.0, False, scale=ctx.scale)
             for grad, span, part in zip(grads, (branches, trunk, trunk), parts, strict=True):
                 _batch(grad, span).add_(part)
         return *(grad.transpose(0, 1)[None] for grad in grads), None, None
