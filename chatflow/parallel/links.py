@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from chatflow.parallel.buckets import BUCKET_BYTES, Bucket, fill_buckets
 from chatflow.parallel.rendezvous import choose_interface
 
-BUCKET_BYTES = 64 << 20  # a larger tensor travels alone
-_ALIGNMENT = 64
+__all__ = ["BUCKET_BYTES", "Link", "receive_tensors", "send_tensors"]
+
 _c10d: Any = torch.distributed  # its types leave out the backends' own methods
-Entry = tuple[str, torch.Size, torch.dtype, int]  # a tensor's name, shape, type and offset in its bucket
 
 
 class Link:
@@ -48,45 +48,27 @@ class Link:
 
 
 def send_tensors(links: Sequence[Link], pairs: Iterable[tuple[str, Tensor]], bucket_bytes: int = BUCKET_BYTES) -> None:
-    """Draws all of `pairs`, also without links: a sender's peers need it to gather each tensor."""
-
-    def flush(entries: list[Entry], data: Tensor) -> None:
-        for link in links if entries else ():
-            link.send_note((entries, len(data)))
-            link.broadcast(data.to(link.device))
-
-    bucket, entries, used = torch.empty(0, dtype=torch.uint8), list[Entry](), 0
-    for name, tensor in pairs:
-        if not links:
-            continue
-        data = tensor.detach().contiguous().view(-1).view(torch.uint8)
-        if len(data) > bucket_bytes:
-            flush(entries, bucket[:used])
-            flush([(name, tensor.shape, tensor.dtype, 0)], data)
-            entries, used = [], 0
-            continue
-        if used + len(data) > bucket_bytes:
-            flush(entries, bucket[:used])
-            entries, used = [], 0
-        if not len(bucket):
-            bucket = data.new_empty(bucket_bytes)
-        bucket[used : used + len(data)] = data
-        entries.append((name, tensor.shape, tensor.dtype, used))
-        used += len(data) + -len(data) % _ALIGNMENT
-    flush(entries, bucket[:used])
+    """Broadcasts the named tensors on each link."""
+    if not links:
+        for _ in pairs:  # producing a tensor is a collective, for which the ranks that do send need this one
+            pass
+        return
+    for bucket in fill_buckets(pairs, bucket_bytes):
+        for link in links:
+            link.send_note((bucket.entries, len(bucket.data)))
+            link.broadcast(bucket.data.to(link.device))
     for link in links:
         link.send_note(None)
 
 
 def receive_tensors(link: Link, device: torch.device) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor is a view of a bucket that is used again, and holds until the next is drawn."""
-    bucket = torch.empty(0, dtype=torch.uint8)
+    """What `send_tensors` sent. The buffer is reused, so a tensor is valid only until the next is asked for."""
+    buffer = torch.empty(0, dtype=torch.uint8)
     while (note := link.receive_note()) is not None:
         entries, size = note
-        if size > len(bucket):
-            del bucket
-            bucket = torch.empty(max(size, BUCKET_BYTES), dtype=torch.uint8, device=link.device)
-        link.broadcast(bucket[:size])
-        for name, shape, dtype, offset in entries:
-            data = bucket[offset : offset + shape.numel() * dtype.itemsize]
-            yield name, data.view(dtype).view(shape).to(device)
+        if size > len(buffer):
+            del buffer
+            buffer = torch.empty(max(size, BUCKET_BYTES), dtype=torch.uint8, device=link.device)
+        link.broadcast(buffer[:size])
+        for name, tensor in Bucket(entries, buffer[:size]).tensors():
+            yield name, tensor.to(device)

@@ -59,7 +59,7 @@ def engine(request, path):
     else:
         config = vllm_config(path)
         arguments = vllm_arguments(config, config.models["actor"], "cpu", 1)
-        # The embedding spans several buckets, and the norms share one.
+        # The embedding is larger than a bucket, and the norms share one.
         engine = VllmEngine(arguments, key="k", peer=Peer(), env={}, on_progress=int, bucket_bytes=10_000)
     yield engine
     engine.close()

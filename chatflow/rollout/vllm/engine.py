@@ -22,6 +22,7 @@ from torch import Tensor
 from chatflow.config.schema import Config, ModelConfig
 from chatflow.config.timeouts import collective_seconds
 from chatflow.flow.call import show_progress
+from chatflow.parallel.buckets import BUCKET_BYTES, fill_buckets
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.rendezvous import Rendezvous
 from chatflow.records.errors import Refused, RunFailed
@@ -29,7 +30,6 @@ from chatflow.rollout.engine import EngineSetup, GoOn, Rollout, SamplingEngine
 from chatflow.rollout.vllm.arguments import cache_tokens, check_engine_args, sizes_own_cache, vllm_arguments
 
 PYTHON = "CHATFLOW_VLLM_PYTHON"
-BUCKET_BYTES = 64 * 2**20
 _ROUND = 32  # the tokens that a row is asked for at once, where something waits for the engine
 
 
@@ -70,6 +70,7 @@ class VllmEngine(SamplingEngine):
             raise Refused(f"{key}.engine: vLLM runs on Linux only; set engine: builtin")
         self._key, self._peer, self._on_progress = key, peer, on_progress
         self.name, self.context, self._cache_tokens = arguments["model"], arguments["max_model_len"], cache_tokens
+        self._dtype = getattr(torch, arguments["dtype"])
         env = _environment(arguments, peer, env)
         self._python = env.get(PYTHON) or sys.executable
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -77,8 +78,7 @@ class VllmEngine(SamplingEngine):
         ours, theirs = socket.socketpair()
         with ours, theirs, open(os.memfd_create("chatflow-weights"), "r+b") as memory:
             memory.truncate(bucket_bytes)
-            dtype = getattr(torch, arguments["dtype"])
-            self._bucket = torch.frombuffer(mmap.mmap(memory.fileno(), 0), dtype=dtype)
+            self._shared_memory = torch.frombuffer(mmap.mmap(memory.fileno(), 0), dtype=torch.uint8)
             descriptors = theirs.fileno(), memory.fileno()
             try:
                 self._process = psutil.Popen(
@@ -137,27 +137,21 @@ class VllmEngine(SamplingEngine):
                 row.add(token, logprob)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Replaces the weights in place by whole tensors, each of which is copied before the next is drawn."""
+        """Replaces vLLM's weights in place. They reach its process in buckets, through shared memory."""
         self._send(("load_weights", []))
-        pieces: list[tuple[str, tuple[int, ...], int]] = []  # a name, its whole shape, its elements in the bucket
-        used = 0
+        shared, cast = self._shared_memory, ((name, weight.to(self._dtype)) for name, weight in weights)
         try:
-            for name, weight in weights:
-                rest = weight.detach().flatten()
-                while len(rest):
-                    if used == len(self._bucket):
-                        self._ask(pieces)
-                        pieces, used = [], 0
-                    count = min(len(rest), len(self._bucket) - used)
-                    self._bucket[used : used + count] = rest[:count]
-                    pieces.append((name, tuple(weight.shape), count))
-                    rest, used = rest[count:], used + count
+            for entries, data in fill_buckets(cast, len(shared), shared):
+                # As built-in types, because the other process has neither chatflow nor this version of torch.
+                self._send(([(entry.name, tuple(entry.shape), entry.offset) for entry in entries], len(data)))
+                for start in range(0, len(data), len(shared)):
+                    part = data[start : start + len(shared)]
+                    shared[: len(part)] = part  # only a tensor that is larger than a bucket is not there yet
+                    self._ask("filled")
         except BaseException:
             self.close()  # it must never sample from half of an update
             raise
-        if pieces:
-            self._ask(pieces)
-        self._ask([])
+        self._ask(None)
 
     def sleep(self) -> None:
         """Moves the weights to host memory and frees the cache. Any other call wakes the engine."""

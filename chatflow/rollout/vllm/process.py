@@ -4,6 +4,7 @@ It is given two file descriptors: a socket, on which it answers each `(command, 
 `("done", result)` or an error, and the shared bucket that weights arrive in.
 """
 
+import math
 import mmap
 import os
 import select
@@ -18,8 +19,8 @@ from typing import Any
 
 
 class Server:
-    def __init__(self, parent: Connection, bucket: mmap.mmap) -> None:
-        self._parent, self._bucket = parent, bucket
+    def __init__(self, parent: Connection, shared_memory: mmap.mmap) -> None:
+        self._parent, self._shared_memory = parent, shared_memory
         self._temperature = 1.0
 
     def start(self, arguments: dict[str, Any]) -> None:
@@ -98,23 +99,22 @@ class Server:
             raise RuntimeError("the prefix cache could not be reset, and holds keys from the old weights")
 
     def _weights(self) -> Iterator[tuple[str, Any]]:
-        """Copies out of the bucket, since vLLM keeps a tensor until the rest of its layer has come."""
+        """The weights that `VllmEngine.load_weights` sends.
+
+        Each bucket is copied out of the shared memory, because vLLM keeps a tensor until the rest of its layer has come.
+        """
         import torch
 
-        bucket = torch.frombuffer(self._bucket, dtype=self._engine.model_config.dtype)
-        filled = 0  # elements of a tensor that spans buckets
-        while pieces := self._parent.recv():
-            whole, used = [], 0
-            for name, shape, count in pieces:
-                if not filled:
-                    weight = torch.empty(shape, dtype=bucket.dtype, device="cpu")
-                weight.view(-1)[filled : filled + count] = bucket[used : used + count]
-                used, filled = used + count, filled + count
-                if filled == weight.numel():
-                    whole.append((name, weight))
-                    filled = 0
-            self._parent.send(("done", None))  # the next bucket fills while these load
-            yield from whole
+        shared, dtype = torch.frombuffer(self._shared_memory, dtype=torch.uint8), self._engine.model_config.dtype
+        while header := self._parent.recv():
+            entries, size = header
+            bucket = torch.empty(size, dtype=torch.uint8, device="cpu")
+            for start in range(0, size, len(shared)):
+                self._parent.recv()  # the shared memory is filled
+                bucket[start : start + len(shared)] = shared[: size - start]
+                self._parent.send(("done", None))  # the parent fills it again while vLLM loads these
+            for name, shape, offset in entries:
+                yield name, bucket[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
     def sleep(self) -> None:
         if not self._engine.is_sleeping():
@@ -152,11 +152,11 @@ def _die_with_parent(descriptor: int) -> None:
     os._exit(1)
 
 
-def main(socket: int, bucket: int) -> None:
+def main(socket: int, shared_memory: int) -> None:
     os.set_inheritable(socket, False)  # or a process of vLLM's could hide this one's death
     threading.Thread(target=_die_with_parent, args=(socket,), daemon=True).start()
     parent = Connection(socket)
-    server = Server(parent, mmap.mmap(bucket, 0))
+    server = Server(parent, mmap.mmap(shared_memory, 0))
     while True:
         try:
             command, arguments = parent.recv()

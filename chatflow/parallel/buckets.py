@@ -1,0 +1,56 @@
+"""Packs a stream of named tensors into buckets of bytes, so that a weight sync takes few messages in bounded memory."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BUCKET_BYTES = 64 << 20
+_ALIGNMENT = 64  # bytes, so that a tensor of any dtype can be viewed where it lies
+
+
+class Entry(NamedTuple):
+    """Where one tensor lies in a bucket."""
+
+    name: str
+    shape: torch.Size
+    dtype: torch.dtype
+    offset: int  # bytes
+
+
+class Bucket(NamedTuple):
+    """Whole tensors, laid out in one flat tensor of bytes."""
+
+    entries: list[Entry]
+    data: Tensor
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor by its name, as a view of `data`."""
+        for name, shape, dtype, offset in self.entries:
+            yield name, self.data[offset : offset + shape.numel() * dtype.itemsize].view(dtype).view(shape)
+
+
+def fill_buckets(pairs: Iterable[tuple[str, Tensor]], size: int, buffer: Tensor | None = None) -> Iterator[Bucket]:
+    """Copies the tensors, in order, into buckets of at most `size` bytes. Each is valid until the next is asked for.
+
+    All buckets reuse `buffer`, which by default is allocated on the tensors' device. A tensor that is larger than
+    `size` is not copied, and makes a bucket of its own.
+    """
+    entries: list[Entry] = []
+    used = 0
+    for name, tensor in pairs:
+        data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+        if buffer is not None and entries and used + len(data) > size:
+            yield Bucket(entries, buffer[:used])
+            entries, used = [], 0
+        if len(data) > size:
+            yield Bucket([Entry(name, tensor.shape, tensor.dtype, 0)], data)
+            continue
+        if buffer is None:
+            buffer = data.new_empty(size)
+        buffer[used : used + len(data)] = data
+        entries.append(Entry(name, tensor.shape, tensor.dtype, used))
+        used += len(data) + -len(data) % _ALIGNMENT
+    if buffer is not None and entries:
+        yield Bucket(entries, buffer[:used])
