@@ -145,7 +145,8 @@ def test_rows_may_arrive_pause_grow_and_leave_at_any_pass(llama, seed):
             engine.reset_cache()
         with engine.running():
             engine.decode([each for each in rows if not each.finished], lambda: False)
-        caches = [cache for batch in engine._batches for cache in (batch._prompt_cache, batch._own_cache)]
+        schedulers = [batch.scheduler for batch in engine._batches]
+        caches = [cache for one in schedulers for cache in (one.prompt_cache, one.own_cache)]
         assert sum(cache.slots * cache.tokens for cache in caches) <= budget
     scored = [TokenRow(each.whole(), np.array([False] * len(each.prompt) + each.drawn)) for each in rows]
     with torch.no_grad():

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
-from typing import Self
+from typing import Protocol, Self
 
 import torch
 import torch.distributed as dist
@@ -14,16 +14,28 @@ from chatflow.models.language import LanguageModel
 from chatflow.models.quiet import quietly
 from chatflow.parallel.forwards import Forwards, Replacer, replaced_forwards
 from chatflow.rollout.builtin.cpu_layers import small_batch_forwards
+from chatflow.rollout.builtin.packed import PackedDecodeBatch
 from chatflow.rollout.builtin.padded import PaddedDecodeBatch, cache_is_exact
 from chatflow.rollout.builtin.prepacked import SMALL_BATCH_ROWS
 from chatflow.rollout.builtin.sampling import sample_tokens
-from chatflow.rollout.builtin.scheduler import PackedDecodeBatch
 from chatflow.rollout.engine import EngineSetup, GoOn, Rollout, SamplingEngine, by_prompt
 from chatflow.rollout.request import SamplingParams
 
-DecodeBatch = PackedDecodeBatch | PaddedDecodeBatch
 PendingTokens = Callable[[], tuple[list[float], list[float], bool]]
-"""Waits for the rows' tokens, their log-probs, and whether to go on."""
+"""Waits for one step's tokens, their log-probs, and whether decoding should go on."""
+
+
+class DecodeBatch(Protocol):
+    """Rows that are decoded together, with their KV cache. A pipeline has one for each stage, to keep all busy."""
+
+    def set_rows(self, rows: Sequence[Rollout]) -> None:
+        """Takes all of the batch's unfinished rows, in their order of priority."""
+
+    def step(self) -> tuple[list[Rollout], Tensor] | None:
+        """Runs the model, and gives the rows that get a token now with their logits, or None if no row can.
+
+        Only a pipeline's last stage has logits. The caller adds a token to each row before the next step.
+        """
 
 
 class BuiltinEngine(SamplingEngine):
