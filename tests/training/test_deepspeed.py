@@ -7,8 +7,10 @@ import math
 import os
 import subprocess
 import sys
+import warnings
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -441,9 +443,30 @@ def test_no_stage_prints_or_runs_a_compiler(tmp_path):
     assert run_ranks(noise, 2, tmp_path) == [("", [])] * 2
 
 
+def start_twice_and_restore(mesh):
+    """Each round begins without the variables and warnings filters that the one before has set."""
+    rounds = []
+    for _ in range(2):
+        with mock.patch.dict(os.environ), warnings.catch_warnings(record=True) as shown:
+            for name in ("DS_ACCELERATOR", "LOCAL_RANK", "LOCAL_SIZE"):
+                os.environ.pop(name, None)
+            warnings.simplefilter("always", FutureWarning)
+            backend = start(mesh, 3, SGD, settings={"zero_optimization": {"offload_optimizer": {"device": "cpu"}}})
+            train(backend, mesh, SGD, 0)
+            rounds.append((dict(backend.weights()), [str(w.message) for w in shown if w.category is FutureWarning]))
+    return rounds
+
+
+def test_a_backend_starts_again_after_the_environment_and_the_warnings_filters_are_restored():
+    for weights, shown in run_ranks(start_twice_and_restore, 1)[0]:
+        assert_same(weights, plain("sgd", 1)[0], atol=1e-5)
+        assert not shown
+
+
 GPU_RUN = """
 import torch
 from chatflow.parallel.rendezvous import default_device, local_mesh
+from tests.training import passes
 from tests.training.test_deepspeed import SGD, start
 
 mesh = local_mesh(default_device())

@@ -61,24 +61,8 @@ def start_deepspeed(
 ) -> Any:
     """A DeepSpeed engine that accumulates gradients until its `step`, and averages them over ranks."""
     if not dist.is_initialized() or dist.get_world_size() != mesh.size:
-        raise RuntimeError("an engine's mesh must come from `join` or `local_mesh` and span the whole world")
-    os.environ["DS_ACCELERATOR"] = mesh.device.type
-    os.environ["LOCAL_RANK"] = str(mesh.device.index or 0)
-    if mesh.device.type == "cpu":
-        os.environ.setdefault("LOCAL_SIZE", "1")  # or ZeRO-3 runs numactl at every reduction
-    deepspeed = _import_deepspeed()  # only now: it takes seconds, and reads the variables above
-    if (kind := deepspeed.get_accelerator().device_name()) != mesh.device.type:
-        raise RuntimeError(f"DeepSpeed already runs on {kind} here; train on {mesh.device} in a new process")
-    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    # torch repeats these at each of DeepSpeed's collectives.
-    deprecated = r"`torch\.distributed\.(all_gather_into_tensor|reduce_scatter_tensor)` is deprecated"
-    warnings.filterwarnings("ignore", deprecated, FutureWarning)
-    # Unset, this table is filled by running compilers, and then a shared-memory op is built for 40 s.
-    vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
-    # Otherwise DeepSpeed clones the world, with sockets and buffers of its own and a 30-minute timeout.
-    world = deepspeed.utils.groups._WORLD_GROUP = dist.distributed_c10d._get_default_group()
-    world.set_timeout(timedelta(seconds=timeout_seconds))
-
+        raise RuntimeError("a backend's mesh must come from `join` or `local_mesh` and span the whole world")
+    deepspeed = _prepare_process(mesh, timeout_seconds)
     bucket = min(BUCKET_ELEMENTS, sum(parameter.numel() for parameter in module.parameters()))
     settings = {
         "train_micro_batch_size_per_gpu": 1,
@@ -94,7 +78,7 @@ def start_deepspeed(
         "timers": {"throughput": {"enabled": False}},  # it waits for the GPU at every pass
     }
     settings = merge(settings, extra)
-    unit = deepspeed.utils.groups.mpu = _parallelism_unit(mesh, world) if mesh.replica.size > 1 else None
+    unit = deepspeed.utils.groups.mpu = _parallelism_unit(mesh) if mesh.replica.size > 1 else None
     if stage == 3:
         for layer in module.modules():
             if type(layer) is nn.Linear and replaced_by(layer) is None:
@@ -116,6 +100,31 @@ def start_deepspeed(
                 f"deepspeed: DeepSpeed refuses {'.'.join(map(str, fault['loc'])) or 'these settings'} "
                 f"({fault['msg']}); correct the model's deepspeed settings"
             ) from None
+
+
+def _prepare_process(mesh: Mesh, timeout_seconds: float) -> Any:
+    """Sets the process-wide state that DeepSpeed reads, and gives the imported package.
+
+    Every start sets all of it again, because a run in the caller's process restores the environment and the warnings
+    filters when it ends, and the next run may have another process group.
+    """
+    os.environ["DS_ACCELERATOR"] = mesh.device.type
+    os.environ["LOCAL_RANK"] = str(mesh.device.index or 0)
+    if mesh.device.type == "cpu":
+        os.environ.setdefault("LOCAL_SIZE", "1")  # or ZeRO-3 runs numactl at every reduction
+    deepspeed = _import_deepspeed()  # only now: it takes seconds, and reads the variables above
+    if (kind := deepspeed.get_accelerator().device_name()) != mesh.device.type:
+        raise RuntimeError(f"DeepSpeed already runs on {kind} here; train on {mesh.device} in a new process")
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    # torch repeats these at each of DeepSpeed's collectives.
+    deprecated = r"`torch\.distributed\.(all_gather_into_tensor|reduce_scatter_tensor)` is deprecated"
+    warnings.filterwarnings("ignore", deprecated, FutureWarning)
+    # Without this entry, DeepSpeed runs compilers to fill the table, and then builds a shared-memory op for 40 s.
+    vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
+    # Otherwise DeepSpeed clones the world, with sockets and buffers of its own and a 30-minute timeout.
+    world = deepspeed.utils.groups._WORLD_GROUP = dist.distributed_c10d._get_default_group()
+    world.set_timeout(timedelta(seconds=timeout_seconds))
+    return deepspeed
 
 
 def _import_deepspeed() -> Any:
@@ -143,14 +152,14 @@ def _partition(module: nn.Module, settings: dict[str, Any], unit: Any, mesh: Mes
         first.convert_to_zero_parameters(param_list=[parameter])
 
 
-def _parallelism_unit(mesh: Mesh, world: dist.ProcessGroup) -> SimpleNamespace:
+def _parallelism_unit(mesh: Mesh) -> SimpleNamespace:
     """The mesh as DeepSpeed reads one: it shards over the data axis, and sums norms over a replica."""
     axes = {"data": mesh.data, "model": mesh.replica, "tensor_model": mesh.tensor}
     answers: dict[str, Any] = {}
     for name, axis in axes.items():
         answers[f"get_{name}_parallel_rank"] = lambda axis=axis: axis.index
         answers[f"get_{name}_parallel_world_size"] = lambda axis=axis: axis.size
-        answers[f"get_{name}_parallel_group"] = lambda axis=axis: axis.group or world
+        answers[f"get_{name}_parallel_group"] = lambda axis=axis: axis.group or dist.group.WORLD
     return SimpleNamespace(**answers)
 
 
