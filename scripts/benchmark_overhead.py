@@ -11,7 +11,7 @@ import ray
 
 import chatflow as cf
 from chatflow.runtime.cores import usable_cores
-from chatflow.runtime.ray.cluster import embedded
+from chatflow.runtime.ray.embedded import embedded
 
 PROMPTS, TOKENS, STEPS, ROUNDS = 32, 16, 200, 3
 

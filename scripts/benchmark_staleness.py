@@ -19,7 +19,7 @@ import torch
 import chatflow as cf
 from chatflow.config.load import load_config
 from chatflow.runtime.cores import usable_cores
-from chatflow.runtime.ray.cluster import embedded
+from chatflow.runtime.ray.embedded import embedded
 from chatflow.storage.jsonl import decode_rows
 
 STAND_INS = Path(__file__).with_name("stand_ins.py").absolute()

@@ -16,7 +16,7 @@ import psutil
 import torch
 
 import chatflow as cf
-from chatflow.runtime.ray.cluster import embedded
+from chatflow.runtime.ray.embedded import embedded
 from tests.ranks import run_ranks
 from tests.runs import Shelf, samples, weights
 from tests.seats import Seated

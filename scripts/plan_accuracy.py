@@ -25,7 +25,7 @@ from chatflow.cli.main import main as chatflow
 from chatflow.config.load import load_config
 from chatflow.planner.calibration import measure_run
 from chatflow.runtime.cores import usable_cores
-from chatflow.runtime.ray.cluster import embedded
+from chatflow.runtime.ray.embedded import embedded
 from chatflow.schedule.placement import place
 from chatflow.storage.folder import Folder
 

@@ -48,7 +48,7 @@ def shelf(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_ray():
-    from chatflow.runtime.ray.cluster import embedded
+    from chatflow.runtime.ray.embedded import embedded
 
     with embedded(num_cpus=8, num_gpus=0):
         yield

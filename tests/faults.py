@@ -35,7 +35,7 @@ class Nodes:
             self.add()
 
     def add(self, num_cpus=1, **options):
-        from chatflow.runtime.ray.cluster import private_start  # it imports Ray
+        from chatflow.runtime.ray.embedded import private_start  # it imports Ray
 
         with private_start():
             self.cluster.add_node(num_cpus=num_cpus, object_store_memory=100_000_000, **options)

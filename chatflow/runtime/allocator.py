@@ -12,6 +12,8 @@ TUNABLES = ":".join(
     f"glibc.malloc.{setting}"
     for setting in ("hugetlb=1", "mmap_max=0", f"trim_threshold={2**34}", "tcache_count=0", "mxfast=0")
 )
+# The label of a Ray node that was started with these settings, so that its workers inherit them.
+INHERITS_TUNABLES = {"chatflow-allocator": "inherited"}
 # oneDNN and MKL keep kernels and buffers for each shape that they have met, and packed rows bring ever new ones.
 BOUNDED_CACHES = {"LRU_CACHE_CAPACITY": "64", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "MKL_DISABLE_FAST_MM": "1"}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4

@@ -62,6 +62,7 @@ def test_an_embedded_ray_passes_on_the_cpu_allocators_settings_only_where_it_has
     from ray._private.accelerators import NvidiaGPUAcceleratorManager
 
     from chatflow.runtime.ray import cluster
+    from chatflow.runtime.ray.embedded import embedded
 
     node = {}
     monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
@@ -69,6 +70,6 @@ def test_an_embedded_ray_passes_on_the_cpu_allocators_settings_only_where_it_has
     monkeypatch.setattr(ray, "init", lambda labels, **_: node.update(Labels=labels, env=dict(os.environ)))
     monkeypatch.setattr(ray, "nodes", lambda: [node])
     monkeypatch.setattr(ray, "shutdown", lambda: None)
-    with cluster.embedded(num_cpus=1):
+    with embedded(num_cpus=1):
         assert ("GLIBC_TUNABLES" in node["env"]) == (gpus == 0)
         assert "GLIBC_TUNABLES" in node["env"] | cluster.allocator_settings(), "a CPU pool still gets them"

@@ -15,9 +15,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ray.experimental import internal_kv
+from chatflow.runtime.ray import key_value
 
-_NAMESPACE = b"chatflow"
 _BUSY_SHARE = 0.1  # of a core. An idle worker's background threads take about a hundredth
 
 
@@ -49,7 +48,7 @@ class Heartbeat:
                 "stack": [f"{frame.name} ({frame.filename}:{frame.lineno})" for frame in frames],
             }
             with suppress(Exception):  # one missed beat must not end them all
-                internal_kv._internal_kv_put(self._key, json.dumps(beat), namespace=_NAMESPACE)
+                key_value.put(self._key, json.dumps(beat))
             time.sleep(self._interval)
 
 
@@ -81,7 +80,7 @@ class Watch:
         elapsed = min(elapsed, 2 * self._interval + 0.5)  # any more, and it was the driver that paused
         self.stalled += elapsed
         for rank in self._ranks:
-            stored = internal_kv._internal_kv_get(rank.key, namespace=_NAMESPACE)
+            stored = key_value.get(rank.key)
             beat = json.loads(stored) if stored else None
             rank.silent = rank.silent + elapsed if beat == rank.beat else 0.0
             if beat and (not rank.beat or beat["progress"] != rank.beat["progress"]):
@@ -113,4 +112,4 @@ class Watch:
 
     def clear(self) -> None:
         for rank in self._ranks:
-            internal_kv._internal_kv_del(rank.key, namespace=_NAMESPACE)
+            key_value.delete(rank.key)

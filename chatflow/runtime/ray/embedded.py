@@ -1,0 +1,97 @@
+"""Starts an embedded Ray: a one-node cluster that this process owns, which stays on the loopback and contacts no one.
+
+Ray has no public switch for some of that, so this module patches Ray's private modules while a node starts. It is
+the only one that imports them, and only an embedded start imports it. If a release of Ray renames what is patched,
+the start fails before any process of Ray's exists.
+"""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+import ray
+from ray._private import ray_constants
+from ray._private.accelerators import NvidiaGPUAcceleratorManager
+from ray._private.node import Node
+
+from chatflow.runtime.allocator import INHERITS_TUNABLES, TUNABLES
+from chatflow.runtime.process_state import preserving_environment
+
+_LOOPBACK_ONLY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this makes the node's address the loopback
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "GLOO_SOCKET_IFNAME": "lo" if psutil.LINUX else "lo0",
+}
+
+
+@contextmanager
+def embedded(**resources: Any) -> Iterator[None]:
+    """Runs a Ray with these `resources` of `ray.init` during the block, and leaves none of its processes behind."""
+    before = set(psutil.Process().children())
+    try:
+        _start_head(resources)
+        daemons = set(psutil.Process().children()) - before
+    except BaseException:
+        ray.shutdown()
+        raise
+    try:
+        yield
+    finally:
+        _shut_down(daemons)
+
+
+@contextmanager
+def private_start() -> Iterator[None]:
+    """Ray nodes that start inside the block listen on the loopback only, and have no dashboard process.
+
+    That process asks the cloud metadata addresses where it runs, even with the dashboard and usage
+    statistics off, and Ray has no switch for it. Only `ray job submit` and the state API need it.
+    """
+    with (
+        preserving_environment(),
+        _patched(ray_constants, "ENABLE_RAY_CLUSTER", False),  # Ray read its variable when it was imported
+        _patched(Node, "start_api_server", _start_nothing),
+    ):
+        os.environ.update(_LOOPBACK_ONLY)
+        yield
+
+
+def _start_head(resources: dict[str, Any]) -> None:
+    has_gpus = resources.get("num_gpus", NvidiaGPUAcceleratorManager.get_current_node_num_accelerators())
+    with private_start(), _patched(Node, "start_monitor", _start_nothing):  # a fixed cluster needs no autoscaler
+        # Every worker inherits this environment. With the allocator's settings, a GPU's worker and the processes
+        # that it starts would keep the host memory that loading a model took.
+        if not has_gpus:
+            os.environ.setdefault("GLIBC_TUNABLES", TUNABLES)
+        labels = {} if has_gpus else INHERITS_TUNABLES
+        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, labels=labels, **resources)
+
+
+def _shut_down(daemons: set[psutil.Process]) -> None:
+    processes = set(daemons)
+    for daemon in daemons:
+        with suppress(psutil.Error):
+            processes.update(daemon.children(recursive=True))
+    ray.shutdown()
+    # Workers and agents outlive the raylet by some seconds, and a hung one for ever.
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(processes, timeout=0.5)
+
+
+@contextmanager
+def _patched(owner: object, name: str, replacement: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def _start_nothing(*args: object, **kwargs: object) -> None:
+    """Stands in for a method of `Node` that starts a process."""
