@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 from tests.plans import saved
 from tests.runs import metrics
@@ -31,5 +33,7 @@ def test_in_process_commands_work_and_the_others_are_refused_with_advice(shelf, 
         ["run", config, "--local"],
     )
     assert statuses == [0, 0, 2, 2, 0]
-    assert 'pip install "ray[default]", or add --local' in errors and "chatflow kuberay needs Ray" in errors
+    dependencies = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]["dependencies"]
+    (tested_ray,) = (requirement for requirement in dependencies if requirement.startswith("ray["))
+    assert f'pip install "{tested_ray}", or add --local' in errors and "chatflow kuberay needs Ray" in errors
     assert [row["step"] for row in metrics(tmp_path / "run")] == [1]
