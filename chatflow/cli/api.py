@@ -6,11 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from chatflow.cli.display import messages
-from chatflow.cli.progress import progress
-from chatflow.cli.report import summarise_run
-from chatflow.config.addresses import without_credentials
-from chatflow.config.load import load_config
 from chatflow.runtime.allocator import collecting_seldom
+from chatflow.runtime.process_state import preserving_process_state
 
 
 def run(
@@ -25,8 +22,17 @@ def run(
 
     `config` is a YAML file or a mapping, and `overrides` are `key=value` texts. `compute_flow` takes the
     place of the config's. Raises `Refused` before any work, and `RunFailed` after.
+
+    However it ends, it leaves this process's random generators, `os.environ`, `sys.path` and warnings filters
+    as they were.
     """
-    with messages():
+    with preserving_process_state(), messages():
+        # Imported inside the block, since some libraries draw random numbers or add filters as they are imported.
+        from chatflow.cli.progress import progress
+        from chatflow.cli.report import summarise_run
+        from chatflow.config.addresses import without_credentials
+        from chatflow.config.load import load_config
+
         settings = load_config(config, overrides)
         if compute_flow is not None:
             settings = settings.model_copy(update={"compute_flow": None})

@@ -5,11 +5,15 @@ import importlib
 import importlib.util
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from chatflow.records.errors import Refused, suggest
+
+_folders: dict[str, Path] = {}  # the folder of each file that `import_file` has run, by the module's name
 
 
 def load_object(reference: str, key: str) -> Any:
@@ -39,18 +43,20 @@ def user_traceback(error: BaseException) -> str:
 
 
 def module_name(path: Path) -> str:
-    """Two runs in one process may each have a rewards.py, so the name tells them apart."""
+    """The name under which a user's file is imported. It has a digest, since two folders may each hold a rewards.py."""
     digest = hashlib.sha256(bytes(path.resolve()) + path.read_bytes()).hexdigest()[:8]
     return f"{path.stem.replace('.', '_')}_{digest}"
 
 
 def import_file(path: Path, name: str | None = None) -> ModuleType:
+    """Imports a user's file, once, and puts its folder on `sys.path` so that it can import the modules beside it."""
     path = path.resolve()
     name = name or module_name(path)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
     if name in sys.modules:
         return sys.modules[name]
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # the file may import its neighbours
+    _folders[name] = path.parent
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -60,3 +66,21 @@ def import_file(path: Path, name: str | None = None) -> ModuleType:
         del sys.modules[name]
         raise
     return module
+
+
+@contextmanager
+def forgetting_user_files() -> Iterator[None]:
+    """Removes from `sys.modules` the user's files that the block imported, and the single-file modules beside them.
+
+    The next run then executes them again, as a new process would. It needs that where their top level sets a
+    variable or extends `sys.path`, since both are put back after a run.
+    """
+    modules_before, files_before = set(sys.modules), set(_folders)
+    try:
+        yield
+    finally:
+        files = {name: _folders.pop(name) for name in _folders.keys() - files_before}
+        for name in sys.modules.keys() - modules_before:
+            neighbours = [str(folder / f"{name}.py") for folder in files.values() if "." not in name]
+            if name in files or (neighbours and getattr(sys.modules[name], "__file__", None) in neighbours):
+                del sys.modules[name]

@@ -30,8 +30,10 @@ class WorkerLost(RunFailed):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The way out of an unknown name: its nearest match, or else every choice."""
+    """Advice on an unknown name: the known one that was probably meant, or every choice if none is close."""
     choices = sorted(known)
     if close := difflib.get_close_matches(name, choices, n=1):
-        return f'did you mean "{close[0]}"?'
+        # A name that was cut short is likelier than a mistyped one: "h100" means "h100-80gb", and not "h200".
+        completions = [choice for choice in choices if choice.startswith(name)]
+        return f'did you mean "{min(completions, key=len, default=close[0])}"?'
     return f"choose from {', '.join(choices)}" if choices else "there are none to choose from"

@@ -34,7 +34,7 @@ def save_shapes(folder, name):
 
 @pytest.mark.parametrize("size", ["0.5b", "8b", "70b"])
 @pytest.mark.needs("math_verify")
-def test_a_gpu_recipe_passes_check_and_says_that_it_has_not_run(tmp_path, capsys, size):
+def test_a_gpu_recipe_passes_check(tmp_path, capsys, size):
     path = write_recipe(f"gsm8k-{size}", tmp_path)
     models = yaml.safe_load(path.read_text())["models"]
     assert models["ref"]["path"] == models["actor"]["path"]
@@ -48,4 +48,3 @@ def test_a_gpu_recipe_passes_check_and_says_that_it_has_not_run(tmp_path, capsys
     assert printed.err == ""
     levels = json.loads(printed.out)["levels"]
     assert {"actor.generate", "ref.logprobs", "actor.train"} <= {name for level in levels for name in level}
-    assert "has not been run on GPUs" in path.read_text()

@@ -69,7 +69,7 @@ def test_a_device_file_stands_for_a_built_in_one(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("arguments", "sheet", "message"),
     [
-        (["--device", "h100"], "", 'did you mean "h200"'),
+        (["--device", "h100"], "", 'did you mean "h100-80gb"'),
         (
             ["--device", "gpu.yaml"],
             "memory_gb: 80\ntflop: 9\n",

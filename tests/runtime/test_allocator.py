@@ -1,11 +1,62 @@
-"""Slowing the garbage collector bounds the garbage, and leaves a caller's process as it was."""
+"""glibc's settings spare page faults, and slowing the garbage collector still bounds the garbage."""
 
 import gc
+import json
+import os
+import platform
+import subprocess
+import sys
 import weakref
 
 import pytest
 
-from chatflow.runtime.allocator import collecting_seldom
+from chatflow.runtime.allocator import TUNABLES, collecting_seldom
+
+needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+BLOCK = 100 << 20  # bytes: above the size from which glibc by itself always maps fresh pages
+MEASURE = f"""
+import json, resource, sys
+import psutil
+from chatflow.runtime import allocator
+
+def fill_and_free(size):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    bytearray(size)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+process = psutil.Process()
+start = process.memory_info().rss
+for call in sys.argv[1:]:
+    getattr(allocator, call)()
+    kept_at_call = process.memory_info().rss - start
+    first = fill_and_free({BLOCK})
+again = fill_and_free({BLOCK})
+kept = process.memory_info().rss - start
+medium = [fill_and_free(4 << 20) for _ in range(3)][-1]
+print(json.dumps(dict(first=first, again=again, medium=medium, kept=kept, kept_at_call=kept_at_call)))
+"""
+
+
+def measure(*calls, tunables=""):
+    """Page faults and resident bytes of a new process that fills and frees a block after each of these calls."""
+    command = [sys.executable, "-c", MEASURE, *calls]
+    return json.loads(subprocess.check_output(command, env=os.environ | {"GLIBC_TUNABLES": tunables}))
+
+
+@needs_glibc
+@pytest.mark.parametrize(("call", "tunables"), [("keep_freed_memory", ""), ("release_freed_memory", TUNABLES)])
+def test_a_freed_block_is_kept_and_used_again_without_page_faults(call, tunables):
+    """With `TUNABLES` the call must do nothing, since `keep_freed_memory` did not make those settings."""
+    seen = measure(call, tunables=tunables)
+    assert seen["again"] < seen["first"] / 10 and seen["kept"] > 0.9 * BLOCK
+
+
+@needs_glibc
+@pytest.mark.parametrize("calls", [["release_freed_memory"], ["keep_freed_memory", "release_freed_memory"]])
+def test_releasing_gives_memory_back_and_leaves_an_allocator_that_acts_as_an_untouched_one(calls):
+    seen = measure(*calls)
+    assert seen["kept_at_call"] < 0.1 * BLOCK and seen["kept"] < 0.1 * BLOCK
+    assert seen["again"] > seen["first"] / 2 and seen["medium"] < 100  # of 1,024 pages
 
 
 class Cycle:

@@ -1,15 +1,21 @@
 """Runs on actor groups, against the in-process executor. Workers are slow to start, so each test shows much."""
 
 import enum
+import functools
 import itertools
 import json
 import os
+import pickle
 import time
 
+import numpy as np
 import pytest
 import torch
 
 import chatflow as cf
+from chatflow.data import batch as batch_module
+from chatflow.data.batch import Batch
+from chatflow.runtime.ray.wire import is_small, pack, unpack
 from tests.runs import assert_same_run, metrics, samples
 
 ray = pytest.importorskip("ray")
@@ -28,18 +34,42 @@ def assert_released():
     assert not ray.util.list_named_actors()
 
 
-def test_ppo_on_three_two_and_one_ranks_equals_the_in_process_run(shelf, tmp_path, monkeypatch):
+@pytest.fixture
+def payloads_read(monkeypatch):
+    """The batches that this process, the driver, has unpacked or fetched. Workers are not watched."""
+    read, rebuild, get = [], batch_module._unpickled, ray.get
+
+    @functools.wraps(rebuild)  # a batch's pickle names this function
+    def noting_rebuild(*args):
+        read.append(rebuild(*args))
+        return read[-1]
+
+    def opening_get(*args, **kwargs):
+        """A payload may arrive still packed. Opening all bytes tells it from an answer, which rebuilds no batch."""
+        result = get(*args, **kwargs)
+        for value in result if isinstance(result, list) else [result]:
+            if isinstance(value, bytes):
+                pickle.loads(value)
+        return result
+
+    monkeypatch.setattr(batch_module, "_unpickled", noting_rebuild)
+    monkeypatch.setattr(ray, "get", opening_get)
+    return read
+
+
+@pytest.mark.parametrize("value", ["small", "large" * 20_000, np.zeros(20_000)], ids=["small", "text", "array"])
+def test_the_watch_on_the_driver_sees_each_kind_of_payload_being_read(payloads_read, value):
+    payload = pack(Batch([(0,)], {"value": [value]}))
+    held = payload if is_small(payload) else ray.put(payload)
+    assert not payloads_read
+    unpack(held) if is_small(payload) else ray.get(held)
+    assert len(payloads_read) == 1
+
+
+def test_ppo_on_three_two_and_one_ranks_equals_the_in_process_run(shelf, tmp_path, payloads_read):
     params = {"mini_batches": 2}  # 5 rows, so mini-batches of 2 and 3 on 3 ranks
     cf.run(shelf.ppo(tmp_path / "local", params=params), local=True)
 
-    get = ray.get
-
-    def headers_only(*args, **kwargs):
-        result = get(*args, **kwargs)
-        assert type(result).__name__ != "Batch", "the driver read a payload"
-        return result
-
-    monkeypatch.setattr(ray, "get", headers_only)
     models = {
         "actor": {"parallel": {"zero": 3}, "micro_batch_tokens": 16},
         "critic": {"pool": "other", "parallel": {"zero": 2}},
@@ -49,6 +79,7 @@ def test_ppo_on_three_two_and_one_ranks_equals_the_in_process_run(shelf, tmp_pat
     pools = {"main": {"devices": 3}, "other": {"devices": 2}}
     cf.run(shelf.ppo(tmp_path / "ray", params=params, pools=pools, models=models), local=False)
 
+    assert not payloads_read, "the driver read a payload"
     assert_same_run(tmp_path / "ray", tmp_path / "local", shelf.lm)
     for ours, theirs in zip(metrics(tmp_path / "ray"), metrics(tmp_path / "local"), strict=True):
         for key in ("reward", "kl", "completion_tokens", "actor/grad_norm", "critic/loss"):
@@ -109,7 +140,7 @@ def test_a_pool_that_never_fits_is_refused_with_need_and_supply(shelf, tmp_path)
     assert_released()
 
 
-def test_large_arrays_references_and_a_users_own_types_pass_between_tasks(shelf, tmp_path):
+def test_large_arrays_references_and_a_users_own_types_pass_between_tasks(shelf, tmp_path, payloads_read):
     class Name(enum.StrEnum):
         TOTAL = "total"
 
@@ -118,11 +149,16 @@ def test_large_arrays_references_and_a_users_own_types_pass_between_tasks(shelf,
         return torch.full((20_000,), float(index)), ray.put(index), Name.TOTAL
 
     @cf.op(scope="row")
-    def read(index, large, reference, name):
-        cf.log(name, large.sum() == 20_000 * index and ray.get(reference) == index)
+    def write(index):
+        return "long text " * 20_000
+
+    @cf.op(scope="row")
+    def read(index, large, reference, name, text):
+        cf.log(name, large.sum() == 20_000 * index and ray.get(reference) == index and len(text) == 200_000)
 
     def flow(models, batch):
         large, reference, name = make(batch.prompt_index)
-        read(batch.prompt_index, large, reference, name)
+        read(batch.prompt_index, large, reference, name, write(batch.prompt_index))
 
     assert [row["read/total"] for row in cf.run(shelf.grpo(tmp_path / "run", steps=2) | {"params": {}}, flow)] == [1, 1]
+    assert not payloads_read, "the driver read a payload"

@@ -1,0 +1,40 @@
+"""A stored run resumes only while the digest of its code stays the same, so the digest's rules are a format."""
+
+import pytest
+
+from chatflow.job.code_digest import file_digest
+
+PROJECT = {
+    "flow.py": '"""Usage:\nimport quoted\n"""\nimport first as alias, second\nfrom package.module import name\n'
+    "def flow():\n    from lazy import value\n",
+    "first.py": "import indirect\n",
+    "second.py": "import flow\n",
+    "indirect.py": "A = 1\n",
+    "lazy.py": "value = 2\n",
+    "alias.py": "B = 3\n",
+    "quoted.py": "C = 4\n",
+    "package/__init__.py": "D = 5\n",
+    "package/module.py": "from .sibling import name\n",
+    "package/sibling.py": "name = 6\n",
+    "unused.py": "E = 7\n",
+}
+
+
+def digest(folder, **changes):
+    (folder / "package").mkdir(exist_ok=True)
+    for name, source in (PROJECT | {f"{stem}.py": source for stem, source in changes.items()}).items():
+        (folder / name).write_text(source)
+    return file_digest(folder / "flow.py")
+
+
+def test_the_digest_is_the_one_that_released_runs_have_stored(tmp_path):
+    assert digest(tmp_path) == "babdef8de609"
+
+
+@pytest.mark.parametrize("neighbour", ["first", "indirect", "lazy", "package/module"])
+def test_a_change_to_an_imported_neighbour_changes_the_digest(tmp_path, neighbour):
+    assert digest(tmp_path, **{neighbour: "CHANGED = True"}) != digest(tmp_path)
+
+
+def test_comments_layout_and_files_that_are_not_imported_do_not_count(tmp_path):
+    assert digest(tmp_path, indirect="# why\nA = (\n  1\n)", unused="E = 8") == digest(tmp_path)
