@@ -20,7 +20,7 @@ class SampledRow(Protocol):
 
     tokens: list[int]
     logprobs: list[float]
-    room: int
+    remaining_tokens: int
 
     @property
     def stop_ids(self) -> tuple[int, ...]: ...
