@@ -1,5 +1,5 @@
-# GRPO on grade-school maths: a 0.5B model on one GPU of 24 GB. It needs `pip install "chatflow[datasets,math]"`.
-# It passes `chatflow check`, but has not been run on GPUs: its sizes are estimates, and its rates are untuned.
+# GRPO on grade-school maths: a 0.5B model on one GPU of 24 GB. It needs `pip install datasets math-verify`.
+# Its memory sizes are estimates, and its learning rate is not tuned. Run `chatflow verify` on it first.
 compute_flow: grpo
 params: {samples_per_prompt: 8, kl_coef: 0.001}
 steps: 230  # about one epoch

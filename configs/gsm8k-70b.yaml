@@ -1,7 +1,7 @@
-# GRPO on grade-school maths: a 70B model on five nodes of 8 GPUs of 80 GB. Four train, and one samples by vLLM.
-# It needs `pip install "chatflow[datasets,math]"`, vLLM (see docs/vllm.md), an HF_TOKEN with access to Llama,
+# GRPO on grade-school maths: a 70B model on five nodes of 8 GPUs of 80 GB. Four train, and one samples with vLLM.
+# It needs `pip install datasets math-verify`, vLLM (see docs/vllm.md), an HF_TOKEN with access to Llama,
 # and an output_dir that every node shares, with room for three checkpoints of 850 GB.
-# It passes `chatflow check`, but has not been run on GPUs: its sizes are estimates, and its rates are untuned.
+# Its memory sizes are estimates, and its learning rate is not tuned. Run `chatflow verify` on it first.
 compute_flow: grpo
 params: {samples_per_prompt: 8, kl_coef: 0.001}
 steps: 58  # about one epoch

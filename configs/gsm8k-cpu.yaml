@@ -1,4 +1,4 @@
-# GRPO on grade-school maths, rewarded for the right final answer. It needs `pip install "chatflow[datasets,math]"`.
+# GRPO on grade-school maths, rewarded for the right final answer. It needs `pip install datasets math-verify`.
 # The model is small enough for a CPU and seldom right, so this shows the set-up, not a gain.
 compute_flow: grpo
 params: {samples_per_prompt: 8, kl_coef: 0.04}

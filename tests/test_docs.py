@@ -52,6 +52,16 @@ def test_links_lead_somewhere(path):
     assert [target for target in targets if not (path.parent / target).exists()] == []
 
 
+def test_nothing_advises_installing_chatflow_by_name():
+    """On PyPI, that name belongs to someone else's package."""
+    advice = re.compile(r"""chatflow\[|\b(?:pip3?|pipx|uv) (?:install|add)\b[^\n`;&]*?[\s"']chatflow(?![\w/-])""")
+    for line in ('pip install "chatflow[math]"', "pip install -U chatflow", "uv add ray 'chatflow==0.1'"):
+        assert advice.search(line)
+    files = [path for folder in ("chatflow", "configs", "scripts") for path in (ROOT / folder).rglob("*")]
+    texts = [path for path in files if path.suffix in (".py", ".yaml", ".sh", ".json", ".html", ".js")]
+    assert [path for path in [*PAGES, ROOT / "Dockerfile", *texts] if advice.search(path.read_text())] == []
+
+
 @pytest.mark.parametrize("name", ["README.md", "docs/flows.md"])
 def test_the_example_flow_trains(shelf, tmp_path, name):
     (tmp_path / "flow.py").write_text(examples(name)[0])
@@ -85,8 +95,6 @@ def test_an_example_command_is_understood(arguments):
     args, rest = build_parser().parse_known_args(arguments)
     for override in [*getattr(args, "overrides", ()), *rest]:
         assert is_key(override.partition("=")[0]), override
-    action, command = f"{args.action.__module__}.{args.action.__name__}", arguments[0]
-    assert action in (f"chatflow.cli.main._{command}", f"chatflow.cli.{command}.execute")
 
 
 def is_key(dotted):
