@@ -1,5 +1,5 @@
 # GRPO on grade-school maths: a 70B model on five nodes of 8 GPUs of 80 GB. Four train, and one samples with vLLM.
-# It needs `pip install datasets math-verify`, vLLM (see docs/vllm.md), an HF_TOKEN with access to Llama,
+# It needs `pip install datasets math-verify`, vLLM (see docs/placement.md), an HF_TOKEN with access to Llama,
 # and an output_dir that every node shares, with room for three checkpoints of 850 GB.
 # Its memory sizes are estimates, and its learning rate is not tuned. Run `chatflow verify` on it first.
 compute_flow: grpo

@@ -1,5 +1,5 @@
 # GRPO on grade-school maths: an 8B model on one node of 8 GPUs of 80 GB, which vLLM and the trainer use in turn.
-# It needs `pip install datasets math-verify`, vLLM (see docs/vllm.md), and an HF_TOKEN with access to Llama.
+# It needs `pip install datasets math-verify`, vLLM (see docs/placement.md), and an HF_TOKEN with access to Llama.
 # Its memory sizes are estimates, and its learning rate is not tuned. Run `chatflow verify` on it first.
 compute_flow: grpo
 params: {samples_per_prompt: 8, kl_coef: 0.001}

@@ -19,7 +19,7 @@ INSTANT = 1e-9  # seconds: a slice of one forward pass
 ALONE = Mesh(torch.device("cpu"))
 needs_vllm = pytest.mark.skipif(
     not os.environ.get("CHATFLOW_VLLM_PYTHON"),
-    reason="set CHATFLOW_VLLM_PYTHON to the Python of an environment with vLLM (see docs/vllm.md)",
+    reason="set CHATFLOW_VLLM_PYTHON to the Python of an environment with vLLM (see docs/placement.md)",
 )
 
 

@@ -26,11 +26,19 @@ def examples(name, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
 
 
-def commands(name):
-    """The arguments of each `chatflow` command in a page's shell examples."""
-    lines = "".join(examples(name, "sh")).replace("\\\n", " ")
-    found = re.findall(r"(?:^|-- )chatflow ([^|>\n]*)", lines, re.MULTILINE)
+def example(name, containing, language="python"):
+    (found,) = [text for text in examples(name, language) if containing in text]
+    return found
+
+
+def commands_in(script):
+    """The arguments of each `chatflow` command in a shell example."""
+    found = re.findall(r"(?:^|-- )chatflow ([^|>\n]*)", script.replace("\\\n", " "), re.MULTILINE)
     return [shlex.split(command, comments=True) for command in found]
+
+
+def commands(name):
+    return commands_in("".join(examples(name, "sh")))
 
 
 def every(find):
@@ -54,7 +62,7 @@ def test_links_lead_somewhere(path):
 
 def test_nothing_advises_installing_chatflow_by_name():
     """On PyPI, that name belongs to someone else's package."""
-    advice = re.compile(r"""chatflow\[|\b(?:pip3?|pipx|uv) (?:install|add)\b[^\n`;&]*?[\s"']chatflow(?![\w/-])""")
+    advice = re.compile(r"""chatflow\[|\b(?:pip3?|pipx|uv) (?:install|add)\b[^\n`;&]*?[ "']chatflow(?![\w/-])""")
     for line in ('pip install "chatflow[math]"', "pip install -U chatflow", "uv add ray 'chatflow==0.1'"):
         assert advice.search(line)
     files = [path for folder in ("chatflow", "configs", "scripts") for path in (ROOT / folder).rglob("*")]
@@ -70,7 +78,7 @@ def test_the_example_flow_trains(shelf, tmp_path, name):
 
 
 def test_the_example_role_keeps_a_running_mean(shelf, tmp_path):
-    (tmp_path / "role.py").write_text(examples("docs/flows.md")[1])
+    (tmp_path / "role.py").write_text(example("docs/flows.md", "class Baseline"))
 
     def flow(models, batch):
         cf.op(scope="batch")(lambda x: cf.log("centred", x))(models.baseline.centre(batch_score(batch.answer)))
@@ -123,7 +131,7 @@ def test_the_example_environments_run(shelf, tmp_path, env):
 
 
 def test_the_example_reward_function_scores(shelf, tmp_path):
-    (tmp_path / "exact.py").write_text(examples("docs/rewards.md")[0])
+    (tmp_path / "exact.py").write_text(example("docs/data.md", "def exact"))
     config = shelf.grpo(tmp_path / "first", steps=1, data={"shuffle": False})
     cf.run(config, local=True)
     answers = {row["prompt_index"]: row["completion"].strip() for row in samples(tmp_path / "first")}
@@ -145,10 +153,10 @@ def test_the_example_loads_both_forms_of_a_lora_export(shelf, tmp_path, monkeypa
     from transformers import AutoModelForCausalLM
 
     monkeypatch.chdir(tmp_path)
-    lora = yaml.safe_load(configs("docs/lora.md")[0])["models"]["actor"]["lora"]
+    lora = yaml.safe_load(example("docs/models.md", "lora:", "yaml"))["models"]["actor"]["lora"]
     cf.run(shelf.grpo("runs/x", steps=1, models={"actor": {"lora": lora}}), local=True)
     names = {"AutoModelForCausalLM": AutoModelForCausalLM, "PeftModel": PeftModel, "path": shelf.lm}
-    exec(examples("docs/lora.md")[0], names)
+    exec(example("docs/models.md", "PeftModel"), names)
     ids = torch.tensor([[5, 6, 7]])
     torch.testing.assert_close(names["merged"](ids).logits, names["adapted"](ids).logits)
 
@@ -157,7 +165,7 @@ def test_the_example_session_records_and_replays(shelf, tmp_path, monkeypatch, c
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.stdin", io.StringIO("continue\n"))
     (tmp_path / "config.yaml").write_text(json.dumps(shelf.grpo("elsewhere")))
-    run, *replays = commands("docs/observing.md")
+    run, *replays = commands_in(example("docs/runs.md", "debug.record", "sh"))
     assert [main(arguments) for arguments in [[*run, "--local"], *replays]] == [0] * 4
     assert capsys.readouterr().out.count("checkpoint of step 2, as the recorded call had") == 2
 
