@@ -8,6 +8,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from chatflow.storage.tensors import ShardWriter
+
 FILE_BYTES = 4 * 2**30
 
 
@@ -16,28 +18,28 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def write_weights(folder: Path, pairs: Iterable[tuple[str, Tensor]]) -> None:
-    """Holds one file's worth at a time, where transformers' own writer needs the whole model."""
+    """Writes safetensors files as transformers names them. It holds one file's weights at a time, not the model's."""
     folder.mkdir(parents=True, exist_ok=True)
-    contents: list[list[str]] = []
-    held: dict[str, Tensor] = {}
-    total = 0
+    contents: list[list[str]] = []  # the names in each file
+    total_bytes = 0
 
-    def flush() -> None:
-        save_file(held, folder / f"{len(contents)}.part", metadata={"format": "pt"})
-        contents.append(list(held))
-        held.clear()
+    def write_part(weights: dict[str, Tensor]) -> None:
+        save_file(weights, folder / f"{len(contents)}.part", metadata={"format": "pt"})
+        contents.append(list(weights))
 
+    shards = ShardWriter(write_part, FILE_BYTES, copy=False)
     for name, weight in pairs:
-        if held and sum(tensor.nbytes for tensor in held.values()) + weight.nbytes > FILE_BYTES:
-            flush()
-        held[name] = weight.contiguous()
-        total += weight.nbytes
-    flush()
-    places: dict[str, str] = {}
+        shards.add(name, weight)
+        total_bytes += weight.nbytes
+    shards.flush()
+
+    # A file's name holds the number of files, which is known only now.
+    sharded = len(contents) > 1
+    weight_map: dict[str, str] = {}
     for i, names in enumerate(contents):
-        file = f"model-{i + 1:05}-of-{len(contents):05}.safetensors" if contents[1:] else SAFE_WEIGHTS_NAME
+        file = f"model-{i + 1:05}-of-{len(contents):05}.safetensors" if sharded else SAFE_WEIGHTS_NAME
         (folder / f"{i}.part").replace(folder / file)
-        places |= dict.fromkeys(names, file)
-    if contents[1:]:
-        index = {"metadata": {"total_size": total}, "weight_map": places}
+        weight_map |= dict.fromkeys(names, file)
+    if sharded:
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
         (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2))

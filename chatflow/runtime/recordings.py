@@ -44,8 +44,7 @@ def record(run: Folder, recording: Recording, replica: int, replicas: int) -> No
     inputs = {name: (ids_of(batch), _storable(records_of(batch), as_text)) for name, batch in recording.inputs.items()}
     state = {"format": FORMAT, "parts": recording.mini_batches, "inputs": inputs, "as_text": sorted(as_text)}
     try:
-        # Widest first: a tensor that would lie unaligned starts another file.
-        write_state(folder, sorted(flatten(state.items()), key=lambda item: -getattr(item[1], "itemsize", 0)))
+        write_state(folder, flatten(state.items()))
     except RunFailed as error:
         _log.warning("%s was not recorded: %s", task, error)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
+import safetensors.torch
 import torch
 
 from chatflow.records.errors import RunFailed
@@ -13,7 +14,8 @@ from chatflow.storage.disk import BLOCK_BYTES
 from chatflow.storage.folder import FileRecord, Folder, no_progress
 
 SHARD_BYTES = 128 << 20
-_HEADER_BYTES = 1 << 20  # the most that the header of a shard may take
+_MAX_HEADER_SIZE = 1 << 19  # characters: safetensors refuses a huge header, which many small tensors would make
+_ENTRY_SIZE = 64  # about what a tensor's type, shape and offsets take in the header
 _INDEX = "state.json"
 _DTYPES = {
     "BOOL": torch.bool,
@@ -32,46 +34,40 @@ _DTYPES = {
     "F32": torch.float32,
     "F64": torch.float64,
 }
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
-class _Shard:
-    """Lays out safetensors files in one reused buffer. The library's writer would copy each twice more."""
+class ShardWriter:
+    """Collects a stream of tensors into shards of at most `max_bytes`, and passes each full one to `write`.
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._buffer = np.empty(0, np.uint8)  # room for the header, then the data
-        self.entries: list[str] = []
-        self._header_bytes = self._data_bytes = 0
+    A larger tensor gets a shard to itself. With `copy`, the caller may change a tensor once `add` returns.
+    """
 
-    def fits(self, tensor: torch.Tensor) -> bool:
-        return (
-            self._data_bytes + tensor.nbytes <= self._capacity
-            and self._header_bytes < _HEADER_BYTES // 2
-            and self._data_bytes % tensor.itemsize == 0  # the format has no padding to align a tensor with
-        )
+    def __init__(self, write: Callable[[dict[str, torch.Tensor]], object], max_bytes: int, *, copy: bool) -> None:
+        self._write, self._max_bytes, self._copy = write, max_bytes, copy
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._data_bytes = self._header_size = 0
+        self._written = 0
 
-    def add(self, key: str, tensor: torch.Tensor) -> None:
-        start, end = self._data_bytes, self._data_bytes + tensor.nbytes
-        if (size := _HEADER_BYTES + max(end, self._capacity)) != len(self._buffer):
-            self._buffer = np.empty(size, np.uint8)  # the size changes only while the shard is empty
-        if tensor.numel():
-            place = torch.from_numpy(self._buffer[_HEADER_BYTES + start : _HEADER_BYTES + end])
-            place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
-        entry = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
-        self.entries.append(f"{json.dumps(key)}:{json.dumps(entry)}")
-        self._header_bytes += len(self.entries[-1]) + 1
-        self._data_bytes = end
+    def add(self, key: str, tensor: torch.Tensor) -> int:
+        """Returns the number of the shard that holds the tensor, counted from 0."""
+        if self._data_bytes + tensor.nbytes > self._max_bytes or self._header_size > _MAX_HEADER_SIZE:
+            self.flush()
+        number, alone = self._written, tensor.nbytes > self._max_bytes
+        # A tensor that is alone in its shard is written at once, which spares the largest ones a copy.
+        copy = self._copy and not alone
+        self._tensors[key] = tensor.to("cpu", copy=copy, memory_format=torch.contiguous_format).contiguous()
+        self._data_bytes += tensor.nbytes
+        self._header_size += len(key) + _ENTRY_SIZE
+        if alone:
+            self.flush()
+        return number
 
-    def take(self) -> memoryview:
-        """The file so far, valid until the next `add`, which starts another."""
-        header = f"{{{','.join(self.entries)}}}".encode()
-        header += b" " * (-len(header) % 8)
-        header = len(header).to_bytes(8, "little") + header
-        file = self._buffer.data[_HEADER_BYTES - len(header) : _HEADER_BYTES + self._data_bytes]
-        file[: len(header)] = header
-        self.entries, self._header_bytes, self._data_bytes = [], 0, 0
-        return file
+    def flush(self) -> None:
+        """Writes the tensors that are still held. Call it after the last `add`."""
+        if self._tensors:
+            self._write(self._tensors)
+            self._written += 1
+        self._tensors, self._data_bytes, self._header_size = {}, 0, 0
 
 
 def write_state(
@@ -87,25 +83,22 @@ def write_state(
     """
     records: dict[str, FileRecord] = {}
     index: dict[str, dict[str, Any]] = {}
-    shard = _Shard(shard_bytes)
 
-    def write(name: str, data: bytes | memoryview) -> None:
+    def write(name: str, data: bytes) -> None:
         folder.write(name, data, on_progress)
         records[name] = {"size": len(data), "crc32": zlib.crc32(data)}
 
-    def shard_name() -> str:
-        return f"tensors-{len(records):05}.safetensors"
+    def write_shard(tensors: dict[str, torch.Tensor]) -> None:
+        write(_shard_name(len(records)), safetensors.torch.save(tensors))
 
+    shards = ShardWriter(write_shard, shard_bytes, copy=True)
     for key, value in items:
         if not isinstance(key, str) or key in index or key == "__metadata__" or len(key) > 10_000:
             raise RunFailed(f"cannot save {key!r} in {folder}: each key must be a short string of its own")
         try:
             if isinstance(value, torch.Tensor | np.ndarray):
-                tensor = _as_tensor(value)
-                if shard.entries and not shard.fits(tensor):
-                    write(shard_name(), shard.take())
-                shard.add(key, tensor)
-                index[key] = {"numpy" if isinstance(value, np.ndarray) else "torch": shard_name()}
+                kind = "numpy" if isinstance(value, np.ndarray) else "torch"
+                index[key] = {kind: _shard_name(shards.add(key, _as_tensor(value)))}
             else:
                 index[key] = {"value": _copy_json(value)}
         except (TypeError, RecursionError) as error:
@@ -114,19 +107,21 @@ def write_state(
                 "each under a key of its own, and values that JSON can hold"
             ) from None
         on_progress()
-    if shard.entries:
-        write(shard_name(), shard.take())
+    shards.flush()
     write(_INDEX, json.dumps(index).encode())
     return records
 
 
-class State(Mapping[str, Any]):
-    """What `write_state` wrote. A look-up reads that one tensor, in any order, into CPU memory of its own."""
+class StoredState(Mapping[str, Any]):
+    """A read-only mapping of what `write_state` wrote.
+
+    Keys may be looked up in any order. A look-up reads only that tensor, into CPU memory of its own.
+    """
 
     def __init__(self, folder: Folder, on_progress: Callable[[], object] = no_progress) -> None:
         self._folder, self._on_progress = folder, on_progress
         self._index: dict[str, dict[str, Any]] = json.loads(folder.read(_INDEX))
-        self._headers: dict[str, tuple[int, dict[str, Any]]] = {}  # shard -> where its data starts, entries
+        self._headers: dict[str, tuple[int, dict[str, Any]]] = {}  # by shard: the data's offset, and the header
 
     def __getitem__(self, key: str) -> Any:
         ((kind, content),) = self._index[key].items()
@@ -151,7 +146,8 @@ class State(Mapping[str, Any]):
         self._headers.clear()
 
     def _read_tensor(self, shard: str, key: str) -> torch.Tensor:
-        # The library reads either a local file or a whole shard; a byte range suits object stores too.
+        # Not by safetensors, which opens only local files, or else decodes a whole shard: that takes twice the
+        # shard's memory, repeats for look-ups out of order, and shows no progress. So this reads a byte range.
         with self._folder.open(shard) as file:
             if shard not in self._headers:
                 length = int.from_bytes(file.read(8), "little")
@@ -170,9 +166,13 @@ class State(Mapping[str, Any]):
         return tensor
 
 
-def read_state(folder: Folder, on_progress: Callable[[], object] = no_progress) -> State:
-    """The state in `folder`, in the order written. Checksums are `Checkpoints.latest`'s job."""
-    return State(folder, on_progress)
+def read_state(folder: Folder, on_progress: Callable[[], object] = no_progress) -> StoredState:
+    """The state in `folder`, in the order written. `Checkpoints.latest` verifies checksums; this does not."""
+    return StoredState(folder, on_progress)
+
+
+def _shard_name(number: int) -> str:
+    return f"tensors-{number:05}.safetensors"
 
 
 def _as_tensor(value: torch.Tensor | np.ndarray) -> torch.Tensor:
@@ -180,7 +180,7 @@ def _as_tensor(value: torch.Tensor | np.ndarray) -> torch.Tensor:
         value = torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("="), order="C"))
     if value.layout != torch.strided or value.is_meta:
         raise TypeError("it is not a dense tensor with data")
-    if value.dtype not in _DTYPE_NAMES:
+    if value.dtype not in _DTYPES.values():
         raise TypeError(f"its type is {value.dtype}")
     return value.detach()
 

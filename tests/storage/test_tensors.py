@@ -92,6 +92,19 @@ def test_many_keys_do_not_overflow_a_header(tmp_path):
     assert [int(value) for value in read_state(Folder(tmp_path)).values()] == list(range(300))
 
 
+def test_tensors_of_mixed_widths_share_a_shard(tmp_path):
+    tensors = {"mask": torch.ones(3, dtype=torch.bool), "ids": torch.arange(3), "half": torch.ones(1).half()}
+    assert list(write_state(Folder(tmp_path), tensors.items())) == ["tensors-00000.safetensors", "state.json"]
+    torch.testing.assert_close(dict(read_state(Folder(tmp_path))), tensors, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_rare_types_come_back(tmp_path, dtype):
+    write_state(Folder(tmp_path), [("rare", torch.tensor([1, 2]).to(dtype))])
+    found = read_state(Folder(tmp_path))["rare"]
+    assert (found.dtype, found.float().tolist()) == (dtype, [1, 2])
+
+
 def test_a_repeated_key_is_an_error(tmp_path):
     with pytest.raises(RunFailed, match="'twice'"):
         write_state(Folder(tmp_path), [("twice", 1), ("twice", torch.zeros(1))])
