@@ -12,7 +12,7 @@ from chatflow.compiler.preflight import JobSpec
 from chatflow.config.schema import Config, ReadingConfig
 from chatflow.flow.graph import Ref, replace_leaves
 from chatflow.job.code_digest import file_digest, functions_digest
-from chatflow.job.weights_digest import weights_digest
+from chatflow.models.weight_files import weights_digest
 from chatflow.schedule.placement import uses_vllm
 
 # Settings that change speed, length or reporting, and so may differ on a resume.

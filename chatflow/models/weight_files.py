@@ -1,5 +1,6 @@
-"""Finds the weight files of a Hugging Face folder, and writes them from a stream."""
+"""Finds the weight files of a Hugging Face folder, hashes them, and writes them from a stream."""
 
+import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,10 +12,22 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from chatflow.storage.tensors import ShardWriter
 
 FILE_BYTES = 4 * 2**30
+_DIGEST_BLOCKS, _DIGEST_BLOCK_BYTES = 16, 1 << 16
 
 
 def weight_files(folder: Path) -> list[Path]:
     return sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
+
+
+def weights_digest(folder: Path) -> str:
+    """A hash that tells two models' weights apart. It reads evenly spaced blocks of each file, not gigabytes."""
+    digest = hashlib.sha256()
+    for path in weight_files(folder):
+        with path.open("rb") as file:
+            for index in range(_DIGEST_BLOCKS):
+                file.seek(path.stat().st_size * index // _DIGEST_BLOCKS)
+                digest.update(file.read(_DIGEST_BLOCK_BYTES))
+    return digest.hexdigest()[:12]
 
 
 def write_weights(folder: Path, pairs: Iterable[tuple[str, Tensor]]) -> None:
