@@ -13,6 +13,7 @@ from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
 from chatflow.report.outline import Box
 from chatflow.storage.folder import Folder, Missing
+from chatflow.storage.jsonl import complete_lines
 from chatflow.tracking.metrics import Metrics
 
 FORMAT = 1
@@ -68,13 +69,13 @@ def read_lines(folder: Folder, name: str, kind: TypeAdapter[T], *, first: int = 
     try:
         with folder.open(name) as file:
             start = file.seek(max(file.seek(0, os.SEEK_END) - last, 0) if last else 0)
-            lines = (file.read(first) if first > 0 else file.read()).split(b"\n")
+            data = file.read(first) if first > 0 else file.read()
     except Missing:
         return []
     return [
         _parse(kind, line, folder / name if start else f"{folder / name}, line {number}")
-        for number, line in enumerate(lines[:-1], 1)  # a line without its end is still being written
-        if line.strip() and not (start and number == 1)
+        for number, line in complete_lines(data)
+        if not (start and number == 1)  # a read that starts inside the file may start inside a line
     ]
 
 
