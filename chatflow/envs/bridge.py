@@ -7,6 +7,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Generic, Protocol, TypeVar
 
 from chatflow.envs.episode import Episode, Outcome
+from chatflow.user_code import EventLoop
 
 _BURST_SECONDS = 0.002  # replies come in bursts, and each one that is split costs another forward pass
 _ANSWER_SECONDS = 1.0  # a loop that takes longer is blocked
@@ -38,7 +39,7 @@ class EnvBridge(Generic[R]):
         self._playing: dict[R, Future[Outcome]] = {}
         self._turns: dict[R, tuple[int, Future[list[int]]]] = {}  # the tokens drawn before it, and its result
         self._mail: SimpleQueue[tuple[R, News | None, Future[Any]]] = SimpleQueue()
-        self._submit: Any = None
+        self._loop: EventLoop | None = None
         self._ping: Future[None] | None = None
         self._pinged = 0.0
 
@@ -74,7 +75,7 @@ class EnvBridge(Generic[R]):
         if self._ping and not self._ping.done():
             return time.monotonic() - self._pinged < _ANSWER_SECONDS
         self._pinged = time.monotonic()
-        self._ping = self._submit(asyncio.sleep(0)) if self._playing else None
+        self._ping = self._loop.submit(lambda: asyncio.sleep(0)) if self._loop and self._playing else None
         return True
 
     def close(self) -> None:
@@ -87,6 +88,6 @@ class EnvBridge(Generic[R]):
             self._mail.put((row, (tokens, room), drawn))
             return await asyncio.wrap_future(drawn)
 
-        self._submit = episode.setting.submit
-        self._playing[row] = self._submit(episode.play(sample, self._context, row.stop_ids))
+        self._loop = episode.setting.loop
+        self._playing[row] = self._loop.submit(lambda: episode.play(sample, self._context, row.stop_ids))
         self._playing[row].add_done_callback(lambda future: self._mail.put((row, None, future)))

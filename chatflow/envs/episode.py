@@ -6,12 +6,10 @@ import copy
 import inspect
 import json
 import math
-import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from chatflow.config.schema import Config
@@ -22,6 +20,7 @@ from chatflow.flow.call import Call, log, running
 from chatflow.records.errors import Refused, suggest
 from chatflow.records.header import MetricSum
 from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer, Tools
+from chatflow.user_code import EventLoop, Raised, TimedOut, in_thread, with_timeout
 
 Sample = Callable[[list[int], int], Awaitable[list[int]]]
 """Gives the model tokens to read, the first of which are its prompt, and returns at most so many of its own."""
@@ -41,9 +40,9 @@ class Outcome:
 class Setting:
     """What all of a replica's episodes share."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer, submit: Callable[[Any], Future[Any]]) -> None:
-        """`submit` runs a coroutine on an event loop in another thread."""
-        self.config, self.tokenizer, self.submit = config, tokenizer, submit
+    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
+        self.config, self.tokenizer = config, tokenizer
+        self.loop = EventLoop("chatflow-episodes")
         self.threads = asyncio.Semaphore(config.episodes.concurrency)
 
     @cached_property
@@ -173,50 +172,29 @@ class Episode:
         return {"role": "tool", "name": _valid(name), "content": _valid(content)}
 
     async def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Runs the user's code on the episode's clock, which stands still while it waits for a free thread."""
+        """Runs the user's code within what is left of `episodes.max_seconds`. A wait for a thread does not count."""
 
         async def timed(begin: Callable[[], Awaitable[Any]]) -> Any:
-            started, limit = time.monotonic(), asyncio.timeout(self._seconds_left)
+            started = time.monotonic()
             try:
-                async with limit:
-                    return await begin()
-            except BaseException as error:  # an exit() or a stray cancellation too, but not this task's own
-                if (task := asyncio.current_task()) and task.cancelling():
-                    raise
-                if limit.expired():
-                    raise _TimedOut(
-                        f"it was still waiting for {getattr(function, '__name__', 'its environment')} after "
-                        f"{self._limits.max_seconds:g} s in all (episodes.max_seconds)"
-                    ) from None
-                cause = error.args[0] if isinstance(error, _Raised) else error
-                raise _Failed(user_traceback(cause)) from cause
+                return await with_timeout(begin, self._seconds_left)
+            except TimedOut:
+                raise _TimedOut(
+                    f"it was still waiting for {getattr(function, '__name__', 'its environment')} after "
+                    f"{self._limits.max_seconds:g} s in all (episodes.max_seconds)"
+                ) from None
+            except Raised as raised:
+                raise _Failed(user_traceback(raised.error)) from raised.error
             finally:
                 self._seconds_left -= time.monotonic() - started
 
+        call = partial(function, *args, **kwargs)
         if inspect.iscoroutinefunction(function):
-            return await timed(lambda: function(*args, **kwargs))
+            return await timed(call)
+        context = contextvars.copy_context()  # so that the thread can call `cf.log`
         async with self.setting.threads:
-            result = await timed(lambda: _in_thread(lambda: function(*args, **kwargs)))
+            result = await timed(lambda: in_thread(lambda: context.run(call)))
         return await timed(lambda: result) if inspect.isawaitable(result) else result
-
-
-class _Raised(Exception):
-    """Carries what a thread raised, since a future cannot hold every kind of exception."""
-
-
-def _in_thread(call: Callable[[], Any]) -> Awaitable[Any]:
-    """A thread of its own, because one that never returns is left behind, and must not keep the process alive."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(call())
-            except BaseException as error:
-                future.set_exception(_Raised(error))
-
-    threading.Thread(target=contextvars.copy_context().run, args=(run,), name="chatflow-env", daemon=True).start()
-    return asyncio.wrap_future(future)
 
 
 def _is_chat(prompt: Any) -> bool:

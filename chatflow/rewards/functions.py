@@ -15,9 +15,9 @@ from chatflow.config.schema import ModelConfig, RewardFunctionConfig
 from chatflow.config.source import load_object, user_traceback
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.rewards import maths
-from chatflow.rewards.calls import EventLoop, TimedOut, run_calls
 from chatflow.rewards.server import RewardServer, ServerError
 from chatflow.rewards.signatures import BadResult, Row, Sample, Signature, data_columns
+from chatflow.user_code import CallRunner, EventLoop, RunsOn, TimedOut
 
 CLASSIFIER = "classifier"
 _SERVER_TIMEOUT, _SERVER_RETRIES = 60.0, 2
@@ -41,7 +41,7 @@ class RewardFunctions:
     def __init__(self, config: ModelConfig, key: str) -> None:
         self._classifier_weight = config.classifier_weight
         self._functions: dict[str, _Function] = {}
-        loop = EventLoop()
+        loop = EventLoop("chatflow-rewards")
         for index, entry in enumerate(config.functions):
             function = _Function(entry, f"{key}.functions.{index}", loop)
             if function.name in self._functions or (function.name == CLASSIFIER and config.path):
@@ -89,14 +89,14 @@ class RewardFunctions:
 
 class _Function:
     def __init__(self, entry: RewardFunctionConfig, key: str, loop: EventLoop) -> None:
-        self.weight, self._entry, self._loop = entry.weight, entry, loop
-        self._timeout, self._retries = entry.timeout, entry.retries or 0
+        self.weight, self._entry = entry.weight, entry
+        timeout, self._retries = entry.timeout, entry.retries or 0
         self._call: Callable[..., Any]
         name = shown = entry.function.rpartition(":")[2]
         if "://" in entry.function:
-            self._timeout = entry.timeout or _SERVER_TIMEOUT
+            timeout = entry.timeout or _SERVER_TIMEOUT
             self._retries = _SERVER_RETRIES if entry.retries is None else entry.retries
-            self._call = server = RewardServer(entry.function, self._timeout, key)
+            self._call = server = RewardServer(entry.function, timeout, key)
             name, shown = "server", server.address
         elif entry.function == "math":
             if importlib.util.find_spec("math_verify") is None:
@@ -113,8 +113,9 @@ class _Function:
         if entry.concurrency and not self.signature.per_sample:
             raise Refused(f"{self._what} scores a whole batch in one call; remove concurrency")
         is_async = any(map(inspect.iscoroutinefunction, (self._call, type(self._call).__call__)))
-        self._limit = entry.concurrency or (_ASYNC_CONCURRENCY if is_async else 1)
-        self._threaded = not is_async and (self._timeout is not None or self._limit > 1)
+        concurrency = entry.concurrency or (_ASYNC_CONCURRENCY if is_async else 1)
+        runs_on: RunsOn = "loop" if is_async else "thread" if timeout is not None or concurrency > 1 else "caller"
+        self._runner = CallRunner(loop, runs_on, concurrency, timeout)
 
     def score(self, rows: Sequence[Row], scores: Scores, state: Any, progress: Callable[[], object]) -> set[int]:
         """Adds this function's part to `scores`. Returns the rows on which it failed."""
@@ -183,7 +184,7 @@ class _Function:
             return self._call(*positional, **keywords)
 
         calls = [functools.partial(call, number) for number in range(len(batches))]
-        with closing(run_calls(calls, self._loop, self._threaded, self._limit, self._timeout, retries)) as ends:
+        with closing(self._runner.run(calls, retries)) as ends:
             for number, result, error in ends:
                 batch = batches[number]
                 try:

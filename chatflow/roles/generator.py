@@ -17,7 +17,6 @@ from chatflow.envs.episode import Episode, Outcome, Setting
 from chatflow.flow.call import current_call, log, show_progress
 from chatflow.parallel.mesh import Axis
 from chatflow.records.header import RowId
-from chatflow.rewards.calls import EventLoop
 from chatflow.roles.episodes import episode_fields, warn_of_failures
 from chatflow.roles.sequences import sample_ids, sequence_record
 from chatflow.roles.trainer import Counters
@@ -98,7 +97,7 @@ class Generator:
 
     @cached_property
     def _setting(self) -> Setting:
-        return Setting(self.run_config, self._tokenizer, EventLoop().submit)
+        return Setting(self.run_config, self._tokenizer)
 
     def _enqueue(
         self,
