@@ -1,16 +1,17 @@
 """A reward function that asks an HTTP server, in OpenRLHF's protocol."""
 
-import base64
-import http.client
 import json
-import urllib.error
-import urllib.parse
-import urllib.request
+import ssl
 from typing import Any
+from urllib.parse import unquote_to_bytes, urlsplit
+
+import requests
+from requests.auth import HTTPBasicAuth
 
 from chatflow.records.errors import Refused
 
 _MAX_REPLY = 64 << 20  # bytes
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class ServerError(Exception):
@@ -18,9 +19,11 @@ class ServerError(Exception):
 
 
 class RewardServer:
+    """A reward function that posts a batch of samples to a URL, and returns the JSON that comes back."""
+
     def __init__(self, url: str, timeout: float, key: str) -> None:
         try:
-            parts = urllib.parse.urlsplit(url)
+            parts = urlsplit(url)
             valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
         except ValueError:
             valid = False
@@ -29,27 +32,54 @@ class RewardServer:
         parts_without_login = parts._replace(netloc=parts.netloc.rpartition("@")[2])
         self._url, self._timeout = parts_without_login.geturl(), timeout
         self.address = parts_without_login._replace(query="").geturl()
-        """For messages: without the parts that can hold a secret."""
-        self._headers = {"Content-Type": "application/json"}
-        if parts.username:
-            login = urllib.parse.unquote(f"{parts.username}:{parts.password or ''}")
-            self._headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
-        local = parts.hostname in ("localhost", "127.0.0.1", "::1")
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
+        """The URL for messages, without the login and the query, which can hold secrets."""
+        # As bytes, since requests would encode text as Latin-1.
+        user, password = unquote_to_bytes(parts.username or ""), unquote_to_bytes(parts.password or "")
+        self._login = HTTPBasicAuth(user, password) if user else None
+        proxies = {} if parts.hostname in _LOOPBACK else requests.utils.get_environ_proxies(self._url)
+        self._proxies = {scheme: proxy for scheme, proxy in proxies.items() if scheme in ("http", "https")}
 
     def __call__(self, queries: list[str], prompts: list[str], labels: list[Any]) -> Any:
         body = json.dumps({"query": queries, "prompts": prompts, "labels": labels}, default=str).encode()
-        request = urllib.request.Request(self._url, body, self._headers)
         try:
-            with self._opener.open(request, timeout=self._timeout) as response:
-                reply = response.read(_MAX_REPLY)
-        except urllib.error.HTTPError as error:
-            with error:
-                detail = error.read(300).decode(errors="replace")
-            raise ServerError(f"answered {error.code} {error.reason}: {detail}") from None
-        except (OSError, http.client.HTTPException) as error:
-            raise ServerError(f"did not answer: {getattr(error, 'reason', error)}") from None
+            response, reply = self._post(body)
+        except (requests.RequestException, ValueError) as error:
+            raise ServerError(f"did not answer: {_reason(error)}") from None
+        if response.status_code >= 300:
+            detail = reply[:300].decode(errors="replace")
+            raise ServerError(f"answered {response.status_code} {response.reason}: {detail}")
         try:
             return json.loads(reply)
         except ValueError:
             raise ServerError(f'answered {reply[:80]!r}; it must send JSON: {{"rewards": [...]}}') from None
+
+    def _post(self, body: bytes) -> tuple[requests.Response, bytes]:
+        # The system's certificates, where a company's own authority is installed. requests has a list of its own.
+        certificates = ssl.get_default_verify_paths()
+        with requests.Session() as session:
+            session.trust_env = False  # or it would send logins from ~/.netrc, and send the loopback to a proxy
+            with session.post(
+                self._url,
+                body,
+                headers={"Content-Type": "application/json"},
+                auth=self._login,
+                proxies=self._proxies,
+                timeout=self._timeout,
+                verify=certificates.cafile or certificates.capath or True,
+                stream=True,
+            ) as response:
+                reply = bytearray()
+                for block in response.iter_content(1 << 16):
+                    reply += block
+                    if len(reply) > _MAX_REPLY:
+                        break
+                return response, bytes(reply)
+
+
+def _reason(error: BaseException) -> str:
+    """The root cause of a failed request. The errors around it quote the URL, with any secret in its query."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    if isinstance(error, ValueError) and not isinstance(error, ssl.SSLError):  # it quotes what it cannot parse
+        return f"its address, its proxy's address or its reply is malformed ({type(error).__name__})"
+    return str(error)

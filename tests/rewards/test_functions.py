@@ -1,7 +1,10 @@
+import base64
 import json
 import re
+import socket
 import textwrap
 import threading
+import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from math import nan
 
@@ -203,6 +206,34 @@ def test_a_call_that_hangs_times_out(rewards, code):
     ]
 
 
+def test_a_coroutine_that_blocks_its_loop_times_out_too(rewards):
+    code = "async def f(solution_str): return threading.Event().wait(3)"
+    assert "took over 0.2 s" in rewards(code, timeout=0.2, on_error="unscored").score(ROWS[:1]).failures[0]
+
+
+@pytest.mark.parametrize(("prefix", "settings"), [("", {}), ("", {"timeout": 20}), ("async ", {})])
+@pytest.mark.parametrize("error", ["SystemExit", "StopIteration", "asyncio.CancelledError"])
+def test_an_error_that_would_upset_an_event_loop_fails_only_its_row(rewards, prefix, settings, error):
+    code = f"{prefix}def f(solution_str):\n    if solution_str == 'a': raise {error}\n    return 1"
+    scores = rewards(code, on_error="unscored", **settings).score(ROWS)
+    assert scores.total == same([nan, 1, 1])
+    assert error.rpartition(".")[2] in scores.failures[0]
+
+
+def test_a_plain_function_may_run_a_loop_return_a_coroutine_or_be_interrupted(rewards):
+    assert rewards("def f(solution_str): return asyncio.run(asyncio.sleep(0, 2))").score(ROWS).total == [2] * 3
+    assert rewards("def f(solution_str): return asyncio.sleep(0, 3)").score(ROWS).total == [3] * 3
+    with pytest.raises(KeyboardInterrupt):
+        rewards("def f(solution_str): raise KeyboardInterrupt", retries=2, on_error="unscored").score(ROWS)
+
+
+def test_other_rows_go_on_during_the_pause_before_a_retry(rewards):
+    calls = []
+    code = "def f(solution_str, calls):\n    calls(solution_str)\n    raise OSError"
+    rewards(code, retries=1, on_error="unscored", params={"calls": calls.append}).score(ROWS)
+    assert calls[:2] == ["a", "bb"] and sorted(calls) == ["a", "a", "bb", "bb", "ccc", "ccc"]
+
+
 def test_retries(rewards):
     code = "tries = iter([0, 0, 1])\ndef f(solution_str): return 1 / next(tries)"
     assert rewards(code, retries=2).score(ROWS[:1]).total == [1]
@@ -213,11 +244,12 @@ def test_retries(rewards):
 @pytest.fixture
 def server():
     """A server on the loopback, which answers by a script: a status, "hang", or a body."""
-    script, requests, done = [], [], threading.Event()
+    script, requests, heads, done = [], [], [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            heads.append((self.path, self.headers["Authorization"]))
             action = script.pop(0)
             if action == "hang":
                 done.wait()
@@ -229,11 +261,12 @@ def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
         threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
 
-        def server(actions, **settings):
+        def server(actions, url="http://me:secret@127.0.0.1:{port}/reward", **settings):
             script.extend(actions)
-            entry = {"function": f"http://me:secret@127.0.0.1:{httpd.server_port}/reward", **settings}
+            entry = {"function": url.format(port=httpd.server_port), **settings}
             return RewardFunctions(ModelConfig(role="reward", functions=[entry]), "models.reward"), requests
 
+        server.heads, server.port = heads, httpd.server_port
         yield server
         done.set()
         httpd.shutdown()
@@ -255,4 +288,44 @@ def test_a_server_is_asked_again_after_an_error_and_a_timeout(server):
 def test_a_failing_server_is_named_without_its_password(server, action, message):
     with pytest.raises(RunFailed, match=f"http://127.0.0.1.* prompt_index 4, 9: .*{message}") as failure:
         server([action], retries=0)[0].score(ROWS)
+    assert "secret" not in str(failure.value)
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        yield unheard.getsockname()[1]
+
+
+def test_a_server_that_is_down_is_named_without_its_query(server, closed_port):
+    with pytest.raises(RunFailed, match=r"/reward failed .* did not answer: .*Connection refused\n") as failure:
+        server([], f"http://me:secret@127.0.0.1:{closed_port}/reward?key=secret", retries=0)[0].score(ROWS)
+    assert "secret" not in "".join(traceback.format_exception(failure.value.with_traceback(None)))
+
+
+def test_the_login_comes_from_the_url_alone(server, tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("default login other password other")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    for login in ("me:%E2%82%AC%40@", ""):
+        server(["[1, 2, 3]"], f"http://{login}127.0.0.1:{{port}}/?key=1")[0].score(ROWS)
+    assert server.heads == [("/?key=1", f"Basic {base64.b64encode('me:€@'.encode()).decode()}"), ("/?key=1", None)]
+
+
+def test_a_proxy_is_used_for_any_host_but_the_loopback(server, closed_port, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{server.port}")
+    other = f"http://127.0.0.2:{closed_port}/reward"
+    for url in (other, "http://127.0.0.1:{port}/reward"):
+        server(["[1, 2, 3]"], url)[0].score(ROWS)
+    assert [path for path, _ in server.heads] == [other, "/reward"]  # a proxy is sent the whole URL
+
+
+def test_a_malformed_proxy_is_reported_without_its_password(server, closed_port, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", "http://me:secret@127.0.0.1:99999")
+    with pytest.raises(RunFailed, match="malformed") as failure:
+        server([], f"http://127.0.0.2:{closed_port}/reward", retries=0)[0].score(ROWS)
     assert "secret" not in str(failure.value)
