@@ -1,4 +1,5 @@
 import json
+import statistics
 
 import pytest
 from tokenizers import Tokenizer as Backend
@@ -172,14 +173,15 @@ def dataset_of(folder, rows):
 
 
 @pytest.mark.parametrize("template", [CHAT_TEMPLATE, CHAT_TEMPLATE.replace("['content']", "['content'] * 2")])
-def test_every_long_prompt_is_found(tmp_path, template):
+def test_every_long_prompt_is_found(tmp_path, template, monkeypatch):
+    monkeypatch.setattr("chatflow.tokenization.lengths._BATCH_CHARACTERS", 5000)
     texts = [("x", "é", "ab")[i % 3] * (1 + i % 47) for i in range(1100)]
     prompts = [[message("user", text)] if i % 5 < 2 else text for i, text in enumerate(texts)]
     tokenizer = with_template(template)
     lengths = [len(tokenizer.encode_prompt(prompt)) for prompt in prompts]
     found = measure_prompts(tokenizer, dataset_of(tmp_path, [{"prompt": prompt} for prompt in prompts]), 60)
     assert found.too_long == {index: length for index, length in enumerate(lengths) if length > 60}
-    assert (found.sampled, found.shortest, found.longest) == (550, min(lengths[::2]), max(lengths))
+    assert (found.shortest, found.median, found.longest) == (min(lengths), statistics.median(lengths), max(lengths))
 
 
 def test_a_prompt_that_the_template_rejects_is_refused_with_its_place(tmp_path):
