@@ -26,8 +26,10 @@ class TimedOut(Exception):
 
 
 class Raised(Exception):
-    """A wrapper for what the user's code raised. Unwrapped, `SystemExit` would end the event loop, and
-    `StopIteration` or `CancelledError` would be misread by it."""
+    """A wrapper for what the user's code raised.
+
+    Unwrapped, `SystemExit` would end the event loop, which would also misread `StopIteration` and `CancelledError`.
+    """
 
     def __init__(self, error: BaseException) -> None:
         self.error = error

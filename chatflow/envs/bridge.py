@@ -1,23 +1,31 @@
-"""Carries turns between the thread that samples and the event loop on which episodes play."""
+"""Passes turns between the thread that samples and the event loop on which episodes run."""
 
 import asyncio
 import time
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from chatflow.envs.episode import Episode, Outcome
+from chatflow.envs.episode import Episode, EpisodeResult
 from chatflow.user_code import EventLoop
 
-_BURST_SECONDS = 0.002  # replies come in bursts, and each one that is split costs another forward pass
-_ANSWER_SECONDS = 1.0  # a loop that takes longer is blocked
+_BURST_SECONDS = 0.002  # the wait for further events: they come in bursts, and splitting one costs a forward pass
+_ANSWER_SECONDS = 1.0  # an event loop that takes longer to answer a ping counts as blocked
 
-News = tuple[list[int], int] | Outcome
-"""The tokens that a row is to read and the most that it may then draw, or how its episode ended."""
+
+class TurnRequest(NamedTuple):
+    """An episode's request for a turn: the model reads `tokens`, and then samples at most `max_tokens`."""
+
+    tokens: list[int]
+    max_tokens: int
+
+
+EpisodeEvent = TurnRequest | EpisodeResult
+"""A request for the model's next turn, or the result of an episode that has ended."""
 
 
 class SampledRow(Protocol):
-    """What the bridge reads of a row that is being sampled."""
+    """The part of a `Rollout` that the bridge reads."""
 
     tokens: list[int]
     logprobs: list[float]
@@ -31,14 +39,20 @@ R = TypeVar("R", bound=SampledRow)
 
 
 class EnvBridge(Generic[R]):
-    """Episodes go on while nothing samples, as far as the model's next turn."""
+    """The link between a replica's rollouts and their episodes. Only the sampling thread calls its methods.
+
+    Episodes run on an event loop in another thread, and send events: a request for a turn, or their result. They
+    go on while nothing samples, until they need the model's next turn.
+    """
 
     def __init__(self, context: int | None) -> None:
         self._context = context
         self._unstarted: dict[R, Episode] = {}
-        self._playing: dict[R, Future[Outcome]] = {}
-        self._turns: dict[R, tuple[int, Future[list[int]]]] = {}  # the tokens drawn before it, and its result
-        self._mail: SimpleQueue[tuple[R, News | None, Future[Any]]] = SimpleQueue()
+        self._playing: dict[R, Future[EpisodeResult]] = {}
+        # For each turn in progress: how many tokens the row had sampled before it, and the future for its own.
+        self._turns: dict[R, tuple[int, Future[list[int]]]] = {}
+        # A request with the future for its tokens, or None with the future of an episode that has ended.
+        self._events: SimpleQueue[tuple[R, TurnRequest | None, Future[Any]]] = SimpleQueue()
         self._loop: EventLoop | None = None
         self._ping: Future[None] | None = None
         self._pinged = 0.0
@@ -46,32 +60,32 @@ class EnvBridge(Generic[R]):
     def add(self, row: R, episode: Episode) -> None:
         self._unstarted[row] = episode
 
-    def has_news(self) -> bool:
-        return not self._mail.empty()
+    def has_events(self) -> bool:
+        return not self._events.empty()
 
-    def take_news(self, seconds: float) -> list[tuple[R, News]]:
-        """All that has come, or else the first that comes within `seconds`."""
+    def take_events(self, seconds: float) -> list[tuple[R, EpisodeEvent]]:
+        """Starts new episodes, and returns all pending events. If there are none, it waits up to `seconds`."""
         for row, episode in self._unstarted.items():
             self._start(row, episode)
         self._unstarted = {}
-        news: list[tuple[R, News]] = []
+        events: list[tuple[R, EpisodeEvent]] = []
         while True:
             try:
-                row, turn, future = self._mail.get(timeout=_BURST_SECONDS if news else seconds)
+                row, turn, future = self._events.get(timeout=_BURST_SECONDS if events else seconds)
             except Empty:
-                return news
+                return events
             if turn:
                 self._turns[row] = len(row.logprobs), future
-            news.append((row, turn or self._playing.pop(row).result()))
+            events.append((row, turn or self._playing.pop(row).result()))
 
-    def hand_over(self) -> None:
-        """Gives each turn that has ended to its episode."""
+    def return_finished_turns(self) -> None:
+        """Sends the tokens of each turn that has ended to its episode."""
         for row in [row for row in self._turns if not row.remaining_tokens]:
             before, future = self._turns.pop(row)
             future.set_result(row.tokens[before - len(row.logprobs) :])
 
-    def responds(self) -> bool:
-        """False while async code blocks the loop, where no time limit can end it: that is a hung worker."""
+    def is_responsive(self) -> bool:
+        """False while an environment blocks the event loop. No timeout can end that, so the worker is hung."""
         if self._ping and not self._ping.done():
             return time.monotonic() - self._pinged < _ANSWER_SECONDS
         self._pinged = time.monotonic()
@@ -83,11 +97,11 @@ class EnvBridge(Generic[R]):
             future.cancel()
 
     def _start(self, row: R, episode: Episode) -> None:
-        async def sample(tokens: list[int], room: int) -> list[int]:
-            drawn: Future[list[int]] = Future()
-            self._mail.put((row, (tokens, room), drawn))
-            return await asyncio.wrap_future(drawn)
+        async def sample(tokens: list[int], max_tokens: int) -> list[int]:
+            sampled: Future[list[int]] = Future()
+            self._events.put((row, TurnRequest(tokens, max_tokens), sampled))
+            return await asyncio.wrap_future(sampled)
 
-        self._loop = episode.setting.loop
+        self._loop = episode.shared.loop
         self._playing[row] = self._loop.submit(lambda: episode.play(sample, self._context, row.stop_ids))
-        self._playing[row].add_done_callback(lambda future: self._mail.put((row, None, future)))
+        self._playing[row].add_done_callback(lambda future: self._events.put((row, None, future)))

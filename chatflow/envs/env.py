@@ -5,7 +5,9 @@ from typing import Any
 
 
 class Env:
-    """One is made for each sample of `generate(batch, env=...)`. Its methods and tools may be `async`.
+    """An environment, which answers the model's turns in a multi-turn episode and gives it rewards.
+
+    One is made for each sample of `generate(batch, env=...)`. Its methods and tools may be `async`.
 
     class Guess(cf.Env):
         def start(self, row):

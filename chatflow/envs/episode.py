@@ -22,12 +22,14 @@ from chatflow.records.header import MetricSum
 from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer, Tools
 from chatflow.user_code import EventLoop, Raised, TimedOut, in_thread, with_timeout
 
-Sample = Callable[[list[int], int], Awaitable[list[int]]]
-"""Gives the model tokens to read, the first of which are its prompt, and returns at most so many of its own."""
+SampleTurn = Callable[[list[int], int], Awaitable[list[int]]]
+"""Takes tokens for the model to read (first the prompt, later an observation) and a limit. Returns the model's turn."""
 
 
 @dataclass
-class Outcome:
+class EpisodeResult:
+    """The record of one episode: its prompt, its messages, its total reward and why it ended."""
+
     prompt: Prompt
     transcript: list[dict[str, Any]] = field(default_factory=list)
     """The messages after the prompt, up to the model's last."""
@@ -37,8 +39,8 @@ class Outcome:
     metrics: dict[str, MetricSum] = field(default_factory=dict)
 
 
-class Setting:
-    """What all of a replica's episodes share."""
+class EpisodeContext:
+    """The objects that all of a replica's episodes share: config, tokenizer, event loop and the limit on threads."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self.config, self.tokenizer = config, tokenizer
@@ -51,57 +53,63 @@ class Setting:
 
 
 class _Failed(Exception):
-    """The episode cannot go on, and this says why."""
+    """An error that ends one episode, and not the run. Its message becomes the row's `env_error`."""
 
 
-class _TimedOut(_Failed):
-    pass
+class _OutOfTime(_Failed):
+    """The environment has used up `episodes.max_seconds`."""
 
 
 class Episode:
+    """One sample's conversation between the model and a new `Env`, which `play` runs to its end."""
+
     def __init__(
-        self, setting: Setting, make: Callable[[], Env], row: Mapping[str, Any], seed: int, call: Call
+        self, shared: EpisodeContext, make: Callable[[], Env], row: Mapping[str, Any], seed: int, call: Call
     ) -> None:
-        self.setting, self._make, self._row, self._seed, self._call = setting, make, row, seed, call
-        self._tokenizer, self._limits = setting.tokenizer, setting.config.episodes
+        self.shared, self._make, self._row, self._seed, self._call = shared, make, row, seed, call
+        self._tokenizer, self._limits = shared.tokenizer, shared.config.episodes
         self._seconds_left = self._limits.max_seconds
-        self._outcome = Outcome(row["prompt"])
+        self._result = EpisodeResult(row["prompt"])
         self._chat: Prompt = ""  # the prompt, as the model reads it
         self._schemas: list[dict[str, Any]] = []
 
-    async def play(self, sample: Sample, context: int | None, stop_ids: Sequence[int]) -> Outcome:
-        """Raises `Refused` for what no episode could get past, such as a tool without a description."""
-        outcome = self._outcome
-        with running(replace(self._call, metrics=outcome.metrics)):  # so that an environment can log
-            try:
-                outcome.finish_reason = await self._take_turns(sample, context or math.inf, stop_ids)
-            except _Failed as failure:
-                outcome.finish_reason = "timeout" if isinstance(failure, _TimedOut) else "error"
-                outcome.reward, outcome.error = math.nan, _valid(str(failure))
-        return outcome
+    async def play(self, sample: SampleTurn, context: int | None, stop_ids: Sequence[int]) -> EpisodeResult:
+        """Runs the episode. `context` is the model's context length.
 
-    async def _take_turns(self, sample: Sample, context: float, stop_ids: Sequence[int]) -> str:
-        outcome, transcript = self._outcome, self._outcome.transcript
+        A failure of the environment is recorded in the result. A mistake that would fail every episode, such as a
+        tool without a description, raises `Refused`.
+        """
+        result = self._result
+        with running(replace(self._call, metrics=result.metrics)):  # so that an environment can log
+            try:
+                result.finish_reason = await self._take_turns(sample, context or math.inf, stop_ids)
+            except _Failed as failure:
+                result.finish_reason = "timeout" if isinstance(failure, _OutOfTime) else "error"
+                result.reward, result.error = math.nan, _valid(str(failure))
+        return result
+
+    async def _take_turns(self, sample: SampleTurn, context: float, stop_ids: Sequence[int]) -> str:
+        result, transcript = self._result, self._result.transcript
         env = await self._start()
-        fed = self._opening(env)
+        fed = self._encode_prompt(env)
         if len(fed) >= context:
             raise _Failed(f"its prompt, with any tools, has {len(fed)} tokens, and the model's context is {context}")
         left = min(self._limits.max_tokens or math.inf, context - len(fed))
         for turns_left in reversed(range(self._limits.max_turns)):
-            drawn = await sample(fed, int(min(self.setting.config.sampling.max_new_tokens, left)))
-            text = self._tokenizer.decode(drawn, after=fed)
+            sampled = await sample(fed, int(min(self.shared.config.sampling.max_new_tokens, left)))
+            text = self._tokenizer.decode(sampled, after=fed)
             transcript.append({"role": "assistant", "content": text})
             if env.tools and (calls := find_calls(text)):
                 replies = [await self._use_tool(env, *call) for call in calls if turns_left]
             else:
                 observation, reward = _read_step(await self._run(env.step, text))
-                outcome.reward += reward
+                result.reward += reward
                 if observation is None:
-                    return "stop" if drawn[-1] in stop_ids else "length"
+                    return "stop" if sampled[-1] in stop_ids else "length"
                 replies = [{"role": "user", "content": observation}]
             if turns_left:
-                fed = self._observed(replies, drawn[-1])
-                left -= len(drawn) + len(fed)
+                fed = self._encode_observation(replies, sampled[-1])
+                left -= len(sampled) + len(fed)
                 if left <= 0:
                     return "length"
                 transcript += replies
@@ -116,11 +124,11 @@ class Episode:
         if prompt is not None:
             if not prompt or not (isinstance(prompt, str) or _is_chat(prompt)):
                 raise _Failed(f"start returned {prompt!r:.80}; return text, messages with role and content, or None")
-            self._outcome.prompt = copy.deepcopy(prompt)
+            self._result.prompt = copy.deepcopy(prompt)
         return env
 
-    def _opening(self, env: Env) -> list[int]:
-        data, prompt = self.setting.config.data, self._outcome.prompt
+    def _encode_prompt(self, env: Env) -> list[int]:
+        data, prompt = self.shared.config.data, self._result.prompt
         limit = data.max_prompt_tokens if data.long_prompts == "truncate" else None
         self._schemas = describe(env.tools)
         if isinstance(prompt, str) and not env.tools:
@@ -136,24 +144,24 @@ class Episode:
         return self._tokenizer.encode_prompt(chat, tools=tools)
 
     def _with_tools(self, chat: Messages) -> tuple[Messages, Tools]:
-        if self._schemas and not self.setting.template_has_tools:
+        if self._schemas and not self.shared.template_has_tools:
             return spelled_out(chat, self._schemas), None
         return chat, self._schemas
 
-    def _observed(self, replies: Messages, last_token: int) -> list[int]:
-        """What the model reads between two of its turns."""
+    def _encode_observation(self, replies: Messages, last_token: int) -> list[int]:
+        """Encodes the observation: the tokens that the model reads between two of its turns."""
         if isinstance(self._chat, str):
             return self._tokenizer.encode_sequel(replies[0]["content"])
         # The model may have been finishing a message that the prompt began.
         opening = self._chat[:-1] if self._chat[-1]["role"] == "assistant" else self._chat
         try:
-            chat, tools = self._with_tools([*opening, *self._outcome.transcript, *replies])
+            chat, tools = self._with_tools([*opening, *self._result.transcript, *replies])
             return self._tokenizer.encode_replies(chat, tools, last_token)
         except Refused as error:
             raise _Failed(f"an observation cannot be written: {error}") from None
 
     async def _use_tool(self, env: Env, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        """A call that fails is most often the model's mistake, so the model is told, and may try again."""
+        """Calls a tool, and returns its message. A failure is most often the model's mistake, so the model reads it."""
         tools, failed = {tool.__name__: tool for tool in env.tools}, True
         if name not in tools:
             content = f'Error: there is no tool "{name}"; {suggest(name, tools)}'
@@ -162,7 +170,7 @@ class Episode:
                 result = await self._run(tools[name], **arguments)
                 content = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
                 failed = False
-            except _TimedOut:
+            except _OutOfTime:
                 raise
             except Exception as error:  # of the tool, or of a result that JSON cannot hold
                 cause = error.__cause__ or error
@@ -179,7 +187,7 @@ class Episode:
             try:
                 return await with_timeout(begin, self._seconds_left)
             except TimedOut:
-                raise _TimedOut(
+                raise _OutOfTime(
                     f"it was still waiting for {getattr(function, '__name__', 'its environment')} after "
                     f"{self._limits.max_seconds:g} s in all (episodes.max_seconds)"
                 ) from None
@@ -192,7 +200,7 @@ class Episode:
         if inspect.iscoroutinefunction(function):
             return await timed(call)
         context = contextvars.copy_context()  # so that the thread can call `cf.log`
-        async with self.setting.threads:
+        async with self.shared.threads:
             result = await timed(lambda: in_thread(lambda: context.run(call)))
         return await timed(lambda: result) if inspect.isawaitable(result) else result
 
@@ -215,5 +223,5 @@ def _read_step(result: Any) -> tuple[str | None, float]:
 
 
 def _valid(text: str) -> str:
-    """A model's JSON can spell half of a surrogate pair, which no tokenizer takes back."""
+    """Replaces lone surrogates, which a model can write in JSON and which tokenizers reject."""
     return text.encode(errors="replace").decode()

@@ -37,7 +37,7 @@ def describe(tools: Sequence[Callable[..., Any]]) -> list[dict[str, Any]]:
 
 
 def find_calls(text: str) -> list[tuple[str, dict[str, Any]]]:
-    """The name and arguments of each JSON object that has both, whatever tags are around it. Thoughts are skipped."""
+    """The name and arguments of each JSON object that has both, in any tags. Text in <think> is skipped."""
     text, calls, at = text.rpartition("</think>")[2].partition("<think>")[0], [], 0
     while (at := text.find("{", at)) >= 0:
         try:
@@ -69,7 +69,10 @@ def template_has_tools(tokenizer: Tokenizer) -> bool:
 
 
 def spelled_out(chat: Messages, schemas: Sequence[dict[str, Any]]) -> Messages:
-    """For any other template: the tools open the first message, and the user reports their results."""
+    """Rewrites a chat for a template without tool support.
+
+    The tools' schemas go before the first message's text, and their results become messages of the user.
+    """
     plain: list[dict[str, Any]] = []
     for before, message in zip([None, *chat], chat, strict=False):
         if message["role"] != "tool":

@@ -16,7 +16,7 @@ from chatflow.config.source import load_object, user_traceback
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.rewards import maths
 from chatflow.rewards.server import RewardServer, ServerError
-from chatflow.rewards.signatures import BadResult, Row, Sample, Signature, data_columns
+from chatflow.rewards.signatures import BadResult, Row, RowScore, Signature, data_columns
 from chatflow.user_code import CallRunner, EventLoop, RunsOn, TimedOut
 
 CLASSIFIER = "classifier"
@@ -26,7 +26,7 @@ _ASYNC_CONCURRENCY = 32
 
 @dataclass
 class Scores:
-    """Every list of floats has a value for each row. NaN means unscored."""
+    """The rewards of a batch. Every list of floats has a value for each row, and NaN means unscored."""
 
     total: list[float]
     parts: dict[str, list[float]] = field(default_factory=dict)
@@ -38,6 +38,8 @@ class Scores:
 
 
 class RewardFunctions:
+    """The loaded reward functions of one model, which score rows together. `key` is the model's place in the config."""
+
     def __init__(self, config: ModelConfig, key: str) -> None:
         self._classifier_weight = config.classifier_weight
         self._functions: dict[str, _Function] = {}
@@ -65,8 +67,9 @@ class RewardFunctions:
         step: int = 0,
         steps: int = 0,
     ) -> Scores:
-        """`on_progress` is called on this thread whenever a call ends. `step` counts from 1.
+        """Scores `rows` by every function, and adds the `classifier`'s scores if there are any.
 
+        `on_progress` is called on this thread whenever a call ends. `step` counts from 1.
         A part that is None or NaN drops out of its row's sum. A row with no part left, or with a part
         that failed, is unscored.
         """
@@ -88,6 +91,8 @@ class RewardFunctions:
 
 
 class _Function:
+    """One entry of a model's `functions`, with its signature, its limits and its handling of errors."""
+
     def __init__(self, entry: RewardFunctionConfig, key: str, loop: EventLoop) -> None:
         self.weight, self._entry = entry.weight, entry
         timeout, self._retries = entry.timeout, entry.retries or 0
@@ -133,23 +138,23 @@ class _Function:
             scores.failures.append(message)
             failed.update(batch)
 
-        def record(index: int, sample: Sample) -> None:
-            if isinstance(sample, BadResult):
-                fail([index], sample)
+        def record(index: int, score: RowScore) -> None:
+            if isinstance(score, BadResult):
+                fail([index], score)
                 return
-            values[index] = sample[0]
-            for name, extra in sample[1].items():
+            values[index] = score[0]
+            for name, extra in score[1].items():
                 if (key := f"{self.name}/{name}") not in scores.extras:
                     scores.extras[key] = [math.nan] * len(rows)
                 scores.extras[key][index] = extra
 
         def run(batches: list[list[int]], whole: tuple[list[int], BaseException] | None = None) -> None:
-            """`whole` is the failed call that these batches are pieces of."""
+            """Makes one call for each batch. If they are pieces of a failed call, `whole` has its rows and error."""
             for batch, outcome in self._outcomes(rows, batches, state, 0 if whole else self._retries):
                 progress()
                 if not isinstance(outcome, BaseException):
-                    for index, sample in zip(batch, outcome, strict=True):
-                        record(index, sample)
+                    for index, score in zip(batch, outcome, strict=True):
+                        record(index, score)
                 elif whole and type(outcome) is not type(whole[1]) and self._entry.on_error == "stop":
                     fail(*whole)  # this error may come from the splitting itself
                 elif len(batch) == 1 or isinstance(outcome, BadResult | ServerError | TimedOut):
@@ -169,7 +174,7 @@ class _Function:
 
     def _outcomes(
         self, rows: Sequence[Row], batches: list[list[int]], state: Any, retries: int
-    ) -> Iterator[tuple[list[int], list[Sample] | BaseException]]:
+    ) -> Iterator[tuple[list[int], list[RowScore] | BaseException]]:
         if not batches:
             return
         getters = self.signature.bind(data_columns(dict.fromkeys(name for row in rows for name in row)))

@@ -54,7 +54,7 @@ class RewardServer:
             raise ServerError(f'answered {reply[:80]!r}; it must send JSON: {{"rewards": [...]}}') from None
 
     def _post(self, body: bytes) -> tuple[requests.Response, bytes]:
-        # The system's certificates, where a company's own authority is installed. requests has a list of its own.
+        # Trust the system's certificates, which may include a company's own, and not the list that requests bundles.
         certificates = ssl.get_default_verify_paths()
         with requests.Session() as session:
             session.trust_env = False  # or it would send logins from ~/.netrc, and send the loopback to a proxy

@@ -25,11 +25,13 @@ class BadResult(Exception):
     """A function returned something that is no score."""
 
 
-Sample = tuple[float, dict[str, float]] | BadResult
+RowScore = tuple[float, dict[str, float]] | BadResult
 """A row's score and any further numbers to log, or what is wrong with them."""
 
 
 class Signature:
+    """A reward function's calling convention, found from its argument names. `what` names the function in errors."""
+
     def __init__(self, function: Callable[..., Any], params: Mapping[str, Any], what: str) -> None:
         self._params, self._what = params, what
         try:
@@ -62,7 +64,7 @@ class Signature:
             raise Refused(f'{what} has no argument "{unknown[0]}" for its params; {suggest(unknown[0], names)}')
 
     def bind(self, columns: Collection[str]) -> dict[str, Getter]:
-        """Where each argument comes from, given the data's `columns` by their own names."""
+        """Returns, for each argument, a function that takes its value from a row. `columns` are the data's names."""
         data = {name: _column(f"data_{name}" if name in SAMPLED else name) for name in columns}
         data.pop("prompt", None)
         offered = data | self._own
@@ -87,7 +89,7 @@ class Signature:
     def arguments(
         self, getters: Mapping[str, Getter], rows: Sequence[Row], run: Mapping[str, Any]
     ) -> tuple[list[Any], dict[str, Any]]:
-        """Copies, so that a function that edits its arguments cannot change what another one sees."""
+        """Builds the arguments of one call. They are copies, so a function that edits them affects no other."""
         values = {name: [_copied(getter(row)) for row in rows] for name, getter in getters.items()}
         keywords: dict[str, Any] = {name: v[0] if self.per_sample else v for name, v in values.items()}
         all_of_run = self._takes_all and "completions" in self._own
@@ -96,8 +98,8 @@ class Signature:
         by_position = [p for p in self._declared.values() if p.kind is p.POSITIONAL_ONLY]
         return [keywords.pop(p.name, p.default) for p in by_position], keywords
 
-    def read(self, result: Any, count: int, logs: Mapping[str, Any]) -> list[Sample]:
-        """One sample for each of `count` rows, with the numbers that the call put in `logs`."""
+    def read(self, result: Any, count: int, logs: Mapping[str, Any]) -> list[RowScore]:
+        """Turns a call's result into a score for each of `count` rows, with the numbers that it put in `logs`."""
         if self.per_sample:
             result = [result]
         elif isinstance(result, Mapping):
@@ -111,14 +113,14 @@ class Signature:
             raise BadResult(f"returned {repr(result)[:80]}; return a list with a score for each completion")
         if len(result) != count:
             raise BadResult(f"returned {len(result)} scores for {count} completions; return one for each")
-        samples = [_sample(value) for value in result]
+        scores = [_row_score(value) for value in result]
         for name, logged in logs.items():
             logged = _listed(logged)
             values = logged if isinstance(logged, list) and len(logged) == count else [logged] * count
-            for sample, value in zip(samples, values, strict=True):
-                if not isinstance(sample, BadResult):
-                    sample[1].update(_numbers_in({name: value}))
-        return samples
+            for score, value in zip(scores, values, strict=True):
+                if not isinstance(score, BadResult):
+                    score[1].update(_numbers_in({name: value}))
+        return scores
 
 
 def data_columns(names: Collection[str]) -> list[str]:
@@ -169,7 +171,7 @@ def _listed(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _sample(value: Any) -> Sample:
+def _row_score(value: Any) -> RowScore:
     extras = {}
     if isinstance(value, Mapping):
         if "score" not in value:

@@ -1,11 +1,11 @@
-"""A policy's side of episodes: what it checks of an environment, and what it records of their outcomes."""
+"""A policy's part in episodes: it checks the environment before the run, and records each episode's result."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from chatflow.envs.env import Env
-from chatflow.envs.episode import Outcome
+from chatflow.envs.episode import EpisodeResult
 from chatflow.envs.tools import describe
 from chatflow.flow.call import current_call, log
 from chatflow.flow.placeholder import Placeholder
@@ -14,7 +14,7 @@ from chatflow.records.header import add_metric_sums
 
 
 def check_env(env: Any) -> None:
-    """Raises ValueError for what is known to be wrong before any environment is made."""
+    """Raises ValueError if `env` or its tools are invalid, as far as that shows without making an environment."""
     if isinstance(env, Placeholder) or not (issubclass(env, Env) if isinstance(env, type) else callable(env)):
         raise ValueError(
             "each sample gets an environment of its own, so env must be a subclass of cf.Env, or a function that "
@@ -30,21 +30,21 @@ def check_env(env: Any) -> None:
         raise ValueError(str(error)) from None
 
 
-def episode_fields(outcome: Outcome) -> dict[str, Any]:
-    """Logs an episode, and gives the columns in which its sequence differs from a plain one."""
-    turns = [message["content"] for message in outcome.transcript if message["role"] == "assistant"]
-    add_metric_sums(current_call().metrics, outcome.metrics.items())
+def episode_fields(result: EpisodeResult) -> dict[str, Any]:
+    """Logs an episode's metrics, and returns the columns that it adds to its sequence or replaces there."""
+    turns = [message["content"] for message in result.transcript if message["role"] == "assistant"]
+    add_metric_sums(current_call().metrics, result.metrics.items())
     log("turns", len(turns))
-    log("env_reward", outcome.reward)
+    log("env_reward", result.reward)
     for reason in ("max_turns", "timeout", "error"):
-        log(f"episodes_{reason}", outcome.finish_reason == reason, reduce="sum")
+        log(f"episodes_{reason}", result.finish_reason == reason, reduce="sum")
     return {
-        "prompt": outcome.prompt,
+        "prompt": result.prompt,
         "text": turns[-1] if turns else "",  # a reward must not take the environment's words for the model's
-        "finish_reason": outcome.finish_reason,
-        "env_reward": outcome.reward,
-        "env_transcript": outcome.transcript,
-        "env_error": outcome.error,
+        "finish_reason": result.finish_reason,
+        "env_reward": result.reward,
+        "env_transcript": result.transcript,
+        "env_error": result.error,
     }
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from chatflow.config.schema import Config
 from chatflow.data.batch import Batch, from_records, ids_of, records_of
 from chatflow.envs.env import Env
-from chatflow.envs.episode import Episode, Outcome, Setting
+from chatflow.envs.episode import Episode, EpisodeContext, EpisodeResult
 from chatflow.flow.call import current_call, log, show_progress
 from chatflow.parallel.mesh import Axis
 from chatflow.records.header import RowId
@@ -28,7 +28,7 @@ from chatflow.tokenization.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class _Queued:
-    """The rollouts of one call of `generate`: `n` in a row for each of the prompts' `sources`."""
+    """The rollouts of one call of `generate`. Each of the prompts' rows, in `sources`, has `n` consecutive ones."""
 
     ids: tuple[RowId, ...]
     sources: list[dict[str, Any]]
@@ -37,12 +37,16 @@ class _Queued:
 
 
 class Generator:
-    """The part of a policy that samples: to the end in `generate`, or as partial rollouts from `begin` to `collect`."""
+    """The part of a policy that samples.
+
+    `generate` samples a batch to its end. For partial rollouts, `begin` queues a batch under a key, `advance` samples
+    all queued batches for a time slice, and `collect` returns a batch once `unfinished` counts no rows for it.
+    """
 
     def __init__(
         self, name: str, run: Config, tokenizer: Tokenizer, engine: SamplingEngine, replica: Axis, counters: Counters
     ) -> None:
-        """`replica` has the ranks that sample together, on the CPU."""
+        """`replica` is the CPU process group of the ranks that sample together."""
         self.run_config, self.engine = run, engine
         self._name, self._tokenizer, self._replica, self._counters = name, tokenizer, replica, counters
         self._partial: RolloutQueue | None = None
@@ -77,7 +81,7 @@ class Generator:
         self._partial, self._begun = None, {}
 
     def reset_cache(self) -> None:
-        """Partial rollouts will have their keys and values computed again, by the weights that they then find."""
+        """Drops the KV cache of partial rollouts, so that it is computed again with the newest weights."""
         if self._partial:
             self._partial.engine.reset_cache()
 
@@ -96,8 +100,8 @@ class Generator:
         return RolloutQueue(self.engine.for_queue(), self._replica, show_progress)
 
     @cached_property
-    def _setting(self) -> Setting:
-        return Setting(self.run_config, self._tokenizer)
+    def _episode_context(self) -> EpisodeContext:
+        return EpisodeContext(self.run_config, self._tokenizer)
 
     def _enqueue(
         self,
@@ -127,19 +131,22 @@ class Generator:
                 rollouts.append(Rollout(SampleRequest(tokens, (*seed, index)), params, queue.engine))
                 if env is not None:
                     given = {name: source[name] for name in source if name != "_epoch"} | {"sample_index": index}
-                    episodes[rollouts[-1]] = Episode(self._setting, env, given, zlib.crc32(repr(seed).encode()), call)
+                    env_seed = zlib.crc32(repr(seed).encode())
+                    episodes[rollouts[-1]] = Episode(self._episode_context, env, given, env_seed, call)
         queue.add(key, rollouts, episodes)
         return _Queued(ids_of(batch), sources, n, rollouts)
 
-    def _sequences(self, queued: _Queued, outcomes: Mapping[Rollout, Outcome]) -> Batch:
+    def _sequences(self, queued: _Queued, results: Mapping[Rollout, EpisodeResult]) -> Batch:
         records = [
-            self._record(queued.sources[at // queued.n], at % queued.n, rollout, outcomes.get(rollout))
+            self._record(queued.sources[at // queued.n], at % queued.n, rollout, results.get(rollout))
             for at, rollout in enumerate(queued.rollouts)
         ]
         warn_of_failures(records)
         return from_records(sample_ids(queued.ids, queued.n), records)
 
-    def _record(self, source: Mapping[str, Any], index: int, row: Rollout, outcome: Outcome | None) -> dict[Any, Any]:
+    def _record(
+        self, source: Mapping[str, Any], index: int, row: Rollout, result: EpisodeResult | None
+    ) -> dict[Any, Any]:
         logprobs = np.array(row.logprobs, np.float32)
         record = sequence_record(
             source,
@@ -153,7 +160,7 @@ class Generator:
             token_versions=np.array(row.versions, np.int64),
             sampled_by=self._name,
         )
-        record |= episode_fields(outcome) if outcome else {}
+        record |= episode_fields(result) if result else {}
         log("entropy", -logprobs)
         log("completion_length", len(logprobs))
         log("cut_off", record["finish_reason"] == "length")

@@ -1,4 +1,4 @@
-"""The batches that a replica is sampling, which share one engine and advance in slices of time."""
+"""The batches that a replica is sampling, which share one engine and advance in time slices."""
 
 import math
 import time
@@ -8,23 +8,27 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from chatflow.envs.bridge import EnvBridge, News
-from chatflow.envs.episode import Episode, Outcome
+from chatflow.envs.bridge import EnvBridge, EpisodeEvent
+from chatflow.envs.episode import Episode, EpisodeResult
 from chatflow.parallel.mesh import Axis
 from chatflow.rollout.engine import Rollout, SamplingEngine, longest_first
 
 T = TypeVar("T")
-_POLL_SECONDS = 0.05  # the longest wait for an environment, between looks at the clock and signs of progress
+_POLL_SECONDS = 0.05  # the longest wait for environments before the deadline is checked and progress is reported
 
 
 class RolloutQueue:
-    """All ranks of a replica make the same calls. The first one's clock counts, and it alone plays the episodes."""
+    """A queue of batches of rollouts, which drives a sampling engine and the rollouts' episodes.
+
+    All ranks of a replica make the same calls. The first rank alone runs the episodes and decides when a time slice
+    ends, and broadcasts both to the others.
+    """
 
     def __init__(self, engine: SamplingEngine, replica: Axis, on_progress: Callable[[], None]) -> None:
         self.engine, self._replica, self._on_progress = engine, replica, on_progress
         self._batches: dict[Hashable, list[Rollout]] = {}
         self._bridge = EnvBridge[Rollout](engine.context)
-        self._outcomes: dict[Rollout, Outcome] = {}
+        self._results: dict[Rollout, EpisodeResult] = {}
 
     def add(self, key: Hashable, rows: Sequence[Rollout], episodes: Mapping[Rollout, Episode]) -> None:
         self._batches[key] = longest_first(rows)
@@ -33,9 +37,9 @@ class RolloutQueue:
             if self._replica.index == 0:
                 self._bridge.add(row, episode)
 
-    def remove(self, key: Hashable) -> dict[Rollout, Outcome]:
-        """Gives the outcomes of the batch's episodes."""
-        return {row: self._outcomes.pop(row) for row in self._batches.pop(key) if row in self._outcomes}
+    def remove(self, key: Hashable) -> dict[Rollout, EpisodeResult]:
+        """Drops a batch, and returns the results of its episodes."""
+        return {row: self._results.pop(row) for row in self._batches.pop(key) if row in self._results}
 
     def close(self) -> None:
         self._bridge.close()
@@ -45,45 +49,49 @@ class RolloutQueue:
         return {key: sum(not row.finished for row in rows) for key, rows in self._batches.items()}
 
     def advance(self, seconds: float, version: int) -> None:
-        """Samples for about so long, which may be infinite. `version` is that of the engine's weights."""
+        """Samples until all rows finish, or for about `seconds`. New tokens are marked with the weights' `version`."""
         with self.engine.running():
             deadline = time.monotonic() + seconds
 
             def go_on() -> bool:
-                self._bridge.hand_over()
-                return time.monotonic() < deadline and not self._bridge.has_news()
+                self._bridge.return_finished_turns()
+                return time.monotonic() < deadline and not self._bridge.has_events()
 
             busy = True
             while rows := [row for batch in self._batches.values() for row in batch if not row.finished]:
                 episodic = any(row.in_episode for row in rows)
                 if episodic:
-                    self._hear(rows, 0 if busy else _POLL_SECONDS)
+                    self._apply_events(rows, 0 if busy else _POLL_SECONDS)
                     if not (rows := [row for row in rows if not row.finished]):
                         break
                 self.engine.decode(rows, go_on if episodic or seconds < math.inf else None)
-                self._bridge.hand_over()
+                self._bridge.return_finished_turns()
                 busy = any(len(row.versions) < len(row.logprobs) for row in rows)
                 for row in rows:
                     row.versions += [version] * (len(row.logprobs) - len(row.versions))
-                # A slice that ended while the environments' loop is blocked would count as progress, for ever.
-                if seconds < math.inf and self._from_first(time.monotonic() >= deadline and self._bridge.responds()):
-                    break
+                # A slice must not end while the episodes' loop is blocked: each end counts as progress, and would hide
+                # the hang.
+                if seconds < math.inf:
+                    slice_over = time.monotonic() >= deadline and self._bridge.is_responsive()
+                    if self._broadcast(slice_over):
+                        break
 
-    def _hear(self, rows: Sequence[Rollout], seconds: float) -> None:
-        """Applies what the episodes have for their rows, and waits so long if they have nothing yet."""
-        place = {row: at for at, row in enumerate(rows)}
-        heard: list[tuple[int, News]] = []
+    def _apply_events(self, rows: Sequence[Rollout], seconds: float) -> None:
+        """Applies the episodes' events to their rows on every rank. Waits up to `seconds` if there are none yet."""
+        position = {row: at for at, row in enumerate(rows)}
+        events: list[tuple[int, EpisodeEvent]] = []
         if self._replica.index == 0:
-            heard = [(place[row], news) for row, news in self._bridge.take_news(seconds)]
-        for at, news in self._from_first(heard):
-            if isinstance(news, Outcome):
-                rows[at].in_episode, self._outcomes[rows[at]] = False, news
+            events = [(position[row], event) for row, event in self._bridge.take_events(seconds)]
+        for at, event in self._broadcast(events):
+            if isinstance(event, EpisodeResult):
+                rows[at].in_episode, self._results[rows[at]] = False, event
             else:
-                rows[at].begin_turn(*news)
-        if self._bridge.responds():
+                rows[at].begin_turn(*event)
+        if self._bridge.is_responsive():
             self._on_progress()
 
-    def _from_first(self, value: T) -> T:
+    def _broadcast(self, value: T) -> T:
+        """Returns the first rank's `value` on every rank of the replica."""
         values = [value]
         if self._replica.size > 1:
             dist.broadcast_object_list(values, self._replica.ranks[0], self._replica.group, torch.device("cpu"))

@@ -27,6 +27,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A committed checkpoint: its step, its files, and the job's own state from its manifest."""
+
     step: int
     folder: Folder
     """Holds a sub-folder for each model."""
@@ -34,7 +36,7 @@ class Checkpoint:
 
 
 class _Damaged(Exception):
-    """The storage answered, and what it holds is not what was committed."""
+    """A checkpoint's files differ from what was committed. Storage that cannot be reached is another error."""
 
 
 class Checkpoints:
@@ -46,7 +48,7 @@ class Checkpoints:
         self._whole: dict[int, bool] = {}  # by step; spares pruning from reading a checkpoint at every save
 
     def begin(self, step: int) -> Folder:
-        """A new place for workers to write, which no earlier attempt at this step knows."""
+        """Returns a folder for the workers to write into. Its name is unique, so no earlier attempt writes there."""
         prefix = ".attempt" if self._root.is_local else "files"
         return self._root / f"{prefix}-{step}-{uuid.uuid4().hex[:12]}"
 
@@ -79,7 +81,7 @@ class Checkpoints:
             _log.warning("step %d is saved, but older checkpoints stay for now: %s", step, error)
 
     def latest(self, on_damaged: Callable[[str], None]) -> Checkpoint | None:
-        """The newest checkpoint whose every byte is right. Storage that fails to answer is an error."""
+        """The newest checkpoint that passes all its checksums. Raises if the storage cannot be reached."""
         self._root.tidy()
         for step in self._steps():
             try:
@@ -89,7 +91,7 @@ class Checkpoints:
         return None
 
     def before(self, step: int) -> Checkpoint | None:
-        """The newest whole one of an earlier step. It changes nothing, so the run may be going on."""
+        """The newest intact checkpoint before `step`. This only reads, so it is safe while the run goes on."""
         whole = (each for each in self._steps() if each < step and self._is_whole(each))
         return next((self._load(each, read=False) for each in whole), None)
 

@@ -1,4 +1,4 @@
-"""Changes files and trees in a local folder so that a kill or a full disk leaves the old or the new, whole."""
+"""Changes files and trees in a local folder atomically: a kill or a full disk leaves the old or the new."""
 
 import errno
 import os

@@ -23,11 +23,11 @@ _MARK = "exclusive"
 
 
 class Missing(RunFailed, FileNotFoundError):
-    """The storage answered, and the file is not there."""
+    """A file does not exist. Storage that cannot be reached raises a plain `RunFailed`."""
 
 
 class FileRecord(TypedDict):
-    """What a checkpoint remembers of a file, to find damage later."""
+    """A file's size and checksum, which a checkpoint's manifest keeps to detect damage."""
 
     size: int
     crc32: int
@@ -120,10 +120,10 @@ class Folder:
 
     @contextmanager
     def exclusive(self, patience: float) -> Iterator[None]:
-        """A short section for one process at a time, on any host. A turn lapses after `patience` seconds.
+        """A lock on this folder across hosts, for a short section. A rival's lock is broken after `patience` seconds.
 
-        pyarrow has no conditional write. So each contender leaves a mark and then lists the folder: of two
-        that overlap, at least one sees the other's mark, withdraws and tries again.
+        pyarrow has no conditional write. So each contender writes a marker file and then lists the folder: of two
+        that overlap, at least one sees the other's marker, removes its own and tries again.
         """
         mark = disk.temporary(Path(_MARK)).name
         first_seen: dict[str, float] = {}
@@ -160,7 +160,7 @@ class Folder:
             return False
 
     def names(self) -> list[str]:
-        """The sorted entries directly inside, less writes in progress. A missing folder has none."""
+        """The sorted entries directly inside, without temporary files. A missing folder has none."""
         return sorted(name for name in self._entries() if not disk.TEMPORARY.fullmatch(name))
 
     def remove(self, name: str) -> None:

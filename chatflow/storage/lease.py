@@ -21,7 +21,7 @@ import psutil
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.storage.folder import Folder, Missing
 
-LEASE_FILE = ".claim.json"
+LEASE_FILE = ".claim.json"  # part of the run folder's format, so that jobs of different releases exclude each other
 LEASE_SECONDS = 30.0
 _BEATS_PER_LEASE = 15
 
@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 
 class Lease:
-    """A job's hold on its run folder."""
+    """A job's exclusive right to write its run folder, which lapses unless a heartbeat renews it."""
 
     def __init__(self, run: Folder, lease_seconds: float) -> None:
         self._run = run
@@ -55,13 +55,13 @@ class Lease:
             self._renew()
         if self._lost:
             raise RunFailed(
-                f"this job lost its claim on {self._run}: {self._lost}; it stops so as not to spoil the run"
+                f"this job lost its lease on {self._run}: {self._lost}; it stops so as not to spoil the run"
             )
 
     def _acquire(self) -> None:
         while True:
             holder = self._read()
-            if holder is not None and not self._outlive(holder):
+            if holder is not None and not self._wait_for_expiry(holder):
                 continue
             with self._run.exclusive(patience=self._lease):
                 if self._read() == holder:
@@ -70,14 +70,14 @@ class Lease:
                     self._run.write(LEASE_FILE, self._next_beat())
                     return
 
-    def _outlive(self, holder: dict[str, Any]) -> bool:
-        """Waits until `holder` is dead (True) or has let go (False), and refuses if it shows life."""
+    def _wait_for_expiry(self, holder: dict[str, Any]) -> bool:
+        """Waits until `holder` is dead (True) or has released the lease (False). Raises `Refused` if it renews."""
         lease = holder.get("lease_seconds", self._lease)
         start, told = time.monotonic(), False
         while not _has_exited(holder) and (waited := time.monotonic() - start) < lease:
             if waited > 2 * self._beat and not told:
                 _log.warning(
-                    "%s is claimed by %s, which is silent; taking over in %.0f s unless it answers",
+                    "%s is leased by %s, which is silent; taking over in %.0f s unless it answers",
                     *(self._run, _describe(holder), lease - waited),
                 )
                 told = True
@@ -102,6 +102,7 @@ class Lease:
             self._renewed = start
 
     def _still_mine(self, overruled: str | None) -> bool:
+        """Reads the lease file. A late heartbeat of the job with the id `overruled` does not count as a takeover."""
         if self._lost is None:
             holder = self._read()
             if holder is None:
@@ -150,7 +151,7 @@ def lease(run: Folder, lease_seconds: float = LEASE_SECONDS) -> Iterator[Lease]:
     except RunFailed as error:
         raise Refused(f"output_dir: {error}") from None
     stop = threading.Event()
-    threading.Thread(target=held._keep_beating, args=(stop,), name="chatflow-claim", daemon=True).start()
+    threading.Thread(target=held._keep_beating, args=(stop,), name="chatflow-lease", daemon=True).start()
     try:
         yield held
     finally:
@@ -164,7 +165,7 @@ def _now() -> float:
 
 
 def _pid_space() -> str | None:
-    """The same for two processes only if a pid means the same to both. Containers may share a host name."""
+    """Identifies this boot and pid namespace. The host name is not enough, since containers may share one."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"

@@ -1,4 +1,4 @@
-"""Lets a role's state nest, as `torch.nn.Module.state_dict()` and an optimizer's do, in tensors and JSON."""
+"""Stores nested state, such as an optimizer's `state_dict()`, as flat tensors and JSON values."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -11,6 +11,7 @@ _NESTED = "$nested/"
 
 
 def flatten(items: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Gives each tensor inside a value a key of its own, and leaves a reference to that key in its place."""
     for key, value in items:
         tensors: dict[str, Any] = {}
         yield key, value if isinstance(value, torch.Tensor | np.ndarray) else _encode(value, key, tensors)
@@ -32,7 +33,7 @@ def _encode(value: Any, key: str, tensors: dict[str, Any]) -> Any:
 
 
 class Nested(Mapping[str, Any]):
-    """What was given to `flatten`, read from `flat` on demand."""
+    """A read-only mapping that undoes `flatten`. It reads a value's tensors from `flat` when it is looked up."""
 
     def __init__(self, flat: Mapping[str, Any]) -> None:
         self._flat = flat

@@ -29,7 +29,7 @@ def encode_example(
 
 
 def encode_text(tokenizer: Tokenizer, prompt: Prompt, completion_text: str, max_tokens: int | None = None) -> list[int]:
-    """What a classifier scores. Past `max_tokens` it keeps the start token and the end of the text."""
+    """Encodes the text that a classifier scores. Over `max_tokens`, it keeps the start token and the text's end."""
     if isinstance(prompt, str) or not tokenizer.hf.chat_template:
         if isinstance(prompt, str):
             text = prompt + completion_text
@@ -90,7 +90,7 @@ def _chat_example(tokenizer: Tokenizer, prompt: Messages, completion: Prompt) ->
             else tokenizer.started(tokenizer.encode_bare(tokenizer.render_chat(messages[: index + 1], None)))
         )
         shared = _common_length(turn, tokens)
-        # Some templates write an earlier turn otherwise than a last one. Then only its end token tells.
+        # Some templates write a turn differently once another follows it. Then only a stop token marks its end.
         stable = shared >= len(turn) - 1
         stops = [i for i in range(start, shared if stable else len(tokens)) if tokens[i] in tokenizer.stop_ids]
         end = stops[-1 if stable else 0] + 1 if stops else shared

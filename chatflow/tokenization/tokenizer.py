@@ -18,7 +18,7 @@ Tools = Sequence[Mapping[str, Any]] | None
 
 
 class Tokenizer:
-    """Wraps a transformers tokenizer, `hf`. Input that cannot be encoded raises `Refused`."""
+    """A wrapper around a transformers tokenizer, `hf`. Input that cannot be encoded raises `Refused`."""
 
     def __init__(self, hf: Any, model_stop_ids: Sequence[int] = ()) -> None:
         self.hf = hf
@@ -45,11 +45,11 @@ class Tokenizer:
 
     @cached_property
     def vocabulary_digest(self) -> str:
-        """Equal for two tokenizers if every id means the same token."""
+        """A hash of the vocabulary, which is equal for two tokenizers if every id means the same token."""
         return hashlib.sha256(json.dumps(sorted(self.hf.get_vocab().items())).encode()).hexdigest()[:16]
 
     def save(self, folder: str | os.PathLike[str], append_end: bool = False) -> None:
-        """With `append_end`, the saved tokenizer ends every text as an example ends.
+        """Saves the tokenizer. With `append_end`, the saved one adds a training example's end token to every text.
 
         A reward model that was trained on examples needs that, to see texts as it did in training.
         """
@@ -66,7 +66,7 @@ class Tokenizer:
         hf.save_pretrained(os.fspath(folder))
 
     def decode(self, ids: Sequence[int], special: bool = False, after: Sequence[int] = ()) -> str:
-        """With `after`, the ids before these, a leading space survives: SentencePiece drops it otherwise."""
+        """Decodes `ids`. Pass the ids before them as `after` to keep a leading space, which SentencePiece drops."""
         context = [int(token) for token in after[-1:]]
         options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
         if context:
@@ -85,12 +85,12 @@ class Tokenizer:
         return self.render_chat(prompt, tools, add_generation_prompt=True)
 
     def encode_rendered(self, texts: Sequence[str]) -> list[list[int]]:
-        """Rendered prompts, in one batch."""
+        """Encodes prompts that `render` gave, in one batch."""
         encoded = self.hf(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
         return [self.started(list(ids)) for ids in encoded["input_ids"]]
 
     def encode_prompt(self, prompt: Prompt, max_tokens: int | None = None, tools: Tools = None) -> list[int]:
-        """Past `max_tokens`, text loses its beginning and a chat its oldest words; the template stays."""
+        """Encodes a prompt. Over `max_tokens`, text loses its beginning, and a chat its oldest words but no markup."""
         if not prompt:
             raise Refused(
                 "the prompt is empty; a text column alone is read as a completion, so to sample from it "
@@ -107,14 +107,15 @@ class Tokenizer:
         return ids
 
     def encode_sequel(self, text: str) -> list[int]:
-        """Text that follows other tokens, and so gets none of the space that SentencePiece puts at a start."""
+        """Encodes text that follows other tokens, without the space that SentencePiece adds at a text's start."""
         head, whole = self.encode_bare("\n"), self.encode_bare("\n" + text)
         return whole[len(head) :] if whole[: len(head)] == head else self.encode_bare(text)
 
     def encode_replies(self, chat: Messages, tools: Tools, last_token: int) -> list[int]:
-        """What the template writes from the assistant's last words, which ended in `last_token`, to its next.
+        """Encodes what the template writes between the assistant's last turn and its next one.
 
-        Those words are not encoded again, and it does not matter if the template rewrites earlier turns.
+        That last turn, which ended in `last_token`, keeps its sampled ids and is not encoded again. So it does not
+        matter if the template rewrites earlier turns.
         """
         at = max(index for index, message in enumerate(chat) if message["role"] == "assistant")
         mark = uuid.uuid4().hex
@@ -130,7 +131,7 @@ class Tokenizer:
         return list(self.hf(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def started(self, ids: list[int]) -> list[int]:
-        """With the start tokens exactly once."""
+        """Returns `ids` with the start tokens, such as BOS, in front exactly once."""
         count = len(self.start)
         while count and ids[:count] == self.start:
             ids = ids[count:]

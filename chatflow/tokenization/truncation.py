@@ -10,14 +10,14 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 def keep_end(ids: list[int], limit: int, start: list[int]) -> list[int]:
-    room = limit - len(start)
-    if room < 1:
+    remaining_tokens = limit - len(start)
+    if remaining_tokens < 1:
         raise Refused(f"a limit of {limit} tokens leaves no room after the start token; raise it")
-    return start + ids[-room:]
+    return start + ids[-remaining_tokens:]
 
 
 def shorten_text(ids: list[int], limit: int, start: list[int], special: Collection[int]) -> list[int]:
-    """Loses its beginning, or if it is a rendered chat, with `special` tokens, the middle of its longest message."""
+    """Cuts off a text's beginning. A rendered chat, which has `special` tokens, loses its longest message's middle."""
     marks = [i for i in range(len(start), len(ids)) if ids[i] in special]
     if not marks:
         return keep_end(ids, limit, start)
@@ -48,7 +48,7 @@ def shorten_chat(prompt: Messages, limit: int, tokens: Callable[[Messages], int]
         size = len(chat[index]["content"])
         if size <= 1:
             raise Refused(f"the chat template alone is over {limit} tokens; raise data.max_prompt_tokens")
-        # Not past half at once, so that a long system message and a long question both give way.
+        # Cut at most half at a time, so that a long system message and a long question both get shorter.
         low, high = 1, size // 2
         while low < high:
             middle = (low + high) // 2

@@ -16,6 +16,8 @@ from typing import Any
 
 
 class TensorBoard:
+    """A client that writes TensorBoard's event files."""
+
     def __init__(self, run: dict[str, Any]) -> None:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
@@ -37,12 +39,14 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
+    """A client for Weights & Biases, which continues the same run after a resume."""
+
     def __init__(self, run: dict[str, Any]) -> None:
         import wandb
 
         named = {key: run[key] for key in ("id", "project", "name", "config")}
         self._run = wandb.init(**named, dir=run["folder"], resume="allow", allow_val_change=True)
-        # Its own step only rises, so it would drop the rows that follow a roll-back.
+        # wandb's own step only rises, so it would drop the rows that follow a roll-back.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, values: dict[str, float]) -> None:
@@ -53,6 +57,8 @@ class WeightsAndBiases:
 
 
 class MLflow:
+    """A client for MLflow, which continues the same run after a resume."""
+
     def __init__(self, run: dict[str, Any]) -> None:
         from mlflow import MlflowClient
         from mlflow.entities import Param
@@ -90,7 +96,7 @@ def _leaves(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
 
 
 def _read_ahead(lines: Iterator[str], rows: SimpleQueue[Any], flush_seconds: float) -> None:
-    """Also ends a client that hangs after its driver was killed."""
+    """Queues the input's rows. After its end, kills a client that hangs, since the driver may be dead and cannot."""
     for line in lines:
         rows.put(json.loads(line) if line.endswith("\n") else None)
     rows.put(None)

@@ -45,7 +45,10 @@ def run_name(config: Config) -> str:
 
 @contextmanager
 def tracking(config: Config) -> Iterator[Callable[[Metrics], None]]:
-    """Yields a function for each row of metrics, which neither waits nor raises. It writes to the run folder."""
+    """Starts the trackers, and yields a function that sends them a row of metrics, without blocking or raising.
+
+    It stores the trackers' run id in the run folder, so the job must hold that folder's lease.
+    """
     check_trackers(config)
     trackers = []
     for name in dict.fromkeys(config.tracking.trackers):
@@ -86,9 +89,11 @@ def _describe_run(config: Config) -> dict[str, Any]:
 
 
 class _Tracker:
+    """The subprocess of one tracker's client. Unlike a thread, it can be killed when the client hangs."""
+
     def __init__(self, name: str) -> None:
         self._name = name
-        self._writer = ThreadPoolExecutor(1)  # the pipe to a client that hangs fills up
+        self._writer = ThreadPoolExecutor(1)  # writes block once a hung client's pipe is full
         # In a session of its own, it outlives Ctrl-C and sends the last rows.
         self._process = subprocess.Popen(
             [sys.executable, "-P", tracker_clients.__file__, name],

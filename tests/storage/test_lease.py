@@ -68,7 +68,7 @@ def test_a_killed_job_on_this_host_is_succeeded_without_waiting_for_its_lease(fo
 
 
 @pytest.mark.parametrize("since", ["1970-01-01", "2999-01-01"])
-def test_a_silent_claim_from_another_host_expires_whatever_its_clock_said(folder, since, caplog):
+def test_a_silent_lease_from_another_host_expires_whatever_its_clock_said(folder, since, caplog):
     holder = {"id": "x", "host": "far", "pid": 2**22 + 1, "pid_space": "far", "since": since}
     folder.write(LEASE_FILE, json.dumps({**holder, "lease_seconds": 0.3}).encode())
     with lease(folder, 0.6) as held:
@@ -76,14 +76,14 @@ def test_a_silent_claim_from_another_host_expires_whatever_its_clock_said(folder
     assert "on far" in caplog.text and "silent" in caplog.text
 
 
-def test_an_unreadable_claim_expires(tmp_path):
+def test_an_unreadable_lease_expires(tmp_path):
     (tmp_path / LEASE_FILE).write_bytes(b"")
     with lease(Folder(tmp_path), 0.2):
         assert json.loads((tmp_path / LEASE_FILE).read_text())["pid"] == os.getpid()
 
 
 @pytest.mark.parametrize("moment", ["between beats", "mid-beat"])
-def test_a_job_that_was_frozen_finds_its_claim_lost_and_leaves_the_successor_alone(folder, moment):
+def test_a_job_that_was_frozen_finds_its_lease_lost_and_leaves_the_successor_alone(folder, moment):
     with other_job(folder, lease=1) as job:
         if moment == "mid-beat":
             job.stdin.write("mid-beat\n")
@@ -93,7 +93,7 @@ def test_a_job_that_was_frozen_finds_its_claim_lost_and_leaves_the_successor_alo
         with lease(folder, 0.5) as held:
             job.send_signal(signal.SIGCONT)
             _, errors = job.communicate("check\n", timeout=30)
-            assert f"lost its claim on {folder}: process {os.getpid()} on " in errors
+            assert f"lost its lease on {folder}: process {os.getpid()} on " in errors
             held.check()
             assert json.loads(folder.read(LEASE_FILE))["pid"] == os.getpid()
 
@@ -123,7 +123,7 @@ def test_one_of_several_jobs_that_start_together_wins(folder):
 
 def test_a_check_does_no_io_while_the_lease_is_fresh(tmp_path, monkeypatch):
     with lease(Folder(tmp_path), 3000) as held, monkeypatch.context() as patch:
-        patch.setattr(Folder, "open", lambda *_: pytest.fail("read the claim"))
+        patch.setattr(Folder, "open", lambda *_: pytest.fail("read the lease"))
         held.check()
     with pytest.raises(RunFailed, match="released"):
         held.check()
