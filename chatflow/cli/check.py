@@ -25,7 +25,7 @@ def summarise(job: JobSpec) -> dict[str, Any]:
     cluster = estimate.cluster
     return {
         "levels": graph.levels,
-        "placement": {name: _seat(config, name) for name in [*worker_groups, *functions]},
+        "placement": {name: _placement(config, name) for name in [*worker_groups, *functions]},
         "functions": {
             name: [entry.function for entry in model.functions]
             for name, model in redacted(config).models.items()
@@ -51,7 +51,7 @@ def memory_rows(loads: Sequence[Load], names: Sequence[str]) -> list[dict[str, A
         {
             "devices": device_range(names, load.start, load.stop),
             "peak_bytes": round(load.peak),
-            "models": {worker_group: round(size) for worker_group, size in load.worker_groups.items()},
+            "models": {group_id: round(size) for group_id, size in load.worker_groups.items()},
         }
         for load in loads
     ]
@@ -60,14 +60,14 @@ def memory_rows(loads: Sequence[Load], names: Sequence[str]) -> list[dict[str, A
 def describe_memory(rows: Sequence[dict[str, Any]]) -> list[str]:
     lines = []
     for row in rows:
-        models = ", ".join(f"{worker_group} {gigabytes(size)}" for worker_group, size in row["models"].items())
+        models = ", ".join(f"{group_id} {gigabytes(size)}" for group_id, size in row["models"].items())
         lines.append(f"  {row['devices']}: {gigabytes(row['peak_bytes'])} (at their own peaks: {models})")
     return lines
 
 
-def _seat(config: Config, worker_group: str) -> dict[str, Any]:
+def _placement(config: Config, group_id: str) -> dict[str, Any]:
     """Without pools in the config, the devices are not known before the run."""
-    settings = settings_of(config, worker_group)
+    settings = settings_of(config, group_id)
     pool, layout = pool_of(settings), settings.parallel
     size = config.pools[pool].devices if pool in config.pools else None
     start, stop = settings.devices or (0, size)
@@ -91,12 +91,12 @@ def describe(summary: dict[str, Any]) -> str:
         *(f"  {level}  {', '.join(names)}" for level, names in enumerate(summary["levels"])),
         "Placement",
     ]
-    for name, seat in summary["placement"].items():
-        devices = f"devices {seat['devices'][0]} to {seat['devices'][-1]}" if seat["devices"] else "all devices"
+    for name, where in summary["placement"].items():
+        devices = f"devices {where['devices'][0]} to {where['devices'][-1]}" if where["devices"] else "all devices"
         layout = "".join(
-            f", {key} {seat[key]}" for key, plain in (("tp", 1), ("pp", 1), ("zero", 0)) if seat[key] > plain
+            f", {key} {where[key]}" for key, plain in (("tp", 1), ("pp", 1), ("zero", 0)) if where[key] > plain
         )
-        lines.append(f"  {name}: " + (f"pool {seat['pool']}, {devices}{layout}" if seat["pool"] else "no device"))
+        lines.append(f"  {name}: " + (f"pool {where['pool']}, {devices}{layout}" if where["pool"] else "no device"))
     for name, functions in summary["functions"].items():
         lines += [f"Functions of {name}", *(f"  {as_text(function)}" for function in functions)]
     lines += ["Memory of each device, estimated", *describe_memory(summary["memory"])]

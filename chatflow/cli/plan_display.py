@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from chatflow.cli.check import describe_memory, memory_rows
-from chatflow.planner.planning import Outcome, Prediction
-from chatflow.planner.seats import model_of
+from chatflow.planner.allocations import model_of
+from chatflow.planner.planning import PlanResult, Prediction
 from chatflow.planner.workload import completion_limit
 from chatflow.planner.workloads import device_range, gigabytes
 
 _COLUMNS = 72
 
 
-def summarise(outcome: Outcome, calibration: Mapping[str, float] | None, warnings: Sequence[str]) -> dict[str, Any]:
+def summarise(outcome: PlanResult, calibration: Mapping[str, float] | None, warnings: Sequence[str]) -> dict[str, Any]:
     best, cluster = outcome.best, outcome.best.estimator.cluster
     return {
         "step_seconds": best.step_seconds,
@@ -31,18 +31,18 @@ def summarise(outcome: Outcome, calibration: Mapping[str, float] | None, warning
 
 def _calls(best: Prediction) -> list[dict[str, Any]]:
     """`bytes` is what the call's worker group has on a device while it runs."""
-    estimator, (seats, budgets, names) = best.estimator, best.at
-    routed, durations, calls = estimator.routed(seats), estimator.durations(seats, budgets), []
-    speedups = estimator.speedups(seats, durations)
+    estimator, (allocations, budgets, names) = best.estimator, best.at
+    routed, durations, calls = estimator.routed(allocations), estimator.durations(allocations, budgets), []
+    speedups = estimator.speedups(allocations, durations)
     for name, sizes in routed.tasks.items():
         node = routed.graph.nodes[name]
         seconds = sum(count * durations[name, size] for size, count in sizes.items()) / speedups.get(name, 1.0)
         call = {"name": name, "seconds": seconds, "modelled": estimator.is_costed(node), "devices": None}
-        if seat := seats.get(worker_group := str(node.model)):
-            own, network = budgets[model_of(worker_group)], estimator.network(worker_group, seat)
-            size = estimator.held(worker_group, seat) + estimator.call_bytes(routed, name, network, own)
-            call |= {"devices": device_range(names, *seat[:2]), "bytes": round(size), "dp": seat.replicas}
-            call |= {key: getattr(seat, key) for key in ("tp", "pp", "zero", "offload")}
+        if allocation := allocations.get(group_id := str(node.model)):
+            own, network = budgets[model_of(group_id)], estimator.network(group_id, allocation)
+            size = estimator.held(group_id, allocation) + estimator.call_bytes(routed, name, network, own)
+            call |= {"devices": device_range(names, *allocation[:2]), "bytes": round(size), "dp": allocation.replicas}
+            call |= {key: getattr(allocation, key) for key in ("tp", "pp", "zero", "offload")}
         calls.append(call)
     return calls
 
@@ -87,7 +87,7 @@ def describe(summary: dict[str, Any], best: Prediction) -> str:
             f"and is {after:+.0%} once fitted to it."
         )
     else:
-        for name, node in best.estimator.routed(best.at.seats).graph.nodes.items():
+        for name, node in best.estimator.routed(best.at.allocations).graph.nodes.items():
             if node.method == "generate":
                 lines.append(f"  Assumed: every completion of {name} has {completion_limit(best.config, node)} tokens.")
         lines.append("  Assumed: ops, reward functions and your own roles cost next to nothing. --calibrate measures.")
@@ -97,7 +97,7 @@ def describe(summary: dict[str, Any], best: Prediction) -> str:
 
 
 def _budgets(best: Prediction) -> list[str]:
-    routed, lines = best.estimator.routed(best.at.seats), ["Budgets"]
+    routed, lines = best.estimator.routed(best.at.allocations), ["Budgets"]
     for name in best.estimator.workload.model_info:
         methods = {node.method for node in routed.graph.nodes.values() if model_of(node.model or "") == name}
         tokens, cached, recomputes = best.at.budgets[name]

@@ -37,12 +37,12 @@ def execute(args: argparse.Namespace) -> None:
 
 
 def summarise_run(output_dir: str) -> None:
-    """Logs what limited the run, and its troubles. A run that has ended does not fail over its summary."""
+    """Logs what limited the run, and its warnings. A run that has ended does not fail over its summary."""
     from chatflow.config.addresses import without_credentials
-    from chatflow.report.bottlenecks import limits
+    from chatflow.report.bottlenecks import bottlenecks
     from chatflow.report.stored import read_run
     from chatflow.report.timing import measure
-    from chatflow.report.warnings import troubles
+    from chatflow.report.warnings import warnings
     from chatflow.storage.folder import Folder
 
     try:
@@ -51,8 +51,8 @@ def summarise_run(output_dir: str) -> None:
         _log.warning("there is no summary: %s", error)
         return
     timing = measure(run.tasks)
-    for finding in limits(run, timing) if timing else ():
+    for finding in bottlenecks(run, timing) if timing else ():
         _log.info("%s\n  %s", finding.headline, finding.advice)
-    for finding in troubles(run):
+    for finding in warnings(run):
         _log.warning("%s\n  %s", finding.headline, finding.advice)
     _log.info("For curves, timeline and samples: chatflow report %s", shlex.quote(without_credentials(output_dir)))

@@ -38,7 +38,7 @@ class ExecutionGraph:
         self.save = [_system_task(system_tasks.save, name) for name in saved]
         self.export = [_system_task(system_tasks.export, name, folder) for name in exported]
         self.graph = Graph([*self.restore, *self.train, *self.evaluate, *self.save, *self.export])
-        self.worker_groups = list(dict.fromkeys(worker_group for node in self.train for worker_group in node.access))
+        self.worker_groups = list(dict.fromkeys(group_id for node in self.train for group_id in node.access))
         self.stateful = {node.model for node in self.train if node.model and node.writes}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from chatflow.compiler.checks import models
 from chatflow.compiler.checks.graph import check_graph
-from chatflow.compiler.checks.placement import check_calls, check_seats
+from chatflow.compiler.checks.placement import check_calls, check_placement
 from chatflow.compiler.flows import Flow, find_flow
 from chatflow.compiler.splits import DataSplit, measure_split
 from chatflow.config.schema import Config
@@ -60,7 +60,7 @@ def preflight(config: Config, flow: Flow | None = None) -> JobSpec:
         models.check_network(name, config.models[name], model_info[name])
     check_calls(config, graph, used)
     copies = [f"{name}@{method}" for name in used for method in config.models[name].calls]
-    check_seats(config, [*used, *copies], model_info, None)
+    check_placement(config, [*used, *copies], model_info, None)
     tokenizers = _load_tokenizers(paths)
     models.check_vocabularies(graph, model_info, tokenizers)
     config = models.with_prompt_limit(config, graph, model_info)

@@ -27,13 +27,13 @@ def route(nodes: Sequence[Node], config: Config, written: Collection[str], pausi
             if host := _adapter_host(nodes, model, config, written):
                 routed.append(replace(part, model=host, method=AdapterHost.base_logprobs.__name__))
                 continue
-            worker_group = worker_group_of(config, model, part.method)
+            group_id = worker_group_of(config, model, part.method)
             samples = part.method == "generate" and not (part.writes or part.evaluating)
             stale = samples and model in written and config.schedule.max_staleness > 0
-            if worker_group != model and model in written:
+            if group_id != model and model in written:
                 when = When() if stale else node.when  # a stale call relies on an earlier step's sync
-                routed.append(Node(f"{node.name}:sync", "sync", worker_group, writes=True, source=model, when=when))
-            routed.append(replace(part, model=worker_group, stale=stale, sliced=stale and model in pausing))
+                routed.append(Node(f"{node.name}:sync", "sync", group_id, writes=True, source=model, when=when))
+            routed.append(replace(part, model=group_id, stale=stale, sliced=stale and model in pausing))
     return routed
 
 

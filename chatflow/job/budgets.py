@@ -7,7 +7,7 @@ from chatflow.config.schema import Config
 from chatflow.planner.budgets import choose_budgets, used_budgets
 from chatflow.planner.devices import Cluster
 from chatflow.planner.estimator import Estimator
-from chatflow.planner.workloads import gigabytes, in_process_seats, seated, workload_of
+from chatflow.planner.workloads import allocate, gigabytes, in_process_allocations, workload_of
 from chatflow.runtime.gpus import gpu_memory
 
 _log = logging.getLogger("chatflow")
@@ -33,9 +33,9 @@ def with_budgets(job: JobSpec, gpu_bytes: int, devices: int | None = None, confi
     if not has_auto_budgets(job):
         return config
     estimator = Estimator(workload_of(job), Cluster("gpu", True, gpu_bytes))
-    seats = seated(job, devices).seats if devices else in_process_seats(job)
+    allocations = allocate(job, devices).allocations if devices else in_process_allocations(job)
     routed = estimator.route(job.config)
-    budgets, models = choose_budgets(estimator, routed, seats), dict(config.models)
+    budgets, models = choose_budgets(estimator, routed, allocations), dict(config.models)
     for name in job.model_info:
         chosen = {key: getattr(budgets[name], key) for key in used_budgets(routed, name) if models[name].is_auto(key)}
         if chosen:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import replace
 from functools import partial
 
-from chatflow.compiler.checks.placement import check_seats
+from chatflow.compiler.checks.placement import check_placement
 from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.preflight import JobSpec
 from chatflow.job.budgets import has_auto_budgets, with_budgets, with_local_budgets
@@ -43,9 +43,9 @@ def start_executor(
     require_ray("Starting workers", "add --local to run in this process, on one device")
     from chatflow.runtime.ray.executor import ray_executor  # an in-process run imports no Ray
 
-    def seat(default_devices: int) -> Placement:
-        check_seats(job.config, execution.worker_groups, job.model_info, default_devices)
+    def place_groups(default_devices: int) -> Placement:
+        check_placement(job.config, execution.worker_groups, job.model_info, default_devices)
         return place(program.config, execution.worker_groups, default_devices)
 
     fit = partial(with_budgets, job, config=program.config)
-    return ray_executor(program, seat, fit if has_auto_budgets(job) else None)
+    return ray_executor(program, place_groups, fit if has_auto_budgets(job) else None)

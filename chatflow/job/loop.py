@@ -116,7 +116,7 @@ class MainLoop:
         self._on_step(row)
 
     def _commit(self, step: int, attempt: Folder, record: StepRecord) -> None:
-        files = {str(node.model): record.receipts[node.name] for node in self._execution.save}
+        files = {str(node.model): record.results[node.name] for node in self._execution.save}
         self._run.commit(step, attempt, files, {"data": self._cursor.state(step)})
 
     def _restore(self, checkpoint: Checkpoint) -> None:

@@ -33,7 +33,7 @@ class Recovery:
                 raise RollBack from None
             driver.retry(lost.worker_group)
 
-    def settle(self) -> None:
+    def wait_until_idle(self) -> None:
         """Waits until every worker is up and idle. What ends meanwhile is of an abandoned pass."""
         while self.executor.busy:
             try:
@@ -43,10 +43,10 @@ class Recovery:
 
     def reload_models(self) -> None:
         """Takes the stateful models back to the start, where no checkpoint holds them."""
-        for worker_group in self._stateful:
-            if worker_group not in self._pristine:
-                self.executor.replace(worker_group)
-        self.settle()
+        for group_id in self._stateful:
+            if group_id not in self._pristine:
+                self.executor.replace(group_id)
+        self.wait_until_idle()
 
     def step_ended(self) -> None:
         self._incident.clear()

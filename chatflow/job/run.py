@@ -48,7 +48,7 @@ def run_job(job: JobSpec, *, local: bool, allow_changes: bool, on_step: Callable
             with start_executor(program, job, execution, local) as executor:
                 stop.listen()
                 recovery = Recovery(executor, execution.stateful, config.faults.max_restarts)
-                recovery.settle()
+                recovery.wait_until_idle()
                 run.begin()
                 track = trackers.enter_context(tracking(job.config))
                 report = _reporter(job.config, [track, on_step], local)
@@ -94,7 +94,7 @@ def _train(
             raise RunFailed(str(error)) from None
         except RollBack:
             stop.can_save = False
-        recovery.settle()
+        recovery.wait_until_idle()
         try:
             checkpoint = run.resume_point()
         except Refused as error:

@@ -10,10 +10,10 @@ from dataclasses import replace
 from functools import partial
 
 from chatflow.planner import memory
+from chatflow.planner.allocations import Allocations, Budgets, budgets_of, model_of
 from chatflow.planner.devices import GB
 from chatflow.planner.estimator import PASSES, Estimator, Routed
-from chatflow.planner.seats import Allocations, Budgets, budgets_of, model_of
-from chatflow.planner.workload import NO_TOKENS, Lengths, Rows
+from chatflow.planner.workload import NO_TOKENS, Lengths, RowShape
 from chatflow.rollout.vllm.arguments import sizes_own_cache
 from chatflow.schedule.placement import uses_vllm
 
@@ -27,14 +27,14 @@ _STAGES = (("micro_batch_tokens", 0.5), ("kv_cache_tokens", 0.8), ("micro_batch_
 _ACTIVATION_MARGIN = 1.5  # the size of a cache is known, but that of activations is an estimate
 _VLLM_BYTES = 4 * GB  # a second CUDA context, CUDA graphs, and the activations of vLLM's own batches
 _PASSES_PER_STAGE = 4  # with fewer micro-batches a pipeline stands idle for long
-_SHORT_ROWS = Rows(NO_TOKENS, Lengths.of([17]))  # these fill a micro-batch of any size, and every token is scored
+_SHORT_ROWS = RowShape(NO_TOKENS, Lengths.of([17]))  # these fill a micro-batch of any size, and every token is scored
 
 
-def choose_budgets(estimator: Estimator, routed: Routed, seats: Allocations) -> dict[str, Budgets]:
+def choose_budgets(estimator: Estimator, routed: Routed, allocations: Allocations) -> dict[str, Budgets]:
     """Every model's budgets. Those that the config sets stay, and so do the defaults on CPUs."""
     if not estimator.cluster.on_gpu:
         return budgets_of(estimator.config)
-    return _Chooser(estimator, routed, seats).choose()
+    return _Chooser(estimator, routed, allocations).choose()
 
 
 def used_budgets(routed: Routed, model: str) -> list[str]:
@@ -46,15 +46,17 @@ def used_budgets(routed: Routed, model: str) -> list[str]:
 class _Chooser:
     """A search that starts from the smallest budgets, and raises each in turn as far as every call still fits."""
 
-    def __init__(self, estimator: Estimator, routed: Routed, seats: Allocations) -> None:
+    def __init__(self, estimator: Estimator, routed: Routed, allocations: Allocations) -> None:
         self._estimator, self._routed, config = estimator, routed, estimator.config
         # In whole gigabytes, since the size that one card reports differs a little between drivers.
         self._usable = replace(estimator.cluster, memory=estimator.cluster.memory // GB * GB).usable
-        self._seats = {worker_group: seat for worker_group, seat in seats.items() if worker_group in routed.calls}
+        self._allocations = {
+            group_id: allocation for group_id, allocation in allocations.items() if group_id in routed.calls
+        }
         self._networks = {
-            worker_group: net
-            for worker_group, seat in self._seats.items()
-            if (net := estimator.network(worker_group, seat))
+            group_id: net
+            for group_id, allocation in self._allocations.items()
+            if (net := estimator.network(group_id, allocation))
         }
         self._open = [
             (model, key)
@@ -82,8 +84,8 @@ class _Chooser:
         """The choices, up to the largest that can still be faster. That is never below the default on CPUs."""
         default = getattr(self._estimator.config.models[model], key)
         limit = 0 if key == "kv_cache_tokens" else math.inf
-        for worker_group, network in self._networks.items():
-            for name in self._routed.calls[worker_group] if model_of(worker_group) == model else ():
+        for group_id, network in self._networks.items():
+            for name in self._routed.calls[group_id] if model_of(group_id) == model else ():
                 method, rows = self._routed.graph.nodes[name].method, self._estimator.rows[name]
                 count = self._estimator.rows_at_once(name, network, max(self._routed.tasks[name]))
                 if key == "kv_cache_tokens" and method == "generate":
@@ -95,29 +97,29 @@ class _Chooser:
 
     def _overflows(self, model: str, share: float, budgets: dict[str, Budgets]) -> bool:
         """Whether some call on the devices of `model` grows by more than `share` of the memory that it had spare."""
-        estimator, seats = self._estimator, self._seats
-        for _, _, here in estimator.device_runs(seats):
+        estimator, allocations = self._estimator, self._allocations
+        for _, _, here in estimator.device_runs(allocations):
             if model not in map(model_of, here):
                 continue
-            known = [worker_group for worker_group in here if worker_group in self._networks]
+            known = [group_id for group_id in here if group_id in self._networks]
             # Nothing is known of what a role of the user's needs, so it is left half of the GPU.
             usable = self._usable / (1 if len(known) == len(here) else 2)
-            usable -= _VLLM_BYTES * sum(self._networks[worker_group].vllm for worker_group in known)
+            usable -= _VLLM_BYTES * sum(self._networks[group_id].vllm for group_id in known)
             kept_least, kept = (
-                sum(self._kept(worker_group, each) for worker_group in known) for each in (self._least, budgets)
+                sum(self._kept(group_id, each) for group_id in known) for each in (self._least, budgets)
             )
-            for worker_group in known:
-                room = usable - estimator.resident(here, seats, estimator.working(worker_group)) - kept_least
-                calls = zip(self._calls(worker_group, self._least), self._calls(worker_group, budgets), strict=True)
+            for group_id in known:
+                room = usable - estimator.resident(here, allocations, estimator.working(group_id)) - kept_least
+                calls = zip(self._calls(group_id, self._least), self._calls(group_id, budgets), strict=True)
                 for (least, margin), (size, _) in calls:
                     if margin * (size - least) + kept - kept_least > share * max(room - least, 0):
                         return True
         return False
 
-    def _calls(self, worker_group: str, all_budgets: dict[str, Budgets]) -> Iterator[tuple[float, float]]:
+    def _calls(self, group_id: str, all_budgets: dict[str, Budgets]) -> Iterator[tuple[float, float]]:
         """The bytes of each of a group's calls when it fills its budgets, as an evaluation may, and their margin."""
-        network, budgets = self._networks[worker_group], all_budgets[model_of(worker_group)]
-        for name in self._routed.calls[worker_group]:
+        network, budgets = self._networks[group_id], all_budgets[model_of(group_id)]
+        for name in self._routed.calls[group_id]:
             method, rows = self._routed.graph.nodes[name].method, self._estimator.rows[name]
             in_a_step = self._estimator.call_bytes(self._routed, name, network, budgets)
             if method == "generate":
@@ -128,15 +130,15 @@ class _Chooser:
                 full = memory.pass_bytes(network, _SHORT_ROWS, count, 1, budgets, method == "train")
                 yield max(in_a_step, full), _ACTIVATION_MARGIN
 
-    def _kept(self, worker_group: str, budgets: dict[str, Budgets]) -> float:
+    def _kept(self, group_id: str, budgets: dict[str, Budgets]) -> float:
         """Under staleness the built-in sampler keeps its cache while other calls run, an evaluation too."""
-        network, nodes = self._networks[worker_group], self._routed.graph.nodes
-        if network.vllm or not any(nodes[name].sliced for name in self._routed.calls[worker_group]):
+        network, nodes = self._networks[group_id], self._routed.graph.nodes
+        if network.vllm or not any(nodes[name].sliced for name in self._routed.calls[group_id]):
             return 0.0
-        return budgets[model_of(worker_group)].kv_cache_tokens * network.cache_bytes
+        return budgets[model_of(group_id)].kv_cache_tokens * network.cache_bytes
 
 
-def _row_tokens(rows: Rows) -> float:
+def _row_tokens(rows: RowShape) -> float:
     """What a row of the greatest length takes of the cache, with its share of its prompt."""
     return rows.prompts.most / rows.siblings + rows.completions.most
 

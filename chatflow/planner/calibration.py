@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel, TypeAdapter
 
+from chatflow.planner.allocations import Allocations, Budgets
 from chatflow.planner.estimator import Estimator
-from chatflow.planner.seats import Allocations, Budgets
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
 from chatflow.report.stored import TASKS, read_lines
@@ -58,14 +58,14 @@ def measure_run(folder: Folder) -> Measured:
 
 
 def scales(
-    estimator: Estimator, seats: Allocations, budgets: Mapping[str, Budgets], measured: Measured
+    estimator: Estimator, allocations: Allocations, budgets: Mapping[str, Budgets], measured: Measured
 ) -> dict[str, float]:
     """Each node's measured over its estimated seconds, at the run's own placement."""
-    routed, found = estimator.routed(seats), {}
-    speedups = estimator.speedups(seats, estimator.durations(seats, budgets))
+    routed, found = estimator.routed(allocations), {}
+    speedups = estimator.speedups(allocations, estimator.durations(allocations, budgets))
     for name, sizes in routed.tasks.items():
         node = routed.graph.nodes[name]
-        estimated = sum(count * estimator.busy(node, seats, budgets, size) for size, count in sizes.items())
+        estimated = sum(count * estimator.busy(node, allocations, budgets, size) for size, count in sizes.items())
         if estimated and measured.busy.get(name):
             found[name] = measured.busy[name] * speedups.get(name, 1.0) / estimated
     return found

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from chatflow.config.schema import Config
 from chatflow.flow.graph import BATCH, Graph, Node
 from chatflow.planner import memory
+from chatflow.planner.allocations import Allocation, Allocations, Budgets, configured, model_of
 from chatflow.planner.devices import Cluster, Speeds
-from chatflow.planner.network import Network
-from chatflow.planner.seats import Allocation, Allocations, Budgets, configured, model_of
-from chatflow.planner.simulator import MainLoop, Simulator
-from chatflow.planner.timing import Timing
-from chatflow.planner.workload import Rows, Workload, replica_rows
+from chatflow.planner.network import NetworkShare
+from chatflow.planner.simulator import SimulatedSteps, Simulator
+from chatflow.planner.timing import CostModel
+from chatflow.planner.workload import RowShape, Workload, replica_rows
 from chatflow.records.events import TaskEvent
 from chatflow.rollout.vllm.arguments import cache_tokens
 from chatflow.schedule.placement import Placement, WorkerGroupSpec, uses_vllm
@@ -60,23 +60,27 @@ class Estimator:
         scales: Mapping[str, float] | None = None,
     ) -> None:
         self.workload, self.cluster, self.config = workload, cluster, workload.config
-        self._timing, self._scales = speeds and Timing(cluster, speeds), scales or {}
+        self._timing, self._scales = speeds and CostModel(cluster, speeds), scales or {}
         self._alone = speeds.alone if speeds and cluster.nodes == 1 else 1.0
         self._routed: dict[object, Routed] = {}
         self._nodes: dict[str, Node] = {}
-        self.rows: dict[str, Rows] = {}
+        self.rows: dict[str, RowShape] = {}
         # A search asks for the same few layouts over and over, wherever they sit.
         self._network, self._held = cache(self._build), cache(memory.held_bytes)
         self._vllm = cache(partial(uses_vllm, self.config))
         self._steps = lru_cache(4096)(self._lower)
         self._seconds, self._active = cache(self._call_seconds), cache(self._call_bytes)
 
-    def routed(self, seats: Allocations) -> Routed:
+    def routed(self, allocations: Allocations) -> Routed:
         # A LoRA policy stands in for a reference on the same devices.
-        hosts = [seats[name][:2] for name, model in self.config.models.items() if model.lora and name in seats]
-        key = frozenset((worker_group, *(seat[:2] == host for host in hosts)) for worker_group, seat in seats.items())
+        hosts = [
+            allocations[name][:2] for name, model in self.config.models.items() if model.lora and name in allocations
+        ]
+        key = frozenset(
+            (group_id, *(allocation[:2] == host for host in hosts)) for group_id, allocation in allocations.items()
+        )
         if key not in self._routed:
-            self._routed[key] = self.route(configured(self.config, seats, {}, self.cluster.size))
+            self._routed[key] = self.route(configured(self.config, allocations, {}, self.cluster.size))
         return self._routed[key]
 
     def route(self, config: Config) -> Routed:
@@ -86,9 +90,9 @@ class Estimator:
         self._nodes |= graph.nodes
         self.rows |= self.workload.rows(nodes)
         calls = {
-            worker_group: tuple(node.name for node in nodes if node.model == worker_group and not node.source)
+            group_id: tuple(node.name for node in nodes if node.model == group_id and not node.source)
             for node in nodes
-            for worker_group in node.access
+            for group_id in node.access
         }
         lowering, tasks = Lowering(graph, dict.fromkeys(calls, ()), config.schedule), dict[str, Counter[int]]()
         sizes = dict.fromkeys([BATCH, *(node.name for node in graph.downstream(BATCH))], prompts)
@@ -97,40 +101,40 @@ class Estimator:
             tasks |= {node.name: split} if split or node.refreshes else {}
         return Routed(graph, calls, {name: split or Counter([prompts]) for name, split in tasks.items()})
 
-    def network(self, worker_group: str, seat: Allocation) -> Network | None:
+    def network(self, group_id: str, allocation: Allocation) -> NetworkShare | None:
         """None for a role of the user's."""
-        return self._network(worker_group, seat.replicas, seat.tp, seat.pp, seat.zero)
+        return self._network(group_id, allocation.replicas, allocation.tp, allocation.pp, allocation.zero)
 
-    def _build(self, worker_group: str, *layout: int) -> Network | None:
-        name = model_of(worker_group)
+    def _build(self, group_id: str, *layout: int) -> NetworkShare | None:
+        name = model_of(group_id)
         if name not in self.workload.model_info:
             return None
         settings = self.config.models[name]
-        if worker_group != name or not settings.optimizer:
+        if group_id != name or not settings.optimizer:
             settings = settings.model_copy(update={"optimizer": None, "lora": None, "deepspeed": {}})
-        return Network(
-            self.workload.model_info[name], settings, self.cluster.on_gpu, uses_vllm(self.config, worker_group), *layout
+        return NetworkShare(
+            self.workload.model_info[name], settings, self.cluster.on_gpu, uses_vllm(self.config, group_id), *layout
         )
 
     def is_costed(self, node: Node) -> bool:
         methods = ("generate", *PASSES)
         return model_of(node.model or "") in self.workload.model_info and (node.method in methods or bool(node.source))
 
-    def held(self, worker_group: str, seat: Allocation) -> float:
-        network = self.network(worker_group, seat)
+    def held(self, group_id: str, allocation: Allocation) -> float:
+        network = self.network(group_id, allocation)
         return self._held(network) if network else 0.0
 
-    def call_bytes(self, routed: Routed, name: str, network: Network | None, budgets: Budgets) -> float:
+    def call_bytes(self, routed: Routed, name: str, network: NetworkShare | None, budgets: Budgets) -> float:
         return self._active(name, network, budgets, max(routed.tasks[name])) if network else 0.0
 
-    def rows_at_once(self, name: str, network: Network, prompts: int) -> int:
+    def rows_at_once(self, name: str, network: NetworkShare, prompts: int) -> int:
         """The most rows that a replica works on, in a task of so many prompts."""
         node = self._nodes[name]
         if node.sliced:  # the rows of all steps in flight are sampled together
             prompts = self.config.data.prompts_per_step * (self.config.schedule.max_staleness + 1)
         return replica_rows(node, self.rows[name], prompts, network.dp)
 
-    def _call_bytes(self, name: str, network: Network, budgets: Budgets, prompts: int) -> float:
+    def _call_bytes(self, name: str, network: NetworkShare, budgets: Budgets, prompts: int) -> float:
         node, rows, count = self._nodes[name], self.rows[name], self.rows_at_once(name, network, prompts)
         if node.method == "generate":
             if network.vllm:
@@ -141,46 +145,51 @@ class Estimator:
         together = rows.count if node.scope == "group" else 1
         return memory.pass_bytes(network, rows, count, together, budgets, node.method == "train")
 
-    def loads(self, seats: Allocations, budgets: Mapping[str, Budgets] | None) -> list[Load]:
+    def loads(self, allocations: Allocations, budgets: Mapping[str, Budgets] | None) -> list[Load]:
         """For each run of devices that have the same worker groups. Without `budgets`, what is held between calls."""
-        routed, process, active = self.routed(seats), memory.process_bytes(self.cluster.on_gpu), defaultdict(float)
-        seats = {worker_group: seat for worker_group, seat in seats.items() if worker_group in routed.calls}
-        held = {worker_group: self.held(worker_group, seat) for worker_group, seat in seats.items()}
-        for worker_group, seat in seats.items() if budgets else ():
-            network, own = self.network(worker_group, seat), (budgets or {})[model_of(worker_group)]
-            active[worker_group] = max(
-                (self.call_bytes(routed, name, network, own) for name in routed.calls[worker_group]), default=0
+        routed, process, active = (
+            self.routed(allocations),
+            memory.process_bytes(self.cluster.on_gpu),
+            defaultdict(float),
+        )
+        allocations = {group_id: allocation for group_id, allocation in allocations.items() if group_id in routed.calls}
+        held = {group_id: self.held(group_id, allocation) for group_id, allocation in allocations.items()}
+        for group_id, allocation in allocations.items() if budgets else ():
+            network, own = self.network(group_id, allocation), (budgets or {})[model_of(group_id)]
+            active[group_id] = max(
+                (self.call_bytes(routed, name, network, own) for name in routed.calls[group_id]), default=0
             )
         loads = []
-        for start, stop, here in self.device_runs(seats):
-            own_peaks = {worker_group: process + held[worker_group] + active[worker_group] for worker_group in here}
+        for start, stop, here in self.device_runs(allocations):
+            own_peaks = {group_id: process + held[group_id] + active[group_id] for group_id in here}
             peak = sum(own_peaks.values())  # a CPU worker keeps the memory that it frees
             if self.cluster.on_gpu:
                 # A model loads with no more beside it than it has in a call.
                 in_calls = (
-                    self.resident(here, seats, self.working(worker_group)) + active[worker_group]
-                    for worker_group in here
+                    self.resident(here, allocations, self.working(group_id)) + active[group_id] for group_id in here
                 )
-                peak = max(*in_calls, *(self.resident(here, seats, pair) for pair in routed.syncs), 0)
+                peak = max(*in_calls, *(self.resident(here, allocations, pair) for pair in routed.syncs), 0)
             loads.append(Load(start, stop, peak, own_peaks))
         return loads
 
     @staticmethod
-    def device_runs(seats: Allocations) -> Iterator[tuple[int, int, list[str]]]:
+    def device_runs(allocations: Allocations) -> Iterator[tuple[int, int, list[str]]]:
         """Each run of devices that have the same worker groups: its start, its stop, and those worker groups."""
-        for start, stop in pairwise(sorted({edge for seat in seats.values() for edge in seat[:2]})):
-            if here := [worker_group for worker_group, seat in seats.items() if seat.start <= start < seat.stop]:
+        for start, stop in pairwise(sorted({edge for allocation in allocations.values() for edge in allocation[:2]})):
+            if here := [
+                group_id for group_id, allocation in allocations.items() if allocation.start <= start < allocation.stop
+            ]:
                 yield start, stop, here
 
-    def working(self, worker_group: str) -> tuple[str, ...]:
+    def working(self, group_id: str) -> tuple[str, ...]:
         """The groups that cannot offload at the peak of this one. vLLM has its cache while its model sends weights."""
-        return (worker_group, model_of(worker_group)) if self._vllm(worker_group) else (worker_group,)
+        return (group_id, model_of(group_id)) if self._vllm(group_id) else (group_id,)
 
-    def resident(self, here: Collection[str], seats: Allocations, working: Collection[str]) -> float:
+    def resident(self, here: Collection[str], allocations: Allocations, working: Collection[str]) -> float:
         """What the worker groups `here` hold on a GPU, once all that offload and are not `working` have done so."""
-        staying = [worker_group for worker_group in here if worker_group in working or not seats[worker_group].offload]
+        staying = [group_id for group_id in here if group_id in working or not allocations[group_id].offload]
         return len(here) * memory.process_bytes(True) + sum(
-            self.held(worker_group, seats[worker_group]) for worker_group in staying
+            self.held(group_id, allocations[group_id]) for group_id in staying
         )
 
     def fullness(self, loads: list[Load]) -> float:
@@ -189,13 +198,13 @@ class Estimator:
             return max((load.peak for load in loads), default=0) / self.cluster.usable
         return sum(load.peak * (load.stop - load.start) for load in loads) / self.cluster.usable / self.cluster.nodes
 
-    def call_seconds(self, routed: Routed, name: str, network: Network | None, budgets: Budgets) -> float:
+    def call_seconds(self, routed: Routed, name: str, network: NetworkShare | None, budgets: Budgets) -> float:
         """All the tasks that a call of a network has in a step."""
         if not (network and self._timing):
             return 0.0
         return sum(count * self._seconds(name, network, budgets, size) for size, count in routed.tasks[name].items())
 
-    def _call_seconds(self, name: str, network: Network, budgets: Budgets, prompts: int) -> float:
+    def _call_seconds(self, name: str, network: NetworkShare, budgets: Budgets, prompts: int) -> float:
         node, rows, timing, whole = self._nodes[name], self.rows[name], self._timing, self.config.data.prompts_per_step
         assert timing
         if node.sliced and prompts < whole:  # chunks are sampled together
@@ -210,49 +219,59 @@ class Estimator:
             seconds = timing.scoring(network, rows, count, budgets) if node.method in PASSES else count * _ROW_SECONDS
         return seconds * self._scales.get(name, 1.0) / node.when.every
 
-    def busy(self, node: Node, seats: Allocations, budgets: Mapping[str, Budgets], prompts: int) -> float:
+    def busy(self, node: Node, allocations: Allocations, budgets: Mapping[str, Budgets], prompts: int) -> float:
         """The seconds that a task computes. A call that runs every n steps has a nth of its time in each."""
         assert self._timing
-        seat = seats.get(node.model or "")
-        network = seat and self.network(str(node.model), seat)
+        allocation = allocations.get(node.model or "")
+        network = allocation and self.network(str(node.model), allocation)
         if node.source:
-            source = self.network(node.source, seats[node.source]) if node.source in seats else None
-            seconds = self._timing.sync(source, seats[node.source], seat) if source and seat else 0.0
+            source = self.network(node.source, allocations[node.source]) if node.source in allocations else None
+            seconds = self._timing.sync(source, allocations[node.source], allocation) if source and allocation else 0.0
         elif network:
             return self._seconds(node.name, network, budgets[model_of(str(node.model))], prompts)
         else:
-            seconds = _ROW_SECONDS * replica_rows(node, self.rows[node.name], prompts, seat.replicas if seat else 1)
+            seconds = _ROW_SECONDS * replica_rows(
+                node, self.rows[node.name], prompts, allocation.replicas if allocation else 1
+            )
         return seconds * self._scales.get(node.name, 1.0) / node.when.every
 
-    def durations(self, seats: Allocations, budgets: Mapping[str, Budgets]) -> dict[tuple[str, int], float]:
+    def durations(self, allocations: Allocations, budgets: Mapping[str, Budgets]) -> dict[tuple[str, int], float]:
         """How long a task holds its devices, by its node and its number of prompts."""
-        routed, durations = self.routed(seats), dict[tuple[str, int], float]()
+        routed, durations = self.routed(allocations), dict[tuple[str, int], float]()
         for name, sizes in routed.tasks.items():
             node = routed.graph.nodes[name]
             trip = _TASK_SECONDS + _RANK_SECONDS * sum(
-                seats[worker_group].size for worker_group in node.access if worker_group in seats
+                allocations[group_id].size for group_id in node.access if group_id in allocations
             )
-            durations |= {(name, size): trip + self.busy(node, seats, budgets, size) for size in sizes}
+            durations |= {(name, size): trip + self.busy(node, allocations, budgets, size) for size in sizes}
         return durations
 
-    def bound(self, seats: Allocations, durations: Mapping[tuple[str, int], float]) -> float:
+    def bound(self, allocations: Allocations, durations: Mapping[tuple[str, int], float]) -> float:
         """Seconds a step that no schedule can beat: those of the busiest device, or of the longest chain."""
-        routed, work = self.routed(seats), dict.fromkeys((seat.start for seat in seats.values()), 0.0)
+        routed, work = (
+            self.routed(allocations),
+            dict.fromkeys((allocation.start for allocation in allocations.values()), 0.0),
+        )
         for (name, size), seconds in durations.items():
             worker_groups = [
-                seats[worker_group] for worker_group in routed.graph.nodes[name].access if worker_group in seats
+                allocations[group_id] for group_id in routed.graph.nodes[name].access if group_id in allocations
             ]
-            for device in {device for seat in worker_groups for device in work if seat.start <= device < seat.stop}:
+            for device in {
+                device
+                for allocation in worker_groups
+                for device in work
+                if allocation.start <= device < allocation.stop
+            }:
                 work[device] += seconds * routed.tasks[name][size]
         chain = self._steps(routed, ()).cycle(partial(self._duration, routed, durations))
         return max([chain, *work.values()]) / self._alone
 
     def simulate(
-        self, seats: Allocations, durations: Mapping[tuple[str, int], float], names: list[str] | None = None
+        self, allocations: Allocations, durations: Mapping[tuple[str, int], float], names: list[str] | None = None
     ) -> tuple[float, list[TaskEvent]]:
         """Seconds a step, and with the devices' `names`, the tasks too."""
-        simulator, runs = self._simulator(seats, durations)
-        step = max(simulator.run(), self.bound(seats, durations))
+        simulator, runs = self._simulator(allocations, durations)
+        step = max(simulator.run(), self.bound(allocations, durations))
         if names is None:
             return step, []
         named = {run: [names[device] for device in devices] for run, devices in runs.items()}
@@ -261,27 +280,27 @@ class Estimator:
             for event in simulator.events()
         ]
 
-    def speedups(self, seats: Allocations, durations: Mapping[tuple[str, int], float]) -> dict[str, float]:
+    def speedups(self, allocations: Allocations, durations: Mapping[tuple[str, int], float]) -> dict[str, float]:
         """By node, how many times as fast as its `durations` it is, because other devices stand idle meanwhile."""
-        simulator, _ = self._simulator(seats, durations)
+        simulator, _ = self._simulator(allocations, durations)
         simulator.run()
         return simulator.speedups()
 
     def _simulator(
-        self, seats: Allocations, durations: Mapping[tuple[str, int], float]
+        self, allocations: Allocations, durations: Mapping[tuple[str, int], float]
     ) -> tuple[Simulator, dict[str, range]]:
         """Adjacent devices with the same worker groups are simulated as one, so the cluster's size costs nothing."""
         assert self._timing
-        edges = sorted({edge for seat in seats.values() for edge in seat[:2]})
+        edges = sorted({edge for allocation in allocations.values() for edge in allocation[:2]})
         runs = {f"run:{index}": range(*pair) for index, pair in enumerate(pairwise(edges))}
         spots = tuple(
-            (worker_group, edges.index(s.start), edges.index(s.stop), s.offload) for worker_group, s in seats.items()
+            (group_id, edges.index(s.start), edges.index(s.stop), s.offload) for group_id, s in allocations.items()
         )
         moves = {
-            worker_group: _TASK_SECONDS + self._timing.move(self.held(worker_group, seat))
-            for worker_group, seat in seats.items()
+            group_id: _TASK_SECONDS + self._timing.move(self.held(group_id, allocation))
+            for group_id, allocation in allocations.items()
         }
-        routed, size = self.routed(seats), self.cluster.size
+        routed, size = self.routed(allocations), self.cluster.size
 
         def speedup(working: Iterable[str]) -> float:
             busy = sum(len(runs.get(name, ())) for name in set(working)) if self._alone > 1 else 0
@@ -295,7 +314,7 @@ class Estimator:
         real = size if (name, size) in durations else max(routed.tasks[name])
         return durations[name, real] * size / real
 
-    def _lower(self, routed: Routed, spots: tuple[tuple[str, int, int, bool], ...]) -> MainLoop:
+    def _lower(self, routed: Routed, spots: tuple[tuple[str, int, int, bool], ...]) -> SimulatedSteps:
         worker_groups = {name: WorkerGroupSpec(name, model_of(name)) for name in routed.calls}
         for name, start, stop, offloads in spots:
             if name in worker_groups:
@@ -305,4 +324,4 @@ class Estimator:
         worker_groups |= {
             f"ops-{index}": WorkerGroupSpec(f"ops-{index}") for index in range(self.config.schedule.op_workers)
         }
-        return MainLoop(routed.graph, Placement({}, worker_groups), self.config)
+        return SimulatedSteps(routed.graph, Placement({}, worker_groups), self.config)

@@ -4,22 +4,22 @@ import math
 from typing import NamedTuple
 
 from chatflow.models.head import Head
+from chatflow.planner.allocations import Budgets
 from chatflow.planner.devices import GB
-from chatflow.planner.network import Network
-from chatflow.planner.seats import Budgets
-from chatflow.planner.workload import Rows
+from chatflow.planner.network import NetworkShare
+from chatflow.planner.workload import RowShape
 from chatflow.training.deepspeed.startup import BUCKET_ELEMENTS
 
 
-class State(NamedTuple):
+class ModelState(NamedTuple):
     weights: float
     gradients: float
     optimizer: float  # with the master weights
 
 
-def model_state(parameters: float, ranks: int, stage: int, each: State) -> State:
+def model_state(parameters: float, ranks: int, stage: int, each: ModelState) -> ModelState:
     """ZeRO's accounting, from the bytes of `each` parameter: stages 1, 2 and 3 each shard one more part."""
-    return State(
+    return ModelState(
         *(size * parameters / (ranks if stage >= least else 1) for size, least in zip(each, (3, 2, 1), strict=True))
     )
 
@@ -29,33 +29,35 @@ def process_bytes(on_gpu: bool) -> float:
     return 1.0 * GB if on_gpu else 0.45 * GB
 
 
-def held_bytes(network: Network) -> float:
+def held_bytes(network: NetworkShare) -> float:
     """At stage 0, gradients exist only during an update."""
     state = _state(network)
-    return state.weights + (state.gradients if network.stage else 0) + state.optimizer
+    return state.weights + (state.gradients if network.zero_stage else 0) + state.optimizer
 
 
-def _state(network: Network) -> State:
+def _state(network: NetworkShare) -> ModelState:
     optimizer, size = network.settings.optimizer, network.itemsize
     moments = 8 if optimizer and optimizer.name == "adamw" else 0
-    each = State(size, 4, moments + (4 if network.stage else 0))  # gradients add up in float32
-    trained = model_state(network.trained, network.dp, network.stage, each)
-    weights = model_state(network.weights, network.dp, network.stage, each).weights
+    each = ModelState(size, 4, moments + (4 if network.zero_stage else 0))  # gradients add up in float32
+    trained = model_state(network.trained, network.dp, network.zero_stage, each)
+    weights = model_state(network.weights, network.dp, network.zero_stage, each).weights
     if network.zero_offloads("optimizer"):
         # In bfloat16, stage 2 adds up its share of the float32 gradients on the GPU before it hands them over.
-        on_device = network.stage < 2 or (network.stage == 2 and size == 2)
-        trained = State(0, trained.gradients if on_device else 0, 0)
+        on_device = network.zero_stage < 2 or (network.zero_stage == 2 and size == 2)
+        trained = ModelState(0, trained.gradients if on_device else 0, 0)
     return trained._replace(weights=0 if network.zero_offloads("param") else weights)
 
 
-def pass_bytes(network: Network, rows: Rows, count: int, together: int, budgets: Budgets, trains: bool) -> float:
+def pass_bytes(
+    network: NetworkShare, rows: RowShape, count: int, together: int, budgets: Budgets, trains: bool
+) -> float:
     """Scoring or training `count` rows of the greatest length."""
     shape, size = network.model_info.shape, network.itemsize
     passes, tokens = network.passes(rows, count, budgets.micro_batch_tokens, together, most=True)
     tokens /= passes
     logits = min(tokens, math.ceil(count / passes) * rows.completions.most) * network.head / shape.width
     total = 12 * min(logits, 2**26 if network.on_gpu else Head.block_logits)
-    if network.stage == 3:  # the largest weight, and a layer with the one that is fetched ahead
+    if network.zero_stage == 3:  # the largest weight, and a layer with the one that is fetched ahead
         total += size * (network.table + 2 * shape.layer_weights(shape.experts) / network.tp)
     if not trains:
         return total + tokens * _layer_bytes(network)
@@ -64,25 +66,25 @@ def pass_bytes(network: Network, rows: Rows, count: int, together: int, budgets:
     total += 4 * min(logits, Head.kept_logits)
     if not network.settings.lora:  # the embedding's gradient, before it joins the sum
         total += size * network.table * (passes > 1 or (shape.tied and network.head > 0))
-    if network.stage == 0 or (network.stage == 1 and size == 2):  # autograd's own gradients
+    if network.zero_stage == 0 or (network.zero_stage == 1 and size == 2):  # autograd's own gradients
         total += size * network.trained
     if network.dp > 1:
         total += 4 * min(network.trained, BUCKET_ELEMENTS)
     return total
 
 
-def sampling_bytes(network: Network, rows: Rows, count: int, budgets: Budgets) -> float:
+def sampling_bytes(network: NetworkShare, rows: RowShape, count: int, budgets: Budgets) -> float:
     prompt, completion = rows.prompts.most, rows.completions.most
     prompt_tokens = math.ceil(count / rows.siblings) * prompt
     wanted = math.inf if network.vllm else prompt_tokens + count * completion  # vLLM takes all of its budget
     cached = max(min(wanted, budgets.kv_cache_tokens), prompt + completion)
     prefill = max(min(prompt_tokens, budgets.micro_batch_tokens), prompt) * _layer_bytes(network)
     logits = 12 * min(count, cached / completion) * network.model_info.shape.vocabulary
-    copies = (network.stage == 3) + network.repacks
+    copies = (network.zero_stage == 3) + network.repacks
     return cached * network.cache_bytes + prefill + logits + copies * network.itemsize * network.weights
 
 
-def _layer_bytes(network: Network) -> float:
+def _layer_bytes(network: NetworkShare) -> float:
     """What a layer keeps of one token for the backward pass, which is also about its peak without one."""
     shape = network.model_info.shape
     inner = (

@@ -6,12 +6,12 @@ from functools import cached_property
 
 from chatflow.config.schema import ModelConfig
 from chatflow.models.info import ModelInfo
-from chatflow.planner.workload import Rows, micro_batches
+from chatflow.planner.workload import RowShape, micro_batches
 from chatflow.training.deepspeed.settings import offloads
 
 
 @dataclass(frozen=True, eq=False)
-class Network:
+class NetworkShare:
     """Counts of weights are those of a rank on the pipeline's heaviest stage."""
 
     model_info: ModelInfo
@@ -28,7 +28,7 @@ class Network:
         return 2 if self.settings.compute_dtype(self.on_gpu) == "bfloat16" else 4
 
     @cached_property
-    def stage(self) -> int:
+    def zero_stage(self) -> int:
         """The ZeRO stage that runs, as `training.deepspeed.startup.effective_stage` has it."""
         if not self.settings.optimizer:
             return 0
@@ -84,7 +84,9 @@ class Network:
         zero = self.settings.deepspeed.get("zero_optimization", {})
         return self.on_gpu and zero.get(f"offload_{part}", {}).get("device") == "cpu"
 
-    def passes(self, rows: Rows, count: int, budget: int, together: int, *, most: bool = False) -> tuple[int, float]:
+    def passes(
+        self, rows: RowShape, count: int, budget: int, together: int, *, most: bool = False
+    ) -> tuple[int, float]:
         """The micro-batches of `count` rows and their tokens, at the usual lengths or at the `most`."""
         prompts, completions = rows.prompts, rows.completions
         prompt, completion = (prompts.most, completions.most) if most else (prompts.mean, completions.mean)

@@ -9,13 +9,13 @@ from chatflow.compiler.preflight import JobSpec, preflight
 from chatflow.config.load import load_config
 from chatflow.config.schema import Config
 from chatflow.planner import calibration
+from chatflow.planner.allocations import configured
 from chatflow.planner.devices import Cluster, Speeds, data_sheet
 from chatflow.planner.estimator import Estimator, Load
 from chatflow.planner.local import local_speeds, this_machine
 from chatflow.planner.search import Search, smallest_cluster
-from chatflow.planner.seats import configured
 from chatflow.planner.workload import Workload
-from chatflow.planner.workloads import AllocatedJob, budgeted, lacking, seated, workload_of
+from chatflow.planner.workloads import AllocatedJob, allocate, budgeted, lacking, workload_of
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
 from chatflow.runtime.allocator import BOUNDED_CACHES, TUNABLES
@@ -37,7 +37,7 @@ class Prediction:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PlanResult:
     best: Prediction
     baseline_seconds: float | None  # None if no placement fits that has every model on all devices
     tried: int
@@ -80,16 +80,18 @@ class Planning:
         if strangers := set(earlier.graph.nodes) ^ set(self._job.graph.nodes):
             raise Refused(f"--calibrate: only one of the two flows has {min(strangers)}; name a run of the same flow")
         workload = workload_of(earlier, measured.completions)
-        at = seated(earlier, max(sum(":" in device for device in measured.devices), 1))
+        at = allocate(earlier, max(sum(":" in device for device in measured.devices), 1))
         if (
-            absent := {name for seat in at.seats.values() for name in at.names[seat.start : seat.stop]}
+            absent := {
+                name for allocation in at.allocations.values() for name in at.names[allocation.start : allocation.stop]
+            }
             - measured.devices
         ):
             raise Refused(f"--calibrate: {folder} never used the device {min(absent)}; name a run without --local")
         cluster = self._holding(len(at.names))
         at = budgeted(at, Estimator(workload_of(earlier), cluster))  # the run chose before it sampled
         before = _predict(earlier.config, at, self._estimator(workload, cluster))
-        self._scales = calibration.scales(before.estimator, at.seats, at.budgets, measured)
+        self._scales = calibration.scales(before.estimator, at.allocations, at.budgets, measured)
         after = _predict(earlier.config, at, self._estimator(workload, cluster))
         self.workload = workload_of(self._job, measured.completions)
         seconds = {
@@ -108,29 +110,31 @@ class Planning:
         return _predict(self._job.config, at, self._estimator(self.workload, cluster))
 
     def _own(self, cluster: Cluster) -> AllocatedJob:
-        at = seated(self._job, cluster.size if cluster.on_gpu else 1)
+        at = allocate(self._job, cluster.size if cluster.on_gpu else 1)
         if len(at.names) > cluster.size and (cluster.on_gpu or self._sized):
             raise Refused(
                 f"pools: they hold {len(at.names)} devices, and the cluster has {cluster.size}; "
                 "raise --nodes or --devices-per-node"
             )
-        for worker_group, seat in at.seats.items():
-            groups = range(seat.start, seat.stop, seat.tp)
-            if cluster.on_gpu and any(i // cluster.per_node != (i + seat.tp - 1) // cluster.per_node for i in groups):
+        for group_id, allocation in at.allocations.items():
+            groups = range(allocation.start, allocation.stop, allocation.tp)
+            if cluster.on_gpu and any(
+                i // cluster.per_node != (i + allocation.tp - 1) // cluster.per_node for i in groups
+            ):
                 raise Refused(
-                    f"models.{worker_group.replace('@', '.calls.')}: a tensor group of {seat.tp} would span nodes of "
+                    f"models.{group_id.replace('@', '.calls.')}: a tensor group of {allocation.tp} would span nodes of "
                     f"{cluster.per_node} devices; choose a tp that divides those"
                 )
         return at
 
-    def predict(self, seconds: float) -> Outcome:
+    def predict(self, seconds: float) -> PlanResult:
         """The config's own placement, beside the baseline."""
         own = self.as_is()
         search = Search(own.estimator, own.config.seed)
         search.colocate(seconds)
         return _outcome(own, [search])
 
-    def search(self, seconds: float) -> Outcome:
+    def search(self, seconds: float) -> PlanResult:
         """Fewer CPU devices have more cores each, so every even division of a node is searched."""
         cluster, config = self.cluster, self._job.config
         counts = [n for n in range(1, cluster.per_node + 1) if not cluster.per_node % n]
@@ -139,13 +143,13 @@ class Planning:
         searches = [Search(estimator, config.seed) for estimator in estimators]
         for search, each in zip(searches, clusters, strict=True):
             with suppress(Refused):  # the config's own placement may be one for another cluster
-                search.consider(self._own(each).seats)
+                search.consider(self._own(each).allocations)
             search.run(seconds / max(len(searches) - 1, 1))  # one device leaves next to no choice
         search, estimator = min(zip(searches, estimators, strict=True), key=lambda pair: pair[0].best.cost)
         size = estimator.cluster.size
-        planned = configured(config, search.best.seats, search.best.budgets, size)
+        planned = configured(config, search.best.allocations, search.best.budgets, size)
         planned = planned.model_copy(update={"device": "cuda"} if cluster.on_gpu else {})
-        best = _predict(planned, seated(replace(self._job, config=planned), size), estimator)
+        best = _predict(planned, allocate(replace(self._job, config=planned), size), estimator)
         if best.lacks:
             raise Refused(f"no placement fits: at best, {best.lacks}. {self._way_out()}")
         return _outcome(best, searches)
@@ -171,12 +175,12 @@ class Planning:
 
 
 def _predict(config: Config, at: AllocatedJob, estimator: Estimator) -> Prediction:
-    seconds, events = estimator.simulate(at.seats, estimator.durations(at.seats, at.budgets), at.names)
-    loads = estimator.loads(at.seats, at.budgets)
+    seconds, events = estimator.simulate(at.allocations, estimator.durations(at.allocations, at.budgets), at.names)
+    loads = estimator.loads(at.allocations, at.budgets)
     return Prediction(config, at, estimator, seconds, events, loads, lacking(estimator, loads, at.names))
 
 
-def _outcome(best: Prediction, searches: Sequence[Search]) -> Outcome:
+def _outcome(best: Prediction, searches: Sequence[Search]) -> PlanResult:
     baseline = min((each.colocated.cost for each in searches if each.colocated.fits), default=None)
     exhaustive, late = all(each.exhaustive for each in searches), any(each.timed_out for each in searches)
-    return Outcome(best, baseline, sum(each.tried for each in searches), exhaustive, late)
+    return PlanResult(best, baseline, sum(each.tried for each in searches), exhaustive, late)

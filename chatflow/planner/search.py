@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from chatflow.planner.allocations import Allocation, Allocations, Budgets
 from chatflow.planner.devices import Cluster
 from chatflow.planner.estimator import Estimator
-from chatflow.planner.seats import Allocation, Allocations, Budgets
-from chatflow.planner.space import Mesh, Space
+from chatflow.planner.space import DeviceRange, Space
 from chatflow.planner.workload import Workload
 
 FEW = 3000  # placements
@@ -23,7 +23,7 @@ _MOST_DEVICES = 16384
 
 @dataclass(frozen=True)
 class Found:
-    seats: Allocations
+    allocations: Allocations
     budgets: dict[str, Budgets]
     cost: float  # seconds a step
 
@@ -44,14 +44,14 @@ class Search:
         ] = {}  # and whether it is more than a bound
         self._deadline = math.inf
         self.best = self.colocated = Found({}, {}, math.inf)
-        layouts = {worker_group: space.layouts(worker_group, space.whole[1]) for worker_group in space.required}
+        layouts = {group_id: space.layouts(group_id, space.whole[1]) for group_id in space.required}
         self.cost(
-            {worker_group: seats[0] for worker_group, seats in layouts.items()}
+            {group_id: allocations[0] for group_id, allocations in layouts.items()}
         )  # the fastest of each, and the leanest
         self.cost(
             {
-                worker_group: min(seats, key=partial(estimator.held, worker_group))
-                for worker_group, seats in layouts.items()
+                group_id: min(allocations, key=partial(estimator.held, group_id))
+                for group_id, allocations in layouts.items()
             }
         )
         self.exhaustive = self.timed_out = False
@@ -60,10 +60,12 @@ class Search:
     def tried(self) -> int:
         return len(self._costs)
 
-    def consider(self, seats: Allocations) -> None:
+    def consider(self, allocations: Allocations) -> None:
         """Tries a known placement, if it is one of the search's."""
-        if seats.keys() >= {*self._space.required} and all(self._space.is_mesh(seat[:2]) for seat in seats.values()):
-            self.cost(seats)
+        if allocations.keys() >= {*self._space.required} and all(
+            self._space.is_range(allocation[:2]) for allocation in allocations.values()
+        ):
+            self.cost(allocations)
 
     def colocate(self, seconds: float, few: float = FEW) -> None:
         """Searches only for the baseline, which has every worker group on all devices."""
@@ -72,44 +74,44 @@ class Search:
     def run(self, seconds: float, few: float = FEW) -> None:
         deadline = time.monotonic() + seconds
         self.colocate(seconds, few)
-        self._explore(self._space.meshes, deadline, few)
+        self._explore(self._space.ranges, deadline, few)
 
-    def _explore(self, meshes: Sequence[Mesh], deadline: float, few: float) -> None:
-        self._deadline, every = deadline, self._space.every(meshes, few)
+    def _explore(self, ranges: Sequence[DeviceRange], deadline: float, few: float) -> None:
+        self._deadline, every = deadline, self._space.every(ranges, few)
         if every is None:
-            self._anneal(meshes)
-        for seats in every or ():
+            self._anneal(ranges)
+        for allocations in every or ():
             if self._ended():
                 break
-            self.cost(seats, self.best.cost)
+            self.cost(allocations, self.best.cost)
         self.exhaustive = every is not None and not self.timed_out
 
-    def cost(self, seats: Allocations, above: float = math.inf) -> float:
+    def cost(self, allocations: Allocations, above: float = math.inf) -> float:
         """Where it is sure to be over `above`, any number that is."""
-        space, estimator, seats = self._space, self._estimator, self._space.settled(seats)
-        cost, exact = self._costs.get(key := tuple(seats.items()), (0.0, False))
+        space, estimator, allocations = self._space, self._estimator, self._space.normalized(allocations)
+        cost, exact = self._costs.get(key := tuple(allocations.items()), (0.0, False))
         if exact or cost > above:
             return cost
-        full = estimator.fullness(estimator.loads(seats, None))
+        full = estimator.fullness(estimator.loads(allocations, None))
         if full > 1 and _UNFIT * full > above:
             self._costs[key] = _UNFIT * full, False
             return _UNFIT * full
-        budgets = space.budgets(seats)
-        if (full := estimator.fullness(estimator.loads(seats, budgets))) > 1 or self._only_fit:
+        budgets = space.budgets(allocations)
+        if (full := estimator.fullness(estimator.loads(allocations, budgets))) > 1 or self._only_fit:
             cost, exact = _UNFIT * full * (full > 1), True
         else:
-            durations = estimator.durations(seats, budgets)
-            cost = estimator.bound(seats, durations)
+            durations = estimator.durations(allocations, budgets)
+            cost = estimator.bound(allocations, durations)
             if exact := cost <= above:
-                cost = estimator.simulate(seats, durations)[0]
+                cost = estimator.simulate(allocations, durations)[0]
         self._costs[key] = cost, exact
         if exact:
-            found = Found(seats, budgets, cost)
+            found = Found(allocations, budgets, cost)
             self.best = min(self.best, found, key=_merit)
             if all(
-                seat[:2] == space.whole
-                for worker_group, seat in seats.items()
-                if worker_group in estimator.workload.model_info or "@" in worker_group
+                allocation[:2] == space.whole
+                for group_id, allocation in allocations.items()
+                if group_id in estimator.workload.model_info or "@" in group_id
             ):
                 self.colocated = min(self.colocated, found, key=_merit)
         return cost
@@ -121,74 +123,82 @@ class Search:
         self.timed_out |= late
         return late
 
-    def _anneal(self, meshes: Sequence[Mesh]) -> None:
+    def _anneal(self, ranges: Sequence[DeviceRange]) -> None:
         """In rounds, which start hot from scratch and cool from the best so far in turn."""
         idle, hot = 0, False
-        while idle < (2 if len(meshes) == 1 or not self.best.fits else _PATIENCE) and not self._ended():
-            before, seats = self.best.cost, self.colocated.seats if hot else self.best.seats
-            cost = self.cost(seats)
+        while idle < (2 if len(ranges) == 1 or not self.best.fits else _PATIENCE) and not self._ended():
+            before, allocations = self.best.cost, self.colocated.allocations if hot else self.best.allocations
+            cost = self.cost(allocations)
             for step in range(_ROUND):
                 if self._ended():
                     return
                 heat = (0.4 if hot else 0.08) * 0.02 ** (step / _ROUND)
                 accepted = cost * math.exp(heat * self._random.expovariate(1))
-                if (new := self.cost(proposal := self._propose(seats, meshes), accepted)) <= accepted:
-                    seats, cost = proposal, new
-            self._polish(seats, cost)
+                if (new := self.cost(proposal := self._propose(allocations, ranges), accepted)) <= accepted:
+                    allocations, cost = proposal, new
+            self._polish(allocations, cost)
             idle, hot = 0 if self.best.cost < before * (1 - 1e-3) else idle + 1, not hot
 
-    def _polish(self, seats: Allocations, cost: float) -> None:
+    def _polish(self, allocations: Allocations, cost: float) -> None:
         """Tries every layout of one worker group after another, where it sits."""
-        for worker_group in list(seats):
-            for seat in self._space.options(worker_group, [seats[worker_group][:2]]):
-                if not self._ended() and (new := self.cost(other := {**seats, worker_group: seat}, cost)) < cost:
-                    seats, cost = other, new
+        for group_id in list(allocations):
+            for allocation in self._space.options(group_id, [allocations[group_id][:2]]):
+                if (
+                    not self._ended()
+                    and (new := self.cost(other := {**allocations, group_id: allocation}, cost)) < cost
+                ):
+                    allocations, cost = other, new
 
-    def _propose(self, old: Allocations, meshes: Sequence[Mesh]) -> Allocations:
-        space, draw, seats = self._space, self._random, dict(old)
+    def _propose(self, old: Allocations, ranges: Sequence[DeviceRange]) -> Allocations:
+        space, draw, allocations = self._space, self._random, dict(old)
         worker_groups = [*space.required, *space.optional]
-        worker_group, other, move = draw.choice(worker_groups), draw.choice(worker_groups), draw.random()
-        seat = seats.get(worker_group)
-        edges = sorted({edge for each in seats.values() for edge in each[:2]} | {*space.whole})
-        if seat and move < 0.08 and worker_group in space.optional:
-            del seats[worker_group]
-        elif seat and move < 0.16 and space.may_offload(worker_group, seat):
-            seats[worker_group] = seat._replace(offload=not seat.offload)
-        elif move < 0.4 or len(meshes) == 1:  # another layout, for one worker group or for two that crowd each other
-            for each in (worker_group, other)[: draw.randint(1, 2)]:
-                self._seat(seats, each, seats[each][:2] if each in seats else draw.choice(meshes))
+        group_id, other, move = draw.choice(worker_groups), draw.choice(worker_groups), draw.random()
+        allocation = allocations.get(group_id)
+        edges = sorted({edge for each in allocations.values() for edge in each[:2]} | {*space.whole})
+        if allocation and move < 0.08 and group_id in space.optional:
+            del allocations[group_id]
+        elif allocation and move < 0.16 and space.may_offload(group_id, allocation):
+            allocations[group_id] = allocation._replace(offload=not allocation.offload)
+        elif move < 0.4 or len(ranges) == 1:  # another layout, for one worker group or for two that crowd each other
+            for each in (group_id, other)[: draw.randint(1, 2)]:
+                self._allocate(allocations, each, allocations[each][:2] if each in allocations else draw.choice(ranges))
         elif move < 0.65:  # to devices that begin and end where other worker groups' do
-            for each in (worker_group, other)[: draw.randint(1, 2)]:
+            for each in (group_id, other)[: draw.randint(1, 2)]:
                 start, stop = sorted(draw.sample(edges, 2))
-                self._seat(seats, each, (start, stop))
+                self._allocate(allocations, each, (start, stop))
         elif move < 0.75:
-            self._seat(seats, worker_group, draw.choice(meshes))
+            self._allocate(allocations, group_id, draw.choice(ranges))
         else:
-            cut = draw.choice([mesh for mesh in meshes if mesh[0] == 0])[1]
+            cut = draw.choice([span for span in ranges if span[0] == 0])[1]
             if move < 0.87 and len(edges) > 2:  # shifts a border, with all that touch it
                 border = draw.choice(edges[1:-1])
                 for each, (start, stop, *_) in old.items():
                     if border in (start, stop):
-                        self._seat(seats, each, (cut, stop) if start == border else (start, cut))
+                        self._allocate(allocations, each, (cut, stop) if start == border else (start, cut))
             else:  # divides the cluster between some worker groups
                 for each in draw.sample(worker_groups, draw.randint(1, len(worker_groups))):
-                    self._seat(seats, each, draw.choice([(0, cut), (cut, space.whole[1])]))
-        return seats
+                    self._allocate(allocations, each, draw.choice([(0, cut), (cut, space.whole[1])]))
+        return allocations
 
-    def _seat(self, seats: dict[str, Allocation], worker_group: str, mesh: Mesh) -> None:
-        """In a random layout, more often a fast one. Does nothing where the mesh is none or has no layout."""
-        if self._space.is_mesh(mesh) and (layouts := self._space.layouts(worker_group, mesh[1] - mesh[0])):
+    def _allocate(self, allocations: dict[str, Allocation], group_id: str, span: DeviceRange) -> None:
+        """In a random layout, more often a fast one. Does nothing where the span is none or has no layout."""
+        if self._space.is_range(span) and (layouts := self._space.layouts(group_id, span[1] - span[0])):
             layout = layouts[int(len(layouts) * self._random.random() ** 3)]
-            seat = layout._replace(start=mesh[0], stop=mesh[0] + layout.size)
+            allocation = layout._replace(start=span[0], stop=span[0] + layout.size)
             offload = (
-                worker_group in seats and seats[worker_group].offload and self._space.may_offload(worker_group, seat)
+                group_id in allocations
+                and allocations[group_id].offload
+                and self._space.may_offload(group_id, allocation)
             )
-            seats[worker_group] = seat._replace(offload=offload)
+            allocations[group_id] = allocation._replace(offload=offload)
 
 
 def _merit(found: Found) -> tuple[float, int]:
     """Of two that are as fast, the one with fewer parts."""
-    parts = sum(1 + seat.offload + (seat.tp > 1) + (seat.pp > 1) + seat.zero for seat in found.seats.values())
+    parts = sum(
+        1 + allocation.offload + (allocation.tp > 1) + (allocation.pp > 1) + allocation.zero
+        for allocation in found.allocations.values()
+    )
     return round(found.cost, 9), parts
 
 

@@ -35,12 +35,12 @@ class _Begun(NamedTuple):
     launch: Launch
 
 
-class MainLoop:
+class SimulatedSteps:
     """The tasks of enough steps to reach a steady pace and to time it, which any durations can then be tried on."""
 
     def __init__(self, graph: Graph, placement: Placement, config: Config) -> None:
         self.graph, self.placement = graph, placement
-        devices = {name: worker_group.devices for name, worker_group in placement.worker_groups.items()}
+        devices = {name: spec.devices for name, spec in placement.worker_groups.items()}
         schedule = _coarse(config.schedule, config.data.prompts_per_step)
         nodes, lowering = list(graph.nodes.values()), Lowering(graph, devices, schedule)
         self.flying = 1 + steps_ahead(nodes, schedule)
@@ -69,7 +69,7 @@ class Simulator:
 
     def __init__(
         self,
-        steps: MainLoop,
+        steps: SimulatedSteps,
         seconds: Callable[[Task], float],
         moves: Mapping[str, float],
         speedup: Callable[[Iterable[str]], float],
@@ -131,21 +131,21 @@ class Simulator:
             )
         heapq.heappush(self._running, _Begun(self._now + seconds, next(self._count), self._now, launch))
 
-    def _slice(self, worker_group: str) -> float:
+    def _slice(self, group_id: str) -> float:
         """Works on the most urgent open task. Nothing can want its devices before another task ends."""
-        task = self._dispatcher.slices[worker_group].most_urgent()
+        task = self._dispatcher.slices[group_id].most_urgent()
         left = self._left.get(task.id, self._seconds(task))
         quiet = self._running[0].end - self._now if self._running else left
         seconds = min(left, max(quiet, SLICE_SECONDS))
-        self._left[task.id], self._sliced[worker_group] = left - seconds, task.id
+        self._left[task.id], self._sliced[group_id] = left - seconds, task.id
         return seconds
 
     def _finish(self, entry: _Begun) -> None:
         self._ended.append(entry)
-        dispatcher, (task, worker_group, _, move) = self._dispatcher, entry.launch
+        dispatcher, (task, spec, _, move) = self._dispatcher, entry.launch
         if move:
-            return dispatcher.offload_tracker.moved(worker_group.name)
+            return dispatcher.offload_tracker.moved(spec.name)
         dispatcher.scheduler.finish(task.id)
-        if task.kind == "slice" and self._left[sliced := self._sliced[worker_group.name]] <= 0:
-            dispatcher.slices[worker_group.name].close(sliced)
+        if task.kind == "slice" and self._left[sliced := self._sliced[spec.name]] <= 0:
+            dispatcher.slices[spec.name].close(sliced)
             dispatcher.scheduler.finish(sliced)

@@ -1,4 +1,4 @@
-"""The placements that a search may try: sub-meshes, the layouts on each, and the budgets that then fit."""
+"""The placements that a search may try: device ranges, the layouts on each, and the budgets that then fit."""
 
 import math
 from collections import defaultdict
@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import combinations, product
 
+from chatflow.planner.allocations import Allocation, Allocations, Budgets, budgets_of, configured, model_of
 from chatflow.planner.estimator import Estimator
 from chatflow.planner.memory import process_bytes
-from chatflow.planner.network import Network
-from chatflow.planner.seats import Allocation, Allocations, Budgets, budgets_of, configured, model_of
+from chatflow.planner.network import NetworkShare
 from chatflow.planner.workload import replica_rows
 from chatflow.schedule.placement import pool_of, uses_vllm
 
-Mesh = tuple[int, int]
+DeviceRange = tuple[int, int]
 _MOST_CUTS = 16  # a larger cluster is divided at so many places, and the first part further by halves
 _MICRO_BATCHES = (256, 1024, 2048, 4096, 8192, 16384)
 _CACHES = tuple(2**power for power in range(12, 22))
@@ -23,7 +23,7 @@ _WORTH_A_CHANGE = 1.02  # a budget stays as configured unless another is this mu
 _WORTH_OFFLOADING = 0.05  # of a device's memory
 
 
-def sub_meshes(nodes: int, per_node: int) -> list[Mesh]:
+def device_ranges(nodes: int, per_node: int) -> list[DeviceRange]:
     """Aligned parts of a node, and runs of whole nodes."""
     grain = math.ceil(nodes / _MOST_CUTS)
     cuts = {*range(0, nodes, grain), nodes, *(2**power for power in range(grain.bit_length()))}
@@ -46,32 +46,32 @@ class Space:
         self._estimator, self._own = estimator, budgets_of(estimator.config)
         config, cluster, model_info = estimator.config, estimator.cluster, estimator.workload.model_info
         self.whole = (0, cluster.size)
-        self.meshes = sub_meshes(cluster.nodes, cluster.per_node)
-        self.is_mesh = set(self.meshes).__contains__
+        self.ranges = device_ranges(cluster.nodes, cluster.per_node)
+        self.is_range = set(self.ranges).__contains__
         # With each model on a device of its own, none stands in for another.
         apart = {name: Allocation(i, i + 1) for i, (name, model) in enumerate(config.models.items()) if pool_of(model)}
         self._routed = routed = estimator.routed(apart)
-        self._calls = {worker_group: names for worker_group, names in routed.calls.items() if worker_group in apart}
+        self._calls = {group_id: names for group_id, names in routed.calls.items() if group_id in apart}
         self.required = list(self._calls)
         self.optional = []  # the copies that would serve one method of a model which has others
         for name in [name for name in self._calls if name in model_info]:
             nodes = [routed.graph.nodes[call] for call in self._calls[name]]
             for method in dict.fromkeys(n.method for n in nodes if estimator.is_costed(n) and not n.writes):
-                worker_group = f"{name}@{method}"
-                self._calls[worker_group] = tuple(node.name for node in nodes if node.method == method)
-                if uses_vllm(config, worker_group):
-                    self.required.append(worker_group)
-                elif len(self._calls[worker_group]) < len(nodes):
-                    self.optional.append(worker_group)
+                group_id = f"{name}@{method}"
+                self._calls[group_id] = tuple(node.name for node in nodes if node.method == method)
+                if uses_vllm(config, group_id):
+                    self.required.append(group_id)
+                elif len(self._calls[group_id]) < len(nodes):
+                    self.optional.append(group_id)
         self.layouts, self._permits = cache(self._layouts), cache(self._permitted)
         self._figures = cache(self._peak_and_seconds)
 
-    def _layouts(self, worker_group: str, size: int) -> list[Allocation]:
+    def _layouts(self, group_id: str, size: int) -> list[Allocation]:
         """Those on the first `size` devices that a run accepts, that have rows for every replica, and that fit alone.
 
         The fastest comes first. On the whole cluster there is always one, so that a search can say what is short.
         """
-        estimator, per_node, name = self._estimator, self._estimator.cluster.per_node, model_of(worker_group)
+        estimator, per_node, name = self._estimator, self._estimator.cluster.per_node, model_of(group_id)
         if (
             name not in estimator.workload.model_info
         ):  # nothing is known of a user's role, so it keeps its number of ranks
@@ -79,25 +79,29 @@ class Space:
             start, stop = model.devices or (0, pools[pool].devices if (pool := pool_of(model)) in pools else size)
             return [Allocation(0, min(stop - start, size))] if size == self.whole[1] else []
         shapes = [(tp, pp) for tp in _divisors(math.gcd(size, per_node)) for pp in _divisors(size // tp)]
-        seats = [Allocation(0, size, tp, pp, zero) for (tp, pp), zero in product(shapes, range(4))]
+        allocations = [Allocation(0, size, tp, pp, zero) for (tp, pp), zero in product(shapes, range(4))]
         rated = {}
-        for seat in seats:
-            network = estimator.network(worker_group, seat)
-            if network and network.stage == seat.zero and self._permits(worker_group, seat.tp, seat.pp, seat.zero):
-                rated[seat] = self._rate(worker_group, seat)
-        good = [seat for seat in rated if not rated[seat][0]]
-        fed = [seat for seat in good if self._has_rows(worker_group, seat.replicas)]
+        for allocation in allocations:
+            network = estimator.network(group_id, allocation)
+            if (
+                network
+                and network.zero_stage == allocation.zero
+                and self._permits(group_id, allocation.tp, allocation.pp, allocation.zero)
+            ):
+                rated[allocation] = self._rate(group_id, allocation)
+        good = [allocation for allocation in rated if not rated[allocation][0]]
+        fed = [allocation for allocation in good if self._has_rows(group_id, allocation.replicas)]
         if size == self.whole[1]:
             fed = fed or good or [min(rated, key=rated.__getitem__)]
         return sorted(fed, key=rated.__getitem__)
 
-    def _permitted(self, worker_group: str, tp: int, pp: int, zero: int) -> bool:
-        seats = {model_of(worker_group): Allocation(0, 1), worker_group: Allocation(0, tp * pp, tp, pp, zero)}
-        return self._estimator.workload.permits(configured(self._estimator.config, seats, {}, tp * pp), worker_group)
+    def _permitted(self, group_id: str, tp: int, pp: int, zero: int) -> bool:
+        allocations = {model_of(group_id): Allocation(0, 1), group_id: Allocation(0, tp * pp, tp, pp, zero)}
+        return self._estimator.workload.permits(configured(self._estimator.config, allocations, {}, tp * pp), group_id)
 
-    def _has_rows(self, worker_group: str, replicas: int) -> bool:
+    def _has_rows(self, group_id: str, replicas: int) -> bool:
         """Whether some call has work for every replica."""
-        for name in self._calls[worker_group]:
+        for name in self._calls[group_id]:
             node, rows, prompts = (
                 self._routed.graph.nodes[name],
                 self._estimator.rows[name],
@@ -107,74 +111,80 @@ class Space:
                 return True
         return replicas == 1
 
-    def _rate(self, worker_group: str, seat: Allocation) -> tuple[float, float]:
+    def _rate(self, group_id: str, allocation: Allocation) -> tuple[float, float]:
         """The bytes that it lacks alone on its devices, and its seconds. Calls that could leave it do not count."""
         estimator, nodes = self._estimator, self._routed.graph.nodes
-        calls = tuple(name for name in self._calls[worker_group] if nodes[name].writes) or self._calls[worker_group]
-        cluster, network = estimator.cluster, estimator.network(worker_group, seat)
-        memory = cluster.usable if cluster.on_gpu else cluster.usable / min(seat.size, cluster.per_node)
-        room = memory - process_bytes(cluster.on_gpu) - estimator.held(worker_group, seat)
+        calls = tuple(name for name in self._calls[group_id] if nodes[name].writes) or self._calls[group_id]
+        cluster, network = estimator.cluster, estimator.network(group_id, allocation)
+        memory = cluster.usable if cluster.on_gpu else cluster.usable / min(allocation.size, cluster.per_node)
+        room = memory - process_bytes(cluster.on_gpu) - estimator.held(group_id, allocation)
         if room < 0 or (room := room - self._figures(network, calls, _LEANEST)[0]) < 0:
             return -room, math.inf
         return 0, min(self._figures(network, calls, budgets)[1] for budgets in _TYPICAL)
 
     def _peak_and_seconds(
-        self, network: Network | None, calls: tuple[str, ...], budgets: Budgets
+        self, network: NetworkShare | None, calls: tuple[str, ...], budgets: Budgets
     ) -> tuple[float, float]:
         estimator, routed = self._estimator, self._routed
         peak = max((estimator.call_bytes(routed, name, network, budgets) for name in calls), default=0)
         return peak, sum(estimator.call_seconds(routed, name, network, budgets) for name in calls)
 
-    def options(self, worker_group: str, meshes: Sequence[Mesh]) -> Iterator[Allocation]:
-        for start, stop in meshes:
-            for layout in self.layouts(worker_group, stop - start):
-                seat = layout._replace(start=start, stop=start + layout.size)
-                yield from [seat, seat._replace(offload=True)] if self.may_offload(worker_group, seat) else [seat]
+    def options(self, group_id: str, ranges: Sequence[DeviceRange]) -> Iterator[Allocation]:
+        for start, stop in ranges:
+            for layout in self.layouts(group_id, stop - start):
+                allocation = layout._replace(start=start, stop=start + layout.size)
+                yield from (
+                    [allocation, allocation._replace(offload=True)]
+                    if self.may_offload(group_id, allocation)
+                    else [allocation]
+                )
 
-    def may_offload(self, worker_group: str, seat: Allocation) -> bool:
+    def may_offload(self, group_id: str, allocation: Allocation) -> bool:
         """A copy does as its model does."""
         cluster = self._estimator.cluster
         return (
             cluster.on_gpu
-            and "@" not in worker_group
-            and self._estimator.held(worker_group, seat) > _WORTH_OFFLOADING * cluster.memory
+            and "@" not in group_id
+            and self._estimator.held(group_id, allocation) > _WORTH_OFFLOADING * cluster.memory
         )
 
-    def settled(self, seats: Allocations) -> dict[str, Allocation]:
-        """As a run would read it: a copy in its model's own seat is none, and one offloads when its model does."""
-        settled = {}
-        for worker_group in [*self.required, *self.optional]:
-            if seat := seats.get(worker_group):
-                model, vllm = seats[model_of(worker_group)], uses_vllm(self._estimator.config, worker_group)
-                if worker_group in self.required or seat[:4] != model[:4]:
-                    settled[worker_group] = seat._replace(offload=model.offload or vllm)
-        return settled
+    def normalized(self, allocations: Allocations) -> dict[str, Allocation]:
+        """As a run would read it: a copy in its model's own allocation is none, and one offloads when its model does."""
+        normalized = {}
+        for group_id in [*self.required, *self.optional]:
+            if allocation := allocations.get(group_id):
+                model, vllm = allocations[model_of(group_id)], uses_vllm(self._estimator.config, group_id)
+                if group_id in self.required or allocation[:4] != model[:4]:
+                    normalized[group_id] = allocation._replace(offload=model.offload or vllm)
+        return normalized
 
-    def budgets(self, seats: Allocations) -> dict[str, Budgets]:
+    def budgets(self, allocations: Allocations) -> dict[str, Budgets]:
         """For each model, the fastest that fit beside what the other worker groups hold."""
         estimator, cluster = self._estimator, self._estimator.cluster
-        routed, loads, room = estimator.routed(seats), estimator.loads(seats, None), dict[str, float]()
+        routed, loads, room = estimator.routed(allocations), estimator.loads(allocations, None), dict[str, float]()
         ranks = sum(len(load.worker_groups) * (load.stop - load.start) for load in loads)
         for load in loads:
-            for worker_group in load.worker_groups:
+            for group_id in load.worker_groups:
                 if cluster.on_gpu:
                     free = cluster.usable - estimator.resident(
-                        load.worker_groups, seats, estimator.working(worker_group)
+                        load.worker_groups, allocations, estimator.working(group_id)
                     )
                 else:
                     free = (1 - estimator.fullness(loads)) * cluster.usable * cluster.nodes / ranks
-                room[worker_group] = min(room.get(worker_group, math.inf), free)
+                room[group_id] = min(room.get(group_id, math.inf), free)
         worker_groups = defaultdict(list)
-        for worker_group in room:
-            worker_groups[model_of(worker_group)].append(
-                (estimator.network(worker_group, seats[worker_group]), routed.calls[worker_group], room[worker_group])
+        for group_id in room:
+            worker_groups[model_of(group_id)].append(
+                (estimator.network(group_id, allocations[group_id]), routed.calls[group_id], room[group_id])
             )
         model_info = estimator.workload.model_info
         return self._own | {
             name: self._tune(self._own[name], worker_groups[name]) for name in worker_groups if name in model_info
         }
 
-    def _tune(self, own: Budgets, worker_groups: Sequence[tuple[Network | None, tuple[str, ...], float]]) -> Budgets:
+    def _tune(
+        self, own: Budgets, worker_groups: Sequence[tuple[NetworkShare | None, tuple[str, ...], float]]
+    ) -> Budgets:
         """`worker_groups` are one model's, each with its calls and its free bytes. The cache is chosen first."""
 
         def best(configured: Budgets, others: Sequence[Budgets]) -> Budgets:
@@ -196,14 +206,17 @@ class Space:
         others = [Budgets(tokens, cached, flag) for flag, tokens in product(recomputes, _MICRO_BATCHES)]
         return best(own._replace(kv_cache_tokens=cached), others)
 
-    def every(self, meshes: Sequence[Mesh], limit: float) -> Iterator[Mapping[str, Allocation]] | None:
-        """All placements on these meshes, or None if there are more than `limit`."""
-        if len(meshes) ** len(self.required) > limit:
+    def every(self, ranges: Sequence[DeviceRange], limit: float) -> Iterator[Mapping[str, Allocation]] | None:
+        """All placements on these ranges, or None if there are more than `limit`."""
+        if len(ranges) ** len(self.required) > limit:
             return None
         options: dict[str, list[Allocation | None]] = {
-            worker_group: [*self.options(worker_group, meshes)] for worker_group in self.required
+            group_id: [*self.options(group_id, ranges)] for group_id in self.required
         }
-        options |= {worker_group: [None, *self.options(worker_group, meshes)] for worker_group in self.optional}
+        options |= {group_id: [None, *self.options(group_id, ranges)] for group_id in self.optional}
         if math.prod(map(len, options.values())) > limit:
             return None
-        return ({s: seat for s, seat in zip(options, each, strict=True) if seat} for each in product(*options.values()))
+        return (
+            {s: allocation for s, allocation in zip(options, each, strict=True) if allocation}
+            for each in product(*options.values())
+        )

@@ -3,27 +3,27 @@
 import math
 from dataclasses import replace
 
+from chatflow.planner.allocations import Allocation, Budgets
 from chatflow.planner.devices import LOOPBACK, Cluster, Pace, Speeds
-from chatflow.planner.network import Network
-from chatflow.planner.seats import Allocation, Budgets
-from chatflow.planner.workload import Rows
+from chatflow.planner.network import NetworkShare
+from chatflow.planner.workload import RowShape
 
 _FLOAT32_ON_GPUS = 15  # times slower than bfloat16, since it has no tensor cores
 _GRAPHED = 0.05  # what vLLM's CUDA graphs leave of a layer's overhead
 
 
-class Timing:
+class CostModel:
     def __init__(self, cluster: Cluster, speeds: Speeds) -> None:
         self._cluster, self._speeds = cluster, speeds
 
-    def scoring(self, network: Network, rows: Rows, count: int, budgets: Budgets) -> float:
+    def scoring(self, network: NetworkShare, rows: RowShape, count: int, budgets: Budgets) -> float:
         passes, tokens = network.passes(rows, count, budgets.micro_batch_tokens, 1)
-        gather = self._among_replicas(network, network.itemsize * network.weights) if network.stage == 3 else 0
+        gather = self._among_replicas(network, network.itemsize * network.weights) if network.zero_stage == 3 else 0
         return self._pipeline(network, self._speeds.forward, rows, count, passes, tokens, 1) + passes * gather
 
-    def update(self, network: Network, rows: Rows, count: int, together: int, budgets: Budgets) -> float:
+    def update(self, network: NetworkShare, rows: RowShape, count: int, together: int, budgets: Budgets) -> float:
         """One optimizer step."""
-        speeds, stage = self._speeds, network.stage
+        speeds, stage = self._speeds, network.zero_stage
         passes, tokens = network.passes(rows, count, budgets.micro_batch_tokens, together)
         # Of a pass's three products a weight, LoRA skips the weight's gradient and checkpointing repeats one.
         share = (3 - bool(network.settings.lora) + budgets.activation_checkpointing) / 3
@@ -42,13 +42,13 @@ class Timing:
             seconds += (gradients + weights) / network.dp / speeds.host
         return seconds + self._among_replicas(network, sent) + traffic * gradients / speeds.memory
 
-    def sampling(self, network: Network, rows: Rows, count: int, budgets: Budgets) -> float:
+    def sampling(self, network: NetworkShare, rows: RowShape, count: int, budgets: Budgets) -> float:
         speeds, shape, prompts = self._speeds, network.model_info.shape, math.ceil(count / rows.siblings)
-        asked = Rows(rows.prompts)
+        asked = RowShape(rows.prompts)
         prefill = network.passes(asked, prompts, budgets.micro_batch_tokens, 1)
         seconds = self._pipeline(network, speeds.forward, asked, 0, *prefill, 1)
         seconds += network.repacks * speeds.repack * network.weights
-        if network.stage == 3:
+        if network.zero_stage == 3:
             seconds += self._among_replicas(network, network.itemsize * network.weights)
 
         # The built-in cache gives every row a slot of the greatest length, where vLLM's grows with the row.
@@ -57,8 +57,8 @@ class Timing:
         at_once = min(max(budgets.kv_cache_tokens // (shared / rows.siblings + slot), 1), count)
         fed = own - 1  # a row's first token comes with the prefill
         steps = max((math.ceil(count / at_once) - 1) * fed + rows.completions.longest_of(at_once) - 1, 1)
-        lanes = min(network.pp, prompts)
-        tokens = count * fed / steps / lanes
+        decode_batches = min(network.pp, prompts)
+        tokens = count * fed / steps / decode_batches
         pace = (
             speeds.decode if network.on_gpu or network.tp == 1 else replace(speeds.forward, layer=speeds.decode.layer)
         )
@@ -70,19 +70,23 @@ class Timing:
         head += self._collective(tokens * shape.vocabulary * network.itemsize, network.tp, speeds.link)
         head += speeds.latency * (network.tp * network.pp > 1)  # the drawn tokens go to every rank
         whole, slowest = self._stages(network, layer, head, tokens)
-        return seconds + steps * max(whole, lanes * slowest)
+        return seconds + steps * max(whole, decode_batches * slowest)
 
-    def sync(self, source: Network, sender: Allocation, receiver: Allocation) -> float:
+    def sync(self, source: NetworkShare, sender: Allocation, receiver: Allocation) -> float:
         """Every sender gathers whole tensors, and every receiver gets all of them."""
         speeds, per_node, size = self._speeds, self._cluster.per_node, source.itemsize * source.parameters
         seconds = self._collective(size, source.tp, speeds.link) + 3 * size / speeds.memory
         if source.pp > 1:
             seconds += size / self._between_stages(source)
-        if source.stage == 3:
+        if source.zero_stage == 3:
             seconds += self._among_replicas(source, size / source.tp)
         if source.on_gpu and sender.start < receiver.stop and receiver.start < sender.stop:
             return seconds + size * (2 / speeds.host + 1 / LOOPBACK)  # ranks on one GPU cannot use NCCL
-        nodes = {device // per_node for seat in (sender, receiver) for device in (seat.start, seat.stop - 1)}
+        nodes = {
+            device // per_node
+            for allocation in (sender, receiver)
+            for device in (allocation.start, allocation.stop - 1)
+        }
         return seconds + size / (speeds.link if len(nodes) == 1 else speeds.network)
 
     def move(self, held: float) -> float:
@@ -90,7 +94,7 @@ class Timing:
         return held / self._speeds.host if self._cluster.on_gpu else 0.0
 
     def _pipeline(
-        self, network: Network, pace: Pace, rows: Rows, count: int, passes: int, tokens: float, directions: int
+        self, network: NetworkShare, pace: Pace, rows: RowShape, count: int, passes: int, tokens: float, directions: int
     ) -> float:
         """The first micro-batch goes through all stages, and the others follow at the pace of the slowest."""
         prompt, own = rows.prompts.mean, rows.completions.mean
@@ -105,7 +109,7 @@ class Timing:
         return whole + (passes - 1) * slowest
 
     def _layer_and_head(
-        self, network: Network, pace: Pace, tokens: float, scored: float, context: float, directions: int
+        self, network: NetworkShare, pace: Pace, tokens: float, scored: float, context: float, directions: int
     ) -> tuple[float, float]:
         """A token attends to `context` others. Tensor parallelism sums twice a layer in each direction."""
         shape, tp = network.model_info.shape, network.tp
@@ -116,19 +120,19 @@ class Timing:
         layer = pace.seconds(1, read / tp, products / tp) + 2 * directions * summed
         return layer, pace.seconds(0, network.head, slower * scored * network.head) if scored else 0.0
 
-    def _stages(self, network: Network, layer: float, head: float, tokens: float) -> tuple[float, float]:
+    def _stages(self, network: NetworkShare, layer: float, head: float, tokens: float) -> tuple[float, float]:
         """Seconds through all stages, and through the slowest. The last has the head and the fewest layers."""
         shape, pp = network.model_info.shape, network.pp
         hop = self._speeds.latency + tokens * shape.width * network.itemsize / self._between_stages(network)
         slowest = max(network.layers * layer, shape.layers // pp * layer + head) + hop * (pp > 1)
         return shape.layers * layer + head + (pp - 1) * hop, slowest
 
-    def _between_stages(self, network: Network) -> float:
+    def _between_stages(self, network: NetworkShare) -> float:
         per_node, ranks = self._cluster.per_node, network.tp * network.pp
         inside = per_node % ranks == 0 or ranks * network.dp <= per_node
         return self._speeds.link if inside else self._speeds.network
 
-    def _among_replicas(self, network: Network, size: float) -> float:
+    def _among_replicas(self, network: NetworkShare, size: float) -> float:
         """A ring that leaves a node does so through the adapters of all its ranks there."""
         speeds, per_node, ranks = self._speeds, self._cluster.per_node, network.tp * network.pp
         outside = speeds.network * max(per_node // ranks, 1) if ranks * network.dp > per_node else math.inf

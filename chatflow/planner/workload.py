@@ -32,7 +32,7 @@ NO_TOKENS = Lengths.of([0])
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowShape:
     """What a node works on, for each of the step's prompts."""
 
     prompts: Lengths
@@ -50,10 +50,10 @@ class Workload:
     route: Callable[[Config], Sequence[Node]]  # a step's nodes, under a config that differs in its placement
     permits: Callable[[Config, str], bool]  # whether a run would accept a worker group's layout
 
-    def rows(self, nodes: Sequence[Node]) -> dict[str, Rows]:
-        found: dict[str, Rows] = {}
+    def rows(self, nodes: Sequence[Node]) -> dict[str, RowShape]:
+        found: dict[str, RowShape] = {}
         for node in nodes:
-            inputs = [found[name] for name in node.inputs] or [Rows(self.prompts)]
+            inputs = [found[name] for name in node.inputs] or [RowShape(self.prompts)]
             rows = max(inputs, key=lambda rows: (rows.count, rows.completions is not NO_TOKENS))
             if node.method in ("generate", "encode"):
                 asked = node.samples if node.method == "generate" else max(len(node.args) - 1, 1)
@@ -61,7 +61,7 @@ class Workload:
                 if rows.completions is not NO_TOKENS:  # as a judge's prompt does, it holds an earlier completion
                     sizes = (size + round(rows.completions.mean) for size in rows.prompts.sample)
                     rows = replace(rows, prompts=Lengths.of(sizes, rows.prompts.most + rows.completions.most))
-                rows = Rows(
+                rows = RowShape(
                     rows.prompts,
                     self.completions.get(node.name, Lengths.of([completion_limit(self.config, node)])),
                     rows.count * count,
@@ -77,7 +77,7 @@ def completion_limit(config: Config, sampler: Node) -> int:
     return (episodes.max_tokens or episodes.max_turns * tokens) if sampler.kwargs.get("env") else tokens
 
 
-def replica_rows(node: Node, rows: Rows, prompts: int, replicas: int) -> int:
+def replica_rows(node: Node, rows: RowShape, prompts: int, replicas: int) -> int:
     """The most rows that a replica has in one mini-batch of a task."""
     row = rows.siblings if node.method == "generate" else 1  # it is handed prompts, not samples
     together = {"row": row, "group": rows.count, "batch": rows.count * prompts}[node.scope]

@@ -8,17 +8,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from chatflow.compiler.checks.models import check_settings
-from chatflow.compiler.checks.placement import check_seats
+from chatflow.compiler.checks.placement import check_placement
 from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.flows import calls, training_samplers
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.schema import Config
 from chatflow.flow.graph import BATCH, Node
+from chatflow.planner.allocations import Allocation, Budgets, allocations_of, budgets_of, model_of
 from chatflow.planner.budgets import choose_budgets, used_budgets
 from chatflow.planner.devices import DATA_SHEETS, GB, Cluster
 from chatflow.planner.estimator import Estimator, Load
 from chatflow.planner.local import this_machine
-from chatflow.planner.seats import Allocation, Budgets, budgets_of, model_of, seats_of
 from chatflow.planner.workload import Lengths, Workload, completion_limit
 from chatflow.records.errors import Refused
 from chatflow.schedule.placement import place, settings_of
@@ -31,42 +31,42 @@ _UNKNOWN_PROMPT = 128  # tokens, where a flow makes its own prompts and sets no 
 
 
 class AllocatedJob(NamedTuple):
-    seats: dict[str, Allocation]
+    allocations: dict[str, Allocation]
     budgets: dict[str, Budgets]
     names: list[str]  # of the devices
 
 
-def seated(job: JobSpec, default_devices: int) -> AllocatedJob:
+def allocate(job: JobSpec, default_devices: int) -> AllocatedJob:
     worker_groups = _execution(job, job.config).worker_groups
-    check_seats(job.config, worker_groups, job.model_info, default_devices)
-    # A reference for which a LoRA policy stands in has no workers, but its seat is what makes that so.
+    check_placement(job.config, worker_groups, job.model_info, default_devices)
+    # A reference for which a LoRA policy stands in has no workers, but its allocation is what makes that so.
     idle = [name for name in job.model_info if name not in worker_groups]
-    seats, names = seats_of(job.config, [*worker_groups, *idle], default_devices)
-    return AllocatedJob(seats, budgets_of(job.config), names)
+    allocations, names = allocations_of(job.config, [*worker_groups, *idle], default_devices)
+    return AllocatedJob(allocations, budgets_of(job.config), names)
 
 
-def in_process_seats(job: JobSpec) -> dict[str, Allocation]:
+def in_process_allocations(job: JobSpec) -> dict[str, Allocation]:
     """With `--local`, every model has one rank, and all share one device."""
     worker_groups = place(job.config, _execution(job, job.config).worker_groups, 1, one_rank=True).worker_groups
     return {
-        name: Allocation(0, 1, zero=settings_of(job.config, name).parallel.zero, offload=worker_group.offloads)
-        for name, worker_group in worker_groups.items()
-        if worker_group.pool
+        name: Allocation(0, 1, zero=settings_of(job.config, name).parallel.zero, offload=spec.offloads)
+        for name, spec in worker_groups.items()
+        if spec.pool
     }
 
 
 def budgeted(at: AllocatedJob, estimator: Estimator) -> AllocatedJob:
     """With the budgets that a run on the estimator's devices would choose."""
-    return at._replace(budgets=choose_budgets(estimator, estimator.route(estimator.config), at.seats))
+    return at._replace(budgets=choose_budgets(estimator, estimator.route(estimator.config), at.allocations))
 
 
 def workload_of(job: JobSpec, sampled: Mapping[str, Sequence[int]] | None = None) -> Workload:
     """`sampled` has an earlier run's completion lengths, by the suffix of their files."""
 
-    def permits(config: Config, worker_group: str) -> bool:
+    def permits(config: Config, group_id: str) -> bool:
         try:
-            check_settings(config, model_of(worker_group))
-            check_seats(config, [worker_group], job.model_info, None)
+            check_settings(config, model_of(group_id))
+            check_placement(config, [group_id], job.model_info, None)
         except Refused:
             return False
         return True
@@ -126,7 +126,7 @@ def lacking(estimator: Estimator, loads: list[Load], names: Sequence[str]) -> st
     if fullness <= 1:
         return None
     worst = max(loads, key=lambda load: load.peak)
-    shares = ", ".join(f"{worker_group} {gigabytes(size)}" for worker_group, size in worst.worker_groups.items())
+    shares = ", ".join(f"{group_id} {gigabytes(size)}" for group_id, size in worst.worker_groups.items())
     where = device_range(names, worst.start, worst.stop)
     need, supply = gigabytes(fullness * cluster.usable), gigabytes(cluster.usable)
     if cluster.on_gpu:
@@ -136,7 +136,7 @@ def lacking(estimator: Estimator, loads: list[Load], names: Sequence[str]) -> st
 
 def budget_rows(at: AllocatedJob, estimator: Estimator) -> dict[str, dict[str, int]]:
     """By model, the budgets that its calls depend on."""
-    routed = estimator.routed(at.seats)
+    routed = estimator.routed(at.allocations)
     used = {name: used_budgets(routed, name) for name in estimator.workload.model_info}
     return {name: {key: getattr(at.budgets[name], key) for key in keys} for name, keys in used.items() if keys}
 
@@ -165,12 +165,12 @@ def memory_estimate(job: JobSpec) -> MemoryEstimate:
     elif not cluster.on_gpu and config.device == "auto":
         advice = f"Set device: cuda if it is meant for GPUs elsewhere; {advice}"
     # Without pools, the fewest devices that every layout and range has room in.
-    settings = [settings_of(config, worker_group) for worker_group in _execution(job, config).worker_groups]
+    settings = [settings_of(config, group_id) for group_id in _execution(job, config).worker_groups]
     unit = math.lcm(*(each.parallel.tp * each.parallel.pp for each in settings if not each.devices))
     least = max([cluster.size, *(each.devices[1] for each in settings if each.devices)])
-    at, estimator = seated(job, unit * math.ceil(least / unit)), Estimator(workload_of(job), cluster)
+    at, estimator = allocate(job, unit * math.ceil(least / unit)), Estimator(workload_of(job), cluster)
     at = budgeted(at, estimator)
-    loads = estimator.loads(at.seats, at.budgets)
+    loads = estimator.loads(at.allocations, at.budgets)
     short = lacking(estimator, loads, at.names)
     warning = short and f"this run would not fit {supply}: {short}. {advice}."
     return MemoryEstimate(loads, at.names, budget_rows(at, estimator), cluster, warning)

@@ -38,5 +38,5 @@ class Header:
     tokens: tuple[int, ...] = ()  # a row's length, where rows are sequences
     metrics: Mapping[str, MetricSum] = field(default_factory=dict)
     seconds: float = 0.0  # spent computing, on the worker's clock
-    receipt: Any = None  # a system task's small result, such as the files that it wrote
+    result: Any = None  # a system task's small result, such as the files that it wrote
     observed: Any = None  # from the program's observer, if it has one

@@ -9,7 +9,7 @@ from statistics import fmean
 from chatflow.config.schema import ModelConfig
 from chatflow.report import timing as kinds
 from chatflow.report.stored import StoredRun
-from chatflow.report.timing import Timing, activity
+from chatflow.report.timing import RunTiming, activity
 
 _WORTH_SAYING = 0.2  # of the critical path, for an activity that is not the largest
 _MUCH_IDLE = 0.3
@@ -17,15 +17,15 @@ _OVERLAP = "`schedule.max_staleness: 1` lets sampling overlap training, which ch
 
 
 @dataclass(frozen=True)
-class Finding:
+class Advice:
     """Settings and commands in either text are between backticks."""
 
     headline: str
     advice: str
 
 
-def limits(run: StoredRun, timing: Timing) -> list[Finding]:
-    findings: list[Finding] = []
+def bottlenecks(run: StoredRun, timing: RunTiming) -> list[Advice]:
+    findings: list[Advice] = []
     for kind, share in timing.shares().items():
         if findings and share < _WORTH_SAYING:
             break
@@ -39,17 +39,17 @@ def limits(run: StoredRun, timing: Timing) -> list[Finding]:
         said = " ".join(finding.advice for finding in findings)
         sentences = list(_advice(kind, node, run, timing))
         advice = " ".join([sentence for sentence in sentences if sentence not in said] or sentences)
-        findings.append(Finding(f"{lead}: {share:.0%} of the critical path{where}.", advice))
+        findings.append(Advice(f"{lead}: {share:.0%} of the critical path{where}.", advice))
     idle = timing.device_idle()
     if timing.one_process:
-        findings.append(Finding("Tasks took turns.", "With `--local` they always do; on Ray they can overlap."))
+        findings.append(Advice("Tasks took turns.", "With `--local` they always do; on Ray they can overlap."))
     elif len(idle) > 1 and fmean(idle) > _MUCH_IDLE:
         advice = "`chatflow plan` searches for a placement that keeps them busier."
-        findings.append(Finding(f"The devices are idle {fmean(idle):.0%} of the time.", advice))
+        findings.append(Advice(f"The devices are idle {fmean(idle):.0%} of the time.", advice))
     return findings
 
 
-def _advice(kind: str, node: str, run: StoredRun, timing: Timing) -> Iterator[str]:
+def _advice(kind: str, node: str, run: StoredRun, timing: RunTiming) -> Iterator[str]:
     settings, model = run.settings, f"models.{node.partition('.')[0]}"
 
     def now(key: str) -> str:

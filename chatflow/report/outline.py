@@ -28,15 +28,15 @@ def outline(graph: Graph, config: Config) -> list[Box]:
     for name, node in graph.nodes.items():
         reads = tuple(other for other in graph.nodes if data.has_edge(other, name))
         follows = tuple(other for other in graph.nodes if order.has_edge(other, name) and other not in reads)
-        boxes.append(Box(name, *_seat(node, config), reads, follows))
+        boxes.append(Box(name, *_location(node, config), reads, follows))
     return boxes
 
 
-def _seat(node: Node, config: Config) -> tuple[str | None, str]:
+def _location(node: Node, config: Config) -> tuple[str | None, str]:
     if node.model is None:
         return None, f"{config.data.prompts_per_step} prompts" if node.kind == "source" else "op worker"
-    worker_group = worker_group_of(config, node.model, node.method)
-    settings = settings_of(config, worker_group)
+    group_id = worker_group_of(config, node.model, node.method)
+    settings = settings_of(config, group_id)
     pool, layout = pool_of(settings), settings.parallel
     if pool is None:
         return None, "op worker" if settings.functions else "no device"
@@ -46,7 +46,7 @@ def _seat(node: Node, config: Config) -> tuple[str | None, str]:
         f"tp {layout.tp}": layout.tp > 1,
         f"pp {layout.pp}": layout.pp > 1,
         f"ZeRO {layout.zero}": layout.zero > 0 and settings.optimizer is not None,
-        "vLLM": uses_vllm(config, worker_group),
+        "vLLM": uses_vllm(config, group_id),
         "op worker": node.method == "score" and bool(settings.functions),
     }
     return pool, ", ".join([f"{pool}: {devices}", *(trait for trait, holds in traits.items() if holds)])

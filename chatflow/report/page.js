@@ -31,8 +31,8 @@ function show(run) {
     html("h1", {}, run.name), html("span.soft", {}, present([run.flow, progress]).join(" · ")),
     runs.length > 1 && html("nav.row", {}, runs.map(choice)));
   fill(section("summary"), tiles(run),
-    run.limits.length > 0 && html("div.card.stack", { id: "limits" }, run.limits.map(finding)),
-    run.troubles.length > 0 && html("div.card.stack.trouble", {}, run.troubles.map(finding)),
+    run.bottlenecks.length > 0 && html("div.card.stack", { id: "bottlenecks" }, run.bottlenecks.map(finding)),
+    run.warnings.length > 0 && html("div.card.stack.trouble", {}, run.warnings.map(finding)),
     differences());
   fill(section("timing"), timingOf(run));
   fill(section("samples"), samplesOf(run));

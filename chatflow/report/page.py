@@ -14,12 +14,12 @@ from string import Template
 from typing import Any
 
 from chatflow.records.events import TaskEvent
-from chatflow.report.bottlenecks import limits
+from chatflow.report.bottlenecks import bottlenecks
 from chatflow.report.drawing import svg
 from chatflow.report.excerpts import excerpts, spread
 from chatflow.report.stored import StoredRun
-from chatflow.report.timing import ACTIVITIES, Timing, activity, covered, measure
-from chatflow.report.warnings import troubles
+from chatflow.report.timing import ACTIVITIES, RunTiming, activity, covered, measure
+from chatflow.report.warnings import warnings
 
 _CURVES, _POINTS, _SPANS, _LANES = 120, 300, 4000, 32
 _SCRIPTS = ("parts.js", "curves.js", "timing.js", "samples.js", "page.js")
@@ -82,8 +82,8 @@ def _describe(run: StoredRun) -> dict[str, Any]:
         "step": max((row["step"] or 0 for row in run.metrics), default=0),
         "steps": str(run.settings.get("steps", "?")),
         "finished": run.finished,
-        "troubles": [asdict(finding) for finding in troubles(run)],
-        "limits": [asdict(finding) for finding in limits(run, timing)] if timing else [],
+        "warnings": [asdict(finding) for finding in warnings(run)],
+        "bottlenecks": [asdict(finding) for finding in bottlenecks(run, timing)] if timing else [],
         "curves": {key: points for key in keys if (points := _curve(run.series(key)))},
         "timing": timing and _timing(timing),
         "graph": svg(run.boxes, _notes(timing.tasks) if timing else None) if run.boxes else None,
@@ -123,7 +123,7 @@ def _notes(tasks: Sequence[TaskEvent]) -> dict[str, tuple[str, int]]:
     return {name: (_time_a_step(own), _tone(own)) for name, own in _by_node(tasks).items()}
 
 
-def _timing(timing: Timing) -> dict[str, Any]:
+def _timing(timing: RunTiming) -> dict[str, Any]:
     critical, idle = _by_node(timing.path), timing.device_idle()
     nodes = [
         {"name": name, "time": time, "tone": tone, "share": covered(critical[name]) / timing.seconds}
@@ -138,7 +138,7 @@ def _timing(timing: Timing) -> dict[str, Any]:
     }
 
 
-def _timeline(timing: Timing) -> dict[str, Any]:
+def _timeline(timing: RunTiming) -> dict[str, Any]:
     """The newest tasks. Devices that always work together share a lane."""
     worked = defaultdict(list)
     for index, task in enumerate(timing.tasks):

@@ -19,7 +19,7 @@ _CLOCKS = 1e-4  # seconds by which a worker's timer and the driver's clock may d
 
 
 @dataclass(frozen=True)
-class Timing:
+class RunTiming:
     tasks: list[TaskEvent]  # by their ends
     path: list[TaskEvent]  # the critical ones, in order
     one_process: bool  # tasks that could have run together took turns
@@ -53,15 +53,15 @@ class Timing:
         return [share for name, share in self.idle().items() if is_device(name)]
 
 
-def measure(recorded: Sequence[TaskEvent]) -> Timing | None:
+def measure(recorded: Sequence[TaskEvent]) -> RunTiming | None:
     """Covers the steps since the last resume: the pause before it is no work, and the placement may have changed."""
-    spells: list[list[TaskEvent]] = [[]]
+    segments: list[list[TaskEvent]] = [[]]
     for task in recorded:
         if task.name.startswith("restore:"):
-            spells.append([])
+            segments.append([])
         elif not task.name.startswith("export:"):
-            spells[-1].append(task)
-    tasks = sorted(next(filter(None, reversed(spells)), []), key=lambda task: task.end)
+            segments[-1].append(task)
+    tasks = sorted(next(filter(None, reversed(segments)), []), key=lambda task: task.end)
     if not tasks:
         return None
     # In one process a task counts as begun while it still queues, and would be blamed for those ahead of it.
@@ -70,7 +70,7 @@ def measure(recorded: Sequence[TaskEvent]) -> Timing | None:
     one_process = took_turns and any(task.start < before.end for before, task in pairs)
     if one_process:
         tasks[1:] = [replace(task, start=max(task.start, before.end)) for before, task in pairs]
-    return Timing(tasks, _critical_path(tasks), one_process)
+    return RunTiming(tasks, _critical_path(tasks), one_process)
 
 
 def _critical_path(tasks: Sequence[TaskEvent]) -> list[TaskEvent]:

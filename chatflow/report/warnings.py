@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 from chatflow.flow.graph import EVAL
-from chatflow.report.bottlenecks import Finding
+from chatflow.report.bottlenecks import Advice
 from chatflow.report.stored import StoredRun
 
 LARGE_GAP = 0.05  # nats a token. Rounding gives about 1e-6 in float32
 _SLOWER = "lower the policy's `optimizer.lr`"
 
 
-def troubles(run: StoredRun) -> list[Finding]:
+def warnings(run: StoredRun) -> list[Advice]:
     keys = [key for key in run.metric_names() if not key.startswith(EVAL)]
     # `encode` logs a cut_off too, of examples that are too long. Only a sampler logs a completion_length.
     samplers = [key for key in keys if re.fullmatch(r"[^/]+/completion_length(#\d+)?", key)]
@@ -21,7 +21,7 @@ def troubles(run: StoredRun) -> list[Finding]:
         key = sampler.replace("/completion_length", "/entropy")
         if (entropy := _values(run, key)) and _late(entropy) < _early(entropy) / 4:
             found.append(
-                Finding(
+                Advice(
                     f"Entropy is collapsing: `{key}` fell from {_early(entropy):.3g} to {_late(entropy):.3g}.",
                     f"Read the samples for repetition. Raise the flow's `kl_coef` or `entropy_coef`, or {_SLOWER}.",
                 )
@@ -29,7 +29,7 @@ def troubles(run: StoredRun) -> list[Finding]:
         key = sampler.replace("/completion_length", "/cut_off")
         if (share := _late(_values(run, key))) > 0.5:
             found.append(
-                Finding(
+                Advice(
                     f"Most completions are cut off: `{key}` is {share:.0%}.",
                     "If the reward needs finished text, raise `sampling.max_new_tokens` or check `sampling.stop_ids`.",
                 )
@@ -38,22 +38,22 @@ def troubles(run: StoredRun) -> list[Finding]:
     for key in keys:
         share = _late(_values(run, key))
         if re.search(r"/equal_groups(#\d+)?$", key) and share > 0.5:
-            found.append(Finding(f"Most groups have equal rewards and teach nothing: `{key}` is {share:.0%}.", harder))
+            found.append(Advice(f"Most groups have equal rewards and teach nothing: `{key}` is {share:.0%}.", harder))
         if re.fullmatch(r"keep_groups/passed(#\d+)?", key) and share < 0.5:
-            found.append(Finding(f"Most groups are dropped, as for equal rewards: `{key}` is {share:.0%}.", harder))
+            found.append(Advice(f"Most groups are dropped, as for equal rewards: `{key}` is {share:.0%}.", harder))
     return found
 
 
-def _gap(gaps: Sequence[float]) -> Iterator[Finding]:
+def _gap(gaps: Sequence[float]) -> Iterator[Advice]:
     early, late = _early(gaps), _late(gaps)
     advice = "The sampler and the trainer disagree, which biases the update. Try `dtype: float32` for the policy."
     if late > max(2 * early, LARGE_GAP / 5):
-        yield Finding(f"The log-prob gap is growing: from {early:.2g} to {late:.2g} nats a token.", advice)
+        yield Advice(f"The log-prob gap is growing: from {early:.2g} to {late:.2g} nats a token.", advice)
     elif late > LARGE_GAP:
-        yield Finding(f"The log-prob gap is large: {late:.2g} nats a token.", advice)
+        yield Advice(f"The log-prob gap is large: {late:.2g} nats a token.", advice)
 
 
-def _kl(run: StoredRun, length_key: str) -> Iterator[Finding]:
+def _kl(run: StoredRun, length_key: str) -> Iterator[Advice]:
     """Judged by the token, since longer completions have more KL at the same distance."""
     lengths, kl = dict(run.series(length_key)), run.series("kl")
     per_token = [value / max(lengths.get(step, 1.0), 1.0) for step, value in kl]
@@ -62,7 +62,7 @@ def _kl(run: StoredRun, length_key: str) -> Iterator[Finding]:
     # In a sound run KL grows with the square of the steps at most, or 1.8 times over the last quarter.
     is_sudden = len(kl) >= 8 and total > 10 and late > 3 * _late(per_token[: len(kl) * 3 // 4])
     if is_far or is_sudden:
-        yield Finding(
+        yield Advice(
             f"KL is running away: it has reached {total:.3g} nats a sequence, or {late:.2g} a token.",
             f"Read the samples for text that games the reward. Raise the flow's `kl_coef`, or {_SLOWER}.",
         )

@@ -111,8 +111,8 @@ class Driver:
         requests: list[tuple[Request, list[Any]]] = [(going_on, [])] * worker_group.replicas
         if new:
             state, turn = self._steps[new.id.step], Slice(self._id, new.id, seconds)
-            shares = slices.deal(new.id, state.rows(new), self._graph.nodes[new.id.node].samples)
-            for replica, (request, payloads) in enumerate(state.hand_out(new.id, [[rows] for rows in shares])):
+            shares = slices.assign(new.id, state.rows(new), self._graph.nodes[new.id.node].samples)
+            for replica, (request, payloads) in enumerate(state.requests_for(new.id, [[rows] for rows in shares])):
                 if shares[replica]:
                     requests[replica] = replace(request, task=task, slice=turn), payloads
         return [request for request in requests for _ in range(worker_group.ranks_per_replica)]
@@ -129,17 +129,15 @@ class Driver:
         self._scheduler.finish(task)
         if node.sliced:
             return self._finish_slice(launch, outputs[:: worker_group.ranks_per_replica])
-        state.record.receipts[task.node] = outputs[0].header.receipt
+        state.record.results[task.node] = outputs[0].header.result
         state.store(task, outputs[:1] if running.replicated else outputs[:: worker_group.ranks_per_replica])
         state.release(task)
 
     def _finish_slice(self, launch: Launch, outputs: list[RankOutput]) -> None:
         for output in outputs:
-            if returned := output.header.receipt.returned:
+            if returned := output.header.result.returned:
                 self._steps[returned.step].store(returned, [output])
-        for task in self._dispatcher.slices[launch.worker_group.name].end(
-            [output.header.receipt for output in outputs]
-        ):
+        for task in self._dispatcher.slices[launch.worker_group.name].end([output.header.result for output in outputs]):
             self._record(task, launch.devices, time.time(), 0.0)  # its slices took the time
             self._scheduler.finish(task.id)
             self._steps[task.id.step].release(task.id)

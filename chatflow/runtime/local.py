@@ -33,10 +33,8 @@ class LocalExecutor:
         if self._device.type == "cpu":
             keep_freed_memory()
         # A model that never offloads comes last, so that the others load with all of the memory.
-        for worker_group in sorted(
-            placement.worker_groups.values(), key=lambda worker_group: not worker_group.offloads
-        ):
-            self.replace(worker_group.name)
+        for spec in sorted(placement.worker_groups.values(), key=lambda spec: not spec.offloads):
+            self.replace(spec.name)
 
     @property
     def busy(self) -> bool:
@@ -48,14 +46,14 @@ class LocalExecutor:
     def get(self, payload: Any) -> Any:
         return payload
 
-    def submit(self, worker_group: str, requests: Sequence[tuple[Request, Sequence[Any]]]) -> None:
+    def submit(self, group_id: str, requests: Sequence[tuple[Request, Sequence[Any]]]) -> None:
         ((request, payloads),) = requests
 
         def run() -> tuple[Header, Any]:
-            self._offload_other_pools(worker_group)
-            return self._workers[worker_group].run(request, payloads)
+            self._offload_other_pools(group_id)
+            return self._workers[group_id].run(request, payloads)
 
-        self._queue.append((worker_group, request.task, run))
+        self._queue.append((group_id, request.task, run))
 
     def sync(self, task: TaskId, source: str, target: str, mix: float | None) -> None:
         def send() -> None:
@@ -69,61 +67,57 @@ class LocalExecutor:
 
         self._perform(task, target, send)
 
-    def move(self, task: TaskId, worker_group: str, direction: str) -> None:
+    def move(self, task: TaskId, group_id: str, direction: str) -> None:
         def move() -> None:
             if direction == "onload":
-                self._offload_other_pools(worker_group)
-            self._workers[worker_group].move(direction)
+                self._offload_other_pools(group_id)
+            self._workers[group_id].move(direction)
 
-        self._perform(task, worker_group, move)
+        self._perform(task, group_id, move)
 
     def _offload_other_pools(self, *working: str) -> None:
         """The driver orders moves within a pool, but here all pools are the same device."""
-        if pools := {self.placement.worker_groups[worker_group].pool for worker_group in working} - {None}:
-            self._offload(
-                name for name, worker_group in self.placement.worker_groups.items() if worker_group.pool not in pools
-            )
+        if pools := {self.placement.worker_groups[group_id].pool for group_id in working} - {None}:
+            self._offload(name for name, spec in self.placement.worker_groups.items() if spec.pool not in pools)
 
     def _offload(self, worker_groups: Iterable[str]) -> None:
         for name in worker_groups:
             if self.placement.worker_groups[name].offloads and name in self._workers:
                 self._workers[name].ensure("offload")
 
-    def _perform(self, task: TaskId, worker_group: str, action: Callable[[], Any]) -> None:
-        self._queue.append((worker_group, task, partial(self._workers[worker_group].perform, task, action)))
+    def _perform(self, task: TaskId, group_id: str, action: Callable[[], Any]) -> None:
+        self._queue.append((group_id, task, partial(self._workers[group_id].perform, task, action)))
 
     def wait(self, seconds: float) -> list[tuple[TaskId, list[RankOutput]]]:
         if not self._queue:
             return []
-        worker_group, task, run = self._queue.popleft()
-        with self._explained(worker_group, task):
+        group_id, task, run = self._queue.popleft()
+        with self._explained(group_id, task):
             return [(task, [RankOutput(*run())])]
 
-    def replace(self, worker_group: str) -> None:
-        seat = self.placement.worker_groups[worker_group]
-        mesh = local_mesh(self._device if seat.pool else torch.device("cpu")) if seat.model else None
-        if self._workers.pop(worker_group, None) is not None:
+    def replace(self, group_id: str) -> None:
+        spec = self.placement.worker_groups[group_id]
+        mesh = local_mesh(self._device if spec.pool else torch.device("cpu")) if spec.model else None
+        if self._workers.pop(group_id, None) is not None:
             gc.collect()  # the old model must be gone before the new one loads
         sharing = [
             name
             for name, other in self.placement.worker_groups.items()
-            if seat.pool and other.pool and name != worker_group
+            if spec.pool and other.pool and name != group_id
         ]
-        with self._explained(worker_group, None):
+        with self._explained(group_id, None):
             self._offload(sharing)
-            self._workers[worker_group] = Worker(self._program, seat.model and worker_group, mesh, lambda: None)
-            self._offload([worker_group] if sharing else [])
+            self._workers[group_id] = Worker(self._program, spec.model and group_id, mesh, lambda: None)
+            self._offload([group_id] if sharing else [])
 
     @contextmanager
-    def _explained(self, worker_group: str, task: TaskId | None) -> Iterator[None]:
+    def _explained(self, group_id: str, task: TaskId | None) -> Iterator[None]:
         try:
             yield
         except bdb.BdbQuit:
             raise RunFailed("stopped from the debugger") from None
         except (Exception, SystemExit) as error:
-            failure = describe_failure(
-                error, self.placement.worker_groups[worker_group].model, task.node if task else ""
-            )
+            failure = describe_failure(error, self.placement.worker_groups[group_id].model, task.node if task else "")
             if task is None and failure.kind == "refused":
-                raise Refused(f"models.{worker_group}: {failure.message}") from error
-            raise RunFailed(f"{task or f'starting {worker_group}'} failed on rank 0:\n{failure.message}") from error
+                raise Refused(f"models.{group_id}: {failure.message}") from error
+            raise RunFailed(f"{task or f'starting {group_id}'} failed on rank 0:\n{failure.message}") from error

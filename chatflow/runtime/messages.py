@@ -83,17 +83,17 @@ class Executor(Protocol):
     def get(self, payload: Any) -> Any:
         """The batch in a payload. The driver of a run never asks."""
 
-    def submit(self, worker_group: str, requests: Sequence[tuple[Request, Sequence[Any]]]) -> None:
+    def submit(self, group_id: str, requests: Sequence[tuple[Request, Sequence[Any]]]) -> None:
         """Hands each rank of a worker group its order and payloads, without waiting."""
 
     def sync(self, task: TaskId, source: str, target: str, mix: float | None) -> None:
         """Starts sending one worker group's weights to another. Without a `mix`, the target is a copy."""
 
-    def move(self, task: TaskId, worker_group: str, direction: str) -> None:
+    def move(self, task: TaskId, group_id: str, direction: str) -> None:
         """Starts to "offload" or "onload" a worker group's model."""
 
     def wait(self, seconds: float) -> list[tuple[TaskId, list[RankOutput]]]:
         """Tasks that have ended on all their ranks. Raises at the first error on any."""
 
-    def replace(self, worker_group: str) -> None:
+    def replace(self, group_id: str) -> None:
         """Gives a worker group new workers, and drops its task."""

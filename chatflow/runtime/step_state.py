@@ -19,7 +19,7 @@ class StepRecord:
     """What a step's tasks reported, by node."""
 
     metrics: dict[str, dict[str, MetricSum]] = field(default_factory=lambda: defaultdict(dict))
-    receipts: dict[str, Any] = field(default_factory=dict)
+    results: dict[str, Any] = field(default_factory=dict)
     events: list[TaskEvent] = field(default_factory=list)
 
 
@@ -72,11 +72,15 @@ class StepState:
             for output in self._outputs(name)
             for row, count in zip(output.header.ids, output.header.tokens, strict=False)
         }
-        replicas = self.hand_out(task.id, shard_rows(ids, tokens, worker_group.replicas, node.scope, node.mini_batches))
+        replicas = self.requests_for(
+            task.id, shard_rows(ids, tokens, worker_group.replicas, node.scope, node.mini_batches)
+        )
         requests = [request for request in replicas for _ in range(worker_group.ranks_per_replica)]
         return requests, node.scope == "batch" or tuple(ids) == SHARED
 
-    def hand_out(self, task: TaskId, shares: Sequence[Sequence[Sequence[RowId]]]) -> list[tuple[Request, list[Any]]]:
+    def requests_for(
+        self, task: TaskId, shares: Sequence[Sequence[Sequence[RowId]]]
+    ) -> list[tuple[Request, list[Any]]]:
         """An order and its payloads for each share, which is a replica's rows in each mini-batch."""
         inputs = {name: self._outputs(name) for name in self._graph.nodes[task.node].inputs}
         requests = []

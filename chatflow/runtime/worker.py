@@ -136,9 +136,9 @@ class Worker:
         """Runs a task that has no rows."""
         started = time.perf_counter()
         with self._calling(Call(task.node, task.step, progress=self._progress)):
-            receipt = action()
+            result = action()
             observed = self._observer and self._observer.after(task)
-        return Header((), seconds=time.perf_counter() - started, receipt=receipt, observed=observed), Batch((), {})
+        return Header((), seconds=time.perf_counter() - started, result=result, observed=observed), Batch((), {})
 
     def send_weights(self, transport: WeightTransport) -> None:
         assert isinstance(self.role, WeightSync)
@@ -186,6 +186,6 @@ class Worker:
             torch.cuda.manual_seed(seed)
 
 
-def _header(batch: Batch, call: Call, started: float, receipt: Any = None) -> Header:
+def _header(batch: Batch, call: Call, started: float, result: Any = None) -> Header:
     tokens = tuple(map(len, batch["tokens"])) if "sampled_by" in batch else ()
-    return Header(ids_of(batch), tokens, call.metrics, time.perf_counter() - started, receipt)
+    return Header(ids_of(batch), tokens, call.metrics, time.perf_counter() - started, result)

@@ -23,36 +23,34 @@ class LoadQueue:
         self._loading: set[str] = set()
         self._on_device: set[str] = set()  # may hold memory that an offload would free
 
-    def add(self, worker_group: str) -> None:
+    def add(self, group_id: str) -> None:
         """The worker group has new workers, which hold nothing."""
-        self._loading.discard(worker_group)
-        self._on_device.discard(worker_group)
-        if worker_group not in self._waiting:
-            self._waiting.append(worker_group)
+        self._loading.discard(group_id)
+        self._on_device.discard(group_id)
+        if group_id not in self._waiting:
+            self._waiting.append(group_id)
 
-    def leaves_device(self, worker_group: str) -> bool:
+    def leaves_device(self, group_id: str) -> bool:
         """Whether the worker group offloads as soon as it has loaded."""
-        return self._worker_groups[worker_group].offloads and bool(self._rivals[worker_group])
+        return self._worker_groups[group_id].offloads and bool(self._rivals[group_id])
 
-    def blocks(self, worker_group: str) -> bool:
+    def blocks(self, group_id: str) -> bool:
         """Whether the worker group's tasks must wait, for its own loading or for a rival's."""
-        return any(
-            name in self._waiting or name in self._loading for name in (worker_group, *self._rivals[worker_group])
-        )
+        return any(name in self._waiting or name in self._loading for name in (group_id, *self._rivals[group_id]))
 
-    def used(self, worker_group: str) -> None:
+    def used(self, group_id: str) -> None:
         """The worker group was given a task, and so may be on its devices."""
-        if self._worker_groups[worker_group].offloads:
-            self._on_device.add(worker_group)
+        if self._worker_groups[group_id].offloads:
+            self._on_device.add(group_id)
 
     def advance(self, idle: Collection[str]) -> list[tuple[Literal["load", "offload"], str]]:
         """What to start now, given the worker groups whose workers have ended all that they were given."""
         self._loading -= set(idle)
         free, started = set(idle), list[tuple[Literal["load", "offload"], str]]()
-        for worker_group in [worker_group for worker_group in self._waiting if worker_group in free]:
-            rivals = self._rivals[worker_group]
+        for group_id in [group_id for group_id in self._waiting if group_id in free]:
+            rivals = self._rivals[group_id]
             # A model that never offloads comes last, so that the others load with all of the memory.
-            if not self._worker_groups[worker_group].offloads and any(rival in self._waiting for rival in rivals):
+            if not self._worker_groups[group_id].offloads and any(rival in self._waiting for rival in rivals):
                 continue
             if not all(rival in free or rival in self._waiting for rival in rivals):
                 continue
@@ -61,10 +59,10 @@ class LoadQueue:
                 self._on_device -= set(in_the_way)
                 free -= set(in_the_way)
             else:
-                started.append(("load", worker_group))
-                self._waiting.remove(worker_group)
-                self._loading.add(worker_group)
-                free.remove(worker_group)
+                started.append(("load", group_id))
+                self._waiting.remove(group_id)
+                self._loading.add(group_id)
+                free.remove(group_id)
         return started
 
 

@@ -10,10 +10,8 @@ Move = tuple[Literal["offload", "onload"], str]  # and the worker group that mak
 
 class OffloadTracker:
     def __init__(self, worker_groups: Mapping[str, WorkerGroupSpec]) -> None:
-        self._devices = {name: set(worker_group.devices) for name, worker_group in worker_groups.items()}
-        self._last: dict[str, str | None] = {
-            name: None for name, worker_group in worker_groups.items() if worker_group.offloads
-        }
+        self._devices = {name: set(spec.devices) for name, spec in worker_groups.items()}
+        self._last: dict[str, str | None] = {name: None for name, spec in worker_groups.items() if spec.offloads}
         self._moving: set[str] = set()
 
     def prepare(self, worker_groups: Collection[str]) -> list[Move] | None:
@@ -32,11 +30,11 @@ class OffloadTracker:
             self._moving.add(name)
         return moves or None
 
-    def moved(self, worker_group: str) -> None:
-        self._moving.discard(worker_group)
+    def moved(self, group_id: str) -> None:
+        self._moving.discard(group_id)
 
-    def replaced(self, worker_group: str) -> None:
+    def replaced(self, group_id: str) -> None:
         """Forgets where a worker group's model is. A worker ignores a move that it has no need to make."""
-        self.moved(worker_group)
-        if worker_group in self._last:
-            self._last[worker_group] = None
+        self.moved(group_id)
+        if group_id in self._last:
+            self._last[group_id] = None

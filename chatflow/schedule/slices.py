@@ -55,7 +55,7 @@ class Slices:
         task = self._new.popleft() if self._new else None
         return task, 0.0 if self._new or any(report.has_more for report in self._reports) else SLICE_SECONDS
 
-    def deal(self, task: TaskId, prompts: Sequence[RowId], samples: int) -> list[list[RowId]]:
+    def assign(self, task: TaskId, prompts: Sequence[RowId], samples: int) -> list[list[RowId]]:
         """Each replica's share. A prompt goes to the one with the fewest unfinished rows."""
         loads = [report.unfinished for report in self._reports]
         shares: list[list[RowId]] = [[] for _ in loads]

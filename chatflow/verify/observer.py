@@ -76,7 +76,7 @@ class RoleObserver:
     """The `Observer` of one rank. `written` names the models that the flow changes."""
 
     def __init__(
-        self, scratch: Folder, nodes: Mapping[str, Node], written: Collection[str], worker_group: str, role: Role
+        self, scratch: Folder, nodes: Mapping[str, Node], written: Collection[str], group_id: str, role: Role
     ) -> None:
         self._scratch, self._nodes, self._role = scratch, nodes, role
         self._in_engine = isinstance(role, Policy) and role.weights_in_engine
@@ -93,7 +93,7 @@ class RoleObserver:
         if model.train_backend:
             model.train_backend.keep_gradients()
             role.trainer.on_update.append(partial(self._on_update, model.train_backend))
-        if worker_group in written and adds_weights(self._kind, role.config):
+        if group_id in written and adds_weights(self._kind, role.config):
             self._snapshot()
 
     def incoming(self, weights: Iterable[tuple[str, Tensor]], mix: float | None) -> Iterable[tuple[str, Tensor]]:

@@ -36,7 +36,7 @@ class RecordedNode:
 
 
 @dataclass
-class Recording:
+class RecordedRun:
     """The steps that were run."""
 
     nodes: dict[tuple[int, str], RecordedNode]  # by step and name
@@ -44,7 +44,7 @@ class Recording:
     notes: list[str]
 
 
-def record_steps(job: JobSpec, execution: ExecutionGraph, executor: Executor, prompts: int) -> Recording:
+def record_steps(job: JobSpec, execution: ExecutionGraph, executor: Executor, prompts: int) -> RecordedRun:
     recorder = _Recorder(executor, execution.graph)
     cursor, drawn = Cursor(job.train, job.config.seed, prompts), defaultdict(list)
 
@@ -54,7 +54,7 @@ def record_steps(job: JobSpec, execution: ExecutionGraph, executor: Executor, pr
         return drawn[step][-1]
 
     recovery = Recovery(recorder, execution.stateful, max_restarts=0)
-    recovery.settle()
+    recovery.wait_until_idle()
     driver = Driver(execution.graph, recorder, job.config.schedule, draw)
     for step in STEPS:
         driver.admit(step, execution.train, {BATCH: draw(step, 0)}, {})
@@ -62,7 +62,7 @@ def record_steps(job: JobSpec, execution: ExecutionGraph, executor: Executor, pr
         while driver.take(step) is None:
             recovery.advance(driver)
     sources = {(step, BATCH): RecordedNode(results=batches) for step, batches in drawn.items()}
-    return Recording(sources | recorder.by_node(), prompts, list(recorder.notes))
+    return RecordedRun(sources | recorder.by_node(), prompts, list(recorder.notes))
 
 
 class _Recorder:

@@ -35,7 +35,7 @@ from chatflow.verify.networks import NetworkKind, network_kind
 from chatflow.verify.observer import RowOutput, Snapshot, adds_weights, first_snapshot
 from chatflow.verify.plain import PlainNetwork
 from chatflow.verify.playback import LossGradient, Playback, loss_gradient
-from chatflow.verify.recording import STEPS, RecordedNode, Recording
+from chatflow.verify.recording import STEPS, RecordedNode, RecordedRun
 from chatflow.verify.repeats import in_a_fork
 
 Chunks = Sequence[Sequence[Sequence[RowId]]]  # for each call, its rows in each mini-batch
@@ -67,7 +67,7 @@ class Reference:
     """
 
     def __init__(
-        self, config: Config, nodes: Sequence[tuple[Node, Node]], recording: Recording, device: torch.device
+        self, config: Config, nodes: Sequence[tuple[Node, Node]], recording: RecordedRun, device: torch.device
     ) -> None:
         models = {name: model.model_copy(update={"micro_batch_tokens": 1}) for name, model in config.models.items()}
         self._config, self._device = config.model_copy(update={"models": models}), device

@@ -25,7 +25,7 @@ from chatflow.storage.folder import Folder
 from chatflow.verify.findings import Finding, Verdict
 from chatflow.verify.networks import network_kind
 from chatflow.verify.observer import RoleObserver
-from chatflow.verify.recording import STEPS, Recording, record_steps
+from chatflow.verify.recording import STEPS, RecordedRun, record_steps
 from chatflow.verify.reference import Reference
 from chatflow.verify.shortening import prompts_per_step, shortened, with_cut_models
 
@@ -67,7 +67,7 @@ def verify_job(
     return Verdict(names, findings, [f"{size}.", *notes, *recording.notes])
 
 
-def _compare(config: Config, nodes: Sequence[tuple[Node, Node]], recording: Recording) -> list[Finding]:
+def _compare(config: Config, nodes: Sequence[tuple[Node, Node]], recording: RecordedRun) -> list[Finding]:
     return list(Reference(config, nodes, recording, local_device(config)).compare())
 
 

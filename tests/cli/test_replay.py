@@ -87,7 +87,7 @@ def test_it_says_when_the_weights_are_older(run, capsys):
 
 def test_each_chunk_of_a_reward_repeats(run, capsys):
     output = replay(capsys, run, "reward.score")
-    scores = [float(value) for value in re.findall(r"^row .*\): (.*), parts=", output, re.MULTILINE)]
+    scores = [float(value) for value in re.findall(r"^row .*\): (.*), mini_batches=", output, re.MULTILINE)]
     assert scores == pytest.approx([row["reward"] for row in samples(run, 4)])
     assert len(figures(output, "score")) == 2
 
@@ -140,7 +140,7 @@ def test_what_was_not_recorded_is_refused(run, shelf, tmp_path, capsys):
 def test_the_shares_of_replicas_join_and_values_keep_their_types(tmp_path, caplog):
     values = [np.arange(3, dtype=np.int32), {1: (2.5, None)}, {3}]
     first = Recording(TaskId(1, "a/b"), [[(0,)], [(2,)]], {"x": Batch([(0,), (2,)], {0: values[::2]})})
-    second = replace(first, parts=[[(1,)], []], inputs={"x": Batch([(0,), (1,)], {0: values[:2]})})
+    second = replace(first, mini_batches=[[(1,)], []], inputs={"x": Batch([(0,), (1,)], {0: values[:2]})})
     record(Folder(tmp_path), first, 0, 2)
     read_recordings(Folder(tmp_path), 1, "a/b")
     assert "only 1 of 2 replicas" in caplog.text and "type set were recorded as text" in caplog.text

@@ -6,8 +6,8 @@ from chatflow.models.info import shape_of
 from chatflow.models.language import LanguageModel
 from chatflow.models.rows import TokenRow, micro_batches
 from chatflow.planner import memory, workload
-from chatflow.planner.memory import State, model_state
-from chatflow.planner.seats import Allocation
+from chatflow.planner.allocations import Allocation
+from chatflow.planner.memory import ModelState, model_state
 from chatflow.training.deepspeed.startup import effective_stage
 from tests.plans import llama_config, planning
 from tests.runs import merge
@@ -15,7 +15,7 @@ from tests.tiny import save_tiny_lm
 
 
 def test_model_state_has_the_figures_of_the_zero_paper():
-    sizes = [sum(model_state(7.5e9, 64, stage, State(2, 2, 12))) / 1e9 for stage in range(4)]
+    sizes = [sum(model_state(7.5e9, 64, stage, ModelState(2, 2, 12))) / 1e9 for stage in range(4)]
     assert [round(size, 1) for size in sizes] == [120, 31.4, 16.6, 1.9]
 
 
@@ -34,9 +34,9 @@ def test_a_shape_counts_the_parameters_that_transformers_builds(kind):
 def test_what_a_model_holds_follows_its_precision_and_the_stage_that_runs(tmp_path, dtype, zero, each):
     actor = {"dtype": dtype, "parallel": {"zero": zero}}
     own = planning(llama_config(tmp_path, "8b", "grpo", models={"actor": actor}), 8, nodes=8).as_is()
-    network = own.estimator.network("actor", own.at.seats["actor"])
-    mesh = type("Mesh", (), {"dp_size": 64})
-    assert network.stage == effective_stage(zero, mesh, getattr(torch, dtype, torch.bfloat16), {})
+    network = own.estimator.network("actor", own.at.allocations["actor"])
+    mesh = type("DeviceRange", (), {"dp_size": 64})
+    assert network.zero_stage == effective_stage(zero, mesh, getattr(torch, dtype, torch.bfloat16), {})
     assert memory.held_bytes(network) == pytest.approx(each * 8_030_261_248)
 
 
@@ -76,7 +76,10 @@ def test_gpus_add_what_is_held_and_take_turns_with_the_rest_and_offloading_model
             {name: {"micro_batch_tokens": 1024, "kv_cache_tokens": 32768} for name in ("actor", "ref")}, models
         )
         own = planning(llama_config(tmp_path, "1b", "grpo", models=models), 1).as_is()
-        held = {worker_group: own.estimator.held(worker_group, seat) for worker_group, seat in own.at.seats.items()}
+        held = {
+            worker_group: own.estimator.held(worker_group, allocation)
+            for worker_group, allocation in own.at.allocations.items()
+        }
         return own.loads[0], held
 
     context, (plain, held) = memory.process_bytes(True), load()
@@ -93,4 +96,4 @@ def test_an_offloaded_optimizer_leaves_float32_gradients_on_the_gpu_in_bfloat16_
     deepspeed = {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}
     actor = {"dtype": dtype, "parallel": {"zero": zero}, "deepspeed": deepspeed}
     own = planning(llama_config(tmp_path, "8b", "grpo", models={"actor": actor}), 1).as_is()
-    assert own.estimator.held("actor", own.at.seats["actor"]) == pytest.approx(each * 8_030_261_248)
+    assert own.estimator.held("actor", own.at.allocations["actor"]) == pytest.approx(each * 8_030_261_248)

@@ -8,7 +8,7 @@ from chatflow.compiler.preflight import preflight
 from chatflow.config.load import dump_config, load_config
 from chatflow.planner.estimator import Estimator
 from chatflow.planner.search import Search
-from chatflow.planner.space import Space, sub_meshes
+from chatflow.planner.space import Space, device_ranges
 from chatflow.records.errors import Refused
 from tests.plans import llama_config, planning
 
@@ -22,16 +22,16 @@ def estimator(config, per_node, nodes=1):
 
 def test_sub_meshes_are_aligned_parts_of_a_node_or_whole_nodes():
     singles, pairs = [(i, i + 1) for i in range(8)], [(i, i + 2) for i in range(0, 8, 2)]
-    assert sub_meshes(2, 4) == sorted([*singles, *pairs, (0, 4), (4, 8), (0, 8)])
-    assert {(0, 8), (0, 64), (64, 1024), (0, 1024)} <= set(sub_meshes(128, 8))
+    assert device_ranges(2, 4) == sorted([*singles, *pairs, (0, 4), (4, 8), (0, 8)])
+    assert {(0, 8), (0, 64), (64, 1024), (0, 1024)} <= set(device_ranges(128, 8))
 
 
 def test_layouts_divide_the_model_stay_in_a_node_have_rows_and_fit(tmp_path):
     space = Space(estimator(llama_config(tmp_path, "70b", data={"prompts_per_step": 4}), 4, nodes=12))
-    frozen = {(seat.replicas, seat.tp, seat.pp) for seat in space.layouts("ref", 16)}
+    frozen = {(allocation.replicas, allocation.tp, allocation.pp) for allocation in space.layouts("ref", 16)}
     assert frozen == {(dp, tp, 16 // dp // tp) for dp in (1, 2, 4) for tp in (1, 2, 4)}
     assert space.layouts("ref", 1) == space.layouts("actor", 8) == []
-    assert not any(seat.pp > 1 and seat.zero > 1 for seat in space.layouts("actor", 32))
+    assert not any(allocation.pp > 1 and allocation.zero > 1 for allocation in space.layouts("actor", 32))
 
 
 @pytest.mark.parametrize(
@@ -45,10 +45,12 @@ def test_layouts_divide_the_model_stay_in_a_node_have_rows_and_fit(tmp_path):
 def test_both_searches_find_the_optimum_of_simulating_every_placement(tmp_path, size, per_node, changes, colocates):
     costs = estimator(llama_config(tmp_path, size, "grpo", **changes), per_node)
     space, seconds = Space(costs), {}
-    for seats in map(space.settled, space.every(space.meshes, math.inf)):
-        if costs.fullness(costs.loads(seats, budgets := space.budgets(seats))) <= 1:
-            seconds[tuple(seats.values())] = costs.simulate(seats, costs.durations(seats, budgets))[0]
-    colocated = [time for seats, time in seconds.items() if all(seat.size == per_node for seat in seats)]
+    for allocations in map(space.normalized, space.every(space.ranges, math.inf)):
+        if costs.fullness(costs.loads(allocations, budgets := space.budgets(allocations))) <= 1:
+            seconds[tuple(allocations.values())] = costs.simulate(allocations, costs.durations(allocations, budgets))[0]
+    colocated = [
+        time for allocations, time in seconds.items() if all(allocation.size == per_node for allocation in allocations)
+    ]
     for few in (math.inf, 0):
         search = Search(costs, seed=0)
         search.run(math.inf, few)

@@ -16,15 +16,15 @@ SECONDS = {"actor.generate": 8, "actor.generate:sync": 1, "ref.logprobs": 4, "ac
 
 def simulate(folder, flow, seconds, **changes):
     own = planning(llama_config(folder, "1b", flow, **changes), 4).as_is()
-    durations = own.estimator.durations(own.at.seats, own.at.budgets)
+    durations = own.estimator.durations(own.at.allocations, own.at.budgets)
     durations = {(name, prompts): seconds.get(name, 0) * prompts / 64 for name, prompts in durations}
-    step, events = own.estimator.simulate(own.at.seats, durations, own.at.names)
-    lanes, ends = defaultdict(list), {(event.step, event.name, event.chunk): event.end for event in events}
+    step, events = own.estimator.simulate(own.at.allocations, durations, own.at.names)
+    decode_batches, ends = defaultdict(list), {(event.step, event.name, event.chunk): event.end for event in events}
     for event in events:
         assert all(ends.get(need, 0) <= event.start for need in event.needs)
         for device in event.devices:
-            lanes[device].append((event.start, event.end))
-    assert all(a[1] <= b[0] for lane in lanes.values() for a, b in pairwise(sorted(lane)))
+            decode_batches[device].append((event.start, event.end))
+    assert all(a[1] <= b[0] for lane in decode_batches.values() for a, b in pairwise(sorted(lane)))
     return step, events
 
 
@@ -76,7 +76,7 @@ def test_a_cpu_device_is_faster_while_the_other_is_idle(tmp_path):
     speeds = replace(DATA_SHEETS["h200"].speeds(), alone=2.0)
     estimator = Estimator(own.estimator.workload, own.estimator.cluster, speeds)
     seconds = {"actor.generate": 6, "actor.train": 2, "critic.train": 12}
-    durations = {key: seconds.get(key[0], 0) for key in estimator.durations(own.at.seats, own.at.budgets)}
-    assert estimator.simulate(own.at.seats, durations)[0] == pytest.approx(8 + 4 / 2)
-    speedups = estimator.speedups(own.at.seats, durations)
+    durations = {key: seconds.get(key[0], 0) for key in estimator.durations(own.at.allocations, own.at.budgets)}
+    assert estimator.simulate(own.at.allocations, durations)[0] == pytest.approx(8 + 4 / 2)
+    speedups = estimator.speedups(own.at.allocations, durations)
     assert speedups["actor.train"] == pytest.approx(1) and speedups["critic.train"] == pytest.approx(12 / 10)

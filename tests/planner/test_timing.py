@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from chatflow.planner.allocations import Allocation, Budgets
 from chatflow.planner.devices import Cluster, Pace, Speeds
 from chatflow.planner.estimator import Estimator
-from chatflow.planner.seats import Allocation, Budgets
 from tests.plans import llama_config, planning
 
 FREE = Pace(0, 0, 0)
@@ -19,11 +19,11 @@ TOKENS = 64 * 511
 def seconds(tmp_path_factory):
     workload = planning(llama_config(tmp_path_factory.mktemp("8b"), "8b"), 8).workload
 
-    def seconds(name, seat, cache=2**20, **speeds):
+    def seconds(name, allocation, cache=2**20, **speeds):
         estimator = Estimator(workload, Cluster("", True, 80e9, 2, 8), replace(INSTANT, **speeds))
-        seats = dict.fromkeys(workload.config.models, seat)
-        budgets = dict.fromkeys(seats, Budgets(8 * 511, cache, False))
-        return estimator.busy(estimator.routed(seats).graph.nodes[name], seats, budgets, 64)
+        allocations = dict.fromkeys(workload.config.models, allocation)
+        budgets = dict.fromkeys(allocations, Budgets(8 * 511, cache, False))
+        return estimator.busy(estimator.routed(allocations).graph.nodes[name], allocations, budgets, 64)
 
     return seconds
 

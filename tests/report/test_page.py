@@ -60,7 +60,7 @@ def test_the_page_shows_a_run_and_loads_nothing(tab, run):
     tab.send("Input.dispatchMouseEvent", type="mouseMoved", x=x, y=y)
     step, value = tab.each("[data-key=reward] output span")
     assert step == "step 2" and float(value) == pytest.approx(metrics(run)[2]["reward"], rel=6e-3)
-    assert tab.each("#limits b")[0].startswith("The run is limited by")
+    assert tab.each("#bottlenecks b")[0].startswith("The run is limited by")
 
     times = dict(tab.each(".flow g", "[e.children[1].textContent, e.children[2].textContent]"))
     number, unit = times["actor.train"].split()

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from chatflow.report.bottlenecks import limits
+from chatflow.report.bottlenecks import bottlenecks
 from chatflow.report.timing import measure
 from chatflow.schedule.scheduler import Scheduler
 from chatflow.schedule.tasks import Task, TaskId
@@ -70,7 +70,7 @@ def test_in_one_process_a_queued_task_is_not_blamed_for_the_one_ahead():
 
 def findings(path, tasks, **config):
     run = write_run(path, [{"completion_tokens": 1000}], tasks, config)
-    return [f"{each.headline} {each.advice}" for each in limits(run, measure(run.tasks))]
+    return [f"{each.headline} {each.advice}" for each in bottlenecks(run, measure(run.tasks))]
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_under_staleness_the_slower_side_is_the_limit(tmp_path, train, limit):
 
 def test_slow_episodes_point_to_their_environments(tmp_path):
     run = write_run(tmp_path, [{"actor/turns": 2}], [task(1, "actor.generate", "main:0", 0, 1)])
-    assert "`episodes.concurrency`" in limits(run, measure(run.tasks))[0].advice
+    assert "`episodes.concurrency`" in bottlenecks(run, measure(run.tasks))[0].advice
 
 
 def test_idle_devices_point_to_the_planner(tmp_path):

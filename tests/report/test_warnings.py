@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from chatflow.report.warnings import troubles
+from chatflow.report.warnings import warnings
 from tests.folders import write_run
 
 SOUND = {
@@ -22,7 +22,7 @@ def headlines(path, changes, steps=100):
     noise = random.Random(0)
     curves = (SOUND | changes).items()
     rows = [{key: at(step) * noise.uniform(0.9, 1.1) for key, at in curves} for step in range(1, steps + 1)]
-    return [finding.headline for finding in troubles(write_run(path, rows))]
+    return [finding.headline for finding in warnings(write_run(path, rows))]
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,7 @@ class Accountant:
         task = self.rng.choice([None, *held])
         rows = held.pop(task, ())
         report = Report(task, False, sum(map(len, held.values())))
-        return RankOutput(Header(rows, receipt=report), task and Payload(*task[:2], rows))
+        return RankOutput(Header(rows, result=report), task and Payload(*task[:2], rows))
 
     def wait(self, seconds):
         assert self.running, "deadlock"

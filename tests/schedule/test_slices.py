@@ -10,7 +10,7 @@ def task(step, name="generate", devices="0", kind="open"):
 def test_new_prompts_go_to_the_replicas_whose_rows_have_finished():
     slices = Slices(3)
     slices.end([Report(None, False, rows) for rows in (16, 0, 7)])
-    assert slices.deal(TaskId(1, "generate"), [(0,), (1,), (2,), (3,)], 4) == [[], [(0,), (1,), (3,)], [(2,)]]
+    assert slices.assign(TaskId(1, "generate"), [(0,), (1,), (2,), (3,)], 4) == [[], [(0,), (1,), (3,)], [(2,)]]
 
 
 def test_a_task_ends_when_every_replica_has_returned_its_rows_and_no_slice_runs_while_rows_wait():
@@ -18,10 +18,10 @@ def test_a_task_ends_when_every_replica_has_returned_its_rows_and_no_slice_runs_
     slices.open(first)
     slices.open(second)
     assert slices.begin() == (first, 0)
-    slices.deal(first.id, [(0,), (1,)], 1)
+    slices.assign(first.id, [(0,), (1,)], 1)
     assert slices.end([Report(first.id, False, 0), Report(None, False, 1)]) == []
     assert slices.begin() == (second, SLICE_SECONDS)
-    slices.deal(second.id, [(0,)], 1)
+    slices.assign(second.id, [(0,)], 1)
     assert slices.end([Report(second.id, False, 0), Report(None, False, 1)]) == [second]
     assert [each.id.step for each in slices.following()] == [1]
     assert slices.end([Report(None, False, 0), Report(first.id, False, 0)]) == [first]

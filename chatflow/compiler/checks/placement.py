@@ -33,15 +33,15 @@ def check_calls(config: Config, graph: Graph, roles: Mapping[str, type[Role]]) -
             check_engine_args(call.engine_args, f"{key}.engine_args")
 
 
-def check_seats(
+def check_placement(
     config: Config, worker_groups: Iterable[str], model_info: Mapping[str, ModelInfo], default_devices: int | None
 ) -> None:
     """`default_devices` is the size of the default pool, which is None before Ray has started."""
     sizes: dict[str, int | None] = {name: pool.devices for name, pool in config.pools.items()}
     sizes = sizes or {DEFAULT_POOL: default_devices}
-    for worker_group in worker_groups:
-        key, settings = "models." + worker_group.replace("@", ".calls."), settings_of(config, worker_group)
-        pool, layout, model = pool_of(settings), settings.parallel, worker_group.partition("@")[0]
+    for group_id in worker_groups:
+        key, settings = "models." + group_id.replace("@", ".calls."), settings_of(config, group_id)
+        pool, layout, model = pool_of(settings), settings.parallel, group_id.partition("@")[0]
         if pool and pool not in sizes:
             raise Refused(f'{key}.pool: there is no pool "{pool}"; add it under pools, or {suggest(pool, sizes)}')
         count = sizes[pool] if pool else 0
@@ -51,7 +51,7 @@ def check_seats(
                 size = "" if count is None else f" of a pool of {count}"
                 raise Refused(f"{key}.devices: [{start}, {stop}] is no range{size}; the first two devices are [0, 2]")
             count = stop - start
-        if uses_vllm(config, worker_group) and layout.pp > 1:
+        if uses_vllm(config, group_id) and layout.pp > 1:
             raise Refused(f"{key}.parallel.pp: vLLM samples with tp alone here; give this call a layout with pp: 1")
         if model in model_info:
             check_layout(key, settings, layout, model_info[model], count)

@@ -51,8 +51,8 @@ class RayExecutor:
     def get(self, payload: Any) -> Any:
         return unpack(payload if isinstance(payload, bytes) else ray.get(payload))
 
-    def submit(self, worker_group: str, requests: Sequence[tuple[Request, Sequence[Any]]]) -> None:
-        self._send(_Held((worker_group,), lambda: self._groups[worker_group].submit(requests)))
+    def submit(self, group_id: str, requests: Sequence[tuple[Request, Sequence[Any]]]) -> None:
+        self._send(_Held((group_id,), lambda: self._groups[group_id].submit(requests)))
 
     def sync(self, task: TaskId, source: str, target: str, mix: float | None) -> None:
         self._send(_Held((target, source), partial(self._sync, task, source, target, mix)))
@@ -64,26 +64,26 @@ class RayExecutor:
         sender.send_weights(task, target, wiring)
         receiver.receive_weights(task, source, wiring, sender.address, mix)
 
-    def move(self, task: TaskId, worker_group: str, direction: str) -> None:
-        self._send(_Held((worker_group,), lambda: self._groups[worker_group].move(task, direction)))
+    def move(self, task: TaskId, group_id: str, direction: str) -> None:
+        self._send(_Held((group_id,), lambda: self._groups[group_id].move(task, direction)))
 
     def _send(self, task: _Held) -> None:
         if any(map(self._loads.blocks, task.worker_groups)):
             self._held.append(task)
             return
-        for worker_group in task.worker_groups:
-            self._loads.used(worker_group)
+        for group_id in task.worker_groups:
+            self._loads.used(group_id)
         task.send()
 
     def _go_on_loading(self) -> None:
         """Some group is at work for as long as any has yet to load, so the executor stays busy."""
-        for action, worker_group in self._loads.advance(
+        for action, group_id in self._loads.advance(
             [name for name, group in self._groups.items() if not group.waiting]
         ):
             if action == "load":
-                self._groups[worker_group].load(self._loads.leaves_device(worker_group))
+                self._groups[group_id].load(self._loads.leaves_device(group_id))
             else:
-                self._groups[worker_group].make_room()
+                self._groups[group_id].make_room()
         held, self._held = self._held, []
         for task in held:
             self._send(task)
@@ -97,16 +97,16 @@ class RayExecutor:
         self._go_on_loading()
         return ended
 
-    def replace(self, worker_group: str) -> None:
-        if worker_group in self._groups:
-            self._groups.pop(worker_group).close()
+    def replace(self, group_id: str) -> None:
+        if group_id in self._groups:
+            self._groups.pop(group_id).close()
             for group in self._groups.values():
-                group.notice_loss(worker_group)
-        self._groups[worker_group] = ActorGroup(
-            self.placement.worker_groups[worker_group], self._pools, self._program, self._pickled
+                group.notice_loss(group_id)
+        self._groups[group_id] = ActorGroup(
+            self.placement.worker_groups[group_id], self._pools, self._program, self._pickled
         )
-        self._held = [task for task in self._held if task.worker_groups[0] != worker_group]
-        self._loads.add(worker_group)
+        self._held = [task for task in self._held if task.worker_groups[0] != group_id]
+        self._loads.add(group_id)
 
     def close(self) -> None:
         for group in self._groups.values():
@@ -115,11 +115,11 @@ class RayExecutor:
 
 @contextmanager
 def ray_executor(
-    program: Program, seat: Callable[[int], Placement], fit: Callable[[int, int], Config] | None = None
+    program: Program, place_groups: Callable[[int], Placement], fit: Callable[[int, int], Config] | None = None
 ) -> Iterator[RayExecutor]:
     """Starts the run's workers. Afterwards it releases them and their pools, and touches nothing else.
 
-    `seat` gives the placement, from the devices of the default pool. On GPUs, `fit` gives the workers' config,
+    `place_groups` gives the placement, from the devices of the default pool. On GPUs, `fit` gives the workers' config,
     from the bytes of a GPU and those devices.
     """
     config, pickled = program.config, _pickle(program)
@@ -127,12 +127,12 @@ def ray_executor(
         is_embedded = stack.enter_context(connect(sum(pool.devices for pool in config.pools.values())))
         gpus = cluster_gpus()
         on_gpus = config.device == "cuda" or (config.device == "auto" and gpus > 0)
-        placement = seat(devices := gpus if on_gpus and gpus else 1)
+        placement = place_groups(devices := gpus if on_gpus and gpus else 1)
         pools = Pools(placement.pools, on_gpus)
         stack.callback(pools.release)
         pools.wait(config.faults.placement_seconds, not is_embedded)
-        for worker_group in placement.worker_groups.values():
-            pools.check_tensor_groups(worker_group)
+        for group_id in placement.worker_groups.values():
+            pools.check_tensor_groups(group_id)
         if fit and on_gpus and placement.pools:
             if gpu_bytes := pools.smallest_gpu(config.faults.startup_seconds):
                 program = replace(program, config=fit(gpu_bytes, devices))

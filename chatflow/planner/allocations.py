@@ -38,37 +38,35 @@ class Budgets(NamedTuple):
 Allocations = Mapping[str, Allocation]  # by worker group. One without a device is absent
 
 
-def model_of(worker_group: str) -> str:
-    return worker_group.partition("@")[0]
+def model_of(group_id: str) -> str:
+    return group_id.partition("@")[0]
 
 
 def budgets_of(config: Config) -> dict[str, Budgets]:
     return {name: Budgets(*(getattr(model, key) for key in Budgets._fields)) for name, model in config.models.items()}
 
 
-def seats_of(
+def allocations_of(
     config: Config, worker_groups: Iterable[str], default_devices: int
 ) -> tuple[dict[str, Allocation], list[str]]:
     """The config's own placement, with its pools end to end, and the name of each device."""
     placement = place(config, worker_groups, default_devices)
     sizes = {pool: placement.pools[pool] for pool in config.pools or placement.pools if pool in placement.pools}
     offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
-    seats = {}
-    for name, worker_group in placement.worker_groups.items():
-        if worker_group.pool:
-            start, zero = offsets[worker_group.pool] + worker_group.slots[0], settings_of(config, name).parallel.zero
-            seats[name] = Allocation(
-                start, start + len(worker_group.slots), worker_group.tp, worker_group.pp, zero, worker_group.offloads
-            )
-    return seats, [f"{pool}:{slot}" for pool, size in sizes.items() for slot in range(size)]
+    allocations = {}
+    for name, spec in placement.worker_groups.items():
+        if spec.pool:
+            start, zero = offsets[spec.pool] + spec.slots[0], settings_of(config, name).parallel.zero
+            allocations[name] = Allocation(start, start + len(spec.slots), spec.tp, spec.pp, zero, spec.offloads)
+    return allocations, [f"{pool}:{slot}" for pool, size in sizes.items() for slot in range(size)]
 
 
-def configured(config: Config, seats: Allocations, budgets: Mapping[str, Budgets], devices: int) -> Config:
+def configured(config: Config, allocations: Allocations, budgets: Mapping[str, Budgets], devices: int) -> Config:
     """`config` with this placement, in one pool. An engine and its arguments stay."""
 
-    def where(seat: Allocation) -> dict[str, object]:
-        parallel = ParallelConfig(tp=seat.tp, pp=seat.pp, zero=seat.zero)
-        return {"pool": None, "devices": (seat.start, seat.stop), "parallel": parallel}
+    def where(allocation: Allocation) -> dict[str, object]:
+        parallel = ParallelConfig(tp=allocation.tp, pp=allocation.pp, zero=allocation.zero)
+        return {"pool": None, "devices": (allocation.start, allocation.stop), "parallel": parallel}
 
     models = {}
     for name, model in config.models.items():
@@ -76,12 +74,15 @@ def configured(config: Config, seats: Allocations, budgets: Mapping[str, Budgets
             {"pool": None, "devices": None, "parallel": ParallelConfig()} if pool_of(model) else {}
         )
         calls = {}
-        for worker_group, seat in seats.items():
-            if worker_group == name:
-                changes |= where(seat) | {"offload": seat.offload, "pool": None if model.path else DEFAULT_POOL}
+        for group_id, allocation in allocations.items():
+            if group_id == name:
+                changes |= where(allocation) | {
+                    "offload": allocation.offload,
+                    "pool": None if model.path else DEFAULT_POOL,
+                }
                 changes |= budgets[name]._asdict() if name in budgets else {}
-            elif model_of(worker_group) == name:
-                method = worker_group.partition("@")[2]
-                calls[method] = model.calls.get(method, CallConfig()).model_copy(update=where(seat))
+            elif model_of(group_id) == name:
+                method = group_id.partition("@")[2]
+                calls[method] = model.calls.get(method, CallConfig()).model_copy(update=where(allocation))
         models[name] = model.model_copy(update=changes | {"calls": calls})
     return config.model_copy(update={"models": models, "pools": {DEFAULT_POOL: PoolConfig(devices=devices)}})
