@@ -43,7 +43,7 @@ def _centre(values: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(values.isnan(), 0.0, values - scored[0] - shifted.mean()), shifted.std()
 
 
-@op(scope="group")
+@op(scope="group", seeded=False)
 def group_advantages(score: Tensor, *, scale: bool = True) -> Tensor:
     """Each reward less its group's mean, and if `scale`, over its sample standard deviation + 1e-6."""
     if len(score) < 2:
@@ -53,7 +53,7 @@ def group_advantages(score: Tensor, *, scale: bool = True) -> Tensor:
     return (centred / (deviation + 1e-6) if scale else centred).float()
 
 
-@op(scope="group")
+@op(scope="group", seeded=False)
 def leave_one_out(score: Tensor) -> Tensor:
     """Each reward less the mean of the others in its group."""
     centred: Tensor = group_advantages(score, scale=False)
@@ -61,13 +61,13 @@ def leave_one_out(score: Tensor) -> Tensor:
     return centred * scored / max(scored - 1, 1)
 
 
-@op(scope="group")
+@op(scope="group", seeded=False)
 def rewards_differ(score: Tensor) -> list[bool]:
     """For each row, whether its group has two different rewards, and so something to teach."""
     return [bool(_centre(_numbers(score))[1] > 0)] * len(score)
 
 
-@op(scope="row")
+@op(scope="row", seeded=False)
 def clip_reward(score: float | None, limit: float) -> float:
     """The reward, held in [-limit, limit]."""
     if score is None or math.isnan(score):
@@ -76,13 +76,13 @@ def clip_reward(score: float | None, limit: float) -> float:
     return float(min(max(score, -limit), limit))
 
 
-@op(scope="row")
+@op(scope="row", seeded=False)
 def sequence_kl_penalty(score: float | None, logprobs: Tensor, ref: Tensor, *, coef: float) -> float:
     """One reward for the sequence: `score - coef * sum(logprobs - ref)`."""
     return math.nan if score is None else score - coef * float((logprobs - ref).double().sum())
 
 
-@op(scope="row")
+@op(scope="row", seeded=False)
 def kl_penalty(score: float | None, logprobs: Tensor, ref: Tensor, *, coef: float) -> Tensor:
     """Per-token rewards: `-coef * (logprobs - ref)`, plus `score` on the last token."""
     rewards = -coef * (logprobs - ref)
@@ -90,7 +90,7 @@ def kl_penalty(score: float | None, logprobs: Tensor, ref: Tensor, *, coef: floa
     return rewards
 
 
-@op(scope="row")
+@op(scope="row", seeded=False)
 def gae(rewards: Tensor, values: Tensor, *, gamma: float = 1.0, lam: float = 0.95) -> tuple[Tensor, Tensor]:
     """Per-token advantages and returns, by generalised advantage estimation (Schulman et al. 2016)."""
     advantages, advantage, next_value = [], 0.0, 0.0
@@ -102,14 +102,14 @@ def gae(rewards: Tensor, values: Tensor, *, gamma: float = 1.0, lam: float = 0.9
     return estimates, estimates + values
 
 
-@op(scope="row")
+@op(scope="row", seeded=False)
 def reward_to_go(rewards: Tensor, *, gamma: float = 1.0) -> Tensor:
     """For each token, the discounted sum of its reward and all later ones."""
     returns: Tensor = gae(rewards, torch.zeros_like(rewards), gamma=gamma, lam=1.0)[1]
     return returns
 
 
-@op(scope="batch")
+@op(scope="batch", seeded=False)
 def whiten(values: Tensor | Sequence[Tensor]) -> Tensor | list[Tensor]:
     """Per-row or per-token values, with mean 0 and sample variance 1 over the whole step."""
     per_token = len(values) > 0 and isinstance(values, list) and isinstance(values[0], Tensor)

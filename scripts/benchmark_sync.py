@@ -15,6 +15,7 @@ import torch
 from chatflow.config.load import load_config
 from chatflow.parallel.links import BUCKET_BYTES, Link
 from chatflow.parallel.rendezvous import Rendezvous, default_device, local_mesh
+from chatflow.records.groups import GroupId
 from chatflow.runtime.allocator import TUNABLES
 from chatflow.runtime.messages import Program
 from chatflow.runtime.weight_sync import Connections, Wiring
@@ -35,16 +36,16 @@ def member(index, address):
     data = {"train": str(Path(__file__).parent.parent / "configs/sentiment/train.jsonl")}
     models = {"model": {"role": "policy", "path": MODEL}}
     config = load_config({"steps": 1, "output_dir": "unused", "data": data, "models": models})
-    worker = Worker(Program(config, {}, print), "model", local_mesh(default_device()), lambda: None)
+    worker = Worker(Program(config, {}, print), GroupId("model"), local_mesh(default_device()), lambda: None)
     connections, wiring = Connections(worker.role.mesh), Wiring("sync", [Route(0, (0,), same_device=True)], 60)
     sizes = [tensor.nbytes for _, tensor in worker.role.named_weights()]
     whole, bare = torch.ones(sum(sizes), dtype=torch.uint8), Link(address, "bare", index, 2, CPU, 60)
 
     def sync():
         if index:
-            worker.receive_weights(connections.coming_from("sender", wiring, address), 1.0)
+            worker.receive_weights(connections.coming_from(GroupId("sender"), wiring, address), 1.0)
         else:
-            worker.send_weights(connections.to("receiver", wiring, address))
+            worker.send_weights(connections.to(GroupId("receiver"), wiring, address))
 
     def timed(action):
         bare.broadcast(whole[:1])

@@ -7,7 +7,6 @@ import torch
 
 import chatflow as cf
 from chatflow.roles.generator import Generator
-from chatflow.roles.policy import Policy
 from chatflow.roles.trainer import Counters
 from chatflow.rollout.engine import SamplingEngine
 
@@ -35,26 +34,49 @@ class SleepingEngine(SamplingEngine):
             row.add(END if len(row.tokens) + 1 >= length else 1, 0.0)
 
 
-class SleepingPolicy(Policy):
-    """The built-in policy's queue of rows, without a model."""
-
-    export = cf.Role.export
+class SleepingPolicy(cf.Role):
+    """The built-in policy's generator, without a model. It implements `Interruptible` and `WeightSync`."""
 
     def setup(self):
         self.counters, replica = Counters(), self.mesh.replica_cpu
         self.generator = Generator(self.name, self.run_config, Letters(), SleepingEngine(), replica, self.counters)
 
+    @cf.method
+    def generate(self, batch, n=1):
+        return self.generator.generate(batch, n)
+
     @cf.method(writes=True)
     def train(self, loss, seqs, *, mini_batches=1, epochs=1, entropy_coef=0.0, **inputs):
-        self._check_staleness(seqs)
+        cf.log("staleness", [self.counters.version - version for version in seqs["policy_version"]])
         time.sleep(TRAIN_SECONDS * sum(seqs["length"]))
         self.counters.version += 1
+
+    def begin_rollouts(self, key, /, *args, **kwargs):
+        self.generator.begin(key, *args, **kwargs)
+
+    def advance_rollouts(self, seconds):
+        self.generator.advance(seconds)
+
+    def unfinished_rollouts(self):
+        return self.generator.unfinished()
+
+    def collect_rollouts(self, key):
+        return self.generator.collect(key)
+
+    def abandon_rollouts(self):
+        self.generator.abandon()
 
     def named_weights(self):
         yield "weight", torch.zeros(1024)
 
-    def load_weights(self, pairs, mix=1.0):
-        list(pairs)
+    def load_weights(self, weights, mix=1.0):
+        list(weights)
+
+    def sync_state(self):
+        return {"version": self.counters.version}
+
+    def load_sync_state(self, state):
+        self.counters.version = state["version"]
 
 
 def long_tailed_reward(completion_ids):

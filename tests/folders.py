@@ -3,13 +3,14 @@
 import json
 
 from chatflow.records.events import TaskEvent
+from chatflow.report.old_tasks import with_kind
 from chatflow.report.stored import read_run
 from chatflow.storage.folder import Folder
 from tests.runs import write_rows
 
 
 def task(step, name, devices, start, end, needs=(), chunk=0):
-    return TaskEvent(step, name, chunk, tuple(devices.split()), start, end, end - start, tuple(needs))
+    return with_kind(TaskEvent(step, name, chunk, tuple(devices.split()), start, end, end - start, tuple(needs)))
 
 
 def write_run(path, metrics=(), tasks=(), config=None, samples=()):

@@ -10,22 +10,25 @@ from chatflow.compiler.preflight import JobSpec
 from chatflow.compiler.splits import DataSplit
 from chatflow.config.redaction import redacted
 from chatflow.config.schema import Config
+from chatflow.flow.graph import MethodKind
+from chatflow.planner.display import device_range, gigabytes
 from chatflow.planner.estimator import Load
-from chatflow.planner.workloads import device_range, gigabytes, memory_estimate
-from chatflow.schedule.placement import pool_of, settings_of
+from chatflow.planner.workloads import memory_estimate
+from chatflow.records.groups import GroupId
+from chatflow.schedule.placement import Device, pool_of, settings_of
 from chatflow.storage.folder import Folder
 
 
 def summarise(job: JobSpec) -> dict[str, Any]:
     config, graph = job.config, job.graph
     worker_groups = ExecutionGraph(job, config, Folder(config.output_dir)).worker_groups
-    functions = [name for name in job.roles if not config.models[name].path and name not in worker_groups]
+    functions = [GroupId(name) for name in job.roles if not config.models[name].path]
     prompts, rows = config.data.prompts_per_step, len(job.train.dataset) - len(job.train.dropped)
     estimate = memory_estimate(job)
     cluster = estimate.cluster
     return {
         "levels": graph.levels,
-        "placement": {name: _placement(config, name) for name in [*worker_groups, *functions]},
+        "placement": {str(group_id): _placement(config, group_id) for group_id in [*worker_groups, *functions]},
         "functions": {
             name: [entry.function for entry in model.functions]
             for name, model in redacted(config).models.items()
@@ -35,23 +38,23 @@ def summarise(job: JobSpec) -> dict[str, Any]:
             "prompts_per_step": prompts,
             "samples_per_step": sum(prompts * node.samples for node in training_samplers(graph)),
             "updates_per_step": {
-                node.name: node.mini_batches * node.kwargs.get("epochs", 1) for node in calls(graph, "train")
+                node.name: node.mini_batches * node.kwargs.get("epochs", 1) for node in calls(graph, MethodKind.TRAIN)
             },
             "epochs": config.steps * prompts / rows,
         },
         "data": {name: _split(split) for name, split in (("train", job.train), ("eval", job.eval)) if split},
-        "memory": memory_rows(estimate.loads, estimate.names),
+        "memory": memory_rows(estimate.loads, estimate.devices),
         "budgets": {"gpu_bytes": round(cluster.memory) if cluster.on_gpu else None, "models": estimate.budgets},
         "warnings": [*job.warnings, *([estimate.warning] if estimate.warning else [])],
     }
 
 
-def memory_rows(loads: Sequence[Load], names: Sequence[str]) -> list[dict[str, Any]]:
+def memory_rows(loads: Sequence[Load], devices: Sequence[Device]) -> list[dict[str, Any]]:
     return [
         {
-            "devices": device_range(names, load.start, load.stop),
+            "devices": device_range(devices, load.start, load.stop),
             "peak_bytes": round(load.peak),
-            "models": {group_id: round(size) for group_id, size in load.worker_groups.items()},
+            "models": {str(group_id): round(size) for group_id, size in load.worker_groups.items()},
         }
         for load in loads
     ]
@@ -65,7 +68,7 @@ def describe_memory(rows: Sequence[dict[str, Any]]) -> list[str]:
     return lines
 
 
-def _placement(config: Config, group_id: str) -> dict[str, Any]:
+def _placement(config: Config, group_id: GroupId) -> dict[str, Any]:
     """Without pools in the config, the devices are not known before the run."""
     settings = settings_of(config, group_id)
     pool, layout = pool_of(settings), settings.parallel

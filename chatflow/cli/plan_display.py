@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from chatflow.cli.check import describe_memory, memory_rows
-from chatflow.planner.allocations import model_of
+from chatflow.flow.graph import MethodKind
+from chatflow.planner.display import device_range, gigabytes
 from chatflow.planner.planning import PlanResult, Prediction
 from chatflow.planner.workload import completion_limit
-from chatflow.planner.workloads import device_range, gigabytes
 
 _COLUMNS = 72
 
@@ -22,7 +22,7 @@ def summarise(outcome: PlanResult, calibration: Mapping[str, float] | None, warn
         "fits": best.lacks is None,
         "cluster": {"device": cluster.device, "nodes": cluster.nodes, "devices_per_node": cluster.per_node},
         "calls": _calls(best),
-        "memory": memory_rows(best.loads, best.at.names),
+        "memory": memory_rows(best.loads, best.at.devices),
         "search": {"tried": outcome.tried, "exhaustive": outcome.exhaustive, "timed_out": outcome.timed_out},
         "calibration": calibration,
         "warnings": [*warnings, *([f"this placement would not fit: {best.lacks}"] if best.lacks else [])],
@@ -31,17 +31,17 @@ def summarise(outcome: PlanResult, calibration: Mapping[str, float] | None, warn
 
 def _calls(best: Prediction) -> list[dict[str, Any]]:
     """`bytes` is what the call's worker group has on a device while it runs."""
-    estimator, (allocations, budgets, names) = best.estimator, best.at
+    estimator, (allocations, budgets, devices) = best.estimator, best.at
     routed, durations, calls = estimator.routed(allocations), estimator.durations(allocations, budgets), []
     speedups = estimator.speedups(allocations, durations)
     for name, sizes in routed.tasks.items():
         node = routed.graph.nodes[name]
         seconds = sum(count * durations[name, size] for size, count in sizes.items()) / speedups.get(name, 1.0)
         call = {"name": name, "seconds": seconds, "modelled": estimator.is_costed(node), "devices": None}
-        if allocation := allocations.get(group_id := str(node.model)):
-            own, network = budgets[model_of(group_id)], estimator.network(group_id, allocation)
+        if node.model and (allocation := allocations.get(group_id := node.group)):
+            own, network = budgets[group_id.model], estimator.network(group_id, allocation)
             size = estimator.held(group_id, allocation) + estimator.call_bytes(routed, name, network, own)
-            call |= {"devices": device_range(names, *allocation[:2]), "bytes": round(size), "dp": allocation.replicas}
+            call |= {"devices": device_range(devices, *allocation[:2]), "bytes": round(size), "dp": allocation.replicas}
             call |= {key: getattr(allocation, key) for key in ("tp", "pp", "zero", "offload")}
         calls.append(call)
     return calls
@@ -88,7 +88,7 @@ def describe(summary: dict[str, Any], best: Prediction) -> str:
         )
     else:
         for name, node in best.estimator.routed(best.at.allocations).graph.nodes.items():
-            if node.method == "generate":
+            if node.method_kind is MethodKind.GENERATE:
                 lines.append(f"  Assumed: every completion of {name} has {completion_limit(best.config, node)} tokens.")
         lines.append("  Assumed: ops, reward functions and your own roles cost next to nothing. --calibrate measures.")
     if best.estimator.cluster.on_gpu:
@@ -99,20 +99,22 @@ def describe(summary: dict[str, Any], best: Prediction) -> str:
 def _budgets(best: Prediction) -> list[str]:
     routed, lines = best.estimator.routed(best.at.allocations), ["Budgets"]
     for name in best.estimator.workload.model_info:
-        methods = {node.method for node in routed.graph.nodes.values() if model_of(node.model or "") == name}
+        methods = routed.method_kinds(name)
         tokens, cached, recomputes = best.at.budgets[name]
-        parts = [f"micro_batch_tokens {tokens}", *[f"kv_cache_tokens {cached}"] * ("generate" in methods)]
-        parts += ["activation_checkpointing"] * (recomputes and "train" in methods)
+        parts = [f"micro_batch_tokens {tokens}", *[f"kv_cache_tokens {cached}"] * (MethodKind.GENERATE in methods)]
+        parts += ["activation_checkpointing"] * (recomputes and MethodKind.TRAIN in methods)
         lines += [f"  {name}: {', '.join(parts)}"] * bool(methods)
     return lines
 
 
 def _timeline(best: Prediction, marks: Mapping[str, str]) -> list[str]:
     """The last two simulated steps. A column shows the task that runs at its middle."""
-    names, end = best.at.names, max(event.end for event in best.events)
+    devices, end = best.at.devices, max(event.end for event in best.events)
     span = min(2 * best.step_seconds, end)
-    lanes = {device_range(names, load.start, load.stop): names[load.start] for load in best.loads}
-    lanes |= {name: name for name in sorted({d for event in best.events for d in event.devices} - set(names))}
+    lanes = {device_range(devices, load.start, load.stop): str(devices[load.start]) for load in best.loads}
+    lanes |= {
+        name: name for name in sorted({d for event in best.events for d in event.devices} - set(map(str, devices)))
+    }
     lines = [f"Two steps ({span:.3g} s; . is idle, ~ is an offload or onload)"]
     for label, device in lanes.items():
         events = [event for event in best.events if device in event.devices]

@@ -7,7 +7,7 @@ from typing import Any
 
 import chatflow.algorithms
 from chatflow.config.source import load_object
-from chatflow.flow.graph import Graph, Node
+from chatflow.flow.graph import Graph, MethodKind, Node
 from chatflow.records.errors import Refused, suggest
 
 Flow = Callable[..., Any]
@@ -34,17 +34,17 @@ def origin(graph: Graph, node: Node) -> Node | None:
     """The `generate` or `encode` that made the sequences which `node` takes, through any ops between."""
     while node.inputs:
         node = graph.nodes[node.inputs[0]]
-        if node.method in ("generate", "encode"):
+        if node.method_kind in (MethodKind.GENERATE, MethodKind.ENCODE):
             return node
     return None
 
 
-def calls(graph: Graph, *methods: str) -> list[Node]:
-    return [node for node in graph.nodes.values() if node.method in methods]
+def calls(graph: Graph, *kinds: MethodKind) -> list[Node]:
+    return [node for node in graph.nodes.values() if node.method_kind in kinds]
 
 
 def training_samplers(graph: Graph) -> list[Node]:
     """The `generate` calls whose samples are trained on, or all of them in a flow that trains on none."""
-    trained = {source.name for node in calls(graph, "train") if (source := origin(graph, node))}
-    samplers = calls(graph, "generate")
+    trained = {source.name for node in calls(graph, MethodKind.TRAIN) if (source := origin(graph, node))}
+    samplers = calls(graph, MethodKind.GENERATE)
     return [node for node in samplers if node.name in trained] or samplers

@@ -17,14 +17,18 @@ from chatflow.flow.role import Role
 from chatflow.flow.trace import trace_flow
 from chatflow.models.info import ModelInfo, read_model_info
 from chatflow.records.errors import Refused, suggest
+from chatflow.records.groups import GroupId
 from chatflow.rewards.functions import RewardFunctions
-from chatflow.roles.registry import BUILT_IN, role_class
+from chatflow.roles.base import NetworkRole
+from chatflow.roles.registry import role_class
 from chatflow.tokenization.tokenizer import Tokenizer
 from chatflow.tracking.trackers import check_trackers
 
 
 @dataclass(frozen=True)
 class JobSpec:
+    """A job that has passed every check that needs neither Ray nor weights: its config, flow, models and data."""
+
     config: Config  # with the prompt limit filled in
     flow: Flow
     params: Mapping[str, Any]  # with the flow's defaults
@@ -38,29 +42,29 @@ class JobSpec:
 
 def preflight(config: Config, flow: Flow | None = None) -> JobSpec:
     check_trackers(config)
-    for name in config.models:
-        models.check_settings(config, name)
+    roles = {name: (role_class(name, model), model) for name, model in config.models.items()}
+    for name, (role, _) in roles.items():
+        models.check_settings(config, name, role)
     train = read_dataset(config.data, "train")
     held_out = read_dataset(config.data, "eval") if config.data.eval else None
     datasets = [train, held_out] if held_out else [train]
 
     flow = flow or find_flow(config.compute_flow)
-    roles = {name: (role_class(name, model), model) for name, model in config.models.items()}
     graph = trace_flow(flow, roles, config.params, (*train.columns, "prompt_index"))
-    used = {name: roles[name][0] for node in graph.nodes.values() for name in node.access}
-    check_graph(config, graph, train.columns)
+    used = {group_id.model: roles[group_id.model][0] for node in graph.nodes.values() for group_id in node.access}
+    check_graph(config, graph, used, train.columns)
     _check_recorded(config, graph)
     for name in used:
         for dataset in datasets if config.models[name].functions else ():
             RewardFunctions(config.models[name], f"models.{name}").check(dataset.columns)
 
-    paths = {name: path for name in used if config.models[name].role in BUILT_IN and (path := config.models[name].path)}
+    paths = {name: path for name in used if issubclass(used[name], NetworkRole) and (path := config.models[name].path)}
     model_info = {name: read_model_info(path, f"models.{name}.path") for name, path in paths.items()}
     for name in model_info:
-        models.check_network(name, config.models[name], model_info[name])
+        models.check_network(name, config.models[name], used[name], model_info[name])
     check_calls(config, graph, used)
-    copies = [f"{name}@{method}" for name in used for method in config.models[name].calls]
-    check_placement(config, [*used, *copies], model_info, None)
+    replicas = [GroupId(name, method) for name in used for method in config.models[name].calls]
+    check_placement(config, [*map(GroupId, used), *replicas], model_info, None)
     tokenizers = _load_tokenizers(paths)
     models.check_vocabularies(graph, model_info, tokenizers)
     config = models.with_prompt_limit(config, graph, model_info)

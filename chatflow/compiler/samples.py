@@ -10,19 +10,21 @@ from chatflow.storage.folder import Folder
 from chatflow.storage.jsonl import encode_rows
 
 
-def record_samples(
-    seqs: Batch, reward: Any, ref: Any, returned: Mapping[str, Any], folder: Folder | None, suffix: str
-) -> None:
-    """`reward` and `ref` are columns or None. Without a `folder`, as in evaluation, it only logs."""
-    rows = records_of(seqs)
-    rewards = _plain(reward, len(rows))
-    log("reward", rewards)
+def log_headline(seqs: Batch, reward: Any, ref: Any) -> None:
+    """Logs the reward, the KL and the tokens. `reward` and `ref` are columns, or None where the flow has none."""
+    log("reward", _plain(reward, len(seqs)))
     log("completion_tokens", list(seqs["length"]), reduce="sum")
-    for row, logprobs in zip(rows, ref or [None] * len(rows), strict=True):
+    for own, logprobs in zip(seqs["logprobs"], ref or [None] * len(seqs), strict=True):
         if logprobs is not None:
-            log("kl", row["logprobs"].sum(dtype=float) - float(logprobs.double().sum()))
-    if folder is None:
-        return
+            log("kl", own.sum(dtype=float) - float(logprobs.double().sum()))
+
+
+def record_samples(
+    seqs: Batch, reward: Any, ref: Any, returned: Mapping[str, Any], folder: Folder, suffix: str
+) -> None:
+    """Logs the headline, and writes the step's samples file with the `returned` columns."""
+    log_headline(seqs, reward, ref)
+    rows, rewards = records_of(seqs), _plain(reward, len(seqs))
     step = current_call().step
     extra = {name: _plain(column, len(rows)) for name, column in returned.items()}
     samples = [

@@ -7,7 +7,7 @@ from chatflow.compiler.flows import calls
 from chatflow.config.schema import Config
 from chatflow.data.batch import Batch, from_records
 from chatflow.data.dataset import Dataset
-from chatflow.flow.graph import BATCH, Graph
+from chatflow.flow.graph import BATCH, Graph, MethodKind
 from chatflow.records.errors import Refused
 from chatflow.tokenization.lengths import PromptLengths, measure_prompts
 from chatflow.tokenization.tokenizer import Tokenizer
@@ -15,18 +15,20 @@ from chatflow.tokenization.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class DataSplit:
+    """The training or the held-out rows, less those that are dropped for their length."""
+
     dataset: Dataset
     dropped: frozenset[int]
     notes: list[str]
     lengths: PromptLengths | None  # None where no built-in model reads the data's own prompts
     first_prompt: str | None  # as the model sees it
 
-    def batch(self, picks: Iterable[tuple[int, int]]) -> Batch:
+    def batch(self, picks: Iterable[tuple[int, int]], first_group: int = 0) -> Batch:
         """The rows at (epoch, index), each a group of its own."""
         epochs, indices = zip(*picks, strict=True)
         rows = zip(self.dataset.rows(indices), epochs, indices, strict=True)
         records = [row | {"prompt_index": index, "_epoch": epoch} for row, epoch, index in rows]
-        return from_records([(slot,) for slot in range(len(records))], records)
+        return from_records([(first_group + slot,) for slot in range(len(records))], records)
 
     def kept(self) -> Iterable[int]:
         return (index for index in range(len(self.dataset)) if index not in self.dropped)
@@ -36,13 +38,13 @@ def measure_split(dataset: Dataset, config: Config, graph: Graph, tokenizers: Ma
     data, notes = config.data, list(dataset.notes)
     too_long: dict[int, int] = {}
     measured: dict[Tokenizer, PromptLengths] = {}
-    for node in calls(graph, "generate", "encode"):
+    for node in calls(graph, MethodKind.GENERATE, MethodKind.ENCODE):
         if node.model not in tokenizers or node.inputs[:1] != [BATCH] or "prompt" in node.kwargs:
             continue
-        if node.method == "encode":
+        if encodes := node.method_kind is MethodKind.ENCODE:
             dataset.require(node.args[1:] or ("completion",))
         if (tokenizer := tokenizers[str(node.model)]) not in measured:
-            measured[tokenizer] = measure_prompts(tokenizer, dataset, data.max_prompt_tokens, node.method == "encode")
+            measured[tokenizer] = measure_prompts(tokenizer, dataset, data.max_prompt_tokens, encodes)
             too_long |= measured[tokenizer].too_long
 
     if too_long:

@@ -14,6 +14,8 @@ from chatflow.records.header import MetricSum, RowId, add_metric_sums
 
 @dataclass(frozen=True)
 class Call:
+    """The task that a rank is running, as the role, op or loss inside it sees it. It collects what they log."""
+
     name: str
     step: int
     evaluating: bool = False

@@ -18,11 +18,16 @@ def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
         raise FlowError(f"{name} is {value!r}; write {name}= with one of {', '.join(map(repr, choices))}")
 
 
-def op(function: None = None, /, *, scope: Scope | None = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def op(
+    function: None = None, /, *, scope: Scope | None = None, seeded: bool = True
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Makes a function a node of the flow. It runs on a worker that occupies no device.
 
     With scope "row" it is called with one row's values. With "group" or "batch" it is called with the
     columns of one prompt's samples, or of the whole step, and returns a value for each row.
+
+    The random generators are seeded before each call, so that what it draws repeats on any worker. An op that
+    draws nothing can save that time with `seeded=False`.
 
         @cf.op(scope="row")
         def shorter_is_better(score, text):
@@ -36,7 +41,7 @@ def op(function: None = None, /, *, scope: Scope | None = None) -> Callable[[Cal
         @functools.wraps(plain)
         def traced(*args: Any, **kwargs: Any) -> Any:
             trace = active_trace()
-            return trace.add_op(traced, scope, args, kwargs) if trace else plain(*args, **kwargs)
+            return trace.add_op(traced, scope, seeded, args, kwargs) if trace else plain(*args, **kwargs)
 
         return traced
 
@@ -45,6 +50,8 @@ def op(function: None = None, /, *, scope: Scope | None = None) -> Callable[[Cal
 
 @dataclass(frozen=True)
 class LossSpec:
+    """What `@cf.loss` declares of a loss."""
+
     scope: Scope
     per: Unit
 

@@ -1,12 +1,16 @@
 """The traced flow: nodes, the references between them, and their levels."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import networkx as nx
+
+from chatflow.records.events import TaskKind
+from chatflow.records.groups import GroupId
+from chatflow.records.header import MetricSum
 
 Scope = Literal["row", "group", "batch"]
 BATCH = "batch"  # the node that holds a step's prompts
@@ -25,6 +29,12 @@ class MethodKind(StrEnum):
     ADAPT_KL = "adapt_kl"  # steers a KL coefficient
 
 
+_TASK_KINDS: dict[MethodKind | None, TaskKind] = {
+    MethodKind.GENERATE: TaskKind.GENERATE,
+    MethodKind.TRAIN: TaskKind.TRAIN,
+}
+
+
 @dataclass(frozen=True)
 class Ref:
     """A node's result, or the field of it that `path` leads to."""
@@ -35,6 +45,8 @@ class Ref:
 
 @dataclass(frozen=True)
 class When:
+    """The steps in which a node runs, as `cf.when` sets them."""
+
     every: int = 1
     start: int = 1
 
@@ -46,14 +58,28 @@ class When:
         return self.every % other.every == 0 and first >= other.start
 
 
+class Gate(Protocol):
+    """Decides how a step goes on from a node whose result is the groups that the nodes after it may see.
+
+    While the gate wants more, the nodes before it run again on new prompts. `cf.keep_groups` is one.
+    """
+
+    def wants_more(self, passed: int, wanted: int, rounds: int) -> bool:
+        """Whether to run another round, when `passed` groups have passed in so many `rounds` of `wanted` prompts."""
+
+    def close(self, step: int, passed: int, wanted: int, rounds: int) -> dict[str, MetricSum]:
+        """The gate's metrics for the step, which then goes on with at most `wanted` groups. It may end the run."""
+
+
 @dataclass(frozen=True)
 class Node:
     """One piece of a step's work.
 
-    A source is filled by the driver. An op is a function that sees one scope at a time. A call is a
-    role's method. A system task is the job's own work, such as saving: a function that sees whole columns,
-    after the role if it names a model. A sync copies weights from `source` to `model`, and a keep is
-    `cf.keep_groups`. Once the job has routed a node, `model` and `source` name worker groups.
+    A source is filled by the driver. An op is a function that sees one scope at a time. A call is a role's method.
+    A sync copies weights from `source` to `model`. A keep is `cf.keep_groups`, which the compiler makes a gate.
+    A system task is a function that sees whole columns, after the role if it names a model.
+
+    `name` is a label. It seeds sampling and stands in stored runs, and the other fields say what the node is.
     """
 
     name: str
@@ -65,27 +91,55 @@ class Node:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     scope: Scope = "batch"
     writes: bool = False
-    mini_batches: int = 1  # mini-batches, each of which is spread over all ranks
+    mini_batches: int = 1  # each is spread over all ranks
     source: str | None = None
     after: tuple[str, ...] = ()
     when: When = When()
+    where: str = ""  # the user's file and line
+    method_kind: MethodKind | None = None  # of a call, if its method has one
+    owner: str = ""  # the model or op that the flow called, whose name its metrics carry
+    repeat: int = 1  # which of the flow's calls of that method or op it is
+    seeded: bool = True  # whether the random generators are seeded for it
+
+    # The compiler sets the rest.
+    on_replica: bool = False  # runs on the rollout replica that serves `method`, or as a sync, updates that
+    system_kind: TaskKind = TaskKind.FUNCTION  # what a system task does
+    part_of: str | None = None  # the flow's call that it was added for
+    twin_of: str | None = None  # the flow's node that it repeats on held-out prompts
     evaluating: bool = False
     lenient: bool = False  # its first input decides the rows, and what another lacks is None
     stale: bool = False  # may read weights that are `schedule.max_staleness` steps old
-    sliced: bool = False  # a stale call that can pause, and carry on under new weights
+    sliced: bool = False  # a stale call that runs as partial rollouts, which carry on under new weights
     slow: bool = False  # a reward function's, which is worth spreading over all op workers
-    where: str = ""  # the user's file and line
-    method_kind: MethodKind | None = None  # of a call, if its method has one
+    gate: Gate | None = None
 
     @property
-    def access(self) -> dict[str, bool]:
-        """The models that it uses, and whether it writes each."""
-        return {name: writes for name, writes in ((self.model, self.writes), (self.source, False)) if name}
+    def group(self) -> GroupId:
+        """The worker group that runs a node which has a model."""
+        assert self.model
+        return GroupId(self.model, self.method if self.on_replica and self.method else "")
+
+    @cached_property
+    def access(self) -> dict[GroupId, bool]:
+        """The worker groups that it uses, and whether it writes each one's model."""
+        access = {self.group: self.writes} if self.model else {}
+        return access | {GroupId(self.source): False} if self.source else access
 
     @property
-    def refreshes(self) -> bool:
-        """Whether it is the sync that keeps a method's copy of a model up to date."""
-        return self.kind == "sync" and not self.args
+    def updates_replica(self) -> bool:
+        """Whether it is the weight sync that keeps a rollout replica up to date, as opposed to a `cf.sync`."""
+        return self.kind == "sync" and self.on_replica
+
+    @property
+    def mix(self) -> float:
+        """How far a sync moves its target's weights towards its source's."""
+        return 1.0 if self.updates_replica else float(self.args[0])
+
+    @property
+    def task_kind(self) -> TaskKind:
+        if self.kind == "call":
+            return _TASK_KINDS.get(self.method_kind, TaskKind.CALL)
+        return TaskKind.SYNC if self.kind == "sync" else self.system_kind
 
     @property
     def divisible(self) -> bool:
@@ -96,6 +150,10 @@ class Node:
     def samples(self) -> Any:
         """The `n` of a call of `generate`."""
         return self.args[1] if len(self.args) > 1 else self.kwargs.get("n", 1)
+
+    def with_samples(self, n: int) -> "Node":
+        """A call of `generate` with another `n`."""
+        return replace(self, args=self.args[:1], kwargs={**self.kwargs, "n": n})
 
     @cached_property
     def refs(self) -> list[Ref]:
@@ -113,21 +171,21 @@ def find_leaves(value: Any, kind: type) -> list[Any]:
     return found
 
 
-def replace_leaves(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
-    """A copy of nested lists, tuples and dicts, with `replace(leaf)` for each leaf of that kind."""
+def replace_leaves(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """A copy of nested lists, tuples and dicts, with `change(leaf)` for each leaf of that kind."""
     if isinstance(value, kind):
-        return replace(value)
+        return change(value)
     if type(value) is dict:
-        return {key: replace_leaves(item, kind, replace) for key, item in value.items()}
+        return {key: replace_leaves(item, kind, change) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(replace_leaves(item, kind, replace) for item in value)
+        return type(value)(replace_leaves(item, kind, change) for item in value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*(replace_leaves(item, kind, replace) for item in value))
+        return type(value)(*(replace_leaves(item, kind, change) for item in value))
     return value
 
 
 class Graph:
-    """Nodes in the order of the flow. An edge is data, `cf.after`, or the order of access to a model."""
+    """A flow's nodes, in the order of its code. An edge is data, `cf.after`, or the order of access to a model."""
 
     def __init__(self, nodes: Sequence[Node], returned: Mapping[str, Ref] | None = None) -> None:
         self.nodes = {node.name: node for node in nodes}
@@ -139,8 +197,8 @@ class Graph:
             conflicts = [
                 other.name
                 for other in earlier
-                for model, writes in node.access.items()
-                if model in other.access and (writes or other.access[model])
+                for group_id, writes in node.access.items()
+                if group_id in other.access and (writes or other.access[group_id])
             ]
             self.edges.add_edges_from((name, node.name) for name in [*node.inputs, *node.after, *conflicts])
             earlier.append(node)

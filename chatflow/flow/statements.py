@@ -52,7 +52,7 @@ def sync(source: Any, target: Any, *, mix: float = 1.0) -> Any:
         cf.sync(models.actor, models.ref)
     """
     trace = _require_trace("sync")
-    if not all(isinstance(model, ModelProxy) and model._config.role == "policy" for model in (source, target)):
+    if not all(isinstance(model, ModelProxy) for model in (source, target)):
         raise FlowError("cf.sync takes two policies, as in cf.sync(models.actor, models.ref)")
     if source is target or target._config.lora:
         raise FlowError("the target of cf.sync must be another model than its source, and one without lora")

@@ -30,6 +30,8 @@ class MethodSpec:
 
 
 class Trace:
+    """The nodes that a flow has made so far, and the `cf.after` and `cf.when` blocks that it is in."""
+
     def __init__(self) -> None:
         self.nodes = {BATCH: Node(BATCH, "source")}
         self.after: tuple[str, ...] = ()
@@ -38,11 +40,11 @@ class Trace:
         self.repeats = Counter([BATCH])
 
     def add_op(
-        self, function: Callable[..., Any], scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, function: Callable[..., Any], scope: Scope, seeded: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Placeholder:
         name = getattr(function, "__name__", "op")
         bind_arguments(name, inspect.signature(function), args, kwargs)
-        node = Node(name, "op", function=function, args=args, kwargs=kwargs, scope=scope)
+        node = Node(name, "op", function=function, args=args, kwargs=kwargs, scope=scope, seeded=seeded)
         return Placeholder(self.add(node), outputs=_declared_outputs(function))
 
     def add(self, node: Node, after: tuple[str, ...] = ()) -> Ref:
@@ -52,6 +54,8 @@ class Trace:
         node = replace(
             node,
             name=node.name if count == 1 else f"{node.name}#{count}",
+            owner=node.model or node.name,
+            repeat=count,
             args=replace_leaves(args, ModelProxy, _refuse_model),
             kwargs=replace_leaves(kwargs, ModelProxy, _refuse_model),
             after=(*self.gate, *self.after, *after),
@@ -79,6 +83,8 @@ def _declared_outputs(function: Callable[..., Any]) -> int | None:
 
 
 class ModelProxy:
+    """What a flow gets as `models.NAME`. Calling one of its methods adds a node, and gives a placeholder."""
+
     def __init__(self, trace: Trace, name: str, role: "type[Role]", config: ModelConfig) -> None:
         self._trace, self._name, self._role, self._config = trace, name, role, config
 

@@ -4,10 +4,12 @@ import logging
 
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.schema import Config
+from chatflow.flow.graph import MethodKind
 from chatflow.planner.budgets import choose_budgets, used_budgets
 from chatflow.planner.devices import Cluster
+from chatflow.planner.display import gigabytes
 from chatflow.planner.estimator import Estimator
-from chatflow.planner.workloads import allocate, gigabytes, in_process_allocations, workload_of
+from chatflow.planner.workloads import allocate, in_process_allocations, workload_of
 from chatflow.runtime.gpus import gpu_memory
 
 _log = logging.getLogger("chatflow")
@@ -15,7 +17,7 @@ _log = logging.getLogger("chatflow")
 
 def has_auto_budgets(job: JobSpec) -> bool:
     """Whether the size of the GPUs has a say in this run."""
-    samplers = {node.model for node in job.graph.nodes.values() if node.method == "generate"}
+    samplers = {node.model for node in job.graph.nodes.values() if node.method_kind is MethodKind.GENERATE}
     models = job.config.models
     return any(
         models[name].is_auto("micro_batch_tokens") or (name in samplers and models[name].is_auto("kv_cache_tokens"))

@@ -17,7 +17,10 @@ class Position(NamedTuple):
 
 
 class Cursor:
-    """A draw is `count` rows. One that reaches the end of an epoch goes on into the next."""
+    """The run's position in the training data.
+
+    Each draw takes the next `count` rows. One that reaches the end of an epoch goes on into the next.
+    """
 
     def __init__(self, split: DataSplit, seed: int, count: int) -> None:
         self._split, self._seed, self._count = split, seed, count
@@ -26,29 +29,28 @@ class Cursor:
         self._pending: list[Position] = []  # where the draws begin that were in flight at the checkpoint
         self._drawn: dict[int, list[Position]] = defaultdict(list)  # by step
 
-    def draw(self, step: int) -> Batch:
+    def draw(self, step: int, first_group: int = 0) -> Batch:
+        """The next prompts, as groups from `first_group` on. That is above 0 in a step's further rounds."""
         start = self._pending.pop(0) if self._pending else self._position
         picks, end = self._picks(start)
         self._position = max(self._position, end)
         self._drawn[step].append(start)
-        return self._split.batch(picks)
+        return self._split.batch(picks, first_group)
 
     def forget(self, step: int) -> None:
         self._drawn.pop(step, None)
 
     def state(self, step: int) -> dict[str, Any]:
-        """For the checkpoint of `step`. `consumed` lists the rows that the current epoch has trained on or filtered.
+        """The position that the checkpoint of `step` stores.
 
-        Later steps' draws are put back. Some are left `pending` only where this step was refilled after them.
+        The draws of later steps are put back. Where this step drew a further round after them, they are listed as
+        `pending`, and a resumed run draws those first.
         """
         later = [start for other, starts in self._drawn.items() if other > step for start in starts]
         position, pending = self._position, sorted(later + self._pending)
         while pending and self._picks(pending[-1])[1] == position:
             position = pending.pop()
-        unused = {pick for start in pending for pick in self._picks(start)[0]}
-        passed = self._order(position.epoch)[: position.offset].tolist()
-        consumed = [index for index in passed if (position.epoch, index) not in unused]
-        return position._asdict() | {"pending": [list(start) for start in pending], "consumed": consumed}
+        return position._asdict() | {"pending": [list(start) for start in pending]}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._position = Position(state["epoch"], state["offset"])

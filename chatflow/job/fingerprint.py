@@ -9,17 +9,15 @@ from typing import Any
 from pydantic_core import to_json
 
 from chatflow.compiler.preflight import JobSpec
-from chatflow.config.schema import Config, ReadingConfig
+from chatflow.config.keys import SPEED_ONLY
+from chatflow.config.schema import CallConfig, Config, ReadingConfig
 from chatflow.flow.graph import Ref, replace_leaves
 from chatflow.job.code_digest import file_digest, functions_digest
 from chatflow.models.weight_files import weights_digest
-from chatflow.schedule.placement import uses_vllm
 
 # Settings that change speed, length or reporting, and so may differ on a resume.
 _FREE_IN_RUN = {"steps", "output_dir", "device", "pools", "checkpoint", "faults", "eval", "models", "tracking", "debug"}
 _FREE_IN_DATA = {"eval", *ReadingConfig.model_fields}  # the rows that they lead to count instead
-_FREE_IN_MODEL = {"pool", "devices", "parallel", "calls", "offload", "deepspeed", "env"}
-_FREE_IN_MODEL |= {"micro_batch_tokens", "kv_cache_tokens", "activation_checkpointing"}
 _FREE_IN_FUNCTION = {"name", "timeout", "retries", "concurrency"}
 
 
@@ -53,10 +51,10 @@ def differences(before: Any, now: Any, key: tuple[str, ...] = ()) -> Iterator[st
 def _model(config: Config, name: str) -> dict[str, Any]:
     model = config.models[name]
     is_folder = model.path and Path(model.path).is_dir()
-    return model.model_dump(mode="json", exclude=_FREE_IN_MODEL) | {
+    return model.model_dump(mode="json", exclude=SPEED_ONLY) | {
         "role": _by_content(model.role),
         "path": f"weights {weights_digest(Path(str(model.path)))}" if is_folder else model.path,
-        "calls": {"generate": {"engine": "vllm" if uses_vllm(config, f"{name}@generate") else "builtin"}},
+        "calls": {"generate": {"engine": model.calls.get("generate", CallConfig()).engine}},
         "functions": {
             index: entry.model_dump(mode="json", exclude=_FREE_IN_FUNCTION) | {"function": _by_content(entry.function)}
             for index, entry in enumerate(model.functions)

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Collection
 
 from chatflow.records.errors import RunFailed, WorkerLost
-from chatflow.runtime.driver import Driver
+from chatflow.records.groups import GroupId
 from chatflow.runtime.messages import Executor
 
-_POLL_SECONDS = 0.25  # how soon a stop request or a hang is seen; a task that ends wakes the driver at once
+POLL_SECONDS = 0.25  # how soon a stop request or a hang is seen; a task that ends wakes the driver at once
 _log = logging.getLogger("chatflow")
 
 
@@ -16,28 +16,30 @@ class RollBack(Exception):
 
 
 class Recovery:
-    def __init__(self, executor: Executor, stateful: Collection[str], max_restarts: int) -> None:
+    """The policy for lost workers: it replaces them, and counts the restarts against `faults.max_restarts`."""
+
+    def __init__(self, executor: Executor, stateful: Collection[GroupId], max_restarts: int) -> None:
         self.executor = executor
         self._stateful, self._max_restarts = stateful, max_restarts
         self._restarts = 0
-        self._incident: set[tuple[str, bool]] = set()  # what was lost since a step last ended
+        self._incident: set[tuple[GroupId, bool]] = set()  # what was lost since a step last ended
         self._pristine = set(stateful)  # worker groups whose models are as they were loaded
 
-    def advance(self, driver: Driver) -> None:
+    def note_work(self) -> None:
+        """Tasks are about to run, so no model is sure to be as it was loaded."""
         self._pristine.clear()
-        try:
-            driver.advance(_POLL_SECONDS)
-        except WorkerLost as lost:
-            self._replace(lost)
-            if lost.worker_group in self._stateful or lost.inputs_lost:
-                raise RollBack from None
-            driver.retry(lost.worker_group)
+
+    def recover(self, lost: WorkerLost) -> None:
+        """Replaces the lost workers. Raises `RollBack` unless their task can simply be run again."""
+        self._replace(lost)
+        if lost.group_id in self._stateful or lost.inputs_lost:
+            raise RollBack from None
 
     def wait_until_idle(self) -> None:
         """Waits until every worker is up and idle. What ends meanwhile is of an abandoned pass."""
         while self.executor.busy:
             try:
-                self.executor.wait(_POLL_SECONDS)
+                self.executor.wait(POLL_SECONDS)
             except WorkerLost as lost:
                 self._replace(lost)
 
@@ -54,7 +56,7 @@ class Recovery:
     def _replace(self, lost: WorkerLost) -> None:
         # A dead node counts once, although it takes several worker groups with it, and then perhaps their
         # replacements, which Ray may still send there.
-        loss = lost.worker_group, lost.starting
+        loss = lost.group_id, lost.starting
         if not self._incident or loss in self._incident:
             self._incident.clear()
             self._restarts += 1
@@ -64,8 +66,6 @@ class Recovery:
                 f"{lost}\nGiving up after {self._max_restarts} restarts (faults.max_restarts). "
                 f"{lost.advice}The same command resumes from the last checkpoint."
             ) from None
-        _log.warning(
-            "%s\nReplacing %s (restart %d of %d).", lost, lost.worker_group, self._restarts, self._max_restarts
-        )
-        self.executor.replace(lost.worker_group)
-        self._pristine.add(lost.worker_group)
+        _log.warning("%s\nReplacing %s (restart %d of %d).", lost, lost.group_id, self._restarts, self._max_restarts)
+        self.executor.replace(lost.group_id)
+        self._pristine.add(lost.group_id)

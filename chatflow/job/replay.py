@@ -11,6 +11,7 @@ from chatflow.config.source import load_object
 from chatflow.flow.graph import Node
 from chatflow.job.budgets import with_local_budgets
 from chatflow.records.errors import Refused, suggest
+from chatflow.records.groups import GroupId
 from chatflow.runtime.local import LocalExecutor
 from chatflow.runtime.messages import Program, RankOutput, Request
 from chatflow.runtime.recordings import read_recordings, recorded_steps
@@ -21,6 +22,8 @@ from chatflow.storage.folder import Folder
 
 
 class Replay:
+    """One recorded node of a run, ready to run again with the weights of the checkpoint before it."""
+
     def __init__(self, config: Config, run: Folder, name: str, step: int | None, *, debugging: bool) -> None:
         """Without a `step`, the last that was recorded."""
         self.step = _choose_step(run, name, step)
@@ -61,18 +64,18 @@ class Replay:
             losses = [value for value in (*node.args, *node.kwargs.values()) if hasattr(value, "loss_spec")]
             return losses or [getattr(self._job.roles[node.model], str(node.method))]
         assert node.function
-        entries = self._job.config.models[node.name.partition(".")[0]].functions if node.kind == "system" else ()
+        entries = self._job.config.models[node.owner].functions if node.kind == "system" else ()
         named = [entry.function for entry in entries if ":" in entry.function and "://" not in entry.function]
         return [load_object(reference, node.name) for reference in named] or [node.function]
 
     def run(self) -> Iterator[RankOutput]:
         """The result of each chunk."""
         config, model = with_local_budgets(self._job, self._job.config), self._node.model
-        placement = place(config, [model] if model else [], 1, one_rank=True)
+        placement = place(config, [GroupId(model)] if model else [], 1, one_rank=True)
         executor = LocalExecutor(Program(config, self._execution.graph.nodes, lambda: None), placement)
 
         def carry_out(request: Request, payloads: list[Any]) -> RankOutput:
-            executor.submit(model or placement.op_workers[0], [(request, payloads)])
+            executor.submit(GroupId(model) if model else placement.op_workers[0], [(request, payloads)])
             ((_, (output,)),) = executor.wait(0)
             return output
 

@@ -1,10 +1,9 @@
 """Wires a checked job to its folder and an executor, and runs it to the end."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from chatflow.compiler.checks.models import require_weights
@@ -51,11 +50,9 @@ def run_job(job: JobSpec, *, local: bool, allow_changes: bool, on_step: Callable
                 recovery.wait_until_idle()
                 run.begin()
                 track = trackers.enter_context(tracking(job.config))
-                report = _reporter(job.config, [track, on_step], local)
+                readers = [track, on_step] if local else [_gauges(job.config), track, on_step]
                 try:
-                    _train(
-                        partial(MainLoop, job, execution, run, recovery, stop, report), run, recovery, stop, checkpoint
-                    )
+                    _train(job, execution, run, recovery, stop, readers, checkpoint)
                 finally:
                     with suppress(RunFailed):  # it must not hide the error that ended the run
                         run.write_trace()
@@ -63,45 +60,37 @@ def run_job(job: JobSpec, *, local: bool, allow_changes: bool, on_step: Callable
         return run.metrics()
 
 
-def _reporter(config: Config, readers: list[Callable[[Metrics], None]], local: bool) -> Callable[[Metrics], None]:
-    if not local:
-        from chatflow.runtime.ray.gauges import Gauges
+def _gauges(config: Config) -> Callable[[Metrics], None]:
+    from chatflow.runtime.ray.gauges import Gauges  # an in-process run imports no Ray
 
-        readers = [Gauges(run_name(config)).set, *readers]
-
-    def report(row: Metrics) -> None:
-        for read in readers:
-            read(row)
-
-    return report
+    return Gauges(run_name(config)).set
 
 
 def _train(
-    new_pass: Callable[[], MainLoop],
+    job: JobSpec,
+    execution: ExecutionGraph,
     run: RunFolder,
     recovery: Recovery,
     stop: StopRequest,
+    readers: Sequence[Callable[[Metrics], None]],
     checkpoint: Checkpoint | None,
 ) -> None:
-    while True:
-        if checkpoint:
-            _log.info("Resuming after step %d.", checkpoint.step)
-        run.rewind(checkpoint.step if checkpoint else None)
-        discard_after(run.folder, checkpoint.step if checkpoint else 0)
-        try:
-            return new_pass().run_from(checkpoint)
-        except Refused as error:  # work has begun
-            raise RunFailed(str(error)) from None
-        except RollBack:
+    """Runs the main loop, and runs it again from the newest checkpoint whenever trained weights are lost."""
+    try:
+        while True:
+            if checkpoint:
+                _log.info("Resuming after step %d.", checkpoint.step)
+            run.rewind(checkpoint.step if checkpoint else None)
+            discard_after(run.folder, checkpoint.step if checkpoint else 0)
+            with suppress(RollBack):
+                return MainLoop(job, execution, run, recovery, stop, readers).run(checkpoint)
             stop.can_save = False
-        recovery.wait_until_idle()
-        try:
-            checkpoint = run.resume_point()
-        except Refused as error:
-            raise RunFailed(str(error)) from None
-        if checkpoint is None:
-            _log.info("There is no checkpoint yet, so the run starts again.")
-            recovery.reload_models()
+            recovery.wait_until_idle()
+            if (checkpoint := run.resume_point()) is None:
+                _log.info("There is no checkpoint yet, so the run starts again.")
+                recovery.reload_models()
+    except Refused as error:  # work has begun, so the exit status is that of a failure
+        raise RunFailed(str(error)) from None
 
 
 def _output_folder(job: JobSpec) -> Folder:

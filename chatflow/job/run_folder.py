@@ -14,8 +14,8 @@ from chatflow.config.load import dump_config
 from chatflow.job.fingerprint import differences, identify
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
+from chatflow.records.run_files import CONFIG, FORMAT, GRAPH, METRICS, RUN, TASKS
 from chatflow.report.outline import outline
-from chatflow.report.stored import CONFIG, FORMAT, GRAPH, METRICS, RUN, TASKS
 from chatflow.report.timeline import chrome_trace
 from chatflow.storage.checkpoints import Checkpoint, Checkpoints
 from chatflow.storage.folder import Folder, Missing
@@ -38,6 +38,8 @@ def refuse_foreign(folder: Folder) -> None:
 
 
 class RunFolder:
+    """A run's `output_dir`, held under a lease: it checks a resume, and writes all but samples and weights."""
+
     def __init__(self, folder: Folder, lease: Lease, job: JobSpec, allow_changes: bool) -> None:
         self.folder, self._lease, self._job = folder, lease, job
         self._identity = identify(job)

@@ -12,6 +12,8 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class StopRequest:
+    """Whether a signal has asked the run to save and stop."""
+
     def __init__(self) -> None:
         self.requested = False
         self.can_save = False  # until then there is nothing to wait for

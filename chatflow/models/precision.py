@@ -39,8 +39,9 @@ def float32_output(linear: Any) -> AbstractContextManager[None]:
     """Inside, this layer gives float32. Anything but a plain linear layer is left as it is."""
     if type(linear) is not nn.Linear or linear.weight.dtype == torch.float32:
         return nullcontext()
-    forwards = {linear: lambda states: float32_linear(states, linear.weight, linear.bias)}
-    return replaced_forwards(forwards, Replacer.FLOAT32_OUTPUT)
+    return replaced_forwards(
+        {linear: lambda states: float32_linear(states, linear.weight, linear.bias)}, Replacer.FLOAT32_OUTPUT
+    )
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:

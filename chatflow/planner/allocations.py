@@ -5,7 +5,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from chatflow.config.schema import CallConfig, Config, ParallelConfig, PoolConfig
-from chatflow.schedule.placement import DEFAULT_POOL, place, pool_of, settings_of
+from chatflow.records.groups import GroupId
+from chatflow.schedule.placement import DEFAULT_POOL, Device, place, pool_of, settings_of
 
 
 class Allocation(NamedTuple):
@@ -35,11 +36,7 @@ class Budgets(NamedTuple):
     activation_checkpointing: bool
 
 
-Allocations = Mapping[str, Allocation]  # by worker group. One without a device is absent
-
-
-def model_of(group_id: str) -> str:
-    return group_id.partition("@")[0]
+Allocations = Mapping[GroupId, Allocation]  # a worker group without a device is absent
 
 
 def budgets_of(config: Config) -> dict[str, Budgets]:
@@ -47,18 +44,18 @@ def budgets_of(config: Config) -> dict[str, Budgets]:
 
 
 def allocations_of(
-    config: Config, worker_groups: Iterable[str], default_devices: int
-) -> tuple[dict[str, Allocation], list[str]]:
-    """The config's own placement, with its pools end to end, and the name of each device."""
-    placement = place(config, worker_groups, default_devices)
+    config: Config, group_ids: Iterable[GroupId], default_devices: int
+) -> tuple[dict[GroupId, Allocation], list[Device]]:
+    """The config's own placement, with its pools end to end, and the devices in that order."""
+    placement = place(config, group_ids, default_devices)
     sizes = {pool: placement.pools[pool] for pool in config.pools or placement.pools if pool in placement.pools}
     offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
     allocations = {}
-    for name, spec in placement.worker_groups.items():
+    for spec in placement.worker_groups.values():
         if spec.pool:
-            start, zero = offsets[spec.pool] + spec.slots[0], settings_of(config, name).parallel.zero
-            allocations[name] = Allocation(start, start + len(spec.slots), spec.tp, spec.pp, zero, spec.offloads)
-    return allocations, [f"{pool}:{slot}" for pool, size in sizes.items() for slot in range(size)]
+            start, zero = offsets[spec.pool] + spec.slots[0], settings_of(config, spec.id).parallel.zero
+            allocations[spec.id] = Allocation(start, start + len(spec.slots), spec.tp, spec.pp, zero, spec.offloads)
+    return allocations, [Device(pool, slot) for pool, size in sizes.items() for slot in range(size)]
 
 
 def configured(config: Config, allocations: Allocations, budgets: Mapping[str, Budgets], devices: int) -> Config:
@@ -75,14 +72,12 @@ def configured(config: Config, allocations: Allocations, budgets: Mapping[str, B
         )
         calls = {}
         for group_id, allocation in allocations.items():
-            if group_id == name:
-                changes |= where(allocation) | {
-                    "offload": allocation.offload,
-                    "pool": None if model.path else DEFAULT_POOL,
-                }
+            if group_id == GroupId(name):
+                changes |= where(allocation)
+                changes |= {"offload": allocation.offload, "pool": None if model.path else DEFAULT_POOL}
                 changes |= budgets[name]._asdict() if name in budgets else {}
-            elif model_of(group_id) == name:
-                method = group_id.partition("@")[2]
-                calls[method] = model.calls.get(method, CallConfig()).model_copy(update=where(allocation))
+            elif group_id.model == name:
+                call = model.calls.get(group_id.method, CallConfig())
+                calls[group_id.method] = call.model_copy(update=where(allocation))
         models[name] = model.model_copy(update=changes | {"calls": calls})
     return config.model_copy(update={"models": models, "pools": {DEFAULT_POOL: PoolConfig(devices=devices)}})

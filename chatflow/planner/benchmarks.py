@@ -19,7 +19,7 @@ from chatflow.models.body import Body
 from chatflow.models.head import Head
 from chatflow.models.language import LanguageModel
 from chatflow.models.rows import TokenRow
-from chatflow.parallel.mesh import DeviceRange
+from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.rendezvous import default_device, join
 from chatflow.planner.devices import GB, LOOPBACK, Pace, Speeds
 from chatflow.rollout.builtin.engine import BuiltinEngine
@@ -29,7 +29,7 @@ _LAYERS, _EMPTY_LAYERS, _ROW, _NEW_TOKENS, _ROUNDS = 4, 16, 32, 6, 3
 _NETWORK = 12.5 * GB  # a node's, which one node cannot measure
 
 
-def measure(mesh: DeviceRange) -> Speeds:
+def measure(mesh: Mesh) -> Speeds:
     """A model without size gives a layer's overhead. Few and many tokens through a larger one give the rest."""
     on_gpu = mesh.device.type == "cuda"
     tiny, model = _model(mesh, _EMPTY_LAYERS, 64, 256), _model(mesh, _LAYERS, 4096 if on_gpu else 640, 24576)
@@ -102,7 +102,7 @@ def measure(mesh: DeviceRange) -> Speeds:
     )
 
 
-def _model(mesh: DeviceRange, layers: int, width: int, vocabulary: int) -> LanguageModel:
+def _model(mesh: Mesh, layers: int, width: int, vocabulary: int) -> LanguageModel:
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": width // 64}
     config = LlamaConfig(**sizes, vocab_size=vocabulary, num_hidden_layers=layers, tie_word_embeddings=True)
     on_gpu = mesh.device.type == "cuda"

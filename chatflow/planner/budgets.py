@@ -9,13 +9,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from chatflow.config.schema import Config
+from chatflow.flow.graph import MethodKind
 from chatflow.planner import memory
-from chatflow.planner.allocations import Allocations, Budgets, budgets_of, model_of
+from chatflow.planner.allocations import Allocations, Budgets, budgets_of
 from chatflow.planner.devices import GB
 from chatflow.planner.estimator import PASSES, Estimator, Routed
 from chatflow.planner.workload import NO_TOKENS, Lengths, RowShape
-from chatflow.rollout.vllm.arguments import sizes_own_cache
-from chatflow.schedule.placement import uses_vllm
+from chatflow.records.groups import GroupId
+from chatflow.rollout.engine import engine_class
 
 _CHOICES = {
     "micro_batch_tokens": [2**power for power in range(8, 15)],  # at 16,384 a pass no longer waits for the host
@@ -25,7 +27,7 @@ _CHOICES = {
 # so micro-batches leave room for the cache before they take the rest.
 _STAGES = (("micro_batch_tokens", 0.5), ("kv_cache_tokens", 0.8), ("micro_batch_tokens", 0.9))
 _ACTIVATION_MARGIN = 1.5  # the size of a cache is known, but that of activations is an estimate
-_VLLM_BYTES = 4 * GB  # a second CUDA context, CUDA graphs, and the activations of vLLM's own batches
+_OWN_ENGINE_BYTES = 4 * GB  # a second CUDA context, CUDA graphs, and the activations of its own batches, as in vLLM
 _PASSES_PER_STAGE = 4  # with fewer micro-batches a pipeline stands idle for long
 _SHORT_ROWS = RowShape(NO_TOKENS, Lengths.of([17]))  # these fill a micro-batch of any size, and every token is scored
 
@@ -39,8 +41,8 @@ def choose_budgets(estimator: Estimator, routed: Routed, allocations: Allocation
 
 def used_budgets(routed: Routed, model: str) -> list[str]:
     """The keys of the budgets that the flow's calls of this model depend on."""
-    methods = {node.method for node in routed.graph.nodes.values() if model_of(node.model or "") == model}
-    return ["micro_batch_tokens"] * bool(methods) + ["kv_cache_tokens"] * ("generate" in methods)
+    methods = routed.method_kinds(model)
+    return ["micro_batch_tokens"] * bool(methods) + ["kv_cache_tokens"] * (MethodKind.GENERATE in methods)
 
 
 class _Chooser:
@@ -60,15 +62,15 @@ class _Chooser:
         }
         self._open = [
             (model, key)
-            for model in dict.fromkeys(map(model_of, self._networks))
+            for model in dict.fromkeys(group_id.model for group_id in self._networks)
             for key in used_budgets(routed, model)
             if config.models[model].is_auto(key)
-            if not (key == "kv_cache_tokens" and sizes_own_cache(config.models[model]))
+            if not (key == "kv_cache_tokens" and _sizes_own_cache(config, model))
         ]
         self._least = budgets_of(config)
         for model, key in self._open:
-            # The cache also bounds the length of vLLM's rows, so there it never falls below the default.
-            if key == "micro_batch_tokens" or not uses_vllm(config, f"{model}@generate"):
+            # The cache also bounds the length of an own engine's rows, so there it never falls below the default.
+            if key == "micro_batch_tokens" or not config.models[model].sampling_engine.holds_weights:
                 self._least = _changed(self._least, model, key, _CHOICES[key][0])
 
     def choose(self) -> dict[str, Budgets]:
@@ -85,10 +87,10 @@ class _Chooser:
         default = getattr(self._estimator.config.models[model], key)
         limit = 0 if key == "kv_cache_tokens" else math.inf
         for group_id, network in self._networks.items():
-            for name in self._routed.calls[group_id] if model_of(group_id) == model else ():
-                method, rows = self._routed.graph.nodes[name].method, self._estimator.rows[name]
+            for name in self._routed.calls[group_id] if group_id.model == model else ():
+                method, rows = self._routed.graph.nodes[name].method_kind, self._estimator.rows[name]
                 count = self._estimator.rows_at_once(name, network, max(self._routed.tasks[name]))
-                if key == "kv_cache_tokens" and method == "generate":
+                if key == "kv_cache_tokens" and method is MethodKind.GENERATE:
                     limit = max(limit, 2 * count * _row_tokens(rows))  # an evaluation may have more rows than a step
                 elif key == "micro_batch_tokens" and method in PASSES and network.pp > 1:
                     tokens = network.passes(rows, count, _CHOICES[key][-1], 1)[1]
@@ -99,12 +101,12 @@ class _Chooser:
         """Whether some call on the devices of `model` grows by more than `share` of the memory that it had spare."""
         estimator, allocations = self._estimator, self._allocations
         for _, _, here in estimator.device_runs(allocations):
-            if model not in map(model_of, here):
+            if all(group_id.model != model for group_id in here):
                 continue
             known = [group_id for group_id in here if group_id in self._networks]
             # Nothing is known of what a role of the user's needs, so it is left half of the GPU.
             usable = self._usable / (1 if len(known) == len(here) else 2)
-            usable -= _VLLM_BYTES * sum(self._networks[group_id].vllm for group_id in known)
+            usable -= _OWN_ENGINE_BYTES * sum(self._networks[group_id].own_engine is not None for group_id in known)
             kept_least, kept = (
                 sum(self._kept(group_id, each) for group_id in known) for each in (self._least, budgets)
             )
@@ -116,26 +118,33 @@ class _Chooser:
                         return True
         return False
 
-    def _calls(self, group_id: str, all_budgets: dict[str, Budgets]) -> Iterator[tuple[float, float]]:
+    def _calls(self, group_id: GroupId, all_budgets: dict[str, Budgets]) -> Iterator[tuple[float, float]]:
         """The bytes of each of a group's calls when it fills its budgets, as an evaluation may, and their margin."""
-        network, budgets = self._networks[group_id], all_budgets[model_of(group_id)]
+        network, budgets = self._networks[group_id], all_budgets[group_id.model]
         for name in self._routed.calls[group_id]:
-            method, rows = self._routed.graph.nodes[name].method, self._estimator.rows[name]
+            method, rows = self._routed.graph.nodes[name].method_kind, self._estimator.rows[name]
             in_a_step = self._estimator.call_bytes(self._routed, name, network, budgets)
-            if method == "generate":
+            if method is MethodKind.GENERATE:
                 count = math.ceil(budgets.kv_cache_tokens / _row_tokens(rows))
                 yield max(in_a_step, memory.sampling_bytes(network, rows, count, budgets)), 1.0
             elif method in PASSES:
                 count = 4 * budgets.micro_batch_tokens  # at least 64 micro-batches
-                full = memory.pass_bytes(network, _SHORT_ROWS, count, 1, budgets, method == "train")
+                full = memory.pass_bytes(network, _SHORT_ROWS, count, 1, budgets, method is MethodKind.TRAIN)
                 yield max(in_a_step, full), _ACTIVATION_MARGIN
 
-    def _kept(self, group_id: str, budgets: dict[str, Budgets]) -> float:
+    def _kept(self, group_id: GroupId, budgets: dict[str, Budgets]) -> float:
         """Under staleness the built-in sampler keeps its cache while other calls run, an evaluation too."""
         network, nodes = self._networks[group_id], self._routed.graph.nodes
-        if network.vllm or not any(nodes[name].sliced for name in self._routed.calls[group_id]):
+        if network.own_engine or not any(nodes[name].sliced for name in self._routed.calls[group_id]):
             return 0.0
-        return budgets[model_of(group_id)].kv_cache_tokens * network.cache_bytes
+        return budgets[group_id.model].kv_cache_tokens * network.cache_bytes
+
+
+def _sizes_own_cache(config: Config, model: str) -> bool:
+    """Whether the model's `engine_args`, and not its budget, say how large its engine's cache is."""
+    settings = config.models[model]
+    engine = settings.sampling_engine
+    return engine.holds_weights and engine_class(engine).cache_tokens(config, settings, 1) is None
 
 
 def _row_tokens(rows: RowShape) -> float:

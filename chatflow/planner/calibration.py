@@ -10,11 +10,13 @@ from pydantic import BaseModel, TypeAdapter
 from chatflow.planner.allocations import Allocations, Budgets
 from chatflow.planner.estimator import Estimator
 from chatflow.records.errors import Refused
-from chatflow.records.events import TaskEvent
-from chatflow.report.stored import TASKS, read_lines
+from chatflow.records.events import TaskKind
+from chatflow.records.run_files import TASKS
+from chatflow.report.stored import read_lines, read_tasks
 from chatflow.storage.folder import Folder
 
 _SAMPLED_STEPS = 4
+_BESIDE_STEPS = TaskKind.RESTORE, TaskKind.SAVE, TaskKind.EXPORT
 
 
 class _Sample(BaseModel):
@@ -23,7 +25,7 @@ class _Sample(BaseModel):
 
 @dataclass(frozen=True)
 class Measured:
-    """Of a run's steps after the first, which warms up."""
+    """What a run measured in its steps after the first, which warms up."""
 
     step_seconds: float
     busy: Mapping[str, float]  # seconds a step, by node
@@ -34,9 +36,9 @@ class Measured:
 def measure_run(folder: Folder) -> Measured:
     if not folder.exists(TASKS):
         raise Refused(f"--calibrate: {folder} has no {TASKS}; name the output_dir of a run")
-    events = read_lines(folder, TASKS, TypeAdapter(TaskEvent))
+    events = read_tasks(folder)
     # Saving, exporting and evaluation are no part of a step.
-    work = [event for event in events if not event.name.startswith(("restore:", "save:", "export:", "eval/"))]
+    work = [event for event in events if not event.evaluating and event.kind not in _BESIDE_STEPS]
     ends: dict[int, float] = {}
     busy: dict[str, float] = defaultdict(float)
     for event in work:
@@ -53,7 +55,7 @@ def measure_run(folder: Folder) -> Measured:
             samples = read_lines(folder / "samples", name, TypeAdapter(_Sample))
             completions[sampler] += [max(len(sample.completion_ids), 1) for sample in samples]
     seconds = statistics.median(ends[step] - ends[step - 1] for step in steps)
-    devices = frozenset(device for event in work for device in event.devices)
+    devices = frozenset(device for event in work if event.on_device for device in event.devices)
     return Measured(seconds, busy, devices, {name: lengths for name, lengths in completions.items() if lengths})
 
 

@@ -7,37 +7,44 @@ from functools import cache, cached_property, lru_cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
+from chatflow.config.keys import FROZEN
 from chatflow.config.schema import Config
-from chatflow.flow.graph import BATCH, Graph, Node
+from chatflow.flow.graph import BATCH, Graph, MethodKind, Node
 from chatflow.planner import memory
-from chatflow.planner.allocations import Allocation, Allocations, Budgets, configured, model_of
+from chatflow.planner.allocations import Allocation, Allocations, Budgets, configured
 from chatflow.planner.devices import Cluster, Speeds
 from chatflow.planner.network import NetworkShare
 from chatflow.planner.simulator import SimulatedSteps, Simulator
 from chatflow.planner.timing import CostModel
 from chatflow.planner.workload import RowShape, Workload, replica_rows
 from chatflow.records.events import TaskEvent
-from chatflow.rollout.vllm.arguments import cache_tokens
-from chatflow.schedule.placement import Placement, WorkerGroupSpec, uses_vllm
+from chatflow.records.groups import GroupId
+from chatflow.rollout.engine import engine_class
+from chatflow.schedule.placement import Device, Placement, WorkerGroupSpec, own_engine
 from chatflow.schedule.tasks import Lowering, Task
 
-PASSES = ("logprobs", "base_logprobs", "values", "score", "train")
+PASSES = MethodKind.LOGPROBS, MethodKind.VALUES, MethodKind.SCORE, MethodKind.TRAIN  # over whole rows
 _TASK_SECONDS, _RANK_SECONDS = 4e-3, 2e-4  # a round trip through Ray, and the driver's work for each rank
 _ROW_SECONDS = 5e-5  # of an op, a reward function or a role of the user's, until a run calibrates it
+_RUNS = "run"  # the simulated pool, in which one device stands for adjacent ones that have the same worker groups
 
 
 @dataclass(frozen=True, eq=False)
 class Routed:
-    """A step's nodes, under any placement that has the same copies."""
+    """A step's nodes, under any placement that has the same rollout replicas."""
 
     graph: Graph
-    calls: Mapping[str, tuple[str, ...]]  # by worker group, without syncs
+    calls: Mapping[GroupId, tuple[str, ...]]  # the nodes that each worker group runs, without syncs
     tasks: Mapping[str, Counter[int]]  # by node, how many tasks have so many prompts
 
     @cached_property
-    def syncs(self) -> list[tuple[str, ...]]:
+    def syncs(self) -> list[tuple[GroupId, ...]]:
         """The two worker groups of each weight sync, which are on their devices together."""
         return [tuple(node.access) for node in self.graph.nodes.values() if node.source]
+
+    def method_kinds(self, model: str) -> set[MethodKind | None]:
+        """The kinds of the calls that a model's worker groups run."""
+        return {node.method_kind for node in self.graph.nodes.values() if node.model == model}
 
 
 class Load(NamedTuple):
@@ -46,11 +53,14 @@ class Load(NamedTuple):
     start: int
     stop: int
     peak: float
-    worker_groups: Mapping[str, float]
+    worker_groups: Mapping[GroupId, float]
 
 
 class Estimator:
-    """Memory needs no `speeds`. `scales` are measured over estimated seconds, by node."""
+    """The planner's predictions for one workload on one cluster, under any placement.
+
+    Predicting memory needs no `speeds`. `scales` has, by node, a calibrating run's seconds over the estimated ones.
+    """
 
     def __init__(
         self,
@@ -65,17 +75,16 @@ class Estimator:
         self._routed: dict[object, Routed] = {}
         self._nodes: dict[str, Node] = {}
         self.rows: dict[str, RowShape] = {}
-        # A search asks for the same few layouts over and over, wherever they sit.
+        # A search asks for the same few layouts over and over, on whichever devices.
         self._network, self._held = cache(self._build), cache(memory.held_bytes)
-        self._vllm = cache(partial(uses_vllm, self.config))
+        self._engine = cache(partial(own_engine, self.config))
         self._steps = lru_cache(4096)(self._lower)
         self._seconds, self._active = cache(self._call_seconds), cache(self._call_bytes)
 
     def routed(self, allocations: Allocations) -> Routed:
         # A LoRA policy stands in for a reference on the same devices.
-        hosts = [
-            allocations[name][:2] for name, model in self.config.models.items() if model.lora and name in allocations
-        ]
+        adapted = [GroupId(name) for name, model in self.config.models.items() if model.lora]
+        hosts = [allocations[group_id][:2] for group_id in adapted if group_id in allocations]
         key = frozenset(
             (group_id, *(allocation[:2] == host for host in hosts)) for group_id, allocation in allocations.items()
         )
@@ -90,7 +99,7 @@ class Estimator:
         self._nodes |= graph.nodes
         self.rows |= self.workload.rows(nodes)
         calls = {
-            group_id: tuple(node.name for node in nodes if node.model == group_id and not node.source)
+            group_id: tuple(node.name for node in nodes if node.model and node.group == group_id and not node.source)
             for node in nodes
             for group_id in node.access
         }
@@ -98,29 +107,29 @@ class Estimator:
         sizes = dict.fromkeys([BATCH, *(node.name for node in graph.downstream(BATCH))], prompts)
         for node in nodes:  # one at a time, since dependencies between many small tasks are slow to find
             split = Counter(len(task.groups or range(prompts)) for task in lowering.lower(1, [node], sizes))
-            tasks |= {node.name: split} if split or node.refreshes else {}
+            tasks |= {node.name: split} if split or node.updates_replica else {}
         return Routed(graph, calls, {name: split or Counter([prompts]) for name, split in tasks.items()})
 
-    def network(self, group_id: str, allocation: Allocation) -> NetworkShare | None:
+    def network(self, group_id: GroupId, allocation: Allocation) -> NetworkShare | None:
         """None for a role of the user's."""
         return self._network(group_id, allocation.replicas, allocation.tp, allocation.pp, allocation.zero)
 
-    def _build(self, group_id: str, *layout: int) -> NetworkShare | None:
-        name = model_of(group_id)
+    def _build(self, group_id: GroupId, *layout: int) -> NetworkShare | None:
+        name = group_id.model
         if name not in self.workload.model_info:
             return None
         settings = self.config.models[name]
-        if group_id != name or not settings.optimizer:
-            settings = settings.model_copy(update={"optimizer": None, "lora": None, "deepspeed": {}})
-        return NetworkShare(
-            self.workload.model_info[name], settings, self.cluster.on_gpu, uses_vllm(self.config, group_id), *layout
-        )
+        if group_id.method or not settings.optimizer:
+            settings = settings.model_copy(update=FROZEN)
+        traits = self.cluster.on_gpu, name in self.workload.policies, self._engine(group_id)
+        return NetworkShare(self.workload.model_info[name], settings, *traits, *layout)
 
     def is_costed(self, node: Node) -> bool:
-        methods = ("generate", *PASSES)
-        return model_of(node.model or "") in self.workload.model_info and (node.method in methods or bool(node.source))
+        """Whether the cost model knows what the node does, as it does for a built-in role's passes and syncs."""
+        known = node.method_kind is MethodKind.GENERATE or node.method_kind in PASSES or bool(node.source)
+        return known and node.model in self.workload.model_info
 
-    def held(self, group_id: str, allocation: Allocation) -> float:
+    def held(self, group_id: GroupId, allocation: Allocation) -> float:
         network = self.network(group_id, allocation)
         return self._held(network) if network else 0.0
 
@@ -136,26 +145,25 @@ class Estimator:
 
     def _call_bytes(self, name: str, network: NetworkShare, budgets: Budgets, prompts: int) -> float:
         node, rows, count = self._nodes[name], self.rows[name], self.rows_at_once(name, network, prompts)
-        if node.method == "generate":
-            if network.vllm:
-                budgets = budgets._replace(kv_cache_tokens=cache_tokens(self.config, budgets.kv_cache_tokens))
+        if node.method_kind is MethodKind.GENERATE:
+            if network.own_engine:
+                engine, budget = engine_class(network.own_engine), budgets.kv_cache_tokens
+                tokens = engine.cache_tokens(self.config, network.settings, budget)
+                budgets = budgets._replace(kv_cache_tokens=tokens or budget)
             return memory.sampling_bytes(network, rows, count, budgets)
-        if node.method not in PASSES:
+        if node.method_kind not in PASSES:
             return 0.0
         together = rows.count if node.scope == "group" else 1
-        return memory.pass_bytes(network, rows, count, together, budgets, node.method == "train")
+        return memory.pass_bytes(network, rows, count, together, budgets, node.method_kind is MethodKind.TRAIN)
 
     def loads(self, allocations: Allocations, budgets: Mapping[str, Budgets] | None) -> list[Load]:
         """For each run of devices that have the same worker groups. Without `budgets`, what is held between calls."""
-        routed, process, active = (
-            self.routed(allocations),
-            memory.process_bytes(self.cluster.on_gpu),
-            defaultdict(float),
-        )
+        routed, process = self.routed(allocations), memory.process_bytes(self.cluster.on_gpu)
+        active: dict[GroupId, float] = defaultdict(float)
         allocations = {group_id: allocation for group_id, allocation in allocations.items() if group_id in routed.calls}
         held = {group_id: self.held(group_id, allocation) for group_id, allocation in allocations.items()}
         for group_id, allocation in allocations.items() if budgets else ():
-            network, own = self.network(group_id, allocation), (budgets or {})[model_of(group_id)]
+            network, own = self.network(group_id, allocation), (budgets or {})[group_id.model]
             active[group_id] = max(
                 (self.call_bytes(routed, name, network, own) for name in routed.calls[group_id]), default=0
             )
@@ -173,7 +181,7 @@ class Estimator:
         return loads
 
     @staticmethod
-    def device_runs(allocations: Allocations) -> Iterator[tuple[int, int, list[str]]]:
+    def device_runs(allocations: Allocations) -> Iterator[tuple[int, int, list[GroupId]]]:
         """Each run of devices that have the same worker groups: its start, its stop, and those worker groups."""
         for start, stop in pairwise(sorted({edge for allocation in allocations.values() for edge in allocation[:2]})):
             if here := [
@@ -181,11 +189,14 @@ class Estimator:
             ]:
                 yield start, stop, here
 
-    def working(self, group_id: str) -> tuple[str, ...]:
-        """The groups that cannot offload at the peak of this one. vLLM has its cache while its model sends weights."""
-        return (group_id, model_of(group_id)) if self._vllm(group_id) else (group_id,)
+    def working(self, group_id: GroupId) -> tuple[GroupId, ...]:
+        """The groups that cannot be offloaded while this one is at its peak.
 
-    def resident(self, here: Collection[str], allocations: Allocations, working: Collection[str]) -> float:
+        An engine with its own weights has its whole cache while its model sends it new ones.
+        """
+        return (group_id, GroupId(group_id.model)) if self._engine(group_id) else (group_id,)
+
+    def resident(self, here: Collection[GroupId], allocations: Allocations, working: Collection[GroupId]) -> float:
         """What the worker groups `here` hold on a GPU, once all that offload and are not `working` have done so."""
         staying = [group_id for group_id in here if group_id in working or not allocations[group_id].offload]
         return len(here) * memory.process_bytes(True) + sum(
@@ -210,25 +221,28 @@ class Estimator:
         if node.sliced and prompts < whole:  # chunks are sampled together
             return self._seconds(name, network, budgets, whole) * prompts / whole
         count = replica_rows(node, rows, prompts, network.dp)
-        if node.method == "generate":
+        if node.method_kind is MethodKind.GENERATE:
             seconds = timing.sampling(network, rows, count, budgets)
-        elif node.method == "train":
+        elif node.method_kind is MethodKind.TRAIN:
             update = timing.update(network, rows, count, rows.count if node.scope == "group" else 1, budgets)
             seconds = node.mini_batches * node.kwargs.get("epochs", 1) * update
         else:
-            seconds = timing.scoring(network, rows, count, budgets) if node.method in PASSES else count * _ROW_SECONDS
+            seconds = (
+                timing.scoring(network, rows, count, budgets) if node.method_kind in PASSES else count * _ROW_SECONDS
+            )
         return seconds * self._scales.get(name, 1.0) / node.when.every
 
     def busy(self, node: Node, allocations: Allocations, budgets: Mapping[str, Budgets], prompts: int) -> float:
         """The seconds that a task computes. A call that runs every n steps has a nth of its time in each."""
         assert self._timing
-        allocation = allocations.get(node.model or "")
-        network = allocation and self.network(str(node.model), allocation)
+        allocation = allocations.get(node.group) if node.model else None
+        network = allocation and self.network(node.group, allocation)
         if node.source:
-            source = self.network(node.source, allocations[node.source]) if node.source in allocations else None
-            seconds = self._timing.sync(source, allocations[node.source], allocation) if source and allocation else 0.0
+            sender = allocations.get(GroupId(node.source))
+            source = sender and self.network(GroupId(node.source), sender)
+            seconds = self._timing.sync(source, sender, allocation) if sender and source and allocation else 0.0
         elif network:
-            return self._seconds(node.name, network, budgets[model_of(str(node.model))], prompts)
+            return self._seconds(node.name, network, budgets[node.group.model], prompts)
         else:
             seconds = _ROW_SECONDS * replica_rows(
                 node, self.rows[node.name], prompts, allocation.replicas if allocation else 1
@@ -248,33 +262,24 @@ class Estimator:
 
     def bound(self, allocations: Allocations, durations: Mapping[tuple[str, int], float]) -> float:
         """Seconds a step that no schedule can beat: those of the busiest device, or of the longest chain."""
-        routed, work = (
-            self.routed(allocations),
-            dict.fromkeys((allocation.start for allocation in allocations.values()), 0.0),
-        )
+        routed = self.routed(allocations)
+        work = {allocation.start: 0.0 for allocation in allocations.values()}  # by device
         for (name, size), seconds in durations.items():
-            worker_groups = [
-                allocations[group_id] for group_id in routed.graph.nodes[name].access if group_id in allocations
-            ]
-            for device in {
-                device
-                for allocation in worker_groups
-                for device in work
-                if allocation.start <= device < allocation.stop
-            }:
+            used = [allocations[group_id] for group_id in routed.graph.nodes[name].access if group_id in allocations]
+            for device in {device for each in used for device in work if each.start <= device < each.stop}:
                 work[device] += seconds * routed.tasks[name][size]
         chain = self._steps(routed, ()).cycle(partial(self._duration, routed, durations))
         return max([chain, *work.values()]) / self._alone
 
     def simulate(
-        self, allocations: Allocations, durations: Mapping[tuple[str, int], float], names: list[str] | None = None
+        self, allocations: Allocations, durations: Mapping[tuple[str, int], float], devices: list[Device] | None = None
     ) -> tuple[float, list[TaskEvent]]:
-        """Seconds a step, and with the devices' `names`, the tasks too."""
+        """Seconds a step, and with the cluster's `devices`, the tasks too."""
         simulator, runs = self._simulator(allocations, durations)
         step = max(simulator.run(), self.bound(allocations, durations))
-        if names is None:
+        if devices is None:
             return step, []
-        named = {run: [names[device] for device in devices] for run, devices in runs.items()}
+        named = {run: [str(devices[index]) for index in indices] for run, indices in runs.items()}
         return step, [
             replace(event, devices=tuple(name for device in event.devices for name in named.get(device, [device])))
             for event in simulator.events()
@@ -292,7 +297,7 @@ class Estimator:
         """Adjacent devices with the same worker groups are simulated as one, so the cluster's size costs nothing."""
         assert self._timing
         edges = sorted({edge for allocation in allocations.values() for edge in allocation[:2]})
-        runs = {f"run:{index}": range(*pair) for index, pair in enumerate(pairwise(edges))}
+        runs = {str(Device(_RUNS, index)): range(*pair) for index, pair in enumerate(pairwise(edges))}
         spots = tuple(
             (group_id, edges.index(s.start), edges.index(s.stop), s.offload) for group_id, s in allocations.items()
         )
@@ -314,14 +319,14 @@ class Estimator:
         real = size if (name, size) in durations else max(routed.tasks[name])
         return durations[name, real] * size / real
 
-    def _lower(self, routed: Routed, spots: tuple[tuple[str, int, int, bool], ...]) -> SimulatedSteps:
-        worker_groups = {name: WorkerGroupSpec(name, model_of(name)) for name in routed.calls}
-        for name, start, stop, offloads in spots:
-            if name in worker_groups:
-                worker_groups[name] = WorkerGroupSpec(
-                    name, model_of(name), "run", tuple(range(start, stop)), offloads=offloads
+    def _lower(self, routed: Routed, spots: tuple[tuple[GroupId, int, int, bool], ...]) -> SimulatedSteps:
+        """`spots` has each worker group's first and last simulated device, and whether it offloads."""
+        specs = {group_id: WorkerGroupSpec(group_id, group_id.model) for group_id in routed.calls}
+        for group_id, start, stop, offloads in spots:
+            if group_id in specs:
+                specs[group_id] = replace(
+                    specs[group_id], pool=_RUNS, slots=tuple(range(start, stop)), offloads=offloads
                 )
-        worker_groups |= {
-            f"ops-{index}": WorkerGroupSpec(f"ops-{index}") for index in range(self.config.schedule.op_workers)
-        }
-        return SimulatedSteps(routed.graph, Placement({}, worker_groups), self.config)
+        op_workers = map(GroupId.op_worker, range(self.config.schedule.op_workers))
+        specs |= {group_id: WorkerGroupSpec(group_id) for group_id in op_workers}
+        return SimulatedSteps(routed.graph, Placement({}, specs), self.config)

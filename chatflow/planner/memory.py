@@ -76,7 +76,7 @@ def pass_bytes(
 def sampling_bytes(network: NetworkShare, rows: RowShape, count: int, budgets: Budgets) -> float:
     prompt, completion = rows.prompts.most, rows.completions.most
     prompt_tokens = math.ceil(count / rows.siblings) * prompt
-    wanted = math.inf if network.vllm else prompt_tokens + count * completion  # vLLM takes all of its budget
+    wanted = math.inf if network.own_engine else prompt_tokens + count * completion  # vLLM takes all of its budget
     cached = max(min(wanted, budgets.kv_cache_tokens), prompt + completion)
     prefill = max(min(prompt_tokens, budgets.micro_batch_tokens), prompt) * _layer_bytes(network)
     logits = 12 * min(count, cached / completion) * network.model_info.shape.vocabulary

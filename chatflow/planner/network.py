@@ -4,20 +4,22 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from chatflow.config.engines import EngineSpec
 from chatflow.config.schema import ModelConfig
 from chatflow.models.info import ModelInfo
 from chatflow.planner.workload import RowShape, micro_batches
-from chatflow.training.deepspeed.settings import offloads
+from chatflow.training.deepspeed.settings import running_stage
 
 
 @dataclass(frozen=True, eq=False)
 class NetworkShare:
-    """Counts of weights are those of a rank on the pipeline's heaviest stage."""
+    """One rank's share of a network under a layout. Its counts are those of the pipeline's heaviest stage."""
 
     model_info: ModelInfo
-    settings: ModelConfig  # a copy's has no optimizer
+    settings: ModelConfig  # a rollout replica's has no optimizer
     on_gpu: bool
-    vllm: bool
+    is_policy: bool  # and so has a head over the vocabulary
+    own_engine: EngineSpec | None  # if one holds these weights. The cost model takes it to be like vLLM
     dp: int
     tp: int
     pp: int
@@ -29,11 +31,9 @@ class NetworkShare:
 
     @cached_property
     def zero_stage(self) -> int:
-        """The ZeRO stage that runs, as `training.deepspeed.startup.effective_stage` has it."""
         if not self.settings.optimizer:
             return 0
-        stage = self.zero if self.dp > 1 or offloads(self.settings.deepspeed) else 0
-        return stage if self.itemsize == 4 else max(stage, 1)
+        return running_stage(self.zero, self.dp, self.itemsize == 4, self.settings.deepspeed)
 
     @cached_property
     def layers(self) -> int:
@@ -46,7 +46,7 @@ class NetworkShare:
 
     @cached_property
     def head(self) -> float:
-        return self.table if self.settings.role == "policy" else 0
+        return self.table if self.is_policy else 0
 
     @cached_property
     def parameters(self) -> int:
@@ -77,7 +77,7 @@ class NetworkShare:
     @cached_property
     def repacks(self) -> bool:
         """Whether it samples from a second copy of its weights, as `rollout.builtin.cpu_layers` makes one."""
-        return not (self.on_gpu or self.vllm) and self.itemsize == 4 and self.tp == 1 and self.weights <= 2**31
+        return not (self.on_gpu or self.own_engine) and self.itemsize == 4 and self.tp == 1 and self.weights <= 2**31
 
     def zero_offloads(self, part: str) -> bool:
         """Whether ZeRO keeps the `optimizer` or each `param` off the GPU."""

@@ -20,6 +20,7 @@ from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
 from chatflow.runtime.allocator import BOUNDED_CACHES, TUNABLES
 from chatflow.runtime.cores import usable_cores
+from chatflow.schedule.placement import splits_tensor_group
 from chatflow.storage.folder import Folder
 
 _NODE = 8  # devices, unless told otherwise
@@ -27,6 +28,8 @@ _NODE = 8  # devices, unless told otherwise
 
 @dataclass(frozen=True)
 class Prediction:
+    """What the planner expects of one placement: its time a step, its timeline and its memory."""
+
     config: Config
     at: AllocatedJob
     estimator: Estimator
@@ -38,6 +41,8 @@ class Prediction:
 
 @dataclass(frozen=True)
 class PlanResult:
+    """The answer of `chatflow plan`."""
+
     best: Prediction
     baseline_seconds: float | None  # None if no placement fits that has every model on all devices
     tried: int
@@ -46,7 +51,7 @@ class PlanResult:
 
 
 class Planning:
-    """One config on one cluster. `profile` measures a local device again although it is cached."""
+    """The planning of one job on one cluster. With `profile`, a local device is measured again."""
 
     def __init__(
         self, job: JobSpec, device: str, nodes: int | None, per_node: int | None, profile: bool = False
@@ -80,15 +85,11 @@ class Planning:
         if strangers := set(earlier.graph.nodes) ^ set(self._job.graph.nodes):
             raise Refused(f"--calibrate: only one of the two flows has {min(strangers)}; name a run of the same flow")
         workload = workload_of(earlier, measured.completions)
-        at = allocate(earlier, max(sum(":" in device for device in measured.devices), 1))
-        if (
-            absent := {
-                name for allocation in at.allocations.values() for name in at.names[allocation.start : allocation.stop]
-            }
-            - measured.devices
-        ):
+        at = allocate(earlier, max(len(measured.devices), 1))
+        placed = {str(device) for each in at.allocations.values() for device in at.devices[each.start : each.stop]}
+        if absent := placed - measured.devices:
             raise Refused(f"--calibrate: {folder} never used the device {min(absent)}; name a run without --local")
-        cluster = self._holding(len(at.names))
+        cluster = self._holding(len(at.devices))
         at = budgeted(at, Estimator(workload_of(earlier), cluster))  # the run chose before it sampled
         before = _predict(earlier.config, at, self._estimator(workload, cluster))
         self._scales = calibration.scales(before.estimator, at.allocations, at.budgets, measured)
@@ -105,24 +106,22 @@ class Planning:
 
     def as_is(self) -> Prediction:
         at = self._own(self.cluster)
-        cluster = self._holding(len(at.names))
+        cluster = self._holding(len(at.devices))
         at = budgeted(at, Estimator(self._uncalibrated, cluster))
         return _predict(self._job.config, at, self._estimator(self.workload, cluster))
 
     def _own(self, cluster: Cluster) -> AllocatedJob:
         at = allocate(self._job, cluster.size if cluster.on_gpu else 1)
-        if len(at.names) > cluster.size and (cluster.on_gpu or self._sized):
+        if len(at.devices) > cluster.size and (cluster.on_gpu or self._sized):
             raise Refused(
-                f"pools: they hold {len(at.names)} devices, and the cluster has {cluster.size}; "
+                f"pools: they hold {len(at.devices)} devices, and the cluster has {cluster.size}; "
                 "raise --nodes or --devices-per-node"
             )
         for group_id, allocation in at.allocations.items():
-            groups = range(allocation.start, allocation.stop, allocation.tp)
-            if cluster.on_gpu and any(
-                i // cluster.per_node != (i + allocation.tp - 1) // cluster.per_node for i in groups
-            ):
+            nodes = [device // cluster.per_node for device in range(allocation.start, allocation.stop)]
+            if cluster.on_gpu and splits_tensor_group(nodes, allocation.tp):
                 raise Refused(
-                    f"models.{group_id.replace('@', '.calls.')}: a tensor group of {allocation.tp} would span nodes of "
+                    f"{group_id.config_key}: a tensor group of {allocation.tp} would span nodes of "
                     f"{cluster.per_node} devices; choose a tp that divides those"
                 )
         return at
@@ -175,9 +174,9 @@ class Planning:
 
 
 def _predict(config: Config, at: AllocatedJob, estimator: Estimator) -> Prediction:
-    seconds, events = estimator.simulate(at.allocations, estimator.durations(at.allocations, at.budgets), at.names)
+    seconds, events = estimator.simulate(at.allocations, estimator.durations(at.allocations, at.budgets), at.devices)
     loads = estimator.loads(at.allocations, at.budgets)
-    return Prediction(config, at, estimator, seconds, events, loads, lacking(estimator, loads, at.names))
+    return Prediction(config, at, estimator, seconds, events, loads, lacking(estimator, loads, at.devices))
 
 
 def _outcome(best: Prediction, searches: Sequence[Search]) -> PlanResult:

@@ -12,17 +12,19 @@ from chatflow.planner.devices import Cluster
 from chatflow.planner.estimator import Estimator
 from chatflow.planner.space import DeviceRange, Space
 from chatflow.planner.workload import Workload
+from chatflow.records.groups import GroupId
 
 FEW = 3000  # placements
-_UNFIT = (
-    1e12  # times the fullness is the cost of a placement that does not fit, so that a search heads for one that does
-)
-_ROUND, _PATIENCE = 500, 8  # proposals, and rounds without a gain
+# A placement that does not fit costs this times its fullness, so that a search heads for one that does.
+_UNFIT = 1e12
+_ROUND, _IDLE_ROUNDS = 500, 8  # proposals, and rounds without a gain
 _MOST_DEVICES = 16384
 
 
 @dataclass(frozen=True)
 class Found:
+    """A placement that a search has tried."""
+
     allocations: Allocations
     budgets: dict[str, Budgets]
     cost: float  # seconds a step
@@ -33,15 +35,14 @@ class Found:
 
 
 class Search:
-    """The same seed gives the same plan, unless the time limit ends the search."""
+    """One search for the fastest placement. The same seed gives the same plan, unless the time limit ends it."""
 
     def __init__(self, estimator: Estimator, seed: int, *, only_fit: bool = False) -> None:
         """With `only_fit`, any placement that fits will do, and the estimator needs no speeds."""
         self._estimator, self._only_fit, self._random = estimator, only_fit, random.Random(seed)
         self._space = space = Space(estimator)
-        self._costs: dict[
-            tuple[tuple[str, Allocation], ...], tuple[float, bool]
-        ] = {}  # and whether it is more than a bound
+        # Each placement's cost, and whether that is exact or only a lower bound.
+        self._costs: dict[tuple[tuple[GroupId, Allocation], ...], tuple[float, bool]] = {}
         self._deadline = math.inf
         self.best = self.colocated = Found({}, {}, math.inf)
         layouts = {group_id: space.layouts(group_id, space.whole[1]) for group_id in space.required}
@@ -87,7 +88,7 @@ class Search:
         self.exhaustive = every is not None and not self.timed_out
 
     def cost(self, allocations: Allocations, above: float = math.inf) -> float:
-        """Where it is sure to be over `above`, any number that is."""
+        """Seconds a step. Stops early, with a lower bound, once the step is known to take longer than `above`."""
         space, estimator, allocations = self._space, self._estimator, self._space.normalized(allocations)
         cost, exact = self._costs.get(key := tuple(allocations.items()), (0.0, False))
         if exact or cost > above:
@@ -111,7 +112,7 @@ class Search:
             if all(
                 allocation[:2] == space.whole
                 for group_id, allocation in allocations.items()
-                if group_id in estimator.workload.model_info or "@" in group_id
+                if group_id.model in estimator.workload.model_info or group_id.method
             ):
                 self.colocated = min(self.colocated, found, key=_merit)
         return cost
@@ -126,7 +127,7 @@ class Search:
     def _anneal(self, ranges: Sequence[DeviceRange]) -> None:
         """In rounds, which start hot from scratch and cool from the best so far in turn."""
         idle, hot = 0, False
-        while idle < (2 if len(ranges) == 1 or not self.best.fits else _PATIENCE) and not self._ended():
+        while idle < (2 if len(ranges) == 1 or not self.best.fits else _IDLE_ROUNDS) and not self._ended():
             before, allocations = self.best.cost, self.colocated.allocations if hot else self.best.allocations
             cost = self.cost(allocations)
             for step in range(_ROUND):
@@ -140,7 +141,7 @@ class Search:
             idle, hot = 0 if self.best.cost < before * (1 - 1e-3) else idle + 1, not hot
 
     def _polish(self, allocations: Allocations, cost: float) -> None:
-        """Tries every layout of one worker group after another, where it sits."""
+        """Tries every layout of one worker group after another, on the devices that it has."""
         for group_id in list(allocations):
             for allocation in self._space.options(group_id, [allocations[group_id][:2]]):
                 if (
@@ -180,8 +181,8 @@ class Search:
                     self._allocate(allocations, each, draw.choice([(0, cut), (cut, space.whole[1])]))
         return allocations
 
-    def _allocate(self, allocations: dict[str, Allocation], group_id: str, span: DeviceRange) -> None:
-        """In a random layout, more often a fast one. Does nothing where the span is none or has no layout."""
+    def _allocate(self, allocations: dict[GroupId, Allocation], group_id: GroupId, span: DeviceRange) -> None:
+        """Moves a worker group to `span`, in a random layout that favours fast ones, if the span has any."""
         if self._space.is_range(span) and (layouts := self._space.layouts(group_id, span[1] - span[0])):
             layout = layouts[int(len(layouts) * self._random.random() ** 3)]
             allocation = layout._replace(start=span[0], stop=span[0] + layout.size)

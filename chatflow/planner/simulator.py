@@ -10,6 +10,7 @@ from typing import NamedTuple
 from chatflow.config.schema import Config, ScheduleConfig
 from chatflow.flow.graph import BATCH, Graph
 from chatflow.records.events import TaskEvent
+from chatflow.records.groups import GroupId
 from chatflow.schedule.dispatch import Dispatcher, Launch
 from chatflow.schedule.placement import Placement
 from chatflow.schedule.slices import SLICE_SECONDS
@@ -61,7 +62,9 @@ class SimulatedSteps:
 
 
 class Simulator:
-    """`seconds` gives a task's time, and `moves` that of each worker group's offload or onload, while all devices work.
+    """An executor with a virtual clock, on which each task takes its estimated time.
+
+    `seconds` gives a task's time, and `moves` that of each worker group's offload or onload, while all devices work.
 
     `speedup` says how much faster everything goes while only some do. That leaves the order of events as it is,
     so tasks are scheduled in the first kind of seconds, and the clock follows.
@@ -71,7 +74,7 @@ class Simulator:
         self,
         steps: SimulatedSteps,
         seconds: Callable[[Task], float],
-        moves: Mapping[str, float],
+        moves: Mapping[GroupId, float],
         speedup: Callable[[Iterable[str]], float],
     ) -> None:
         self._steps, self._seconds, self._moves, self._speedup = steps, seconds, moves, speedup
@@ -81,7 +84,7 @@ class Simulator:
         self._running: list[_Begun] = []  # a heap
         self._ended: list[_Begun] = []
         self._left: dict[TaskId, float] = {}  # the seconds that each sliced task still needs
-        self._sliced: dict[str, TaskId] = {}  # by worker group, the task that its slice works on
+        self._sliced: dict[GroupId, TaskId] = {}  # by worker group, the task that its slice works on
 
     def run(self) -> float:
         """Seconds a step, once as many steps have ended as are in flight."""
@@ -103,10 +106,7 @@ class Simulator:
         """Up to the end of the last whole step."""
         ended = [*self._ended, *(each._replace(end=self._now) for each in self._running)]
         spans = [(self._clock[each.start], self._clock[each.end], each.launch) for each in ended]
-        return [
-            TaskEvent(*task.id, tuple(sorted(devices)), start, end, end - start, tuple(sorted(task.needs)))
-            for start, end, (task, _, devices, _) in spans
-        ]
+        return [self._dispatcher.event(launch, start, end, end - start) for start, end, launch in spans]
 
     def speedups(self) -> dict[str, float]:
         """The mean of each node's tasks."""
@@ -124,14 +124,12 @@ class Simulator:
 
     def _begin(self, launch: Launch) -> None:
         if launch.move:
-            seconds = self._moves[launch.worker_group.name]
+            seconds = self._moves[launch.worker_group.id]
         else:
-            seconds = (
-                self._slice(launch.worker_group.name) if launch.task.kind == "slice" else self._seconds(launch.task)
-            )
+            seconds = self._slice(launch.worker_group.id) if launch.task.form == "slice" else self._seconds(launch.task)
         heapq.heappush(self._running, _Begun(self._now + seconds, next(self._count), self._now, launch))
 
-    def _slice(self, group_id: str) -> float:
+    def _slice(self, group_id: GroupId) -> float:
         """Works on the most urgent open task. Nothing can want its devices before another task ends."""
         task = self._dispatcher.slices[group_id].most_urgent()
         left = self._left.get(task.id, self._seconds(task))
@@ -144,8 +142,8 @@ class Simulator:
         self._ended.append(entry)
         dispatcher, (task, spec, _, move) = self._dispatcher, entry.launch
         if move:
-            return dispatcher.offload_tracker.moved(spec.name)
+            return dispatcher.offload_tracker.moved(spec.id)
         dispatcher.scheduler.finish(task.id)
-        if task.kind == "slice" and self._left[sliced := self._sliced[spec.name]] <= 0:
-            dispatcher.slices[spec.name].close(sliced)
+        if task.form == "slice" and self._left[sliced := self._sliced[spec.id]] <= 0:
+            dispatcher.slices[spec.id].close(sliced)
             dispatcher.scheduler.finish(sliced)

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import combinations, product
 
-from chatflow.planner.allocations import Allocation, Allocations, Budgets, budgets_of, configured, model_of
+from chatflow.flow.graph import MethodKind
+from chatflow.planner.allocations import Allocation, Allocations, Budgets, budgets_of, configured
 from chatflow.planner.estimator import Estimator
 from chatflow.planner.memory import process_bytes
 from chatflow.planner.network import NetworkShare
 from chatflow.planner.workload import replica_rows
-from chatflow.schedule.placement import pool_of, uses_vllm
+from chatflow.records.groups import GroupId
+from chatflow.schedule.placement import own_engine, pool_of
 
 DeviceRange = tuple[int, int]
 _MOST_CUTS = 16  # a larger cluster is divided at so many places, and the first part further by halves
@@ -42,6 +44,8 @@ def _divisors(number: int) -> list[int]:
 
 
 class Space:
+    """The search space: which worker groups there may be, and the devices, layouts and budgets that each may have."""
+
     def __init__(self, estimator: Estimator) -> None:
         self._estimator, self._own = estimator, budgets_of(estimator.config)
         config, cluster, model_info = estimator.config, estimator.cluster, estimator.workload.model_info
@@ -49,32 +53,32 @@ class Space:
         self.ranges = device_ranges(cluster.nodes, cluster.per_node)
         self.is_range = set(self.ranges).__contains__
         # With each model on a device of its own, none stands in for another.
-        apart = {name: Allocation(i, i + 1) for i, (name, model) in enumerate(config.models.items()) if pool_of(model)}
+        models = enumerate(config.models.items())
+        apart = {GroupId(name): Allocation(i, i + 1) for i, (name, model) in models if pool_of(model)}
         self._routed = routed = estimator.routed(apart)
         self._calls = {group_id: names for group_id, names in routed.calls.items() if group_id in apart}
         self.required = list(self._calls)
-        self.optional = []  # the copies that would serve one method of a model which has others
-        for name in [name for name in self._calls if name in model_info]:
-            nodes = [routed.graph.nodes[call] for call in self._calls[name]]
+        self.optional = []  # the rollout replicas that would serve one method of a model which has others
+        for own in [group_id for group_id in self._calls if group_id.model in model_info]:
+            nodes = [routed.graph.nodes[call] for call in self._calls[own]]
             for method in dict.fromkeys(n.method for n in nodes if estimator.is_costed(n) and not n.writes):
-                group_id = f"{name}@{method}"
+                group_id = GroupId(own.model, str(method))
                 self._calls[group_id] = tuple(node.name for node in nodes if node.method == method)
-                if uses_vllm(config, group_id):
+                if own_engine(config, group_id):
                     self.required.append(group_id)
                 elif len(self._calls[group_id]) < len(nodes):
                     self.optional.append(group_id)
         self.layouts, self._permits = cache(self._layouts), cache(self._permitted)
         self._figures = cache(self._peak_and_seconds)
 
-    def _layouts(self, group_id: str, size: int) -> list[Allocation]:
+    def _layouts(self, group_id: GroupId, size: int) -> list[Allocation]:
         """Those on the first `size` devices that a run accepts, that have rows for every replica, and that fit alone.
 
         The fastest comes first. On the whole cluster there is always one, so that a search can say what is short.
         """
-        estimator, per_node, name = self._estimator, self._estimator.cluster.per_node, model_of(group_id)
-        if (
-            name not in estimator.workload.model_info
-        ):  # nothing is known of a user's role, so it keeps its number of ranks
+        estimator, per_node, name = self._estimator, self._estimator.cluster.per_node, group_id.model
+        if name not in estimator.workload.model_info:
+            # Nothing is known of a user's role, so it keeps its number of ranks.
             model, pools = estimator.config.models[name], estimator.config.pools
             start, stop = model.devices or (0, pools[pool].devices if (pool := pool_of(model)) in pools else size)
             return [Allocation(0, min(stop - start, size))] if size == self.whole[1] else []
@@ -95,11 +99,11 @@ class Space:
             fed = fed or good or [min(rated, key=rated.__getitem__)]
         return sorted(fed, key=rated.__getitem__)
 
-    def _permitted(self, group_id: str, tp: int, pp: int, zero: int) -> bool:
-        allocations = {model_of(group_id): Allocation(0, 1), group_id: Allocation(0, tp * pp, tp, pp, zero)}
+    def _permitted(self, group_id: GroupId, tp: int, pp: int, zero: int) -> bool:
+        allocations = {GroupId(group_id.model): Allocation(0, 1), group_id: Allocation(0, tp * pp, tp, pp, zero)}
         return self._estimator.workload.permits(configured(self._estimator.config, allocations, {}, tp * pp), group_id)
 
-    def _has_rows(self, group_id: str, replicas: int) -> bool:
+    def _has_rows(self, group_id: GroupId, replicas: int) -> bool:
         """Whether some call has work for every replica."""
         for name in self._calls[group_id]:
             node, rows, prompts = (
@@ -111,7 +115,7 @@ class Space:
                 return True
         return replicas == 1
 
-    def _rate(self, group_id: str, allocation: Allocation) -> tuple[float, float]:
+    def _rate(self, group_id: GroupId, allocation: Allocation) -> tuple[float, float]:
         """The bytes that it lacks alone on its devices, and its seconds. Calls that could leave it do not count."""
         estimator, nodes = self._estimator, self._routed.graph.nodes
         calls = tuple(name for name in self._calls[group_id] if nodes[name].writes) or self._calls[group_id]
@@ -129,7 +133,7 @@ class Space:
         peak = max((estimator.call_bytes(routed, name, network, budgets) for name in calls), default=0)
         return peak, sum(estimator.call_seconds(routed, name, network, budgets) for name in calls)
 
-    def options(self, group_id: str, ranges: Sequence[DeviceRange]) -> Iterator[Allocation]:
+    def options(self, group_id: GroupId, ranges: Sequence[DeviceRange]) -> Iterator[Allocation]:
         for start, stop in ranges:
             for layout in self.layouts(group_id, stop - start):
                 allocation = layout._replace(start=start, stop=start + layout.size)
@@ -139,29 +143,32 @@ class Space:
                     else [allocation]
                 )
 
-    def may_offload(self, group_id: str, allocation: Allocation) -> bool:
-        """A copy does as its model does."""
+    def may_offload(self, group_id: GroupId, allocation: Allocation) -> bool:
+        """Whether offloading is worth trying. A rollout replica has no choice: it offloads if its model does."""
         cluster = self._estimator.cluster
         return (
             cluster.on_gpu
-            and "@" not in group_id
+            and not group_id.method
             and self._estimator.held(group_id, allocation) > _WORTH_OFFLOADING * cluster.memory
         )
 
-    def normalized(self, allocations: Allocations) -> dict[str, Allocation]:
-        """As a run would read it: a copy in its model's own allocation is none, and one offloads when its model does."""
+    def normalized(self, allocations: Allocations) -> dict[GroupId, Allocation]:
+        """The placement as a run would read it.
+
+        A rollout replica with its model's own allocation is left out, and any other offloads if its model does.
+        """
         normalized = {}
         for group_id in [*self.required, *self.optional]:
             if allocation := allocations.get(group_id):
-                model, vllm = allocations[model_of(group_id)], uses_vllm(self._estimator.config, group_id)
+                model, engine = allocations[GroupId(group_id.model)], own_engine(self._estimator.config, group_id)
                 if group_id in self.required or allocation[:4] != model[:4]:
-                    normalized[group_id] = allocation._replace(offload=model.offload or vllm)
+                    normalized[group_id] = allocation._replace(offload=model.offload or engine is not None)
         return normalized
 
     def budgets(self, allocations: Allocations) -> dict[str, Budgets]:
         """For each model, the fastest that fit beside what the other worker groups hold."""
         estimator, cluster = self._estimator, self._estimator.cluster
-        routed, loads, room = estimator.routed(allocations), estimator.loads(allocations, None), dict[str, float]()
+        routed, loads, room = estimator.routed(allocations), estimator.loads(allocations, None), dict[GroupId, float]()
         ranks = sum(len(load.worker_groups) * (load.stop - load.start) for load in loads)
         for load in loads:
             for group_id in load.worker_groups:
@@ -174,7 +181,7 @@ class Space:
                 room[group_id] = min(room.get(group_id, math.inf), free)
         worker_groups = defaultdict(list)
         for group_id in room:
-            worker_groups[model_of(group_id)].append(
+            worker_groups[group_id.model].append(
                 (estimator.network(group_id, allocations[group_id]), routed.calls[group_id], room[group_id])
             )
         model_info = estimator.workload.model_info
@@ -197,20 +204,20 @@ class Space:
 
             return min([configured, *others], key=rate)
 
-        methods = {self._routed.graph.nodes[name].method for _, calls, _ in worker_groups for name in calls}
+        methods = {self._routed.graph.nodes[name].method_kind for _, calls, _ in worker_groups for name in calls}
         cached = own.kv_cache_tokens
-        if "generate" in methods:
+        if MethodKind.GENERATE in methods:
             tokens = min(own.micro_batch_tokens, _MICRO_BATCHES[1])
             cached = best(Budgets(tokens, cached, True), [Budgets(tokens, n, True) for n in _CACHES]).kv_cache_tokens
-        recomputes = (False, True) if "train" in methods else (own.activation_checkpointing,)
+        recomputes = (False, True) if MethodKind.TRAIN in methods else (own.activation_checkpointing,)
         others = [Budgets(tokens, cached, flag) for flag, tokens in product(recomputes, _MICRO_BATCHES)]
         return best(own._replace(kv_cache_tokens=cached), others)
 
-    def every(self, ranges: Sequence[DeviceRange], limit: float) -> Iterator[Mapping[str, Allocation]] | None:
+    def every(self, ranges: Sequence[DeviceRange], limit: float) -> Iterator[Mapping[GroupId, Allocation]] | None:
         """All placements on these ranges, or None if there are more than `limit`."""
         if len(ranges) ** len(self.required) > limit:
             return None
-        options: dict[str, list[Allocation | None]] = {
+        options: dict[GroupId, list[Allocation | None]] = {
             group_id: [*self.options(group_id, ranges)] for group_id in self.required
         }
         options |= {group_id: [None, *self.options(group_id, ranges)] for group_id in self.optional}

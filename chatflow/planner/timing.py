@@ -13,6 +13,8 @@ _GRAPHED = 0.05  # what vLLM's CUDA graphs leave of a layer's overhead
 
 
 class CostModel:
+    """The seconds that a network's passes, sampling and syncs take on a cluster."""
+
     def __init__(self, cluster: Cluster, speeds: Speeds) -> None:
         self._cluster, self._speeds = cluster, speeds
 
@@ -53,7 +55,9 @@ class CostModel:
 
         # The built-in cache gives every row a slot of the greatest length, where vLLM's grows with the row.
         own, prompt = rows.completions.mean, rows.prompts.mean
-        shared, slot = (prompt, own) if network.vllm else (rows.prompts.longest_of(prompts), rows.completions.most)
+        shared, slot = (
+            (prompt, own) if network.own_engine else (rows.prompts.longest_of(prompts), rows.completions.most)
+        )
         at_once = min(max(budgets.kv_cache_tokens // (shared / rows.siblings + slot), 1), count)
         fed = own - 1  # a row's first token comes with the prefill
         steps = max((math.ceil(count / at_once) - 1) * fed + rows.completions.longest_of(at_once) - 1, 1)
@@ -62,9 +66,9 @@ class CostModel:
         pace = (
             speeds.decode if network.on_gpu or network.tp == 1 else replace(speeds.forward, layer=speeds.decode.layer)
         )
-        if network.vllm and network.on_gpu:
+        if network.own_engine and network.on_gpu:
             pace = replace(pace, layer=_GRAPHED * pace.layer)
-        seen = own / 2 + (prompt if network.vllm else prompt / rows.siblings)
+        seen = own / 2 + (prompt if network.own_engine else prompt / rows.siblings)
         layer, head = self._layer_and_head(network, pace, tokens, tokens, prompt + own / 2, 1)
         layer += tokens * seen * network.cache_bytes / network.layers / speeds.memory
         head += self._collective(tokens * shape.vocabulary * network.itemsize, network.tp, speeds.link)

@@ -1,13 +1,14 @@
 """A step's work, whatever its placement: the calls, their rows, and the rows' lengths."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from chatflow.config.schema import Config
-from chatflow.flow.graph import Node
+from chatflow.flow.graph import MethodKind, Node
 from chatflow.models.info import ModelInfo
+from chatflow.records.groups import GroupId
 
 
 @dataclass(frozen=True)
@@ -43,20 +44,23 @@ class RowShape:
 
 @dataclass(frozen=True)
 class Workload:
+    """What the planner must know of a job: its networks, the lengths of its rows, and how to route its nodes."""
+
     config: Config
     model_info: Mapping[str, ModelInfo]  # of the models that are Hugging Face networks
+    policies: Collection[str]  # those of them that are language models with their heads
     prompts: Lengths
     completions: Mapping[str, Lengths]  # by the name of a `generate` or `encode`. One that is absent runs to the limit
     route: Callable[[Config], Sequence[Node]]  # a step's nodes, under a config that differs in its placement
-    permits: Callable[[Config, str], bool]  # whether a run would accept a worker group's layout
+    permits: Callable[[Config, GroupId], bool]  # whether a run would accept a worker group's layout
 
     def rows(self, nodes: Sequence[Node]) -> dict[str, RowShape]:
         found: dict[str, RowShape] = {}
         for node in nodes:
             inputs = [found[name] for name in node.inputs] or [RowShape(self.prompts)]
             rows = max(inputs, key=lambda rows: (rows.count, rows.completions is not NO_TOKENS))
-            if node.method in ("generate", "encode"):
-                asked = node.samples if node.method == "generate" else max(len(node.args) - 1, 1)
+            if node.method_kind in (MethodKind.GENERATE, MethodKind.ENCODE):
+                asked = node.samples if node.method_kind is MethodKind.GENERATE else max(len(node.args) - 1, 1)
                 count = asked if isinstance(asked, int) else 1
                 if rows.completions is not NO_TOKENS:  # as a judge's prompt does, it holds an earlier completion
                     sizes = (size + round(rows.completions.mean) for size in rows.prompts.sample)
@@ -79,7 +83,7 @@ def completion_limit(config: Config, sampler: Node) -> int:
 
 def replica_rows(node: Node, rows: RowShape, prompts: int, replicas: int) -> int:
     """The most rows that a replica has in one mini-batch of a task."""
-    row = rows.siblings if node.method == "generate" else 1  # it is handed prompts, not samples
+    row = rows.siblings if node.method_kind is MethodKind.GENERATE else 1  # it is handed prompts, not samples
     together = {"row": row, "group": rows.count, "batch": rows.count * prompts}[node.scope]
     return together * math.ceil(rows.count * prompts / together / node.mini_batches / replicas)
 

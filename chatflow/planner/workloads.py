@@ -13,15 +13,18 @@ from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.flows import calls, training_samplers
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.schema import Config
-from chatflow.flow.graph import BATCH, Node
-from chatflow.planner.allocations import Allocation, Budgets, allocations_of, budgets_of, model_of
+from chatflow.flow.graph import BATCH, MethodKind, Node
+from chatflow.planner.allocations import Allocation, Budgets, allocations_of, budgets_of
 from chatflow.planner.budgets import choose_budgets, used_budgets
 from chatflow.planner.devices import DATA_SHEETS, GB, Cluster
+from chatflow.planner.display import device_range, gigabytes
 from chatflow.planner.estimator import Estimator, Load
 from chatflow.planner.local import this_machine
 from chatflow.planner.workload import Lengths, Workload, completion_limit
 from chatflow.records.errors import Refused
-from chatflow.schedule.placement import place, settings_of
+from chatflow.records.groups import GroupId
+from chatflow.roles.policy import Policy
+from chatflow.schedule.placement import Device, place, settings_of
 from chatflow.storage.folder import Folder
 from chatflow.tokenization.examples import encode_example
 from chatflow.tokenization.tokenizer import Tokenizer
@@ -31,26 +34,29 @@ _UNKNOWN_PROMPT = 128  # tokens, where a flow makes its own prompts and sets no 
 
 
 class AllocatedJob(NamedTuple):
-    allocations: dict[str, Allocation]
+    """A placement of a job's worker groups on numbered devices, with each model's budgets."""
+
+    allocations: dict[GroupId, Allocation]
     budgets: dict[str, Budgets]
-    names: list[str]  # of the devices
+    devices: list[Device]
 
 
 def allocate(job: JobSpec, default_devices: int) -> AllocatedJob:
-    worker_groups = _execution(job, job.config).worker_groups
-    check_placement(job.config, worker_groups, job.model_info, default_devices)
+    """The placement that the job's config itself has."""
+    group_ids = _execution(job, job.config).worker_groups
+    check_placement(job.config, group_ids, job.model_info, default_devices)
     # A reference for which a LoRA policy stands in has no workers, but its allocation is what makes that so.
-    idle = [name for name in job.model_info if name not in worker_groups]
-    allocations, names = allocations_of(job.config, [*worker_groups, *idle], default_devices)
-    return AllocatedJob(allocations, budgets_of(job.config), names)
+    idle = [GroupId(name) for name in job.model_info if GroupId(name) not in group_ids]
+    allocations, devices = allocations_of(job.config, [*group_ids, *idle], default_devices)
+    return AllocatedJob(allocations, budgets_of(job.config), devices)
 
 
-def in_process_allocations(job: JobSpec) -> dict[str, Allocation]:
+def in_process_allocations(job: JobSpec) -> dict[GroupId, Allocation]:
     """With `--local`, every model has one rank, and all share one device."""
-    worker_groups = place(job.config, _execution(job, job.config).worker_groups, 1, one_rank=True).worker_groups
+    specs = place(job.config, _execution(job, job.config).worker_groups, 1, one_rank=True).worker_groups.values()
     return {
-        name: Allocation(0, 1, zero=settings_of(job.config, name).parallel.zero, offload=spec.offloads)
-        for name, spec in worker_groups.items()
+        spec.id: Allocation(0, 1, zero=settings_of(job.config, spec.id).parallel.zero, offload=spec.offloads)
+        for spec in specs
         if spec.pool
     }
 
@@ -63,9 +69,9 @@ def budgeted(at: AllocatedJob, estimator: Estimator) -> AllocatedJob:
 def workload_of(job: JobSpec, sampled: Mapping[str, Sequence[int]] | None = None) -> Workload:
     """`sampled` has an earlier run's completion lengths, by the suffix of their files."""
 
-    def permits(config: Config, group_id: str) -> bool:
+    def permits(config: Config, group_id: GroupId) -> bool:
         try:
-            check_settings(config, model_of(group_id))
+            check_settings(config, group_id.model, job.roles[group_id.model])
             check_placement(config, [group_id], job.model_info, None)
         except Refused:
             return False
@@ -76,8 +82,15 @@ def workload_of(job: JobSpec, sampled: Mapping[str, Sequence[int]] | None = None
         if lengths := (sampled or {}).get(node.name if index else ""):
             limit = completion_limit(job.config, node)
             completions[node.name] = Lengths.of((min(length, limit) for length in lengths), limit)
+    policies = [name for name in job.model_info if issubclass(job.roles[name], Policy)]
     return Workload(
-        job.config, job.model_info, prompts, completions, lambda config: _execution(job, config).train, permits
+        job.config,
+        job.model_info,
+        policies,
+        prompts,
+        completions,
+        lambda config: _execution(job, config).train,
+        permits,
     )
 
 
@@ -90,7 +103,7 @@ def _data_lengths(job: JobSpec) -> tuple[Lengths, dict[str, Lengths]]:
     split, data = job.train, job.config.data
     readers = [
         node
-        for node in calls(job.graph, "generate", "encode")
+        for node in calls(job.graph, MethodKind.GENERATE, MethodKind.ENCODE)
         if node.model in job.model_info and node.inputs[:1] == [BATCH] and "prompt" not in node.kwargs
     ]
     if not (readers and split.lengths):
@@ -108,26 +121,17 @@ def _data_lengths(job: JobSpec) -> tuple[Lengths, dict[str, Lengths]]:
         return [max(length, 1) for length in found or [1]]
 
     prompts = Lengths.of(sizes, min(split.lengths.longest, limit or split.lengths.longest))
-    return prompts, {node.name: Lengths.of(written(node)) for node in readers if node.method == "encode"}
+    return prompts, {node.name: Lengths.of(written(node)) for node in readers if node.method_kind is MethodKind.ENCODE}
 
 
-def device_range(names: Sequence[str], start: int, stop: int) -> str:
-    """Such as `main:0-7`."""
-    return names[start] + (f"-{names[stop - 1].partition(':')[2]}" if stop - start > 1 else "")
-
-
-def gigabytes(size: float) -> str:
-    return f"{size / GB:,.1f} GB"
-
-
-def lacking(estimator: Estimator, loads: list[Load], names: Sequence[str]) -> str | None:
+def lacking(estimator: Estimator, loads: list[Load], devices: Sequence[Device]) -> str | None:
     """What is short, if the loads do not fit."""
     cluster, fullness = estimator.cluster, estimator.fullness(loads)
     if fullness <= 1:
         return None
     worst = max(loads, key=lambda load: load.peak)
     shares = ", ".join(f"{group_id} {gigabytes(size)}" for group_id, size in worst.worker_groups.items())
-    where = device_range(names, worst.start, worst.stop)
+    where = device_range(devices, worst.start, worst.stop)
     need, supply = gigabytes(fullness * cluster.usable), gigabytes(cluster.usable)
     if cluster.on_gpu:
         return f"each device of {where} needs {need} and has {supply} to use (at their own peaks: {shares})"
@@ -145,7 +149,7 @@ class MemoryEstimate(NamedTuple):
     """What `check` says of memory."""
 
     loads: list[Load]
-    names: list[str]  # of the devices
+    devices: list[Device]
     budgets: dict[str, dict[str, int]]
     cluster: Cluster
     warning: str | None  # if the run would not fit
@@ -171,6 +175,6 @@ def memory_estimate(job: JobSpec) -> MemoryEstimate:
     at, estimator = allocate(job, unit * math.ceil(least / unit)), Estimator(workload_of(job), cluster)
     at = budgeted(at, estimator)
     loads = estimator.loads(at.allocations, at.budgets)
-    short = lacking(estimator, loads, at.names)
+    short = lacking(estimator, loads, at.devices)
     warning = short and f"this run would not fit {supply}: {short}. {advice}."
-    return MemoryEstimate(loads, at.names, budget_rows(at, estimator), cluster, warning)
+    return MemoryEstimate(loads, at.devices, budget_rows(at, estimator), cluster, warning)

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from chatflow.records.groups import GroupId
+
 
 class ChatflowError(Exception):
     """An error whose message is complete without a traceback of chatflow's own code."""
@@ -17,13 +19,13 @@ class RunFailed(ChatflowError):
 
 
 class WorkerLost(RunFailed):
-    """A worker died or hung, through no fault of the code it ran. The job may replace its `worker_group`."""
+    """A worker died or hung, through no fault of the code it ran. The job may replace its worker group."""
 
     def __init__(
-        self, message: str, worker_group: str, *, inputs_lost: bool = False, starting: bool = False, advice: str = ""
+        self, message: str, group_id: GroupId, *, inputs_lost: bool = False, starting: bool = False, advice: str = ""
     ) -> None:
         super().__init__(message)
-        self.worker_group = worker_group
+        self.group_id = group_id
         self.inputs_lost = inputs_lost
         self.starting = starting
         self.advice = advice  # for when the job gives up

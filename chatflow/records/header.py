@@ -34,6 +34,8 @@ def add_metric_sums(into: dict[str, MetricSum], more: Iterable[tuple[str, Metric
 
 @dataclass(frozen=True)
 class Header:
+    """The small part of a rank's output, which the driver reads: its rows' ids and lengths, and its metrics."""
+
     ids: tuple[RowId, ...]
     tokens: tuple[int, ...] = ()  # a row's length, where rows are sequences
     metrics: Mapping[str, MetricSum] = field(default_factory=dict)

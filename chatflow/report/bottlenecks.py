@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
+from chatflow.config.engines import DEFAULT_ENGINE, ENGINES
 from chatflow.config.schema import ModelConfig
+from chatflow.records.events import TaskEvent, TaskKind
 from chatflow.report import timing as kinds
 from chatflow.report.stored import StoredRun
 from chatflow.report.timing import RunTiming, activity
@@ -18,7 +20,7 @@ _OVERLAP = "`schedule.max_staleness: 1` lets sampling overlap training, which ch
 
 @dataclass(frozen=True)
 class Advice:
-    """Settings and commands in either text are between backticks."""
+    """One thing that a report points out, and what to do about it. Settings and commands are between backticks."""
 
     headline: str
     advice: str
@@ -37,7 +39,8 @@ def bottlenecks(run: StoredRun, timing: RunTiming) -> list[Advice]:
         where = f", {'all in' if len(seconds) == 1 else 'led by'} `{node}`" if node else ""
         lead = f"Next is {kind}" if findings else f"The run is limited by {kind}"
         said = " ".join(finding.advice for finding in findings)
-        sentences = list(_advice(kind, node, run, timing))
+        leader = next((task for task in timing.path if task.name == node), None)
+        sentences = list(_advice(kind, leader, run, timing))
         advice = " ".join([sentence for sentence in sentences if sentence not in said] or sentences)
         findings.append(Advice(f"{lead}: {share:.0%} of the critical path{where}.", advice))
     idle = timing.device_idle()
@@ -49,8 +52,10 @@ def bottlenecks(run: StoredRun, timing: RunTiming) -> list[Advice]:
     return findings
 
 
-def _advice(kind: str, node: str, run: StoredRun, timing: RunTiming) -> Iterator[str]:
-    settings, model = run.settings, f"models.{node.partition('.')[0]}"
+def _advice(kind: str, leader: TaskEvent | None, run: StoredRun, timing: RunTiming) -> Iterator[str]:
+    """Sentences on one activity. `leader` is a task of the node that has most of its time on the critical path."""
+    node, owner, task_kind = (leader.name, leader.owner, leader.kind) if leader else ("", "", None)
+    settings, model = run.settings, f"models.{owner}"
 
     def now(key: str) -> str:
         return f"`{key}` (now {settings[key]})" if settings.get(key) is not None else f"`{key}`"
@@ -77,11 +82,11 @@ def _advice(kind: str, node: str, run: StoredRun, timing: RunTiming) -> Iterator
             yield f"Give its pool more devices, or more rows at once by a higher {now('schedule.max_staleness')}."
         else:
             yield f"The trainer waits for it: {_OVERLAP}."
-        if run.series(f"{node.partition('.')[0]}/turns"):
+        if run.series(f"{owner}/turns"):
             yield f"This includes waiting for environments, of which {now('episodes.concurrency')} run at once."
         if settings.get("schedule.chunks", 1) != 1 and not stale:
             yield f"Each chunk waits for its own longest row, so a lower {now('schedule.chunks')} may sample faster."
-        if settings.get(f"{model}.calls.generate.engine") != "vllm":
+        if settings.get(f"{model}.calls.generate.engine", DEFAULT_ENGINE) == DEFAULT_ENGINE:
             tokens = max((value for _, value in run.series("completion_tokens")), default=0) / len(own)
             budget = settings.get(f"{model}.kv_cache_tokens", math.inf)
             verb = "Raise"
@@ -89,7 +94,8 @@ def _advice(kind: str, node: str, run: StoredRun, timing: RunTiming) -> Iterator
                 verb, budget = "On CPUs, raise", ModelConfig.model_fields["kv_cache_tokens"].default
             if 2 * tokens > budget:  # prompts take room there too
                 yield f"{verb} {now(f'{model}.kv_cache_tokens')} to sample more rows at once."
-            yield f"On GPUs, try `{model}.calls.generate.engine: vllm`."
+            faster = next(name for name, engine in ENGINES.items() if engine.holds_weights)
+            yield f"On GPUs, try `{model}.calls.generate.engine: {faster}`."
     elif kind in (kinds.TRAINING, kinds.SCORING):
         if apart_from(kinds.SAMPLING) and kind == kinds.TRAINING and not stale:
             yield f"The sampler waits for it: {_OVERLAP}."
@@ -108,16 +114,16 @@ def _advice(kind: str, node: str, run: StoredRun, timing: RunTiming) -> Iterator
             [] if stale else ["`schedule.max_staleness: 1` hides it behind the next step, and changes the result."]
         )
     elif kind == kinds.MOVING:
-        if node.startswith(("offload:", "onload:")):
-            yield f"If the models fit together, turn off `models.{node.partition(':')[2].partition('@')[0]}.offload`."
+        if task_kind in (TaskKind.OFFLOAD, TaskKind.ONLOAD):
+            yield f"If the models fit together, turn off `{model}.offload`."
         yield "`chatflow plan` weighs these moves against what they gain."
     elif kind == kinds.EVALUATION and only_at_the_end("eval.every"):
         yield f"It ran only before and after training. Evaluate fewer prompts with {now('eval.max_prompts')}."
     elif kind == kinds.EVALUATION:
         yield f"Raise {now('eval.every')}, or evaluate fewer prompts with {now('eval.max_prompts')}."
-    elif node.startswith("save:") and only_at_the_end("checkpoint.every"):
+    elif task_kind is TaskKind.SAVE and only_at_the_end("checkpoint.every"):
         yield "It saved only at the end, which a longer run will hardly notice. `checkpoint.every: null` saves nothing."
-    elif node.startswith("save:"):
+    elif task_kind is TaskKind.SAVE:
         yield f"Raise {now('checkpoint.every')}, or put `output_dir` on faster storage."
     else:
         if streams and kind == kinds.BETWEEN:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import networkx as nx
 
 from chatflow.config.schema import Config
-from chatflow.flow.graph import Graph, Node
-from chatflow.schedule.placement import pool_of, settings_of, uses_vllm, worker_group_of
+from chatflow.flow.graph import Graph, MethodKind, Node
+from chatflow.schedule.placement import own_engine, pool_of, settings_of, worker_group_of
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Box:
 
     name: str
     pool: str | None
-    seat: str  # where it runs, in words
+    seat: str  # where it runs, in words. The key has this name in stored runs
     reads: tuple[str, ...] = ()
     follows: tuple[str, ...] = ()  # waits for these without reading their results
 
@@ -42,11 +42,12 @@ def _location(node: Node, config: Config) -> tuple[str | None, str]:
         return None, "op worker" if settings.functions else "no device"
     start, stop = settings.devices or (0, config.pools[pool].devices if pool in config.pools else 0)
     devices = "all devices" if not stop else f"device {start}" if stop == start + 1 else f"devices {start}-{stop - 1}"
+    engine = own_engine(config, group_id)
     traits = {
         f"tp {layout.tp}": layout.tp > 1,
         f"pp {layout.pp}": layout.pp > 1,
         f"ZeRO {layout.zero}": layout.zero > 0 and settings.optimizer is not None,
-        "vLLM": uses_vllm(config, group_id),
-        "op worker": node.method == "score" and bool(settings.functions),
+        engine.label if engine else "": engine is not None,
+        "op worker": node.method_kind is MethodKind.SCORE and bool(settings.functions),
     }
     return pool, ", ".join([f"{pool}: {devices}", *(trait for trait, holds in traits.items() if holds)])

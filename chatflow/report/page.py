@@ -13,7 +13,7 @@ from statistics import fmean
 from string import Template
 from typing import Any
 
-from chatflow.records.events import TaskEvent
+from chatflow.records.events import TaskEvent, TaskKind
 from chatflow.report.bottlenecks import bottlenecks
 from chatflow.report.drawing import svg
 from chatflow.report.excerpts import excerpts, spread
@@ -106,7 +106,7 @@ def _curve(series: Sequence[tuple[int, float]]) -> list[list[float]]:
 def _by_node(tasks: Sequence[TaskEvent]) -> dict[str, list[TaskEvent]]:
     nodes = defaultdict(list)
     for task in tasks:
-        nodes[task.name.removesuffix(":classifier")].append(task)
+        nodes[task.part_of if task.part_of and task.kind is TaskKind.CALL else task.name].append(task)
     return nodes
 
 
@@ -146,7 +146,7 @@ def _timeline(timing: RunTiming) -> dict[str, Any]:
             worked[device].append(index)
     idle, together = timing.idle(), defaultdict(list)
     for device in idle:
-        together[device.partition(":")[0], *worked[device]].append(device)
+        together[tuple(worked[device])].append(device)
     groups = spread(list(together.values()), _LANES)
     lane_of = {devices[0]: lane for lane, devices in enumerate(groups)}
     critical, shown = set(map(id, timing.path)), timing.tasks[-_SPANS:]

@@ -11,13 +11,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
+from chatflow.records.run_files import CONFIG, FORMAT, GRAPH, METRICS, RUN, TASKS
+from chatflow.report.old_tasks import with_kind
 from chatflow.report.outline import Box
 from chatflow.storage.folder import Folder, Missing
 from chatflow.storage.jsonl import complete_lines
 from chatflow.tracking.metrics import Metrics
 
-FORMAT = 1
-RUN, CONFIG, GRAPH, METRICS, TASKS = "run.json", "config.yaml", "graph.json", "metrics.jsonl", "tasks.jsonl"
 _TASK_BYTES = 8 << 20  # from the file's end: tens of thousands of tasks
 T = TypeVar("T")
 
@@ -30,6 +30,8 @@ class _Status:
 
 @dataclass(frozen=True)
 class StoredRun:
+    """What a report shows of a run folder, less its samples."""
+
     folder: Folder
     finished: bool
     settings: dict[str, Any]  # the config by dotted key, less the keys that its release did not have
@@ -58,10 +60,15 @@ def read_run(folder: Folder) -> StoredRun:
     metrics = read_lines(folder, METRICS, TypeAdapter(Metrics))
     if any(row.get("step") is None for row in metrics):
         raise _damaged(folder / METRICS, "a row has no step")
-    tasks = read_lines(folder, TASKS, TypeAdapter(TaskEvent), last=_TASK_BYTES)
+    tasks = read_tasks(folder, last=_TASK_BYTES)
     if tasks and folder.size(TASKS) > _TASK_BYTES:  # the first step is not whole
         tasks = [task for task in tasks if task.step != tasks[0].step] or tasks
     return StoredRun(folder, status.finished_step is not None, _settings(folder), boxes, metrics, tasks)
+
+
+def read_tasks(folder: Folder, *, last: int = 0) -> list[TaskEvent]:
+    """The run's tasks, or those in the `last` so many bytes of their file."""
+    return [with_kind(event) for event in read_lines(folder, TASKS, TypeAdapter(TaskEvent), last=last)]
 
 
 def read_lines(folder: Folder, name: str, kind: TypeAdapter[T], *, first: int = -1, last: int = 0) -> list[T]:

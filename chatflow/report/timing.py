@@ -1,13 +1,13 @@
 """Where a run's time went: the critical path through its tasks, and how long each device stood idle."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
-from chatflow.flow.graph import EVAL
-from chatflow.records.events import TaskEvent
+from chatflow.records.events import TaskEvent, TaskKind
 
 # In the order of their colours.
 ACTIVITIES = BETWEEN, SAMPLING, TRAINING, SCORING, FUNCTIONS, MOVING, EVALUATION, SAVING = (
@@ -20,6 +20,8 @@ _CLOCKS = 1e-4  # seconds by which a worker's timer and the driver's clock may d
 
 @dataclass(frozen=True)
 class RunTiming:
+    """A run's tasks, with the critical path through them."""
+
     tasks: list[TaskEvent]  # by their ends
     path: list[TaskEvent]  # the critical ones, in order
     one_process: bool  # tasks that could have run together took turns
@@ -27,6 +29,11 @@ class RunTiming:
     @cached_property
     def seconds(self) -> float:
         return max(self.tasks[-1].end - min(task.start for task in self.tasks), 1e-9)
+
+    @cached_property
+    def devices(self) -> set[str]:
+        """The devices that had tasks, without the workers that have none."""
+        return {device for task in self.tasks if task.on_device for device in task.devices}
 
     @property
     def steps(self) -> list[int]:
@@ -46,20 +53,20 @@ class RunTiming:
         for task in self.tasks:
             for device in task.devices:
                 held[device].append(task)
-        order = sorted(held, key=lambda name: (not is_device(name), name.partition(":")[0], len(name), name))
+        order = sorted(held, key=lambda name: (name not in self.devices, _numerically(name)))
         return {name: 1 - covered(held[name]) / self.seconds for name in order}
 
     def device_idle(self) -> list[float]:
-        return [share for name, share in self.idle().items() if is_device(name)]
+        return [share for name, share in self.idle().items() if name in self.devices]
 
 
 def measure(recorded: Sequence[TaskEvent]) -> RunTiming | None:
     """Covers the steps since the last resume: the pause before it is no work, and the placement may have changed."""
     segments: list[list[TaskEvent]] = [[]]
     for task in recorded:
-        if task.name.startswith("restore:"):
+        if task.kind is TaskKind.RESTORE:
             segments.append([])
-        elif not task.name.startswith("export:"):
+        elif task.kind is not TaskKind.EXPORT:
             segments[-1].append(task)
     tasks = sorted(next(filter(None, reversed(segments)), []), key=lambda task: task.end)
     if not tasks:
@@ -105,19 +112,18 @@ def covered(tasks: Iterable[TaskEvent]) -> float:
     return seconds
 
 
-def is_device(name: str) -> bool:
-    """As opposed to a worker without one. A device is `POOL:SLOT`."""
-    return ":" in name
-
-
 def activity(task: TaskEvent) -> str:
-    name = task.name.partition("#")[0]
-    if name.startswith(EVAL):
+    if task.evaluating:
         return EVALUATION
-    if name.startswith(("save:", "samples:")):
+    if task.kind in (TaskKind.SAVE, TaskKind.SAMPLES):
         return SAVING
-    if not any(map(is_device, task.devices)):
+    if not task.on_device:
         return FUNCTIONS
-    if name.startswith(("offload:", "onload:")) or task.name.endswith(":sync"):
+    if task.kind in (TaskKind.OFFLOAD, TaskKind.ONLOAD, TaskKind.SYNC):
         return MOVING
-    return {"generate": SAMPLING, "train": TRAINING, "sync": MOVING}.get(name.partition(".")[2], SCORING)
+    return SAMPLING if task.kind is TaskKind.GENERATE else TRAINING if task.kind is TaskKind.TRAIN else SCORING
+
+
+def _numerically(label: str) -> list[str | int]:
+    """A sort key under which `main:2` comes before `main:10`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", label))]

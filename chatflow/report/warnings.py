@@ -7,8 +7,8 @@ from statistics import median
 from chatflow.flow.graph import EVAL
 from chatflow.report.bottlenecks import Advice
 from chatflow.report.stored import StoredRun
+from chatflow.tracking.metrics import LARGE_GAP
 
-LARGE_GAP = 0.05  # nats a token. Rounding gives about 1e-6 in float32
 _SLOWER = "lower the policy's `optimizer.lr`"
 
 

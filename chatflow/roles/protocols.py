@@ -59,6 +59,14 @@ class Interruptible(Protocol):
         """Drops all queued rows."""
 
 
+def is_interruptible(role: type, method: str) -> bool:
+    """Whether partial rollouts give what this method would. They do not once a subclass has overridden `generate`."""
+    if not issubclass(role, Interruptible):
+        return False
+    implementer = next(each for each in role.__mro__ if Interruptible.begin_rollouts.__name__ in vars(each))
+    return getattr(role, method) is getattr(implementer, "generate", None)
+
+
 @runtime_checkable
 class AdapterHost(Protocol):
     """A role with LoRA adapters, which can stand in for a frozen reference by switching them off."""

@@ -23,6 +23,7 @@ from chatflow.rewards.functions import RewardFunctions
 from chatflow.roles.base import NetworkRole
 from chatflow.roles.loaded_model import NetworkLoader
 from chatflow.roles.objective import Counts, Objective
+from chatflow.roles.sequences import is_sequences
 from chatflow.tokenization.examples import encode_text
 from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer
 
@@ -135,7 +136,7 @@ def _before_last_turn(prompt: Prompt, transcript: Messages) -> Prompt:
 
 
 def _require_sequences(seqs: Any) -> None:
-    if len(seqs) and not (isinstance(seqs, Batch) and "sampled_by" in seqs):
+    if len(seqs) and not is_sequences(seqs):
         raise RunFailed("score takes sequences: pass it the result of `generate` or `encode`")
 
 

@@ -46,6 +46,16 @@ def sequence_record(
     }
 
 
+def token_counts(batch: Batch) -> tuple[int, ...]:
+    """The length of each sequence, by which the driver balances ranks. Other batches have none."""
+    return tuple(map(len, batch["tokens"])) if is_sequences(batch) else ()
+
+
+def is_sequences(value: Any) -> bool:
+    """Whether this is a batch as `generate` and `encode` make them."""
+    return isinstance(value, Batch) and "sampled_by" in value
+
+
 def token_rows(seqs: Any) -> list[TokenRow]:
     if not len(seqs):
         return []

@@ -131,7 +131,7 @@ class SamplingEngine:
 
     @classmethod
     def cache_tokens(cls, run: Config, model: ModelConfig, budget: int) -> int | None:
-        """The tokens that its KV cache has remaining_tokens for under `kv_cache_tokens`, or None if `engine_args` decide."""
+        """The tokens that its KV cache can hold under `kv_cache_tokens`, or None if `engine_args` decide."""
         return budget
 
     @classmethod

@@ -78,13 +78,6 @@ def apply_node(
     return _store_columns(call(joined), ids, shared=node.scope == "batch")
 
 
-def passing_groups(ids: Sequence[RowId], passes: Any, _max_rounds: int) -> Batch:
-    """`cf.keep_groups`: a row for each group in which every row passes."""
-    if not isinstance(passes, torch.Tensor) or passes.dtype != torch.bool:
-        raise RunFailed("cf.keep_groups needs True or False for each row")
-    return Batch([ids[run[0]][:1] for run in batches.group_runs(ids) if passes[run].all()], {})
-
-
 def _join(name: str, batch: Batch, ids: Sequence[RowId], fill: bool) -> Batch:
     try:
         return batches.align(batch, ids, fill=fill)

@@ -1,6 +1,5 @@
 """Drives the scheduler with an executor. It reads headers, and passes payloads on unopened."""
 
-import logging
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -10,30 +9,34 @@ from typing import Any
 from chatflow.config.schema import ScheduleConfig
 from chatflow.data.batch import Batch, ids_of
 from chatflow.flow.graph import BATCH, Graph, Node
-from chatflow.records.errors import RunFailed
-from chatflow.records.events import TaskEvent
-from chatflow.records.header import Header, MetricSum
-from chatflow.runtime.messages import Executor, RankOutput, Request, Slice
+from chatflow.records.groups import GroupId
+from chatflow.records.header import Header
+from chatflow.runtime.messages import Executor, RankOutput, RankRequest, Request, Slice
 from chatflow.runtime.step_state import StepRecord, StepState
 from chatflow.schedule.dispatch import Dispatcher, Launch
 from chatflow.schedule.placement import WorkerGroupSpec
-from chatflow.schedule.tasks import Lowering, Task, TaskId, repeat
+from chatflow.schedule.slices import Report
+from chatflow.schedule.tasks import Lowering, TaskId, repeat
 
 
 @dataclass(frozen=True)
 class _Running:
+    """A task that has been handed to the executor."""
+
     launch: Launch
     since: float
     replicated: bool = True  # every rank computes the same result
 
 
 class Driver:
+    """The single controller of a run: it sends each task that may start to its ranks, and files what they return."""
+
     def __init__(
         self, graph: Graph, executor: Executor, schedule: ScheduleConfig, draw: Callable[[int, int], Batch]
     ) -> None:
-        """`draw(step, first_group)` gives a step further prompts."""
+        """`draw(step, first_group)` gives the prompts of a further round, when a gate asks for one."""
         self._graph, self._executor, self._draw = graph, executor, draw
-        devices = {name: worker_group.devices for name, worker_group in executor.placement.worker_groups.items()}
+        devices = {spec.id: spec.devices for spec in executor.placement.worker_groups.values()}
         self._lowering = Lowering(graph, devices, schedule)
         self._dispatcher = Dispatcher(graph, executor.placement)
         self._scheduler = self._dispatcher.scheduler
@@ -67,106 +70,100 @@ class Driver:
         for task, outputs in self._executor.wait(seconds):
             self._finish(task, outputs)
 
-    def take(self, step: int) -> StepRecord | None:
-        """A step's record once all its tasks have ended. Its payloads are then freed."""
-        if self._scheduler.has_work(step):
-            return None
+    def has_work(self, step: int) -> bool:
+        """Whether some task of the step has yet to end."""
+        return self._scheduler.has_work(step)
+
+    def take(self, step: int) -> StepRecord:
+        """The record of a step whose tasks have all ended. Its payloads are freed."""
         self._lowering.forget(step)
         return self._steps.pop(step).record
 
-    def retry(self, worker_group: str) -> None:
+    def retry(self, group_id: GroupId) -> None:
         """Runs a worker group's task again, after its workers were replaced."""
-        self._dispatcher.offload_tracker.replaced(worker_group)
-        for task in [
-            task for task, running in self._running.items() if running.launch.worker_group.name == worker_group
-        ]:
-            del self._running[task]
-            if task.node in self._graph.nodes:
-                self._scheduler.retry(task)
+        self._dispatcher.offload_tracker.replaced(group_id)
+        for task, running in list(self._running.items()):
+            if running.launch.worker_group.id == group_id:
+                del self._running[task]
+                if not running.launch.move:
+                    self._scheduler.retry(task)
 
     def cancel_after(self, step: int) -> None:
+        """Drops the tasks of later steps that have not started."""
         self._scheduler.cancel_after(step)
 
     def _supply(self, step: int, source: str, batch: Batch) -> None:
-        rounds = self._steps[step].results[source]
+        rounds = self._steps[step].outputs[source]
         rounds[len(rounds)] = [RankOutput(Header(ids_of(batch)), self._executor.put(batch))]
 
     def _submit(self, launch: Launch) -> None:
-        task, worker_group, since, replicated = launch.task, launch.worker_group, time.time(), True
+        task, spec, since, replicated = launch.task, launch.worker_group, time.time(), True
         if launch.move:
-            self._executor.move(task.id, worker_group.name, launch.move)
+            self._executor.move(task.id, spec.id, launch.move)
         elif (node := self._graph.nodes[task.id.node]).source:
-            self._executor.sync(task.id, node.source, worker_group.name, None if node.refreshes else node.args[0])
-        elif task.kind == "slice":
-            self._executor.submit(worker_group.name, self._slice_requests(task.id, worker_group))
+            self._executor.sync(task.id, GroupId(node.source), spec.id, node.mix)
+        elif task.form == "slice":
+            self._executor.submit(spec.id, self._slice_requests(task.id, spec))
         else:
-            requests, replicated = self._steps[task.id.step].requests(task, worker_group)
-            self._executor.submit(worker_group.name, requests)
+            requests, replicated = self._steps[task.id.step].requests(task, spec)
+            self._executor.submit(spec.id, requests)
         self._running[task.id] = _Running(launch, since, replicated)
-
-    def _slice_requests(self, task: TaskId, worker_group: WorkerGroupSpec) -> list[tuple[Request, list[Any]]]:
-        slices = self._dispatcher.slices[worker_group.name]
-        new, seconds = slices.begin()
-        going_on = Request(task, [], [], {}, Slice(self._id, None, seconds))
-        requests: list[tuple[Request, list[Any]]] = [(going_on, [])] * worker_group.replicas
-        if new:
-            state, turn = self._steps[new.id.step], Slice(self._id, new.id, seconds)
-            shares = slices.assign(new.id, state.rows(new), self._graph.nodes[new.id.node].samples)
-            for replica, (request, payloads) in enumerate(state.requests_for(new.id, [[rows] for rows in shares])):
-                if shares[replica]:
-                    requests[replica] = replace(request, task=task, slice=turn), payloads
-        return [request for request in requests for _ in range(worker_group.ranks_per_replica)]
 
     def _finish(self, task: TaskId, outputs: list[RankOutput]) -> None:
         running, state = self._running.pop(task), self._steps[task.step]
-        launch, worker_group = running.launch, running.launch.worker_group
-        self._record(launch.task, launch.devices, running.since, max(output.header.seconds for output in outputs))
+        launch, spec = running.launch, running.launch.worker_group
+        self._record(launch, running.since, max(output.header.seconds for output in outputs))
         if launch.move:
-            return self._dispatcher.offload_tracker.moved(worker_group.name)
+            return self._dispatcher.offload_tracker.moved(spec.id)
         node = self._graph.nodes[task.node]
-        if node.kind == "keep" and self._refills(task, node, [row[0] for row in outputs[0].header.ids]):
+        if node.gate and not self._passes_gate(task, node, [row[0] for row in outputs[0].header.ids]):
             return None
         self._scheduler.finish(task)
         if node.sliced:
-            return self._finish_slice(launch, outputs[:: worker_group.ranks_per_replica])
+            return self._finish_slice(launch, outputs[:: spec.ranks_per_replica])
         state.record.results[task.node] = outputs[0].header.result
-        state.store(task, outputs[:1] if running.replicated else outputs[:: worker_group.ranks_per_replica])
+        state.store(task, outputs[:1] if running.replicated else outputs[:: spec.ranks_per_replica])
         state.release(task)
 
+    def _record(self, launch: Launch, since: float, busy: float) -> None:
+        self._steps[launch.task.id.step].record.events.append(self._dispatcher.event(launch, since, time.time(), busy))
+
+    def _slice_requests(self, task: TaskId, spec: WorkerGroupSpec) -> list[RankRequest]:
+        """Has every replica go on with its partial rollouts, and gives some the prompts of a new task."""
+        slices = self._dispatcher.slices[spec.id]
+        new, seconds = slices.begin()
+        requests: list[RankRequest] = [(Request(task, [], [], {}, Slice(self._id, None, seconds)), [])] * spec.replicas
+        if new:
+            state, beginning = self._steps[new.id.step], Slice(self._id, new.id, seconds)
+            shares = slices.assign(new.id, state.rows(new), self._graph.nodes[new.id.node].samples)
+            for replica, (request, payloads) in enumerate(state.requests_for(new.id, [[rows] for rows in shares])):
+                if shares[replica]:
+                    requests[replica] = replace(request, task=task, slice=beginning), payloads
+        return [request for request in requests for _ in range(spec.ranks_per_replica)]
+
     def _finish_slice(self, launch: Launch, outputs: list[RankOutput]) -> None:
-        for output in outputs:
-            if returned := output.header.result.returned:
-                self._steps[returned.step].store(returned, [output])
-        for task in self._dispatcher.slices[launch.worker_group.name].end([output.header.result for output in outputs]):
-            self._record(task, launch.devices, time.time(), 0.0)  # its slices took the time
+        """Files the rows that the replicas returned, and ends each open task whose rows are now all back."""
+        reports: list[Report] = [output.header.result for output in outputs]
+        for report, output in zip(reports, outputs, strict=True):
+            if report.returned:
+                self._steps[report.returned.step].store(report.returned, [output])
+        for task in self._dispatcher.slices[launch.worker_group.id].end(reports):
+            self._record(launch._replace(task=task), time.time(), 0.0)  # its slices took the time
             self._scheduler.finish(task.id)
             self._steps[task.id.step].release(task.id)
 
-    def _record(self, task: Task, devices: frozenset[str], since: float, busy: float) -> None:
-        event = TaskEvent(*task.id, tuple(sorted(devices)), since, time.time(), busy, tuple(sorted(task.needs)))
-        self._steps[task.id.step].record.events.append(event)
-
-    def _refills(self, task: TaskId, keep: Node, passed: list[int]) -> bool:
-        """Starts another round of the calls before `cf.keep_groups`, unless the step has its groups."""
+    def _passes_gate(self, task: TaskId, node: Node, passed: list[int]) -> bool:
+        """Lets the step go on with the groups that `passed`, or else starts another round of the nodes before."""
+        assert node.gate
         state = self._steps[task.step]
-        rounds, wanted = len(state.results[BATCH]), len(state.results[BATCH][0][0].header.ids)
-        if len(passed) < wanted and rounds < keep.args[1]:
-            on_rows = {node.name for node in self._graph.downstream(BATCH)}
-            again = repeat([t for t in state.tasks if t.id.node in on_rows.intersection(keep.after)], rounds, wanted)
-            self._supply(task.step, BATCH, self._draw(task.step, rounds * wanted))
-            self._scheduler.admit(again)
-            self._scheduler.retry(task, [each.id for each in again])
+        rounds, wanted = len(state.outputs[BATCH]), len(state.outputs[BATCH][0][0].header.ids)
+        if not node.gate.wants_more(len(passed), wanted, rounds):
+            state.record.metrics[node.name] = node.gate.close(task.step, len(passed), wanted, rounds)
+            state.admitted[node.name] = passed[:wanted]
             return True
-        if len(passed) < wanted:
-            shortfall = (
-                f"{keep.where}: {len(passed)} of {rounds * wanted} groups passed cf.keep_groups in step {task.step}"
-            )
-            if not passed:
-                raise RunFailed(f"{shortfall}. Check the reward and the prompts' difficulty, or raise max_rounds.")
-            logging.getLogger("chatflow").warning("%s, so it trains on fewer than %d", shortfall, wanted)
-        state.kept[keep.name] = passed[:wanted]
-        state.record.metrics[keep.name] = {
-            "rounds": MetricSum(rounds, 1, "sum"),
-            "passed": MetricSum(len(passed), rounds * wanted),
-        }
+        repeated = {each.name for each in self._graph.downstream(BATCH)}.intersection(node.after)
+        again = repeat([each for each in state.tasks if each.id.node in repeated], rounds, wanted)
+        self._supply(task.step, BATCH, self._draw(task.step, rounds * wanted))
+        self._scheduler.admit(again)
+        self._scheduler.retry(task, [each.id for each in again])
         return False

@@ -6,6 +6,7 @@ import torch
 
 from chatflow.config.source import user_traceback
 from chatflow.records.errors import ChatflowError, Refused
+from chatflow.records.events import TaskKind
 from chatflow.runtime.messages import Failure
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
@@ -19,7 +20,7 @@ _PEER_ACCESS_ADVICE = (
 )
 
 
-def describe_failure(error: BaseException, model: str | None, task: str) -> Failure:
+def describe_failure(error: BaseException, model: str | None, task: TaskKind | None) -> Failure:
     message = str(error) if isinstance(error, ChatflowError) else user_traceback(error)
     if _NO_PEER_ACCESS.search(str(error)):
         return Failure("failed", f"{message}\n{_PEER_ACCESS_ADVICE}")
@@ -33,14 +34,14 @@ def describe_failure(error: BaseException, model: str | None, task: str) -> Fail
     return Failure("peer" if in_collective and not _MISUSED.search(str(error)) else "failed", message)
 
 
-def memory_advice(model: str | None, task: str) -> str:
+def memory_advice(model: str | None, task: TaskKind | None) -> str:
     key = f"models.{model}"
     if model is None:
         return "lower data.prompts_per_step, or raise schedule.chunks"
-    if ".generate" in task:
+    if task is TaskKind.GENERATE:
         return f"lower {key}.kv_cache_tokens or {key}.micro_batch_tokens"
-    if ".train" in task:
+    if task is TaskKind.TRAIN:
         return f"lower {key}.micro_batch_tokens, set {key}.activation_checkpointing, or raise {key}.parallel.zero"
-    if "." in task:
+    if task in (TaskKind.CALL, TaskKind.SYNC):
         return f"lower {key}.micro_batch_tokens"
     return f"put fewer models in the pool of {key}, or raise {key}.parallel.zero"

@@ -6,7 +6,11 @@ from typing import Any, Literal, Protocol
 
 from chatflow.config.schema import Config
 from chatflow.flow.graph import Node
+from chatflow.flow.role import Role
+from chatflow.records.events import TaskKind
+from chatflow.records.groups import GroupId
 from chatflow.records.header import Header, RowId
+from chatflow.schedule.offload_tracker import Direction
 from chatflow.schedule.placement import Placement
 from chatflow.schedule.tasks import TaskId
 
@@ -14,7 +18,7 @@ from chatflow.schedule.tasks import TaskId
 class Observer(Protocol):
     """Watches one rank's role, as `chatflow verify` does."""
 
-    def incoming(self, weights: Iterable[tuple[str, Any]], mix: float | None) -> Iterable[tuple[str, Any]]:
+    def incoming(self, weights: Iterable[tuple[str, Any]], mix: float) -> Iterable[tuple[str, Any]]:
         """Passes on the weights of a sync, before the role loads any of them."""
 
     def after(self, task: TaskId) -> Any:
@@ -23,21 +27,23 @@ class Observer(Protocol):
 
 @dataclass(frozen=True)
 class Program:
-    """Everything that a worker needs. It is sent once, and orders then name its nodes."""
+    """Everything that a worker needs. It is sent once, and requests then name its nodes."""
 
     config: Config
     nodes: Mapping[str, Node]
     preamble: Callable[[], None]  # every worker runs it first
     files: Mapping[str, str] = field(default_factory=dict)  # the user's modules by name, to import beforehand
     by_value: Sequence[str] = ()  # modules that workers cannot import, whose functions travel whole
-    observe: Callable[[str, Any], Observer] | None = (
-        None  # given a worker group's name and its role, once that is set up
-    )
+    observe: Callable[[GroupId, Role], Observer] | None = None  # called on each rank, once its role is set up
+
+    def kind_of(self, task: TaskId | None) -> TaskKind | None:
+        """None for an offload or onload, and for no task."""
+        return self.nodes[task.node].task_kind if task and task.node in self.nodes else None
 
 
 @dataclass(frozen=True)
 class Slice:
-    """Makes an order a slice of sampling. The order's rows, if it has any, are new and belong to `begins`."""
+    """Makes a request a time slice of partial rollouts. Its rows, if it has any, are new and belong to `begins`."""
 
     driver: str  # a run that goes back to a checkpoint has a new one, and abandons the rows in flight
     begins: TaskId | None
@@ -55,9 +61,13 @@ class Request:
     slice: Slice | None = None
 
 
+RankRequest = tuple[Request, Sequence[Any]]
+"""A request, with the payloads that hold its inputs."""
+
+
 @dataclass(frozen=True)
 class RankOutput:
-    """One rank's result."""
+    """One rank's result of a task."""
 
     header: Header
     payload: Any  # a batch or a reference to one, which the driver only passes on
@@ -65,12 +75,16 @@ class RankOutput:
 
 @dataclass(frozen=True)
 class Failure:
+    """A rank's error, as text that can cross to the driver."""
+
     kind: Literal["refused", "failed", "peer"]  # "peer": another rank went away in a collective
     message: str
     where: str = ""
 
 
 class Executor(Protocol):
+    """What runs the driver's tasks on workers: `RayExecutor` on actors, or `LocalExecutor` in this process."""
+
     placement: Placement
 
     @property
@@ -83,17 +97,17 @@ class Executor(Protocol):
     def get(self, payload: Any) -> Any:
         """The batch in a payload. The driver of a run never asks."""
 
-    def submit(self, group_id: str, requests: Sequence[tuple[Request, Sequence[Any]]]) -> None:
-        """Hands each rank of a worker group its order and payloads, without waiting."""
+    def submit(self, group_id: GroupId, requests: Sequence[RankRequest]) -> None:
+        """Hands each rank of a worker group its request and payloads, without waiting."""
 
-    def sync(self, task: TaskId, source: str, target: str, mix: float | None) -> None:
-        """Starts sending one worker group's weights to another. Without a `mix`, the target is a copy."""
+    def sync(self, task: TaskId, source: GroupId, target: GroupId, mix: float) -> None:
+        """Starts sending one worker group's weights to another, which moves its own `mix` of the way to them."""
 
-    def move(self, task: TaskId, group_id: str, direction: str) -> None:
-        """Starts to "offload" or "onload" a worker group's model."""
+    def move(self, task: TaskId, group_id: GroupId, direction: Direction) -> None:
+        """Starts to offload or onload a worker group's model."""
 
     def wait(self, seconds: float) -> list[tuple[TaskId, list[RankOutput]]]:
         """Tasks that have ended on all their ranks. Raises at the first error on any."""
 
-    def replace(self, group_id: str) -> None:
+    def replace(self, group_id: GroupId) -> None:
         """Gives a worker group new workers, and drops its task."""

@@ -1,4 +1,4 @@
-"""What the driver holds for one step: its results until their last reader ends, and each rank's orders."""
+"""What the driver holds for one step: its tasks' outputs until their last reader ends, and each rank's requests."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from chatflow.flow.graph import Graph, Node
 from chatflow.records.events import TaskEvent
 from chatflow.records.header import SHARED, MetricSum, RowId, add_metric_sums
-from chatflow.runtime.messages import RankOutput, Request
+from chatflow.runtime.messages import RankOutput, RankRequest, Request
 from chatflow.schedule.placement import WorkerGroupSpec
 from chatflow.schedule.shards import shard_rows
 from chatflow.schedule.tasks import Task, TaskId
@@ -24,66 +24,65 @@ class StepRecord:
 
 
 class StepState:
+    """One step in flight, on the driver: the ranks' outputs so far, from which it builds each task's requests."""
+
     def __init__(self, graph: Graph, tasks: Sequence[Task], extras: Mapping[str, Mapping[str, Any]]) -> None:
         self.tasks, self.record = tasks, StepRecord()
-        self.results: dict[str, dict[int, list[RankOutput]]] = defaultdict(dict)  # by node and chunk
-        self.kept: dict[str, list[int]] = {}  # the groups that passed, by keep node
+        self.outputs: dict[str, dict[int, list[RankOutput]]] = defaultdict(dict)  # by node and chunk
+        self.admitted: dict[str, list[int]] = {}  # the groups that passed, by gate
         self._graph, self._extras = graph, extras
-        self._keeps = {task.id.node for task in tasks if graph.nodes[task.id.node].kind == "keep"}
+        self._gates = {task.id.node for task in tasks if graph.nodes[task.id.node].gate}
         self._readers: dict[str, dict[TaskId, Task]] = defaultdict(dict)  # by node, those that have not ended
         for task in tasks:
             for name in graph.nodes[task.id.node].inputs:
                 self._readers[name][task.id] = task
 
     def store(self, task: TaskId, outputs: Sequence[RankOutput]) -> None:
-        self.results[task.node].setdefault(task.chunk, []).extend(outputs)
+        self.outputs[task.node].setdefault(task.chunk, []).extend(outputs)
         for output in outputs:
             add_metric_sums(self.record.metrics[task.node], output.header.metrics.items())
 
     def release(self, ended: TaskId) -> None:
-        """Frees the chunks whose last reader this task was. Until a keep has its groups, any may be read again."""
+        """Frees the chunks whose last reader this task was. Until a gate has its groups, any may be read again."""
         inputs = self._graph.nodes[ended.node].inputs
         for name in inputs:
             self._readers[name].pop(ended, None)
-        if self._keeps - self.kept.keys():
+        if self._gates - self.admitted.keys():
             return
-        for name in list(self.results) if ended.node in self._keeps else [*inputs, ended.node]:
-            # Across a keep, chunks count other groups than their readers do.
-            crosses = self._keeps and self._keeps.isdisjoint(self._graph.nodes[name].after)
+        for name in list(self.outputs) if ended.node in self._gates else [*inputs, ended.node]:
+            # Across a gate, chunks count other groups than their readers do.
+            crosses = self._gates and self._gates.isdisjoint(self._graph.nodes[name].after)
             needed = {need.chunk for task in self._readers[name].values() for need in task.needs if need.node == name}
-            for chunk in list(self.results[name]):
+            for chunk in list(self.outputs[name]):
                 is_read = chunk in needed or crosses or self._graph.nodes[name].kind == "source"
                 if not (self._readers[name] and is_read):
-                    del self.results[name][chunk]
+                    del self.outputs[name][chunk]
 
     def rows(self, task: Task) -> list[RowId]:
+        """The ids of the rows that a task works on."""
         node = self._graph.nodes[task.id.node]
         inputs = [self._outputs(name) for name in node.inputs[: 1 if node.lenient else None]]
         return _rows_of_call(inputs, self._groups(task, node))
 
-    def requests(self, task: Task, worker_group: WorkerGroupSpec) -> tuple[list[tuple[Request, list[Any]]], bool]:
-        """Each rank's order with the payloads that hold its rows, and whether all ranks get the same rows."""
+    def requests(self, task: Task, spec: WorkerGroupSpec) -> tuple[list[RankRequest], bool]:
+        """Each rank's request with the payloads that hold its rows, and whether all ranks get the same rows."""
         node, ids = self._graph.nodes[task.id.node], self.rows(task)
         if not ids:  # a filter has left nothing
-            return [(Request(task.id, [], [], {}), [])] * len(worker_group.slots), False
+            return [(Request(task.id, [], [], {}), [])] * len(spec.slots), False
         tokens = {
             row: count
             for name in node.inputs
             for output in self._outputs(name)
             for row, count in zip(output.header.ids, output.header.tokens, strict=False)
         }
-        replicas = self.requests_for(
-            task.id, shard_rows(ids, tokens, worker_group.replicas, node.scope, node.mini_batches)
-        )
-        requests = [request for request in replicas for _ in range(worker_group.ranks_per_replica)]
+        replicas = self.requests_for(task.id, shard_rows(ids, tokens, spec.replicas, node.scope, node.mini_batches))
+        requests = [request for request in replicas for _ in range(spec.ranks_per_replica)]
         return requests, node.scope == "batch" or tuple(ids) == SHARED
 
-    def requests_for(
-        self, task: TaskId, shares: Sequence[Sequence[Sequence[RowId]]]
-    ) -> list[tuple[Request, list[Any]]]:
-        """An order and its payloads for each share, which is a replica's rows in each mini-batch."""
+    def requests_for(self, task: TaskId, shares: Sequence[Sequence[Sequence[RowId]]]) -> list[RankRequest]:
+        """A request and its payloads for each share, which is a replica's rows in each mini-batch."""
         inputs = {name: self._outputs(name) for name in self._graph.nodes[task.node].inputs}
-        requests = []
+        requests: list[RankRequest] = []
         for mini_batches in shares:
             wanted = {row[:depth] for part in mini_batches for row in part for depth in range(len(row) + 1)} | {()}
             needed = [
@@ -94,19 +93,19 @@ class StepState:
         return requests
 
     def _outputs(self, name: str) -> list[RankOutput]:
-        outputs = [output for _, chunk in sorted(self.results[name].items()) for output in chunk if output.header.ids]
+        outputs = [output for _, chunk in sorted(self.outputs[name].items()) for output in chunk if output.header.ids]
         return outputs[:1] if outputs and outputs[0].header.ids == SHARED else outputs  # each chunk made the same
 
     def _groups(self, task: Task, node: Node) -> Collection[int] | None:
-        """After a keep, a chunk's range counts among the groups that were kept."""
-        kept = next((self.kept[name] for name in node.after if name in self.kept), None)
-        if kept is None:
+        """After a gate, a chunk's range counts among the groups that were admitted."""
+        admitted = next((self.admitted[name] for name in node.after if name in self.admitted), None)
+        if admitted is None:
             return task.groups
-        return set(kept if task.groups is None else kept[task.groups.start : task.groups.stop])
+        return set(admitted if task.groups is None else admitted[task.groups.start : task.groups.stop])
 
 
 def _holding(outputs: Sequence[RankOutput], rows: set[RowId]) -> Sequence[RankOutput]:
-    """A rank without rows gets one shard too, from which it learns the columns."""
+    """A rank without rows gets one output too, from which it learns the columns."""
     return [output for output in outputs if not rows.isdisjoint(output.header.ids)] or outputs[:1]
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from chatflow.flow.call import show_progress
 from chatflow.parallel.links import Link, receive_tensors, send_tensors
 from chatflow.parallel.mesh import Mesh
+from chatflow.records.groups import GroupId
 from chatflow.roles.protocols import NamedWeights
 from chatflow.schedule.routes import Route
 
@@ -64,19 +65,19 @@ class Connections:
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
-        self._open: dict[tuple[object, bool], tuple[str, BroadcastTransport]] = {}  # by peer, and whether it sends
+        self._open: dict[tuple[GroupId, bool], tuple[str, BroadcastTransport]] = {}  # by peer, and whether it sends
 
-    def to(self, target: object, wiring: Wiring, address: tuple[str, int]) -> WeightTransport:
+    def to(self, target: GroupId, wiring: Wiring, address: tuple[str, int]) -> WeightTransport:
         own = [(route, 0) for route in wiring.routes if route.sender == self._mesh.rank]
         return self._connect((target, True), wiring, address, own)
 
-    def coming_from(self, source: object, wiring: Wiring, address: tuple[str, int]) -> WeightTransport:
+    def coming_from(self, source: GroupId, wiring: Wiring, address: tuple[str, int]) -> WeightTransport:
         rank = self._mesh.rank
         own = [(route, 1 + route.receivers.index(rank)) for route in wiring.routes if rank in route.receivers]
         return self._connect((source, False), wiring, address, own)
 
     def _connect(
-        self, key: tuple[object, bool], wiring: Wiring, address: tuple[str, int], members: Sequence[tuple[Route, int]]
+        self, key: tuple[GroupId, bool], wiring: Wiring, address: tuple[str, int], members: Sequence[tuple[Route, int]]
     ) -> BroadcastTransport:
         """`members` has this rank's index in each route that it is on."""
         if key not in self._open or self._open[key][0] != wiring.name:

@@ -1,4 +1,4 @@
-"""One rank's side of a run: it holds a role, and carries out orders. It knows nothing of Ray."""
+"""One rank's side of a run: it holds a role, and carries out requests. It knows nothing of Ray."""
 
 import gc
 import random
@@ -19,61 +19,67 @@ from chatflow.flow.call import Call, running
 from chatflow.flow.graph import Ref
 from chatflow.flow.role import RankContext, Role
 from chatflow.parallel.mesh import Mesh
+from chatflow.records.events import TaskKind
+from chatflow.records.groups import GroupId
 from chatflow.records.header import SHARED, Header
 from chatflow.roles.loaded_model import LoadedModel
 from chatflow.roles.protocols import Interruptible, Offloadable, WeightSync
 from chatflow.roles.registry import role_class
-from chatflow.runtime.apply import apply_node, passing_groups
+from chatflow.roles.sequences import token_counts
+from chatflow.runtime.apply import apply_node
 from chatflow.runtime.messages import Observer, Program, Request, Slice
 from chatflow.runtime.profiles import profiled
 from chatflow.runtime.recordings import Recording, record
 from chatflow.runtime.weight_sync import WeightTransport
-from chatflow.schedule.placement import settings_of
+from chatflow.schedule.offload_tracker import Direction
+from chatflow.schedule.placement import own_engine, settings_of
 from chatflow.schedule.slices import Report
 from chatflow.schedule.tasks import TaskId
 from chatflow.storage.folder import Folder
 
 
 class Worker:
+    """One rank of a worker group, or an op worker. It holds the role, if there is one, and carries out requests."""
+
     def __init__(
         self,
         program: Program,
-        worker_group: str | None,
+        group_id: GroupId | None,
         mesh: Mesh | None,
         progress: Callable[[], None],
         model: LoadedModel | None = None,
     ) -> None:
-        """`worker_group` is None for an op worker. A built-in role runs `model` in place of loading one."""
+        """`group_id` is None for an op worker. A built-in role runs `model`, if given, in place of loading one."""
         self._program, self._progress = program, progress
         self._on_gpu = mesh is not None and mesh.device.type == "cuda"
         self._mesh = mesh or Mesh(torch.device("cpu"))
         self._folder = Folder(program.config.output_dir)
+        self._is_rollout_replica = bool(group_id and group_id.method)
         self._offloaded = False
         self._driver = ""
         self.role: Role | None = None
         self._observer: Observer | None = None
-        if worker_group:
-            (name, _, served), config = worker_group.partition("@"), program.config
-            seen = config.model_copy(update={"models": config.models | {name: settings_of(config, worker_group)}})
-            self.role = role_class(name, config.models[name])(
-                RankContext(name, seen, mesh, served == "generate", model)
-            )
+        if group_id:
+            name, config = group_id.model, program.config
+            seen = config.model_copy(update={"models": config.models | {name: settings_of(config, group_id)}})
+            context = RankContext(name, seen, mesh, own_engine(config, group_id) is not None, model)
+            self.role = role_class(name, config.models[name])(context)
             self._reseed(0, name, ())
             with self._calling(Call("setup", 0, progress=progress)):
                 self.role.setup()
-                self._observer = program.observe(worker_group, self.role) if program.observe else None
+                self._observer = program.observe(group_id, self.role) if program.observe else None
                 if self._on_gpu:
                     gc.collect()  # or what loading left in reference cycles would keep its memory
 
     def run(self, request: Request, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
-        self.ensure("onload")
+        self.ensure(TaskKind.ONLOAD)
         chosen = request.task.step in self._program.config.debug.profile_steps
         with profiled(self._folder, request.task, self._mesh.rank, self._on_gpu) if chosen else nullcontext():
             return self._run(request, payloads)
 
     def _run(self, request: Request, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
         if request.slice:
-            return self._sample(request, request.slice, payloads)
+            return self._run_slice(request, request.slice, payloads)
         node = self._program.nodes[request.task.node]
         function: Any = node.function
         if node.model:
@@ -96,11 +102,7 @@ class Worker:
         )
         call = Call(node.name, step, node.evaluating, tuple(map(tuple, request.mini_batches)), columns, self._progress)
         ids = [row for part in request.mini_batches for row in part]
-        if node.kind == "keep":
-            function = partial(passing_groups, ids)
-        # The built-in ops draw no random numbers, and seeding would take as long as they do.
-        draws = node.kind != "op" or function.__module__ != "chatflow.ops"
-        reseed = partial(self._reseed, step, node.name) if draws else lambda _: None
+        reseed = partial(self._reseed, step, node.name) if node.seeded else lambda _: None
         with self._calling(call):
             batch = apply_node(node, function, inputs, ids, reseed)
             observed = self._observer and self._observer.after(request.task)
@@ -110,19 +112,23 @@ class Worker:
         """Before the call, which may be the one that fails."""
         debug, task, mesh = self._program.config.debug, request.task, self._mesh
         in_step = debug.record_steps is None or task.step in debug.record_steps
-        if task.node.removesuffix(":classifier") in debug.record and in_step and mesh.replica.index == 0:
+        chosen = (self._program.nodes[task.node].part_of or task.node) in debug.record
+        if chosen and in_step and mesh.replica.index == 0:
             record(self._folder, Recording(task, request.mini_batches, inputs), mesh.dp_rank, mesh.dp_size)
 
-    def _sample(self, request: Request, turn: Slice, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
+    def _run_slice(self, request: Request, time_slice: Slice, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
+        """Queues any new prompts, samples for a moment, and returns the rows of one task that has finished."""
         started, role, batch = time.perf_counter(), self.role, Batch((), {})
         assert isinstance(role, Interruptible)
-        if turn.driver != self._driver:
-            self._driver = turn.driver
+        if time_slice.driver != self._driver:
+            self._driver = time_slice.driver
             role.abandon_rollouts()
-        if turn.begins:
-            self._apply(partial(role.begin_rollouts, turn.begins), replace(request, task=turn.begins), payloads)
+        if time_slice.begins:
+            self._apply(
+                partial(role.begin_rollouts, time_slice.begins), replace(request, task=time_slice.begins), payloads
+            )
         with self._calling(Call(request.task.node, request.task.step, progress=self._progress)):
-            role.advance_rollouts(turn.seconds)
+            role.advance_rollouts(time_slice.seconds)
         unfinished: dict[TaskId, int] = role.unfinished_rollouts()
         ready = sorted(task for task, rows in unfinished.items() if not rows)
         task = ready[0] if ready else request.task
@@ -142,19 +148,21 @@ class Worker:
 
     def send_weights(self, transport: WeightTransport) -> None:
         assert isinstance(self.role, WeightSync)
+        self.move(TaskKind.ONLOAD)  # it may have made room for a model that was loading
         transport.send(self.role.sync_state(), self.role.named_weights())
 
-    def receive_weights(self, transport: WeightTransport, mix: float | None) -> None:
-        """Without a `mix`, the role is a copy of the sender, and takes over what goes with the weights too."""
+    def receive_weights(self, transport: WeightTransport, mix: float) -> None:
+        """A rollout replica also takes over the state that goes with the weights, such as their version."""
         assert isinstance(self.role, WeightSync)
+        self.move(TaskKind.ONLOAD)
         state, weights = transport.receive()
-        weights = self._observer.incoming(weights, mix) if self._observer else weights
-        self.role.load_weights(weights, 1.0 if mix is None else mix)
-        if mix is None:
+        self.role.load_weights(self._observer.incoming(weights, mix) if self._observer else weights, mix)
+        if self._is_rollout_replica:
             self.role.load_sync_state(state)
 
-    def move(self, direction: str) -> None:
-        if self._offloaded != (direction == "offload"):
+    def move(self, direction: Direction) -> None:
+        """Offloads or onloads the role's model, unless it is there already."""
+        if self._offloaded != (direction is TaskKind.OFFLOAD):
             assert isinstance(self.role, Offloadable)
             if self._offloaded:
                 self.role.onload()
@@ -162,9 +170,9 @@ class Worker:
                 self.role.offload()
             self._offloaded = not self._offloaded
 
-    def ensure(self, direction: str) -> None:
+    def ensure(self, direction: Direction) -> None:
         """Makes a move that the driver did not order: off the device while another model loads, and back for a task."""
-        if self._offloaded != (direction == "offload"):
+        if self._offloaded != (direction is TaskKind.OFFLOAD):
             with self._calling(Call(direction, 0, progress=self._progress)):
                 self.move(direction)
 
@@ -187,5 +195,4 @@ class Worker:
 
 
 def _header(batch: Batch, call: Call, started: float, result: Any = None) -> Header:
-    tokens = tuple(map(len, batch["tokens"])) if "sampled_by" in batch else ()
-    return Header(ids_of(batch), tokens, call.metrics, time.perf_counter() - started, result)
+    return Header(ids_of(batch), token_counts(batch), call.metrics, time.perf_counter() - started, result)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Literal
 
+from chatflow.records.groups import GroupId
 from chatflow.schedule.placement import WorkerGroupSpec
 
 
@@ -13,40 +14,40 @@ class LoadQueue:
     and once those that can have offloaded. All other worker groups load at the same time.
     """
 
-    def __init__(self, worker_groups: Mapping[str, WorkerGroupSpec]) -> None:
+    def __init__(self, worker_groups: Mapping[GroupId, WorkerGroupSpec]) -> None:
         self._worker_groups = worker_groups
         self._rivals = {
             name: [other for other in worker_groups if _rivals(worker_groups[name], worker_groups[other])]
             for name in worker_groups
         }
-        self._waiting: list[str] = []
-        self._loading: set[str] = set()
-        self._on_device: set[str] = set()  # may hold memory that an offload would free
+        self._waiting: list[GroupId] = []
+        self._loading: set[GroupId] = set()
+        self._on_device: set[GroupId] = set()  # may hold memory that an offload would free
 
-    def add(self, group_id: str) -> None:
+    def add(self, group_id: GroupId) -> None:
         """The worker group has new workers, which hold nothing."""
         self._loading.discard(group_id)
         self._on_device.discard(group_id)
         if group_id not in self._waiting:
             self._waiting.append(group_id)
 
-    def leaves_device(self, group_id: str) -> bool:
+    def leaves_device(self, group_id: GroupId) -> bool:
         """Whether the worker group offloads as soon as it has loaded."""
         return self._worker_groups[group_id].offloads and bool(self._rivals[group_id])
 
-    def blocks(self, group_id: str) -> bool:
+    def blocks(self, group_id: GroupId) -> bool:
         """Whether the worker group's tasks must wait, for its own loading or for a rival's."""
         return any(name in self._waiting or name in self._loading for name in (group_id, *self._rivals[group_id]))
 
-    def used(self, group_id: str) -> None:
+    def used(self, group_id: GroupId) -> None:
         """The worker group was given a task, and so may be on its devices."""
         if self._worker_groups[group_id].offloads:
             self._on_device.add(group_id)
 
-    def advance(self, idle: Collection[str]) -> list[tuple[Literal["load", "offload"], str]]:
+    def advance(self, idle: Collection[GroupId]) -> list[tuple[Literal["load", "offload"], GroupId]]:
         """What to start now, given the worker groups whose workers have ended all that they were given."""
         self._loading -= set(idle)
-        free, started = set(idle), list[tuple[Literal["load", "offload"], str]]()
+        free, started = set(idle), list[tuple[Literal["load", "offload"], GroupId]]()
         for group_id in [group_id for group_id in self._waiting if group_id in free]:
             rivals = self._rivals[group_id]
             # A model that never offloads comes last, so that the others load with all of the memory.

@@ -3,37 +3,47 @@
 from collections.abc import Collection, Mapping
 from typing import Literal
 
+from chatflow.records.events import TaskKind
+from chatflow.records.groups import GroupId
 from chatflow.schedule.placement import WorkerGroupSpec
 
-Move = tuple[Literal["offload", "onload"], str]  # and the worker group that makes it
+Direction = Literal[TaskKind.OFFLOAD, TaskKind.ONLOAD]
+Move = tuple[Direction, GroupId]
 
 
 class OffloadTracker:
-    def __init__(self, worker_groups: Mapping[str, WorkerGroupSpec]) -> None:
-        self._devices = {name: set(spec.devices) for name, spec in worker_groups.items()}
-        self._last: dict[str, str | None] = {name: None for name, spec in worker_groups.items() if spec.offloads}
-        self._moving: set[str] = set()
+    """The driver's record of which worker groups with `offload` are on their devices, and which on the host."""
 
-    def prepare(self, worker_groups: Collection[str]) -> list[Move] | None:
-        """The moves to start for a task on `worker_groups`. None once it may run; until then, ask after each move.
+    def __init__(self, worker_groups: Mapping[GroupId, WorkerGroupSpec]) -> None:
+        self._devices = {spec.id: set(spec.devices) for spec in worker_groups.values()}
+        self._last: dict[GroupId, Direction | None] = {
+            spec.id: None for spec in worker_groups.values() if spec.offloads
+        }
+        self._moving: set[GroupId] = set()
+
+    def prepare(self, needed: Collection[GroupId]) -> list[Move] | None:
+        """The moves to start for a task on the `needed` groups. None once it may run; until then, ask after each move.
 
         The task already holds its devices, so a model that shares any of them is idle and free to move.
         """
-        devices = set().union(*(self._devices[name] for name in worker_groups))
-        near = [name for name in self._last if self._devices[name] & devices]
+        devices = set().union(*(self._devices[group_id] for group_id in needed))
+        near = [group_id for group_id in self._last if self._devices[group_id] & devices]
         if self._moving.intersection(near):
             return []
-        moves: list[Move] = [("offload", n) for n in near if n not in worker_groups and self._last[n] != "offload"]
-        moves = moves or [("onload", n) for n in near if n in worker_groups and self._last[n] != "onload"]
-        for direction, name in moves:
-            self._last[name] = direction
-            self._moving.add(name)
+        moves = self._moves(TaskKind.OFFLOAD, [group_id for group_id in near if group_id not in needed])
+        moves = moves or self._moves(TaskKind.ONLOAD, [group_id for group_id in near if group_id in needed])
+        for direction, group_id in moves:
+            self._last[group_id] = direction
+            self._moving.add(group_id)
         return moves or None
 
-    def moved(self, group_id: str) -> None:
+    def _moves(self, direction: Direction, group_ids: Collection[GroupId]) -> list[Move]:
+        return [(direction, group_id) for group_id in group_ids if self._last[group_id] is not direction]
+
+    def moved(self, group_id: GroupId) -> None:
         self._moving.discard(group_id)
 
-    def replaced(self, group_id: str) -> None:
+    def replaced(self, group_id: GroupId) -> None:
         """Forgets where a worker group's model is. A worker ignores a move that it has no need to make."""
         self.moved(group_id)
         if group_id in self._last:

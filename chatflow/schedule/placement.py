@@ -1,22 +1,33 @@
-"""Which devices each model's ranks sit on."""
+"""Which devices each worker group runs on."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from chatflow.config.schema import CallConfig, Config, ModelConfig
+from chatflow.config.engines import ENGINES, EngineSpec
+from chatflow.config.keys import FROZEN
+from chatflow.config.schema import Config, ModelConfig
+from chatflow.records.groups import GroupId
 
 DEFAULT_POOL = "main"
 
 
+class Device(NamedTuple):
+    """One device of a pool: a GPU, or a share of a node's cores."""
+
+    pool: str
+    slot: int
+
+    def __str__(self) -> str:
+        return f"{self.pool}:{self.slot}"
+
+
 @dataclass(frozen=True)
 class WorkerGroupSpec:
-    """A group of workers: one for each of `slots` of a pool, or a single one without a device.
+    """Where a worker group runs: with one rank on each of `slots` of a pool, or as one worker without a device."""
 
-    Its name is a model's, `MODEL@METHOD` for the copy that serves one method, or an op worker's.
-    """
-
-    name: str
-    model: str | None = None
+    id: GroupId
+    model: str | None = None  # None for an op worker
     pool: str | None = None
     slots: tuple[int, ...] = (0,)
     tp: int = 1
@@ -25,7 +36,7 @@ class WorkerGroupSpec:
 
     @property
     def ranks_per_replica(self) -> int:
-        """A replica's ranks are adjacent and get the same rows. The first one's result counts."""
+        """A data-parallel replica's ranks are adjacent and get the same rows. The first one's result counts."""
         return self.tp * self.pp
 
     @property
@@ -35,67 +46,73 @@ class WorkerGroupSpec:
     @property
     def devices(self) -> tuple[str, ...]:
         """A worker without a device still runs one task at a time, so it counts as a device of its own."""
-        return tuple(f"{self.pool}:{slot}" for slot in self.slots) if self.pool else (self.name,)
+        return tuple(str(Device(self.pool, slot)) for slot in self.slots) if self.pool else (str(self.id),)
 
 
 @dataclass(frozen=True)
 class Placement:
+    """All the worker groups of a run, and the pools of devices that they need."""
+
     pools: Mapping[str, int]  # only those in use
-    worker_groups: Mapping[str, WorkerGroupSpec]  # the models', and then the op workers
+    worker_groups: Mapping[GroupId, WorkerGroupSpec]  # the models', and then the op workers
 
     @property
-    def op_workers(self) -> list[str]:
-        return [name for name, worker_group in self.worker_groups.items() if worker_group.model is None]
+    def op_workers(self) -> list[GroupId]:
+        return [spec.id for spec in self.worker_groups.values() if spec.model is None]
 
 
 def pool_of(settings: ModelConfig) -> str | None:
     return settings.pool or (DEFAULT_POOL if settings.path else None)
 
 
-def worker_group_of(config: Config, model: str, method: str | None) -> str:
-    """Where a method runs: with its model, unless `calls` puts it elsewhere."""
-    own, copy = config.models[model], f"{model}@{method}"
-    if method not in own.calls:
-        return model
+def worker_group_of(config: Config, model: str, method: str | None) -> GroupId:
+    """Where a method runs: with its model, unless `calls` gives it other devices, another layout or its own engine."""
+    own = config.models[model]
+    if method is None or method not in own.calls:
+        return GroupId(model)
 
-    def seat(settings: ModelConfig) -> object:
+    def location(settings: ModelConfig) -> object:
         return pool_of(settings), settings.devices, settings.parallel.tp, settings.parallel.pp
 
-    return model if seat(settings_of(config, copy)) == seat(own) and not uses_vllm(config, copy) else copy
+    replica = GroupId(model, method)
+    apart = location(settings_of(config, replica)) != location(own) or own_engine(config, replica)
+    return replica if apart else GroupId(model)
 
 
-def settings_of(config: Config, worker_group: str) -> ModelConfig:
-    """A worker group's model as its workers load it. A copy is frozen, and gets its weights by syncs."""
-    model, _, method = worker_group.partition("@")
-    own = config.models[model]
-    if not method:
+def settings_of(config: Config, group_id: GroupId) -> ModelConfig:
+    """A worker group's model as its workers load it. A rollout replica is frozen, and gets its weights by syncs."""
+    own = config.models[group_id.model]
+    if not group_id.method:
         return own
-    call = own.calls[method]
+    call = own.calls[group_id.method]
     moved = call.pool not in (None, pool_of(own))
-    seat = {"pool": call.pool or own.pool, "devices": call.devices or (None if moved else own.devices)}
-    frozen: dict[str, object] = {"optimizer": None, "lora": None, "deepspeed": {}, "activation_checkpointing": False}
-    return own.model_copy(update=seat | frozen | {"parallel": call.parallel or own.parallel})
+    location = {"pool": call.pool or own.pool, "devices": call.devices or (None if moved else own.devices)}
+    return own.model_copy(update=location | FROZEN | {"parallel": call.parallel or own.parallel})
 
 
-def uses_vllm(config: Config, worker_group: str) -> bool:
-    model, _, method = worker_group.partition("@")
-    return config.models[model].calls.get(method, CallConfig()).engine == "vllm"
+def own_engine(config: Config, group_id: GroupId) -> EngineSpec | None:
+    """The sampling engine that holds a rollout replica's weights, if that is not a model which chatflow loads."""
+    call = config.models[group_id.model].calls.get(group_id.method)
+    return ENGINES[call.engine] if call and ENGINES[call.engine].holds_weights else None
 
 
-def place(config: Config, names: Iterable[str], default_devices: int, *, one_rank: bool = False) -> Placement:
-    """Seats the named worker groups. Without pools in the config there is one, of `default_devices`."""
+def place(config: Config, group_ids: Iterable[GroupId], default_devices: int, *, one_rank: bool = False) -> Placement:
+    """Gives these worker groups their devices. Without pools in the config there is one, of `default_devices`."""
     sizes = {name: pool.devices for name, pool in config.pools.items()} or {DEFAULT_POOL: default_devices}
-    worker_groups = []
-    for name in names:
-        settings, model = settings_of(config, name), name.partition("@")[0]
-        pool, offloads = pool_of(settings), settings.offload or uses_vllm(config, name)
+    specs = []
+    for group_id in group_ids:
+        settings = settings_of(config, group_id)
+        pool, offloads = pool_of(settings), settings.offload or own_engine(config, group_id) is not None
         if pool is None or one_rank:
-            worker_groups.append(WorkerGroupSpec(name, model, pool, offloads=offloads))
+            specs.append(WorkerGroupSpec(group_id, group_id.model, pool, offloads=offloads))
         else:
-            slots = tuple(range(*settings.devices or (sizes[pool],)))
-            worker_groups.append(
-                WorkerGroupSpec(name, model, pool, slots, settings.parallel.tp, settings.parallel.pp, offloads)
-            )
-    worker_groups += [WorkerGroupSpec(f"ops-{index}") for index in range(1 if one_rank else config.schedule.op_workers)]
-    pools = {worker_group.pool: sizes[worker_group.pool] for worker_group in worker_groups if worker_group.pool}
-    return Placement(pools, {worker_group.name: worker_group for worker_group in worker_groups})
+            slots, layout = tuple(range(*settings.devices or (sizes[pool],))), settings.parallel
+            specs.append(WorkerGroupSpec(group_id, group_id.model, pool, slots, layout.tp, layout.pp, offloads))
+    op_workers = 1 if one_rank else config.schedule.op_workers
+    specs += [WorkerGroupSpec(GroupId.op_worker(index)) for index in range(op_workers)]
+    return Placement({spec.pool: sizes[spec.pool] for spec in specs if spec.pool}, {spec.id: spec for spec in specs})
+
+
+def splits_tensor_group(nodes: Sequence[Hashable], tp: int) -> bool:
+    """Whether the ranks of some tensor-parallel group would be on different machines. `nodes` has each rank's."""
+    return any(len(set(nodes[first : first + tp])) > 1 for first in range(0, len(nodes), tp))

@@ -7,6 +7,8 @@ from chatflow.schedule.tasks import Task, TaskId
 
 
 class Scheduler:
+    """The queue of a run's tasks, which starts each by priority once its needs have ended and its devices are free."""
+
     def __init__(self, op_workers: Sequence[str]) -> None:
         self._op_workers = op_workers
         self._waiting: dict[TaskId, Task] = {}
@@ -19,17 +21,18 @@ class Scheduler:
     def start(self) -> list[tuple[Task, frozenset[str]]]:
         """The tasks to start now, each with the devices, or the op worker, that it then holds."""
         taken = {device for _, devices in self._running.values() for device in devices}
-        for_long = {device for task, devices in self._running.values() if task.kind == "whole" for device in devices}
-        closed, started = set(taken), []  # to slices
+        for_long = {device for task, devices in self._running.values() if task.form == "whole" for device in devices}
+        closed = set(taken)  # the devices that no time slice may take
+        started = []
         for task in sorted(filter(self._is_ready, self._waiting.values()), key=lambda task: task.priority):
             devices = task.devices or frozenset([name for name in self._op_workers if name not in taken][:1])
-            if task.kind == "open":
+            if task.form == "open":
                 devices = frozenset()
-            if task.kind == "open" or (devices and devices.isdisjoint(closed if task.kind == "slice" else taken)):
+            if task.form == "open" or (devices and devices.isdisjoint(closed if task.form == "slice" else taken)):
                 self._running[task.id] = (self._waiting.pop(task.id), devices)
                 started.append((task, devices))
                 closed |= devices
-                for_long |= devices if task.kind == "whole" else set()
+                for_long |= devices if task.form == "whole" else set()
             elif devices.isdisjoint(for_long):
                 closed |= devices
             # A blocked task reserves its devices, or a stream of narrower tasks could starve it.

@@ -1,4 +1,4 @@
-"""Runs a worker group's stale sampling as short slices, between which weights change and new prompts arrive."""
+"""Runs a worker group's partial rollouts in short time slices, between which weights change and prompts arrive."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ SLICE_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class Report:
-    """What a replica says after a slice."""
+    """What a data-parallel replica tells the driver after a time slice."""
 
     returned: TaskId | None  # whose rows its payload holds
     has_more: bool  # further tasks' rows are finished
@@ -21,7 +21,11 @@ class Report:
 
 
 class Slices:
-    """In a slice all replicas sample at once, each takes up rows of at most one task, and returns those of one."""
+    """The driver's account of one worker group's partial rollouts: its open tasks, and which replica has their rows.
+
+    In each time slice all data-parallel replicas sample at once. A replica may be given the prompts of one new task,
+    and may return the finished rows of one task.
+    """
 
     def __init__(self, replicas: int) -> None:
         self.current: TaskId | None = None
@@ -48,10 +52,13 @@ class Slices:
         first = self.most_urgent()
         self._count += 1
         self.current = first.id._replace(chunk=-self._count)
-        return [replace(first, id=self.current, needs=frozenset(), kind="slice")]
+        return [replace(first, id=self.current, needs=frozenset(), form="slice")]
 
     def begin(self) -> tuple[Task | None, float]:
-        """The task whose rows this slice hands out, and its seconds. It has none while rows wait to come or go."""
+        """The new task whose prompts this slice hands out, if any, and how long the slice samples.
+
+        It does not sample at all while further tasks wait to be handed out or returned.
+        """
         task = self._new.popleft() if self._new else None
         return task, 0.0 if self._new or any(report.has_more for report in self._reports) else SLICE_SECONDS
 

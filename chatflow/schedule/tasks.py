@@ -7,13 +7,17 @@ from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from chatflow.config.schema import ScheduleConfig
-from chatflow.flow.graph import EVAL, Graph, Node
+from chatflow.flow.graph import Graph, Node
+from chatflow.records.events import TaskKind
+from chatflow.records.groups import GroupId
 
 
 class TaskId(NamedTuple):
+    """Names a task: one node's work on one chunk of one step's prompts."""
+
     step: int
     node: str
-    chunk: int = 0  # below 0 for a slice of sampling
+    chunk: int = 0  # time slices count down from -1, which keeps their ids apart from those of chunks
 
     def __str__(self) -> str:
         return f"{self.node} of step {self.step}" + (f", chunk {self.chunk}" if self.chunk > 0 else "")
@@ -21,13 +25,16 @@ class TaskId(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
+    """The unit that the scheduler starts, once its `needs` have ended and its `devices` are free."""
+
     id: TaskId
     needs: frozenset[TaskId]
     devices: frozenset[str]  # empty: any one op worker
     priority: tuple[int, ...]  # lowest first
     groups: range | None = None  # the prompts whose rows it takes; None is all of them
-    # An open task holds no device. Its work is done in slices, which fill the gaps that others leave.
-    kind: Literal["whole", "open", "slice"] = "whole"
+    # A "whole" task holds its devices until it ends. An "open" one, of partial rollouts, holds none: its work is done
+    # by "slice" tasks, which fill the gaps that others leave.
+    form: Literal["whole", "open", "slice"] = "whole"
 
 
 Moment = tuple[int, int]  # a step, and a node's place in the flow
@@ -37,33 +44,37 @@ _START: Moment = (-1, 0)
 def steps_ahead(nodes: Sequence[Node], schedule: ScheduleConfig) -> int:
     """How many steps are in flight beyond the oldest, which bounds every queue.
 
-    One more than the staleness lets a step's tail, such as the critic's update, overlap later sampling. A flow that
-    keeps groups does without, so that at staleness 0 a step's prompts do not depend on timing.
+    One more than the staleness lets a step's tail, such as the critic's update, overlap later sampling. A flow with
+    a gate does without that one, so that at staleness 0 a step's prompts do not depend on timing.
     """
-    return schedule.max_staleness + (0 if any(node.kind == "keep" for node in nodes) else 1)
+    return schedule.max_staleness + (0 if any(node.gate for node in nodes) else 1)
 
 
 class Lowering:
-    """Remembers who last read and wrote each model, so that the order of calls holds across steps."""
+    """The pass that turns each step's nodes into tasks.
 
-    def __init__(self, graph: Graph, devices: Mapping[str, Sequence[str]], schedule: ScheduleConfig) -> None:
+    It remembers which tasks last read and wrote each worker group's model, so that the flow's order of calls holds
+    across steps too.
+    """
+
+    def __init__(self, graph: Graph, devices: Mapping[GroupId, Sequence[str]], schedule: ScheduleConfig) -> None:
         self._nodes, self._devices = graph.nodes, devices
         self._schedule = schedule
         self._level = {name: level for level, names in enumerate(graph.levels) for name in names}
         self._order = {name: index for index, name in enumerate(graph.nodes)}
-        self._last_write: dict[str, list[TaskId]] = defaultdict(list)
-        self._copied: dict[str, list[TaskId]] = defaultdict(list)  # the write that each copy has received
-        self._reads: dict[str, list[TaskId]] = defaultdict(list)
-        self._as_of: dict[str, Moment] = defaultdict(lambda: _START)  # a copy's weights are as old as their source's
-        self._restored: set[str] = set()
-        self._writes: dict[str, list[tuple[Moment, TaskId]]] = defaultdict(list)
+        self._last_write: dict[GroupId, list[TaskId]] = defaultdict(list)
+        self._synced: dict[GroupId, list[TaskId]] = defaultdict(list)  # the write that a rollout replica has received
+        self._reads: dict[GroupId, list[TaskId]] = defaultdict(list)
+        self._as_of: dict[GroupId, Moment] = defaultdict(lambda: _START)  # when each group's weights were computed
+        self._restored: set[GroupId] = set()
+        self._writes: dict[GroupId, list[tuple[Moment, TaskId]]] = defaultdict(list)
 
     def lower(self, step: int, nodes: Sequence[Node], prompts: Mapping[str, int]) -> list[Task]:
         """The tasks of `nodes`, which are in the flow's order. `prompts` has the size of each source."""
         made: dict[str, list[Task]] = {}
         sizes = dict(prompts)
         for node in nodes:
-            if node.kind == "source" or (node.refreshes and not self._is_stale(node)):
+            if node.kind == "source" or (node.updates_replica and self._is_current(node.group)):
                 continue
             sizes[node.name] = max((sizes.get(name, 0) for name in node.inputs), default=0)
             waits = {task.id for name in node.after for task in made.get(name, [])} | self._conflicts(step, node)
@@ -71,7 +82,7 @@ class Lowering:
                 Task(
                     TaskId(step, node.name, chunk),
                     frozenset(waits | _producers(node, groups, made)),
-                    frozenset(device for model in node.access for device in self._devices[model]),
+                    frozenset(device for group_id in node.access for device in self._devices[group_id]),
                     (step, self._level[node.name], self._order[node.name], chunk),
                     groups,
                     "open" if node.sliced else "whole",
@@ -83,56 +94,62 @@ class Lowering:
 
     def forget(self, step: int) -> None:
         """Drops the reads and writes of steps up to `step`, which have ended."""
-        for model, writes in self._writes.items():
-            self._writes[model] = [(moment, write) for moment, write in writes if write.step > step]
-        for model, reads in self._reads.items():
-            self._reads[model] = [read for read in reads if read.step > step]
+        for group_id, writes in self._writes.items():
+            self._writes[group_id] = [(moment, write) for moment, write in writes if write.step > step]
+        for group_id, reads in self._reads.items():
+            self._reads[group_id] = [read for read in reads if read.step > step]
 
     def _split(self, node: Node, prompts: int) -> Sequence[range | None]:
+        """The prompts of each of the node's chunks."""
         schedule = self._schedule
-        if size := schedule.prompts_per_call.get(node.name.removeprefix(EVAL)):
+        if size := schedule.prompts_per_call.get(node.twin_of or node.name):
             ends = [*range(0, prompts, size), prompts]
         else:
             chunks = min(max(schedule.chunks, schedule.op_workers if node.slow else 1), prompts or 1)
             ends = [prompts * index // chunks for index in range(chunks + 1)]
         return [range(*pair) for pair in pairwise(ends)] if node.divisible and len(ends) > 2 else [None]
 
-    def _is_stale(self, refresh: Node) -> bool:
-        return self._copied[str(refresh.model)] != self._last_write[str(refresh.source)]
+    def _is_current(self, replica: GroupId) -> bool:
+        """Whether a rollout replica already has its model's latest weights, so that its sync can be left out."""
+        return self._synced[replica] == self._last_write[GroupId(replica.model)]
 
     def _conflicts(self, step: int, node: Node) -> set[TaskId]:
-        if node.stale:  # it waits for what it would have waited for so many steps ago
+        """The tasks that use the node's models before it: a read waits for the last write, and a write for all."""
+        if node.stale:  # it waits only for what it would have waited for `max_staleness` steps ago
             horizon = max(step - self._schedule.max_staleness, 0), self._order[node.name]
-            return {write for moment, write in self._writes[str(node.model)] if moment < horizon}
+            return {write for moment, write in self._writes[node.group] if moment < horizon}
         return {
             task
-            for model, writes in node.access.items()
-            for task in self._last_write[model] + (self._reads[model] if writes else [])
+            for group_id, writes in node.access.items()
+            for task in self._last_write[group_id] + (self._reads[group_id] if writes else [])
         }
 
     def _moment(self, step: int, write: Node) -> Moment:
-        """How new the weights count as that it leaves. No call may do without a restore, or its first copy."""
-        if write.kind == "system":
-            self._restored.add(str(write.model))
+        """When the weights that `write` leaves were computed, which decides whether a stale call must wait for it.
+
+        A restore counts as the start of time, and so does the first sync after one, since every call needs those.
+        """
+        if write.task_kind is TaskKind.RESTORE:
+            self._restored.add(write.group)
             return _START
-        if not write.refreshes:
+        if not write.updates_replica:
             return step, self._order[write.name]
-        is_first = write.source in self._restored and not self._copied[str(write.model)]
-        return _START if is_first else self._as_of[str(write.source)]
+        source = GroupId(write.group.model)
+        return _START if source in self._restored and not self._synced[write.group] else self._as_of[source]
 
     def _record(self, step: int, node: Node, ids: list[TaskId]) -> None:
-        for model, writes in node.access.items():
+        for group_id, writes in node.access.items():
             if writes:
-                self._last_write[model], self._reads[model] = ids, []
-                self._as_of[model] = self._moment(step, node)
-                self._writes[model] += [(self._as_of[model], write) for write in ids]
+                self._last_write[group_id], self._reads[group_id] = ids, []
+                self._as_of[group_id] = self._moment(step, node)
+                self._writes[group_id] += [(self._as_of[group_id], write) for write in ids]
             else:
-                self._reads[model] += ids
-        if node.kind == "keep":  # until it ends, the calls before it may read their models again
-            for model in {model for name in node.after for model in self._nodes[name].access}:
-                self._reads[model] += ids
-        if node.refreshes:
-            self._copied[str(node.model)] = self._last_write[str(node.source)]
+                self._reads[group_id] += ids
+        if node.gate:  # until it ends, the calls before it may read their models again
+            for group_id in {group_id for name in node.after for group_id in self._nodes[name].access}:
+                self._reads[group_id] += ids
+        if node.updates_replica:
+            self._synced[node.group] = self._last_write[GroupId(node.group.model)]
 
 
 def repeat(tasks: Sequence[Task], number: int, prompts: int) -> list[Task]:

@@ -3,11 +3,17 @@
 import torch
 from torch import nn
 
-from chatflow.config.schema import Config
+from chatflow.config.schema import Config, ModelConfig
 from chatflow.config.timeouts import collective_seconds
 from chatflow.parallel.mesh import Mesh
 from chatflow.training.backend import TrainBackend
 from chatflow.training.deepspeed.backend import DeepSpeedBackend
+from chatflow.training.deepspeed.settings import check_model
+
+
+def check_backend_settings(key: str, model: ModelConfig) -> None:
+    """Refuses a layout or settings that the backend cannot train with. `key` is where `model` stands."""
+    check_model(key, model)
 
 
 def start_train_backend(network: nn.Module, run: Config, model: str, mesh: Mesh, dtype: torch.dtype) -> TrainBackend:

@@ -12,6 +12,7 @@ from chatflow.config.schema import ModelConfig
 from chatflow.flow.graph import Node
 from chatflow.flow.role import Role
 from chatflow.models.rows import TokenRow
+from chatflow.records.groups import GroupId
 from chatflow.roles.base import NetworkRole
 from chatflow.roles.loaded_model import WRAPPER, LoadedModel
 from chatflow.roles.policy import Policy
@@ -76,7 +77,7 @@ class RoleObserver:
     """The `Observer` of one rank. `written` names the models that the flow changes."""
 
     def __init__(
-        self, scratch: Folder, nodes: Mapping[str, Node], written: Collection[str], group_id: str, role: Role
+        self, scratch: Folder, nodes: Mapping[str, Node], written: Collection[str], group_id: GroupId, role: Role
     ) -> None:
         self._scratch, self._nodes, self._role = scratch, nodes, role
         self._in_engine = isinstance(role, Policy) and role.weights_in_engine
@@ -93,13 +94,13 @@ class RoleObserver:
         if model.train_backend:
             model.train_backend.keep_gradients()
             role.trainer.on_update.append(partial(self._on_update, model.train_backend))
-        if group_id in written and adds_weights(self._kind, role.config):
+        if not group_id.method and group_id.model in written and adds_weights(self._kind, role.config):
             self._snapshot()
 
-    def incoming(self, weights: Iterable[tuple[str, Tensor]], mix: float | None) -> Iterable[tuple[str, Tensor]]:
+    def incoming(self, weights: Iterable[tuple[str, Tensor]], mix: float) -> Iterable[tuple[str, Tensor]]:
         if self._in_engine:  # it may fuse and repack weights, so they are read on their way in
             return self._sketching(weights)
-        if mix in (None, 1) and self._model and not self._model.train_backend:
+        if mix == 1 and self._model and not self._model.train_backend:
             # One update leaves many bfloat16 weights as they were. Spoiled first, any that the sync misses shows.
             self._model.backend.onload()
             for parameter in self._model.network.parameters():
@@ -110,7 +111,7 @@ class RoleObserver:
         node = self._nodes.get(task.node)  # a move to or from the host is no node
         if node and node.kind == "sync" and self._model:
             self._seen.synced = sketch_all(self._model.named_weights())
-        if node and node.writes and not node.refreshes and (node.kind == "sync" or not self._kind):
+        if node and node.writes and not node.updates_replica and (node.kind == "sync" or not self._kind):
             self._seen.after = self._snapshot()
         seen, self._seen = self._seen, Observation()
         return seen

@@ -3,17 +3,17 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.preflight import JobSpec
-from chatflow.data.batch import Batch, columns_of, concatenate, from_records, ids_of, records_of
+from chatflow.data.batch import Batch, concatenate, from_records, ids_of, records_of
 from chatflow.flow.graph import BATCH, Graph
 from chatflow.job.cursor import Cursor
-from chatflow.job.recovery import Recovery
+from chatflow.job.recovery import POLL_SECONDS, Recovery
+from chatflow.records.groups import GroupId
 from chatflow.records.header import RowId
 from chatflow.runtime.driver import Driver
-from chatflow.runtime.messages import Executor, RankOutput, Request
+from chatflow.runtime.messages import Executor, RankOutput, RankRequest, Request
 from chatflow.schedule.tasks import TaskId
 from chatflow.verify.observer import Observation
 
@@ -49,8 +49,7 @@ def record_steps(job: JobSpec, execution: ExecutionGraph, executor: Executor, pr
     cursor, drawn = Cursor(job.train, job.config.seed, prompts), defaultdict(list)
 
     def draw(step: int, first_group: int) -> Batch:
-        batch = cursor.draw(step)
-        drawn[step].append(Batch([(first_group + slot,) for slot in range(len(batch))], columns_of(batch)))
+        drawn[step].append(cursor.draw(step, first_group))
         return drawn[step][-1]
 
     recovery = Recovery(recorder, execution.stateful, max_restarts=0)
@@ -58,15 +57,14 @@ def record_steps(job: JobSpec, execution: ExecutionGraph, executor: Executor, pr
     driver = Driver(execution.graph, recorder, job.config.schedule, draw)
     for step in STEPS:
         driver.admit(step, execution.train, {BATCH: draw(step, 0)}, {})
-    for step in STEPS:
-        while driver.take(step) is None:
-            recovery.advance(driver)
+    while any(map(driver.has_work, STEPS)):
+        driver.advance(POLL_SECONDS)
     sources = {(step, BATCH): RecordedNode(results=batches) for step, batches in drawn.items()}
     return RecordedRun(sources | recorder.by_node(), prompts, list(recorder.notes))
 
 
 class _Recorder:
-    """An executor that passes everything on to another, and keeps each task's orders and results."""
+    """An executor that passes everything on to another, and keeps each task's requests and results."""
 
     def __init__(self, executor: Executor, graph: Graph) -> None:
         self.placement = executor.placement
@@ -81,16 +79,16 @@ class _Recorder:
     def busy(self) -> bool:
         return self._executor.busy
 
-    def submit(self, worker_group: str, requests: Sequence[tuple[Request, Sequence[Any]]]) -> None:
+    def submit(self, group_id: GroupId, requests: Sequence[RankRequest]) -> None:
         self._requests[requests[0][0].task] = [request for request, _ in requests]
-        self._executor.submit(worker_group, requests)
+        self._executor.submit(group_id, requests)
 
     def wait(self, seconds: float) -> list[tuple[TaskId, list[RankOutput]]]:
         ended = self._executor.wait(seconds)
         for task, outputs in ended:
             if task.node in self._graph.nodes:
                 self._ended[task] = [RankOutput(output.header, self.get(output.payload)) for output in outputs]
-                if self._graph.nodes[task.node].kind == "keep" and not outputs[0].header.ids:
+                if self._graph.nodes[task.node].gate and not outputs[0].header.ids:
                     outputs[0] = self._keeping_all(task, outputs[0])
         return ended
 
@@ -103,8 +101,8 @@ class _Recorder:
     def by_node(self) -> dict[tuple[int, str], RecordedNode]:
         nodes: dict[tuple[int, str], RecordedNode] = defaultdict(RecordedNode)
         for task, outputs in sorted(self._ended.items(), key=lambda pair: pair[0]):
-            recorded, worker_group = nodes[task.step, task.node], self._graph.nodes[task.node].model
-            ranks_per_replica = self.placement.worker_groups[worker_group].ranks_per_replica if worker_group else 1
+            recorded, node = nodes[task.step, task.node], self._graph.nodes[task.node]
+            ranks_per_replica = self.placement.worker_groups[node.group].ranks_per_replica if node.model else 1
             recorded.results += [output.payload for output in outputs[::ranks_per_replica]]
             recorded.observations += [output.header.observed for output in outputs if output.header.observed]
             for request in self._requests.get(task, ()):

@@ -18,6 +18,7 @@ from chatflow.flow.graph import MethodKind, Node
 from chatflow.models.packed.probe import is_device_failure
 from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import ChatflowError
+from chatflow.records.groups import GroupId
 from chatflow.records.header import RowId
 from chatflow.roles.registry import role_class
 from chatflow.roles.reward import FunctionScorer
@@ -86,8 +87,7 @@ class Reference:
     def _check_sync(self, step: int, node: Node, own: Node, recorded: RecordedNode) -> Iterator[Comparison]:
         source, target = str(node.source), self._network(str(own.model))
         merges = self._config.models[source].lora is not None
-        mix = 1.0 if node.refreshes else node.args[0]
-        yield numerics.compare_sync(self._network(source), target, mix, recorded.observations, merges)
+        yield numerics.compare_sync(self._network(source), target, node.mix, recorded.observations, merges)
         if snapshot := recorded.observations[0].after:
             target.load(read_state(snapshot.folder))
 
@@ -210,7 +210,7 @@ class Reference:
             loaded = playback.as_model(mesh, self._dtype(model), micro_batch_tokens) if playback else None
             # Each method runs with its own model, wherever the run had put it.
             nodes = {node.name: replace(node, model=own.model, method=own.method) for node, own in self._nodes}
-            worker = Worker(Program(self._config, nodes, lambda: None), model, mesh, lambda: None, loaded)
+            worker = Worker(Program(self._config, nodes, lambda: None), GroupId(model), mesh, lambda: None, loaded)
             self._ranks[model, micro_batch_tokens] = _Rank(worker, playback)
         return self._ranks[model, micro_batch_tokens]
 

@@ -15,7 +15,7 @@ from chatflow.compiler.checks.models import require_weights
 from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.schema import Config
-from chatflow.flow.graph import Graph, Node
+from chatflow.flow.graph import Graph, MethodKind, Node
 from chatflow.job.executors import start_executor, storage_token
 from chatflow.job.shipping import build_program, portable
 from chatflow.records.errors import Refused
@@ -61,7 +61,7 @@ def verify_job(
         else:
             findings = compare()
     size = f"Each of {len(STEPS)} steps had {recording.prompts} prompts"
-    if any(node.method == "generate" for node in job.graph.nodes.values()):
+    if any(node.method_kind is MethodKind.GENERATE for node in job.graph.nodes.values()):
         size += f", and completions of up to {config.sampling.max_new_tokens} tokens"
     names = [node.name for node in job.graph.nodes.values() if node.kind != "source"]
     return Verdict(names, findings, [f"{size}.", *notes, *recording.notes])
@@ -84,7 +84,7 @@ def _from_hub_cache(config: Config) -> Config:
 
 def _served(routed: Sequence[Node], flow: Graph) -> list[tuple[Node, Node]]:
     """Each node that ran, with the flow's node that it is, or that it was added for: a sync, or a classifier."""
-    pairs = [(node, flow.nodes.get(node.name) or flow.nodes.get(node.name.rpartition(":")[0])) for node in routed]
+    pairs = [(node, flow.nodes.get(node.part_of or node.name)) for node in routed]
     return [(node, own) for node, own in pairs if own and own.kind != "source"]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.schema import Config, DebugConfig
-from chatflow.flow.graph import Graph, Node, When
+from chatflow.flow.graph import Graph, MethodKind, Node, When
 from chatflow.models.info import ModelInfo, read_model_info
 from chatflow.records.errors import Refused
 from chatflow.schedule.placement import Placement
@@ -20,7 +20,7 @@ _MOST_REPEATS = 2  # mini-batches, and epochs. The weights are stored after each
 
 
 def shortened(job: JobSpec, scratch: Path, given: Collection[str]) -> JobSpec:
-    """The plan of a synchronous run in `scratch`, in which every node runs in every step.
+    """The job as a synchronous run in `scratch`, in which every node runs in every step.
 
     `given` are the keys that the command line sets, which stay as they are.
     """
@@ -40,7 +40,7 @@ def shortened(job: JobSpec, scratch: Path, given: Collection[str]) -> JobSpec:
 
 def _short_node(node: Node) -> Node:
     kwargs = dict(node.kwargs)
-    if node.method == "train" and isinstance(kwargs.get("epochs"), int):
+    if node.method_kind is MethodKind.TRAIN and isinstance(kwargs.get("epochs"), int):
         kwargs["epochs"] = min(kwargs["epochs"], _MOST_REPEATS)
     return replace(node, when=When(), mini_batches=min(node.mini_batches, _MOST_REPEATS), kwargs=kwargs)
 
@@ -51,12 +51,12 @@ def prompts_per_step(config: Config, placement: Placement, given: Collection[str
         return config.data.prompts_per_step
     return min(
         config.data.prompts_per_step,
-        max(_PROMPTS, *(worker_group.replicas for worker_group in placement.worker_groups.values())),
+        max(_PROMPTS, *(spec.replicas for spec in placement.worker_groups.values())),
     )
 
 
 def with_cut_models(job: JobSpec, scratch: Path, layers: int | None) -> tuple[JobSpec, list[str]]:
-    """The plan with each large model replaced by its first layers, and a note for each.
+    """The job with each large model replaced by its first layers, and a note for each.
 
     With `layers`, every model is cut to so many.
     """

@@ -8,7 +8,7 @@ from chatflow.models.rows import TokenRow, micro_batches
 from chatflow.planner import memory, workload
 from chatflow.planner.allocations import Allocation
 from chatflow.planner.memory import ModelState, model_state
-from chatflow.training.deepspeed.startup import effective_stage
+from chatflow.records.groups import GroupId
 from tests.plans import llama_config, planning
 from tests.runs import merge
 from tests.tiny import save_tiny_lm
@@ -28,15 +28,14 @@ def test_a_shape_counts_the_parameters_that_transformers_builds(kind):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "zero", "each"),
-    [("float32", 0, 12), ("float32", 3, 20 / 64), ("auto", 0, 6 + 12 / 64), ("auto", 2, 2 + 16 / 64)],
+    ("dtype", "zero", "stage", "each"),
+    [("float32", 0, 0, 12), ("float32", 3, 3, 20 / 64), ("auto", 0, 1, 6 + 12 / 64), ("auto", 2, 2, 2 + 16 / 64)],
 )
-def test_what_a_model_holds_follows_its_precision_and_the_stage_that_runs(tmp_path, dtype, zero, each):
+def test_what_a_model_holds_follows_its_precision_and_the_stage_that_runs(tmp_path, dtype, zero, stage, each):
     actor = {"dtype": dtype, "parallel": {"zero": zero}}
     own = planning(llama_config(tmp_path, "8b", "grpo", models={"actor": actor}), 8, nodes=8).as_is()
-    network = own.estimator.network("actor", own.at.allocations["actor"])
-    mesh = type("DeviceRange", (), {"dp_size": 64})
-    assert network.zero_stage == effective_stage(zero, mesh, getattr(torch, dtype, torch.bfloat16), {})
+    network = own.estimator.network("actor", own.at.allocations[GroupId("actor")])
+    assert network.zero_stage == stage
     assert memory.held_bytes(network) == pytest.approx(each * 8_030_261_248)
 
 

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 
 import pytest
 
+from chatflow.compiler.keep_groups import KeepGroups
 from chatflow.config.schema import ScheduleConfig
 from chatflow.data.batch import Batch, ids_of
 from chatflow.flow.graph import BATCH, Graph, Node, Ref, When
+from chatflow.records.groups import GroupId
 from chatflow.records.header import Header
 from chatflow.runtime.driver import Driver
 from chatflow.runtime.messages import RankOutput
@@ -18,6 +20,7 @@ from chatflow.schedule.slices import Report
 from chatflow.schedule.tasks import steps_ahead
 
 PROMPTS, STEPS, ROUNDS = 5, 5, 4
+A, REPLICA, B = GroupId("a"), GroupId("a", "generate"), GroupId("b")
 
 
 @dataclass(frozen=True)
@@ -32,34 +35,28 @@ def passes(step, group):
 
 
 def random_flow(rng, staleness):
-    """Site `a@` is a copy of `a`. Nothing before a keep writes or needs the whole batch, as the tracer demands."""
+    """Nothing before a keep writes or needs the whole batch, as the tracer demands."""
     nodes, count = [Node(BATCH, "source")], rng.randint(2, 10)
     keep_at, gate = rng.choice([-1, rng.randrange(1, count)]), ()
     for index in range(count):
         if index == keep_at:
-            before = [node for node in nodes if node.kind != "sync"]
-            nodes.append(Node("keep", "keep", args=(Ref(before[-1].name), ROUNDS), after=tuple(n.name for n in before)))
+            before = tuple(node.name for node in nodes if node.kind != "sync")
+            nodes.append(Node("keep", "keep", args=(Ref(before[-1]),), after=before, gate=KeepGroups(ROUNDS, "")))
             gate = ("keep",)
-        free, worker_group = index >= keep_at, rng.choice(["a", "a", "a@", "b", "b", None])
+        free, group = index >= keep_at, rng.choice([A, A, REPLICA, B, B, None])
         when = rng.choice([When(), When(), When(2)]) if free else When()
         usable = [node.name for node in nodes if node.kind not in ("sync", "keep") and when.within(node.when)]
-        writes = free and worker_group in ("a", "b") and rng.random() < 0.5
-        stale = bool(staleness and worker_group) and not writes and rng.random() < 0.6
-        if worker_group == "a@":
-            nodes.append(
-                Node(f"n{index}:sync", "sync", worker_group, writes=True, source="a", when=When() if stale else when)
-            )
+        writes = free and group in (A, B) and rng.random() < 0.5
+        stale = bool(staleness and group) and not writes and rng.random() < 0.6
+        if group == REPLICA:
+            sync = Node(f"n{index}:sync", "sync", *group, writes=True, source="a", on_replica=True)
+            nodes.append(replace(sync, when=When() if stale else when))
         arguments = tuple(map(Ref, rng.sample(usable, rng.randint(1, min(2, len(usable))))))
         scope = rng.choice(["row", "group", "batch"][: 3 if free and not stale else 2])
-        node = Node(
-            f"n{index}",
-            "call" if worker_group else "op",
-            worker_group,
-            kwargs={"of": arguments},
-            scope=scope,
-            writes=writes,
-        )
-        nodes.append(replace(node, after=gate, when=when, stale=stale, sliced=stale and rng.random() < 0.7))
+        where = ("call", *group) if group else ("op",)
+        node = Node(f"n{index}", *where, kwargs={"of": arguments}, scope=scope, on_replica=group == REPLICA)
+        sliced = stale and rng.random() < 0.7
+        nodes.append(replace(node, writes=writes, after=gate, when=when, stale=stale, sliced=sliced))
     return nodes
 
 
@@ -142,14 +139,15 @@ def run(nodes, executor, schedule):
         while upcoming <= min(STEPS, step + steps_ahead(nodes, schedule)):
             driver.admit(upcoming, [node for node in nodes if node.when.includes(upcoming)], {BATCH: prompts()}, {})
             upcoming += 1
-        while driver.take(step) is None:
+        while driver.has_work(step):
             driver.advance(0)
+        driver.take(step)
 
 
 def updates_before(nodes, model, step, node):
     """In a run of one call after another."""
     moments = [(s, nodes.index(n)) for s in range(1, STEPS + 1) for n in nodes if n.when.includes(s)]
-    writes = [(s, at) for s, at in moments if nodes[at].writes and nodes[at].model == model]
+    writes = [(s, at) for s, at in moments if nodes[at].writes and nodes[at].group == GroupId(model)]
     return sum(moment < (step, nodes.index(node)) for moment in writes)
 
 
@@ -162,13 +160,13 @@ def groups_of(step):
     return range(rounds * PROMPTS), passed[:PROMPTS]
 
 
-def seat(rng):
-    worker_groups = [
-        WorkerGroupSpec(name, name[0], "main", tuple(rng.sample(range(5), rng.randint(1, 3))))
-        for name in ("a", "a@", "b")
+def random_placement(rng):
+    specs = [
+        WorkerGroupSpec(group, group.model, "main", tuple(rng.sample(range(5), rng.randint(1, 3))))
+        for group in (A, REPLICA, B)
     ]
-    worker_groups += [WorkerGroupSpec(f"ops-{index}") for index in range(rng.randint(1, 2))]
-    return Placement({"main": 5}, {worker_group.name: worker_group for worker_group in worker_groups})
+    specs += [WorkerGroupSpec(GroupId.op_worker(index)) for index in range(rng.randint(1, 2))]
+    return Placement({"main": 5}, {spec.id: spec for spec in specs})
 
 
 @pytest.mark.parametrize("first_seed", range(0, 600, 100))
@@ -180,7 +178,7 @@ def test_every_row_meets_every_call_once_with_weights_no_older_than_allowed(firs
         nodes = random_flow(rng, staleness)
         sizes = {node.name: rng.randint(1, 4) for node in nodes if rng.random() < 0.3}
         schedule = ScheduleConfig(chunks=rng.choice([1, 2, 3, 9]), prompts_per_call=sizes, max_staleness=staleness)
-        executor = Accountant(rng, Graph(nodes), seat(rng))
+        executor = Accountant(rng, Graph(nodes), random_placement(rng))
         run(nodes, executor, schedule)
 
         has_keep = any(node.kind == "keep" for node in nodes)
@@ -190,8 +188,8 @@ def test_every_row_meets_every_call_once_with_weights_no_older_than_allowed(firs
             seen = executor.seen[step, node.name]
             assert sorted(row[0] for row, _ in seen) == list(expected), (seed, step, node.name)
             if node.model:
-                newest = updates_before(nodes, node.model[0], step, node)
-                least = updates_before(nodes, node.model[0], step - staleness, node) if node.stale else newest
+                newest = updates_before(nodes, node.model, step, node)
+                least = updates_before(nodes, node.model, step - staleness, node) if node.stale else newest
                 assert all(least <= updates <= newest for _, updates in seen), (seed, step, node.name)
                 oldest[staleness] = max(oldest[staleness], *(newest - updates for _, updates in seen))
     assert oldest[0] == 0 and oldest[1] >= 1 and oldest[2] >= 2
@@ -209,9 +207,10 @@ def test_a_chunk_is_freed_when_its_last_reader_ends():
             made.append(weakref.ref(output.payload))
             return output
 
-    executor = Watcher(random.Random(0), Graph(nodes), Placement({}, {"ops-0": WorkerGroupSpec("ops-0")}))
+    worker = GroupId.op_worker(0)
+    executor = Watcher(random.Random(0), Graph(nodes), Placement({}, {worker: WorkerGroupSpec(worker)}))
     driver = Driver(Graph(nodes), executor, ScheduleConfig(chunks=2), None)
     driver.admit(1, nodes, {BATCH: prompts()}, {})
-    while driver.take(1) is None:
+    while driver.has_work(1):
         driver.advance(0)
     assert alive == ["", "x", "xx", "xy", "yy", "y"]

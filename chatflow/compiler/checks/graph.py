@@ -1,36 +1,59 @@
 """Finds mistakes in a traced flow that take the built-in roles' and the data's fields to see."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from chatflow.compiler.flows import origin
 from chatflow.config.schema import Config
-from chatflow.flow.graph import BATCH, Graph, Node, Ref
+from chatflow.flow.graph import BATCH, Graph, MethodKind, Node, Ref
+from chatflow.flow.role import Role
 from chatflow.ops import group_advantages
 from chatflow.records.errors import Refused, suggest
+from chatflow.roles.policy import Policy
 from chatflow.roles.registry import BUILT_IN
+from chatflow.roles.reward import Reward
 from chatflow.roles.sequences import FIELDS
 
+_TAKING_SEQUENCES = MethodKind.LOGPROBS, MethodKind.VALUES, MethodKind.SCORE, MethodKind.TRAIN
 
-def check_graph(config: Config, graph: Graph, columns: Collection[str]) -> None:
-    def is_built_in(node: Node, *methods: str) -> bool:
-        return node.method in methods and config.models[node.model or ""].role in BUILT_IN
+
+def check_graph(config: Config, graph: Graph, roles: Mapping[str, type[Role]], columns: Collection[str]) -> None:
+    def is_built_in(node: Node, *kinds: MethodKind) -> bool:
+        """Whether the node calls a built-in role's own method, whose arguments and fields are known."""
+        if node.method_kind not in kinds:
+            return False
+        method = getattr(roles[node.owner], str(node.method))
+        return any(method is getattr(role, str(node.method), None) for role in BUILT_IN.values())
 
     fields = {*FIELDS, *columns, *(f"data_{name}" for name in FIELDS & {*columns}), "prompt_index"}
     uses = [(node.where, ref) for node in graph.nodes.values() for ref in node.refs]
     for where, ref in [*uses, *(("compute_flow", ref) for ref in graph.returned.values())]:
         source = graph.nodes[ref.node]
-        from_data = is_built_in(source, "generate", "encode") and source.refs[:1] == [Ref(BATCH)]
+        from_data = is_built_in(source, MethodKind.GENERATE, MethodKind.ENCODE) and source.refs[:1] == [Ref(BATCH)]
         if from_data and ref.path and (field := str(ref.path[0])) not in fields:
             raise Refused(f'{where}: {ref.node} has no field "{field}"; {suggest(field, fields)}')
 
     for node in graph.nodes.values():
         source_of_rows = origin(graph, node)
-        if node.function is group_advantages and source_of_rows and is_built_in(source_of_rows, "generate"):
+        if node.function is group_advantages and source_of_rows and is_built_in(source_of_rows, MethodKind.GENERATE):
             if source_of_rows.samples == 1 and source_of_rows.inputs == [BATCH]:
                 raise Refused(f"{node.where}: a group of one sample has no advantage; generate with n=2 or more")
-        elif is_built_in(node, "logprobs", "values", "score", "train") and node.inputs[:1] in ([], [BATCH]):
+        elif is_built_in(node, *_TAKING_SEQUENCES) and node.inputs[:1] in ([], [BATCH]):
             raise Refused(f"{node.where}: {node.name} takes sequences; pass it the result of `generate` or `encode`")
+        if node.model:
+            _check_roles(config, node, roles)
     _check_sizes(config, graph)
+
+
+def _check_roles(config: Config, node: Node, roles: Mapping[str, type[Role]]) -> None:
+    role = roles[node.owner]
+    if node.source and not (issubclass(role, Policy) and issubclass(roles[node.source], Policy)):
+        raise Refused(f"{node.where}: cf.sync takes two policies, as in cf.sync(models.actor, models.ref)")
+    has_no_workers = issubclass(role, Reward) and not config.models[node.owner].path
+    if has_no_workers and getattr(role, str(node.method)) is not Reward.score:
+        raise Refused(
+            f"{node.where}: {node.name} would run beside a classifier, and models.{node.owner} has no path; "
+            "give it one, or move that code into a reward function"
+        )
 
 
 def _check_sizes(config: Config, graph: Graph) -> None:

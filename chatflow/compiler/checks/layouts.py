@@ -1,21 +1,15 @@
 """Refuses a layout that cannot work, before any worker starts."""
 
-from chatflow.config.schema import ModelConfig, ParallelConfig
+from chatflow.config.schema import ModelConfig
 from chatflow.models.info import ModelInfo
 from chatflow.records.errors import Refused
-from chatflow.training.deepspeed.settings import check_settings, offloads
+from chatflow.training.backends import check_backend_settings
 
 
-def check_layout(
-    key: str, model: ModelConfig, parallel: ParallelConfig, model_info: ModelInfo, devices: int | None
-) -> None:
-    """`key` is the model's, or that of a call with a layout of its own. `devices` is None if unknown."""
-    tp, pp, where = parallel.tp, parallel.pp, f"{key}.parallel"
-    trains = model.optimizer is not None and ".calls." not in key  # a call has a frozen copy
-    if trains:
-        check_settings(f"{key}.deepspeed", model.deepspeed, parallel)
-    elif model.deepspeed and ".calls." not in key:
-        raise Refused(f"{key}.deepspeed: only a trained model runs under DeepSpeed; remove it")
+def check_layout(key: str, model: ModelConfig, model_info: ModelInfo, devices: int | None) -> None:
+    """`model` has one worker group's settings, which stand under `key`. `devices` is None if unknown."""
+    tp, pp, where = model.parallel.tp, model.parallel.pp, f"{key}.parallel"
+    check_backend_settings(key, model)
     if tp * pp == 1:
         return
     if model_info.unshardable:
@@ -33,16 +27,6 @@ def check_layout(
         )
     if pp > model_info.layers:
         raise Refused(f"{where}.pp: {pp} stages need a layer each, and the model has {model_info.layers}; lower it")
-    if trains and pp > 1 and parallel.zero > 1:
-        raise Refused(
-            f"{where}.zero: stage {parallel.zero} reduces gradients after every micro-batch, which stalls a "
-            "pipeline; use 0 or 1 with pp"
-        )
-    if trains and pp > 1 and offloads(model.deepspeed):
-        raise Refused(
-            f"{key}.deepspeed: ZeRO offload moves gradients away before a pipeline sums the tied ones; "
-            "remove it, or use tp without pp"
-        )
     if devices is not None and devices % (tp * pp):
         raise Refused(
             f"{where}: one copy of the model takes tp × pp = {tp * pp} devices, and it has {devices}; "

@@ -4,45 +4,53 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from chatflow.compiler.flows import calls, origin
+from chatflow.config.keys import NETWORK_ONLY
 from chatflow.config.schema import Config, ModelConfig
-from chatflow.flow.graph import Graph
+from chatflow.flow.graph import Graph, MethodKind
 from chatflow.flow.role import Role
 from chatflow.models.info import ModelInfo
 from chatflow.models.weight_files import weight_files
 from chatflow.records.errors import Refused, suggest
+from chatflow.roles.base import NetworkRole
+from chatflow.roles.policy import Policy
+from chatflow.roles.protocols import Offloadable
 from chatflow.roles.registry import BUILT_IN
+from chatflow.roles.reward import Reward
 from chatflow.tokenization.tokenizer import Tokenizer
 
 
-def check_settings(config: Config, name: str) -> None:
+def check_settings(config: Config, name: str, role: type[Role]) -> None:
     key, model = f"models.{name}", config.models[name]
     if model.lora:
         from chatflow.models.lora import check_lora  # seconds
 
         check_lora(model, key)
-    if model.role not in BUILT_IN:
-        for setting in ("lora", "offload", "deepspeed", "functions"):
+    if model.offload and not issubclass(role, Offloadable):
+        raise Refused(f"{key}.offload: only the built-in roles have this, and those with offload and onload; remove it")
+    if not issubclass(role, NetworkRole):
+        for setting in NETWORK_ONLY:
             if getattr(model, setting):
                 raise Refused(f"{key}.{setting}: only the built-in roles have this; remove it")
         return
-    if model.params:
+    if model.params and role in BUILT_IN.values():  # a subclass may read them
         raise Refused(f"{key}.params: only a role of your own takes params; a flow's go under the top-level params")
-    for setting in ("label", "functions"):
-        if model.role != "reward" and getattr(model, setting):
+    for setting in () if issubclass(role, Reward) else ("label", "functions"):
+        if getattr(model, setting):
             raise Refused(f"{key}.{setting}: only a reward has this; remove it, or set role: reward")
     if not model.path and not model.functions:
-        functions = ", or list its functions" if model.role == "reward" else ""
+        functions = ", or list its functions" if issubclass(role, Reward) else ""
         raise Refused(f"{key}.path: missing; give a hub name or a folder{functions}")
     for setting in ("label", "optimizer", "pool", "devices", "calls"):
         if not model.path and getattr(model, setting):
             raise Refused(f"{key}.{setting}: applies to a classifier, and this reward has no path; remove it")
 
 
-def check_network(name: str, model: ModelConfig, model_info: ModelInfo) -> None:
+def check_network(name: str, model: ModelConfig, role: type[Role], model_info: ModelInfo) -> None:
     key = f"models.{name}"
-    if model.role != "reward":
+    if not issubclass(role, Reward):
         if not model_info.is_causal:
-            raise Refused(f"{key}.path: a {model.role} needs a causal language model, not this {model_info.model_type}")
+            what = "policy" if issubclass(role, Policy) else "critic"
+            raise Refused(f"{key}.path: a {what} needs a causal language model, not this {model_info.model_type}")
     elif not model_info.is_classifier:
         if model.optimizer is None or model.label:
             raise Refused(
@@ -67,7 +75,9 @@ def require_weights(config: Config, networks: Iterable[str]) -> None:
 
 def _readers(graph: Graph, model_info: Mapping[str, ModelInfo]) -> list[tuple[str, str]]:
     """Pairs of a model that makes token ids and one that reads them."""
-    pairs = [(origin(graph, node), node) for node in calls(graph, "logprobs", "values", "train")]
+    pairs = [
+        (origin(graph, node), node) for node in calls(graph, MethodKind.LOGPROBS, MethodKind.VALUES, MethodKind.TRAIN)
+    ]
     named = [(a.model, b.model) for a, b in pairs if a] + [(n.source, n.model) for n in graph.nodes.values()]
     return [(str(a), str(b)) for a, b in named if a in model_info and b in model_info]
 
@@ -86,7 +96,7 @@ def check_vocabularies(graph: Graph, model_info: Mapping[str, ModelInfo], tokeni
 
 def with_prompt_limit(config: Config, graph: Graph, model_info: Mapping[str, ModelInfo]) -> Config:
     """`config` with `data.max_prompt_tokens` set so that every sequence fits every model that reads it."""
-    samplers = {str(node.model) for node in calls(graph, "generate") if node.model in model_info}
+    samplers = {str(node.model) for node in calls(graph, MethodKind.GENERATE) if node.model in model_info}
     for name in samplers:
         size = model_info[name].vocabulary
         if size and any(stop >= size for stop in config.sampling.stop_ids or ()):

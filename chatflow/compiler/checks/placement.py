@@ -1,16 +1,19 @@
-"""Checks where each model and each separately placed method would sit."""
+"""Checks where each model and each separately placed method would run."""
 
 from collections.abc import Iterable, Mapping
 
 from chatflow.compiler.checks.layouts import check_layout
+from chatflow.config.engines import DEFAULT_ENGINE, ENGINES
 from chatflow.config.schema import Config
 from chatflow.flow.graph import Graph
 from chatflow.flow.role import Role
 from chatflow.models.info import ModelInfo
 from chatflow.records.errors import Refused, suggest
-from chatflow.roles.base import NetworkRole
-from chatflow.rollout.vllm.arguments import check_engine_args
-from chatflow.schedule.placement import DEFAULT_POOL, pool_of, settings_of, uses_vllm
+from chatflow.records.groups import GroupId
+from chatflow.roles.policy import Policy
+from chatflow.roles.protocols import WeightSync
+from chatflow.rollout.engine import engine_class
+from chatflow.schedule.placement import DEFAULT_POOL, pool_of, settings_of
 
 
 def check_calls(config: Config, graph: Graph, roles: Mapping[str, type[Role]]) -> None:
@@ -24,24 +27,23 @@ def check_calls(config: Config, graph: Graph, roles: Mapping[str, type[Role]]) -
                 raise Refused(f"{key}: a method that changes the model runs where the model is; place that instead")
             if method not in readers:
                 raise Refused(f"{key}: the model has no such method; {suggest(method, readers)}")
-            if name in written and not issubclass(role, NetworkRole):
+            if name in written and not issubclass(role, WeightSync):
                 raise Refused(f"{key}: only a built-in role can send its weights to a copy; remove this")
-            if call.engine == "vllm" and (method, config.models[name].role) != ("generate", "policy"):
-                raise Refused(f"{key}.engine: vllm serves only a policy's generate; remove it")
-            if call.engine_args and call.engine != "vllm":
-                raise Refused(f"{key}.engine_args: these are vLLM's; set engine: vllm, or remove them")
-            check_engine_args(call.engine_args, f"{key}.engine_args")
+            if call.engine != DEFAULT_ENGINE and not (issubclass(role, Policy) and method == Policy.generate.__name__):
+                raise Refused(f"{key}.engine: {call.engine} serves only a policy's generate; remove it")
+            if call.engine_args:
+                engine_class(ENGINES[call.engine]).check_arguments(call.engine_args, f"{key}.engine_args")
 
 
 def check_placement(
-    config: Config, worker_groups: Iterable[str], model_info: Mapping[str, ModelInfo], default_devices: int | None
+    config: Config, group_ids: Iterable[GroupId], model_info: Mapping[str, ModelInfo], default_devices: int | None
 ) -> None:
     """`default_devices` is the size of the default pool, which is None before Ray has started."""
     sizes: dict[str, int | None] = {name: pool.devices for name, pool in config.pools.items()}
     sizes = sizes or {DEFAULT_POOL: default_devices}
-    for group_id in worker_groups:
-        key, settings = "models." + group_id.replace("@", ".calls."), settings_of(config, group_id)
-        pool, layout, model = pool_of(settings), settings.parallel, group_id.partition("@")[0]
+    for group_id in group_ids:
+        key, settings = group_id.config_key, settings_of(config, group_id)
+        pool, layout, model = pool_of(settings), settings.parallel, group_id.model
         if pool and pool not in sizes:
             raise Refused(f'{key}.pool: there is no pool "{pool}"; add it under pools, or {suggest(pool, sizes)}')
         count = sizes[pool] if pool else 0
@@ -51,9 +53,13 @@ def check_placement(
                 size = "" if count is None else f" of a pool of {count}"
                 raise Refused(f"{key}.devices: [{start}, {stop}] is no range{size}; the first two devices are [0, 2]")
             count = stop - start
-        if uses_vllm(config, group_id) and layout.pp > 1:
-            raise Refused(f"{key}.parallel.pp: vLLM samples with tp alone here; give this call a layout with pp: 1")
+        if (call := settings.calls.get(group_id.method)) and layout.pp > 1:
+            engine = ENGINES[call.engine]
+            if not engine.pipeline_parallel:
+                raise Refused(
+                    f"{key}.parallel.pp: {engine.label} samples with tp alone here; give this call a layout with pp: 1"
+                )
         if model in model_info:
-            check_layout(key, settings, layout, model_info[model], count)
+            check_layout(key, settings, model_info[model], count)
         elif layout.tp * layout.pp > 1:
             raise Refused(f"{key}.parallel: only the built-in roles' networks have tp and pp; remove them")

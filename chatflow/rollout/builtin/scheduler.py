@@ -71,7 +71,7 @@ class Scheduler:
         self._paused_without_slot = [row for row in rows if not row.remaining_tokens and row not in self.running]
 
     def schedule(self) -> Scheduled:
-        """Frees the slots of finished and long paused rows, admits waiting ones, and gives the rows of the next step."""
+        """Frees the slots of finished and long paused rows, admits waiting ones, and returns the next step's rows."""
         self._paused_steps = {
             row: self._paused_steps.get(row, 0) + 1 for row in self.running if not row.remaining_tokens
         }

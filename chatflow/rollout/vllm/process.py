@@ -101,7 +101,7 @@ class Server:
     def _weights(self) -> Iterator[tuple[str, Any]]:
         """The weights that `VllmEngine.load_weights` sends.
 
-        Each bucket is copied out of the shared memory, because vLLM keeps a tensor until the rest of its layer has come.
+        Each bucket is copied out of the shared memory, because vLLM keeps a tensor until its whole layer has come.
         """
         import torch
 

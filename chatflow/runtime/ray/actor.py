@@ -15,11 +15,14 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from chatflow.config.source import import_file
+from chatflow.records.events import TaskKind
+from chatflow.records.groups import GroupId
 from chatflow.runtime.allocator import BOUNDED_CACHES
 from chatflow.runtime.cores import usable_cores
 from chatflow.runtime.messages import Failure, RankOutput
 from chatflow.runtime.ray.heartbeat import Heartbeat
 from chatflow.runtime.ray.wire import is_small, pack, unpack, unpack_request
+from chatflow.schedule.offload_tracker import Direction
 from chatflow.schedule.placement import WorkerGroupSpec
 from chatflow.schedule.tasks import TaskId
 
@@ -29,6 +32,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Identity:
+    """What a `RankActor` is told as it starts: which rank of which worker group it is, and its time limits."""
+
     worker_group: WorkerGroupSpec
     rank: int
     devices_on_node: int  # this run's, which share the node's cores; 0 for a worker without a device
@@ -39,6 +44,8 @@ class Identity:
 
 
 class RankActor:
+    """The Ray actor that holds one `Worker`. `ActorGroup` calls its public methods."""
+
     def __init__(self, identity: Identity) -> None:
         self._me = identity
         self._heartbeat = Heartbeat(identity.heartbeat_key, identity.heartbeat_seconds)
@@ -76,20 +83,18 @@ class RankActor:
             self._program.preamble()
             self._mesh = self._join(address) if self._me.worker_group.model else None
         except (Exception, SystemExit) as error:
-            return self._failure(error, "")
+            return self._failure(error, None)
         return None
 
     def load(self, then_offload: bool) -> Failure | None:
         from chatflow.runtime.weight_sync import Connections
         from chatflow.runtime.worker import Worker
 
-        worker_group, mesh = self._me.worker_group, self._mesh
+        spec, mesh = self._me.worker_group, self._mesh
         try:
-            self._worker = Worker(
-                self._program, worker_group.model and worker_group.name, mesh, self._heartbeat.progress
-            )
+            self._worker = Worker(self._program, spec.id if spec.model else None, mesh, self._heartbeat.progress)
         except (Exception, SystemExit) as error:
-            return self._failure(error, "")
+            return self._failure(error, None)
         if mesh:
             self._connections = Connections(mesh)
         self._heartbeat.computing_counts = mesh is None or mesh.device.type == "cpu" or mesh.size == 1
@@ -100,9 +105,9 @@ class RankActor:
     def offload(self) -> Failure | None:
         """Makes room for a model that is to load."""
         try:
-            self._worker.ensure("offload")
+            self._worker.ensure(TaskKind.OFFLOAD)
         except (Exception, SystemExit) as error:
-            return self._failure(error, "")
+            return self._failure(error, None)
         return None
 
     def _join(self, address: tuple[str, int] | None) -> Any:
@@ -111,16 +116,16 @@ class RankActor:
         from chatflow.parallel.rendezvous import join
         from chatflow.runtime.gpus import require_gpu
 
-        me, worker_group = self._me, self._me.worker_group
+        me, spec = self._me, self._me.worker_group
         return join(
             address or (ray.util.get_node_ip_address(), 0),  # a lone rank meets no one, but chooses an interface
             me.rank,
-            len(worker_group.slots),
+            len(spec.slots),
             device=require_gpu() if me.on_gpu else torch.device("cpu"),
             timeout_seconds=me.collective_seconds,
             rendezvous=self._rendezvous,
-            tp=worker_group.tp,
-            pp=worker_group.pp,
+            tp=spec.tp,
+            pp=spec.pp,
         )
 
     @ray.method(num_returns=2)
@@ -129,23 +134,23 @@ class RankActor:
         return self._attempt(request.task, lambda: self._worker.run(request, [unpack(each) for each in payloads]))
 
     @ray.method(num_returns=2)
-    def move(self, task: TaskId, direction: str) -> tuple[Any, Any]:
+    def move(self, task: TaskId, direction: Direction) -> tuple[Any, Any]:
         return self._perform(task, lambda: self._worker.move(direction))
 
     @ray.method(num_returns=2)
-    def send_weights(self, task: TaskId, target: str, wiring: "Wiring", address: tuple[str, int]) -> tuple[Any, Any]:
+    def send_weights(
+        self, task: TaskId, target: GroupId, wiring: "Wiring", address: tuple[str, int]
+    ) -> tuple[Any, Any]:
         def send() -> None:
-            self._worker.move("onload")  # it may have made room for a model that was loading
             self._worker.send_weights(self._connections.to(target, wiring, address))
 
         return self._perform(task, send)
 
     @ray.method(num_returns=2)
     def receive_weights(
-        self, task: TaskId, source: str, wiring: "Wiring", address: tuple[str, int], mix: float | None
+        self, task: TaskId, source: GroupId, wiring: "Wiring", address: tuple[str, int], mix: float
     ) -> tuple[Any, Any]:
         def receive() -> None:
-            self._worker.move("onload")
             self._worker.receive_weights(self._connections.coming_from(source, wiring, address), mix)
 
         return self._perform(task, receive)
@@ -157,16 +162,16 @@ class RankActor:
         pass
 
     def _attempt(self, task: TaskId, work: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any]:
-        """An answer and a payload. The answer is a failure, or a pickled shard with the payload if that is small."""
+        """An answer and a payload. The answer is a failure, or a pickled `RankOutput`, which holds a small payload."""
         self._heartbeat.progress()
         try:
             header, batch = work()
             inside, apart = (payload, None) if is_small(payload := pack(batch)) else (None, payload)
             return pickle.dumps(RankOutput(header, inside)), apart
         except (Exception, SystemExit) as error:
-            return self._failure(error, task.node), None
+            return self._failure(error, self._program.kind_of(task)), None
 
-    def _failure(self, error: BaseException, task: str) -> Failure:
+    def _failure(self, error: BaseException, task: TaskKind | None) -> Failure:
         from chatflow.runtime.failures import describe_failure
 
         failure = describe_failure(error, self._me.worker_group.model, task)

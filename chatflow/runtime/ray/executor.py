@@ -14,13 +14,15 @@ from ray import cloudpickle
 from chatflow.config.schema import Config
 from chatflow.config.timeouts import collective_seconds
 from chatflow.records.errors import Refused
-from chatflow.runtime.messages import Program, RankOutput, Request
+from chatflow.records.groups import GroupId
+from chatflow.runtime.messages import Program, RankOutput, RankRequest
 from chatflow.runtime.ray.cluster import connect
 from chatflow.runtime.ray.group import ActorGroup
 from chatflow.runtime.ray.pools import Pools, cluster_gpus
 from chatflow.runtime.ray.wire import is_small, pack, unpack
 from chatflow.runtime.weight_sync import Wiring
 from chatflow.schedule.loading import LoadQueue
+from chatflow.schedule.offload_tracker import Direction
 from chatflow.schedule.placement import Placement
 from chatflow.schedule.routes import plan_routes
 from chatflow.schedule.tasks import TaskId
@@ -29,15 +31,17 @@ from chatflow.schedule.tasks import TaskId
 class _Held(NamedTuple):
     """A task that waits for models to load."""
 
-    worker_groups: tuple[str, ...]  # the first is the one that reports its end
+    worker_groups: tuple[GroupId, ...]  # the first is the one that reports its end
     send: Callable[[], None]
 
 
 class RayExecutor:
+    """The `Executor` that runs each worker group as Ray actors. It holds tasks back while models load."""
+
     def __init__(self, program: Program, pickled: bytes, placement: Placement, pools: Pools) -> None:
         self.placement = placement
         self._program, self._pools, self._pickled = program, pools, ray.put(pickled)
-        self._groups: dict[str, ActorGroup] = {}
+        self._groups: dict[GroupId, ActorGroup] = {}
         self._loads = LoadQueue(placement.worker_groups)
         self._held: list[_Held] = []
 
@@ -51,20 +55,20 @@ class RayExecutor:
     def get(self, payload: Any) -> Any:
         return unpack(payload if isinstance(payload, bytes) else ray.get(payload))
 
-    def submit(self, group_id: str, requests: Sequence[tuple[Request, Sequence[Any]]]) -> None:
+    def submit(self, group_id: GroupId, requests: Sequence[RankRequest]) -> None:
         self._send(_Held((group_id,), lambda: self._groups[group_id].submit(requests)))
 
-    def sync(self, task: TaskId, source: str, target: str, mix: float | None) -> None:
+    def sync(self, task: TaskId, source: GroupId, target: GroupId, mix: float) -> None:
         self._send(_Held((target, source), partial(self._sync, task, source, target, mix)))
 
-    def _sync(self, task: TaskId, source: str, target: str, mix: float | None) -> None:
+    def _sync(self, task: TaskId, source: GroupId, target: GroupId, mix: float) -> None:
         sender, receiver = self._groups[source], self._groups[target]
         routes = plan_routes(*(self._pools.spots(self.placement.worker_groups[name]) for name in (source, target)))
         wiring = Wiring(f"{sender.id}-{receiver.id}", routes, collective_seconds(self._program.config))
         sender.send_weights(task, target, wiring)
         receiver.receive_weights(task, source, wiring, sender.address, mix)
 
-    def move(self, task: TaskId, group_id: str, direction: str) -> None:
+    def move(self, task: TaskId, group_id: GroupId, direction: Direction) -> None:
         self._send(_Held((group_id,), lambda: self._groups[group_id].move(task, direction)))
 
     def _send(self, task: _Held) -> None:
@@ -97,7 +101,7 @@ class RayExecutor:
         self._go_on_loading()
         return ended
 
-    def replace(self, group_id: str) -> None:
+    def replace(self, group_id: GroupId) -> None:
         if group_id in self._groups:
             self._groups.pop(group_id).close()
             for group in self._groups.values():
@@ -131,8 +135,8 @@ def ray_executor(
         pools = Pools(placement.pools, on_gpus)
         stack.callback(pools.release)
         pools.wait(config.faults.placement_seconds, not is_embedded)
-        for group_id in placement.worker_groups.values():
-            pools.check_tensor_groups(group_id)
+        for spec in placement.worker_groups.values():
+            pools.check_tensor_groups(spec)
         if fit and on_gpus and placement.pools:
             if gpu_bytes := pools.smallest_gpu(config.faults.startup_seconds):
                 program = replace(program, config=fit(gpu_bytes, devices))

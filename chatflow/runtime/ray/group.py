@@ -14,14 +14,16 @@ from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, Ray
 
 from chatflow.config.timeouts import collective_seconds, heartbeat_seconds
 from chatflow.records.errors import Refused, RunFailed, WorkerLost
+from chatflow.records.groups import GroupId
 from chatflow.runtime.failures import memory_advice
-from chatflow.runtime.messages import Failure, Program, RankOutput, Request
+from chatflow.runtime.messages import Failure, Program, RankOutput, RankRequest
 from chatflow.runtime.ray.actor import Identity, RankActor
 from chatflow.runtime.ray.cluster import allocator_settings
 from chatflow.runtime.ray.heartbeat import Watch
 from chatflow.runtime.ray.pools import GPU_SHARE, Pools
 from chatflow.runtime.ray.wire import pack_request
 from chatflow.runtime.weight_sync import Wiring
+from chatflow.schedule.offload_tracker import Direction
 from chatflow.schedule.placement import WorkerGroupSpec
 from chatflow.schedule.tasks import TaskId
 
@@ -31,6 +33,8 @@ _PEER_SECONDS = 3.0  # for a dead rank's notice to follow the error that it caus
 
 @dataclass
 class _Call:
+    """A call that the ranks are working on."""
+
     what: str
     waiting: dict[Any, int]  # the ranks that have not answered, by their answer's ref
     task: TaskId | None = None
@@ -41,15 +45,18 @@ class _Call:
 
 
 class ActorGroup:
-    def __init__(self, worker_group: WorkerGroupSpec, pools: Pools, program: Program, pickled: Any) -> None:
-        self._worker_group, self._pools, self._config = worker_group, pools, program.config
-        keys = [uuid.uuid4().hex for _ in worker_group.slots]
+    """A worker group on Ray, as the driver sees it: one `RankActor` a rank, which it calls together and watches."""
+
+    def __init__(self, spec: WorkerGroupSpec, pools: Pools, program: Program, pickled: Any) -> None:
+        self._spec, self._pools = spec, pools
+        self._program, self._config = program, program.config
+        keys = [uuid.uuid4().hex for _ in spec.slots]
         self._watch = Watch(keys, heartbeat_seconds(program.config))
         self._actors = [self._spawn(rank, key) for rank, key in enumerate(keys)]
         self.id = keys[0]
         self._queued: deque[Callable[[], None]] = deque()
-        self._partner: str | None = None  # the other worker group of a weight sync under way
-        self._orphaned: str | None = None
+        self._partner: GroupId | None = None  # the other worker group of a weight sync under way
+        self._orphaned: GroupId | None = None
         self._call: _Call | None = None
         address = self.address if len(keys) > 1 else None
         self._begin("start-up", [actor.start.remote(address, program.files, pickled) for actor in self._actors])
@@ -60,21 +67,21 @@ class ActorGroup:
         return self._actors[0].listen.remote()
 
     def _spawn(self, rank: int, key: str) -> Any:
-        worker_group, config, slot = self._worker_group, self._config, self._worker_group.slots[rank]
-        on_gpu = bool(worker_group.pool) and self._pools.on_gpus
+        spec, config, slot = self._spec, self._config, self._spec.slots[rank]
+        on_gpu = bool(spec.pool) and self._pools.on_gpus
         options: dict[str, Any] = {"num_cpus": 0, "num_gpus": GPU_SHARE if on_gpu else 0}
-        if worker_group.pool:
-            options["scheduling_strategy"] = self._pools.strategy(worker_group.pool, slot)
-        options["name"] = f"chatflow/{worker_group.name}/{rank}/{key}"
+        if spec.pool:
+            options["scheduling_strategy"] = self._pools.strategy(spec.pool, slot)
+        options["name"] = f"chatflow/{spec.id}/{rank}/{key}"
         of_job = ray.get_runtime_context().runtime_env.get("env_vars", {})
-        env = allocator_settings() if worker_group.pool and not on_gpu else {}
+        env = allocator_settings() if spec.pool and not on_gpu else {}
         for name, model in config.models.items():
-            env |= model.env if name == worker_group.model or (worker_group.model is None and model.functions) else {}
+            env |= model.env if name == spec.model or (spec.model is None and model.functions) else {}
         if env := {name: value for name, value in env.items() if name not in of_job}:
             options["runtime_env"] = {"env_vars": env}
-        sharing = self._pools.devices_on_node(worker_group.pool, slot) if worker_group.pool else 0
+        sharing = self._pools.devices_on_node(spec.pool, slot) if spec.pool else 0
         limits = heartbeat_seconds(config), collective_seconds(config)
-        identity = Identity(worker_group, rank, sharing, on_gpu, key, *limits)
+        identity = Identity(spec, rank, sharing, on_gpu, key, *limits)
         return _RemoteRank.options(**options).remote(identity)
 
     @property
@@ -89,19 +96,19 @@ class ActorGroup:
         """Offloads, without telling the driver: the next task brings the model back. The group must be idle."""
         self._begin("an offload", [actor.offload.remote() for actor in self._actors])
 
-    def submit(self, requests: Sequence[tuple[Request, Sequence[Any]]]) -> None:
+    def submit(self, requests: Sequence[RankRequest]) -> None:
         self._send(requests[0][0].task, RankActor.run, [pack_request(request, inputs) for request, inputs in requests])
 
-    def move(self, task: TaskId, direction: str) -> None:
+    def move(self, task: TaskId, direction: Direction) -> None:
         self._partner = None
         self._send(task, RankActor.move, [(task, direction)] * len(self._actors))
 
-    def send_weights(self, task: TaskId, target: str, wiring: Wiring) -> None:
+    def send_weights(self, task: TaskId, target: GroupId, wiring: Wiring) -> None:
         self._partner = target
         arguments = [(task, target, wiring, self.address)] * len(self._actors)
         self._send(task, RankActor.send_weights, arguments, reports=False)
 
-    def receive_weights(self, task: TaskId, source: str, wiring: Wiring, address: Any, mix: float | None) -> None:
+    def receive_weights(self, task: TaskId, source: GroupId, wiring: Wiring, address: Any, mix: float) -> None:
         """`address` is the sending group's."""
         self._partner = source
         self._send(task, RankActor.receive_weights, [(task, source, wiring, address, mix)] * len(self._actors))
@@ -115,12 +122,12 @@ class ActorGroup:
         refs = [remote(*args) for remote, args in zip(remotes, arguments, strict=True)]
         self._begin(str(task), [answer for answer, _ in refs], task, [payload for _, payload in refs], reports)
 
-    def notice_loss(self, worker_group: str) -> None:
+    def notice_loss(self, lost: GroupId) -> None:
         """Another worker group was lost. An idle group is checked now, since a dead node takes several with it."""
         if self._call is None:
             self._begin("a check on its health", [actor.ping.remote() for actor in self._actors])
-        elif self._partner == worker_group:
-            self._orphaned = worker_group
+        elif self._partner == lost:
+            self._orphaned = lost
 
     def _begin(
         self,
@@ -155,13 +162,13 @@ class ActorGroup:
         return (call.task, outputs) if call.task and call.reports else None
 
     def _get(self, call: _Call, ref: Any, rank: int) -> Any:
-        name = self._worker_group.name
+        name = self._spec.id
         try:
             return ray.get(ref)
         except RayError as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
             who = f"{name} {self._watch.process(rank)}"
-            advice = memory_advice(self._worker_group.model, call.task.node if call.task else "")
+            advice = memory_advice(self._spec.model, self._program.kind_of(call.task))
             if isinstance(cause, OutOfMemoryError) or "running low on memory" in str(cause):
                 raise RunFailed(f"Ray ended {who} in {call.what}, as its node ran out of memory: {advice}") from None
             if isinstance(cause, ObjectLostError):
@@ -174,7 +181,7 @@ class ActorGroup:
             raise RunFailed(f"{call.what} failed on {who}:\n{error}") from None
 
     def _fail(self, call: _Call, failure: Failure) -> None:
-        name = self._worker_group.name
+        name = self._spec.id
         if failure.kind == "refused" and call.task is None:
             raise Refused(f"{name} {failure.where}: {failure.message}")
         message = f"{call.what} failed on {name} {failure.where}:\n{failure.message}"
@@ -192,7 +199,7 @@ class ActorGroup:
         if call is None:
             return
         watch.look()
-        name = self._worker_group.name
+        name = self._spec.id
         if self._orphaned:
             raise WorkerLost(f"{name} lost {self._orphaned} in the middle of {call.what}", name)
         if absent := watch.silent_ranks(faults.placement_seconds, started=False):
@@ -206,7 +213,7 @@ class ActorGroup:
             return
         report = watch.report(sorted(call.waiting.values()))
         key = "hang_seconds" if silent or call.task else "startup_seconds"
-        if silent or (watch.stalled > getattr(faults, key) and (self._worker_group.model or not call.task)):
+        if silent or (watch.stalled > getattr(faults, key) and (self._spec.model or not call.task)):
             limit = f"{getattr(faults, key):g} s (faults.{key})"
             raise WorkerLost(f"{name} hung in {call.what}, without progress for {limit}:\n{report}", name)
         if not call.warned and watch.started:  # a download, or a reward function that calls a server, only waits

@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from chatflow.records.errors import Refused
 from chatflow.runtime.gpus import gpu_memory
-from chatflow.schedule.placement import WorkerGroupSpec
+from chatflow.schedule.placement import WorkerGroupSpec, splits_tensor_group
 from chatflow.schedule.routes import Spot
 
 GPU_SHARE = 0.01  # the bundle reserves the GPU; a share only makes Ray show it to the process
@@ -92,7 +92,7 @@ class Pools:
 
     def check_tensor_groups(self, worker_group: WorkerGroupSpec) -> None:
         nodes = [node for node, _ in self.spots(worker_group)] if worker_group.tp > 1 else []
-        if any(len(set(nodes[first : first + worker_group.tp])) > 1 for first in range(0, len(nodes), worker_group.tp)):
+        if splits_tensor_group(nodes, worker_group.tp):
             raise Refused(
                 f"models.{worker_group.model}: a tensor group of {worker_group.tp} would span nodes, which hold "
                 f"{', '.join(map(str, Counter(nodes).values()))} of its devices; choose a tp that divides those"

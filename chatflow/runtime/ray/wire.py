@@ -1,4 +1,4 @@
-"""How orders, headers and payloads cross Ray, which passes bytes on in a fraction of the time for other objects."""
+"""How requests, headers and payloads cross Ray, which passes bytes on in a fraction of the time for other objects."""
 
 import io
 import pickle
@@ -11,7 +11,7 @@ from chatflow.runtime.messages import Request
 if TYPE_CHECKING:
     from chatflow.data.batch import Batch
 
-# So much travels faster inside an order or an answer than by reference. Ray itself inlines up to 100 KiB.
+# So much travels faster inside a request or an answer than by reference. Ray itself inlines up to 100 KiB.
 _INLINE_BYTES = 32 << 10
 
 

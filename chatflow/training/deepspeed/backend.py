@@ -19,9 +19,9 @@ from chatflow.parallel.sharding import Sharding
 from chatflow.records.errors import Refused
 from chatflow.training.backend import Action, Update
 from chatflow.training.deepspeed.schedule import one_f_one_b
-from chatflow.training.deepspeed.settings import offloads
+from chatflow.training.deepspeed.settings import offloads, running_stage
 from chatflow.training.deepspeed.shards import GRADIENT, ZeroShards
-from chatflow.training.deepspeed.startup import BUCKET_ELEMENTS, build_optimizer, effective_stage, start_deepspeed
+from chatflow.training.deepspeed.startup import BUCKET_ELEMENTS, build_optimizer, start_deepspeed
 from chatflow.training.weights import Weights
 
 
@@ -53,7 +53,7 @@ class DeepSpeedBackend(Weights):
         if not self._trained:
             raise Refused(f"{type(module).__name__} has no weights to train; remove the model's optimizer")
         self.module = module
-        self.zero_stage = effective_stage(zero, mesh, dtype, settings)
+        self.zero_stage = running_stage(zero, mesh.dp_size, dtype == torch.float32, settings)
         self._mesh = mesh
         self._max_grad_norm = optimizer.max_grad_norm
         self._dummy_hooks: list[RemovableHandle] = []
@@ -93,7 +93,7 @@ class DeepSpeedBackend(Weights):
         """`key` is where `config` stands, for errors."""
         assert config.optimizer
         zero, settings = config.parallel.zero, config.deepspeed
-        if effective_stage(zero, mesh, dtype, settings) == 3 and not module.one_pass:
+        if running_stage(zero, mesh.dp_size, dtype == torch.float32, settings) == 3 and not module.one_pass:
             raise Refused(
                 f"{key}.parallel.zero: this model runs once for each row, and under stage 3 all ranks must "
                 "run it equally often; use stage 2"

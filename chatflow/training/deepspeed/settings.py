@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from chatflow.config.schema import ParallelConfig
+from chatflow.config.schema import ModelConfig, ParallelConfig
 from chatflow.records.errors import Refused
 
 _ZERO = "zero_optimization"
@@ -25,6 +25,26 @@ _CONTROLLED = {
         "remove it: it needs compiled kernels, or keeps weights where checkpoints cannot read them"
     ),
 }
+
+
+def check_model(key: str, model: ModelConfig) -> None:
+    """Refuses what DeepSpeed cannot train. `key` is where `model` stands in the config."""
+    parallel = model.parallel
+    if not model.optimizer:
+        if model.deepspeed:
+            raise Refused(f"{key}.deepspeed: only a trained model runs under DeepSpeed; remove it")
+        return
+    check_settings(f"{key}.deepspeed", model.deepspeed, parallel)
+    if parallel.pp > 1 and parallel.zero > 1:
+        raise Refused(
+            f"{key}.parallel.zero: stage {parallel.zero} reduces gradients after every micro-batch, which stalls a "
+            "pipeline; use 0 or 1 with pp"
+        )
+    if parallel.pp > 1 and offloads(model.deepspeed):
+        raise Refused(
+            f"{key}.deepspeed: ZeRO offload moves gradients away before a pipeline sums the tied ones; "
+            "remove it, or use tp without pp"
+        )
 
 
 def check_settings(key: str, settings: Mapping[str, Any], parallel: ParallelConfig) -> None:
@@ -49,6 +69,13 @@ def check_settings(key: str, settings: Mapping[str, Any], parallel: ParallelConf
 def offloads(settings: Mapping[str, Any]) -> bool:
     """Whether ZeRO keeps something in host memory."""
     return any(_look_up(settings, f"{_ZERO}.offload_{part}.device") == "cpu" for part in ("optimizer", "param"))
+
+
+def running_stage(zero: int, replicas: int, float32: bool, settings: Mapping[str, Any]) -> int:
+    """The ZeRO stage that runs where the config asks for `zero`. Every stage gives the same result."""
+    stage = zero if replicas > 1 or offloads(settings) else 0  # one rank has nothing to shard
+    # At stage 0, DeepSpeed cannot accumulate the gradients of bfloat16 weights in float32.
+    return stage if float32 else max(stage, 1)
 
 
 def merge(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:

@@ -23,17 +23,10 @@ from chatflow.models.lazy import materialize
 from chatflow.parallel.forwards import Replacer, replace_forward, replaced_by
 from chatflow.parallel.mesh import Mesh
 from chatflow.records.errors import Refused
-from chatflow.training.deepspeed.settings import merge, offloads
+from chatflow.training.deepspeed.settings import merge
 
 BUCKET_ELEMENTS = 50_000_000
 """The most gradient elements in one collective. DeepSpeed's default takes a buffer of 2 GB."""
-
-
-def effective_stage(zero: int, mesh: Mesh, dtype: torch.dtype, settings: Mapping[str, Any]) -> int:
-    """The ZeRO stage that runs. Every stage gives the same result."""
-    stage = zero if mesh.dp_size > 1 or offloads(settings) else 0  # one rank has nothing to shard
-    # At stage 0, DeepSpeed cannot accumulate the gradients of bfloat16 weights in float32.
-    return stage if dtype == torch.float32 else max(stage, 1)
 
 
 def build_optimizer(module: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
