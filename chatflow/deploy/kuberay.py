@@ -14,7 +14,7 @@ from chatflow.config.schema import Config
 from chatflow.config.yaml_writer import to_yaml
 from chatflow.deploy.config_map import CONFIG_MAP_BYTES, IN_THE_IMAGE, VOLUME_MOUNT, pack
 from chatflow.records.errors import Refused
-from chatflow.runtime.ray_version import require_ray
+from chatflow.runtime.ray.version import require_ray
 
 FILES_MOUNT = "/etc/chatflow"
 

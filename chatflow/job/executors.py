@@ -14,7 +14,7 @@ from chatflow.job.run_folder import STORAGE_TOKEN
 from chatflow.records.errors import RunFailed
 from chatflow.runtime.local import LocalExecutor
 from chatflow.runtime.messages import Executor, Program
-from chatflow.runtime.ray_version import require_ray
+from chatflow.runtime.ray.version import require_ray
 from chatflow.schedule.placement import Placement, place
 from chatflow.storage.folder import Folder
 

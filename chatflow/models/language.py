@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 from chatflow.models.body import Body
 from chatflow.models.head import Entropy, Head, score_logits
 from chatflow.models.info import read_config, why_unshardable
-from chatflow.models.packed.probe import choose_body, find_head, padded_body
 from chatflow.models.pretrained import Pretrained, finish_loading, read_model, refuse_absent
+from chatflow.models.probe import choose_body, find_head, padded_body
 from chatflow.models.quiet import quietly
 from chatflow.models.rows import TokenRow
 from chatflow.parallel.mesh import Mesh

@@ -15,7 +15,7 @@ from chatflow.models.body import Body, Reads, layers
 from chatflow.models.info import context_length, read_config, why_unshardable
 from chatflow.models.lazy import keep_dtypes, map_weights, materialize_as_planned
 from chatflow.models.lora import merged, save_adapter
-from chatflow.models.packed.probe import find_obstacle, probing
+from chatflow.models.probe import find_obstacle, probing
 from chatflow.models.quiet import quietly
 from chatflow.models.rows import TokenRow
 from chatflow.parallel.forwards import Replacer, replace_forward

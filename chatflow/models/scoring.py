@@ -18,9 +18,9 @@ from transformers.modeling_layers import GenericForSequenceClassification
 
 from chatflow.models.body import Body, Reads, pad, rope_switch
 from chatflow.models.info import read_config
-from chatflow.models.packed.probe import agree, choose_body, find_obstacle, is_device_failure, probe_rows
 from chatflow.models.precision import float32_output
 from chatflow.models.pretrained import Pretrained, finish_loading, read_model, refuse_absent
+from chatflow.models.probe import agree, choose_body, find_obstacle, is_device_failure, probe_rows
 from chatflow.models.quiet import quietly
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import Refused

@@ -15,7 +15,7 @@ from chatflow.config.source import user_traceback
 from chatflow.data.batch import Batch
 from chatflow.flow.call import Call, running
 from chatflow.flow.graph import MethodKind, Node
-from chatflow.models.packed.probe import is_device_failure
+from chatflow.models.probe import is_device_failure
 from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import ChatflowError
 from chatflow.records.groups import GroupId

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from chatflow.models.body import Body
-from chatflow.models.packed.probe import agree, find_head, find_obstacle
+from chatflow.models.probe import agree, find_head, find_obstacle
 from chatflow.models.scoring import Classifier
 from chatflow.rollout.builtin.padded import cache_is_exact
 from tests.models.reference import CPU, plain_lm

@@ -8,7 +8,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from chatflow.models.body import Body
-from chatflow.models.packed.probe import choose_body
+from chatflow.models.probe import choose_body
 from chatflow.rollout.builtin.padded import cache_is_exact
 from tests.models.reference import assert_close, mixed_rows, plain_lm
 from tests.tiny import save_tiny_lm

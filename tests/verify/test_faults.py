@@ -207,7 +207,7 @@ def test_rows_that_leak_into_each_other_in_a_pack(shelf, tmp_path, monkeypatch, 
         start(self, packing.Packing(packed.tokens, packed.positions, tuple(trees), packed.reads), device)
 
     # Loading probes the packed path, and would fall back to padding if it leaked there too.
-    monkeypatch.setattr("chatflow.models.packed.probe.agree", lambda *_: True)
+    monkeypatch.setattr("chatflow.models.probe.agree", lambda *_: True)
     monkeypatch.setattr(attention.PackedAttention, "__init__", leaking)
     config = shelf.grpo(tmp_path / "run", models={"actor": {"dtype": dtype}, "ref": {"dtype": dtype}})
     verdict = verify(config, tmp_path)

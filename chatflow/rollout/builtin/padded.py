@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from chatflow.models.body import rope_switch
-from chatflow.models.packed.probe import agree, is_device_failure, probe_rows
 from chatflow.models.precision import float32_output
+from chatflow.models.probe import agree, is_device_failure, probe_rows
 from chatflow.rollout.engine import Rollout
 
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # transformers 5.17 uses the last two
