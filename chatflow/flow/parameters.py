@@ -3,6 +3,7 @@
 import inspect
 import typing
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from inspect import Parameter, Signature
 from typing import Any
 
@@ -29,6 +30,24 @@ def bind_arguments(name: str, signature: Signature, args: tuple[Any, ...], kwarg
         raise FlowError(f"{name}: {error}") from None
     bound.apply_defaults()
     return dict(bound.arguments)
+
+
+def bind_method_arguments(
+    name: str, role: type, method: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Every argument of a call of a role's method by name, defaults included.
+
+    An override may rename arguments, or take them as `*args` and `**kwargs`. So they also get the names that the
+    methods which it overrides give them.
+    """
+    own, *inherited = (inspect.signature(vars(each)[method]) for each in role.__mro__ if method in vars(each))
+    arguments = bind_arguments(name, own, (None, *args), kwargs)
+    for signature in inherited:
+        with suppress(TypeError):  # the override takes other arguments altogether
+            bound = signature.bind_partial(None, *args, **kwargs)
+            bound.apply_defaults()
+            arguments = bound.arguments | arguments
+    return arguments
 
 
 def check_params(flow: Callable[..., Any], params: Mapping[str, Any]) -> dict[str, Any]:

@@ -73,14 +73,12 @@ class Role:
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """A method that overrides a declared one is declared alike. With `*args`, it also takes the same arguments."""
+        """A method that overrides a declared one is declared alike."""
         super().__init_subclass__(**options)
         for name, member in vars(cls).items():
             inherited: Any = getattr(super(cls, cls), name, None)
             if inspect.isfunction(member) and hasattr(inherited, "method_spec"):
                 vars(member).setdefault("method_spec", inherited.method_spec)
-                if inspect.getfullargspec(member).varargs:
-                    vars(member)["__signature__"] = inspect.signature(inherited)
 
     def __init__(self, context: RankContext) -> None:
         self.name = context.name

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from chatflow.config.schema import ModelConfig
 from chatflow.config.source import user_traceback
 from chatflow.flow.graph import BATCH, Graph, MethodKind, Node, Ref, Scope, When, replace_leaves
-from chatflow.flow.parameters import bind_arguments, check_params
+from chatflow.flow.parameters import bind_arguments, bind_method_arguments, check_params
 from chatflow.flow.placeholder import FlowError, Placeholder, users_line
 from chatflow.records.errors import Refused, suggest
 
@@ -97,7 +97,7 @@ class ModelProxy:
         function, name = getattr(self._role, method), f"{self._name}.{method}"
 
         def call(*args: Any, **kwargs: Any) -> Placeholder:
-            arguments = bind_arguments(name, inspect.signature(function), (None, *args), kwargs)
+            arguments = bind_method_arguments(name, self._role, method, args, kwargs)
             try:
                 spec = self._role.plan_call(function.method_spec, arguments, self._config)
             except ValueError as error:

@@ -1,1 +1,1 @@
-"""Wires a config into a run: data cursor, evaluation, checkpoints and recovery."""
+"""Runs a checked job: the main loop, the data cursor, the run folder and recovery."""

@@ -1,1 +1,1 @@
-"""What a run tells its user: metrics, the timeline, a diagnosis and the report page."""
+"""The report of a stored run: its curves, timeline, bottlenecks and warnings."""

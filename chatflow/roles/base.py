@@ -17,7 +17,7 @@ from chatflow.flow.trace import MethodSpec
 from chatflow.models.info import read_model_info
 from chatflow.roles.kl_controller import KLController
 from chatflow.roles.loaded_model import LoadedModel, NetworkLoader
-from chatflow.roles.objective import Objective, check_loss
+from chatflow.roles.objective import Objective, check_loss_inputs, loss_spec
 from chatflow.roles.protocols import NamedWeights
 from chatflow.roles.sequences import sample_ids, sequence_record
 from chatflow.roles.trainer import Counters, Trainer
@@ -75,7 +75,7 @@ class NetworkRole(Role):
         self, loss: Callable[..., Tensor], seqs: Batch, *, mini_batches: int = 1, epochs: int = 1, **inputs: Any
     ) -> None:
         """Makes `epochs` passes over `seqs`, each of `mini_batches` updates. `inputs` go to the loss."""
-        self.trainer.train(seqs, self._objective(loss, seqs, inputs), epochs)
+        self.trainer.train(seqs, self._objective(loss, seqs, inputs), mini_batches, epochs)
 
     def _objective(self, loss: Callable[..., Tensor], seqs: Batch, inputs: Mapping[str, Any]) -> Objective:
         return Objective(loss, seqs, inputs)
@@ -137,5 +137,8 @@ class NetworkRole(Role):
                 raise ValueError(f"{key} is {value}, and the coefficient could never adapt; make it above 0")
         if spec.kind is not MethodKind.TRAIN:
             return spec
-        loss = check_loss(arguments.get("loss"), arguments.get("inputs", {}), cls._loss_arguments)
+        loss = loss_spec(arguments.get("loss"))
+        trains = next(each for each in cls.__mro__ if NetworkRole.train.__name__ in vars(each))
+        if supplied := vars(trains).get("_loss_arguments"):  # a subclass's own `train` may give the loss other inputs
+            check_loss_inputs(arguments["loss"], arguments.get("inputs", {}), supplied)
         return replace(spec, scope=loss.scope, mini_batches=arguments.get("mini_batches", 1))

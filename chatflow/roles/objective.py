@@ -52,10 +52,16 @@ class Rows:
         return per_row.new_zeros(self._counts["group"]).index_add(0, self._group_of_row, per_row)
 
 
-def check_loss(loss: Any, inputs: Mapping[str, Any], supplied: Sequence[str]) -> LossSpec:
-    """Raises ValueError unless `inputs`, and what the role has `supplied`, fit the loss's signature."""
+def loss_spec(loss: Any) -> LossSpec:
+    """What `@cf.loss` declared. Raises ValueError for anything that it has not marked."""
     if not hasattr(loss, "loss_spec"):
         raise ValueError(f"its first argument must be a function marked @cf.loss, not {loss!r}")
+    spec: LossSpec = loss.loss_spec
+    return spec
+
+
+def check_loss_inputs(loss: Any, inputs: Mapping[str, Any], supplied: Sequence[str]) -> None:
+    """Raises ValueError unless `inputs`, and what the role has `supplied`, fit the loss's signature."""
     signature = inspect.signature(loss)
     names = list(signature.parameters)[1:]
     for name in unknown_keywords(signature, inputs):
@@ -68,8 +74,6 @@ def check_loss(loss: Any, inputs: Mapping[str, Any], supplied: Sequence[str]) ->
         signature.bind(None, **{name: None for name in supplied if name in names} | dict(inputs))
     except TypeError as error:
         raise ValueError(f"the loss {loss.__name__}: {error}") from None
-    spec: LossSpec = loss.loss_spec
-    return spec
 
 
 class Objective:

@@ -124,7 +124,7 @@ class Policy(NetworkRole):
         exact = self.model.dtype == torch.float32 and self.config.sampling_engine.matches_trainer and not stale
         if objective.wants("proximal") and not exact:
             objective.proximal = self._logprobs(seqs) if mini_batches * epochs > 1 else "current"
-        self.trainer.train(seqs, objective, epochs)
+        self.trainer.train(seqs, objective, mini_batches, epochs)
 
     def _check_staleness(self, seqs: Batch) -> None:
         version = self.counters.version - (self.counters.trained_in == self.step)

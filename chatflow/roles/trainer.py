@@ -51,8 +51,14 @@ class Trainer:
         self.on_update: list[Callable[[Update], None]] = []
         """Called on every rank after each optimizer step, as by `chatflow verify`."""
 
-    def train(self, seqs: Batch, objective: Objective, epochs: int) -> None:
+    def train(self, seqs: Batch, objective: Objective, mini_batches: int, epochs: int) -> None:
         call, model, rows, ids = current_call(), self._model, token_rows(seqs), ids_of(seqs)
+        if mini_batches != len(call.mini_batches) and not call.evaluating:
+            raise RunFailed(
+                f"{self._name}: train was given mini_batches={mini_batches}, and the flow's call has "
+                f"{len(call.mini_batches)}. The driver cuts the mini-batches, so set their number in the flow, and "
+                "have an override of train pass it on unchanged."
+            )
         position_of = {row: position for position, row in enumerate(ids)}
         for mini_batch in call.mini_batches * (1 if call.evaluating else epochs):
             positions = [position_of[row] for row in mini_batch]

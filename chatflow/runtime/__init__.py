@@ -1,1 +1,1 @@
-"""Executors and actor groups. The only package that imports Ray."""
+"""Runs an execution graph: the driver, the workers, and the executors between them."""

@@ -1,1 +1,1 @@
-"""Optimizer steps through DeepSpeed."""
+"""The optimizer step, and the backends that hold and train a network."""

@@ -40,8 +40,9 @@ def shortened(job: JobSpec, scratch: Path, given: Collection[str]) -> JobSpec:
 
 def _short_node(node: Node) -> Node:
     kwargs = dict(node.kwargs)
-    if node.method_kind is MethodKind.TRAIN and isinstance(kwargs.get("epochs"), int):
-        kwargs["epochs"] = min(kwargs["epochs"], _MOST_REPEATS)
+    for count in ("mini_batches", "epochs") if node.method_kind is MethodKind.TRAIN else ():
+        if isinstance(kwargs.get(count), int):
+            kwargs[count] = min(kwargs[count], _MOST_REPEATS)
     return replace(node, when=When(), mini_batches=min(node.mini_batches, _MOST_REPEATS), kwargs=kwargs)
 
 

@@ -28,7 +28,7 @@ def check_calls(config: Config, graph: Graph, roles: Mapping[str, type[Role]]) -
             if method not in readers:
                 raise Refused(f"{key}: the model has no such method; {suggest(method, readers)}")
             if name in written and not issubclass(role, WeightSync):
-                raise Refused(f"{key}: only a built-in role can send its weights to a copy; remove this")
+                raise Refused(f"{key}: this role cannot send its weights to a rollout replica; remove this")
             if call.engine != DEFAULT_ENGINE and not (issubclass(role, Policy) and method == Policy.generate.__name__):
                 raise Refused(f"{key}.engine: {call.engine} serves only a policy's generate; remove it")
             if call.engine_args:
