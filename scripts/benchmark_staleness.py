@@ -38,7 +38,7 @@ def run(config, *overrides, local=False):
 
 @embedded(num_cpus=4, num_gpus=0)
 def stand_ins():
-    def config(steps, staleness, **seat):
+    def config(steps, staleness, **placement):
         return {
             "compute_flow": "grpo",
             "params": {"samples_per_prompt": 4, "kl_coef": 0},
@@ -47,7 +47,7 @@ def stand_ins():
             "sampling": {"max_new_tokens": 400},
             "pools": {"main": {"devices": 4}},
             "models": {
-                "actor": {"role": f"{STAND_INS}:SleepingPolicy", "pool": "main", "optimizer": {"lr": 0}, **seat},
+                "actor": {"role": f"{STAND_INS}:SleepingPolicy", "pool": "main", "optimizer": {"lr": 0}, **placement},
                 "reward": {"role": "reward", "functions": [f"{STAND_INS}:long_tailed_reward"]},
             },
             "schedule": {"max_staleness": staleness, "op_workers": 2},

@@ -17,9 +17,9 @@ import torch
 
 import chatflow as cf
 from chatflow.runtime.ray.embedded import embedded
+from tests.driven_roles import DrivenRole
 from tests.ranks import run_ranks
 from tests.runs import Shelf, samples, weights
-from tests.seats import Seated
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOLERANCE = 1e-4
@@ -93,7 +93,7 @@ def load(mesh, zero):
     readings = [private()]
     threading.Thread(target=watch, daemon=True).start()
     trained = {"optimizer": {"name": "sgd", "lr": 0.1}, "parallel": {"zero": zero}} if zero else {}
-    module = Seated(mesh, "policy", MODEL, **trained).role.model.network
+    module = DrivenRole(mesh, "policy", MODEL, **trained).role.model.network
     readings.append(private())
     loaded.set()
     storages = [getattr(parameter, "ds_tensor", parameter).untyped_storage() for parameter in module.parameters()]

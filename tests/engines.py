@@ -47,7 +47,7 @@ def tokens(completions):
 
 
 def through_one_buffer(path):
-    """A model's weights, each valid only until the next is drawn."""
+    """A model's weights, each valid only until the next is read."""
     buffer = torch.empty(2**16)
     for name, weight in plain_lm(path).named_parameters():
         yield name, buffer[: weight.numel()].view(weight.shape).copy_(weight.detach())
@@ -62,9 +62,9 @@ def gap(path, asked, completions, temperature):
     return float((torch.from_numpy(np.concatenate([c.logprobs for c in completions])) - expected).abs().max())
 
 
-def drain(seat, between=lambda: None):
-    while seat.mesh.max([sum(seat.role.unfinished_rollouts().values())])[0]:
-        seat.call(1, "advance_rollouts", INSTANT)
+def drain(driven, between=lambda: None):
+    while driven.mesh.max([sum(driven.role.unfinished_rollouts().values())])[0]:
+        driven.call(1, "advance_rollouts", INSTANT)
         between()
 
 
@@ -73,13 +73,13 @@ def prompts(*texts, **columns):
     return from_records([(i,) for i in range(len(texts))], records)
 
 
-def whole(seat, step, *args, **kwargs):
+def whole(driven, step, *args, **kwargs):
     """`generate` under the name that `begin_rollouts` has here, and so with its seeds."""
-    begin, seat.role.begin_rollouts = seat.role.begin_rollouts, seat.role.generate
+    begin, driven.role.begin_rollouts = driven.role.begin_rollouts, driven.role.generate
     try:
-        return seat.call(step, "begin_rollouts", *args, **kwargs)
+        return driven.call(step, "begin_rollouts", *args, **kwargs)
     finally:
-        seat.role.begin_rollouts = begin
+        driven.role.begin_rollouts = begin
 
 
 def assert_same(ours, theirs):

@@ -59,7 +59,7 @@ class When:
 
 
 class Gate(Protocol):
-    """Decides how a step goes on from a node whose result is the groups that the nodes after it may see.
+    """The rule by which a step goes on from a filter: a node whose result is the groups that later nodes may see.
 
     While the gate wants more, the nodes before it run again on new prompts. `cf.keep_groups` is one.
     """

@@ -44,7 +44,7 @@ def _needs_a_value(action: str) -> Any:
 
 
 class Placeholder:
-    """Stands for a result. It can be passed on, unpacked, or have a field selected."""
+    """A node's result while the flow is traced. It can be passed on, unpacked, or have a field selected."""
 
     def __init__(self, ref: Ref, fields: frozenset[str] | None = None, outputs: int | None = None) -> None:
         self._ref = ref

@@ -12,6 +12,8 @@ from chatflow.data.batch import Batch
 
 
 class Position(NamedTuple):
+    """A place in the order of the training data: an epoch, and how many of its rows have been drawn."""
+
     epoch: int = 0
     offset: int = 0
 

@@ -53,7 +53,9 @@ def pad(rows: Sequence[TokenRow], pad_id: int, device: torch.device) -> dict[str
 
 @dataclass(frozen=True)
 class Body:
-    """Every call runs the same modules in the same order, whatever its rows, as ZeRO-3 needs."""
+    """The layers of a transformers model below its head, with the path on which they take rows.
+
+    Every call runs the same modules in the same order, whatever its rows, as ZeRO-3 needs."""
 
     module: Any
     """A transformers model."""

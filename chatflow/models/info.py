@@ -38,6 +38,8 @@ class Shape:
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """What the checks and the planner know of a model, from its config alone."""
+
     model_type: str
     context: int | None
     vocabulary: int | None

@@ -22,6 +22,8 @@ from chatflow.parallel.pipeline import Stage
 
 
 class LanguageModel(Pretrained):
+    """A policy's network: a causal language model whose `forward` gives log-probs."""
+
     def __init__(self, model: Any, body: Body, head: Head | None) -> None:
         """Without a `head`, the body is the whole model and gives logits."""
         super().__init__(model, body)
@@ -65,7 +67,7 @@ class LanguageModel(Pretrained):
     def forward(self, rows: Sequence[TokenRow], temperature: float, entropy: Entropy = "none") -> Tensor:
         """[2, tokens]: the log-prob of each scored token and, if asked for, the entropy of its distribution.
 
-        One tensor, because ZeRO-3 takes a step for each output that a loss uses, and a filler uses only the first.
+        One tensor, because ZeRO-3 takes a step for each output that a loss uses, and a dummy uses only the first.
         """
         states = self.states(rows)
         targets = torch.from_numpy(np.concatenate([row.tokens[row.mask] for row in rows])).to(states.device)

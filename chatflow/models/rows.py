@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, eq=False)
 class TokenRow:
+    """One sequence as a network takes it: its tokens, and which of them are scored."""
+
     tokens: NDArray[np.int64]
     mask: NDArray[np.bool_]
     """True at the tokens that the loss looks at. May have gaps, or be all False."""

@@ -54,6 +54,8 @@ def _read(
 
 
 class ValueModel(Pretrained):
+    """A critic's network: a language model's trunk, with a head that gives one value a token."""
+
     @classmethod
     def load(
         cls,
@@ -87,6 +89,8 @@ class ValueModel(Pretrained):
 
 
 class Classifier(Pretrained):
+    """A reward's network: a sequence classifier that gives each row's logits."""
+
     def __init__(self, model: Any, body: Body) -> None:
         super().__init__(model, body)
         self.one_pass = body.packed or self._ignores_padding()

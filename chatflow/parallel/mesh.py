@@ -60,7 +60,9 @@ class Axis:
 
 @dataclass(frozen=True)
 class Mesh:
-    """Every method is a collective: all ranks call it, in the same order. On one rank it costs nothing.
+    """One rank's view of its worker group: its device, and its data, pipeline and tensor parallel groups.
+
+    Every method is a collective: all ranks call it, in the same order. On one rank it costs nothing.
 
     Ranks are ordered `(dp_rank * pp + pp_rank) * tp + tp_rank`.
     """

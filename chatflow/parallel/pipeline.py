@@ -1,4 +1,4 @@
-"""One stage of a pipeline: a run of a decoder's layers, and the states that it takes and hands on."""
+"""One stage of a pipeline: a run of a decoder's layers, and the states that it receives and sends."""
 
 from typing import Any
 
@@ -10,7 +10,9 @@ from chatflow.parallel.mesh import Axis
 
 
 class Stage:
-    """Every stage has the rows and packs them itself, so it knows the shape of what it will receive."""
+    """This rank's stage of a pipeline, which sends states forward and gradients backward.
+
+    Every stage has the rows and packs them itself, so it knows the shape of what it will receive."""
 
     def __init__(self, axis: Axis) -> None:
         self._axis = axis

@@ -31,7 +31,10 @@ class Weight:
 
 
 class Sharding:
-    """Cuts a `Pretrained` down to this rank's part, in place. In a replica of one rank any module will do."""
+    """The tensor and pipeline sharding of a network. It cuts the network down to this rank's part, in place.
+
+    The network is a `Pretrained`, or in a replica of one rank, any module.
+    """
 
     def __init__(self, module: Any, mesh: Mesh) -> None:
         self._mesh = mesh

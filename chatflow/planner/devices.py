@@ -19,6 +19,8 @@ _REACHED = 0.75  # of a data sheet's bandwidths
 
 @dataclass(frozen=True)
 class Cluster:
+    """The devices that the planner may use: their kind, memory and number."""
+
     device: str
     on_gpu: bool
     memory: float  # bytes of a GPU, or those that a node's CPU devices share
@@ -48,7 +50,7 @@ class Pace:
 
 @dataclass(frozen=True)
 class Speeds:
-    """Of one device, in its default precision. Bandwidths are bytes a second, one way."""
+    """The speeds of one device, in its default precision. Bandwidths are bytes a second, one way."""
 
     forward: Pace
     train: Pace  # forward and backward

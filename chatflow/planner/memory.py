@@ -12,6 +12,8 @@ from chatflow.training.deepspeed.startup import BUCKET_ELEMENTS
 
 
 class ModelState(NamedTuple):
+    """The bytes that a model keeps on one rank between calls."""
+
     weights: float
     gradients: float
     optimizer: float  # with the master weights

@@ -151,7 +151,7 @@ class Generator:
         record = sequence_record(
             source,
             row.whole(),
-            np.array([False] * len(row.prompt) + row.drawn),
+            np.array([False] * len(row.prompt) + row.sampled),
             self._tokenizer,
             sample_index=index,
             logprobs=logprobs,

@@ -11,7 +11,7 @@ from chatflow.flow.call import log
 
 @dataclass
 class KLController:
-    """Steers a KL coefficient, by a factor of `1 + rate * clip(kl / target - 1, ±0.2)` in each step."""
+    """The state of an adaptive KL coefficient, which each step scales by `1 + rate * clip(kl / target - 1, ±0.2)`."""
 
     factor: float = 1.0
     """What the initial coefficient has been multiplied by so far."""

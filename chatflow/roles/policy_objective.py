@@ -47,7 +47,7 @@ class PolicyObjective(Objective):
 
 
 def log_gap(seqs: Batch, positions: Sequence[int], logprobs: Tensor, model: str, version: int) -> None:
-    """Logs how far `logprobs` are from the sampler's, at the tokens that this version of `model` drew."""
+    """Logs how far `logprobs` are from the sampler's, at the tokens that this version of `model` sampled."""
     gaps = []
     for at, own in zip(positions, logprobs.detach().cpu().split([seqs["length"][at] for at in positions]), strict=True):
         if seqs["sampled_by"][at] == model:

@@ -8,7 +8,7 @@ from torch import Tensor
 from chatflow.data.batch import Batch
 
 NamedWeights = Iterable[tuple[str, Tensor]]
-"""Whole tensors, one at a time, by transformers' names. Each is valid only until the next is drawn."""
+"""Whole tensors, one at a time, by transformers' names. Each is valid only until the next is read."""
 
 
 @runtime_checkable

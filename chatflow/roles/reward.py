@@ -103,7 +103,7 @@ def _rewards(logits: Tensor, label: int | None) -> Tensor:
 
 
 class FunctionScorer:
-    """`score` for a reward with functions. It runs on an op worker, after the classifier if there is one."""
+    """The `score` of a reward with functions. It runs on an op worker, after the classifier if there is one."""
 
     def __init__(self, name: str, config: ModelConfig, steps: int) -> None:
         self._name, self._config, self._steps = name, config, steps

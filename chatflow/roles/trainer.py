@@ -24,7 +24,7 @@ class Counters:
     """How far a model's training has come."""
 
     version: int = 0
-    """The steps in which it was trained. A sampled token records the version that drew it."""
+    """The steps in which it was trained. A sampled token records the version that sampled it."""
     trained_in: int = 0
     """The latest of those steps, or 0 after a restore."""
     skipped_in_a_row: int = 0
@@ -44,7 +44,7 @@ class RowMicroBatch:
 
 
 class Trainer:
-    """Trains a loaded model on sequences. In evaluation it only computes and logs the loss."""
+    """The part of a role that trains its model on sequences. In evaluation it only computes and logs the loss."""
 
     def __init__(self, name: str, run: Config, model: LoadedModel, counters: Counters) -> None:
         self._name, self._run, self._model, self._counters = name, run, model, counters

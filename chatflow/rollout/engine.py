@@ -27,14 +27,14 @@ class Rollout:
         self.params, self.stream, self._model = params, random_stream(request.seed), engine.name
         self._set_prompt(request.prompt)
         self.tokens: list[int] = []
-        """All that follows the prompt: drawn tokens, and an episode's observations."""
-        self.drawn: list[bool] = []
+        """All that follows the prompt: sampled tokens, and an episode's observations."""
+        self.sampled: list[bool] = []
         """For each of `tokens`."""
         self.logprobs: list[float] = []
         self.versions: list[int] = []
-        """Like `logprobs`, for each drawn token."""
+        """Like `logprobs`, for each sampled token."""
         self.remaining_tokens = token_limit(request, params, engine.context, engine.name)
-        """How many more tokens it may draw in this turn."""
+        """How many more tokens it may sample in this turn."""
         self.in_episode = False
         """Whether another turn may follow this one."""
 
@@ -42,7 +42,7 @@ class Rollout:
         """Takes an episode's prompt, or after a turn, an observation."""
         if self.tokens:
             self.tokens += tokens
-            self.drawn += [False] * len(tokens)
+            self.sampled += [False] * len(tokens)
         else:
             self._set_prompt(tokens)
         self.remaining_tokens = remaining_tokens
@@ -52,13 +52,13 @@ class Rollout:
         self.prompt_key = self.prompt.tobytes()
 
     def add(self, token: int, logprob: float) -> None:
-        """Takes a drawn token."""
+        """Takes a sampled token."""
         if not math.isfinite(logprob):
             raise RunFailed(
                 f"{self._model} sampled from logits that are not finite; if training diverged, lower the learning rate"
             )
         self.tokens.append(token)
-        self.drawn.append(True)
+        self.sampled.append(True)
         self.logprobs.append(logprob)
         self.remaining_tokens = 0 if token in self.params.stop_ids else self.remaining_tokens - 1
 
@@ -144,7 +144,7 @@ class SamplingEngine:
         return self
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Replaces its own weights by whole tensors, each of which is valid only until the next is drawn."""
+        """Replaces its own weights by whole tensors, each of which is valid only until the next is read."""
         raise NotImplementedError
 
     def sleep(self) -> None:

@@ -11,6 +11,8 @@ from chatflow.records.errors import Refused
 
 @dataclass(frozen=True, eq=False)
 class SampleRequest:
+    """One completion that an engine is asked for."""
+
     prompt: NDArray[np.int64]
     seed: tuple[int, ...]
     """Non-negative integers. With the weights and the prompt, they alone decide the completion."""
@@ -18,6 +20,8 @@ class SampleRequest:
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """The settings of one call of `generate`."""
+
     max_new_tokens: int
     temperature: float
     """0 is greedy."""
@@ -30,6 +34,8 @@ class SamplingParams:
 
 @dataclass(frozen=True, eq=False)
 class Completion:
+    """The tokens that were sampled for one request."""
+
     tokens: NDArray[np.int64]
     """Includes the stop token."""
     logprobs: NDArray[np.float32]

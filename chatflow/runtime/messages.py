@@ -16,7 +16,7 @@ from chatflow.schedule.tasks import TaskId
 
 
 class Observer(Protocol):
-    """Watches one rank's role, as `chatflow verify` does."""
+    """A watcher of one rank's role, such as that of `chatflow verify`."""
 
     def incoming(self, weights: Iterable[tuple[str, Any]], mix: float) -> Iterable[tuple[str, Any]]:
         """Passes on the weights of a sync, before the role loads any of them."""
@@ -43,7 +43,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Slice:
-    """Makes a request a time slice of partial rollouts. Its rows, if it has any, are new and belong to `begins`."""
+    """What makes a request a time slice of partial rollouts. Any rows that it has are new, and belong to `begins`."""
 
     driver: str  # a run that goes back to a checkpoint has a new one, and abandons the rows in flight
     begins: TaskId | None

@@ -27,6 +27,8 @@ _log = logging.getLogger("chatflow")
 
 @dataclass(frozen=True)
 class Recording:
+    """What one task was given, as `debug.record` stores it for `chatflow replay`."""
+
     task: TaskId
     mini_batches: Sequence[Sequence[RowId]]  # the rows of each mini-batch
     inputs: dict[str, Batch]  # by the node that made each

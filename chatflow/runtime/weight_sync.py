@@ -26,7 +26,7 @@ class WeightTransport(Protocol):
 
 
 class InProcessTransport:
-    """Hands the sender's own stream to a receiver in the same process."""
+    """The transport of an in-process run, which hands the sender's own stream to the receiver."""
 
     def send(self, state: Mapping[str, Any], weights: NamedWeights) -> None:
         self._sent = state, weights
@@ -36,7 +36,7 @@ class InProcessTransport:
 
 
 class BroadcastTransport:
-    """Broadcasts buckets of tensors over gloo or NCCL. A sender has any number of links, and a receiver has one."""
+    """The transport that broadcasts buckets over gloo or NCCL. A sender has any number of links, and a receiver one."""
 
     def __init__(self, links: Sequence[Link], device: torch.device) -> None:
         self._links, self._device = links, device

@@ -32,7 +32,7 @@ class Action(Enum):
 
 
 class Passes(Protocol):
-    """Runs a network's forward passes on one rank. Every method is a collective, unless it says otherwise."""
+    """The forward passes of a network on one rank. Every method is a collective, unless it says otherwise."""
 
     @property
     def pipeline_stage(self) -> Stage: ...
@@ -48,7 +48,7 @@ class Passes(Protocol):
 
 
 class TrainingPasses(Passes, Protocol):
-    """Also accumulates gradients and steps the optimizer. `optimizer_step` shows the order of the calls."""
+    """The passes of an update, with the optimizer's step. `optimizer_step` shows the order of the calls."""
 
     def dummies_for_update(self, micro_batches: int) -> int:
         """How many dummy micro-batches this rank must add to its own, so that all replicas run equally many."""
@@ -67,7 +67,7 @@ class TrainingPasses(Passes, Protocol):
 
 
 class Backend(Passes, Protocol):
-    """Holds one rank's share of a network. Whole tensors go in and out one at a time, in any layout."""
+    """What holds one rank's share of a network. Whole tensors go in and out one at a time, in any layout."""
 
     def offload(self) -> None:
         """Moves weights and optimizer state to host memory. Whatever needs them next brings them back."""

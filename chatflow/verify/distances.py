@@ -16,6 +16,8 @@ from chatflow.verify.sketches import Sketches
 
 @dataclass(frozen=True)
 class Tolerances:
+    """The largest differences that rounding explains, in one dtype."""
+
     outputs: float
     gradient: float
     rounded_weights: float

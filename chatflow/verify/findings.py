@@ -27,6 +27,8 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Finding:
+    """One comparison, with the step and the node that it was made for."""
+
     step: int
     node: str
     comparison: Comparison
@@ -34,6 +36,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of `chatflow verify`: all its findings, from which it names the first node that differs."""
+
     nodes: Sequence[str]
     """In the flow's order."""
     findings: Sequence[Finding]

@@ -54,7 +54,7 @@ _APART, _TOGETHER = 1, sys.maxsize
 """The two sizes of micro-batch, in tokens: a loss sees no more than it has declared, or all rows at once."""
 
 
-class _Rank(NamedTuple):
+class _ReferenceRank(NamedTuple):
     """A role on the reference. A built-in one runs a playback in place of its network."""
 
     worker: Worker
@@ -75,7 +75,7 @@ class Reference:
         self._nodes, self._recorded = nodes, recording.nodes
         self._written = {own.model for _, own in nodes if own.writes}
         self._networks: dict[str, PlainNetwork] = {}
-        self._ranks: dict[tuple[str, int], _Rank] = {}
+        self._ranks: dict[tuple[str, int], _ReferenceRank] = {}
 
     def compare(self) -> Iterator[Finding]:
         for step in STEPS:
@@ -203,7 +203,7 @@ class Reference:
                 network.start_from(read_state(first_snapshot(Folder(config.output_dir), model)))
         return self._networks[model]
 
-    def _rank(self, model: str, micro_batch_tokens: int) -> _Rank:
+    def _rank(self, model: str, micro_batch_tokens: int) -> _ReferenceRank:
         if (model, micro_batch_tokens) not in self._ranks:
             mesh, kind = local_mesh(self._device_of(model)), self._kind(model)
             playback = Playback(kind, mesh.device) if kind else None
@@ -211,7 +211,7 @@ class Reference:
             # Each method runs with its own model, wherever the run had put it.
             nodes = {node.name: replace(node, model=own.model, method=own.method) for node, own in self._nodes}
             worker = Worker(Program(self._config, nodes, lambda: None), GroupId(model), mesh, lambda: None, loaded)
-            self._ranks[model, micro_batch_tokens] = _Rank(worker, playback)
+            self._ranks[model, micro_batch_tokens] = _ReferenceRank(worker, playback)
         return self._ranks[model, micro_batch_tokens]
 
     def _op_worker(self) -> Worker:

@@ -16,10 +16,10 @@ from chatflow.config.schema import EpisodeConfig
 from chatflow.config.source import import_file
 from chatflow.envs.tools import find_calls
 from chatflow.rollout.engine import SamplingEngine
+from tests.driven_roles import DrivenRole
 from tests.engines import ALONE, Echo, assert_exact, assert_same, drain, prompts, whole
 from tests.models.architectures import save
 from tests.ranks import run_ranks
-from tests.seats import Seated
 from tests.tiny import CHAT_TEMPLATE, EOS, save_tiny_lm
 
 CHAT = [{"role": "user", "content": "go"}]
@@ -32,19 +32,19 @@ TOOL_TEMPLATE = (
 )
 
 
-def seated(path, mesh=ALONE, limits=None, **settings):
-    seat = Seated(mesh, "policy", path, **settings)
-    seat.role.run_config = seat.role.run_config.model_copy(update={"episodes": EpisodeConfig(**limits or {})})
-    return seat
+def start_policy(path, mesh=ALONE, limits=None, **settings):
+    driven = DrivenRole(mesh, "policy", path, **settings)
+    driven.role.run_config = driven.role.run_config.model_copy(update={"episodes": EpisodeConfig(**limits or {})})
+    return driven
 
 
 def scripted(path, *turns, template=CHAT_TEMPLATE, **limits):
     """A policy that writes these turns, letter by letter, which is not how its tokenizer would split them."""
-    seat = seated(path, limits=limits)
-    hf, run = seat.role.tokenizer.hf, seat.role.run_config
+    driven = start_policy(path, limits=limits)
+    hf, run = driven.role.tokenizer.hf, driven.role.run_config
     hf.chat_template = template
     sampling = run.sampling.model_copy(update={"max_new_tokens": 200, "stop_ids": None})
-    seat.role.generator.run_config, scripts = run.model_copy(update={"sampling": sampling}), {}
+    driven.role.generator.run_config, scripts = run.model_copy(update={"sampling": sampling}), {}
 
     class Script(SamplingEngine):
         def decode(self, rows, go_on):
@@ -53,22 +53,22 @@ def scripted(path, *turns, template=CHAT_TEMPLATE, **limits):
                 while row.remaining_tokens:
                     row.add(next(script), -1.0)
 
-    seat.role.generator.engine = Script()
-    return seat
+    driven.role.generator.engine = Script()
+    return driven
 
 
 def spelled(hf, text):
     return [*(hf.encode(letter, add_special_tokens=False)[0] for letter in text), EOS]
 
 
-def text_of(seat, seqs):
-    return seat.role.tokenizer.hf.decode(seqs["tokens"][0])
+def text_of(driven, seqs):
+    return driven.role.tokenizer.hf.decode(seqs["tokens"][0])
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "bloom"])
 def test_logprobs_are_exact_across_observations_under_any_budget_and_in_slices(tmp_path, name):
     path, batch = save(tmp_path, name), prompts("one two three", CHAT)
-    roomy, tight = seated(path), seated(path, kv_cache_tokens=130)
+    roomy, tight = start_policy(path), start_policy(path, kv_cache_tokens=130)
     seqs = whole(roomy, 1, batch, 3, env=Echo)
     assert_exact(path, seqs)
     assert seqs["env_reward"] == (1.5,) * 6
@@ -79,18 +79,18 @@ def test_logprobs_are_exact_across_observations_under_any_budget_and_in_slices(t
 
 
 def test_no_token_is_fed_twice_on_the_tuned_path(shelf):
-    seat, fed = seated(shelf.lm), []
-    embedding = seat.role.model.network.model.get_input_embeddings()
+    driven, fed = start_policy(shelf.lm), []
+    embedding = driven.role.model.network.model.get_input_embeddings()
     with embedding.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel())):
-        seqs = seat.call(1, "generate", prompts(CHAT), 4, env=Echo)
+        seqs = driven.call(1, "generate", prompts(CHAT), 4, env=Echo)
     assert sum(fed) == len(seqs["prompt_ids"][0]) + sum(len(ids) - 1 for ids in seqs["completion_ids"])
 
 
 def play_on_ranks(mesh, path):
-    seat, made = seated(path, mesh, kv_cache_tokens=400), []
-    seat.call(1, "begin_rollouts", "key", prompts("one two three", CHAT), 3, env=lambda: made.append(1) or Echo())
-    drain(seat)
-    return seat.call(1, "collect_rollouts", "key"), len(made)
+    driven, made = start_policy(path, mesh, kv_cache_tokens=400), []
+    driven.call(1, "begin_rollouts", "key", prompts("one two three", CHAT), 3, env=lambda: made.append(1) or Echo())
+    drain(driven)
+    return driven.call(1, "collect_rollouts", "key"), len(made)
 
 
 @pytest.mark.parametrize("layout", [{"tp": 2}, {"pp": 2}], ids=str)
@@ -122,10 +122,10 @@ def test_slow_episodes_hold_up_no_other_even_when_they_fill_the_cache(shelf, is_
                 await asyncio.sleep(0.01)
             return Echo.step(self, text)
 
-    seat = seated(shelf.lm, kv_cache_tokens=70, limits={"max_seconds": 60})
-    seat.call(1, "begin_rollouts", "key", prompts("a"), 5, env=SlowAsync if is_async else Slow)
-    drain(seat, lambda: seat.role.unfinished_rollouts()["key"] == 2 and released.set())
-    seqs = seat.call(1, "collect_rollouts", "key")
+    driven = start_policy(shelf.lm, kv_cache_tokens=70, limits={"max_seconds": 60})
+    driven.call(1, "begin_rollouts", "key", prompts("a"), 5, env=SlowAsync if is_async else Slow)
+    drain(driven, lambda: driven.role.unfinished_rollouts()["key"] == 2 and released.set())
+    seqs = driven.call(1, "collect_rollouts", "key")
     assert seqs["env_reward"] == (1.5,) * 5
     assert_exact(shelf.lm, seqs)
 
@@ -158,14 +158,14 @@ def test_each_failure_has_its_reason_and_cause_and_is_counted(shelf, caplog):
         def step(self, text):
             return self.act()
 
-    seat = scripted(shelf.lm, "ab", max_seconds=1)
-    seqs = seat.call(1, "generate", prompts("a"), len(steps), env=Faulty)
+    driven = scripted(shelf.lm, "ab", max_seconds=1)
+    seqs = driven.call(1, "generate", prompts("a"), len(steps), env=Faulty)
     released.set()
     assert list(seqs["finish_reason"]) == [reason for _, reason, _ in steps]
     assert seqs["env_reward"][0] == 2 and seqs["env_error"][0] is None and seqs.env_reward[1:].isnan().all()
     for (_, _, cause), error in zip(steps[1:], seqs["env_error"][1:], strict=True):
         assert cause in error
-    assert [seat.metrics[1][name].value for name in ("episodes_error", "episodes_timeout", "started")] == [7, 2, 10]
+    assert [driven.metrics[1][name].value for name in ("episodes_error", "episodes_timeout", "started")] == [7, 2, 10]
     assert "7 of 10 episodes of it failed in step 1" in caplog.text and 'lambda: {}["boom"]' in caplog.text
 
 
@@ -188,13 +188,13 @@ def test_sync_calls_keep_to_their_concurrency_and_abandoned_episodes_end(shelf):
             finally:
                 ended.set()
 
-    seat = scripted(shelf.lm, "a", concurrency=2)
-    assert seat.call(1, "generate", prompts("a"), 8, env=Paired)["env_reward"] == (1.0,) * 8
+    driven = scripted(shelf.lm, "a", concurrency=2)
+    assert driven.call(1, "generate", prompts("a"), 8, env=Paired)["env_reward"] == (1.0,) * 8
     assert max(counts) == 2
-    seat.call(1, "begin_rollouts", "key", prompts("a"), env=Endless)
+    driven.call(1, "begin_rollouts", "key", prompts("a"), env=Endless)
     while not inside:
-        seat.call(1, "advance_rollouts", 0.01)
-    seat.role.abandon_rollouts()
+        driven.call(1, "advance_rollouts", 0.01)
+    driven.role.abandon_rollouts()
     assert ended.wait(30)
 
 
@@ -222,24 +222,24 @@ def test_an_episode_stops_at_the_context_and_fails_on_a_prompt_beyond_it(tmp_pat
             return "", 0.0
 
     path = save_tiny_lm(tmp_path, "gpt2", n_positions=16)
-    seqs = seated(path, limits={"max_turns": 99}).call(1, "generate", prompts("a"), 2, env=Endless)
+    seqs = start_policy(path, limits={"max_turns": 99}).call(1, "generate", prompts("a"), 2, env=Endless)
     assert (seqs["finish_reason"], seqs["length"]) == (("length", "error"), (14, 0))
     assert "has 21 tokens" in seqs["env_error"][1]
     assert_exact(path, seqs)
 
 
 def test_a_chat_reads_as_its_template_writes_it_and_keeps_the_sampled_ids(shelf):
-    seat = scripted(shelf.lm, "ab", "the", "end")
-    seqs, hf = seat.call(1, "generate", prompts(CHAT), env=Echo), AutoTokenizer.from_pretrained(shelf.lm)
+    driven = scripted(shelf.lm, "ab", "the", "end")
+    seqs, hf = driven.call(1, "generate", prompts(CHAT), env=Echo), AutoTokenizer.from_pretrained(shelf.lm)
     assert [message["content"] for message in seqs["env_transcript"][0]] == ["ab", " 2?", "the", " 3?", "end"]
-    assert text_of(seat, seqs) + "\n" == hf.apply_chat_template(CHAT + seqs["env_transcript"][0], tokenize=False)
+    assert text_of(driven, seqs) + "\n" == hf.apply_chat_template(CHAT + seqs["env_transcript"][0], tokenize=False)
     assert seqs["tokens"][0][seqs["mask"][0]].tolist() == spelled(hf, "ab") + spelled(hf, "the") + spelled(hf, "end")
 
 
 def test_a_turn_that_was_cut_off_is_closed_for_the_model(shelf):
-    seat = scripted(shelf.lm, "x" * 200, max_turns=2, max_tokens=230)
-    seqs = seat.call(1, "generate", prompts(CHAT), env=Echo)
-    assert "x<|im_end|>\n<|im_start|>user\n" in text_of(seat, seqs) and seqs["length"] == (201,)
+    driven = scripted(shelf.lm, "x" * 200, max_turns=2, max_tokens=230)
+    seqs = driven.call(1, "generate", prompts(CHAT), env=Echo)
+    assert "x<|im_end|>\n<|im_start|>user\n" in text_of(driven, seqs) and seqs["length"] == (201,)
 
 
 def halve(number: int) -> dict:
@@ -272,23 +272,23 @@ MISTAKES = '{"name": "halv", "arguments": {}}{"name": "halve", "arguments": {"nu
 
 
 def test_tools_go_through_a_template_that_has_them(shelf):
-    seat = scripted(shelf.lm, CALLS, MISTAKES, "2.5", template=TOOL_TEMPLATE)
-    seqs = seat.call(1, "generate", prompts("go"), env=Halving)
-    (transcript,), hf = seqs["env_transcript"], seat.role.tokenizer.hf
+    driven = scripted(shelf.lm, CALLS, MISTAKES, "2.5", template=TOOL_TEMPLATE)
+    seqs = driven.call(1, "generate", prompts("go"), env=Halving)
+    (transcript,), hf = seqs["env_transcript"], driven.role.tokenizer.hf
     assert [message["content"] for message in transcript if message["role"] == "tool"] == [
         '{"half": 2.5}',
         "?HI",
         'Error: there is no tool "halv"; did you mean "halve"?',
         "Error: TypeError: unsupported operand type(s) for /: 'str' and 'int'",
     ]
-    assert text_of(seat, seqs) + "\n" == hf.apply_chat_template(CHAT + transcript, Halving().tools, tokenize=False)
+    assert text_of(driven, seqs) + "\n" == hf.apply_chat_template(CHAT + transcript, Halving().tools, tokenize=False)
     assert (seqs["env_reward"], seqs["text"]) == ((2.5,), ("2.5",))
-    assert [seat.metrics[1][name].value for name in ("tool_calls", "tool_errors", "turns")] == [4, 2, 3]
+    assert [driven.metrics[1][name].value for name in ("tool_calls", "tool_errors", "turns")] == [4, 2, 3]
 
 
 def test_tools_are_spelled_out_for_a_template_that_ignores_them(shelf):
-    seat = scripted(shelf.lm, CALLS, "2.5")
-    opening, rest = text_of(seat, seat.call(1, "generate", prompts(CHAT), env=Halving)).split(CALLS)
+    driven = scripted(shelf.lm, CALLS, "2.5")
+    opening, rest = text_of(driven, driven.call(1, "generate", prompts(CHAT), env=Halving)).split(CALLS)
     assert '"description": "Halves a number."' in opening and opening.endswith("go<|im_end|>\n<|im_start|>assistant\n")
     assert rest == (
         '<|im_end|>\n<|im_start|>user\n<tool_response>\n{"half": 2.5}\n</tool_response>\n'
@@ -318,6 +318,6 @@ def test_the_recipes_calculator_does_arithmetic_and_nothing_else(shelf):
     for expression in ("2 ** 3", "len('a')", "'a' * 3", "x"):
         with pytest.raises(ValueError, match="only numbers"):
             recipe.calculate(expression)
-    seat = scripted(shelf.lm, recipe.CALL % "100 * 34", "It is 3,400.")
-    seqs = seat.call(1, "generate", prompts("What is 100 * 34?", answer=3400), env=recipe.Calculator)
+    driven = scripted(shelf.lm, recipe.CALL % "100 * 34", "It is 3,400.")
+    seqs = driven.call(1, "generate", prompts("What is 100 * 34?", answer=3400), env=recipe.Calculator)
     assert seqs["env_transcript"][0][1]["content"] == "3400" and torch.equal(seqs.env_reward, torch.ones(1))

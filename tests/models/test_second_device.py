@@ -42,7 +42,7 @@ def sample_two_turns(model):
             rollout.in_episode = False
             rollout.begin_turn([40, 41, 42], 3)
         sampler.decode(rollouts, None)
-    rows = [TokenRow(each.whole(), np.array([False] * len(each.prompt) + each.drawn)) for each in rollouts]
+    rows = [TokenRow(each.whole(), np.array([False] * len(each.prompt) + each.sampled)) for each in rollouts]
     return rows, np.concatenate([each.logprobs for each in rollouts], dtype=np.float32)
 
 

@@ -10,8 +10,8 @@ from chatflow.runtime.messages import Program
 from chatflow.runtime.weight_sync import Connections, Wiring
 from chatflow.runtime.worker import Worker
 from chatflow.schedule.routes import Route
+from tests.driven_roles import SGD, DrivenRole
 from tests.ranks import needs_gpus, run_groups
-from tests.seats import SGD, Seated
 from tests.tiny import save_tiny_lm
 
 SECONDS = 100
@@ -64,7 +64,7 @@ def worker_of(model):
 
 
 def train_and_send(mesh, path, address, wiring):
-    model = Seated(mesh, "policy", path, optimizer=SGD, dtype="bfloat16")
+    model = DrivenRole(mesh, "policy", path, optimizer=SGD, dtype="bfloat16")
     worker, connections, seen = worker_of(model), Connections(mesh), [model.weights()]
     for step in (1, 3):
         model.step(step)
@@ -75,7 +75,7 @@ def train_and_send(mesh, path, address, wiring):
 
 
 def receive_and_average(mesh, path, address, wiring):
-    model = Seated(mesh, "policy", path, dtype="bfloat16")
+    model = DrivenRole(mesh, "policy", path, dtype="bfloat16")
     worker, connections, seen = worker_of(model), Connections(mesh), []
     for mix in (None, 0.25):
         with running(Call("sync", 1)):

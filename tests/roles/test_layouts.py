@@ -17,9 +17,9 @@ from chatflow.models.language import LanguageModel
 from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import Refused
 from chatflow.training import offload
+from tests.driven_roles import SGD, DrivenRole, combined
 from tests.ranks import needs_gpus, run_ranks
 from tests.runs import assert_same_run, assert_same_update, metrics, weights
-from tests.seats import SGD, Seated, combined
 from tests.tiny import save_tiny_lm
 
 ALONE = functools.partial(local_mesh, torch.device("cpu"))
@@ -82,11 +82,11 @@ def folder(tmp_path_factory):
     return folder
 
 
-def seat(mesh, folder, case, zero=0, extra=None, **changes):
+def start_role(mesh, folder, case, zero=0, extra=None, **changes):
     role, model, settings = CASES[case]
     if "optimizer" in settings:
         settings = {"parallel": {"zero": zero}, "deepspeed": {"zero_optimization": extra or {}}} | settings
-    return Seated(mesh, role, str(folder / model), **settings | changes)
+    return DrivenRole(mesh, role, str(folder / model), **settings | changes)
 
 
 def offload_and_count(role):
@@ -102,16 +102,16 @@ def offload_and_count(role):
 
 
 def three_steps(mesh, folder, name, case, *zero):
-    seated = seat(mesh, folder, case, *zero)
-    before = seated.weights()
-    held = sum(getattr(p, "ds_tensor", p).numel() for p in seated.role.model.network.parameters())
+    driven = start_role(mesh, folder, case, *zero)
+    before = driven.weights()
+    held = sum(getattr(p, "ds_tensor", p).numel() for p in driven.role.model.network.parameters())
     for step in (1, 2, 3):
-        seated.step(step)
-        assert mesh.size == 1 or offload_and_count(seated.role) == 0
+        driven.step(step)
+        assert mesh.size == 1 or offload_and_count(driven.role) == 0
         if step == 1 and case in ("llama", "qwen3"):
-            assert seated.spoil(4)
-    seated.call(3, "export", None if mesh.rank else folder / mesh.device.type / name / case)
-    return seated.report() | {"before": before, "held": held}
+            assert driven.spoil(4)
+    driven.call(3, "export", None if mesh.rank else folder / mesh.device.type / name / case)
+    return driven.report() | {"before": before, "held": held}
 
 
 def each_run(mesh, folder, layout):
@@ -160,42 +160,42 @@ def test_three_steps_match_one_rank(folder, device, layout, index):
 
 
 def save_after_two_steps(mesh, folder):
-    seated = seat(mesh, folder, "llama", optimizer=ADAMW)
-    seated.step(1)
-    seqs = seated.call(2, "encode", seated.prompts(1), "chosen")
-    seated.call(2, "train", losses.nll, seqs, rows=ids_of(seqs), evaluating=True)
-    seated.step(2)
+    driven = start_role(mesh, folder, "llama", optimizer=ADAMW)
+    driven.step(1)
+    seqs = driven.call(2, "encode", driven.prompts(1), "chosen")
+    driven.call(2, "train", losses.nll, seqs, rows=ids_of(seqs), evaluating=True)
+    driven.step(2)
     with mock.patch.object(weight_files, "FILE_BYTES", 50_000):
-        seated.call(2, "export", None if mesh.rank else folder / f"export-{mesh.size}")
-    return dict(seated.role.state_dict()), seated.report()
+        driven.call(2, "export", None if mesh.rank else folder / f"export-{mesh.size}")
+    return dict(driven.role.state_dict()), driven.report()
 
 
 def resume(mesh, folder, state, *zero):
     """Also moves the trained weights a quarter of the way to zero, as `cf.sync` could."""
-    seated = seat(mesh, folder, "llama", *zero, optimizer=ADAMW)
-    seated.role.load_state_dict(state)
-    assert offload_and_count(seated.role) == 0 or mesh.size == 1  # alone, its weights are maps of the file
-    torch.testing.assert_close(dict(seated.role.state_dict()), state, rtol=0, atol=0)
-    seated.step(3)
-    trained = seated.weights()
-    seated.role.load_weights(((name, 0 * weight) for name, weight in trained.items()), mix=0.25)
-    torch.testing.assert_close(seated.weights(), {name: 0.75 * weight for name, weight in trained.items()})
+    driven = start_role(mesh, folder, "llama", *zero, optimizer=ADAMW)
+    driven.role.load_state_dict(state)
+    assert offload_and_count(driven.role) == 0 or mesh.size == 1  # alone, its weights are maps of the file
+    torch.testing.assert_close(dict(driven.role.state_dict()), state, rtol=0, atol=0)
+    driven.step(3)
+    trained = driven.weights()
+    driven.role.load_weights(((name, 0 * weight) for name, weight in trained.items()), mix=0.25)
+    torch.testing.assert_close(driven.weights(), {name: 0.75 * weight for name, weight in trained.items()})
     return trained
 
 
 def in_bfloat16(mesh, folder, *zero):
     """A trained model's masters around a step, and a frozen one's around following another slowly."""
 
-    def masters(seated):
-        return {key.removeprefix("weights/model."): value for key, value in seated.role.state_dict() if "/" in key}
+    def masters(driven):
+        return {key.removeprefix("weights/model."): value for key, value in driven.role.state_dict() if "/" in key}
 
-    trained = seat(mesh, folder, "llama", *zero, dtype="bfloat16")
+    trained = start_role(mesh, folder, "llama", *zero, dtype="bfloat16")
     before = masters(trained)
     assert offload_and_count(trained.role) == 0
     seqs = trained.call(1, "encode", trained.prompts(1), "chosen")
     trained.call(1, "train", losses.nll, seqs, rows=ids_of(seqs))
 
-    frozen, restored = (seat(mesh, folder, "frozen", dtype="bfloat16") for _ in range(2))
+    frozen, restored = (start_role(mesh, folder, "frozen", dtype="bfloat16") for _ in range(2))
     start = frozen.weights()
     for _ in range(5):
         frozen.role.load_weights(((name, 2 * weight) for name, weight in start.items()), mix=1e-3)
@@ -269,7 +269,7 @@ STAGES = [(1, {}), (2, {"offload_optimizer": HOST}), (3, AS_IF_LARGE)]
     ],
 )
 def test_bfloat16_follows_float32_and_replicas_share_the_master_of_an_average(folder, device, size, tp, pp, stages):
-    exact = seat(ALONE(), folder, "llama")
+    exact = start_role(ALONE(), folder, "llama")
     expected_before = exact.weights()
     seqs = exact.call(1, "encode", exact.prompts(1), "chosen")
     exact.call(1, "train", losses.nll, seqs, rows=ids_of(seqs))
@@ -283,7 +283,7 @@ def test_bfloat16_follows_float32_and_replicas_share_the_master_of_an_average(fo
 
 @pytest.mark.parametrize("case", ["llama", "frozen"])
 def test_whole_weights_are_streamed_without_a_copy(folder, case):
-    role = seat(ALONE(), folder, case).role
+    role = start_role(ALONE(), folder, case).role
     expected = [(name, parameter.data_ptr()) for name, parameter in role.model.network.model.named_parameters()]
     assert [(name, weight.data_ptr()) for name, weight in role.named_weights()] == expected
 
@@ -298,7 +298,7 @@ def test_a_model_that_will_be_cut_is_mapped_from_its_files_and_not_read(folder):
 
 def test_a_setting_that_deepspeed_does_not_know_is_refused(folder):
     with pytest.raises(Refused, match="reduce_buket_size"):
-        seat(ALONE(), folder, "llama", 0, {"reduce_buket_size": 5})
+        start_role(ALONE(), folder, "llama", 0, {"reduce_buket_size": 5})
 
 
 @pytest.mark.parametrize(("engine", "epochs"), [("builtin", 1), ("vllm", 1), ("vllm", 2)])
@@ -310,10 +310,10 @@ def test_proximal_is_the_trainers_view_before_the_call_if_another_engine_sampled
         seen.append(proximal)
         return -logprobs
 
-    seated = seat(ALONE(), folder, "llama", micro_batch_tokens=999, calls={"generate": {"engine": engine}})
-    seqs = seated.call(1, "encode", seated.prompts(1), "chosen")
-    before = torch.cat(seated.call(1, "logprobs", seqs))
-    seated.call(1, "train", spy, seqs, rows=ids_of(seqs), epochs=epochs)
+    driven = start_role(ALONE(), folder, "llama", micro_batch_tokens=999, calls={"generate": {"engine": engine}})
+    seqs = driven.call(1, "encode", driven.prompts(1), "chosen")
+    before = torch.cat(driven.call(1, "logprobs", seqs))
+    driven.call(1, "train", spy, seqs, rows=ids_of(seqs), epochs=epochs)
     torch.testing.assert_close(seen, [before if engine == "vllm" else None] * epochs)
 
 

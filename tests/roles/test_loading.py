@@ -18,8 +18,8 @@ from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import Refused
 from chatflow.storage.folder import Folder
 from chatflow.training import offload
+from tests.driven_roles import SGD, DrivenRole
 from tests.ranks import run_ranks
-from tests.seats import SGD, Seated
 from tests.tiny import save_tiny_classifier, save_tiny_lm
 
 FP32, BF16 = torch.float32, torch.bfloat16
@@ -96,7 +96,7 @@ def load(mesh, folder, role, files, settings):
         return initialize(**arguments)
 
     with mock.patch.object(deepspeed, "initialize", noting_the_peak), Allocations() as allocations:
-        held = Seated(mesh, role, str(folder / files), **settings).role.model.backend
+        held = DrivenRole(mesh, role, str(folder / files), **settings).role.model.backend
     masters = {name.removeprefix("model."): weight for name, weight in held.weights()}
     return [*peaks, allocations.peak][0] / sum(weight.numel() for weight in masters.values()), masters
 
@@ -135,19 +135,19 @@ def wrong_in(dtype):
 @pytest.mark.parametrize("arch", ["llama", "gpt2"])
 def test_a_trained_model_is_probed_in_the_dtype_that_it_trains_in(mesh, folder, role, arch):
     path = str(folder / f"small-{arch}")
-    assert Seated(mesh, role, path, **TRAINED).role.model.network.packed
+    assert DrivenRole(mesh, role, path, **TRAINED).role.model.network.packed
     with wrong_in(BF16):
-        assert not Seated(mesh, role, path, **TRAINED).role.model.network.packed
+        assert not DrivenRole(mesh, role, path, **TRAINED).role.model.network.packed
 
 
 def test_a_family_that_is_not_known_by_name_is_probed_in_float32_too(mesh, folder):
     with wrong_in(FP32):
-        assert not Seated(mesh, "policy", str(folder / "small-gpt2"), **TRAINED).role.model.network.packed
+        assert not DrivenRole(mesh, "policy", str(folder / "small-gpt2"), **TRAINED).role.model.network.packed
 
 
 def load_cut_with_a_wrong_kernel(mesh, path):
     with wrong_in(BF16), pytest.raises(Refused) as error:
-        Seated(mesh, "policy", path, **TRAINED)
+        DrivenRole(mesh, "policy", path, **TRAINED)
     return str(error.value)
 
 
@@ -164,7 +164,7 @@ def ticks(action):
 
 
 def test_a_restore_shows_progress_at_each_tensor_that_it_reads(mesh, folder, tmp_path):
-    role = Seated(mesh, "policy", str(folder / "small-llama"), optimizer={"lr": 0.1}).role
+    role = DrivenRole(mesh, "policy", str(folder / "small-llama"), optimizer={"lr": 0.1}).role
     tensors = [key for key, value in role.state_dict() if isinstance(value, torch.Tensor)]
     ticks(lambda: system_tasks.save(role, Folder(tmp_path)))
     role.load_state_dict = dict  # as a role of a user's own, which only reads
@@ -172,7 +172,7 @@ def test_a_restore_shows_progress_at_each_tensor_that_it_reads(mesh, folder, tmp
 
 
 def test_loading_syncing_and_offloading_show_progress_at_each_weight(mesh, folder):
-    role = Seated(mesh, "policy", str(folder / "llama")).role
+    role = DrivenRole(mesh, "policy", str(folder / "llama")).role
     weights, state = dict(role.named_weights()), dict(role.state_dict())
     with mock.patch.object(offload, "_on_accelerator", lambda _: True):
         counts = {
@@ -188,7 +188,7 @@ def test_loading_syncing_and_offloading_show_progress_at_each_weight(mesh, folde
 
 def test_an_export_shows_progress_between_its_files(mesh, folder, tmp_path, monkeypatch):
     monkeypatch.setattr(weight_files, "FILE_BYTES", 50_000)
-    role, written, synced = Seated(mesh, "policy", str(folder / "small-gpt2")).role, [], []
+    role, written, synced = DrivenRole(mesh, "policy", str(folder / "small-gpt2")).role, [], []
     monkeypatch.setattr(os, "fsync", lambda _: synced.append(len(written)))
     with running(Call("export", 1, progress=lambda: written.append(len(list(tmp_path.rglob("*.safetensors")))))):
         system_tasks.export(role, Folder(tmp_path))

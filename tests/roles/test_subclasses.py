@@ -44,7 +44,10 @@ def subclassed(config, folder, code):
 
 def assert_indistinguishable(run, other):
     def numbers(folder):
-        return [{key: row[key] for key in row if "second" not in key and not key.startswith("time/")} for row in metrics(folder)]
+        return [
+            {key: row[key] for key in row if "second" not in key and not key.startswith("time/")}
+            for row in metrics(folder)
+        ]
 
     def tasks(folder):
         rows = read_rows(folder / "tasks.jsonl")

@@ -148,7 +148,7 @@ def test_rows_may_arrive_pause_grow_and_leave_at_any_pass(llama, seed):
         schedulers = [batch.scheduler for batch in engine._batches]
         caches = [cache for one in schedulers for cache in (one.prompt_cache, one.own_cache)]
         assert sum(cache.slots * cache.tokens for cache in caches) <= budget
-    scored = [TokenRow(each.whole(), np.array([False] * len(each.prompt) + each.drawn)) for each in rows]
+    scored = [TokenRow(each.whole(), np.array([False] * len(each.prompt) + each.sampled)) for each in rows]
     with torch.no_grad():
         expected = plain_scores(plain_lm(llama.model.name_or_path), scored, 0.6)[0]
     assert_close(np.concatenate([each.logprobs for each in rows], dtype=np.float32), expected)

@@ -11,18 +11,18 @@ from chatflow.parallel.forwards import replaced_by
 from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import RunFailed
 from chatflow.rollout.engine import SamplingEngine
+from tests.driven_roles import SGD, DrivenRole
 from tests.engines import ALONE, INSTANT, assert_same, drain, prompts, whole
 from tests.models.architectures import save
 from tests.models.reference import assert_close, plain_lm, plain_scores, row
 from tests.ranks import as_if_large, run_ranks
-from tests.seats import SGD, Seated
 from tests.tiny import save_tiny_lm
 
 
 def sliced_equals_whole(mesh, path, **settings):
     if settings.get("parallel"):
         as_if_large()
-    worker = Seated(mesh, "policy", path, **settings)
+    worker = DrivenRole(mesh, "policy", path, **settings)
     calls = {1: (worker.prompts(1), 3), 2: (worker.prompts(2), 2), 3: (prompts("a long one " * 3, "b"), 1)}
     options = {1: {}, 2: {}, 3: {"temperature": 0}}
     expected = {step: whole(worker, step, *calls[step], **options[step]) for step in calls}
@@ -48,7 +48,7 @@ def test_the_ranks_of_any_layout_stay_in_step(shelf, layout):
 
 
 def test_slicing_feeds_no_token_twice_and_serves_the_first_comer_first(shelf):
-    worker, fed, done = Seated(ALONE, "policy", shelf.lm, kv_cache_tokens=20), [], {}
+    worker, fed, done = DrivenRole(ALONE, "policy", shelf.lm, kv_cache_tokens=20), [], {}
     for key, text in enumerate(["a", "b b b"]):
         worker.call(1, "begin_rollouts", key, prompts(text), 12)
     worker.call(1, "advance_rollouts", 0)
@@ -72,7 +72,7 @@ def test_each_token_has_the_logprob_and_version_of_the_weights_that_sampled_it(t
     for weight in other.parameters():
         weight.detach().add_(torch.randn_like(weight), alpha=0.1)
     other.save_pretrained(paths[1])
-    worker = Seated(ALONE, "policy", paths[0])
+    worker = DrivenRole(ALONE, "policy", paths[0])
     worker.call(1, "begin_rollouts", "key", prompts("one two three four five", "six"), 4)
     for _ in range(3):
         worker.call(1, "advance_rollouts", INSTANT)
@@ -93,7 +93,7 @@ def test_each_token_has_the_logprob_and_version_of_the_weights_that_sampled_it(t
 
 
 def test_training_corrects_for_stale_rows_up_to_the_limit(tmp_path):
-    worker = Seated(local_mesh(ALONE.device), "policy", save_tiny_lm(tmp_path), optimizer=SGD)
+    worker = DrivenRole(local_mesh(ALONE.device), "policy", save_tiny_lm(tmp_path), optimizer=SGD)
     worker.role.run_config = worker.role.run_config.model_copy(update={"schedule": ScheduleConfig(max_staleness=1)})
     seqs = worker.call(1, "generate", worker.prompts(1), 2)
     worker.call(1, "begin_rollouts", "key", worker.prompts(3), 2)
@@ -119,7 +119,7 @@ def test_an_engine_needs_only_to_add_tokens_and_abandoned_rows_are_gone(shelf):
         def decode(self, rows, go_on):
             rows[0].add(7, -1.0)
 
-    worker = Seated(ALONE, "policy", shelf.lm)
+    worker = DrivenRole(ALONE, "policy", shelf.lm)
     worker.role.generator.engine = Constant()
     worker.call(1, "begin_rollouts", "dropped", prompts("a"), 2)
     worker.role.abandon_rollouts()

@@ -2,10 +2,11 @@ from chatflow.schedule.loading import LoadQueue
 from chatflow.schedule.placement import WorkerGroupSpec
 
 
-def queue_of(**seats):
-    """A seat is a worker group's devices, and whether it offloads."""
+def queue_of(**groups):
+    """Each keyword gives a worker group's devices, and whether it offloads."""
     worker_groups = {
-        name: WorkerGroupSpec(name, name, "main", slots, offloads=offloads) for name, (slots, offloads) in seats.items()
+        name: WorkerGroupSpec(name, name, "main", slots, offloads=offloads)
+        for name, (slots, offloads) in groups.items()
     }
     queue = LoadQueue(worker_groups)
     for name in worker_groups:

@@ -20,6 +20,8 @@ class Tree:
 
 @dataclass(frozen=True, eq=False)
 class Packing:
+    """The rows of one forward pass as a single sequence, with each shared prompt once."""
+
     tokens: NDArray[np.int64]
     positions: NDArray[np.int64]
     """Each token's position in its own row."""

@@ -149,7 +149,7 @@ class BuiltinEngine(SamplingEngine):
         return max(loads)
 
     def _sample_next(self, rows: list[Rollout], logits: Tensor, go_on: GoOn) -> PendingTokens:
-        """A replica's first rank draws for all, so no rounding can make them part ways.
+        """A replica's first rank samples for all, so no rounding can make them part ways.
 
         Whether to go on travels with the tokens: a message of its own would make the stages wait for each other.
         """

@@ -159,7 +159,7 @@ class DecodeAttention:
             slots, counts = self._prompt_slots, np.bincount(self._prompt_slots)
             ranks_in_group = slots.argsort(kind="stable").argsort() - (counts.cumsum() - counts)[slots]
             to_rows = ((slots[:, None] * heads + np.arange(heads)) * counts.max() + ranks_in_group[:, None]).ravel()
-            to_groups = np.zeros(len(counts) * heads * counts.max(), np.int64)  # a spare seat repeats the first
+            to_groups = np.zeros(len(counts) * heads * counts.max(), np.int64)  # padding repeats the first query
             to_groups[to_rows] = np.arange(len(to_rows))
             self._groupings[heads] = torch.tensor(to_groups).to(self._device), torch.tensor(to_rows).to(self._device)
         return self._groupings[heads]

@@ -12,19 +12,19 @@ from chatflow.models.language import LanguageModel
 from chatflow.models.packed.packing import pack
 from chatflow.models.rows import TokenRow, micro_batches
 from chatflow.rollout.builtin.kv_cache import DecodeAttention, Span, extend_attention, prefill_attention
-from chatflow.rollout.builtin.scheduler import Scheduler
+from chatflow.rollout.builtin.scheduler import DecodeScheduler
 from chatflow.rollout.engine import Rollout
 
 
 class PackedDecodeBatch:
-    """The `DecodeBatch` of a model on the packed path: the model runner for one `Scheduler` and its KV cache."""
+    """The `DecodeBatch` of a model on the packed path: the model runner for one `DecodeScheduler` and its KV cache."""
 
     def __init__(
         self, model: LanguageModel, cache_tokens: int, prefill_tokens: int, on_progress: Callable[[], None]
     ) -> None:
         self._model, self._device = model, model.model.device
         self._prefill_tokens, self._on_progress = prefill_tokens, on_progress
-        self.scheduler = Scheduler(cache_tokens)
+        self.scheduler = DecodeScheduler(cache_tokens)
 
     def set_rows(self, rows: Sequence[Rollout]) -> None:
         self.scheduler.set_rows(rows)

@@ -17,7 +17,9 @@ _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # transformers 5.17
 
 
 class PaddedDecodeBatch:
-    """Runs one batch until its rows' turns have ended. A row that comes back is computed again from its start."""
+    """The `DecodeBatch` of a model that cannot be packed.
+
+    Runs one batch until its rows' turns have ended. A row that comes back is computed again from its start."""
 
     def __init__(self, model: Any, cached: bool, cache_tokens: int, on_progress: Callable[[], None]) -> None:
         self._model, self._cached, self._cache_tokens, self._on_progress = model, cached, cache_tokens, on_progress
@@ -35,7 +37,7 @@ class PaddedDecodeBatch:
         self._places = {row: place for row, place in self._places.items() if row in going_on}
 
     def step(self) -> tuple[list[Rollout], Tensor] | None:
-        """The rows that can draw a token now, and their logits."""
+        """The rows that can sample a token now, and their logits."""
         if running := [row for row in self._places if row.remaining_tokens]:
             self._feed(running)
         elif waiting := [row for row in self._rows if row.remaining_tokens]:

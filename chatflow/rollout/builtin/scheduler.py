@@ -35,7 +35,7 @@ class _CacheShape(NamedTuple):
     own_tokens: int = 0
 
 
-class Scheduler:
+class DecodeScheduler:
     """The scheduler of one decode batch, which admits rows to the KV cache and preempts them, within a token budget.
 
     The cache is not paged. It has one slot for each distinct prompt, and one for each running row's own tokens, which

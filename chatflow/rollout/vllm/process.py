@@ -19,6 +19,8 @@ from typing import Any
 
 
 class Server:
+    """The owner of vLLM's `LLM` in this process. It carries out the commands that `VllmEngine` sends."""
+
     def __init__(self, parent: Connection, shared_memory: mmap.mmap) -> None:
         self._parent, self._shared_memory = parent, shared_memory
         self._temperature = 1.0

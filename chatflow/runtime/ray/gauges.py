@@ -7,6 +7,8 @@ from ray.util.metrics import Gauge
 
 
 class Gauges:
+    """One Ray gauge for each metric of a run."""
+
     def __init__(self, run: str) -> None:
         self._run = run
         self._gauges: dict[str, Gauge] = {}

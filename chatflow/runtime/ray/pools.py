@@ -22,6 +22,8 @@ def cluster_gpus() -> int:
 
 
 class Pools:
+    """The placement groups of a run's pools, and the node that each of their devices is on."""
+
     def __init__(self, sizes: Mapping[str, int], on_gpus: bool) -> None:
         self.on_gpus = on_gpus
         self._sizes = sizes

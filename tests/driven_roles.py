@@ -19,7 +19,7 @@ SGD = {"name": "sgd", "lr": 0.1, "max_grad_norm": 0.5}
 PROMPTS_BY_STEP = {1: range(5), 2: range(5, 6), 3: range(6, 10)}
 
 
-class Seated:
+class DrivenRole:
     def __init__(self, mesh, role, path, **settings):
         model = {"role": role, "path": path, "micro_batch_tokens": 24, "dtype": "float32", **settings}
         sampling = {"max_new_tokens": 6, "temperature": 0.8, "stop_ids": STOP_IDS}
