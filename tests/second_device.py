@@ -68,7 +68,17 @@ def _copy_from(source, target, non_blocking=False):
     return target
 
 
+def _set_data(tensor, value):
+    """`tensor.data = value`, which torch allows between the CPU and CUDA, but not for a tensor subclass."""
+    if not isinstance(tensor, DeviceTensor) and not isinstance(value, DeviceTensor):
+        return torch._C.TensorBase.data.__set__(tensor, value)
+    replacement = torch.nn.Parameter(value.detach(), tensor.requires_grad)
+    vars(replacement).update({name: mark for name, mark in vars(tensor).items() if name not in ("host", "_is_param")})
+    torch.utils.swap_tensors(tensor, replacement)
+
+
 def _register():
+    torch.Tensor.data = property(torch._C.TensorBase.data.__get__, _set_data)
     _setup_privateuseone_for_python_backend(NAME)
     torch.__future__.set_swap_module_params_on_conversion(True)  # or `Module.to` would untie tied weights
     kernels = torch.library.Library("aten", "IMPL")

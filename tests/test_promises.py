@@ -14,6 +14,7 @@ from chatflow import losses, ops
 from chatflow.cli.main import build_parser
 from chatflow.compiler.flows import built_in_flows, find_flow
 from chatflow.config.load import load_config
+from chatflow.roles.protocols import Interruptible, Offloadable, WeightSync
 from chatflow.roles.registry import BUILT_IN
 from scripts.write_config_reference import page
 from tests.runs import samples, weights
@@ -35,8 +36,12 @@ def public_names():
         yield from with_arguments(f"flow {name}", find_flow(name))
     for role, kind in [("Role", cf.Role), *BUILT_IN.items()]:
         for name, member in inspect.getmembers(kind):
-            if hasattr(member, "method_spec") or (kind is cf.Role and not name.startswith("_")):
+            if hasattr(member, "method_spec") or (kind is cf.Role and not name.startswith(("_", "plan_call"))):
                 yield from with_arguments(f"role {role}.{name}", member)
+    for kind in (cf.Rows, WeightSync, Offloadable, Interruptible):
+        for name, member in vars(kind).items():
+            if not name.startswith("_"):
+                yield from with_arguments(f"{kind.__name__}.{name}", member)
     for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
         yield from (f"chatflow {command} {flag}" for flag in parser._option_string_actions)
     for section, table in re.findall(r"## (.*)\n\n((?:\|.*\n)+)", page()):

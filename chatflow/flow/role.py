@@ -111,5 +111,8 @@ class Role:
 
     @classmethod
     def plan_call(cls, spec: MethodSpec, arguments: Mapping[str, Any], config: ModelConfig) -> MethodSpec:
-        """Checks one traced call's arguments, and fits the method's spec to them. Raises ValueError."""
+        """Checks one traced call's arguments, and fits the method's spec to them. Raises ValueError.
+
+        It is the tracer's hook for the built-in roles, and no part of the public API.
+        """
         return spec

@@ -81,7 +81,7 @@ def test_each_epoch_takes_every_prompt_once_in_its_own_order(straight):
     assert taken[:12] != taken[12:]
     assert sorted(os.listdir(straight / "checkpoints")) == ["step-5", "step-6"]
     state = json.loads((straight / "checkpoints/step-5/manifest.json").read_text())["state"]
-    assert state["data"]["consumed"] == taken[12:20]
+    assert (state["data"]["epoch"], state["data"]["offset"]) == (1, 8)
 
 
 @pytest.mark.parametrize(("crash_step", "every"), [(1, 1), (3, 1), (4, 1), (5, 1), (6, 3), (3, None)])
@@ -214,7 +214,7 @@ def test_a_signal_during_the_move_before_an_update_lets_that_update_end(shelf, t
     cf.run(settings("straight"), local=True)
     onloads = iter(range(100))  # before the first generate, and then before each train
     with monkeypatch.context() as patch, pytest.raises(cf.RunFailed, match="after step 2"):
-        patch.setattr(Policy, "_onload", lambda self: next(onloads) == 2 and signal.raise_signal(signal.SIGTERM))
+        patch.setattr(Policy, "onload", lambda self: next(onloads) == 2 and signal.raise_signal(signal.SIGTERM))
         cf.run(settings("stopped"), local=True)
     cf.run(settings("stopped"), local=True)
     assert_identical_run(tmp_path / "stopped", tmp_path / "straight")

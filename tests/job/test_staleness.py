@@ -11,6 +11,7 @@ import torch
 import chatflow as cf
 from chatflow import losses, ops
 from chatflow.records.errors import WorkerLost
+from chatflow.records.groups import GroupId
 from chatflow.runtime.local import LocalExecutor
 from tests import plain
 from tests.runs import assert_same_run, assert_same_update, metrics, read_rows, samples, weights, write_rows
@@ -111,7 +112,7 @@ def test_a_checkpoint_loses_no_prompt_that_later_steps_drew_before_its_own_refil
     assert sorted(row["prompt_index"] for row in samples(tmp_path / "run")[::2]) == list(range(0, 16, 2))
 
 
-@pytest.mark.parametrize("fault", ["actor", "actor@generate", "signal"])
+@pytest.mark.parametrize("fault", [GroupId("actor"), GroupId("actor", "generate"), "signal"], ids=str)
 def test_a_fault_with_rows_in_flight_loses_no_prompt_and_repeats_none(shelf, tmp_path, monkeypatch, fault):
     cf.run(shelf.grpo(tmp_path / "plain", steps=6), local=True)
     config = shelf.grpo(

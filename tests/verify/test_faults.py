@@ -103,7 +103,7 @@ class Centre(cf.Role):
         return score - score.mean()
 
 def ranked(completions):
-    return [len(text) / max(1, *map(len, completions)) for text in completions]
+    return [len(text) / max(1, sum(map(len, completions))) for text in completions]
 """
     models = {
         "centre": {"role": f"{tmp_path}/flow.py:Centre"},
@@ -199,12 +199,12 @@ def test_rows_that_leak_into_each_other_in_a_pack(shelf, tmp_path, monkeypatch, 
     """A prompt's samples lie end to end, and each sees those before it."""
     start = attention.PackedAttention.__init__
 
-    def leaking(self, packed, device):
+    def leaking(self, packed, *options):
         trees = [
             packing.Tree(tree.trunk, (range(tree.trunk.stop, tree.branches[-1].stop),) if tree.branches else ())
             for tree in packed.trees
         ]
-        start(self, packing.Packing(packed.tokens, packed.positions, tuple(trees), packed.reads), device)
+        start(self, packing.Packing(packed.tokens, packed.positions, tuple(trees), packed.reads), *options)
 
     # Loading probes the packed path, and would fall back to padding if it leaked there too.
     monkeypatch.setattr("chatflow.models.probe.agree", lambda *_: True)
