@@ -1,9 +1,9 @@
 """Decodes a text file as people save it: UTF-8, UTF-16 or Windows-1252, with any line ends.
 
 The encoding follows from fixed rules, because a wrong guess would silently change the prompts and the dataset's
-fingerprint. A statistical detector such as charset-normalizer misreads short files even when it is limited to these
-encodings: it takes a line with one accent for UTF-16. It also needs the whole file in memory, and reads UTF-8 with one
-damaged byte as Windows-1252, where these rules name the line.
+fingerprint. No library call gives the same text. Even when limited to these encodings, charset-normalizer takes a line
+with one accent for UTF-16, and chardet, ftfy and UnicodeDammit miss short UTF-16 that has no byte order mark. All four
+need the whole file in memory, and read UTF-8 with one damaged byte as Windows-1252, where these rules name the line.
 """
 
 import codecs

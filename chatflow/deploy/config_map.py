@@ -13,8 +13,8 @@ from chatflow.records.errors import Refused
 VOLUME_MOUNT = "/mnt/chatflow"
 CONFIG_MAP_BYTES = 1_000_000  # Kubernetes allows 1 MiB
 IN_THE_IMAGE = {
-    *("accelerate", "chatflow", "deepspeed", "networkx", "numpy", "psutil", "pyarrow", "pydantic"),
-    *("ray", "rich", "safetensors", "tokenizers", "torch", "transformers", "yaml"),
+    *("accelerate", "chatflow", "deepspeed", "huggingface_hub", "networkx", "numpy", "psutil", "pyarrow", "pydantic"),
+    *("ray", "requests", "rich", "safetensors", "tenacity", "tokenizers", "torch", "transformers", "yaml"),
     *sys.stdlib_module_names,
 }
 
