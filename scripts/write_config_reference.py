@@ -7,19 +7,48 @@ from pathlib import Path
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
+from chatflow.compiler.flows import built_in_flows
 from chatflow.config.schema import Config
+from chatflow.roles.registry import BUILT_IN
 
 PAGE = Path(__file__).parent.parent / "docs/config.md"
 SCHEMA = Path(__file__).parent.parent / "chatflow/config/schema.json"
 INTRODUCTION = """# Config reference
 
-A config is YAML. Input paths in it are relative to the file; `output_dir` and paths on the command line are relative to
-the working directory. `key=value` after the file overrides a key, as in `models.actor.optimizer.lr=2e-5`. Unknown and
-duplicate keys are refused. `scripts/write_config_reference.py` writes this page.
+A config is a YAML file. On the command line, `key=value` after the file overrides a key:
 
-`chatflow init` puts a JSON Schema beside the config, and names it in the first line. An editor with the YAML language
-server then completes and checks the keys. For another config, copy [schema.json](../chatflow/config/schema.json).
+```sh
+chatflow check config.yaml models.actor.optimizer.lr=2e-5
+```
+
+Input paths in the file are relative to the file. `output_dir`, and paths on the command line, are relative to the
+working directory. Unknown and duplicate keys are refused.
+
+`chatflow init` puts a JSON Schema beside the config, and names it in the config's first line. An editor with the YAML
+language server then completes and checks the keys. For another config, copy
+[schema.json](../chatflow/config/schema.json).
+
+In the tables, a *name* is a letter followed by letters, digits and underscores, and so is every `NAME`.
+`scripts/write_config_reference.py` writes this page from [the config's types](../chatflow/config/schema.py).
 """
+ENDING = """## How values are read
+
+| Written | Read as |
+|---|---|
+| `2e-5`, `1_000` | A number, also in `params` |
+| `007`, `1:30`, `2024-01-02` | Text. Where a key needs a number, `007` is 7 |
+| `yes`, `no`, `on`, `off` | A truth value or text, as the key needs. In `params` they are ambiguous, and refused |
+| `1.10` or `true`, where a key needs text, as in `env` | That text |
+
+A config file may be in the same [encodings](data.md#encodings-and-untidy-files) as a data file. It may have at most
+1 MiB, 32 levels of nesting and 20,000 values, counted with its aliases expanded.
+"""
+# The schema lets these keys be any text, since the names that they take are looked up later.
+LOOKED_UP = {
+    "compute_flow": [*built_in_flows(), "FILE.py:FUNCTION", "MODULE:FUNCTION"],
+    "models.NAME.role": [*BUILT_IN, "FILE.py:CLASS", "MODULE:CLASS"],
+}
+BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
 
 def section_in(annotation):
@@ -31,22 +60,62 @@ def section_in(annotation):
     return found and (found[0], step + found[1])
 
 
+def either(choices):
+    *others, last = choices
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def allowed(schema):
+    """The kinds of value that a piece of JSON Schema allows, each in words."""
+    match schema:
+        case {"anyOf": [{"type": "array", "items": {}} as listed, _, _, *_]}:  # one entry may stand for the list
+            return [*allowed(listed["items"]), "a list of those", "`null`"]
+        case {"anyOf": options}:
+            return list(dict.fromkeys(words for option in options for words in allowed(option)))
+        case {"enum": values}:
+            return [f"`{value}`" for value in values]
+        case {"const": value}:
+            return [f"`{value}`"]
+        case {"type": "null"}:
+            return ["`null`"]
+        case {"type": "boolean"}:
+            return ["`true`", "`false`"]
+        case {"type": "integer" | "number" as kind}:
+            bounds = " and ".join(f"{sign} {schema[bound]:g}" for bound, sign in BOUNDS.items() if bound in schema)
+            return [f"{kind} {bounds}".strip()]
+        case {"type": "string"}:
+            return ["name" if "pattern" in schema else "text"]
+        case {"type": "array", "prefixItems": items}:
+            return [f"[{', '.join(either(allowed(item)) for item in items)}]"]
+        case {"type": "array", "items": items}:
+            return [f"[{either(allowed(items))}, …]"]
+        case {"type": "object"} | {"$ref": _}:
+            return ["mapping"]
+    raise ValueError(f"the reference has no words for {schema}")
+
+
 def tables(section, key, described):
     described[section], rows, below = key, [], []
+    properties = section.model_json_schema()["properties"]
     for name, field in section.model_fields.items():
         text, held = " ".join((field.description or "").split()), section_in(field.annotation)
+        dotted = f"{key}.{name}".lstrip(".")
         if held and held[0] in described:
-            text = f"{text} Keys as for `{described[held[0]]}`.".strip()
+            text = f"{text} Its keys are those of `{described[held[0]]}`.".strip()
         elif held:
-            below += tables(held[0], f"{key}.{name}{held[1]}".lstrip("."), described)
+            below += tables(held[0], dotted + held[1], described)
         if not (held and isinstance(field.default, BaseModel)):
             default = (field.json_schema_extra or {}).get("default", field.default)
-            rows.append(f"| `{name}` | {'required' if field.is_required() else f'`{json.dumps(default)}`'} | {text} |")
+            shown = "required" if field.is_required() else f"`{json.dumps(default)}`"
+            choices = [each for each in allowed(properties[name]) if each != "`null`" or not field.is_required()]
+            if dotted in LOOKED_UP:
+                choices = [f"`{choice}`" for choice in LOOKED_UP[dotted]] + choices[1:]
+            rows.append(f"| `{name}` | {shown} | {either(choices)} | {text} |")
     return [
         f"## `{key}`" if key else "## Top level",
         "",
-        "| Key | Default | Meaning |",
-        "|---|---|---|",
+        "| Key | Default | Allowed values | Meaning |",
+        "|---|---|---|---|",
         *rows,
         "",
         *below,
@@ -54,7 +123,7 @@ def tables(section, key, described):
 
 
 def page():
-    return "\n".join([INTRODUCTION, *tables(Config, "", {})])
+    return "\n".join([INTRODUCTION, *tables(Config, "", {}), ENDING])
 
 
 class AsWritten(GenerateJsonSchema):

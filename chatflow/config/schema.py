@@ -61,13 +61,13 @@ def _entries(key: str | None = None) -> BeforeValidator:
 
 class ReadingConfig(Section):
     format: Literal["jsonl", "json", "parquet", "csv", "tsv", "text"] | None = None
-    """The file format. Default: by the file's name."""
+    """The file format. By default, the file's name decides."""
     encoding: str | None = None
-    """The text encoding. Default: UTF-8, UTF-16 or Windows-1252, as found."""
+    """The text encoding. By default, UTF-8, UTF-16 and Windows-1252 are detected."""
     quoted: bool | None = None
     """`false` reads quotation marks in CSV and TSV files as ordinary text."""
     columns: dict[str, str | None] | None = None
-    """New columns from the data's own, such as `{prompt: question}`. `null` removes a column."""
+    """Maps new column names to the data's own, as in `{prompt: question}`. `null` removes a column."""
     template: str | tuple[dict[str, str], ...] | None = None
     """Builds the prompt: text, or a list of messages, in which `{name}` stands for a column."""
 
@@ -76,11 +76,12 @@ class SourceConfig(ReadingConfig):
     path: str
     """A file, a glob, a folder or a hub dataset."""
     weight: Positive | None = None
-    """This source's share of a mix. Default: every row once an epoch."""
+    """This source's relative share of an epoch. Without weights, every row comes once in an epoch."""
     subset: str | None = None
     """The configuration of a hub dataset, such as `main`."""
     split: str | None = None
-    """The split of a hub dataset or folder. Default: `train`; for `eval`, `validation` or else `test`."""
+    """The split of a hub dataset or folder. The default is `train`. For `data.eval` it is the first that exists of
+    `validation`, `test`, `eval` and `dev`."""
 
 
 Sources = Annotated[tuple[SourceConfig, ...], _entries("path")]
@@ -88,22 +89,23 @@ Sources = Annotated[tuple[SourceConfig, ...], _entries("path")]
 
 class DataConfig(ReadingConfig):
     train: Sources
-    """The training rows: one source or a list. The reading keys here apply where a source sets none."""
+    """The training rows. A source is a mapping, or just its `path`. Keys such as `format` and `columns` apply to
+    every source that does not set them itself."""
     eval: Sources | None = None
     """Held-out rows. Without them there is no evaluation."""
     prompts_per_step: Count = 8
-    """Rows of `train` that one step takes."""
+    """The number of rows of `train` that one step takes."""
     shuffle: bool = True
-    """Whether each epoch has its own seeded order."""
+    """Whether the rows are shuffled for each epoch, in an order that `seed` decides."""
     max_prompt_tokens: Count | None = None
-    """The longest prompt. Default: the model's context less `sampling.max_new_tokens`."""
+    """The most tokens in a prompt. The default is the model's context length minus `sampling.max_new_tokens`."""
     long_prompts: Literal["error", "drop", "truncate"] = "error"
-    """What happens to a longer prompt."""
+    """What happens to a prompt that is longer than `max_prompt_tokens`."""
 
 
 class SamplingConfig(Section):
     max_new_tokens: Count = 128
-    """The longest completion."""
+    """The most tokens in a completion, or in one turn of an episode."""
     temperature: Positive = 1.0
     """Applies to sampling and to every log-prob."""
     top_k: Count | None = None
@@ -111,18 +113,18 @@ class SamplingConfig(Section):
     top_p: Annotated[float, Field(gt=0, le=1, strict=True)] = 1.0
     """Sample among the likeliest tokens that hold this much probability."""
     stop_ids: tuple[Natural, ...] | None = None
-    """Token ids that end a completion. Default: the model's and the tokenizer's end tokens."""
+    """Token ids that end a completion. The default is the model's and the tokenizer's end tokens."""
 
 
 class EpisodeConfig(Section):
     max_turns: Count = 8
     """The most turns of the model in one episode. Each has up to `sampling.max_new_tokens`."""
     max_tokens: Count | None = None
-    """The most tokens after the prompt, observations included. Default: what the context holds."""
+    """The most tokens after the prompt, including observations. By default, an episode may fill the context."""
     max_seconds: Positive = 300.0
     """How long one episode may wait for its environment, in all."""
     concurrency: Count = 64
-    """Calls of synchronous environments that one replica runs at once."""
+    """How many calls of synchronous environments one data-parallel replica runs at once."""
 
 
 class EvalConfig(Section):
@@ -131,19 +133,19 @@ class EvalConfig(Section):
     samples_per_prompt: Count = 1
     """Completions for each held-out prompt."""
     temperature: NonNegative | None = None
-    """0 is greedy. Default: `sampling.temperature`."""
+    """The temperature in evaluation, where 0 is greedy. The default is `sampling.temperature`."""
     max_prompts: Count | None = None
-    """Use only the first so many held-out rows."""
+    """Evaluates only this many held-out rows, from the first. By default all are used."""
 
 
 class PoolConfig(Section):
     devices: Count
-    """GPUs, or on a cluster without any, shares of its cores."""
+    """The number of GPUs. On a cluster without GPUs, a device is a share of a node's cores."""
 
 
 class OptimizerConfig(Section):
     name: Literal["adamw", "sgd"] = "adamw"
-    """`sgd` is plain SGD."""
+    """The optimizer. `sgd` has no momentum."""
     lr: NonNegative
     """The peak learning rate."""
     betas: tuple[Decay, Decay] = (0.9, 0.999)
@@ -151,35 +153,36 @@ class OptimizerConfig(Section):
     eps: Positive = 1e-8
     """AdamW's epsilon."""
     weight_decay: NonNegative = 0.0
-    """Applies to matrices, not to biases and norms."""
+    """The weight decay of matrices. Biases and norms have none."""
     max_grad_norm: Positive | None = 1.0
     """Clips the gradient's global norm. `null` turns that off."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls towards 0 over the run's `steps`, after the warm-up."""
+    """How the learning rate falls towards 0 over the run's `steps`, after the warm-up."""
     warmup_steps: Natural = 0
-    """Steps of the run over which the rate rises linearly."""
+    """The number of the run's steps over which the learning rate rises linearly."""
 
 
 class ParallelConfig(Section):
     tp: Count = 1
-    """Tensor-parallel ranks."""
+    """The number of tensor-parallel ranks."""
     pp: Count = 1
-    """Pipeline stages."""
+    """The number of pipeline stages."""
     zero: Annotated[int, Field(ge=0, le=3, strict=True)] = 0
     """The ZeRO stage of a trained model, over its data-parallel ranks."""
 
 
 class CallConfig(Section):
     pool: Name | None = None
-    """Where this method runs. Default: the model's pool."""
+    """The pool on which this method runs. The default is the model's pool."""
     devices: tuple[Natural, Count] | None = None
-    """`[start, stop]`: the pool's devices from `start` to before `stop`. Default: as the model, or all."""
+    """`[start, stop]` selects the pool's devices from `start` to before `stop`. The default is the model's devices,
+    or all devices of another pool."""
     parallel: ParallelConfig | None = None
-    """This method's layout. Default: the model's."""
+    """The layout in which this method runs. The default is the model's."""
     engine: EngineName = DEFAULT_ENGINE
-    """What samples, for `generate`."""
+    """The sampling engine. It applies only to `generate`."""
     engine_args: dict[str, Any] = {}
-    """Further arguments of vLLM's `LLM`."""
+    """Further arguments of the sampling engine. For vLLM, they go to its `LLM`."""
 
 
 class LoraConfig(Section):
@@ -188,69 +191,70 @@ class LoraConfig(Section):
     alpha: Positive = 32.0
     """An adapter's output is scaled by `alpha / rank`."""
     targets: tuple[str, ...] | None = None
-    """The names of the linear layers to adapt. Default: all but the head."""
+    """The names of the linear layers to adapt. The default is all of them except the head."""
 
 
 class RewardFunctionConfig(Section):
     function: str
     """`FILE.py:FUNCTION`, `MODULE:FUNCTION`, the URL of a reward server, or the built-in `math`."""
     name: Name | None = None
-    """What it is logged as. Default: the function's name, or `server`."""
+    """The name under which it is logged. The default is the function's name, or `server` for a URL."""
     weight: Annotated[float, Field(strict=True)] = 1.0
-    """Its factor in the reward. With 0 it is only logged."""
+    """Its weight in the reward's sum. With 0 it is only logged."""
     timeout: Positive | None = None
-    """Seconds that one call may take. Default: no limit, or 60 for a server."""
+    """The seconds that one call may take. By default a function has no limit, and a server has 60."""
     retries: Natural | None = None
-    """Further attempts after a failed call. Default: 0, or 2 for a server."""
+    """How often a call is tried again after an exception or a timeout. The default is 0, or 2 for a server."""
     on_error: Literal["stop", "unscored"] = "stop"
     """Whether a failure stops the run or leaves its rows unscored."""
     concurrency: Count | None = None
-    """Calls of a per-sample function at once. Default: 1, or 32 for an async function."""
+    """How many calls of a per-sample function run at once. The default is 1, or 32 for an async function."""
     params: dict[str, Any] = {}
     """Further keyword arguments of the function."""
 
 
 class ModelConfig(Section):
     role: str
-    """`policy`, `critic`, `reward`, or your own as `FILE.py:CLASS`."""
+    """The kind of model: `policy`, `critic`, `reward`, or a custom role as `FILE.py:CLASS`."""
     path: str | None = None
-    """A hub name or a folder."""
+    """The model to load, as a hub name or a folder."""
     pool: Name | None = None
-    """Where it runs. Default: `main`, or no device for a model without a `path`."""
+    """The pool on which it runs. The default is `main`, but a model without a `path` then gets no device."""
     devices: tuple[Natural, Count] | None = None
-    """`[start, stop]`: the pool's devices from `start` to before `stop`. Default: all."""
+    """`[start, stop]` selects the pool's devices from `start` to before `stop`. The default is all of them."""
     optimizer: OptimizerConfig | None = None
-    """A model without one is frozen."""
+    """How the model is trained. A model without an optimizer is frozen."""
     parallel: ParallelConfig = ParallelConfig()
     """The layout. The model is data-parallel over the rest of its pool."""
     calls: dict[Name, CallConfig] = {}
-    """Methods that run on other devices, in another layout or engine, with a copy of the weights."""
+    """Methods that run on a rollout replica, which has its own devices, layout or sampling engine. A weight sync
+    keeps it up to date."""
     lora: LoraConfig | None = None
     """Train low-rank adapters and leave the base weights alone."""
     offload: bool = False
-    """Keep weights, optimizer state and cache in host memory while a colocated model loads or runs."""
+    """Move the weights and the optimizer's state to host memory while a colocated model loads or runs."""
     deepspeed: dict[str, Any] = {}
     """Further DeepSpeed settings, such as ZeRO's `offload_optimizer`."""
     micro_batch_tokens: Budget = 1024
-    """Tokens in one forward pass. Bounds memory, and never changes the result. `auto` is 1024 on CPUs, and
-    follows the size of a GPU."""
+    """The most tokens in one forward pass. It bounds memory, and does not change the result. `auto` is 1024 on
+    CPUs, and on GPUs depends on their size."""
     kv_cache_tokens: Budget = 32768
-    """Tokens that the sampler's cache holds on one rank. Bounds memory, and never changes the result. `auto` is
-    32768 on CPUs, and follows the size of a GPU."""
+    """The most tokens in the KV cache of one rank. It bounds memory, and does not change the result. `auto` is
+    32768 on CPUs, and on GPUs depends on their size."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Compute precision. `auto` is float32 on CPUs, and bfloat16 with float32 master weights on GPUs."""
     label: str | None = None
-    """A classifier reward is this label's probability. Without it, the single logit."""
+    """A classifier's reward is the probability of this label. Without a label, it is the single logit."""
     classifier_weight: Annotated[float, Field(strict=True)] = 1.0
-    """The classifier's factor in the reward."""
+    """The classifier's weight in the reward's sum."""
     functions: Annotated[tuple[RewardFunctionConfig, ...], _entries("function")] = ()
     """Reward functions. An entry is a mapping, or just its `function`."""
     env: dict[str, str] = {}
     """Environment variables of the model's processes, such as NCCL settings."""
     params: dict[str, Any] = {}
-    """Settings for a role of your own, which reads them as `self.config.params`."""
+    """Settings for a custom role, which reads them as `self.config.params`."""
 
     @property
     def sampling_engine(self) -> EngineSpec:
@@ -278,13 +282,15 @@ class ModelConfig(Section):
 
 class ScheduleConfig(Section):
     chunks: Count = 1
-    """Parts that a step's prompts are split into, so that one call can start before another ends."""
+    """The number of chunks that a step's prompts are split into, so that one call can start before another ends."""
     prompts_per_call: dict[str, Count] = {}
-    """The prompts in one task of a call or op, by its name in `chatflow check`. Overrides `chunks` for it."""
+    """Maps a call or op, named as in `chatflow check`, to the number of prompts in each of its chunks. It
+    overrides `chunks` for that call or op."""
     max_staleness: Natural = 0
-    """How many steps old the sampling weights may be. Above 0, sampling overlaps training and changes the result."""
+    """How many steps old the sampling weights may be. Above 0, training is asynchronous and off-policy, which
+    changes the result."""
     op_workers: Count = 1
-    """Processes without a device, for ops, reward functions and the writing of samples."""
+    """The number of processes without a device that run ops and reward functions, and write the samples."""
 
 
 class CheckpointConfig(Section):
@@ -296,26 +302,26 @@ class CheckpointConfig(Section):
 
 class FaultConfig(Section):
     max_restarts: Natural = 3
-    """Dead or hung workers that one job replaces before it gives up."""
+    """How many times one job replaces dead or hung workers before it gives up."""
     hang_seconds: Positive = 300.0
     """How long a call may show no progress before its worker counts as hung."""
     startup_seconds: Positive = 1800.0
-    """The same for a worker that is loading its model, which may wait on a download."""
+    """The same limit for a worker that is loading its model, which may have to wait for a download."""
     placement_seconds: Positive = 300.0
     """How long to wait for the cluster to supply the pools."""
     max_skipped_updates: Count = 3
-    """Updates in a row with a non-finite gradient that stop the run."""
+    """The run stops after this many updates in a row have had a non-finite gradient."""
 
 
 class TrackingConfig(Section):
     trackers: Annotated[tuple[Literal["tensorboard", "wandb", "mlflow"], ...], _entries()] = ()
-    """Any of `tensorboard`, `wandb` and `mlflow`. Each needs the extra of its name."""
+    """Where the metrics are sent. Each tracker's client must be installed on the driver's machine."""
     project: str = "chatflow"
     """The project in Weights & Biases, and the experiment in MLflow."""
     name: str | None = None
-    """The run's name there, and on the gauges. Default: the last part of `output_dir`."""
+    """The run's name in the trackers and on the Prometheus gauges. The default is the last part of `output_dir`."""
     folder: str | None = None
-    """Holds `tensorboard/` and `wandb/`. It is relative to the working directory. Default: `output_dir`."""
+    """The folder for `tensorboard/` and `wandb/`, relative to the working directory. The default is `output_dir`."""
     flush_seconds: Positive = 60.0
     """How long the end of a run waits for its trackers."""
 
@@ -324,14 +330,14 @@ class DebugConfig(Section):
     record: Annotated[tuple[str, ...], _entries()] = ()
     """Calls and ops, by their names in `chatflow check`, whose inputs are stored for `chatflow replay`."""
     record_steps: Annotated[tuple[Count, ...], _entries()] | None = None
-    """The steps in which they are. Default: all."""
+    """The steps in which those inputs are stored. The default is every step."""
     profile_steps: Annotated[tuple[Count, ...], _entries()] = ()
     """Steps in which every rank writes a torch profile of each call and op."""
 
 
 class Config(Section):
     compute_flow: str | None = None
-    """A built-in flow, `FILE.py:FUNCTION` or `MODULE:FUNCTION`."""
+    """The algorithm: a built-in flow, `FILE.py:FUNCTION` or `MODULE:FUNCTION`."""
     params: dict[str, Any] = {}
     """The flow's keyword arguments."""
     steps: Count
@@ -341,14 +347,14 @@ class Config(Section):
     output_dir: str
     """The run folder: a path, or an object store URI."""
     data: DataConfig
-    """The prompts."""
+    """The training and held-out data."""
     sampling: SamplingConfig = SamplingConfig()
     episodes: EpisodeConfig = EpisodeConfig()
     eval: EvalConfig = EvalConfig()
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """What pools are made of. `auto` is `cuda` if the cluster has a GPU when the run starts."""
+    """The kind of device in the pools. `auto` is `cuda` if the cluster has a GPU when the run starts."""
     pools: dict[Name, PoolConfig] = {}
-    """Named sets of devices. Default: one pool, `main`, holding what the machine has."""
+    """Named sets of devices. By default there is one pool, `main`, with every GPU, or else with one CPU device."""
     models: dict[Name, ModelConfig]
     """The models that the flow can name."""
     schedule: ScheduleConfig = ScheduleConfig()
