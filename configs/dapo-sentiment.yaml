@@ -1,5 +1,5 @@
 # DAPO teaches distilgpt2 to continue review openings positively. It needs no GPU.
-# A classifier's scores seldom tie, so few groups are sampled again; with a right-or-wrong reward many are.
+# A classifier's scores seldom tie, so few groups are filtered out. With a right-or-wrong reward, many are.
 compute_flow: dapo
 params: {samples_per_prompt: 8}
 steps: 30

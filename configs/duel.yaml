@@ -1,5 +1,5 @@
 # Two policies play a zero-sum game: one steers a review towards blame, and the other finishes it with praise.
-# `reward` is the attacker's, and `defender/reward` the rest of 1.
+# The metric `reward` is the attacker's reward, and `defender/reward` is 1 minus that.
 compute_flow: examples/duel.py:compute_flow
 params: {samples_per_prompt: 8}
 steps: 30

@@ -21,7 +21,7 @@ models:
     path: Qwen/Qwen2.5-0.5B-Instruct
     optimizer: {lr: 2e-6, warmup_steps: 10}  # 9 GB with gradients and AdamW's state
     micro_batch_tokens: 4096
-    kv_cache_tokens: 163840  # 2 GB: a whole step's rows at once
+    kv_cache_tokens: 163840  # 2 GB, which holds all rows of a step at once
   ref: {role: policy, path: Qwen/Qwen2.5-0.5B-Instruct, micro_batch_tokens: 16384}
   reward: {role: reward, functions: [math]}
 checkpoint: {every: 25}

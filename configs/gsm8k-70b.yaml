@@ -23,16 +23,16 @@ models:
     role: policy
     path: meta-llama/Llama-3.1-70B-Instruct
     optimizer: {lr: 5e-7, warmup_steps: 5}
-    parallel: {tp: 8, pp: 4}  # 40 GB a GPU with gradients and AdamW's state
+    parallel: {tp: 8, pp: 4}  # 40 GB per GPU with gradients and AdamW's state
     activation_checkpointing: true
     micro_batch_tokens: 8192
     kv_cache_tokens: 327680
     calls:
-      generate: {pool: gen, parallel: {tp: 4}, engine: vllm}  # 35 GB of weights and 27 GB of cache a GPU
+      generate: {pool: gen, parallel: {tp: 4}, engine: vllm}  # 35 GB of weights and 27 GB of KV cache per GPU
   ref:
     role: policy
     path: meta-llama/Llama-3.1-70B-Instruct
-    parallel: {tp: 8, pp: 2}  # 9 GB a GPU
+    parallel: {tp: 8, pp: 2}  # 9 GB per GPU
     micro_batch_tokens: 8192
   reward: {role: reward, functions: [math]}
 checkpoint: {every: 20}

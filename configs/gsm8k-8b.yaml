@@ -21,16 +21,16 @@ models:
     role: policy
     path: meta-llama/Llama-3.1-8B-Instruct
     optimizer: {lr: 1e-6, warmup_steps: 10}
-    parallel: {zero: 3}  # 18 GB a GPU with gradients and AdamW's state
+    parallel: {zero: 3}  # 18 GB per GPU with gradients and AdamW's state
     activation_checkpointing: true
     micro_batch_tokens: 16384
     kv_cache_tokens: 98304
     calls:
-      generate: {engine: vllm}  # 16 GB of weights and 13 GB of cache a GPU, while it is awake
+      generate: {engine: vllm}  # 16 GB of weights and 13 GB of KV cache per GPU, while it is awake
   ref:
     role: policy
     path: meta-llama/Llama-3.1-8B-Instruct
-    parallel: {tp: 2}  # 8 GB a GPU
+    parallel: {tp: 2}  # 8 GB per GPU
     micro_batch_tokens: 16384
   reward: {role: reward, functions: [math]}
 checkpoint: {every: 20}

@@ -4,7 +4,7 @@ params: {kl_coef: 0.02}
 steps: 30
 output_dir: runs/ppo-sentiment
 data: {train: sentiment/train.jsonl, eval: sentiment/held_out.jsonl, prompts_per_step: 32}
-sampling: {max_new_tokens: 16, temperature: 1.0}  # a review goes on, so the run warns that most are cut off
+sampling: {max_new_tokens: 16, temperature: 1.0}  # reviews are longer, so the run warns that most are cut off
 models:
   actor:
     role: policy
