@@ -54,10 +54,59 @@ def test_the_config_reference_is_up_to_date():
     assert PAGE.read_text() == page(), "run scripts/write_config_reference.py"
 
 
+@pytest.mark.parametrize(
+    ("key", "listed", "accepted", "refused"),
+    [
+        ("data.long_prompts", "`error`, `drop` or `truncate`", ["error", "drop", "truncate"], ["cut", "null"]),
+        ("data.shuffle", "`true` or `false`", ["true", "false"], ["2"]),
+        ("sampling.top_p", "number > 0 and ≤ 1", ["0.01", "1"], ["0", "1.01"]),
+        ("sampling.stop_ids", "[integer ≥ 0, …] or `null`", ["[0, 5]", "null"], ["[-1]", "5"]),
+        ("checkpoint.every", "integer ≥ 1 or `null`", ["1", "null"], ["0", "1.5"]),
+        ("debug.profile_steps", "integer ≥ 1, a list of those or `null`", ["1", "[1, 2]", "null"], ["0", "[0]"]),
+        ("models.NAME.parallel.zero", "integer ≥ 0 and ≤ 3", ["0", "3"], ["-1", "4"]),
+        ("models.NAME.micro_batch_tokens", "integer ≥ 1 or `auto`", ["1", "auto"], ["0", "all"]),
+        ("models.NAME.devices", "[integer ≥ 0, integer ≥ 1] or `null`", ["[0, 1]", "null"], ["[0, 0]", "[1]"]),
+        ("models.NAME.calls.NAME.engine", "`builtin` or `vllm`", ["builtin", "vllm"], ["other"]),
+    ],
+)
+def test_the_config_reference_lists_the_values_that_a_config_accepts(key, listed, accepted, refused):
+    section, _, name = key.rpartition(".")
+    table = PAGE.read_text().partition(f"## `{section}`\n")[2].partition("\n## ")[0]
+    assert re.search(rf"^\| `{name}` \| .*? \| (.*?) \|", table, re.MULTILINE)[1] == listed
+
+    def load(value):
+        config = {"steps": 1, "output_dir": "run", "data": {"train": "a.jsonl"}, "models": {"NAME": {"role": "policy"}}}
+        return load_config(config, [f"{key}={value}"], must_exist=False)
+
+    for value in accepted:
+        load(value)
+    for value in refused:
+        with pytest.raises(cf.Refused, match=name):
+            load(value)
+
+
+def anchors(path):
+    """The anchors that GitHub makes of a page's headings."""
+    prose = re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", path.read_text())
-    assert [target for target in targets if not (path.parent / target).exists()] == []
+    def resolves(link):
+        file, _, anchor = link.partition("#")
+        target = path.parent / file if file else path
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    assert [link for link in re.findall(r"\]\((?!https?:)([^)]+)\)", path.read_text()) if not resolves(link)] == []
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_the_source_files_that_a_page_names_exist(path):
+    text = re.sub(r"```python.*?```", "", path.read_text(), flags=re.DOTALL)  # an example may be a file to create
+    named = re.findall(r"(?<![\w/])(?:chatflow|configs|scripts|tests)/[a-z0-9_/.-]+\.(?:py|sh|yaml)\b", text)
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_nothing_advises_installing_chatflow_by_name():
@@ -75,6 +124,22 @@ def test_the_example_flow_trains(shelf, tmp_path, name):
     (tmp_path / "flow.py").write_text(examples(name)[0])
     (tmp_path / "config.yaml").write_text(json.dumps(shelf.ppo(tmp_path / "run", compute_flow="flow.py:compute_flow")))
     assert all(row["actor/grad_norm"] > 0 for row in cf.run(tmp_path / "config.yaml", local=True))
+
+
+def test_the_example_adapts_its_kl_coefficient_without_a_critic(shelf, tmp_path):
+    (tmp_path / "flow.py").write_text(example("docs/flows.md", "adapt_kl"))
+    config = shelf.grpo(tmp_path / "run", compute_flow=f"{tmp_path}/flow.py:compute_flow", params=None)
+    rows = cf.run(config, local=True)
+    error = min(max(rows[0]["kl"] / 6.0 - 1, -0.2), 0.2)
+    assert abs(error) > 0.01
+    assert [row["actor/kl_coef"] for row in rows] == pytest.approx([0.05, 0.05 * (1 + 0.1 * error)])
+
+
+def test_the_example_runs_from_python(shelf, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.yaml").write_text(json.dumps(shelf.grpo("run", steps=5)))
+    exec(example("docs/runs.md", "cf.run"), names := {})
+    assert [row["step"] for row in names["rows"]] == [1, 2]
 
 
 def test_the_example_role_keeps_a_running_mean(shelf, tmp_path):
