@@ -70,7 +70,7 @@ def test_an_update_repeats_from_the_checkpoint_before_it_and_nothing_is_unpickle
     with monkeypatch.context() as patch:
         for name in ("load", "loads", "Unpickler"):
             patch.delattr(pickle, name)
-        assert len(read_recordings(Folder(run), 2, "actor.train")[0].parts) == 2
+        assert len(read_recordings(Folder(run), 2, "actor.train")[0].mini_batches) == 2
     output = replay(capsys, run, "actor.train", "--step", 2)
     assert "actor has the checkpoint of step 1, as the recorded call had." in output
     for name in ("loss", "grad_norm"):
@@ -87,7 +87,7 @@ def test_it_says_when_the_weights_are_older(run, capsys):
 
 def test_each_chunk_of_a_reward_repeats(run, capsys):
     output = replay(capsys, run, "reward.score")
-    scores = [float(value) for value in re.findall(r"^row .*\): (.*), mini_batches=", output, re.MULTILINE)]
+    scores = [float(value) for value in re.findall(r"^row .*\): (.*), parts=", output, re.MULTILINE)]
     assert scores == pytest.approx([row["reward"] for row in samples(run, 4)])
     assert len(figures(output, "score")) == 2
 
@@ -110,7 +110,7 @@ def test_the_call_that_ended_a_run_fails_again_under_the_debugger_and_works_once
 def test_a_resume_drops_the_recordings_of_the_steps_that_it_repeats(failed):
     (failed.parent / "flow.py").write_text(FLOW.replace("- 5", "+ 1"))
     cf.run(failed / "config.yaml", overrides=["schedule.chunks=2", "steps=1"], local=True, allow_changes=True)
-    assert [len(each.parts[0]) for each in read_recordings(Folder(failed), 1, "invert")] == [2, 2]
+    assert [len(each.mini_batches[0]) for each in read_recordings(Folder(failed), 1, "invert")] == [2, 2]
     assert not (failed / "recordings/step-2").exists()
 
 
@@ -146,7 +146,7 @@ def test_the_shares_of_replicas_join_and_values_keep_their_types(tmp_path, caplo
     assert "only 1 of 2 replicas" in caplog.text and "type set were recorded as text" in caplog.text
     record(Folder(tmp_path), second, 1, 2)
     (joined,) = read_recordings(Folder(tmp_path), 1, "a/b")
-    assert joined.parts == [[(0,), (1,)], [(2,)]] and ids_of(joined.inputs["x"]) == ((0,), (1,), (2,))
+    assert joined.mini_batches == [[(0,), (1,)], [(2,)]] and ids_of(joined.inputs["x"]) == ((0,), (1,), (2,))
     array, *others = columns_of(joined.inputs["x"])[0]
     assert (array.dtype, array.tolist(), others) == (np.int32, [0, 1, 2], [{1: (2.5, None)}, "{3}"])
 

@@ -2,21 +2,24 @@ import pytest
 from transformers import AutoConfig
 
 from chatflow.compiler.checks.layouts import check_layout
+from chatflow.compiler.checks.placement import check_placement
+from chatflow.config.load import load_config
 from chatflow.config.schema import ModelConfig
 from chatflow.models.info import read_model_info
 from chatflow.records.errors import Refused
+from chatflow.records.groups import GroupId
 
 SIZES = {"hidden_size": 96, "num_hidden_layers": 3, "num_attention_heads": 12, "num_key_value_heads": 4}
 HOST = {"device": "cpu"}
 
 
-def check(folder, parallel, deepspeed=None, devices=None, key="models.actor", kind="qwen3", lr=0.1):
+def check(folder, parallel, deepspeed=None, devices=None, kind="qwen3", lr=0.1):
     AutoConfig.for_model(kind, **SIZES).save_pretrained(folder)
     optimizer = {"lr": lr} if lr else None
     model = ModelConfig(
         role="policy", path=str(folder), optimizer=optimizer, parallel=parallel, deepspeed=deepspeed or {}
     )
-    check_layout(key, model, model.parallel, read_model_info(str(folder), key), devices)
+    check_layout("models.actor", model, read_model_info(str(folder), "models.actor"), devices)
 
 
 def zero(**settings):
@@ -54,8 +57,23 @@ def test_a_layout_that_cannot_work_is_refused_with_the_reason(tmp_path, parallel
         ({"tp": 4, "pp": 3, "zero": 1}, {"devices": 24}),
         ({"tp": 2, "zero": 3}, zero(offload_optimizer=HOST, offload_param=HOST, overlap_comm=True)),
         ({"zero": 3}, {"kind": "gemma2", "devices": 5}),
-        ({"pp": 2, "zero": 3}, {"key": "models.actor.calls.generate", "lr": None, **zero(offload_param=HOST)}),
     ],
 )
 def test_a_layout_that_can_work_is_not_refused(tmp_path, parallel, others):
     assert check(tmp_path, parallel, **others) is None
+
+
+def test_the_rules_of_training_do_not_bind_the_layout_of_a_rollout_replica(tmp_path):
+    AutoConfig.for_model("qwen3", **SIZES).save_pretrained(tmp_path)
+    model_info, pipeline = {"actor": read_model_info(str(tmp_path), "models.actor")}, {"pp": 2, "zero": 3}
+
+    def check_groups(parallel):
+        actor = {"role": "policy", "path": str(tmp_path), "optimizer": {"lr": 0.1}, "parallel": parallel}
+        actor |= {"calls": {"generate": {"parallel": pipeline}}, **zero(offload_param=HOST)}
+        settings = {"steps": 1, "output_dir": "run", "data": {"train": "rows.jsonl"}, "models": {"actor": actor}}
+        config = load_config(settings, must_exist=False)
+        check_placement(config, [GroupId("actor", "generate"), GroupId("actor")], model_info, 2)
+
+    check_groups({"zero": 3})
+    with pytest.raises(Refused, match=r"^models\.actor\.parallel\.zero: stage 3"):
+        check_groups(pipeline)

@@ -6,6 +6,7 @@ import torch
 from chatflow.flow.call import Call, running
 from chatflow.parallel.links import Link, receive_tensors, send_tensors
 from chatflow.parallel.rendezvous import Rendezvous
+from chatflow.records.groups import GroupId
 from chatflow.runtime.messages import Program
 from chatflow.runtime.weight_sync import Connections, Wiring
 from chatflow.runtime.worker import Worker
@@ -69,7 +70,7 @@ def train_and_send(mesh, path, address, wiring):
     for step in (1, 3):
         model.step(step)
         with running(Call("sync", step)):
-            worker.send_weights(connections.to("copy", wiring, address))
+            worker.send_weights(connections.to(GroupId("receiver"), wiring, address))
         seen.append(model.weights())
     return seen
 
@@ -77,9 +78,9 @@ def train_and_send(mesh, path, address, wiring):
 def receive_and_average(mesh, path, address, wiring):
     model = DrivenRole(mesh, "policy", path, dtype="bfloat16")
     worker, connections, seen = worker_of(model), Connections(mesh), []
-    for mix in (None, 0.25):
+    for mix in (1.0, 0.25):
         with running(Call("sync", 1)):
-            worker.receive_weights(connections.coming_from("trainer", wiring, address), mix)
+            worker.receive_weights(connections.coming_from(GroupId("sender"), wiring, address), mix)
         seen.append({name.removeprefix("model."): weight for name, weight in model.role.model.backend.weights()})
     return seen
 

@@ -13,6 +13,8 @@ from tests.plans import llama_config, planning
 from tests.runs import merge
 from tests.tiny import save_tiny_lm
 
+ACTOR, REF = GroupId("actor"), GroupId("ref")
+
 
 def test_model_state_has_the_figures_of_the_zero_paper():
     sizes = [sum(model_state(7.5e9, 64, stage, ModelState(2, 2, 12))) / 1e9 for stage in range(4)]
@@ -34,7 +36,7 @@ def test_a_shape_counts_the_parameters_that_transformers_builds(kind):
 def test_what_a_model_holds_follows_its_precision_and_the_stage_that_runs(tmp_path, dtype, zero, stage, each):
     actor = {"dtype": dtype, "parallel": {"zero": zero}}
     own = planning(llama_config(tmp_path, "8b", "grpo", models={"actor": actor}), 8, nodes=8).as_is()
-    network = own.estimator.network("actor", own.at.allocations[GroupId("actor")])
+    network = own.estimator.network(ACTOR, own.at.allocations[ACTOR])
     assert network.zero_stage == stage
     assert memory.held_bytes(network) == pytest.approx(each * 8_030_261_248)
 
@@ -54,7 +56,7 @@ def test_a_layers_activations_are_those_that_autograd_saves(shelf, tmp_path):
         return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
 
     estimator = planning(shelf.grpo(tmp_path / "run", models={"actor": {"dtype": "float32"}}), 1).as_is().estimator
-    estimate = 100 * memory._layer_bytes(estimator.network("actor", Allocation(0, 1)))
+    estimate = 100 * memory._layer_bytes(estimator.network(ACTOR, Allocation(0, 1)))
     assert estimate == pytest.approx(saved_bytes(3) - saved_bytes(2), rel=0.1)
 
 
@@ -75,15 +77,12 @@ def test_gpus_add_what_is_held_and_take_turns_with_the_rest_and_offloading_model
             {name: {"micro_batch_tokens": 1024, "kv_cache_tokens": 32768} for name in ("actor", "ref")}, models
         )
         own = planning(llama_config(tmp_path, "1b", "grpo", models=models), 1).as_is()
-        held = {
-            worker_group: own.estimator.held(worker_group, allocation)
-            for worker_group, allocation in own.at.allocations.items()
-        }
+        held = {group: own.estimator.held(group, allocation) for group, allocation in own.at.allocations.items()}
         return own.loads[0], held
 
     context, (plain, held) = memory.process_bytes(True), load()
-    assert plain.peak == pytest.approx(plain.worker_groups["actor"] + held["ref"] + context)
-    assert load(ref={"offload": True})[0].peak == pytest.approx(plain.peak - held["ref"])
+    assert plain.peak == pytest.approx(plain.worker_groups[ACTOR] + held[REF] + context)
+    assert load(ref={"offload": True})[0].peak == pytest.approx(plain.peak - held[REF])
     larger = {"offload": True, "path": llama_config(tmp_path / "8b", "8b")["models"]["ref"]["path"]}
     apart, held = load(actor={"offload": True}, ref=larger)
     assert apart.peak == pytest.approx(max(apart.worker_groups.values()) + context)
@@ -95,4 +94,4 @@ def test_an_offloaded_optimizer_leaves_float32_gradients_on_the_gpu_in_bfloat16_
     deepspeed = {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}
     actor = {"dtype": dtype, "parallel": {"zero": zero}, "deepspeed": deepspeed}
     own = planning(llama_config(tmp_path, "8b", "grpo", models={"actor": actor}), 1).as_is()
-    assert own.estimator.held("actor", own.at.allocations["actor"]) == pytest.approx(each * 8_030_261_248)
+    assert own.estimator.held(ACTOR, own.at.allocations[ACTOR]) == pytest.approx(each * 8_030_261_248)

@@ -10,8 +10,10 @@ from chatflow.planner.estimator import Estimator
 from chatflow.planner.search import Search
 from chatflow.planner.space import Space, device_ranges
 from chatflow.records.errors import Refused
+from chatflow.records.groups import GroupId
 from tests.plans import llama_config, planning
 
+ACTOR, REF = GroupId("actor"), GroupId("ref")
 VLLM = {"actor": {"calls": {"generate": {"engine": "vllm", "engine_args": {"max_num_seqs": 64}}}}}
 
 
@@ -28,10 +30,10 @@ def test_sub_meshes_are_aligned_parts_of_a_node_or_whole_nodes():
 
 def test_layouts_divide_the_model_stay_in_a_node_have_rows_and_fit(tmp_path):
     space = Space(estimator(llama_config(tmp_path, "70b", data={"prompts_per_step": 4}), 4, nodes=12))
-    frozen = {(allocation.replicas, allocation.tp, allocation.pp) for allocation in space.layouts("ref", 16)}
+    frozen = {(allocation.replicas, allocation.tp, allocation.pp) for allocation in space.layouts(REF, 16)}
     assert frozen == {(dp, tp, 16 // dp // tp) for dp in (1, 2, 4) for tp in (1, 2, 4)}
-    assert space.layouts("ref", 1) == space.layouts("actor", 8) == []
-    assert not any(allocation.pp > 1 and allocation.zero > 1 for allocation in space.layouts("actor", 32))
+    assert space.layouts(REF, 1) == space.layouts(ACTOR, 8) == []
+    assert not any(allocation.pp > 1 and allocation.zero > 1 for allocation in space.layouts(ACTOR, 32))
 
 
 @pytest.mark.parametrize(

@@ -18,13 +18,13 @@ def simulate(folder, flow, seconds, **changes):
     own = planning(llama_config(folder, "1b", flow, **changes), 4).as_is()
     durations = own.estimator.durations(own.at.allocations, own.at.budgets)
     durations = {(name, prompts): seconds.get(name, 0) * prompts / 64 for name, prompts in durations}
-    step, events = own.estimator.simulate(own.at.allocations, durations, own.at.names)
-    decode_batches, ends = defaultdict(list), {(event.step, event.name, event.chunk): event.end for event in events}
+    step, events = own.estimator.simulate(own.at.allocations, durations, own.at.devices)
+    spans, ends = defaultdict(list), {(event.step, event.name, event.chunk): event.end for event in events}
     for event in events:
         assert all(ends.get(need, 0) <= event.start for need in event.needs)
         for device in event.devices:
-            decode_batches[device].append((event.start, event.end))
-    assert all(a[1] <= b[0] for lane in decode_batches.values() for a, b in pairwise(sorted(lane)))
+            spans[device].append((event.start, event.end))
+    assert all(a[1] <= b[0] for on_device in spans.values() for a, b in pairwise(sorted(on_device)))
     return step, events
 
 

@@ -7,6 +7,7 @@ import pytest
 from chatflow.planner.allocations import Allocation, Budgets
 from chatflow.planner.devices import Cluster, Pace, Speeds
 from chatflow.planner.estimator import Estimator
+from chatflow.records.groups import GroupId
 from tests.plans import llama_config, planning
 
 FREE = Pace(0, 0, 0)
@@ -21,8 +22,8 @@ def seconds(tmp_path_factory):
 
     def seconds(name, allocation, cache=2**20, **speeds):
         estimator = Estimator(workload, Cluster("", True, 80e9, 2, 8), replace(INSTANT, **speeds))
-        allocations = dict.fromkeys(workload.config.models, allocation)
-        budgets = dict.fromkeys(allocations, Budgets(8 * 511, cache, False))
+        allocations = dict.fromkeys(map(GroupId, workload.config.models), allocation)
+        budgets = dict.fromkeys(workload.config.models, Budgets(8 * 511, cache, False))
         return estimator.busy(estimator.routed(allocations).graph.nodes[name], allocations, budgets, 64)
 
     return seconds

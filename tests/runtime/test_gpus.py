@@ -9,6 +9,8 @@ import torch
 import chatflow as cf
 from chatflow.config.load import load_config
 from chatflow.parallel.mesh import Mesh
+from chatflow.records.events import TaskKind
+from chatflow.records.groups import GroupId
 from chatflow.runtime.failures import describe_failure
 from chatflow.runtime.messages import Program
 from chatflow.runtime.worker import Worker
@@ -29,7 +31,7 @@ def test_device_cuda_is_refused_in_process_with_torchs_version_and_error(shelf, 
 
 def test_cards_without_peer_access_get_advice_and_only_a_lost_peer_gets_a_restart():
     def failure(*words):
-        return describe_failure(torch.distributed.DistBackendError(NCCL.format(*words)), "actor", "actor.train")
+        return describe_failure(torch.distributed.DistBackendError(NCCL.format(*words)), "actor", TaskKind.TRAIN)
 
     cards = failure("unhandled cuda error", "Cuda failure 217 'peer access is not supported between these two devices'")
     assert cards.kind == "failed" and "NCCL_P2P_DISABLE" in cards.message
@@ -50,7 +52,7 @@ def test_the_cuda_cache_is_emptied_after_setup_once_its_garbage_is_gone(shelf, t
     config.models["loader"].params["temporary"] = temporary
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: seen.append([each() for each in temporary]))
-    Worker(Program(config, {}, int), "loader", Mesh(torch.device("cuda")), int)
+    Worker(Program(config, {}, int), GroupId("loader"), Mesh(torch.device("cuda")), int)
     assert seen == [[None]]
 
 

@@ -8,6 +8,8 @@ import chatflow as cf
 from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.preflight import preflight
 from chatflow.config.load import load_config
+from chatflow.records.events import TaskKind
+from chatflow.records.groups import GroupId
 from chatflow.roles.policy import Policy
 from chatflow.runtime.local import LocalExecutor
 from chatflow.runtime.messages import Program
@@ -41,7 +43,7 @@ def noted(name, event):
 
     return method
 
-HOOKS = {"setup": "loads", "_onload": "comes", "_offload": "leaves", "generate": "works", "logprobs": "works"}
+HOOKS = {"setup": "loads", "onload": "comes", "offload": "leaves", "generate": "works", "logprobs": "works"}
 for name, event in HOOKS.items():
     setattr(Policy, name, noted(name, event))
 """
@@ -49,7 +51,7 @@ for name, event in HOOKS.items():
 
 @pytest.fixture
 def config(shelf, tmp_path, monkeypatch):
-    for name in ("setup", "_onload", "_offload", "generate", "logprobs"):
+    for name in ("setup", "onload", "offload", "generate", "logprobs"):
         monkeypatch.setattr(Policy, name, getattr(Policy, name))  # so that the hooks end with the test
     (tmp_path / "flow.py").write_text(FLOW)
 
@@ -83,9 +85,9 @@ def test_in_process_a_replacement_loads_after_the_model_in_its_way_has_left(conf
     execution = ExecutionGraph(plan, plan.config, Folder(plan.config.output_dir))
     placement = place(plan.config, execution.worker_groups, 1, one_rank=True)
     executor = LocalExecutor(Program(plan.config, execution.graph.nodes, int), placement)
-    executor.move(TaskId(1, "onload:actor"), "actor", "onload")
+    executor.move(TaskId(1, "onload:actor"), GroupId("actor"), TaskKind.ONLOAD)
     executor.wait(0)
-    executor.replace("ref")
+    executor.replace(GroupId("ref"))
     assert loads_if_alone(tmp_path) == ["actor", "ref", "ref"]
 
 

@@ -4,10 +4,12 @@ import pytest
 
 from chatflow.config.schema import ScheduleConfig
 from chatflow.flow.graph import BATCH, Graph, Node, Ref, When
+from chatflow.records.groups import GroupId
 from chatflow.schedule.scheduler import Scheduler
 from chatflow.schedule.tasks import Lowering, Task, TaskId, repeat
 
 PROMPTS, STEPS = 5, 4
+ACTOR, CRITIC, ROLLOUT = GroupId("actor"), GroupId("critic"), GroupId("actor", "generate")
 
 
 def random_flow(rng):
@@ -48,7 +50,7 @@ def must_precede(nodes, first, second):
 def test_random_flows_placements_and_finishing_orders_run_safely_to_the_end(seed):
     rng = random.Random(seed)
     graph = Graph(random_flow(rng))
-    devices = {model: rng.sample("01234", rng.randint(1, 3)) for model in "abcd"}
+    devices = {GroupId(model): rng.sample("01234", rng.randint(1, 3)) for model in "abcd"}
     lowering = Lowering(graph, devices, ScheduleConfig(chunks=rng.choice([1, 1, 2, 3, 9])))
     scheduler = Scheduler(["ops-0", "ops-1"][: rng.randint(1, 2)])
     tasks, running, done, step = [], {}, set(), 0
@@ -65,7 +67,7 @@ def test_random_flows_placements_and_finishing_orders_run_safely_to_the_end(seed
             scheduler.admit(new)
         for task, held in scheduler.start():
             model = graph.nodes[task.id.node].model
-            assert held == set(devices[model]) if model else len(held) == 1
+            assert held == set(devices[GroupId(model)]) if model else len(held) == 1
             assert all(held.isdisjoint(other) for other in running.values()), "two tasks on one device"
             assert all(other.id in done for other in tasks if must_precede(graph.nodes, other, task))
             assert task.id not in done
@@ -110,7 +112,7 @@ def test_the_next_step_samples_while_the_critic_still_trains():
     generate = Node("generate", "call", "actor", args=(Ref(BATCH),))
     trains = [Node(name, "call", name, args=(Ref("generate"),), writes=True) for name in ("actor", "critic")]
     nodes = [Node(BATCH, "source"), generate, *trains]
-    lowering, scheduler = Lowering(Graph(nodes), {"actor": ["0"], "critic": ["1"]}, ScheduleConfig()), Scheduler([])
+    lowering, scheduler = Lowering(Graph(nodes), {ACTOR: ["0"], CRITIC: ["1"]}, ScheduleConfig()), Scheduler([])
     for step in (1, 2):
         scheduler.admit(lowering.lower(step, nodes, {BATCH: 1}))
     assert started(scheduler) == ["generate"]
@@ -120,19 +122,19 @@ def test_the_next_step_samples_while_the_critic_still_trains():
     assert [task.id for task, _ in scheduler.start()] == [TaskId(2, "generate")]
 
 
-def test_a_copy_is_refreshed_only_after_its_model_has_changed():
+def test_a_rollout_replica_is_synced_only_after_its_model_has_changed():
     nodes = [
-        Node("refresh", "sync", "copy", writes=True, source="actor"),
-        Node("generate", "call", "copy"),
+        Node("sync", "sync", "actor", "generate", writes=True, source="actor", on_replica=True),
+        Node("generate", "call", "actor", "generate", on_replica=True),
         Node("train", "call", "actor", writes=True, when=When(every=2)),
     ]
-    lowering = Lowering(Graph(nodes), {"actor": ["0"], "copy": ["1"]}, ScheduleConfig())
+    lowering = Lowering(Graph(nodes), {ACTOR: ["0"], ROLLOUT: ["1"]}, ScheduleConfig())
     tasks = [t for step in range(1, 6) for t in lowering.lower(step, [n for n in nodes if n.when.includes(step)], {})]
-    refreshes = [task for task in tasks if task.id.node == "refresh"]
-    assert [task.id.step for task in refreshes] == [3, 5]
-    assert refreshes[0].devices == {"0", "1"}
-    assert {TaskId(2, "train"), TaskId(2, "generate")} <= refreshes[0].needs
-    assert TaskId(3, "refresh") in next(task.needs for task in tasks if task.id == (4, "train", 0))
+    syncs = [task for task in tasks if task.id.node == "sync"]
+    assert [task.id.step for task in syncs] == [3, 5]
+    assert syncs[0].devices == {"0", "1"}
+    assert {TaskId(2, "train"), TaskId(2, "generate")} <= syncs[0].needs
+    assert TaskId(3, "sync") in next(task.needs for task in tasks if task.id == (4, "train", 0))
 
 
 def test_a_further_round_takes_new_groups_and_waits_only_for_itself():

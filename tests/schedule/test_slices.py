@@ -3,8 +3,8 @@ from chatflow.schedule.slices import SLICE_SECONDS, Report, Slices
 from chatflow.schedule.tasks import Task, TaskId
 
 
-def task(step, name="generate", devices="0", kind="open"):
-    return Task(TaskId(step, name), frozenset(), frozenset(devices), (step,), kind=kind)
+def task(step, name="generate", devices="0", form="open"):
+    return Task(TaskId(step, name), frozenset(), frozenset(devices), (step,), form=form)
 
 
 def test_new_prompts_go_to_the_replicas_whose_rows_have_finished():
@@ -31,7 +31,7 @@ def test_a_task_ends_when_every_replica_has_returned_its_rows_and_no_slice_runs_
 def test_samplers_go_on_while_a_sync_waits_for_the_trainer_and_then_give_way():
     scheduler = Scheduler([])
     save, sync = task(1, "save", "0", "whole"), task(2, "sync", "01", "whole")
-    first, second = task(3, devices="1", kind="slice"), task(4, devices="1", kind="slice")
+    first, second = task(3, devices="1", form="slice"), task(4, devices="1", form="slice")
     scheduler.admit([save, sync, first])
     assert [each for each, _ in scheduler.start()] == [save, first]
     scheduler.finish(save.id)
@@ -43,7 +43,7 @@ def test_samplers_go_on_while_a_sync_waits_for_the_trainer_and_then_give_way():
 
 def test_two_samplers_that_end_their_slices_in_turn_do_not_starve_a_sync():
     scheduler, sync = Scheduler([]), task(2, "sync", "01", "whole")
-    left, right, again = (task(step, devices=device, kind="slice") for step, device in ((3, "0"), (4, "1"), (5, "0")))
+    left, right, again = (task(step, devices=device, form="slice") for step, device in ((3, "0"), (4, "1"), (5, "0")))
     scheduler.admit([left, right])
     scheduler.start()
     scheduler.finish(left.id)
