@@ -1,6 +1,6 @@
 """Times a weight sync of SmolLM2-135M between two processes, against a bare broadcast of as many bytes.
 
-It uses the code and the allocator settings that two actor groups have, without Ray.
+It uses the code and the allocator settings that two worker groups have, without Ray.
 """
 
 import ctypes

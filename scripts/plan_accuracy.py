@@ -24,6 +24,7 @@ import chatflow as cf
 from chatflow.cli.main import main as chatflow
 from chatflow.config.load import load_config
 from chatflow.planner.calibration import measure_run
+from chatflow.records.groups import GroupId
 from chatflow.runtime.cores import usable_cores
 from chatflow.runtime.ray.embedded import embedded
 from chatflow.schedule.placement import place
@@ -72,16 +73,17 @@ def plan(*arguments):
 def watching_memory(config):
     """Yields each device's peak, which is the PSS of the workers on it together."""
     peaks, stop = defaultdict(int), threading.Event()
+    groups = [GroupId(name, method) for name, model in config.models.items() for method in ("", *model.calls)]
+    devices = {str(group): spec.devices for group, spec in place(config, groups, 1).worker_groups.items() if spec.pool}
 
     def watch():
         while not stop.wait(5):  # reading PSS takes CPU time from the run, and a worker keeps what it frees
             now = defaultdict(int)
             for actor in ray._private.state.actors(actor_state_name="ALIVE").values():
                 _, worker_group, rank, _ = actor["Name"].split("/")
-                if not worker_group.startswith("ops-"):
+                if worker_group in devices:
                     with suppress(psutil.Error):
-                        device = place(config, [worker_group], 1).worker_groups[worker_group].devices[int(rank)]
-                        now[device] += psutil.Process(actor["Pid"]).memory_full_info().pss
+                        now[devices[worker_group][int(rank)]] += psutil.Process(actor["Pid"]).memory_full_info().pss
             peaks.update({device: max(size, peaks[device]) for device, size in now.items()})
 
     (thread := threading.Thread(target=watch)).start()
@@ -99,9 +101,9 @@ def layout(prediction):
 
 def compare(name, path, overrides, predicted, folder):
     run = folder / re.sub(r"\W", "-", name)
-    config = load_config(path, [*overrides, f"output_dir={run}"])
-    with watching_memory(config) as peaks, redirect_stdout(io.StringIO()):
-        cf.run(config)
+    overrides = [*overrides, f"output_dir={run}"]
+    with watching_memory(load_config(path, overrides)) as peaks, redirect_stdout(io.StringIO()):
+        cf.run(path, overrides=overrides)
     measured, peak = measure_run(Folder(run)), max(peaks.values())
     seconds, size = predicted["step_seconds"], predicted["peak_device_bytes"]
     print(
