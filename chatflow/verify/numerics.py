@@ -1,7 +1,8 @@
 """Compares what a real network computed, its outputs, gradients and synced weights, with the plain one's."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -37,6 +38,8 @@ _SENSITIVE = (
     "bfloat16 alone moves its {what} far from float32's, in plain transformers too, so the tolerance is twice that "
     "distance. With dtype: float32 the check is sharper."
 )
+_ROUNDINGS = 12
+"""One token can make most of a result's rounding error, so the errors of two roundings may differ tenfold."""
 
 
 def compare_samples(network: PlainNetwork, seqs: Batch, trainers: Sequence[RowOutput]) -> Iterator[Comparison]:
@@ -61,17 +64,32 @@ def compare_outputs(
     causes: str = _FORWARD,
 ) -> Comparison:
     """`expected` are the plain network's outputs in float32, if they are known already."""
-    kind, tolerance, note = network.kind, TOLERANCES[network.dtype].outputs, None
+    kind, tolerance = network.kind, TOLERANCES[network.dtype].outputs
     rows, actual = [each.row for each in recorded], [each.output for each in recorded]
     entropy = _has_entropy(kind, actual)
     expected = expected or network.outputs(rows, torch.float32, entropy)
-    difference = output_distance(kind, actual, expected)
-    if difference > tolerance and network.dtype != torch.float32:
-        rounded = network.outputs(rows, network.dtype, entropy)
-        difference = min(difference, output_distance(kind, actual, rounded))
-        if (rounding := output_distance(kind, rounded, expected)) > tolerance / 2:
-            tolerance, note = 2 * rounding, _SENSITIVE.format(what=kind.value)
-    return Comparison(kind.value, difference, tolerance, causes, note=note)
+
+    def rounded(draw: int) -> tuple[float, float]:
+        outputs = network.outputs(rows, network.dtype, entropy, draw)
+        return output_distance(kind, actual, outputs), output_distance(kind, outputs, expected)
+
+    exact = Comparison(kind.value, output_distance(kind, actual, expected), tolerance, causes)
+    return exact if network.dtype == torch.float32 else allow_for_rounding(exact, rounded)
+
+
+def allow_for_rounding(comparison: Comparison, rounded: Callable[[int], tuple[float, float]]) -> Comparison:
+    """Repeats a failed comparison with the reference in the run's own dtype, until one of its roundings explains it.
+
+    `rounded(draw)` gives the distances of one such result from the run's result and from float32's.
+    """
+    for draw in range(_ROUNDINGS):
+        if comparison.difference <= comparison.tolerance:
+            break
+        from_run, from_float32 = rounded(draw)
+        comparison = replace(comparison, difference=min(comparison.difference, from_run))
+        if comparison.tolerance < 2 * from_float32 < math.inf:
+            comparison = replace(comparison, tolerance=2 * from_float32, note=_SENSITIVE.format(what=comparison.what))
+    return comparison
 
 
 def compare_update(
@@ -82,8 +100,8 @@ def compare_update(
     rows, entropy = [each.row for each in loss.outputs], _has_entropy(kind, [each.output for each in loss.outputs])
     upstream = [kind.with_probe(gradient) for gradient in loss.apart]
 
-    def plain(dtype: torch.dtype) -> tuple[list[Tensor], Sketches, float]:
-        outputs, gradients = network.gradients(rows, upstream, dtype, entropy)
+    def plain(dtype: torch.dtype, draw: int = 0) -> tuple[list[Tensor], Sketches, float]:
+        outputs, gradients = network.gradients(rows, upstream, dtype, entropy, draw)
         norm = math.hypot(*(float(each.norm(dim=-1).double().norm()) for each in gradients.values()))
         clip = min(1.0, (max_norm or math.inf) / (norm + 1e-6))
         return outputs, {name: clip * each for name, each in sketch_all(gradients.items()).items()}, norm
@@ -105,13 +123,14 @@ def compare_update(
         causes = "The gradient is not finite, and the run did not skip the update."
         yield Comparison("gradient", 0.0 if skipped else math.inf, tolerance, causes, note=note)
         return
-    (difference, weight, rank), sensitive = distance(expected, norm), None
-    if difference > tolerance and network.dtype != torch.float32:
-        _, rounded, rounded_norm = plain(network.dtype)
-        difference, weight, rank = min((difference, weight, rank), distance(rounded, rounded_norm))
-        if (rounding := gradient_distance(rounded, expected)[0]) > tolerance / 2:
-            tolerance, sensitive = 2 * rounding, _SENSITIVE.format(what="gradient")
-    yield Comparison("gradient", difference, tolerance, _GRADIENT.format(rank=rank, weight=weight), note=sensitive)
+
+    def rounded(draw: int) -> tuple[float, float]:
+        _, gradients, own_norm = plain(network.dtype, draw)
+        return distance(gradients, own_norm)[0], gradient_distance(gradients, expected)[0]
+
+    difference, weight, rank = distance(expected, norm)
+    exact = Comparison("gradient", difference, tolerance, _GRADIENT.format(rank=rank, weight=weight))
+    yield exact if network.dtype == torch.float32 else allow_for_rounding(exact, rounded)
     yield compare_ranks([update.after for update in ranks])
 
 

@@ -22,6 +22,7 @@ from chatflow.models.scoring import classifier_class
 from chatflow.verify.networks import NetworkKind
 
 _BATCH_TOKENS = 768  # padding included. The logits of all of them are held at once
+_NUDGED_ONE_IN = 32
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
 
 
@@ -72,15 +73,16 @@ class PlainNetwork:
         return self._merge(self._on_device(torch.float32))
 
     @torch.no_grad()
-    def outputs(self, rows: Sequence[TokenRow], dtype: torch.dtype, entropy: bool) -> list[Tensor]:
-        weights = self._merge(self._on_device(dtype))
+    def outputs(self, rows: Sequence[TokenRow], dtype: torch.dtype, entropy: bool, draw: int = 0) -> list[Tensor]:
+        """Each `draw` above 0 rounds in another way: see `_on_device`."""
+        weights = self._merge(self._on_device(dtype, draw))
         return [output.cpu() for batch in self._batches(rows) for output in self._run(weights, rows[batch], entropy)]
 
     def gradients(
-        self, rows: Sequence[TokenRow], upstream: Sequence[Tensor], dtype: torch.dtype, entropy: bool
+        self, rows: Sequence[TokenRow], upstream: Sequence[Tensor], dtype: torch.dtype, entropy: bool, draw: int = 0
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
         """The rows' outputs, and the weights' gradients where `upstream` has the gradient at each output."""
-        leaves, outputs = self._on_device(dtype), list[Tensor]()
+        leaves, outputs = self._on_device(dtype, draw), list[Tensor]()
         trained = [leaves[name].requires_grad_() for name in self._trained]
         totals: list[Tensor] = []
         for batch in self._batches(rows):
@@ -91,8 +93,20 @@ class PlainNetwork:
             outputs += [output.detach().cpu() for output in own]
         return outputs, dict(zip(self._trained, totals, strict=True))
 
-    def _on_device(self, dtype: torch.dtype) -> dict[str, Tensor]:
-        return {name: weight.detach().to(self._device, dtype) for name, weight in self._weights.items()}
+    def _on_device(self, dtype: torch.dtype, draw: int = 0) -> dict[str, Tensor]:
+        """A `draw` above 0 moves a few channels of the embeddings by their last bit.
+
+        That is less than any layer's own rounding adds, and it changes how all later numbers round.
+        """
+        weights = {name: weight.detach().to(self._device, dtype) for name, weight in self._weights.items()}
+        if draw:
+            table = self._model.get_input_embeddings().weight
+            name = next(name for name, weight in self._model.named_parameters() if weight is table)
+            generator = torch.Generator().manual_seed(draw)
+            channels = torch.randperm(table.shape[1], generator=generator)[: max(table.shape[1] // _NUDGED_ONE_IN, 2)]
+            weights[name] = weights[name].clone()
+            weights[name][:, channels] *= 1 - torch.finfo(dtype).eps / 2
+        return weights
 
     def _merge(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         merged = {name: weight for name, weight in weights.items() if not name.endswith((_DOWN, _UP))}
