@@ -110,7 +110,7 @@ class BuiltinEngine(SamplingEngine):
             self._batches, self._batch_of = [], {}
 
     def _open_batches(self, rows: Sequence[Rollout]) -> None:
-        """One for each stage of the pipeline. They take in_flight, so that the stages work at once."""
+        """One for each stage of the pipeline. They take turns, so that the stages work at once."""
         model = self._model
         if not model.packed:
             self._batches = [
