@@ -4,13 +4,17 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, get_args, overload
+from typing import TYPE_CHECKING, Any, TypeVar, get_args, overload
 
 from chatflow.config.schema import Config, ModelConfig
 from chatflow.flow.call import current_call
 from chatflow.flow.declare import check_choice
 from chatflow.flow.graph import MethodKind, Scope
 from chatflow.flow.trace import MethodSpec
+
+if TYPE_CHECKING:  # at run time this layer imports neither torch nor the layers above it
+    from chatflow.parallel.mesh import Mesh
+    from chatflow.roles.loaded_model import LoadedModel
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -46,11 +50,11 @@ class RankContext:
 
     name: str
     run: Config
-    mesh: Any  # a parallel.Mesh, which this layer cannot import
+    mesh: "Mesh"
     serves_generate: bool = False
-    """Whether this is a rank of the rollout replica, which `calls.generate` places apart from the model."""
-    model: Any = None
-    """A `LoadedModel` for a built-in role to run, in place of the one that it would load."""
+    """Whether this is a rank of a rollout replica whose sampling engine holds its own weights."""
+    model: "LoadedModel | None" = None
+    """A model for a built-in role to run, in place of the one that it would load."""
 
 
 class Role:

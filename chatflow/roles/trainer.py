@@ -40,6 +40,7 @@ class RowMicroBatch:
     counts: Counts
 
     def loss(self, output: Tensor) -> Tensor:
+        """For a policy, `output` is from `LanguageModel.forward`, and goes to `PolicyObjective.share`."""
         return self.objective.share(output, self.positions, self.counts) if self.positions else output.sum()
 
 

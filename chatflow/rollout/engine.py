@@ -52,7 +52,7 @@ class Rollout:
         self.prompt_key = self.prompt.tobytes()
 
     def add(self, token: int, logprob: float) -> None:
-        """Takes a sampled token."""
+        """Takes a sampled token. Call it only while `remaining_tokens` is above 0, which a stop token ends."""
         if not math.isfinite(logprob):
             raise RunFailed(
                 f"{self._model} sampled from logits that are not finite; if training diverged, lower the learning rate"
@@ -63,6 +63,7 @@ class Rollout:
         self.remaining_tokens = 0 if token in self.params.stop_ids else self.remaining_tokens - 1
 
     def whole(self) -> NDArray[np.int64]:
+        """The prompt, followed by `tokens`."""
         return np.concatenate([self.prompt, np.array(self.tokens, np.int64)])
 
     @property
@@ -84,7 +85,7 @@ class SampledModel(Protocol):
 
     @property
     def network(self) -> Any:
-        """A `LanguageModel`, whose `model` is the transformers model."""
+        """A `LanguageModel`, whose `model` is the transformers model. With tp, that is this rank's shard."""
 
     def gathered(self) -> AbstractContextManager[None]:
         """The network can be called only inside this. All of a model's ranks enter it together."""
@@ -136,7 +137,10 @@ class SamplingEngine:
 
     @classmethod
     def start(cls, setup: EngineSetup) -> Self:
-        """Makes one rank's engine, once in a run."""
+        """Makes one rank's engine, as its worker starts.
+
+        One without weights of its own also starts on the ranks that train, even if a rollout replica samples.
+        """
         return cls()
 
     def for_queue(self) -> "SamplingEngine":

@@ -62,7 +62,7 @@ class Worker:
         if group_id:
             name, config = group_id.model, program.config
             seen = config.model_copy(update={"models": config.models | {name: settings_of(config, group_id)}})
-            context = RankContext(name, seen, mesh, own_engine(config, group_id) is not None, model)
+            context = RankContext(name, seen, self._mesh, own_engine(config, group_id) is not None, model)
             self.role = role_class(name, config.models[name])(context)
             self._reseed(0, name, ())
             with self._calling(Call("setup", 0, progress=progress)):
@@ -78,6 +78,7 @@ class Worker:
             return self._run(request, payloads)
 
     def _run(self, request: Request, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
+        """Finds the node's function. That of `models.actor.generate` in a flow is the role's, `Policy.generate`."""
         if request.slice:
             return self._run_slice(request, request.slice, payloads)
         node = self._program.nodes[request.task.node]
@@ -147,6 +148,7 @@ class Worker:
         return Header((), seconds=time.perf_counter() - started, result=result, observed=observed), Batch((), {})
 
     def send_weights(self, transport: WeightTransport) -> None:
+        """Sends the role's `named_weights`. A built-in role's are those of `LoadedModel.named_weights`."""
         assert isinstance(self.role, WeightSync)
         self.move(TaskKind.ONLOAD)  # it may have made room for a model that was loading
         transport.send(self.role.sync_state(), self.role.named_weights())

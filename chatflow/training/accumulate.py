@@ -36,7 +36,7 @@ def optimizer_step(backend: TrainingPasses, batches: Sequence[MicroBatch], dummy
     A rank with fewer than another makes up for them with `dummy`, whose gradient is discarded. If no rank has any,
     nothing changes.
     """
-    padded = [*batches, *[dummy] * backend.dummies_for_update(len(batches))]
+    padded: list[MicroBatch] = [*batches, *[dummy] * backend.dummies_for_update(len(batches))]
     if not padded:
         return Update(0.0, skipped=False)
     stage, upcoming, in_flight = backend.pipeline_stage, enumerate(padded), deque[_InFlight]()

@@ -19,7 +19,7 @@ from chatflow.records.events import TaskKind
 from chatflow.records.groups import GroupId
 from chatflow.runtime.allocator import BOUNDED_CACHES
 from chatflow.runtime.cores import usable_cores
-from chatflow.runtime.messages import Failure, RankOutput
+from chatflow.runtime.messages import Failure, Program, RankOutput
 from chatflow.runtime.ray.heartbeat import Heartbeat
 from chatflow.runtime.ray.wire import is_small, pack, unpack, unpack_request
 from chatflow.schedule.offload_tracker import Direction
@@ -27,6 +27,7 @@ from chatflow.schedule.placement import WorkerGroupSpec
 from chatflow.schedule.tasks import TaskId
 
 if TYPE_CHECKING:
+    from chatflow.parallel.mesh import Mesh
     from chatflow.runtime.weight_sync import Wiring
 
 
@@ -79,7 +80,7 @@ class RankActor:
             import_module("chatflow.runtime.worker")  # it takes seconds
             for name, path in files.items():
                 import_file(Path(path), name)
-            self._program = pickle.loads(pickled)
+            self._program: Program = pickle.loads(pickled)
             self._program.preamble()
             self._mesh = self._join(address) if self._me.worker_group.model else None
         except (Exception, SystemExit) as error:
@@ -110,7 +111,7 @@ class RankActor:
             return self._failure(error, None)
         return None
 
-    def _join(self, address: tuple[str, int] | None) -> Any:
+    def _join(self, address: tuple[str, int] | None) -> "Mesh":
         import torch
 
         from chatflow.parallel.rendezvous import join
