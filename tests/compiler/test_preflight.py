@@ -70,3 +70,28 @@ def test_long_prompts_are_dropped_or_truncated_and_counted(shelf, tmp_path, caps
     rows = samples(tmp_path / "run")
     assert {row["prompt_index"] for row in rows} == indices
     assert all(len(row["prompt_ids"]) <= 30 and row["prompt_ids"][:2] == [0, 2] for row in rows)
+
+
+STATEFUL_ROLES = """
+import chatflow as cf
+
+class Saves(cf.Policy):
+    def state_dict(self):
+        yield "mine", 1
+        yield from super().state_dict()
+
+class Inherits(Saves):
+    pass
+
+class Restores(Saves):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+"""
+
+
+@pytest.mark.parametrize(("role", "warned"), [("Saves", True), ("Inherits", True), ("Restores", False)])
+def test_state_that_is_saved_and_never_restored_is_warned_of(shelf, tmp_path, role, warned):
+    (tmp_path / "stateful.py").write_text(STATEFUL_ROLES)
+    config = shelf.grpo(tmp_path / "run", models={"actor": {"role": f"{tmp_path}/stateful.py:{role}"}})
+    found = [each.split(",")[0] for each in preflight(load_config(config)).warnings if "state_dict" in each]
+    assert found == ["models.actor: Saves has a state_dict and no load_state_dict"] * warned

@@ -125,4 +125,19 @@ def idle_models(config: Config, graph: Graph, used: Mapping[str, type[Role]]) ->
             warnings.append(f"models.{name}.optimizer: the flow never trains this model")
         elif name in written and used[name].state_dict is Role.state_dict:
             warnings.append(f"models.{name}: its role has no state_dict, so a resumed run starts it afresh")
+        elif name in written and (saver := _saves_without_loading(used[name])):
+            warnings.append(
+                f"models.{name}: {saver.__name__} has a state_dict and no load_state_dict, "
+                "so a resumed run starts that state afresh; add one"
+            )
     return warnings
+
+
+def _saves_without_loading(role: type[Role]) -> type | None:
+    """The class that adds to the role's `state_dict` after the last one that restores state, if there is one."""
+    for each in role.__mro__:
+        if "load_state_dict" in vars(each):
+            break
+        if "state_dict" in vars(each):
+            return each
+    return None
