@@ -11,6 +11,9 @@ os.environ.update(
     TOKENIZERS_PARALLELISM="false",
 )
 os.environ.pop("RAY_ADDRESS", None)
+# DeepSpeed serves one kind of device in a process, and takes a GPU as soon as `save_pretrained` imports it.
+# This process trains the references on the CPU, so a test that trains on a GPU starts another.
+os.environ["DS_ACCELERATOR"] = "cpu"
 
 import pytest
 import torch

@@ -101,6 +101,13 @@ def test_gpu_tests_that_fail_or_are_all_skipped_fail_the_stage(tmp_path, monkeyp
         gpu_tests(Trial(tmp_path, small=False), tmp_path)
 
 
+def test_the_gpu_tests_can_train_their_references_on_the_cpu_where_deepspeed_would_take_a_gpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cuda")  # what it finds by itself on such a machine
+    test = "tests/roles/test_layouts.py::test_whole_weights_are_streamed_without_a_copy[llama]"
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", f"--basetemp={tmp_path}", test]
+    subprocess.run(command, cwd=ROOT, check=True)
+
+
 def test_without_pytest_the_stage_says_that_no_test_ran(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pytest", None)
     with pytest.raises(Skipped, match="pytest is not installed"):

@@ -160,9 +160,18 @@ def test_made_up_gpus_get_their_generators_back_and_are_not_started_for_it(
     assert cuda["generators"] == expected
 
 
+GPU_CALLER = """
+import json, sys
+import chatflow, torch
+
+torch.rand(3, device="cuda")
+before = torch.cuda.get_rng_state()
+chatflow.run(json.loads(sys.argv[1]), local=True)
+assert torch.equal(torch.cuda.get_rng_state(), before)
+"""
+
+
 @pytest.mark.gpu
 def test_a_gpus_generator_goes_on_where_the_caller_left_it(shelf, tmp_path):
-    torch.rand(3, device="cuda")
-    before = torch.cuda.get_rng_state()
-    cf.run(project(shelf, tmp_path, device="cuda", steps=1), local=True)
-    assert torch.equal(torch.cuda.get_rng_state(), before)
+    config = project(shelf, tmp_path, device="cuda", steps=1)
+    subprocess.run([sys.executable, "-c", GPU_CALLER, json.dumps(config)], check=True)
