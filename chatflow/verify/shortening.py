@@ -12,6 +12,7 @@ from chatflow.flow.graph import Graph, MethodKind, Node, When
 from chatflow.models.info import ModelInfo, read_model_info
 from chatflow.records.errors import Refused
 from chatflow.schedule.placement import Placement
+from chatflow.training.imports import as_if_absent
 
 MOST_PARAMETERS = 1_000_000_000  # the reference holds a model and its gradient in float32, on one device
 _MOST_NEW_TOKENS = 128
@@ -103,6 +104,8 @@ def _write_cut_model(path: str, model_info: ModelInfo, layers: int, folder: Path
         model = kind.from_pretrained(path, config=config, dtype="auto")
         if model.can_generate():  # transformers loads sampling defaults that it refuses to save
             model.generation_config = GenerationConfig(eos_token_id=model.generation_config.eos_token_id)
-        model.save_pretrained(folder)
+        # Saving would import DeepSpeed, which then keeps to a GPU if there is one, even in a run on the CPU.
+        with as_if_absent("deepspeed"):
+            model.save_pretrained(folder)
         AutoTokenizer.from_pretrained(path).save_pretrained(folder)
     return folder

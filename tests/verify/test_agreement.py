@@ -1,5 +1,8 @@
 """What is right passes: every built-in flow, in both dtypes, on every kind of layout and engine."""
 
+import json
+import subprocess
+import sys
 import tempfile
 
 import pytest
@@ -142,6 +145,13 @@ def test_a_large_model_is_cut_on_both_sides(shelf, tmp_path, monkeypatch):
     verdict = verify(config, tmp_path, "--layers=1")
     assert_agrees(verdict)
     assert "reward was cut to the first 1 of its 2 layers, on both sides." in verdict["notes"]
+
+
+def test_cutting_a_model_does_not_bind_deepspeed_to_a_gpu_that_the_run_does_not_use(shelf, tmp_path, monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cuda")  # what it finds by itself on a machine with a GPU
+    (config := tmp_path / "config.yaml").write_text(json.dumps(shelf.grpo(tmp_path / "run", device="cpu")))
+    command = [sys.executable, "-m", "chatflow", "verify", config, "--local", "--layers=1", "--json"]
+    assert_agrees(json.loads(subprocess.check_output(command)))
 
 
 def test_it_prints_a_table_and_leaves_nothing_behind(shelf, tmp_path, monkeypatch, capsys):

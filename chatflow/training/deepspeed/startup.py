@@ -6,7 +6,6 @@ import gc
 import io
 import logging
 import os
-import sys
 import warnings
 from collections.abc import Mapping
 from datetime import timedelta
@@ -24,6 +23,7 @@ from chatflow.parallel.forwards import Replacer, replace_forward, replaced_by
 from chatflow.parallel.mesh import Mesh
 from chatflow.records.errors import Refused
 from chatflow.training.deepspeed.settings import merge
+from chatflow.training.imports import as_if_absent
 
 BUCKET_ELEMENTS = 50_000_000
 """The most gradient elements in one collective. DeepSpeed's default takes a buffer of 2 GB."""
@@ -122,10 +122,7 @@ def _prepare_process(mesh: Mesh, timeout_seconds: float) -> Any:
 
 def _import_deepspeed() -> Any:
     """Without MLflow, which its unused autotuner would spend four fifths of the import on."""
-    with contextlib.ExitStack() as hidden:
-        if "mlflow" not in sys.modules:
-            sys.modules["mlflow"] = None  # type: ignore[assignment]
-            hidden.callback(sys.modules.pop, "mlflow")
+    with as_if_absent("mlflow"):
         import deepspeed
     return deepspeed
 
