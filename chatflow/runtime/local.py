@@ -37,6 +37,8 @@ class LocalExecutor:
         self._device = local_device(program.config) if placement.pools else torch.device("cpu")
         if self._device.type == "cpu":
             keep_freed_memory()
+        else:
+            local_mesh(self._device)  # the first mesh opens the process group, and a role on the CPU would choose gloo
         # A model that never offloads comes last, so that the others load with all of the memory.
         for spec in sorted(self._specs.values(), key=lambda spec: not spec.offloads):
             self.replace(spec.id)

@@ -11,9 +11,11 @@ from chatflow.config.load import load_config
 from chatflow.parallel.mesh import Mesh
 from chatflow.records.events import TaskKind
 from chatflow.records.groups import GroupId
+from chatflow.runtime import local
 from chatflow.runtime.failures import describe_failure
 from chatflow.runtime.messages import Program
 from chatflow.runtime.worker import Worker
+from chatflow.schedule.placement import place
 
 NCCL = "NCCL error in: NCCLUtils.cpp:94, {} (run with NCCL_DEBUG=INFO for details), NCCL version 2.28.9\n{}"
 
@@ -54,6 +56,20 @@ def test_the_cuda_cache_is_emptied_after_setup_once_its_garbage_is_gone(shelf, t
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: seen.append([each() for each in temporary]))
     Worker(Program(config, {}, int), GroupId("loader"), Mesh(torch.device("cuda")), int)
     assert seen == [[None]]
+
+
+def test_in_process_the_world_is_the_gpus_even_if_a_role_without_a_device_starts_first(shelf, tmp_path, monkeypatch):
+    """The first mesh opens the process group for all, and on gloo a GPU's tensors would go through the host."""
+    asked = []
+    monkeypatch.setattr(local, "local_device", lambda _: torch.device("cuda", 0))
+    monkeypatch.setattr(local, "Worker", lambda *_: None)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: bool(asked))
+    monkeypatch.setattr(torch.distributed, "init_process_group", lambda backend, **_: asked.append(backend))
+    config = load_config(shelf.grpo(tmp_path, models={"loader": {"role": f"{__file__}:Loader"}}))
+    placement = place(config, [GroupId("loader"), GroupId("actor")], 1, one_rank=True)
+    local.LocalExecutor(Program(config, {}, int), placement)
+    assert asked == ["cpu:gloo,cuda:nccl"]
 
 
 @pytest.mark.needs("ray")
