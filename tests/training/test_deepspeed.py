@@ -463,16 +463,16 @@ def test_a_backend_starts_again_after_the_environment_and_the_warnings_filters_a
         assert not shown
 
 
-GPU_RUN = """
-import torch
-from chatflow.parallel.rendezvous import default_device, local_mesh
+LOCAL_UPDATE = """
+import sys, torch
+from chatflow.parallel.rendezvous import local_mesh
 from tests.training import passes
 from tests.training.test_deepspeed import SGD, start
 
-mesh = local_mesh(default_device())
+mesh = local_mesh(torch.device(sys.argv[1]))
 for dtype in (torch.float32, torch.bfloat16):
     module = torch.nn.Linear(4, 1, bias=False, device=mesh.device)
-    before = module.weight.detach().cpu()
+    before = module.weight.detach().to("cpu", copy=True)
     backend = start(mesh, 0, SGD, dtype, module)
     ones = torch.ones(1, 4, dtype=dtype, device=mesh.device)
     update = passes.update(backend, [ones, ones], lambda out: out.float().sum(), ones, 0.5)
@@ -481,11 +481,10 @@ for dtype in (torch.float32, torch.bfloat16):
 """
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_an_update_on_a_gpu():
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_update_on_a_local_mesh(device):
     # DeepSpeed serves one kind of device in a process.
-    subprocess.run([sys.executable, "-c", GPU_RUN], cwd=Path(__file__).parents[2], check=True)
+    subprocess.run([sys.executable, "-c", LOCAL_UPDATE, device], cwd=Path(__file__).parents[2], check=True)
 
 
 def test_importing_the_backend_does_not_import_deepspeed_or_transformers():
