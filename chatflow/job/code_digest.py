@@ -48,6 +48,11 @@ def _normalised(source: bytes) -> str:
 
 
 def _neighbours(source: str, folder: Path) -> Iterator[Path]:
+    """The modules in `folder` that `source` imports.
+
+    `deploy.config_map` follows imports further, as into a package's own modules. This cannot share its search: stored
+    runs hold digests of these files in this order, and would refuse to resume with any others.
+    """
     for line in source.splitlines():
         words = line.replace(",", " ").split()
         if words[:1] == ["from"]:

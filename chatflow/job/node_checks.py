@@ -11,7 +11,7 @@ from chatflow.storage.folder import Folder
 
 
 def check_node(folder: Folder, token: str, code: Mapping[str, str]) -> None:
-    """`code` has the digests of the user's files."""
+    """Refuses a node that lacks the run's folder, or on which a file of `code` has another digest."""
     check_storage(folder, token)
     for file, digest in code.items():
         if not Path(file).is_file():

@@ -39,7 +39,7 @@ def portable(config: Config) -> Config:
 
 
 def build_program(job: JobSpec, config: Config, graph: Graph, folder: Folder, token: str) -> Program:
-    """`config` is the job's, as the workers must read it."""
+    """What every worker is sent. `config` is the job's, with its paths as the workers must read them."""
     files, by_value = {}, []
     here, there = ((each.compute_flow or "").rpartition(":")[0] for each in (job.config, config))
     if here.endswith(".py"):

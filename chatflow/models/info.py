@@ -50,7 +50,7 @@ class ModelInfo:
     layers: int = 0
     heads: int = 0
     key_heads: int = 0
-    """These three are 0 for a model that cannot be cut."""
+    """These three are 0 for a model that tensor and pipeline parallelism do not cover."""
     unshardable: str | None = None
 
 

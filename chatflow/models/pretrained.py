@@ -33,7 +33,7 @@ def read_model(
 ) -> tuple[Any, list[str]]:
     """The model, and the names of the weights that the checkpoint lacks or has in another shape.
 
-    Its buffers are on the device, and its weights still in the files: it cannot run until they are settled.
+    Its buffers are on the device, and its weights still in the files: it cannot run until they are materialized.
     """
     options = {"config": config, "ignore_mismatched_sizes": True}
     try:

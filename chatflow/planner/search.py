@@ -212,9 +212,8 @@ def smallest_cluster(workload: Workload, cluster: Cluster) -> Cluster | None:
         return search.best.fits
 
     alone = Estimator(workload, replace(cluster, nodes=1, per_node=1))
-    least = alone.fullness(
-        alone.loads(dict.fromkeys(Space(alone).required, Allocation(0, 1)), None)
-    )  # one copy of each
+    one_copy_of_each = dict.fromkeys(Space(alone).required, Allocation(0, 1))
+    least = alone.fullness(alone.loads(one_copy_of_each, None))
     clusters = [larger for larger in _growing(cluster) if larger.size >= least]
     return next(filter(has_room, clusters)) if clusters and has_room(clusters[-1]) else None
 

@@ -70,7 +70,7 @@ def test_exit_statuses_tell_refused_from_failed_and_done(shelf, tmp_path, capsys
     assert capsys.readouterr().out.splitlines()[2].startswith("step 2/2  reward 0.")
 
 
-def test_a_run_ends_with_what_limited_it_and_its_troubles(shelf, tmp_path, capsys):
+def test_a_run_ends_with_what_limited_it_and_its_warnings(shelf, tmp_path, capsys):
     (tmp_path / "r.py").write_text("def f(completions):\n    return [1] * 12")
     reward = {"functions": [f"{tmp_path}/r.py:f"]}
     cf.run(shelf.grpo(tmp_path / "a run", sampling={"stop_ids": []}, models={"reward": reward}), local=True)

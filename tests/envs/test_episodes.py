@@ -78,7 +78,7 @@ def test_logprobs_are_exact_across_observations_under_any_budget_and_in_slices(t
     assert_same(tight.call(1, "collect_rollouts", "key"), seqs)
 
 
-def test_no_token_is_fed_twice_on_the_tuned_path(shelf):
+def test_no_token_is_fed_twice_on_the_packed_path(shelf):
     driven, fed = start_policy(shelf.lm), []
     embedding = driven.role.model.network.model.get_input_embeddings()
     with embedding.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel())):

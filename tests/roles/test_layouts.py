@@ -289,7 +289,7 @@ def test_whole_weights_are_streamed_without_a_copy(folder, case):
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="reads the process's memory maps")
-def test_a_model_that_will_be_cut_is_mapped_from_its_files_and_not_read(folder):
+def test_a_model_that_will_be_sharded_is_mapped_from_its_files_and_not_read(folder):
     model = LanguageModel.load(str(folder / "qwen2"), device=torch.device("cpu"), dtype=torch.float32, lazily=True)
     files = [area.addr for area in psutil.Process().memory_maps(grouped=False) if area.path.endswith(".safetensors")]
     areas = [range(*(int(end, 16) for end in area.split("-"))) for area in files]
@@ -318,7 +318,7 @@ def test_proximal_is_the_trainers_view_before_the_call_if_another_engine_sampled
 
 
 @pytest.mark.ray
-def test_ppo_on_ray_with_a_cut_actor_and_critic_equals_the_in_process_run(shelf, tmp_path, shared_ray):
+def test_ppo_on_ray_with_a_sharded_actor_and_critic_equals_the_in_process_run(shelf, tmp_path, shared_ray):
     reward = {"reward": {"path": None, "label": None, "functions": [shelf.letters]}}
     cut = {"actor": {"parallel": {"pp": 2}}, "critic": {"parallel": {"tp": 2}}, "ref": {"devices": [0, 1]}}
     cf.run(shelf.ppo(tmp_path / "local", models=reward), local=True)

@@ -151,7 +151,7 @@ def load_cut_with_a_wrong_kernel(mesh, path):
     return str(error.value)
 
 
-def test_a_model_that_will_be_cut_is_probed_and_has_no_plain_path(folder):
+def test_a_model_that_will_be_sharded_is_probed_and_has_no_padded_path(folder):
     for message in run_ranks(load_cut_with_a_wrong_kernel, 2, str(folder / "llama"), tp=2):
         assert "models.it.parallel: tp and pp need packed rows" in message
 

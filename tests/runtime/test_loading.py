@@ -81,10 +81,10 @@ def test_in_process_models_take_turns_from_the_start_whatever_their_pools(config
 
 
 def test_in_process_a_replacement_loads_after_the_model_in_its_way_has_left(config, tmp_path):
-    plan = preflight(load_config(config()))
-    execution = ExecutionGraph(plan, plan.config, Folder(plan.config.output_dir))
-    placement = place(plan.config, execution.worker_groups, 1, one_rank=True)
-    executor = LocalExecutor(Program(plan.config, execution.graph.nodes, int), placement)
+    job = preflight(load_config(config()))
+    execution = ExecutionGraph(job, job.config, Folder(job.config.output_dir))
+    placement = place(job.config, execution.worker_groups, 1, one_rank=True)
+    executor = LocalExecutor(Program(job.config, execution.graph.nodes, int), placement)
     executor.move(TaskId(1, "onload:actor"), GroupId("actor"), TaskKind.ONLOAD)
     executor.wait(0)
     executor.replace(GroupId("ref"))

@@ -46,7 +46,7 @@ def test_an_array_that_rows_share_is_sent_once():
     assert len(pack(Batch([(row,) for row in range(100)], {"": [shared] * 100}))) < 2 * shared.nbytes
 
 
-def test_an_orders_payloads_keep_their_places():
+def test_a_requests_payloads_keep_their_places():
     request, reference = Request(TaskId(1, "gae"), [[(0,)]], ["a", "b", "c"], {}), object()
     pickled, *references = pack_request(request, [b"first", reference, b"third"])
     assert references == [reference]

@@ -21,7 +21,7 @@ _BUSY_SHARE = 0.1  # of a core. An idle worker's background threads take about a
 
 
 class Heartbeat:
-    """The worker's side."""
+    """A worker's sender of beats, which say that it is alive and whether it has made progress."""
 
     def __init__(self, key: str, interval: float) -> None:
         self.computing_counts = True  # not where waiting for a peer spins, as under NCCL
@@ -60,7 +60,7 @@ class _Rank:
 
 
 class Watch:
-    """The driver's side, for one group. It compares no clocks between machines."""
+    """The driver's reader of one worker group's beats. It compares no clocks between machines."""
 
     def __init__(self, keys: Sequence[str], interval: float) -> None:
         self._ranks = [_Rank(key) for key in keys]

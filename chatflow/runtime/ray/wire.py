@@ -49,7 +49,7 @@ def is_small(payload: "bytes | Batch") -> bool:
 
 
 def pack_request(request: Request, payloads: Sequence[Any]) -> list[Any]:
-    """An actor call's arguments: the order with its small payloads, and then references to the others."""
+    """An actor call's arguments: the request with its small payloads, and then references to the others."""
     inside = [payload if isinstance(payload, bytes) else None for payload in payloads]
     return [pickle.dumps((request, inside)), *(payload for payload in payloads if not isinstance(payload, bytes))]
 
