@@ -18,8 +18,8 @@ from statistics import median
 import psutil
 import torch
 
-from tests.faults import Job, running_nodes
-from tests.runs import Shelf, assert_identical_run, assert_same_samples, exported
+from scripts.harness.faults import Job, running_nodes
+from scripts.harness.runs import Shelf, assert_identical_run, assert_same_samples, exported
 
 STEPS = 200
 TARGETS = ("actor", "critic", "ref", "reward", "ops-0", "node", "driver", "saving actor", "saving driver")

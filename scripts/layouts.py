@@ -17,9 +17,9 @@ import torch
 
 import chatflow as cf
 from chatflow.runtime.ray.embedded import embedded
-from tests.driven_roles import DrivenRole
-from tests.ranks import run_ranks
-from tests.runs import Shelf, samples, weights
+from scripts.harness.driven_roles import DrivenRole
+from scripts.harness.ranks import run_ranks
+from scripts.harness.runs import Shelf, samples, weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOLERANCE = 1e-4

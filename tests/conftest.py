@@ -18,7 +18,7 @@ os.environ["DS_ACCELERATOR"] = "cpu"
 import pytest
 import torch
 
-from tests.runs import Shelf
+from scripts.harness.runs import Shelf
 
 pytest_plugins = ["tests.s3"]
 

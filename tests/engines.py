@@ -12,8 +12,8 @@ from chatflow.data.batch import from_records, ids_of
 from chatflow.models.rows import TokenRow
 from chatflow.parallel.mesh import Mesh
 from chatflow.rollout.request import SampleRequest
+from scripts.harness.tiny import save_tiny_lm
 from tests.models.reference import assert_close, plain_lm, plain_scores, row
-from tests.tiny import save_tiny_lm
 
 INSTANT = 1e-9  # seconds: a slice of one forward pass
 ALONE = Mesh(torch.device("cpu"))

@@ -6,7 +6,7 @@ from chatflow.records.events import TaskEvent
 from chatflow.report.old_tasks import with_kind
 from chatflow.report.stored import read_run
 from chatflow.storage.folder import Folder
-from tests.runs import write_rows
+from scripts.harness.runs import write_rows
 
 
 def task(step, name, devices, start, end, needs=(), chunk=0):

@@ -7,8 +7,8 @@ from transformers import AutoConfig
 from chatflow.compiler.preflight import preflight
 from chatflow.config.load import load_config
 from chatflow.planner.planning import Planning
-from tests.runs import merge, write_rows
-from tests.tiny import tiny_tokenizer
+from scripts.harness.runs import merge, write_rows
+from scripts.harness.tiny import tiny_tokenizer
 
 KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
 SIZES = {

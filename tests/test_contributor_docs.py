@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import chatflow as cf
-from tests.runs import merge, metrics, read_rows
-from tests.tiny import save_tiny_lm
+from scripts.harness.runs import merge, metrics, read_rows
+from scripts.harness.tiny import save_tiny_lm
 
 ROOT = Path(__file__).parent.parent
 ARCHITECTURE, EXTENDING = ((ROOT / "docs" / name).read_text() for name in ("architecture.md", "extending.md"))

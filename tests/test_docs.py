@@ -14,9 +14,9 @@ from chatflow.cli.main import build_parser, main
 from chatflow.compiler.flows import built_in_flows, find_flow
 from chatflow.config.load import load_config
 from chatflow.config.schema import Config
+from scripts.harness.runs import merge, metrics, samples, write_rows
+from scripts.harness.tiny import save_tiny_lm
 from scripts.write_config_reference import PAGE, page, section_in
-from tests.runs import merge, metrics, samples, write_rows
-from tests.tiny import save_tiny_lm
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -16,8 +16,8 @@ from chatflow.compiler.flows import built_in_flows, find_flow
 from chatflow.config.load import load_config
 from chatflow.roles.protocols import Interruptible, Offloadable, WeightSync
 from chatflow.roles.registry import BUILT_IN
+from scripts.harness.runs import samples, weights
 from scripts.write_config_reference import page
-from tests.runs import samples, weights
 
 RELEASED = Path(__file__).parent / "released"
 

@@ -9,8 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from chatflow.cli.main import main
 from chatflow.cli.recipes import write_recipe
-from tests.runs import write_rows
-from tests.tiny import tiny_tokenizer
+from scripts.harness.runs import write_rows
+from scripts.harness.tiny import tiny_tokenizer
 
 KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
 # The type, the values of KEYS, the context, and the number of parameters.

@@ -6,9 +6,9 @@ import pytest
 from torch.distributions import Categorical, kl_divergence
 
 import chatflow as cf
+from scripts.harness.runs import PROMPTS, merge, write_rows
+from scripts.harness.tiny import save_tiny_lm, tiny_tokenizer
 from tests import plain
-from tests.runs import PROMPTS, merge, write_rows
-from tests.tiny import save_tiny_lm, tiny_tokenizer
 
 ADAM = {"optimizer": {"name": "adamw", "lr": 0.02, "max_grad_norm": 1.0}}
 REWARDED = {

@@ -7,9 +7,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import chatflow as cf
 from chatflow import losses
+from scripts.harness.runs import PROMPTS, assert_same_update, merge, metrics, weights, write_rows
+from scripts.harness.tiny import EOS, save_tiny_classifier, save_tiny_lm, tiny_tokenizer
 from tests import plain
-from tests.runs import PROMPTS, assert_same_update, merge, metrics, weights, write_rows
-from tests.tiny import EOS, save_tiny_classifier, save_tiny_lm, tiny_tokenizer
 
 LR = 0.05
 PAIRS = [

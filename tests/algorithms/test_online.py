@@ -11,8 +11,8 @@ from torch.nn.functional import logsigmoid
 from transformers import AutoTokenizer
 
 import chatflow as cf
+from scripts.harness.runs import STOP_IDS, assert_same_update, metrics, samples, weights
 from tests import plain
-from tests.runs import STOP_IDS, assert_same_update, metrics, samples, weights
 
 TEMPERATURE, LR, ENTROPY = 0.8, 0.02, 0.03
 

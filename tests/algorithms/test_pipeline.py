@@ -8,7 +8,7 @@ from statistics import fmean
 import pytest
 import yaml
 
-from tests.runs import read_rows, samples
+from scripts.harness.runs import read_rows, samples
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "pipeline.py"
 

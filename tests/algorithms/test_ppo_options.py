@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import chatflow as cf
+from scripts.harness.runs import assert_identical_run, assert_same_update, metrics, samples, weights
 from tests import plain
-from tests.runs import assert_identical_run, assert_same_update, metrics, samples, weights
 
 TEMPERATURE, LR, STEPS = 0.8, 0.05, 3
 OPTIONS = {

@@ -14,8 +14,8 @@ from chatflow.compiler.preflight import preflight
 from chatflow.config.load import load_config
 from chatflow.flow.trace import trace_flow
 from chatflow.roles.registry import role_class
+from scripts.harness.runs import assert_same_update, read_rows, samples, weights, write_rows
 from tests import plain
-from tests.runs import assert_same_update, read_rows, samples, weights, write_rows
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 

@@ -14,7 +14,7 @@ import chatflow as cf
 from chatflow.cli.main import main
 from chatflow.job.node_checks import check_storage
 from chatflow.storage.folder import Folder
-from tests.runs import metrics
+from scripts.harness.runs import metrics
 
 
 def write_config(folder, config):

@@ -15,7 +15,7 @@ from chatflow.data.batch import Batch, columns_of, ids_of
 from chatflow.runtime.recordings import Recording, read_recordings, record
 from chatflow.schedule.tasks import TaskId
 from chatflow.storage.folder import Folder
-from tests.runs import metrics, samples
+from scripts.harness.runs import metrics, samples
 
 FLOW = """
 import chatflow as cf

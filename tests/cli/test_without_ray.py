@@ -6,8 +6,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+from scripts.harness.runs import metrics
 from tests.plans import saved
-from tests.runs import metrics
 
 COMMANDS = """
 import json, sys

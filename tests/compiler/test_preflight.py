@@ -6,7 +6,7 @@ import pytest
 import chatflow as cf
 from chatflow.compiler.preflight import preflight
 from chatflow.config.load import load_config
-from tests.runs import samples, write_rows
+from scripts.harness.runs import samples, write_rows
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import torch
 
 import chatflow as cf
 from chatflow import losses, ops
+from scripts.harness.runs import assert_identical_run, assert_same_run, merge, metrics, read_rows, samples, weights
 from tests import plain
-from tests.runs import assert_identical_run, assert_same_run, merge, metrics, read_rows, samples, weights
 
 ELSEWHERE = {"pools": {"main": {"devices": 1}, "gen": {"devices": 1}}}
 

@@ -9,10 +9,10 @@ from transformers import AutoModelForSequenceClassification, AutoModelForTokenCl
 
 import chatflow as cf
 from chatflow import losses, ops
+from scripts.harness.runs import assert_same_update, samples, weights, write_rows
+from scripts.harness.tiny import save_tiny_lm
 from tests import plain
 from tests.engines import Echo
-from tests.runs import assert_same_update, samples, weights, write_rows
-from tests.tiny import save_tiny_lm
 
 
 class Cue(cf.Env):

@@ -16,11 +16,11 @@ from chatflow.config.schema import EpisodeConfig
 from chatflow.config.source import import_file
 from chatflow.envs.tools import find_calls
 from chatflow.rollout.engine import SamplingEngine
-from tests.driven_roles import DrivenRole
+from scripts.harness.driven_roles import DrivenRole
+from scripts.harness.ranks import run_ranks
+from scripts.harness.tiny import CHAT_TEMPLATE, EOS, save_tiny_lm
 from tests.engines import ALONE, Echo, assert_exact, assert_same, drain, prompts, whole
 from tests.models.architectures import save
-from tests.ranks import run_ranks
-from tests.tiny import CHAT_TEMPLATE, EOS, save_tiny_lm
 
 CHAT = [{"role": "user", "content": "go"}]
 # As Qwen's does, it lists tools, writes calls as JSON, and drops the thoughts of earlier turns.

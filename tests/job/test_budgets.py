@@ -13,8 +13,8 @@ from chatflow.compiler.preflight import preflight
 from chatflow.config.load import dump_config, load_config
 from chatflow.roles.policy import Policy
 from chatflow.rollout.vllm.arguments import vllm_arguments
+from scripts.harness.runs import merge
 from tests.plans import llama_config, planning, saved
-from tests.runs import merge
 
 H100 = 85 * 10**9
 VLLM = {"calls": {"generate": {"engine": "vllm"}}}

@@ -10,8 +10,8 @@ import torch
 
 import chatflow as cf
 from chatflow import losses, ops
-from tests.runs import assert_same_run, metrics, samples, weights, write_rows
-from tests.tiny import EOS, save_tiny_lm
+from scripts.harness.runs import assert_same_run, metrics, samples, weights, write_rows
+from scripts.harness.tiny import EOS, save_tiny_lm
 
 
 def run(shelf, folder, flow, **changes):

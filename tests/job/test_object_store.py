@@ -4,7 +4,7 @@ from safetensors.torch import load
 
 import chatflow as cf
 from chatflow.storage.folder import Folder
-from tests.runs import weights
+from scripts.harness.runs import weights
 
 
 def test_a_run_in_an_object_store_resumes_to_the_straight_runs_result(shelf, tmp_path, s3_uri):

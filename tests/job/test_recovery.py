@@ -5,8 +5,8 @@ import random
 import pytest
 
 import chatflow as cf
-from tests.faults import Job, running_nodes
-from tests.runs import assert_identical_run
+from scripts.harness.faults import Job, running_nodes
+from scripts.harness.runs import assert_identical_run
 
 
 @pytest.mark.ray

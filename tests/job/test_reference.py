@@ -5,9 +5,9 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import chatflow as cf
+from scripts.harness.runs import assert_same_update, metrics, samples, weights
+from scripts.harness.tiny import save_tiny_lm
 from tests import plain
-from tests.runs import assert_same_update, metrics, samples, weights
-from tests.tiny import save_tiny_lm
 
 TEMPERATURE, LR = 0.8, 0.05
 

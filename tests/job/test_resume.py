@@ -13,7 +13,7 @@ from chatflow.roles.policy import Policy
 from chatflow.storage.folder import Folder
 from chatflow.storage.nested_state import Nested, flatten
 from chatflow.storage.tensors import read_state, write_state
-from tests.runs import assert_identical_run, merge, metrics, samples, write_rows
+from scripts.harness.runs import assert_identical_run, merge, metrics, samples, write_rows
 
 ADAMW = {"optimizer": {"name": "adamw", "lr": 1e-3, "schedule": "cosine", "warmup_steps": 2, "max_grad_norm": 1.0}}
 

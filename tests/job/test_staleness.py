@@ -13,8 +13,8 @@ from chatflow import losses, ops
 from chatflow.records.errors import WorkerLost
 from chatflow.records.groups import GroupId
 from chatflow.runtime.local import LocalExecutor
+from scripts.harness.runs import assert_same_run, assert_same_update, metrics, read_rows, samples, weights, write_rows
 from tests import plain
-from tests.runs import assert_same_run, assert_same_update, metrics, read_rows, samples, weights, write_rows
 
 ELSEWHERE = {
     "pools": {"main": {"devices": 1}, "gen": {"devices": 2}},

@@ -1,6 +1,6 @@
 """One tiny architecture for each way in which a model can differ, by the path that it must take."""
 
-from tests.tiny import save_tiny_lm
+from scripts.harness.tiny import save_tiny_lm
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 LONGROPE = {

@@ -14,6 +14,7 @@ from chatflow.models.language import LanguageModel
 from chatflow.models.packed import attention
 from chatflow.models.packed.attention import PackedAttention, attend_after
 from chatflow.models.packed.packing import pack
+from scripts.harness.tiny import save_tiny_lm
 from tests.models.operations import Operations
 from tests.models.reference import (
     CPU,
@@ -25,7 +26,6 @@ from tests.models.reference import (
     row,
     weighted,
 )
-from tests.tiny import save_tiny_lm
 
 
 def by_definition(q, k, v, query_starts, key_starts, scale, window_size):

@@ -7,8 +7,8 @@ import torch
 from chatflow.models.language import LanguageModel
 from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.request import SampleRequest, SamplingParams
+from scripts.harness.tiny import save_tiny_lm
 from tests.models.reference import mixed_rows, plain_lm, plain_scores, row, weighted
-from tests.tiny import save_tiny_lm
 
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 

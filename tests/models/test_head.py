@@ -6,8 +6,8 @@ from torch import nn
 
 from chatflow.models.head import Head
 from chatflow.models.scoring import Classifier, ValueModel
+from scripts.harness.tiny import save_tiny_classifier, save_tiny_lm
 from tests.models.reference import mixed_rows
-from tests.tiny import save_tiny_classifier, save_tiny_lm
 
 
 @pytest.mark.parametrize("softcap", [None, 150.0])

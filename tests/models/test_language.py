@@ -10,6 +10,7 @@ from chatflow.models.head import Head
 from chatflow.models.language import LanguageModel
 from chatflow.parallel.forwards import replaced_by
 from chatflow.records.errors import Refused
+from scripts.harness.tiny import save_tiny_lm
 from tests.models.architectures import PACKED, PADDED, save
 from tests.models.reference import (
     CPU,
@@ -21,7 +22,6 @@ from tests.models.reference import (
     row,
     weighted,
 )
-from tests.tiny import save_tiny_lm
 
 
 @pytest.mark.parametrize("name", [*PACKED, *PADDED])

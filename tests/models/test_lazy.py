@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from chatflow.models.language import LanguageModel
-from tests.tiny import save_tiny_lm
+from scripts.harness.tiny import save_tiny_lm
 
 FP32, BF16 = torch.float32, torch.bfloat16
 SETTINGS = {

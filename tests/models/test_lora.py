@@ -20,12 +20,12 @@ from chatflow.records.errors import Refused
 from chatflow.roles.policy import Policy
 from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.request import SamplingParams
+from scripts.harness.ranks import as_if_large, run_ranks
+from scripts.harness.runs import assert_identical_run, assert_same_update, merge, metrics, samples, weights
+from scripts.harness.tiny import save_tiny_lm
 from tests import plain
 from tests.engines import requests
 from tests.models.reference import CPU, assert_close, mixed_rows, plain_lm, plain_scores, row
-from tests.ranks import as_if_large, run_ranks
-from tests.runs import assert_identical_run, assert_same_update, merge, metrics, samples, weights
-from tests.tiny import save_tiny_lm
 from tests.training.passes import update
 
 peft = pytest.importorskip("peft")

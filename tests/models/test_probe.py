@@ -7,8 +7,8 @@ from chatflow.models.body import Body
 from chatflow.models.probe import agree, find_head, find_obstacle
 from chatflow.models.scoring import Classifier
 from chatflow.rollout.builtin.padded import cache_is_exact
+from scripts.harness.tiny import save_tiny_classifier, save_tiny_lm
 from tests.models.reference import CPU, plain_lm
-from tests.tiny import save_tiny_classifier, save_tiny_lm
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -4,8 +4,8 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 
 from chatflow.models.scoring import Classifier, ValueModel
 from chatflow.records.errors import Refused
+from scripts.harness.tiny import save_tiny_classifier, save_tiny_lm
 from tests.models.reference import CPU, assert_close, assert_same_gradients, mixed_rows, row, weighted
-from tests.tiny import save_tiny_classifier, save_tiny_lm
 
 VOCABULARY = 100
 

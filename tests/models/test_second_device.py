@@ -10,10 +10,10 @@ from chatflow.models.scoring import Classifier, ValueModel
 from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.engine import Rollout
 from chatflow.rollout.request import SampleRequest, SamplingParams
+from scripts.harness.tiny import save_tiny_classifier
 from tests.models.architectures import PACKED, save
 from tests.models.reference import mixed_rows, weighted
 from tests.second_device import NAME, second_device_process
-from tests.tiny import save_tiny_classifier
 
 
 @pytest.fixture(scope="module")

@@ -11,9 +11,9 @@ from chatflow.runtime.messages import Program
 from chatflow.runtime.weight_sync import Connections, Wiring
 from chatflow.runtime.worker import Worker
 from chatflow.schedule.routes import Route
-from tests.driven_roles import SGD, DrivenRole
-from tests.ranks import needs_gpus, run_groups
-from tests.tiny import save_tiny_lm
+from scripts.harness.driven_roles import SGD, DrivenRole
+from scripts.harness.ranks import needs_gpus, run_groups
+from scripts.harness.tiny import save_tiny_lm
 
 SECONDS = 100
 

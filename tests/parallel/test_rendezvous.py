@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from chatflow.parallel.rendezvous import Rendezvous, default_device, join, local_mesh
-from tests.ranks import RankFailed, run_groups, run_ranks
+from scripts.harness.ranks import RankFailed, run_groups, run_ranks
 
 CPU = torch.device("cpu")
 

@@ -10,8 +10,8 @@ from chatflow.cli.main import main
 from chatflow.parallel.rendezvous import local_mesh
 from chatflow.planner import benchmarks, local
 from chatflow.planner.devices import DATA_SHEETS, Cluster
+from scripts.harness.runs import assert_same_run, read_rows, samples, write_rows
 from tests.plans import llama_config, saved
-from tests.runs import assert_same_run, read_rows, samples, write_rows
 
 SPEEDS = DATA_SHEETS["a100-80gb"].speeds()
 

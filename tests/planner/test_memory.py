@@ -9,9 +9,9 @@ from chatflow.planner import memory, workload
 from chatflow.planner.allocations import Allocation
 from chatflow.planner.memory import ModelState, model_state
 from chatflow.records.groups import GroupId
+from scripts.harness.runs import merge
+from scripts.harness.tiny import save_tiny_lm
 from tests.plans import llama_config, planning
-from tests.runs import merge
-from tests.tiny import save_tiny_lm
 
 ACTOR, REF = GroupId("actor"), GroupId("ref")
 

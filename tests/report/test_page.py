@@ -9,9 +9,9 @@ import pytest
 import chatflow as cf
 from chatflow.cli.main import main
 from chatflow.storage.folder import Folder
+from scripts.harness.runs import metrics, samples
 from tests.browser import CHROMIUM, chromium
 from tests.folders import task, write_run
-from tests.runs import metrics, samples
 
 STORED = Path(__file__).parents[1] / "released/format-1/run"
 MARKUP = '</script><!--<script>window.ran = 1</script><img src="x.png" onerror="window.ran = 1"> &amp; $data `x`'

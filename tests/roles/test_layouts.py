@@ -17,10 +17,10 @@ from chatflow.models.language import LanguageModel
 from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import Refused
 from chatflow.training import offload
-from tests.driven_roles import SGD, DrivenRole, combined
-from tests.ranks import needs_gpus, run_ranks
-from tests.runs import assert_same_run, assert_same_update, metrics, weights
-from tests.tiny import save_tiny_lm
+from scripts.harness.driven_roles import SGD, DrivenRole, combined
+from scripts.harness.ranks import needs_gpus, run_ranks
+from scripts.harness.runs import assert_same_run, assert_same_update, metrics, weights
+from scripts.harness.tiny import save_tiny_lm
 
 ALONE = functools.partial(local_mesh, torch.device("cpu"))
 ADAMW = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}

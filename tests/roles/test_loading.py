@@ -18,9 +18,9 @@ from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import Refused
 from chatflow.storage.folder import Folder
 from chatflow.training import offload
-from tests.driven_roles import SGD, DrivenRole
-from tests.ranks import run_ranks
-from tests.tiny import save_tiny_classifier, save_tiny_lm
+from scripts.harness.driven_roles import SGD, DrivenRole
+from scripts.harness.ranks import run_ranks
+from scripts.harness.tiny import save_tiny_classifier, save_tiny_lm
 
 FP32, BF16 = torch.float32, torch.bfloat16
 DEEP = {"num_hidden_layers": 16, "intermediate_size": 256}

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import chatflow as cf
 from chatflow import losses, ops
-from tests.runs import assert_identical_run, merge, metrics, read_rows
+from scripts.harness.runs import assert_identical_run, merge, metrics, read_rows
 
 UNCHANGED = """
 import chatflow as cf

@@ -11,9 +11,9 @@ from chatflow.models.language import LanguageModel
 from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.builtin.padded import cache_is_exact
 from chatflow.rollout.request import SampleRequest, SamplingParams
+from scripts.harness.tiny import save_biased_qwen2
 from tests.models.architectures import PACKED, PADDED, save
 from tests.models.reference import mixed_rows, plain_lm, plain_scores, row
-from tests.tiny import save_biased_qwen2
 
 BFLOAT16 = {"device": torch.device("cpu"), "dtype": torch.bfloat16}
 

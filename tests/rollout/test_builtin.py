@@ -14,9 +14,9 @@ from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.builtin.kv_cache import KVCache
 from chatflow.rollout.engine import Rollout
 from chatflow.rollout.request import SampleRequest, SamplingParams
+from scripts.harness.tiny import save_tiny_lm
 from tests.models.architectures import PACKED, PADDED, save
 from tests.models.reference import CPU, assert_close, plain_lm, plain_scores, row
-from tests.tiny import save_tiny_lm
 
 PARAMS = SamplingParams(12, 0.6, None, 1.0, stop_ids=tuple(range(0, 300, 13)), logprob_temperature=0.6)
 

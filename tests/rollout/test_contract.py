@@ -13,9 +13,9 @@ from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.request import SamplingParams
 from chatflow.rollout.vllm.arguments import vllm_arguments
 from chatflow.rollout.vllm.engine import Peer, VllmEngine
+from scripts.harness.tiny import EOS
 from tests.engines import gap, needs_vllm, requests, save_lm, through_one_buffer, tokens, vllm_config
 from tests.models.reference import CPU, plain_lm
-from tests.tiny import EOS
 
 PARAMS = SamplingParams(12, 0.6, None, 1.0, stop_ids=tuple(range(0, 300, 13)), logprob_temperature=0.6)
 TOLERANCE = 1e-3

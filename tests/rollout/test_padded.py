@@ -10,8 +10,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from chatflow.models.body import Body
 from chatflow.models.probe import choose_body
 from chatflow.rollout.builtin.padded import cache_is_exact
+from scripts.harness.tiny import save_tiny_lm
 from tests.models.reference import assert_close, mixed_rows, plain_lm
-from tests.tiny import save_tiny_lm
 
 
 @pytest.mark.parametrize("name", ["cache", "cache_params", "past_key_values"])

@@ -11,12 +11,12 @@ from chatflow.parallel.forwards import replaced_by
 from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import RunFailed
 from chatflow.rollout.engine import SamplingEngine
-from tests.driven_roles import SGD, DrivenRole
+from scripts.harness.driven_roles import SGD, DrivenRole
+from scripts.harness.ranks import as_if_large, run_ranks
+from scripts.harness.tiny import save_tiny_lm
 from tests.engines import ALONE, INSTANT, assert_same, drain, prompts, whole
 from tests.models.architectures import save
 from tests.models.reference import assert_close, plain_lm, plain_scores, row
-from tests.ranks import as_if_large, run_ranks
-from tests.tiny import save_tiny_lm
 
 
 def sliced_equals_whole(mesh, path, **settings):

@@ -22,10 +22,10 @@ from chatflow.roles.policy import Policy
 from chatflow.rollout.request import SamplingParams
 from chatflow.rollout.vllm.arguments import vllm_arguments
 from chatflow.rollout.vllm.engine import PYTHON, Peer, VllmEngine
+from scripts.harness.ranks import run_ranks
+from scripts.harness.runs import metrics, samples
 from tests.engines import Echo, gap, needs_vllm, prompts, requests, save_lm, through_one_buffer, tokens, vllm_config
 from tests.models.reference import plain_lm, plain_scores
-from tests.ranks import run_ranks
-from tests.runs import metrics, samples
 
 
 def arguments(path, device="cpu", tp=1, **settings):

@@ -12,9 +12,9 @@ import torch
 
 import chatflow as cf
 from chatflow.deploy.kuberay import rayjob
-from tests.head import running_head
+from scripts.harness.head import running_head
+from scripts.harness.runs import assert_same_run, metrics, samples
 from tests.rayjob import lay_out
-from tests.runs import assert_same_run, metrics, samples
 
 pytestmark = pytest.mark.ray
 

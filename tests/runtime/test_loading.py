@@ -16,7 +16,7 @@ from chatflow.runtime.messages import Program
 from chatflow.schedule.placement import place
 from chatflow.schedule.tasks import TaskId
 from chatflow.storage.folder import Folder
-from tests.runs import assert_same_run, merge
+from scripts.harness.runs import assert_same_run, merge
 
 # Every worker imports the flow's file, so on Ray too these hooks note each model's comings and goings.
 FLOW = """

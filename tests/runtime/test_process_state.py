@@ -15,7 +15,7 @@ import torch
 import chatflow as cf
 from chatflow.parallel.rendezvous import local_mesh
 from chatflow.runtime.process_state import preserving_process_state
-from tests.runs import assert_identical_run, samples
+from scripts.harness.runs import assert_identical_run, samples
 
 FLOW = """
 import chatflow as cf

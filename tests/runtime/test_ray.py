@@ -16,7 +16,7 @@ import chatflow as cf
 from chatflow.data import batch as batch_module
 from chatflow.data.batch import Batch
 from chatflow.runtime.ray.wire import is_small, pack, unpack
-from tests.runs import assert_same_run, metrics, samples
+from scripts.harness.runs import assert_same_run, metrics, samples
 
 ray = pytest.importorskip("ray")
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("shared_ray")]

@@ -12,7 +12,7 @@ from chatflow.records.errors import Refused
 from chatflow.tokenization.examples import encode_example, encode_text
 from chatflow.tokenization.lengths import measure_prompts
 from chatflow.tokenization.tokenizer import Tokenizer
-from tests.tiny import BOS, CHAT_TEMPLATE, EOS, classifier_tokenizer, tiny_tokenizer
+from scripts.harness.tiny import BOS, CHAT_TEMPLATE, EOS, classifier_tokenizer, tiny_tokenizer
 
 LONG = " ".join(f"word{i}" for i in range(40))
 

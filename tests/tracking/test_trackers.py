@@ -11,7 +11,7 @@ import pytest
 import chatflow as cf
 from chatflow.config.load import load_config
 from chatflow.tracking.trackers import tracking
-from tests.runs import metrics
+from scripts.harness.runs import metrics
 
 ALL = ["tensorboard", "wandb", "mlflow"]
 

@@ -22,7 +22,7 @@ from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import Refused
 from chatflow.training.backend import Update
 from chatflow.training.deepspeed.backend import DeepSpeedBackend
-from tests.ranks import as_if_large, run_ranks
+from scripts.harness.ranks import as_if_large, run_ranks
 from tests.training import passes
 
 VOCABULARY, WIDTH = 11, 7  # neither 2 nor 3 ranks divide any weight

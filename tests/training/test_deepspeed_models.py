@@ -12,8 +12,8 @@ from chatflow.models.scoring import Classifier, ValueModel
 from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.request import SampleRequest, SamplingParams
 from chatflow.training.deepspeed.backend import DeepSpeedBackend
-from tests.ranks import as_if_large, run_ranks
-from tests.tiny import save_tiny_classifier, save_tiny_lm
+from scripts.harness.ranks import as_if_large, run_ranks
+from scripts.harness.tiny import save_tiny_classifier, save_tiny_lm
 from tests.training import passes
 
 SGD = OptimizerConfig(name="sgd", lr=0.02, max_grad_norm=None)

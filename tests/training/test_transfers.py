@@ -11,7 +11,7 @@ from torch import nn
 
 from chatflow.parallel.rendezvous import local_mesh
 from chatflow.training import offload
-from tests.ranks import run_ranks
+from scripts.harness.ranks import run_ranks
 from tests.training import passes
 from tests.training.test_deepspeed import ADAMW, BF16, FP32, Net, assert_same, start, train
 

@@ -10,9 +10,9 @@ import pytest
 from chatflow.cli.main import main
 from chatflow.compiler.flows import built_in_flows
 from chatflow.verify import shortening
+from scripts.harness.runs import PROMPTS, merge, write_rows
+from scripts.harness.tiny import save_biased_qwen2, save_tiny_lm
 from tests.engines import needs_vllm, save_lm
-from tests.runs import PROMPTS, merge, write_rows
-from tests.tiny import save_biased_qwen2, save_tiny_lm
 from tests.verify.verdicts import assert_agrees, row, verify, with_flow
 
 ADAMW = {"name": "adamw", "lr": 1e-3, "max_grad_norm": 0.5}

@@ -7,8 +7,8 @@ from chatflow.models.packed import attention, packing
 from chatflow.rollout.builtin import kv_cache
 from chatflow.training.deepspeed.backend import DeepSpeedBackend
 from chatflow.training.weights import Weights
-from tests.runs import merge
-from tests.tiny import save_biased_qwen2
+from scripts.harness.runs import merge
+from scripts.harness.tiny import save_biased_qwen2
 from tests.verify.verdicts import row, verify, with_flow
 
 FLOW = """

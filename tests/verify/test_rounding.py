@@ -10,7 +10,7 @@ from chatflow.verify.findings import Comparison
 from chatflow.verify.networks import NetworkKind
 from chatflow.verify.numerics import allow_for_rounding
 from chatflow.verify.plain import PlainNetwork
-from tests.tiny import save_tiny_lm
+from scripts.harness.tiny import save_tiny_lm
 
 # Relative errors of one SmolLM2-135M gradient in plain transformers, under twelve roundings.
 ROUNDINGS = [0.102, 0.146, 0.04, 0.176, 0.302, 0.22, 0.391, 0.716, 0.435, 0.575, 0.618, 0.625]

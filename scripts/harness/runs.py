@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from tests.tiny import EOS, save_tiny_classifier, save_tiny_lm
+from scripts.harness.tiny import EOS, save_tiny_classifier, save_tiny_lm
 
 PROMPTS = [
     *("the cat", "a", "once upon a time there", "hello world", "ab ab ab", "rain in the north"),

@@ -35,7 +35,7 @@ PRELOADED = [
     "chatflow.models.language",
     "chatflow.models.scoring",
     "chatflow.rollout.builtin.engine",
-    "tests.driven_roles",
+    "scripts.harness.driven_roles",
     "peft",
     "pytest",
 ]

@@ -12,7 +12,7 @@ from chatflow.flow.call import Call, running
 from chatflow.flow.role import RankContext
 from chatflow.records.header import add_metric_sums
 from chatflow.roles.registry import role_class
-from tests.runs import PROMPTS, STOP_IDS
+from scripts.harness.runs import PROMPTS, STOP_IDS
 
 SGD = {"name": "sgd", "lr": 0.1, "max_grad_norm": 0.5}
 # Of two replicas, one has fewer prompts in step 1 and none in step 2.
