@@ -26,6 +26,12 @@ pytest_plugins = ["tests.s3"]
 torch.set_num_threads(1)
 
 
+def pytest_configure(config):
+    """Only `-m gpu` sees a GPU. The other tests leave `device: auto`, and their tolerances are those of float32."""
+    if not config.option.markexpr.startswith("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
     def starts_ray(item):
@@ -37,7 +43,7 @@ def pytest_collection_modifyitems(config, items):
         if config.pluginmanager.hasplugin("xdist"):
             item.add_marker(pytest.mark.xdist_group("ray" if starts_ray(item) else item.path.stem))
         if "gpu" in item.keywords and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device, and -m gpu"))
         needed = [name for marker in item.iter_markers("needs") for name in marker.args] + ["ray"] * starts_ray(item)
         if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
             item.add_marker(pytest.mark.skip(reason=f"not installed: {', '.join(missing)}"))

@@ -57,7 +57,9 @@ class Head:
             "from ray._private.node import Node; from ray._private.parameter import RayParams; "
             f"Node(RayParams(**{params}), head=False, shutdown_at_exit=False, spawn_reaper=False)"
         )
-        subprocess.run([sys.executable, "-c", code], env=self.env, check=True, timeout=120)
+        # Ray refuses a node with more GPUs than are visible, and the tests hide the machine's own.
+        visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(resources.get("num_gpus", 0))))}
+        subprocess.run([sys.executable, "-c", code], env=self.env | visible, check=True, timeout=120)
 
     def submit(self, folder, *command, options=()):
         """Starts `ray job submit`, whose output is the job's."""
