@@ -14,8 +14,8 @@ def check_layout(key: str, model: ModelConfig, model_info: ModelInfo, devices: i
         return
     if model_info.unshardable:
         raise Refused(
-            f"{where}.{'tp' if tp > 1 else 'pp'}: {model.path} cannot be split over ranks, because {model_info.unshardable}; "
-            "set tp and pp to 1, and shard a trained model with zero: 3"
+            f"{where}.{'tp' if tp > 1 else 'pp'}: {model.path} cannot be split over ranks, "
+            f"because {model_info.unshardable}; set tp and pp to 1, and shard a trained model with zero: 3"
         )
     if model_info.heads % tp or model_info.key_heads % tp:
         fitting = [
