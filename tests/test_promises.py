@@ -44,7 +44,7 @@ def public_names():
                 yield from with_arguments(f"{kind.__name__}.{name}", member)
     for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
         yield from (f"chatflow {command} {flag}" for flag in parser._option_string_actions)
-    for section, table in re.findall(r"## (.*)\n\n((?:\|.*\n)+)", page()):
+    for section, table in re.findall(r"## (.*)\n\n\| Key .*\n((?:\|.*\n)+)", page()):
         yield from (f"config {section.strip('`')}: {key}" for key in re.findall(r"^\| `(\w+)`", table, re.MULTILINE))
 
 
