@@ -75,6 +75,7 @@ def test_a_crash_a_hang_or_an_error_ends_only_its_stage(tmp_path, monkeypatch):
     assert not report["passed"] and [stage["status"] for stage in report["stages"]] == [*["failed"] * 3, "passed"]
     assert "signal 6" in crash["summary"] and crash["figures"] == {"measured": 1}
     assert "past its limit" in hang["summary"] and any("in hangs" in line for line in hang["output"])
+    assert hang["output"][-1] == '  File "<string>", line 1 in <module>'  # the child's stack, after its parent's
     assert error["summary"] == "MemoryError: no room"
     # The last stage returned the file as it found it.
     assert json.loads(last["summary"])["stages"] == [

@@ -14,10 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from scripts.gpu_trial.stages import Stage
 from scripts.gpu_trial.trial import RESULT, ROOT
 
 _KEPT_LINES = 400  # of a failed stage's output
+_STACK_SECONDS = 2  # for an aborted process to print its stack
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -80,9 +83,7 @@ def _supervise(command: list[str], env: dict[str, str], limit_seconds: float) ->
     try:
         code = process.wait(limit_seconds)
     except subprocess.TimeoutExpired:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGABRT)
-        reader.join(5)
+        _abort_in_turn(process.pid)
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -90,6 +91,17 @@ def _supervise(command: list[str], env: dict[str, str], limit_seconds: float) ->
             process.wait(20)
     reader.join(5)
     return code, lines
+
+
+def _abort_in_turn(pid: int) -> None:
+    """Has a process and each of its descendants print its stack and end. All at once, they would mix their lines."""
+    root = psutil.Process(pid)
+    for process in [root, *root.children(recursive=True)]:
+        deadline = time.monotonic() + _STACK_SECONDS
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(signal.SIGABRT)
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)
 
 
 def _show(stream: Iterable[str], lines: list[str]) -> None:
