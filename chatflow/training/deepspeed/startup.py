@@ -80,9 +80,8 @@ def start_deepspeed(
     # takes a third of a second in a process that has imported transformers.
     with contextlib.redirect_stdout(io.StringIO()), contextlib.ExitStack() as cleanup:
         if stage:
-            if not gc.get_freeze_count():
-                cleanup.callback(gc.unfreeze)
             gc.freeze()
+            cleanup.callback(gc.unfreeze)  # or the models that exist now could never be freed
         try:
             if stage == 3:
                 _partition(module, settings, unit, mesh, dtype)
