@@ -72,7 +72,9 @@ def _set_data(tensor, value):
     """`tensor.data = value`, which torch allows between the CPU and CUDA, but not for a tensor subclass."""
     if not isinstance(tensor, DeviceTensor) and not isinstance(value, DeviceTensor):
         return torch._C.TensorBase.data.__set__(tensor, value)
-    replacement = torch.nn.Parameter(value.detach(), tensor.requires_grad)
+    replacement = value.detach()
+    if isinstance(tensor, torch.nn.Parameter):  # a buffer must not become one
+        replacement = torch.nn.Parameter(replacement, tensor.requires_grad)
     vars(replacement).update({name: mark for name, mark in vars(tensor).items() if name not in ("host", "_is_param")})
     torch.utils.swap_tensors(tensor, replacement)
 
