@@ -154,6 +154,7 @@ def test_cutting_a_model_does_not_bind_deepspeed_to_a_gpu_that_the_run_does_not_
     assert_agrees(json.loads(subprocess.check_output(command)))
 
 
+@pytest.mark.needs("tensorboard")
 def test_it_prints_a_table_and_leaves_nothing_behind(shelf, tmp_path, monkeypatch, capsys):
     (temporary := tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
