@@ -100,6 +100,7 @@ def _abort_in_turn(pid: int) -> None:
         deadline = time.monotonic() + _STACK_SECONDS
         with suppress(psutil.NoSuchProcess):
             process.send_signal(signal.SIGABRT)
+            # `process.wait` would not see the end of an orphan that nothing reaps, as in a container without an init.
             while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                 time.sleep(0.01)
 

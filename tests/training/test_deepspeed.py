@@ -332,7 +332,7 @@ def test_backends_share_a_process_without_meeting(mesh):
 
 
 def survivors(mesh, layouts):
-    gc.freeze()  # Python 3.12 begins with frozen objects, and other versions must stand for it
+    gc.freeze()  # Python 3.12 starts with frozen objects; this tests that case on every version
     references = []
     for zero, dtype in layouts:
         backend = start(mesh, zero, ADAMW, dtype)

@@ -77,7 +77,7 @@ def start_deepspeed(
             if type(layer) is nn.Linear and replaced_by(layer) is None:
                 replace_forward(layer, functools.partial(_sharded_linear, layer), Replacer.SHARDED_LINEAR)
     # A sharding optimizer prints a dozen memory reports as it starts, each after collecting garbage, which
-    # takes a third of a second in a process that has imported transformers.
+    # takes a third of a second in a process that has imported transformers. The collector skips frozen objects.
     with contextlib.redirect_stdout(io.StringIO()), contextlib.ExitStack() as cleanup:
         if stage:
             gc.freeze()
