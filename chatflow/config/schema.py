@@ -101,6 +101,12 @@ class DataConfig(ReadingConfig):
     """The most tokens in a prompt. The default is the model's context length minus `sampling.max_new_tokens`."""
     long_prompts: Literal["error", "drop", "truncate"] = "error"
     """What happens to a prompt that is longer than `max_prompt_tokens`."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables of the chat template, such as `{enable_thinking: false}`. A row's column of this name wins, key by
+    key."""
+    template_date: Annotated[str, StringConstraints(pattern=r"^\d{4}-\d\d-\d\d$")] | None = None
+    """The day that a chat template takes for today, as in `2026-03-01`. The default is the day on which the run
+    began, also after a resume."""
 
 
 class SamplingConfig(Section):
@@ -114,6 +120,8 @@ class SamplingConfig(Section):
     """Sample among the likeliest tokens that hold this much probability."""
     stop_ids: tuple[Natural, ...] | None = None
     """Token ids that end a completion. The default is the model's and the tokenizer's end tokens."""
+    stop: Annotated[tuple[Annotated[str, StringConstraints(min_length=1)], ...], _entries()] = ()
+    """Strings that end a completion. The string stays in it, with the whole token that completes it."""
 
 
 class EpisodeConfig(Section):
@@ -125,6 +133,9 @@ class EpisodeConfig(Section):
     """How long one episode may wait for its environment, in all."""
     concurrency: Count = 64
     """How many calls of synchronous environments one data-parallel replica runs at once."""
+    max_result_tokens: Count | None = None
+    """The most tokens of one tool result that the model reads. By default, a result is cut only where it would
+    leave no room for the model's next turn."""
 
 
 class EvalConfig(Section):
@@ -207,8 +218,10 @@ class RewardFunctionConfig(Section):
     """How often a call is tried again after an exception or a timeout. The default is 0, or 2 for a server."""
     on_error: Literal["stop", "unscored"] = "stop"
     """Whether a failure stops the run or leaves its rows unscored."""
+    batch_size: Count | None = None
+    """The most samples in one call or request. By default a batched function or a server gets a whole batch."""
     concurrency: Count | None = None
-    """How many calls of a per-sample function run at once. The default is 1, or 32 for an async function."""
+    """How many calls or requests run at once. The default is 1, or 32 for an async function."""
     params: dict[str, Any] = {}
     """Further keyword arguments of the function."""
 

@@ -19,6 +19,7 @@ from chatflow.models.weight_files import weights_digest
 _FREE_IN_RUN = {"steps", "output_dir", "device", "pools", "checkpoint", "faults", "eval", "models", "tracking", "debug"}
 _FREE_IN_DATA = {"eval", *ReadingConfig.model_fields}  # the rows that they lead to count instead
 _FREE_IN_FUNCTION = {"name", "timeout", "retries", "concurrency"}
+_MAPPINGS_OF_THE_USER = (("models",), ("functions",), ("chat_template_kwargs",))
 
 
 def identify(job: JobSpec) -> dict[str, Any]:
@@ -42,7 +43,7 @@ def differences(before: Any, now: Any, key: tuple[str, ...] = ()) -> Iterator[st
             yield f"{'.'.join(key)} was {before!r} and is now {now!r}"
         return
     # A key that only one side has is a setting, or a flow's argument, that another release added.
-    named_by_user = key != ("params",) and ("params" in key or key[-1:] in (("models",), ("functions",)))
+    named_by_user = key != ("params",) and ("params" in key or key[-1:] in _MAPPINGS_OF_THE_USER)
     for name in before | now:
         if named_by_user or (name in before and name in now):
             yield from differences(before.get(name), now.get(name), (*key, name))

@@ -37,7 +37,7 @@ class NetworkRole(Role):
 
     def setup(self) -> None:
         path = str(self.config.path)
-        self.tokenizer = Tokenizer.load(path)
+        self.tokenizer = Tokenizer.load(path, self.run_config.data)
         self.counters, self._kl_controller = Counters(), KLController()
         self._context = read_model_info(path, f"models.{self.name}.path").context
         self._load()

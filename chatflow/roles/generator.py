@@ -23,7 +23,7 @@ from chatflow.roles.trainer import Counters
 from chatflow.rollout.engine import Rollout, SamplingEngine
 from chatflow.rollout.queue import RolloutQueue
 from chatflow.rollout.request import SampleRequest, SamplingParams
-from chatflow.tokenization.tokenizer import Tokenizer
+from chatflow.tokenization.tokenizer import Prompt, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -117,15 +117,13 @@ class Generator:
     ) -> _Queued:
         call, run = current_call(), self.run_config
         params = self.sampling_params(run.eval.temperature if call.evaluating and temperature is None else temperature)
-        sources = records_of(batch)
-        if prompt is not None:
-            prompts = prompt if "prompt" in call.columns else [prompt] * len(sources)
-            sources = [source | {"prompt": each} for source, each in zip(sources, prompts, strict=True)]
-        limit = run.data.max_prompt_tokens if run.data.long_prompts == "truncate" else None
+        rows = records_of(batch)
+        prompts = prompt if "prompt" in call.columns else [prompt] * len(rows)
+        sources = [row if prompt is None else row | {"prompt": each} for row, each in zip(rows, prompts, strict=True)]
         rollouts: list[Rollout] = []
         episodes, caller = {}, zlib.crc32(call.name.encode())
-        for source, row_id in zip(sources, ids_of(batch), strict=True):
-            tokens = np.array(self._tokenizer.encode_prompt(source["prompt"], limit), dtype=np.int64)
+        for row, source, row_id in zip(rows, sources, ids_of(batch), strict=True):
+            tokens = np.array(self._encode_prompt(row, source["prompt"], built=prompt is not None), dtype=np.int64)
             seed = (run.seed, call.step, caller, source["_epoch"], source["prompt_index"], *row_id[1:])
             for index in range(n):
                 rollouts.append(Rollout(SampleRequest(tokens, (*seed, index)), params, queue.engine))
@@ -135,6 +133,12 @@ class Generator:
                     episodes[rollouts[-1]] = Episode(self._episode_context, env, given, env_seed, call)
         queue.add(key, rollouts, episodes)
         return _Queued(ids_of(batch), sources, n, rollouts)
+
+    def _encode_prompt(self, row: Mapping[str, Any], prompt: Prompt, built: bool) -> list[int]:
+        """A prompt that the flow `built`, such as a judge's, is plain text, and is not offered the row's tools."""
+        data, tokenizer = self.run_config.data, self._tokenizer.for_row(row, tools=not built)
+        limit = data.max_prompt_tokens if data.long_prompts == "truncate" else None
+        return tokenizer.encode_prompt(tokenizer.plain_prompt(prompt, row) if built and prompt else prompt, limit)
 
     def _sequences(self, queued: _Queued, results: Mapping[Rollout, EpisodeResult]) -> Batch:
         records = [

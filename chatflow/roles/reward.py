@@ -42,7 +42,7 @@ class Reward(NetworkRole):
             # Examples close with an end token. With the export's tokenizer, so do the texts that it scores.
             with TemporaryDirectory() as folder:
                 self.tokenizer.save(folder, append_end=True)
-                self.tokenizer = Tokenizer(Tokenizer.load(folder).hf, self.tokenizer.stop_ids)
+                self.tokenizer = Tokenizer(Tokenizer.load(folder).hf, self.tokenizer.stop_ids, self.run_config.data)
         self._label = model_info.labels.index(self.config.label) if self.config.label else None
 
     def _network_loader(self) -> NetworkLoader:

@@ -9,19 +9,27 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from chatflow.config.schema import DataConfig
 from chatflow.records.errors import Refused
 from chatflow.tokenization import truncation
+from chatflow.tokenization.plain_text import MARK, ControlTokens
+from chatflow.tokenization.template import QUESTION, ChatTemplate
+from chatflow.tokenization.template import Messages as Messages
+from chatflow.tokenization.template import Tools as Tools
 
-Messages = truncation.Messages
 Prompt = str | Messages
-Tools = Sequence[Mapping[str, Any]] | None
 
 
 class Tokenizer:
     """A wrapper around a transformers tokenizer, `hf`. Input that cannot be encoded raises `Refused`."""
 
-    def __init__(self, hf: Any, model_stop_ids: Sequence[int] = ()) -> None:
+    def __init__(self, hf: Any, model_stop_ids: Sequence[int] = (), data: DataConfig | None = None) -> None:
+        """`data` has the run's settings for the chat template."""
         self.hf = hf
+        self.template = ChatTemplate(hf, data.chat_template_kwargs, data.template_date) if data else ChatTemplate(hf)
+        self.tools: Tools = None
+        """The tools that a chat offers, unless a call names others. See `for_row`."""
+        self._run_template = self.template
         own = [] if hf.eos_token_id is None else [hf.eos_token_id]
         self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys([*own, *model_stop_ids]))
         # What the tokenizer puts around a text, such as [CLS] and [SEP]. Its attributes do not say.
@@ -31,7 +39,7 @@ class Tokenizer:
         self.end: list[int] = whole[at + len(bare) :]
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Tokenizer":
+    def load(cls, path: str | os.PathLike[str], data: DataConfig | None = None) -> "Tokenizer":
         from transformers import AutoTokenizer
 
         path = os.fspath(path)
@@ -41,7 +49,54 @@ class Tokenizer:
             raise Refused(f"cannot load a tokenizer from {path}: {error}") from None
         if len(hf) <= len(hf.all_special_ids) + 1:  # without files, transformers builds an empty one
             raise Refused(f"{path} has no tokenizer files; save the model's tokenizer into that folder")
-        return cls(hf, _model_stop_ids(path))
+        return cls(hf, _model_stop_ids(path), data)
+
+    def for_row(self, row: Mapping[str, Any], tools: bool = True) -> "Tokenizer":
+        """This tokenizer with a data row's `chat_template_kwargs` and, unless `tools` is false, its `tools`."""
+        variables, offered = row.get("chat_template_kwargs"), row.get("tools") if tools else None
+        # A `tools` column of another kind, such as a list of names, is for a reward or an environment.
+        offered = offered if isinstance(offered, list) and all(isinstance(t, Mapping) for t in offered) else None
+        if not variables and not offered:
+            return self
+        bound = copy.copy(self)
+        bound.template, bound.tools = self.template.with_variables(variables), offered
+        return bound
+
+    @property
+    def controls(self) -> ControlTokens:
+        return self._run_template.learn(ControlTokens, self.stop_ids)
+
+    def plain(self, value: Any) -> Any:
+        """Text, or messages, in which a spelled control token will be encoded as the characters that spell it.
+
+        The result holds invisible marks, and is only for this tokenizer's methods to encode.
+        """
+        if isinstance(value, str):
+            return self.controls.escape(value)
+        if isinstance(value, Mapping):
+            return {self.plain(key): self.plain(each) for key, each in value.items()}
+        return [self.plain(each) for each in value] if isinstance(value, list | tuple) else value
+
+    def plain_prompt(self, prompt: Prompt, row: Mapping[str, Any]) -> Prompt:
+        """A prompt that a flow or an environment built from `row`, as plain text wherever it may quote a model.
+
+        Control tokens stay in what it takes over from the row's own prompt, and in the markup of a rendered chat.
+        """
+        own, quoted = row.get("prompt"), row.get("text") if "sampled_by" in row else None
+        if not isinstance(prompt, str):
+            given = own if isinstance(own, list) else []
+            return [message if message in given else self.plain(message) for message in prompt]
+        if self._is_rendered(prompt):
+            # A completion that is nothing but a control token cannot be told from the markup.
+            whole = quoted and not self.controls.pattern.fullmatch(quoted)
+            return prompt.replace(str(quoted), self.plain(quoted)) if whole else prompt
+        before, found, after = prompt.partition(own) if own and isinstance(own, str) else (prompt, "", "")
+        return str(self.plain(before) + found + self.plain(after))
+
+    def _is_rendered(self, text: str) -> bool:
+        """Whether text begins with a control token, or as the template begins a chat."""
+        opening = self.template.learn(_chat_opening)
+        return bool(self.controls.pattern.match(text.lstrip()) or (opening and text.startswith(opening)))
 
     @cached_property
     def vocabulary_digest(self) -> str:
@@ -87,7 +142,8 @@ class Tokenizer:
     def encode_rendered(self, texts: Sequence[str]) -> list[list[int]]:
         """Encodes prompts that `render` gave, in one batch."""
         encoded = self.hf(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
-        return [self.started(list(ids)) for ids in encoded["input_ids"]]
+        pairs = zip(texts, encoded["input_ids"], strict=True)
+        return [self.started(self.encode_bare(text) if MARK in text else list(ids)) for text, ids in pairs]
 
     def encode_prompt(self, prompt: Prompt, max_tokens: int | None = None, tools: Tools = None) -> list[int]:
         """Encodes a prompt. Over `max_tokens`, text loses its beginning, and a chat its oldest words but no markup."""
@@ -128,6 +184,8 @@ class Tokenizer:
         return ids[(end or 0) + 1 :] if closed else ids
 
     def encode_bare(self, text: str) -> list[int]:
+        if MARK in text:
+            return self.controls.encode(text)
         return list(self.hf(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def started(self, ids: list[int]) -> list[int]:
@@ -141,17 +199,7 @@ class Tokenizer:
         return self.started(self.encode_bare(self.render(prompt, tools)))
 
     def render_chat(self, messages: Messages, tools: Tools, **options: bool) -> str:
-        if not self.hf.chat_template:
-            raise Refused(
-                f"the prompt is a list of messages, but {self.hf.name_or_path} has no chat template; "
-                "use a chat model, or prompts that are text"
-            )
-        try:
-            chat = [dict(message) for message in messages]
-            offered = list(tools) if tools else None
-            return str(self.hf.apply_chat_template(chat, tools=offered, tokenize=False, **options))
-        except Exception as error:  # a template is a program, and may raise anything
-            raise Refused(f"the chat template of {self.hf.name_or_path} rejects it: {error}") from None
+        return self.template.render(messages, tools or self.tools, **options)
 
     def example_end(self) -> list[int]:
         if not self.end and not self.stop_ids:
@@ -165,6 +213,12 @@ class Tokenizer:
 
     def shorten_chat(self, prompt: Messages, limit: int, tools: Tools) -> Messages:
         return truncation.shorten_chat(prompt, limit, lambda chat: len(self.prompt_ids(chat, tools)))
+
+
+def _chat_opening(template: ChatTemplate) -> str:
+    """The markup with which the template begins a chat, such as `[INST]`, less any start token."""
+    opening = template.probe([QUESTION]).partition(QUESTION["content"])[0]
+    return opening.removeprefix(template.hf.bos_token or "").strip()
 
 
 def _model_stop_ids(path: str) -> list[int]:

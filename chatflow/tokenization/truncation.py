@@ -1,12 +1,11 @@
 """Cuts a prompt down to a number of tokens, and leaves its start token and its chat template whole."""
 
 import bisect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from chatflow.records.errors import Refused
-
-Messages = Sequence[Mapping[str, Any]]
+from chatflow.tokenization.template import Messages
 
 
 def keep_end(ids: list[int], limit: int, start: list[int]) -> list[int]:

@@ -1,0 +1,142 @@
+"""A model's chat template, together with the variables that a run or a row gives it."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from chatflow.records.errors import Refused
+
+Message = Mapping[str, Any]
+Messages = Sequence[Message]
+Tools = Sequence[Mapping[str, Any]] | None
+T = TypeVar("T")
+
+# `apply_chat_template` takes these for its own arguments, so they never reach the template as variables.
+_RESERVED = frozenset(
+    "conversation messages chat_template add_generation_prompt continue_final_message tokenize "  # noqa: SIM905
+    "padding truncation max_length return_tensors return_dict return_assistant_tokens_mask tokenizer_kwargs".split()
+)
+
+# The parts of made-up chats, which show what a template does. Mistral's wants a call id of nine characters.
+QUESTION: Message = {"role": "user", "content": "ASKED"}
+ANSWER: Message = {"role": "assistant", "content": "ANSWERED"}
+CALL: Message = {"type": "function", "id": "123456789", "function": {"name": "CALLED", "arguments": {"x": 17}}}
+CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+RESULT: Message = {"role": "tool", "name": "CALLED", "tool_call_id": "123456789", "content": "RETURNED"}
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}, "required": ["x"]}
+TOOL: Message = {"type": "function", "function": {"name": "f", "description": "DESCRIBED", "parameters": _PARAMETERS}}
+
+
+class ChatTemplate:
+    """The chat template of the transformers tokenizer `hf`. What it rejects raises `Refused`."""
+
+    def __init__(self, hf: Any, variables: Mapping[str, Any] | None = None, date: str | None = None) -> None:
+        """`date`, as in 2026-03-01, is the day that the template takes for today."""
+        self.hf, self.variables, self.date = hf, dict(variables or {}), date
+        if reserved := _RESERVED.intersection(self.variables):
+            raise Refused(f'chat_template_kwargs holds "{min(reserved)}", which is no template variable; remove it')
+        self._arguments = dict(self.variables)
+        self._tools: Tools = self._arguments.pop("tools", None)
+        if date:
+            self._arguments["strftime_now"] = datetime.fromisoformat(date).strftime
+        self._learned: dict[Any, Any] = {}
+        self._variant = lru_cache(maxsize=64)(self._new_variant)
+
+    @property
+    def name(self) -> str:
+        return f"the chat template of {self.hf.name_or_path}"
+
+    @property
+    def source(self) -> str:
+        """The template's text. Some tokenizers have several, by name."""
+        found = self.hf.chat_template or ""
+        return found if isinstance(found, str) else "\n".join(found.values())
+
+    def with_variables(self, variables: Mapping[str, Any] | None) -> "ChatTemplate":
+        """This template with further variables, which win over its own."""
+        return self._variant(json.dumps(variables, default=str)) if variables else self
+
+    def _new_variant(self, variables: str) -> "ChatTemplate":
+        return ChatTemplate(self.hf, self.variables | json.loads(variables), self.date)
+
+    def render(self, messages: Messages, tools: Tools = None, **options: bool) -> str:
+        """`options` are `add_generation_prompt` or `continue_final_message`."""
+        if not self.hf.chat_template:
+            raise Refused(
+                f"the prompt is a list of messages, but {self.hf.name_or_path} has no chat template; "
+                "use a chat model, or prompts that are text"
+            )
+        if any(message.get("tool_calls") for message in messages):
+            forms = self.learn(_argument_forms)
+            messages = [_with_arguments_as(forms, message) for message in messages]
+        return self._apply(messages, tools, options)
+
+    def probe(self, messages: Messages, tools: Tools = None, **options: bool) -> str:
+        """Renders a made-up chat. One that the template rejects gives no text."""
+        with suppress(Refused):
+            return self.render(messages, tools, **options)
+        return ""
+
+    def learn(self, question: Callable[..., T], *arguments: Any) -> T:
+        """`question(self, *arguments)`, which is worked out only once."""
+        if (key := (question, *arguments)) not in self._learned:
+            self._learned[key] = question(self, *arguments)
+        answer: T = self._learned[key]
+        return answer
+
+    def _apply(self, messages: Messages, tools: Tools, options: Mapping[str, bool]) -> str:
+        chat, offered = [dict(message) for message in messages], list(tools or self._tools or ()) or None
+        try:
+            return str(self.hf.apply_chat_template(chat, tools=offered, tokenize=False, **options, **self._arguments))
+        except Exception as error:  # a template is a program, and may raise anything
+            raise Refused(f"{self.name} rejects it: {error}") from None
+
+
+def function_of(call: Message) -> Message:
+    """The `name` and `arguments` of a tool call, or the `name` and `parameters` of a tool, which may be nested."""
+    nested = call.get("function")
+    return nested if isinstance(nested, Mapping) else call
+
+
+def parsed_arguments(call: Message) -> Any:
+    """A call's arguments as an object. OpenAI's format gives them as JSON text."""
+    arguments = function_of(call).get("arguments", {})
+    try:
+        return json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError) as error:
+        raise Refused(f"the arguments of the call of {function_of(call).get('name')} are not JSON: {error}") from None
+
+
+def _argument_forms(template: ChatTemplate) -> tuple[type, ...]:
+    """The forms of a call's arguments that the template writes correctly: an object, JSON text, or both."""
+    rendered: dict[type, str] = {}
+    for arguments in ({"x": 17}, '{"x": 17}'):
+        with suppress(Refused):
+            calling = {**CALLING, "tool_calls": [_with_arguments(CALL, arguments)]}
+            rendered[type(arguments)] = template._apply([QUESTION, calling], None, {})
+    if len(set(rendered.values())) == 2:
+        # Most such templates quote the text a second time. A few print an object in Python's notation.
+        return (str,) if "{'x': 17}" in rendered[dict] else (dict,)
+    return tuple(rendered) or (dict, str)
+
+
+def _with_arguments_as(forms: tuple[type, ...], message: Message) -> Message:
+    if len(forms) == 2 or not message.get("tool_calls"):
+        return message
+
+    def converted(call: Message) -> Message:
+        given = function_of(call).get("arguments", {})
+        if forms == (dict,):
+            return _with_arguments(call, parsed_arguments(call))
+        return call if isinstance(given, str) else _with_arguments(call, json.dumps(given, ensure_ascii=False))
+
+    return {**message, "tool_calls": [converted(call) for call in message["tool_calls"]]}
+
+
+def _with_arguments(call: Message, arguments: Any) -> Message:
+    function = function_of(call)
+    changed = {**function, "arguments": arguments}
+    return changed if function is call else {**call, "function": changed}
