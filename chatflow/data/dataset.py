@@ -59,6 +59,7 @@ class Dataset:
         self._names: dict[str, Any] = {"prompt": None}
         self._digest = hashlib.sha256()
         self._sizes = []
+        read = {"tools", "chat_template_kwargs"}
         for source in sources:
             start, normaliser = len(self), RowNormaliser(source)
             for part in source_parts(source, self._key, split == "eval", normaliser.prompt_columns):
@@ -66,10 +67,15 @@ class Dataset:
             if len(self) == start:
                 raise Refused(f"{self._key}: {source.path} has no rows")
             self._sizes.append(len(self) - start)
+            read |= normaliser.read_columns
         self._file.flush()
         if len(self._weights) > 1:
             self._digest.update(to_json([self._sizes, self._weights]))
         self.columns = tuple(self._names)
+        self.read_columns = {name for name in self.columns if name.strip().lower() in read}
+        """Those of `columns` that reading used or made: for prompts, answers and tools, or as the config names them."""
+        self.first_reread: int | None = None
+        """The first row whose messages differ from what the first release read."""
         self.fingerprint = self._digest.hexdigest()[:32]
         """A hash of the rows and the sources' weights, whatever their file format. A run resumes only if it matches."""
 

@@ -30,6 +30,8 @@ class RowNormaliser:
     def __init__(self, source: SourceConfig) -> None:
         self._columns, self._template = source.columns or {}, source.template
         self._headers: dict[tuple[str, ...], tuple[dict[str, str], bool]] = {}
+        self.read_columns = {"prompt", *(name for name in self.prompt_columns if name not in (*_STARTS, "instruction"))}
+        """The columns that the rows so far were built from."""
 
     @property
     def prompt_columns(self) -> tuple[str, ...]:
@@ -71,7 +73,7 @@ class RowNormaliser:
             row["prompt"] = _fill(self._template, row)
         elif self._template:
             row["prompt"] = [{k: _fill(v, row) for k, v in message.items()} for message in self._template]
-        return _with_standard_columns(row)
+        return _with_standard_columns(row, self.read_columns)
 
     def _inspect_header(self, names: tuple[str, ...]) -> tuple[dict[str, str], bool]:
         """The standard spelling of each of `names` that differs from it, and whether only the prompt needs checking.
@@ -89,7 +91,7 @@ class RowNormaliser:
         return header
 
 
-def _with_standard_columns(row: DataRow) -> DataRow:
+def _with_standard_columns(row: DataRow, read: set[str]) -> DataRow:
     """Sets `prompt`, and any `completion`, `chosen` and `rejected`, from the columns that the row's format uses."""
     start = next((name for name in _STARTS if not _is_blank(row.get(name))), None)
     if "prompt" in row and start in ("input", "text"):
@@ -107,12 +109,14 @@ def _with_standard_columns(row: DataRow) -> DataRow:
             f'no "prompt" among the columns {", ".join(row)}; add it, or name its column, as in '
             f"data.columns: {{prompt: {texts[0] if texts else 'question'}}}"
         )
+    read.add(start)
     prompt: str | Messages = ""
     if start in _PROMPTS:
         prompt = _content(row, start)
         answer = next((name for name in _COMPLETIONS[1:] if isinstance(row.get(name), str)), None)
         if answer and "completion" not in row:
             row["completion"] = row[answer]
+            read.add(answer)
     elif start in _CONVERSATIONS:
         prompt = _messages(row[start], start)
         if prompt[-1]["role"] == "assistant":
@@ -124,10 +128,12 @@ def _with_standard_columns(row: DataRow) -> DataRow:
         row["completion"] = _content(row, "text")
     if row.get("completion") is not None:
         row["completion"] = _content(row, "completion")
+        read.add("completion")
         if isinstance(row["completion"], list) and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
     if row.get("chosen") is not None and ("rejected" in row or start == "chosen"):
         prompt, row["chosen"], row["rejected"] = _pair(prompt, _content(row, "chosen"), row)
+        read.update(("chosen", "rejected"))
     row["prompt"] = prompt
     return row
 
