@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import chatflow.algorithms
@@ -48,3 +48,12 @@ def training_samplers(graph: Graph) -> list[Node]:
     trained = {source.name for node in calls(graph, MethodKind.TRAIN) if (source := origin(graph, node))}
     samplers = calls(graph, MethodKind.GENERATE)
     return [node for node in samplers if node.name in trained] or samplers
+
+
+def token_readers(graph: Graph, networks: Container[str]) -> list[tuple[str, str]]:
+    """Pairs of one of `networks` that makes token ids and one that reads them."""
+    pairs = [
+        (origin(graph, node), node) for node in calls(graph, MethodKind.LOGPROBS, MethodKind.VALUES, MethodKind.TRAIN)
+    ]
+    named = [(a.model, b.model) for a, b in pairs if a] + [(n.source, n.model) for n in graph.nodes.values()]
+    return [(str(a), str(b)) for a, b in named if a in networks and b in networks]

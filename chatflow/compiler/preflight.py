@@ -8,6 +8,7 @@ from chatflow.compiler.checks import models
 from chatflow.compiler.checks.graph import check_graph
 from chatflow.compiler.checks.placement import check_calls, check_placement
 from chatflow.compiler.flows import Flow, find_flow
+from chatflow.compiler.prompt_limit import with_prompt_limit
 from chatflow.compiler.splits import DataSplit, measure_split
 from chatflow.config.schema import Config
 from chatflow.data.dataset import read_dataset
@@ -67,7 +68,7 @@ def preflight(config: Config, flow: Flow | None = None) -> JobSpec:
     check_placement(config, [*map(GroupId, used), *replicas], model_info, None)
     tokenizers = _load_tokenizers(paths)
     models.check_vocabularies(graph, model_info, tokenizers)
-    config = models.with_prompt_limit(config, graph, model_info)
+    config = with_prompt_limit(config, graph, model_info)
     splits = [measure_split(dataset, config, graph, tokenizers) for dataset in datasets]
 
     warnings = models.idle_models(config, graph, used) + [note for split in splits for note in split.notes]

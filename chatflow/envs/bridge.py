@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from chatflow.envs.episode import Episode, EpisodeResult
+from chatflow.envs.episode import Episode, EpisodeResult, SampledTurn
 from chatflow.user_code import EventLoop
 
 _BURST_SECONDS = 0.002  # the wait for further events: they come in bursts, and splitting one costs a forward pass
@@ -30,9 +30,10 @@ class SampledRow(Protocol):
     tokens: list[int]
     logprobs: list[float]
     remaining_tokens: int
+    stopped: bool
 
     @property
-    def stop_ids(self) -> tuple[int, ...]: ...
+    def max_new_tokens(self) -> int: ...
 
 
 R = TypeVar("R", bound=SampledRow)
@@ -50,7 +51,7 @@ class EnvBridge(Generic[R]):
         self._unstarted: dict[R, Episode] = {}
         self._playing: dict[R, Future[EpisodeResult]] = {}
         # For each turn in progress: how many tokens the row had sampled before it, and the future for its own.
-        self._turns: dict[R, tuple[int, Future[list[int]]]] = {}
+        self._turns: dict[R, tuple[int, Future[SampledTurn]]] = {}
         # A request with the future for its tokens, or None with the future of an episode that has ended.
         self._events: SimpleQueue[tuple[R, TurnRequest | None, Future[Any]]] = SimpleQueue()
         self._loop: EventLoop | None = None
@@ -82,7 +83,7 @@ class EnvBridge(Generic[R]):
         """Sends the tokens of each turn that has ended to its episode."""
         for row in [row for row in self._turns if not row.remaining_tokens]:
             before, future = self._turns.pop(row)
-            future.set_result(row.tokens[before - len(row.logprobs) :])
+            future.set_result(SampledTurn(row.tokens[before - len(row.logprobs) :], row.stopped))
 
     def is_responsive(self) -> bool:
         """False while an environment blocks the event loop. No timeout can end that, so the worker is hung."""
@@ -97,11 +98,11 @@ class EnvBridge(Generic[R]):
             future.cancel()
 
     def _start(self, row: R, episode: Episode) -> None:
-        async def sample(tokens: list[int], max_tokens: int) -> list[int]:
-            sampled: Future[list[int]] = Future()
+        async def sample(tokens: list[int], max_tokens: int) -> SampledTurn:
+            sampled: Future[SampledTurn] = Future()
             self._events.put((row, TurnRequest(tokens, max_tokens), sampled))
             return await asyncio.wrap_future(sampled)
 
         self._loop = episode.shared.loop
-        self._playing[row] = self._loop.submit(lambda: episode.play(sample, self._context, row.stop_ids))
+        self._playing[row] = self._loop.submit(lambda: episode.play(sample, self._context, row.max_new_tokens))
         self._playing[row].add_done_callback(lambda future: self._events.put((row, None, future)))

@@ -7,10 +7,10 @@ import inspect
 import json
 import math
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from chatflow.config.schema import Config
 from chatflow.config.source import user_traceback
@@ -22,7 +22,16 @@ from chatflow.records.header import MetricSum
 from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer, Tools
 from chatflow.user_code import EventLoop, Raised, TimedOut, in_thread, with_timeout
 
-SampleTurn = Callable[[list[int], int], Awaitable[list[int]]]
+
+class SampledTurn(NamedTuple):
+    """One turn of the model."""
+
+    tokens: list[int]
+    stopped: bool
+    """Whether a stop token or a stop string ended it, and not its limit."""
+
+
+SampleTurn = Callable[[list[int], int], Awaitable[SampledTurn]]
 """Takes tokens for the model to read (first the prompt, later an observation) and a limit. Returns the model's turn."""
 
 
@@ -64,17 +73,25 @@ class Episode:
     """One sample's conversation between the model and a new `Env`, which `play` runs to its end."""
 
     def __init__(
-        self, shared: EpisodeContext, make: Callable[[], Env], row: Mapping[str, Any], seed: int, call: Call
+        self,
+        shared: EpisodeContext,
+        make: Callable[[], Env],
+        row: Mapping[str, Any],
+        seed: int,
+        call: Call,
+        built_from: Mapping[str, Any] | None = None,
     ) -> None:
+        """If the flow built `row["prompt"]`, as with `generate(prompt=...)`, `built_from` is the original row."""
         self.shared, self._make, self._row, self._seed, self._call = shared, make, row, seed, call
-        self._tokenizer, self._limits = shared.tokenizer, shared.config.episodes
+        self._built_from, self._limits = built_from, shared.config.episodes
+        self._tokenizer = shared.tokenizer.for_row(row, tools=built_from is None)
         self._seconds_left = self._limits.max_seconds
         self._result = EpisodeResult(row["prompt"])
         self._chat: Prompt = ""  # the prompt, as the model reads it
         self._schemas: list[dict[str, Any]] = []
 
-    async def play(self, sample: SampleTurn, context: int | None, stop_ids: Sequence[int]) -> EpisodeResult:
-        """Runs the episode. `context` is the model's context length.
+    async def play(self, sample: SampleTurn, context: int | None, max_new_tokens: int) -> EpisodeResult:
+        """Runs the episode. `context` is the model's context length, and `max_new_tokens` the limit of one turn.
 
         A failure of the environment is recorded in the result. A mistake that would fail every episode, such as a
         tool without a description, raises `Refused`.
@@ -82,13 +99,13 @@ class Episode:
         result = self._result
         with running(replace(self._call, metrics=result.metrics)):  # so that an environment can log
             try:
-                result.finish_reason = await self._take_turns(sample, context or math.inf, stop_ids)
+                result.finish_reason = await self._take_turns(sample, context or math.inf, max_new_tokens)
             except _Failed as failure:
                 result.finish_reason = "timeout" if isinstance(failure, _OutOfTime) else "error"
                 result.reward, result.error = math.nan, _valid(str(failure))
         return result
 
-    async def _take_turns(self, sample: SampleTurn, context: float, stop_ids: Sequence[int]) -> str:
+    async def _take_turns(self, sample: SampleTurn, context: float, max_new_tokens: int) -> str:
         result, transcript = self._result, self._result.transcript
         env = await self._start()
         fed = self._encode_prompt(env)
@@ -96,7 +113,7 @@ class Episode:
             raise _Failed(f"its prompt, with any tools, has {len(fed)} tokens, and the model's context is {context}")
         left = min(self._limits.max_tokens or math.inf, context - len(fed))
         for turns_left in reversed(range(self._limits.max_turns)):
-            sampled = await sample(fed, int(min(self.shared.config.sampling.max_new_tokens, left)))
+            sampled, stopped = await sample(fed, int(min(max_new_tokens, left)))
             text = self._tokenizer.decode(sampled, after=fed)
             transcript.append({"role": "assistant", "content": text})
             if env.tools and (calls := find_calls(text)):
@@ -105,7 +122,7 @@ class Episode:
                 observation, reward = _read_step(await self._run(env.step, text))
                 result.reward += reward
                 if observation is None:
-                    return "stop" if sampled[-1] in stop_ids else "length"
+                    return "stop" if stopped else "length"
                 replies = [{"role": "user", "content": observation}]
             if turns_left:
                 fed = self._encode_observation(replies, sampled[-1])
@@ -129,6 +146,8 @@ class Episode:
 
     def _encode_prompt(self, env: Env) -> list[int]:
         data, prompt = self.shared.config.data, self._result.prompt
+        if self._built_from is not None and prompt:
+            prompt = self._tokenizer.plain_prompt(prompt, self._built_from)
         limit = data.max_prompt_tokens if data.long_prompts == "truncate" else None
         self._schemas = describe(env.tools)
         if isinstance(prompt, str) and not env.tools:

@@ -130,7 +130,8 @@ class Generator:
                 if env is not None:
                     given = {name: source[name] for name in source if name != "_epoch"} | {"sample_index": index}
                     env_seed = zlib.crc32(repr(seed).encode())
-                    episodes[rollouts[-1]] = Episode(self._episode_context, env, given, env_seed, call)
+                    built_from = None if prompt is None else row
+                    episodes[rollouts[-1]] = Episode(self._episode_context, env, given, env_seed, call, built_from)
         queue.add(key, rollouts, episodes)
         return _Queued(ids_of(batch), sources, n, rollouts)
 

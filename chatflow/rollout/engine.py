@@ -35,6 +35,8 @@ class Rollout:
         """Like `logprobs`, for each sampled token."""
         self.remaining_tokens = token_limit(request, params, engine.context, engine.name)
         """How many more tokens it may sample in this turn."""
+        self.stopped = False
+        """Whether a stop token ended this turn."""
         self.in_episode = False
         """Whether another turn may follow this one."""
 
@@ -45,7 +47,7 @@ class Rollout:
             self.sampled += [False] * len(tokens)
         else:
             self._set_prompt(tokens)
-        self.remaining_tokens = remaining_tokens
+        self.remaining_tokens, self.stopped = remaining_tokens, False
 
     def _set_prompt(self, prompt: Sequence[int] | NDArray[np.int64]) -> None:
         self.prompt = np.asarray(prompt, np.int64)
@@ -60,24 +62,20 @@ class Rollout:
         self.tokens.append(token)
         self.sampled.append(True)
         self.logprobs.append(logprob)
-        self.remaining_tokens = 0 if token in self.params.stop_ids else self.remaining_tokens - 1
+        self.stopped = token in self.params.stop_ids
+        self.remaining_tokens = 0 if self.stopped else self.remaining_tokens - 1
 
     def whole(self) -> NDArray[np.int64]:
         """The prompt, followed by `tokens`."""
         return np.concatenate([self.prompt, np.array(self.tokens, np.int64)])
 
     @property
-    def stop_ids(self) -> tuple[int, ...]:
-        return self.params.stop_ids
+    def max_new_tokens(self) -> int:
+        return self.params.max_new_tokens
 
     @property
     def finished(self) -> bool:
         return not self.remaining_tokens and not self.in_episode
-
-    @property
-    def stopped(self) -> bool:
-        """Whether it ends with a stop token."""
-        return bool(self.tokens) and self.tokens[-1] in self.params.stop_ids
 
 
 class SampledModel(Protocol):

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from chatflow.compiler.flows import calls, origin
+from chatflow.compiler.flows import token_readers
 from chatflow.config.keys import NETWORK_ONLY
 from chatflow.config.schema import Config, ModelConfig
-from chatflow.flow.graph import Graph, MethodKind
+from chatflow.flow.graph import Graph
 from chatflow.flow.role import Role
 from chatflow.models.info import ModelInfo
 from chatflow.models.weight_files import weight_files
@@ -73,17 +73,8 @@ def require_weights(config: Config, networks: Iterable[str]) -> None:
             raise Refused(f"models.{name}.path: {folder} has no weight files; name a folder that save_pretrained wrote")
 
 
-def _readers(graph: Graph, model_info: Mapping[str, ModelInfo]) -> list[tuple[str, str]]:
-    """Pairs of a model that makes token ids and one that reads them."""
-    pairs = [
-        (origin(graph, node), node) for node in calls(graph, MethodKind.LOGPROBS, MethodKind.VALUES, MethodKind.TRAIN)
-    ]
-    named = [(a.model, b.model) for a, b in pairs if a] + [(n.source, n.model) for n in graph.nodes.values()]
-    return [(str(a), str(b)) for a, b in named if a in model_info and b in model_info]
-
-
 def check_vocabularies(graph: Graph, model_info: Mapping[str, ModelInfo], tokenizers: Mapping[str, Tokenizer]) -> None:
-    for writer, reader in _readers(graph, model_info):
+    for writer, reader in token_readers(graph, model_info):
         same = tokenizers[writer] is tokenizers[reader] or (
             tokenizers[writer].vocabulary_digest == tokenizers[reader].vocabulary_digest
         )
@@ -92,26 +83,6 @@ def check_vocabularies(graph: Graph, model_info: Mapping[str, ModelInfo], tokeni
                 f"models.{reader}.path: its vocabulary is not that of {writer}, whose token ids it reads; "
                 "use a model of the same family"
             )
-
-
-def with_prompt_limit(config: Config, graph: Graph, model_info: Mapping[str, ModelInfo]) -> Config:
-    """`config` with `data.max_prompt_tokens` set so that every sequence fits every model that reads it."""
-    samplers = {str(node.model) for node in calls(graph, MethodKind.GENERATE) if node.model in model_info}
-    for name in samplers:
-        size = model_info[name].vocabulary
-        if size and any(stop >= size for stop in config.sampling.stop_ids or ()):
-            raise Refused(f"sampling.stop_ids: {name} has only the ids 0 to {size - 1}; remove the others")
-    names = samplers | {model for pair in _readers(graph, model_info) for model in pair}
-    contexts = [(context, name) for name in names if (context := model_info[name].context)]
-    if not contexts:
-        return config
-    context, name = min(contexts)
-    new_tokens = config.sampling.max_new_tokens if samplers else 1
-    limit = config.data.max_prompt_tokens or context - new_tokens
-    if limit < 1 or limit + new_tokens > context:
-        key = "sampling.max_new_tokens" if new_tokens >= context else "data.max_prompt_tokens"
-        raise Refused(f"{key}: prompt and completion must fit the {context} positions of {name}; lower it")
-    return config.model_copy(update={"data": config.data.model_copy(update={"max_prompt_tokens": limit})})
 
 
 def idle_models(config: Config, graph: Graph, used: Mapping[str, type[Role]]) -> list[str]:
