@@ -11,6 +11,7 @@ from typing import Any
 
 from chatflow.config.schema import DataConfig
 from chatflow.records.errors import Refused
+from chatflow.storage.adapter_folder import find_adapter
 from chatflow.tokenization import truncation
 from chatflow.tokenization.plain_text import MARK, ControlTokens
 from chatflow.tokenization.template import QUESTION, ChatTemplate
@@ -43,13 +44,16 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         path = os.fspath(path)
+        adapter = find_adapter(path)
+        source, revision = adapter.tokenizer_source() if adapter else (path, None)
         try:
-            hf = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+            hf = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
         except Exception as error:  # transformers raises many kinds, for names, networks and files alike
-            raise Refused(f"cannot load a tokenizer from {path}: {error}") from None
+            raise Refused(f"cannot load a tokenizer from {source}: {error}") from None
         if len(hf) <= len(hf.all_special_ids) + 1:  # without files, transformers builds an empty one
             raise Refused(f"{path} has no tokenizer files; save the model's tokenizer into that folder")
-        return cls(hf, _model_stop_ids(path), data)
+        of_base = _model_stop_ids(adapter.base, adapter.revision) if adapter else []
+        return cls(hf, [*of_base, *_model_stop_ids(path)], data)
 
     def for_row(self, row: Mapping[str, Any], tools: bool = True) -> "Tokenizer":
         """This tokenizer with a data row's `chat_template_kwargs` and, unless `tools` is false, its `tools`."""
@@ -221,13 +225,13 @@ def _chat_opening(template: ChatTemplate) -> str:
     return opening.removeprefix(template.hf.bos_token or "").strip()
 
 
-def _model_stop_ids(path: str) -> list[int]:
+def _model_stop_ids(path: str, revision: str | None = None) -> list[int]:
     from transformers.utils import cached_file
 
     ids: list[int] = []
     for name in ("config.json", "generation_config.json"):
         try:
-            found = cached_file(path, name)
+            found = cached_file(path, name, revision=revision)
         except OSError:  # either file is optional
             continue
         if found is None:
