@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from chatflow.cli.display import as_text
+from chatflow.cli.examples import describe_examples, first_examples, first_prompt
 from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.flows import calls, training_samplers
 from chatflow.compiler.preflight import JobSpec
 from chatflow.compiler.splits import DataSplit
+from chatflow.compiler.unread_columns import unread_columns
 from chatflow.config.redaction import redacted
 from chatflow.config.schema import Config
 from chatflow.flow.graph import MethodKind
@@ -42,7 +44,7 @@ def summarise(job: JobSpec) -> dict[str, Any]:
             },
             "epochs": config.steps * prompts / rows,
         },
-        "data": {name: _split(split) for name, split in (("train", job.train), ("eval", job.eval)) if split},
+        "data": {name: _split(job, split) for name, split in (("train", job.train), ("eval", job.eval)) if split},
         "memory": memory_rows(estimate.loads, estimate.devices),
         "budgets": {"gpu_bytes": round(cluster.memory) if cluster.on_gpu else None, "models": estimate.budgets},
         "warnings": [*job.warnings, *([estimate.warning] if estimate.warning else [])],
@@ -78,13 +80,15 @@ def _placement(config: Config, group_id: GroupId) -> dict[str, Any]:
     return {"pool": pool, "devices": devices, "ranks": devices and len(devices), **layout.model_dump()}
 
 
-def _split(split: DataSplit) -> dict[str, Any]:
+def _split(job: JobSpec, split: DataSplit) -> dict[str, Any]:
     lengths = split.lengths
     return {
         "rows": len(split.dataset),
         "dropped": len(split.dropped),
         "prompt_tokens": lengths and {"min": lengths.shortest, "median": lengths.median, "max": lengths.longest},
-        "first_prompt": split.first_prompt,
+        "first_prompt": first_prompt(split, job.config.data),
+        "first_examples": first_examples(split, job.config.data),
+        "unread_columns": unread_columns(job, split.dataset),
     }
 
 
@@ -116,6 +120,10 @@ def describe(summary: dict[str, Any]) -> str:
         tokens = split["prompt_tokens"]
         sizes = ", prompts of {min} to {max} tokens (median {median:g})".format(**tokens) if tokens else ""
         lines.append(f"  {name}: {split['rows']:,} rows{sizes}")
-    if (prompt := summary["data"]["train"]["first_prompt"]) is not None:
+        if unread := split["unread_columns"]:
+            lines.append(f"    columns that nothing reads by name: {as_text(', '.join(unread))}")
+    train = summary["data"]["train"]
+    lines += describe_examples(train["first_examples"])
+    if (prompt := train["first_prompt"]) is not None and not train["first_examples"]:
         lines += ["The first prompt, as the model sees it", as_text(prompt)]
     return "\n".join(lines)

@@ -9,7 +9,7 @@ from chatflow.compiler.checks.graph import check_graph
 from chatflow.compiler.checks.placement import check_calls, check_placement
 from chatflow.compiler.flows import Flow, find_flow
 from chatflow.compiler.prompt_limit import with_prompt_limit
-from chatflow.compiler.splits import DataSplit, measure_split
+from chatflow.compiler.splits import DataSplit, check_split
 from chatflow.config.schema import Config
 from chatflow.data.dataset import read_dataset
 from chatflow.flow.graph import Graph
@@ -22,6 +22,7 @@ from chatflow.records.groups import GroupId
 from chatflow.rewards.functions import RewardFunctions
 from chatflow.roles.base import NetworkRole
 from chatflow.roles.registry import role_class
+from chatflow.tokenization.template import check_variables
 from chatflow.tokenization.tokenizer import Tokenizer
 from chatflow.tracking.trackers import check_trackers
 
@@ -36,6 +37,7 @@ class JobSpec:
     graph: Graph
     roles: Mapping[str, type[Role]]  # of the models that the flow calls
     model_info: Mapping[str, ModelInfo]  # of those that are Hugging Face networks
+    tokenizers: Mapping[str, Tokenizer]  # of the same
     train: DataSplit
     eval: DataSplit | None
     warnings: list[str]
@@ -43,6 +45,7 @@ class JobSpec:
 
 def preflight(config: Config, flow: Flow | None = None) -> JobSpec:
     check_trackers(config)
+    check_variables(config.data.chat_template_kwargs, "data.chat_template_kwargs")
     roles = {name: (role_class(name, model), model) for name, model in config.models.items()}
     for name, (role, _) in roles.items():
         models.check_settings(config, name, role)
@@ -66,14 +69,15 @@ def preflight(config: Config, flow: Flow | None = None) -> JobSpec:
     check_calls(config, graph, used)
     replicas = [GroupId(name, method) for name in used for method in config.models[name].calls]
     check_placement(config, [*map(GroupId, used), *replicas], model_info, None)
-    tokenizers = _load_tokenizers(paths)
+    tokenizers = _load_tokenizers(paths, config)
     models.check_vocabularies(graph, model_info, tokenizers)
     config = with_prompt_limit(config, graph, model_info)
-    splits = [measure_split(dataset, config, graph, tokenizers) for dataset in datasets]
+    splits = [check_split(dataset, config, graph, tokenizers, model_info) for dataset in datasets]
 
     warnings = models.idle_models(config, graph, used) + [note for split in splits for note in split.notes]
     params = check_params(flow, config.params)
-    return JobSpec(config, flow, params, graph, used, model_info, splits[0], splits[1] if held_out else None, warnings)
+    evaluation = splits[1] if held_out else None
+    return JobSpec(config, flow, params, graph, used, model_info, tokenizers, splits[0], evaluation, warnings)
 
 
 def _check_recorded(config: Config, graph: Graph) -> None:
@@ -83,11 +87,11 @@ def _check_recorded(config: Config, graph: Graph) -> None:
             raise Refused(f'debug.record: the flow has no call or op "{name}"; {suggest(name, known)}')
 
 
-def _load_tokenizers(paths: Mapping[str, str]) -> dict[str, Tokenizer]:
+def _load_tokenizers(paths: Mapping[str, str], config: Config) -> dict[str, Tokenizer]:
     loaded: dict[str, Tokenizer] = {}
     for name, path in paths.items():
         try:
-            loaded[path] = loaded.get(path) or Tokenizer.load(path)
+            loaded[path] = loaded.get(path) or Tokenizer.load(path, config.data)
         except Refused as error:
             raise Refused(f"models.{name}.path: {error}") from None
     return {name: loaded[path] for name, path in paths.items()}

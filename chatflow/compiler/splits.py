@@ -1,16 +1,29 @@
-"""The training or held-out rows that a run uses, once over-long prompts are dealt with."""
+"""The training or held-out rows that a run uses, once they are checked and over-long prompts are dealt with."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from chatflow.compiler.flows import calls
+import numpy as np
+
+from chatflow.compiler.flows import calls, origin
+from chatflow.compiler.row_checks import check_rows
 from chatflow.config.schema import Config
 from chatflow.data.batch import Batch, from_records
 from chatflow.data.dataset import Dataset
-from chatflow.flow.graph import BATCH, Graph, MethodKind
+from chatflow.flow.graph import BATCH, Graph, MethodKind, Node
+from chatflow.models.info import ModelInfo
 from chatflow.records.errors import Refused
-from chatflow.tokenization.lengths import PromptLengths, measure_prompts
+from chatflow.tokenization.survey import Survey
 from chatflow.tokenization.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class PromptLengths:
+    """A summary of the lengths of all of a dataset's prompts, in tokens."""
+
+    shortest: int
+    median: float
+    longest: int
 
 
 @dataclass(frozen=True)
@@ -21,7 +34,8 @@ class DataSplit:
     dropped: frozenset[int]
     notes: list[str]
     lengths: PromptLengths | None  # None where no built-in model reads the data's own prompts
-    first_prompt: str | None  # as the model sees it
+    surveys: list[Survey]  # of the models that sample from the rows or encode them
+    typical_rows: list[int]  # which between them have every kind of message in the data
 
     def batch(self, picks: Iterable[tuple[int, int]], first_group: int = 0) -> Batch:
         """The rows at (epoch, index), each a group of its own."""
@@ -34,22 +48,29 @@ class DataSplit:
         return (index for index in range(len(self.dataset)) if index not in self.dropped)
 
 
-def measure_split(dataset: Dataset, config: Config, graph: Graph, tokenizers: Mapping[str, Tokenizer]) -> DataSplit:
-    data, notes = config.data, list(dataset.notes)
+def check_split(
+    dataset: Dataset,
+    config: Config,
+    graph: Graph,
+    tokenizers: Mapping[str, Tokenizer],
+    model_info: Mapping[str, ModelInfo],
+) -> DataSplit:
+    """Reads every row as each model will, and refuses the first that a model could not take."""
+    data, notes, limit = config.data, list(dataset.notes), config.data.max_prompt_tokens
     too_long: dict[int, int] = {}
-    measured: dict[Tokenizer, PromptLengths] = {}
-    for node in calls(graph, MethodKind.GENERATE, MethodKind.ENCODE):
-        if node.model not in tokenizers or node.inputs[:1] != [BATCH] or "prompt" in node.kwargs:
-            continue
-        if encodes := node.method_kind is MethodKind.ENCODE:
-            dataset.require(node.args[1:] or ("completion",))
-        if (tokenizer := tokenizers[str(node.model)]) not in measured:
-            measured[tokenizer] = measure_prompts(tokenizer, dataset, data.max_prompt_tokens, encodes)
-            too_long |= measured[tokenizer].too_long
+    typical: set[int] = set()
+    summary, surveys = None, _surveys(dataset, config, graph, tokenizers, model_info)
+    for survey in surveys:
+        findings = check_rows(survey)
+        notes += survey.warnings(findings)
+        typical.update(findings.first_rows.values())
+        if len(lengths := np.array(findings.lengths)):
+            summary = summary or PromptLengths(int(lengths.min()), float(np.median(lengths)), int(lengths.max()))
+            too_long |= {int(at): int(lengths[at]) for at in np.flatnonzero(lengths > (limit or np.inf))}
 
     if too_long:
         first = min(too_long)
-        count = f"{len(too_long):,} of {len(dataset):,} prompts are over {data.max_prompt_tokens} tokens"
+        count = f"{len(too_long):,} of {len(dataset):,} prompts are over {limit} tokens"
         if data.long_prompts == "error" or (data.long_prompts == "drop" and len(too_long) == len(dataset)):
             raise Refused(
                 f"{dataset.where(first)}: this prompt has {too_long[first]} tokens; {count}. Set "
@@ -58,9 +79,36 @@ def measure_split(dataset: Dataset, config: Config, graph: Graph, tokenizers: Ma
         done = "dropped" if data.long_prompts == "drop" else "truncated"
         notes.append(f"{count} and are {done}, the first at {dataset.where(first)}")
     dropped = frozenset(too_long if data.long_prompts == "drop" else ())
-    if not measured:
-        return DataSplit(dataset, dropped, notes, None, None)
-    tokenizer, lengths = next(iter(measured.items()))
-    prompt = dataset.rows([next(index for index in range(len(dataset)) if index not in dropped)])[0]["prompt"]
-    shown = tokenizer.decode(tokenizer.encode_prompt(prompt, data.max_prompt_tokens), special=True) if prompt else ""
-    return DataSplit(dataset, dropped, notes, lengths, shown)
+    readers = [survey for survey in surveys if not survey.only_scores]
+    return DataSplit(dataset, dropped, notes, summary, readers, sorted(typical))
+
+
+def _surveys(
+    dataset: Dataset,
+    config: Config,
+    graph: Graph,
+    tokenizers: Mapping[str, Tokenizer],
+    model_info: Mapping[str, ModelInfo],
+) -> list[Survey]:
+    """One survey for each tokenizer that samples or encodes, and one for each classifier's."""
+    limit = config.data.max_prompt_tokens if config.data.long_prompts == "truncate" else None
+    found: dict[tuple[Tokenizer, bool], Survey] = {}
+    for node in calls(graph, MethodKind.GENERATE, MethodKind.ENCODE, MethodKind.SCORE):
+        scores = node.method_kind is MethodKind.SCORE
+        if (name := str(node.model)) not in tokenizers or not _takes_the_data(origin(graph, node) if scores else node):
+            continue
+        new = Survey(dataset, tokenizers[name], name, model_info[name].vocabulary, truncates_to=limit)
+        survey = found.get((tokenizers[name], scores), new)
+        if node.method_kind is MethodKind.ENCODE:
+            dataset.require(columns := tuple(node.args[1:]) or ("completion",))
+            survey = replace(survey, encodes=list(dict.fromkeys([*map(tuple, survey.encodes), columns])))
+        found[tokenizers[name], scores] = replace(survey, samples=survey.samples or _samples(node))
+    return list(found.values())
+
+
+def _takes_the_data(node: Node | None) -> bool:
+    return node is not None and node.inputs[:1] == [BATCH] and "prompt" not in node.kwargs
+
+
+def _samples(node: Node) -> bool:
+    return node.method_kind is MethodKind.GENERATE

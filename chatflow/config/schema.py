@@ -1,5 +1,6 @@
 """Every config key, as frozen pydantic models. A field's docstring is its entry in the reference."""
 
+from datetime import date
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import (
@@ -22,6 +23,7 @@ Positive = Annotated[float, Field(gt=0, strict=True)]
 NonNegative = Annotated[float, Field(ge=0, strict=True)]
 Decay = Annotated[float, Field(ge=0, lt=1, strict=True)]
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
+Day = Annotated[str, BeforeValidator(lambda day: date.fromisoformat(str(day)).isoformat())]
 # A number to the code that reads it. A config may say `auto`, which is the same as leaving it out.
 Budget = Annotated[
     Count,
@@ -104,7 +106,7 @@ class DataConfig(ReadingConfig):
     chat_template_kwargs: dict[str, Any] = {}
     """Variables of the chat template, such as `{enable_thinking: false}`. A row's column of this name wins, key by
     key."""
-    template_date: Annotated[str, StringConstraints(pattern=r"^\d{4}-\d\d-\d\d$")] | None = None
+    template_date: Day | None = None
     """The day that a chat template takes for today, as in `2026-03-01`. The default is the day on which the run
     began, also after a resume."""
 

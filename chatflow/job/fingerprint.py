@@ -18,7 +18,7 @@ from chatflow.models.weight_files import weights_digest
 # Settings that change speed, length or reporting, and so may differ on a resume.
 _FREE_IN_RUN = {"steps", "output_dir", "device", "pools", "checkpoint", "faults", "eval", "models", "tracking", "debug"}
 _FREE_IN_DATA = {"eval", *ReadingConfig.model_fields}  # the rows that they lead to count instead
-_FREE_IN_FUNCTION = {"name", "timeout", "retries", "concurrency"}
+_FREE_IN_FUNCTION = {"name", "timeout", "retries", "batch_size", "concurrency"}
 _MAPPINGS_OF_THE_USER = (("models",), ("functions",), ("chat_template_kwargs",))
 
 
@@ -35,6 +35,13 @@ def identify(job: JobSpec) -> dict[str, Any]:
     }
     normalised: dict[str, Any] = json.loads(_to_json(identity))
     return normalised
+
+
+def with_later_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored identity, with the settings that its release lacked at the values that it behaved by."""
+    later: dict[str, dict[str, Any]]
+    later = {"data": {"chat_template_kwargs": {}}, "sampling": {"stop": []}, "episodes": {"max_result_tokens": None}}
+    return stored | {section: keys | stored[section] for section, keys in later.items() if section in stored}
 
 
 def differences(before: Any, now: Any, key: tuple[str, ...] = ()) -> Iterator[str]:

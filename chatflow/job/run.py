@@ -17,6 +17,7 @@ from chatflow.job.recovery import Recovery, RollBack
 from chatflow.job.run_folder import RunFolder, refuse_foreign
 from chatflow.job.shipping import build_program, job_directory, portable
 from chatflow.job.signals import StopRequest, stop_requests
+from chatflow.job.template_date import with_template_date
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.runtime.recordings import discard_after
 from chatflow.storage.checkpoints import Checkpoint
@@ -32,6 +33,7 @@ def run_job(job: JobSpec, *, local: bool, allow_changes: bool, on_step: Callable
     """Trains, or resumes, and returns every row of the run's metrics."""
     require_weights(job.config, job.model_info)
     folder = _output_folder(job)
+    job = with_template_date(job, folder)
     config = job.config if local else portable(job.config)
     execution = ExecutionGraph(job, config, folder)
     # The trackers are waited for last, when the devices are free again.

@@ -11,7 +11,8 @@ from typing import Any
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.addresses import without_credentials
 from chatflow.config.load import dump_config
-from chatflow.job.fingerprint import differences, identify
+from chatflow.job.fingerprint import differences, identify, with_later_settings
+from chatflow.job.released_tokens import first_token_difference
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
 from chatflow.records.run_files import CONFIG, FORMAT, GRAPH, METRICS, RUN, TASKS
@@ -24,6 +25,7 @@ from chatflow.storage.lease import LEASE_FILE, Lease
 from chatflow.tracking.metrics import Metrics
 
 STORAGE_TOKEN = ".storage-"
+_TOKENS = "tokenization"  # its version, which the first release did not record
 _log = logging.getLogger("chatflow")
 
 
@@ -58,7 +60,7 @@ class RunFolder:
             raise Refused(f"output_dir: a newer chatflow wrote {self.folder} (format {version}); upgrade chatflow")
         if not any(row["step"] for row in self.metrics()) and not (self.folder / "checkpoints").names():
             return  # nothing was trained, as when the first step met a bug that has now been fixed
-        changes = "\n".join(f"  {change}" for change in differences(identity, self._identity))
+        changes = "\n".join(f"  {change}" for change in differences(with_later_settings(identity), self._identity))
         if changes and not allow_changes:
             raise Refused(
                 f"output_dir: {self.folder} holds a run that was trained otherwise:\n{changes}\n"
@@ -66,6 +68,8 @@ class RunFolder:
             )
         if changes:
             _log.warning("resuming with changes:\n%s", changes)
+        if _TOKENS not in stored and (difference := first_token_difference(self._job)):
+            _log.warning("an earlier release began this run, and its tokens now differ: %s", difference)
 
     def resume_point(self) -> Checkpoint | None:
         """Where a new job begins. Refuses to go back to the start over a run that had got somewhere safe."""
@@ -129,7 +133,7 @@ class RunFolder:
 
     def _write_status(self, finished_step: int | None) -> None:
         self._lease.check()
-        status = {"format": FORMAT, "finished_step": finished_step, "identity": self._identity}
+        status = {"format": FORMAT, "finished_step": finished_step, "identity": self._identity, _TOKENS: 2}
         self.folder.write(RUN, json.dumps(status, indent=1).encode())
 
     def _read(self, name: str) -> list[dict[str, Any]]:

@@ -21,8 +21,8 @@ from chatflow.roles.objective import Objective, check_loss_inputs, loss_spec
 from chatflow.roles.protocols import NamedWeights
 from chatflow.roles.sequences import sample_ids, sequence_record
 from chatflow.roles.trainer import Counters, Trainer
-from chatflow.tokenization.examples import encode_example
-from chatflow.tokenization.tokenizer import Prompt, Tokenizer
+from chatflow.tokenization.examples import encode_row
+from chatflow.tokenization.tokenizer import Tokenizer
 
 
 class NetworkRole(Role):
@@ -57,16 +57,15 @@ class NetworkRole(Role):
         limit = data.max_prompt_tokens if data.long_prompts == "truncate" else None
         records = []
         for row in records_of(batch):
-            for index, column in enumerate(columns):
-                tokens, mask = encode_example(self.tokenizer, row["prompt"], row[column], limit)
+            for index, (tokens, mask) in enumerate(encode_row(self.tokenizer, row, columns, limit)):
                 log("cut_off", too_long := len(tokens) > (self._context or len(tokens)))
                 if too_long:
-                    tokens, mask = self._shorten(row["prompt"], tokens, mask)
+                    tokens, mask = self._shorten(row, tokens, mask)
                 arrays = np.asarray(tokens, dtype=np.int64), np.asarray(mask, dtype=np.bool_)
                 records.append(sequence_record(row, *arrays, self.tokenizer, sample_index=index))
         return from_records(sample_ids(ids_of(batch), len(columns)), records)
 
-    def _shorten(self, prompt: Prompt, tokens: list[int], mask: list[bool]) -> tuple[list[int], list[bool]]:
+    def _shorten(self, row: Mapping[str, Any], tokens: list[int], mask: list[bool]) -> tuple[list[int], list[bool]]:
         """An example that is longer than the model's context loses its end."""
         return tokens[: self._context], mask[: self._context]
 

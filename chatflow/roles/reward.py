@@ -60,11 +60,11 @@ class Reward(NetworkRole):
         if folder:
             self.tokenizer.save(folder, append_end=True)
 
-    def _shorten(self, prompt: Prompt, tokens: list[int], mask: list[bool]) -> tuple[list[int], list[bool]]:
+    def _shorten(self, row: Mapping[str, Any], tokens: list[int], mask: list[bool]) -> tuple[list[int], list[bool]]:
         """Keeps the end, as `score` does: that is where a pair's rows differ."""
         start, end = mask.index(True), len(mask) - mask[::-1].index(True)
         text = self.tokenizer.decode(tokens[start:end], after=tokens[:start])
-        kept = encode_text(self.tokenizer, prompt, text, self._context)
+        kept = encode_text(self.tokenizer.for_row(row), row["prompt"], text, self._context)
         return kept, [False, *mask[len(mask) - len(kept) + 1 :]]
 
     @method(kind=MethodKind.SCORE)
@@ -72,9 +72,10 @@ class Reward(NetworkRole):
         """Each sequence's reward. NaN is unscored."""
         _require_sequences(seqs)
         rows = []
-        for prompt, text, transcript in zip(seqs["prompt"], seqs["text"], seqs["env_transcript"], strict=True):
-            prompt = _before_last_turn(prompt, transcript or [])
-            tokens = np.array(encode_text(self.tokenizer, prompt, text, self._context), dtype=np.int64)
+        for row in records_of(seqs):
+            prompt = _before_last_turn(row["prompt"], self.tokenizer.plain(row["env_transcript"] or []))
+            ids = encode_text(self.tokenizer.for_row(row), prompt, row["text"], self._context)
+            tokens = np.array(ids, dtype=np.int64)
             rows.append(TokenRow(tokens, np.arange(len(tokens)) > 0))
         scores = self.model.joined([_rewards(logits, self._label) for logits in self.model.infer(rows)])
         if not self.config.functions:

@@ -1,63 +1,135 @@
 """Encodes a prompt together with its completion: as an example to learn from, or as a text to score."""
 
+import bisect
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from chatflow.data.rows import BadRow
+from chatflow.data.rows import _content as text_or_messages
 from chatflow.records.errors import Refused
+from chatflow.tokenization.plain_text import MARK
+from chatflow.tokenization.repairs import END_THINK, HIDDEN_END_THINK, drops_calls, with_reasoning_kept
+from chatflow.tokenization.spelled_tools import spelled_out
+from chatflow.tokenization.template import CALLING, QUESTION, RESULT, ChatTemplate, Message
 from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer
 from chatflow.tokenization.truncation import keep_end
+from chatflow.tokenization.turns import Turn, find_turns
+
+_CHECKED_COLUMNS = ("completion",)
+
+Example = tuple[list[int], list[bool]]
+"""Tokens, and a mask of those that the model is to write. The mask covers each end token, and never position 0."""
+
+
+@dataclass(frozen=True)
+class Chat:
+    """An example's messages as they go to the chat template, which `tokenizer` holds with its tools."""
+
+    tokenizer: Tokenizer
+    messages: Messages
+    first: int
+    """The index of the completion's first message."""
+    begun: Messages | None = None
+    """The prompt, if the completion goes on with its last message."""
+
+    def render(self, **options: bool) -> str:
+        """The text, in which the end of reasoning may still be hidden."""
+        return self.tokenizer.render_chat(self.messages, None, **options)
+
+    def text(self, **options: bool) -> str:
+        return _shown(self.render(**options))
+
+    def trained(self) -> list[int]:
+        """The indices of the messages to learn. OpenAI's format leaves one out by a `weight` of 0."""
+        rest = enumerate(self.messages[self.first :], self.first)
+        return [index for index, message in rest if message["role"] == "assistant" and message.get("weight") != 0]
+
+
+def encode_row(
+    tokenizer: Tokenizer, row: Mapping[str, Any], columns: Sequence[str], max_prompt_tokens: int | None = None
+) -> list[Example]:
+    """The row's prompt with each of its `columns`, under its tools and template variables."""
+    tokenizer, completions = tokenizer.for_row(row), completions_of(row, columns)
+    if "sampled_by" in row:  # these are a model's words, and not the user's data
+        completions = tokenizer.plain(completions)
+    spell = must_spell_tools(tokenizer, completions)
+    return [encode_example(tokenizer, row["prompt"], each, max_prompt_tokens, spell) for each in completions]
+
+
+def completions_of(row: Mapping[str, Any], columns: Sequence[str]) -> list[Prompt]:
+    """The row's `columns` as text or messages. Reading the data has checked only those with the usual names."""
+    try:
+        return [row[name] if name in _CHECKED_COLUMNS else text_or_messages(dict(row), name) for name in columns]
+    except BadRow as error:
+        raise Refused(str(error)) from None
+
+
+def must_spell_tools(tokenizer: Tokenizer, completions: Sequence[Prompt]) -> bool:
+    """Whether the template would drop a call. It is decided for a whole row, so that a pair keeps one prompt."""
+    messages = (message for each in completions if not isinstance(each, str) for message in each)
+    return any(tokenizer.template.learn(drops_calls, bool(m["content"])) for m in messages if m.get("tool_calls"))
 
 
 def encode_example(
-    tokenizer: Tokenizer, prompt: Prompt, completion: Prompt, max_prompt_tokens: int | None = None
-) -> tuple[list[int], list[bool]]:
-    """The tokens of prompt and completion as one text, and a mask of those that the model is to write.
-
-    The mask covers each end token, and never position 0.
-    """
+    tokenizer: Tokenizer, prompt: Prompt, completion: Prompt, max_prompt_tokens: int | None = None, spell: bool = False
+) -> Example:
+    """Encodes prompt and completion as one text. With `spell`, tools and their calls are written as text."""
     if isinstance(prompt, str) and isinstance(completion, str):
         tokens, mask = _text_example(tokenizer, prompt, completion, max_prompt_tokens)
     else:
-        opening: Messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if max_prompt_tokens is not None:
-            opening = tokenizer.shorten_chat(opening, max_prompt_tokens, None)
-        tokens, mask = _chat_example(tokenizer, opening, completion)
+            prompt = tokenizer.shorten_chat(as_chat(prompt), max_prompt_tokens, None)
+        tokens, mask = _chat_example(build_chat(tokenizer, prompt, completion, spell))
     mask[0] = False
     if not any(mask):
         raise Refused("the example has no token to learn; give it a completion by the assistant")
     return tokens, mask
 
 
+def build_chat(tokenizer: Tokenizer, prompt: Prompt, completion: Prompt, spell: bool = False) -> Chat:
+    """Joins a prompt and its completion, so that the template keeps the completion's calls and reasoning."""
+    prompt = as_chat(prompt)
+    if spell:
+        prompt = spelled_out(prompt, tokenizer.tools)
+        completion = completion if isinstance(completion, str) else spelled_out(completion, None)
+        tokenizer = tokenizer.with_tools(None)
+    messages = _answered(prompt, completion) if isinstance(completion, str) else [*prompt, *completion]
+    first = min(len(prompt), len(messages) - 1)
+    begun = prompt if first < len(prompt) else None
+    return Chat(tokenizer, with_reasoning_kept(tokenizer.template, messages, first), first, begun)
+
+
 def encode_text(tokenizer: Tokenizer, prompt: Prompt, completion_text: str, max_tokens: int | None = None) -> list[int]:
     """Encodes the text that a classifier scores. Over `max_tokens`, it keeps the start token and the text's end."""
-    if isinstance(prompt, str) or not tokenizer.hf.chat_template:
-        if isinstance(prompt, str):
-            text = prompt + completion_text
-        else:
-            text = "\n".join(message["content"] for message in _answered(prompt, completion_text))
-        ids = tokenizer.started(tokenizer.encode_bare(text)) + tokenizer.end
-    else:
-        ids = tokenizer.started(tokenizer.encode_bare(tokenizer.render_chat(_answered(prompt, completion_text), None)))
-        if tokenizer.end and not _is_closed(tokenizer, ids):
-            ids += tokenizer.end
+    ids = tokenizer.started(tokenizer.encode_bare(render_text(tokenizer, prompt, tokenizer.plain(completion_text))))
+    if isinstance(prompt, str) or not tokenizer.hf.chat_template or not tokenizer.is_closed(ids):
+        ids += tokenizer.end
     if max_tokens is not None and len(ids) > max_tokens:
         ids = keep_end(ids, max_tokens, tokenizer.start)
     return ids or tokenizer.example_end()  # a model cannot score no tokens at all
 
 
-def _is_closed(tokenizer: Tokenizer, ids: list[int]) -> bool:
-    """Whether nothing but white space follows the last end token."""
-    ends = [i for i, token in enumerate(ids) if token in tokenizer.stop_ids or token in tokenizer.end]
-    return bool(ends) and not tokenizer.decode(ids[ends[-1] + 1 :], special=True).strip()
+def render_text(tokenizer: Tokenizer, prompt: Prompt, completion_text: str) -> str:
+    """The text that a classifier scores."""
+    if isinstance(prompt, str):
+        return prompt + completion_text
+    if not tokenizer.hf.chat_template:
+        return "\n".join(message["content"] for message in _spelled_calls(_answered(prompt, completion_text)))
+    spell = must_spell_tools(tokenizer, [prompt])
+    return build_chat(tokenizer, prompt, completion_text, spell).text()
 
 
-def _text_example(
-    tokenizer: Tokenizer, prompt: str, completion: str, limit: int | None
-) -> tuple[list[int], list[bool]]:
+def _spelled_calls(messages: Messages) -> Messages:
+    """Messages whose text holds their calls."""
+    return [spelled_out([each], None)[0] if each.get("tool_calls") else each for each in messages]
+
+
+def _text_example(tokenizer: Tokenizer, prompt: str, completion: str, limit: int | None) -> Example:
     opening = tokenizer.prompt_ids(prompt, None)
     tokens = tokenizer.started(tokenizer.encode_bare(prompt + completion))
     # A token that spans the boundary counts as the completion's.
-    shared = _common_length(opening, tokens)
+    shared = common_length(opening, tokens)
     head, rest = tokens[:shared], tokens[shared:]
     if limit is not None and len(opening) > limit:
         # Cut by the prompt's own length, so that both rows of a pair keep the same prompt.
@@ -67,46 +139,74 @@ def _text_example(
     return head + rest, [False] * len(head) + [True] * len(rest)
 
 
-def _chat_example(tokenizer: Tokenizer, prompt: Messages, completion: Prompt) -> tuple[list[int], list[bool]]:
-    messages = _answered(prompt, completion) if isinstance(completion, str) else [*prompt, *completion]
-    tokens = tokenizer.started(tokenizer.encode_bare(tokenizer.render_chat(messages, None)))
-    mask = [False] * len(tokens)
-    for index in range(min(len(prompt), len(messages) - 1), len(messages)):
-        if messages[index]["role"] != "assistant":
-            continue
-        opening = tokenizer.prompt_ids(prompt if index < len(prompt) else messages[:index], None)
-        start = _common_length(opening, tokens)
-        if start < len(opening) - 1:
-            history = tokenizer.started(tokenizer.encode_bare(tokenizer.render_chat(messages[:index], None)))
-            if start < len(history) - 1:
-                raise Refused(
-                    f"the chat template of {tokenizer.hf.name_or_path} rewrites earlier messages, so the "
-                    "assistant's tokens cannot be told apart; give the examples as text"
-                )
-        last = index == len(messages) - 1
-        turn = (
-            tokens
-            if last
-            else tokenizer.started(tokenizer.encode_bare(tokenizer.render_chat(messages[: index + 1], None)))
-        )
-        shared = _common_length(turn, tokens)
-        # Some templates write a turn differently once another follows it. Then only a stop token marks its end.
-        stable = shared >= len(turn) - 1
-        stops = [i for i in range(start, shared if stable else len(tokens)) if tokens[i] in tokenizer.stop_ids]
-        end = stops[-1 if stable else 0] + 1 if stops else shared
-        mask[start:end] = [True] * (end - start)
-    if messages[-1]["role"] == "assistant" and not _is_closed(tokenizer, tokens):
-        tokens += tokenizer.example_end()
-        mask += [True] * (len(tokens) - len(mask))
+def _chat_example(chat: Chat) -> Example:
+    tokenizer, text, trained = chat.tokenizer, chat.render(), set(chat.trained())
+    turns = [turn for turn in find_turns(tokenizer, chat.messages, text, chat.first) if turn.index in trained]
+    spans = [(turn.start, turn.end) for turn in turns]
+    if chat.begun and turns:
+        spans[0] = (max(turns[0].start, common_length(tokenizer.render(chat.begun), _shown(text))), turns[0].end)
+    tokens, mask = _encode_spans(tokenizer, text, spans)
+    if turns and _is_left_open(chat, turns[-1], tokens):
+        # Without an end token, the model would not learn to stop.
+        calls = bool(chat.messages[-1].get("tool_calls"))
+        closer = calls and tokenizer.template.learn(_stop_after_calls, tokenizer.stop_ids)
+        tokens += closer or tokenizer.example_end()
+        learned = len(mask) - mask[::-1].index(True) if any(mask) and not turns[-1].stops else len(mask)
+        mask[learned:] = [True] * (len(tokens) - learned)
     return tokens, mask
 
 
-def _answered(prompt: Messages, text: str) -> list[Mapping[str, Any]]:
+def _is_left_open(chat: Chat, turn: Turn, tokens: list[int]) -> bool:
+    last = turn.index == len(chat.messages) - 1
+    # A tokenizer with end tokens of its own, as a reward model's has, closes every text that it scores.
+    return last and (not turn.stops or bool(chat.tokenizer.end)) and not chat.tokenizer.is_closed(tokens)
+
+
+def _stop_after_calls(template: ChatTemplate, stop_ids: Sequence[int]) -> list[int]:
+    """The end token of a calling turn, in templates such as GLM's, which write it only before the result."""
+    between = template.probe([QUESTION, CALLING, RESULT]).partition("CALLED")[2].rpartition(RESULT["content"])[0]
+    return [token for token in template.hf(between, add_special_tokens=False)["input_ids"] if token in stop_ids][:1]
+
+
+def _encode_spans(tokenizer: Tokenizer, text: str, spans: Sequence[tuple[int, int]]) -> Example:
+    """Encodes `text`, with a mask of the tokens that overlap one of the ranges of characters."""
+    if HIDDEN_END_THINK in text:
+        spans = [(len(_shown(text[:start])), len(_shown(text[:end]))) for start, end in spans]
+        text = _shown(text)
+    if MARK in text or not tokenizer.hf.is_fast:  # neither has the tokens' offsets
+        ids = tokenizer.encode_bare(text)
+        edges = [[common_length(tokenizer.encode_bare(text[:at]), ids) for at in span] for span in spans]
+    else:
+        encoded = tokenizer.hf(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ids, (starts, ends) = list(encoded["input_ids"]), zip((0, 0), *encoded["offset_mapping"], strict=True)
+        edges = [
+            [bisect.bisect_right(ends, start, 1) - 1, bisect.bisect_left(starts, end, 1) - 1] for start, end in spans
+        ]
+        for edge, (start, _) in zip(edges, spans, strict=True):
+            # A header's token may have swallowed the white space with which the turn begins.
+            if edge[0] < len(ids) and starts[edge[0] + 1] < start and not text[start : ends[edge[0] + 1]].strip():
+                edge[0] += text[starts[edge[0] + 1] : start].strip() in tokenizer.controls.ids
+    mask = [False] * len(ids)
+    for first, last in edges:
+        mask[first:last] = [True] * (last - first)
+    tokens = tokenizer.started(ids)
+    return tokens, ([False] * len(tokens) + mask)[-len(tokens) :]
+
+
+def _shown(text: str) -> str:
+    return text.replace(HIDDEN_END_THINK, END_THINK)
+
+
+def as_chat(prompt: Prompt) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def _answered(prompt: Messages, text: str) -> list[Message]:
     if prompt and prompt[-1]["role"] == "assistant":
         return [*prompt[:-1], {**prompt[-1], "content": prompt[-1]["content"] + text}]
     return [*prompt, {"role": "assistant", "content": text}]
 
 
-def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))

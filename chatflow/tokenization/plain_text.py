@@ -32,10 +32,11 @@ class ControlTokens:
         between = written(QUESTION, ANSWER, QUESTION) | written({"role": "system", "content": "?"}, QUESTION)
         between |= written(QUESTION, CALLING, RESULT) - written(QUESTION, CALLING)
         between -= _REASONING_TAGS
+        named = {*stop_ids, *hf.all_special_ids}
         self.ids: dict[str, int] = {
             name: index
             for name, (index, special) in added.items()
-            if (special or index in stop_ids or name in between) and len(name.strip()) > 1
+            if (special or index in named or name in between) and len(name.strip()) > 1
         }
         names = "|".join(map(re.escape, sorted(self.ids, key=len, reverse=True))) or "(?!)"
         self.pattern = re.compile(names)

@@ -1,6 +1,7 @@
 """A model's chat template, together with the variables that a run or a row gives it."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -20,6 +21,8 @@ _RESERVED = frozenset(
     "padding truncation max_length return_tensors return_dict return_assistant_tokens_mask tokenizer_kwargs".split()
 )
 
+_NOW = re.compile(r"""\bstrftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
 # The parts of made-up chats, which show what a template does. Mistral's wants a call id of nine characters.
 QUESTION: Message = {"role": "user", "content": "ASKED"}
 ANSWER: Message = {"role": "assistant", "content": "ANSWERED"}
@@ -36,12 +39,9 @@ class ChatTemplate:
     def __init__(self, hf: Any, variables: Mapping[str, Any] | None = None, date: str | None = None) -> None:
         """`date`, as in 2026-03-01, is the day that the template takes for today."""
         self.hf, self.variables, self.date = hf, dict(variables or {}), date
-        if reserved := _RESERVED.intersection(self.variables):
-            raise Refused(f'chat_template_kwargs holds "{min(reserved)}", which is no template variable; remove it')
+        check_variables(self.variables, "chat_template_kwargs")
         self._arguments = dict(self.variables)
         self._tools: Tools = self._arguments.pop("tools", None)
-        if date:
-            self._arguments["strftime_now"] = datetime.fromisoformat(date).strftime
         self._learned: dict[Any, Any] = {}
         self._variant = lru_cache(maxsize=64)(self._new_variant)
 
@@ -54,6 +54,10 @@ class ChatTemplate:
         """The template's text. Some tokenizers have several, by name."""
         found = self.hf.chat_template or ""
         return found if isinstance(found, str) else "\n".join(found.values())
+
+    @property
+    def writes_date(self) -> bool:
+        return "strftime_now" in self.source
 
     def with_variables(self, variables: Mapping[str, Any] | None) -> "ChatTemplate":
         """This template with further variables, which win over its own."""
@@ -72,6 +76,8 @@ class ChatTemplate:
         if any(message.get("tool_calls") for message in messages):
             forms = self.learn(_argument_forms)
             messages = [_with_arguments_as(forms, message) for message in messages]
+        if self.learn(_needs_parts):
+            messages = [_with_parts(message) for message in messages]
         return self._apply(messages, tools, options)
 
     def probe(self, messages: Messages, tools: Tools = None, **options: bool) -> str:
@@ -90,9 +96,16 @@ class ChatTemplate:
     def _apply(self, messages: Messages, tools: Tools, options: Mapping[str, bool]) -> str:
         chat, offered = [dict(message) for message in messages], list(tools or self._tools or ()) or None
         try:
-            return str(self.hf.apply_chat_template(chat, tools=offered, tokenize=False, **options, **self._arguments))
+            source = self.learn(_dated, self.hf.get_chat_template(None, offered)) if self.date else None
+            arguments = {"tools": offered, "chat_template": source, "tokenize": False, **options, **self._arguments}
+            return str(self.hf.apply_chat_template(chat, **arguments))
         except Exception as error:  # a template is a program, and may raise anything
             raise Refused(f"{self.name} rejects it: {error}") from None
+
+
+def check_variables(variables: Mapping[str, Any], key: str) -> None:
+    if reserved := _RESERVED.intersection(variables):
+        raise Refused(f'{key}: "{min(reserved)}" is an argument that chatflow sets, and no variable; remove it')
 
 
 def function_of(call: Message) -> Message:
@@ -108,6 +121,25 @@ def parsed_arguments(call: Message) -> Any:
         return json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError) as error:
         raise Refused(f"the arguments of the call of {function_of(call).get('name')} are not JSON: {error}") from None
+
+
+def _dated(template: ChatTemplate, source: str) -> str:
+    """The template's text with the date written in. transformers lets no function stand in for `strftime_now`."""
+    day = datetime.fromisoformat(str(template.date))
+    return _NOW.sub(lambda call: json.dumps(day.strftime(call[2])), source)
+
+
+def _needs_parts(template: ChatTemplate) -> bool:
+    """Whether the template shows a message's text only if it is a list of parts, as some vision models' do."""
+    shown = []
+    for question in (QUESTION, _with_parts(QUESTION)):
+        with suppress(Refused):
+            shown += [question] if QUESTION["content"] in template._apply([question], None, {}) else []
+    return bool(shown) and QUESTION not in shown
+
+
+def _with_parts(message: Message) -> Message:
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
 
 
 def _argument_forms(template: ChatTemplate) -> tuple[type, ...]:

@@ -62,8 +62,13 @@ class Tokenizer:
         offered = offered if isinstance(offered, list) and all(isinstance(t, Mapping) for t in offered) else None
         if not variables and not offered:
             return self
+        bound = self.with_tools(offered)
+        bound.template = self.template.with_variables(variables)
+        return bound
+
+    def with_tools(self, tools: Tools) -> "Tokenizer":
         bound = copy.copy(self)
-        bound.template, bound.tools = self.template.with_variables(variables), offered
+        bound.tools = tools
         return bound
 
     @property
@@ -143,11 +148,12 @@ class Tokenizer:
             return self.render_chat(prompt, tools, continue_final_message=True)
         return self.render_chat(prompt, tools, add_generation_prompt=True)
 
-    def encode_rendered(self, texts: Sequence[str]) -> list[list[int]]:
-        """Encodes prompts that `render` gave, in one batch."""
-        encoded = self.hf(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
-        pairs = zip(texts, encoded["input_ids"], strict=True)
-        return [self.started(self.encode_bare(text) if MARK in text else list(ids)) for text, ids in pairs]
+    def count_tokens(self, prompts: list[str]) -> list[int]:
+        """The length of each of the data's prompts, as `render` gave them."""
+        if not self.hf.is_fast:
+            return [len(self.started(self.encode_bare(prompt))) for prompt in prompts]
+        encodings = self.hf.backend_tokenizer.encode_batch_fast(prompts, add_special_tokens=False)
+        return [len(self.started(encoding.ids)) for encoding in encodings]
 
     def encode_prompt(self, prompt: Prompt, max_tokens: int | None = None, tools: Tools = None) -> list[int]:
         """Encodes a prompt. Over `max_tokens`, text loses its beginning, and a chat its oldest words but no markup."""
@@ -204,6 +210,11 @@ class Tokenizer:
 
     def render_chat(self, messages: Messages, tools: Tools, **options: bool) -> str:
         return self.template.render(messages, tools or self.tools, **options)
+
+    def is_closed(self, ids: list[int]) -> bool:
+        """Whether nothing but white space follows the last end token."""
+        ends = [i for i, token in enumerate(ids) if token in self.stop_ids or token in self.end]
+        return bool(ends) and not self.decode(ids[ends[-1] + 1 :], special=True).strip()
 
     def example_end(self) -> list[int]:
         if not self.end and not self.stop_ids:

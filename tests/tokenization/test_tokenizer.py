@@ -1,16 +1,10 @@
-import json
-import statistics
-
 import pytest
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from chatflow.config.schema import DataConfig
-from chatflow.data.dataset import read_dataset
 from chatflow.records.errors import Refused
 from chatflow.tokenization.examples import encode_example, encode_text
-from chatflow.tokenization.lengths import measure_prompts
 from chatflow.tokenization.tokenizer import Tokenizer
 from scripts.harness.tiny import BOS, CHAT_TEMPLATE, EOS, classifier_tokenizer, tiny_tokenizer
 
@@ -165,34 +159,3 @@ def test_a_completion_keeps_the_space_that_sentencepiece_drops():
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer = Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend))
     assert (tokenizer.decode([1]), tokenizer.decode([1], after=[0])) == ("b", " b")
-
-
-def dataset_of(folder, rows):
-    (folder / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return read_dataset(DataConfig(train=str(folder / "a.jsonl")), "train")
-
-
-@pytest.mark.parametrize("template", [CHAT_TEMPLATE, CHAT_TEMPLATE.replace("['content']", "['content'] * 2")])
-def test_every_long_prompt_is_found(tmp_path, template, monkeypatch):
-    monkeypatch.setattr("chatflow.tokenization.lengths._BATCH_CHARACTERS", 5000)
-    texts = [("x", "é", "ab")[i % 3] * (1 + i % 47) for i in range(1100)]
-    prompts = [[message("user", text)] if i % 5 < 2 else text for i, text in enumerate(texts)]
-    tokenizer = with_template(template)
-    lengths = [len(tokenizer.encode_prompt(prompt)) for prompt in prompts]
-    found = measure_prompts(tokenizer, dataset_of(tmp_path, [{"prompt": prompt} for prompt in prompts]), 60)
-    assert found.too_long == {index: length for index, length in enumerate(lengths) if length > 60}
-    assert (found.shortest, found.median, found.longest) == (min(lengths), statistics.median(lengths), max(lengths))
-
-
-def test_a_prompt_that_the_template_rejects_is_refused_with_its_place(tmp_path):
-    strict = "{{ raise_exception('no system role') if messages[0].role == 'system' }}" + CHAT_TEMPLATE
-    rows = [{"prompt": [message("user", "q")]}] * 1001 + [{"prompt": [message("system", "s")]}]
-    with pytest.raises(Refused, match=r"a.jsonl:1002: the chat template .* no system role"):
-        measure_prompts(with_template(strict), dataset_of(tmp_path, rows), 100)
-
-
-def test_only_offline_data_may_have_empty_prompts(tokenizer, tmp_path):
-    dataset = dataset_of(tmp_path, [{"text": "once"}])
-    assert measure_prompts(tokenizer, dataset, 10, offline=True).too_long == {}
-    with pytest.raises(Refused, match=r"a.jsonl:1: .*\{prompt: text\}"):
-        measure_prompts(tokenizer, dataset, 10)

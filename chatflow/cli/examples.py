@@ -1,0 +1,54 @@
+"""Shows the data's first row as a model reads it, for `chatflow check`."""
+
+from itertools import groupby
+from typing import Any
+
+from chatflow.cli.display import as_text
+from chatflow.compiler.splits import DataSplit
+from chatflow.config.schema import DataConfig
+from chatflow.tokenization.examples import encode_row
+from chatflow.tokenization.tokenizer import Tokenizer
+
+_OPEN, _CLOSE = "\u00ab", "\u00bb"  # guillemets, which every encoding of a Western terminal has
+
+
+def first_prompt(split: DataSplit, data: DataConfig) -> str | None:
+    """None where no built-in model reads the data's own prompts."""
+    if not split.surveys:
+        return None
+    row, tokenizer = _first_row(split), split.surveys[0].tokenizer
+    ids = tokenizer.for_row(row).encode_prompt(row["prompt"], data.max_prompt_tokens) if row["prompt"] else []
+    return tokenizer.decode(ids, special=True)
+
+
+def first_examples(split: DataSplit, data: DataConfig) -> dict[str, list[dict[str, Any]]]:
+    """For each column that the flow encodes, the first row's text in pieces, each of which is trained or not."""
+    survey = next((survey for survey in split.surveys if survey.encodes), None)
+    if survey is None:
+        return {}
+    columns, limit = survey.encodes[0], data.max_prompt_tokens if data.long_prompts == "truncate" else None
+    examples = encode_row(survey.tokenizer, _first_row(split), columns, limit)
+    return {column: _pieces(survey.tokenizer, *example) for column, example in zip(columns, examples, strict=True)}
+
+
+def describe_examples(examples: dict[str, list[dict[str, Any]]]) -> list[str]:
+    lines = []
+    for column, pieces in examples.items():
+        text = "".join(f"{_OPEN}{piece['text']}{_CLOSE}" if piece["trained"] else piece["text"] for piece in pieces)
+        title = f"The first prompt with its {column}, as the model sees it, with {_OPEN}trained tokens{_CLOSE} marked"
+        lines += [as_text(title), as_text(text)]
+    return lines
+
+
+def _first_row(split: DataSplit) -> dict[str, Any]:
+    return split.dataset.rows([next(iter(split.kept()))])[0]
+
+
+def _pieces(tokenizer: Tokenizer, tokens: list[int], mask: list[bool]) -> list[dict[str, Any]]:
+    pieces, start = [], 0
+    for trained, run in groupby(mask):
+        end = start + len(list(run))
+        text = tokenizer.decode(tokens[start:end], special=True, after=tokens[:start])
+        pieces.append({"text": text, "trained": trained})
+        start = end
+    return pieces

@@ -1,0 +1,177 @@
+"""Finds what a chat template does to a row without a word: the parts that it drops, and the turns that it rewrites.
+
+That takes many renderings, so only some rows are audited: for each of the `features`, the first row that has it.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from chatflow.records.errors import Refused
+from chatflow.tokenization.examples import Chat, as_chat, build_chat, common_length, must_spell_tools
+from chatflow.tokenization.repairs import END_THINK, REASONING_FIELDS
+from chatflow.tokenization.template import Message, Messages, function_of, parsed_arguments
+from chatflow.tokenization.tokenizer import Prompt, Tokenizer
+
+_NOT_TEXT = ("role", "name", "id", "type", "tool_call_id", "content")  # fields that are no part of what a turn says
+_MOST_TURNS = 16  # of one chat, whose context is compared with the one that they would be sampled in
+
+
+def features(tokenizer: Tokenizer, prompt: Prompt, completions: Sequence[Prompt]) -> set[Hashable]:
+    """The kinds of message in a row, each with its place in the chat and the row's settings."""
+    variables = tokenizer.template.variables
+    settings = (bool(tokenizer.tools), *((key, value is False) for key, value in variables.items()))
+    found: set[Hashable] = set()
+    for completion in completions or [[]]:
+        if isinstance(prompt, str) and (isinstance(completion, str) or not completion):
+            found.add(("text", settings))
+            continue
+        opening = as_chat(prompt)
+        answer = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+        after, asked_again = None, False
+        for index, message in reversed(list(enumerate([*opening, *answer]))):
+            role, content = message["role"], message["content"]
+            text = role == "assistant" and (bool(content), END_THINK in content)
+            fields = len(message) > 2 and (frozenset(message), min(len(message.get("tool_calls") or ()), 2))
+            found.add((role, text, fields, after, asked_again, index == 0, index < len(opening), settings))
+            after, asked_again = role, asked_again or role == "user"
+    return found
+
+
+def audit(tokenizer: Tokenizer, prompt: Prompt, completions: Sequence[Prompt]) -> Iterator[str]:
+    """Warnings about a row, for which `tokenizer` has the tools and variables. Without completions it is a prompt."""
+    template = tokenizer.template
+    if isinstance(prompt, str) and all(isinstance(completion, str) for completion in completions):
+        for name, given in (("tools", tokenizer.tools), ("chat_template_kwargs", template.variables)):
+            if given:
+                yield f"{name} has no effect on a prompt that is text; give the prompt as a list of messages"
+        return
+    for name in template.variables:
+        if name not in template.source:
+            yield f'{template.name} has no variable "{name}", so that entry of chat_template_kwargs has no effect'
+    if spell := must_spell_tools(tokenizer, completions):
+        yield (
+            f"{template.name} would drop the tool calls, so tools, calls and results are written into the messages' "
+            "text, in <tool_call> and <tool_response> tags"
+        )
+    examples: Sequence[Prompt | None] = completions
+    for completion in examples or [None]:
+        for part in _dropped(tokenizer, as_chat(prompt), completion, spell):
+            yield f"{template.name} drops {part}"
+        if completion is not None:
+            yield from _changes(tokenizer, prompt, completion, spell)
+
+
+class _Marks:
+    """Puts a mark of its own into each part of a chat, and remembers which part it stands for."""
+
+    def __init__(self) -> None:
+        self.parts: dict[str, str] = {}
+
+    def new(self, part: str) -> str:
+        self.parts[mark := f"zq{len(self.parts)}qz"] = part
+        return mark
+
+    def tool(self, tool: Message) -> Message:
+        function = function_of(tool)
+        marked = {**function, "name": f"{function.get('name')}{self.new('the list of tools')}"}
+        return marked if function is tool else {**tool, "function": marked}
+
+    def message(self, message: Message, trained: bool, earlier: bool) -> Message:
+        """`earlier` turns come before the user's last message."""
+        marked, role, content = dict(message), message["role"], message["content"]
+        if role != "assistant":
+            what = "tool results" if role == "tool" else f'messages with the role "{role}"'
+            return marked | {"content": self.new(what) + content}
+        # A model never reads its earlier reasoning, so a prompt loses nothing with it.
+        reasoning = "the reasoning of " + ("earlier turns, which is therefore not trained" if earlier else "a turn")
+        thought, tag, answer = content.rpartition(END_THINK)
+        if trained and thought.strip().removeprefix("<think>"):
+            thought += self.new(reasoning)
+        if answer.strip():
+            answer += self.new("the text of a turn that calls a tool" if message.get("tool_calls") else "an answer")
+        marked["content"] = thought + tag + answer
+        # Data for several templates has the same reasoning in several fields, and one of them is enough.
+        shared: dict[str, str] = {}
+        for name, value in message.items() if trained else ():
+            if name not in _NOT_TEXT and isinstance(value, str) and value.strip() and value.strip() not in thought:
+                part = reasoning if name in REASONING_FIELDS else f'the field "{name}" of the assistant\'s messages'
+                shared[value] = shared.get(value) or self.new(part)
+                marked[name] = value + shared[value]
+        if calls := message.get("tool_calls"):
+            marked["tool_calls"] = [self._call(call, first=at == 0) for at, call in enumerate(calls)]
+        return marked
+
+    def _call(self, call: Message, first: bool) -> Message:
+        function = function_of(call)
+        mark = self.new("tool calls" if first else "all but the first of a turn's tool calls")
+        try:
+            marked: dict[str, Any] = {**function, "arguments": {**parsed_arguments(call), "mark": mark}}
+        except (Refused, TypeError):  # arguments that are no object, in a template that writes them as they are
+            marked = {**function, "name": f"{function.get('name')}{mark}"}
+        return marked if function is call else {**call, "function": marked}
+
+
+def _dropped(tokenizer: Tokenizer, prompt: Messages, completion: Prompt | None, spell: bool) -> list[str]:
+    marks = _Marks()
+    answer = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion or []
+    messages = [*prompt, *answer]
+    asked = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
+    marked = [
+        marks.message(message, index >= len(prompt) and message.get("weight") != 0, index < asked)
+        for index, message in enumerate(messages)
+    ]
+    tokenizer = tokenizer.with_tools([marks.tool(tool) for tool in tokenizer.tools or ()])
+    try:
+        if completion is None:
+            text = tokenizer.render(marked)
+        else:
+            rest = marked[-1]["content"] if isinstance(completion, str) else marked[len(prompt) :]
+            text = build_chat(tokenizer, marked[: len(prompt)], rest, spell).render()
+    except Refused:  # it rejects the marks, and not the row
+        return []
+    return list(dict.fromkeys(part for mark, part in marks.parts.items() if mark not in text))
+
+
+def _changes(tokenizer: Tokenizer, prompt: Prompt, completion: Prompt, spell: bool) -> Iterator[str]:
+    """Says where an example is not what the template alone gives, or not what sampling would give."""
+    chat, name = build_chat(tokenizer, prompt, completion, spell), tokenizer.template.name
+    text = chat.text()
+    if not spell and not chat.begun:
+        answer = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+        if text != replace(chat, messages=[*as_chat(prompt), *answer]).text():
+            yield f"{name} would drop the reasoning of the last turn; it is kept, and trained"
+    trained = [] if chat.begun else chat.trained()
+    for index in dict.fromkeys([*trained[: _MOST_TURNS // 2], *trained[-_MOST_TURNS // 2 :]]):
+        if difference := _context_difference(chat, index, text):
+            yield f"{name} {difference}"
+
+
+def _context_difference(chat: Chat, index: int, text: str) -> str | None:
+    history = replace(chat, messages=chat.messages[:index])
+    if not index or history.messages[-1]["role"] == "assistant":  # no prompt leads to such a turn
+        return None
+    try:
+        before, context = history.text(), history.text(add_generation_prompt=True)
+    except Refused:
+        return None
+    if text.startswith(context.rstrip()):
+        return None
+    if (shared := common_length(context, text)) < common_length(context, before):
+        return (
+            "rewrites earlier messages once later ones follow. Each turn is trained in the whole chat, as the template "
+            "renders it; to train a turn in the context that it would be sampled in, give it a row of its own"
+        )
+    ending = context[max(common_length(context, before), context.rfind("<", 0, shared + 1)) :]
+    return f"ends a prompt with {ending!r} for sampling, and some trained turns do not begin so; they stay as rendered"
+
+
+def spells_control_token(tokenizer: Tokenizer, chats: Sequence[Prompt]) -> str | None:
+    """The first control token that the text of these messages spells."""
+    search = tokenizer.controls.pattern.search
+    for chat in chats:
+        messages: Sequence[Mapping[str, Any]] = as_chat(chat)
+        for message in messages:
+            if found := search(message["content"] if len(message) == 2 else str(message)):
+                return found[0]
+    return None

@@ -1,0 +1,159 @@
+"""Finds the assistant's turns in a rendered chat.
+
+Many templates write a turn differently once another follows it, so the chat's beginnings cannot be rendered and
+compared. Instead the whole chat is rendered a second time, with an anchor after each message's text. A turn then
+reaches from the end of the generation prompt to the end token, between the anchors of its neighbours.
+"""
+
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from itertools import accumulate
+
+from chatflow.records.errors import Refused
+from chatflow.tokenization.template import ANSWER, CALLING, QUESTION, ChatTemplate, Message, Messages
+from chatflow.tokenization.tokenizer import Tokenizer
+
+_ANCHOR = re.compile("\ufdd1([0-9]+)\ufdd2")  # noncharacters, around the message's index
+_PIECE = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|\w+|.", re.DOTALL)  # a tag, a word, or one other character
+_SPACE = re.compile(r"(?:\s|\\[nrt])*")  # also as a template writes it in JSON
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One message of the assistant, or a part of it, as a range of characters in the rendered chat."""
+
+    index: int
+    start: int
+    end: int
+    stops: bool
+    """Whether it ends in a token that ends sampling."""
+
+
+def find_turns(tokenizer: Tokenizer, messages: Messages, text: str, first: int) -> list[Turn]:
+    """The assistant's turns from the message `first` on, in `text`, which is `messages` as rendered."""
+    anchored = [_anchored(message, index) for index, message in enumerate(messages)]
+    anchors = _find_anchors(tokenizer, anchored, text)
+    endings = tokenizer.template.learn(_Endings, tokenizer.stop_ids)
+    # Where the text of each message begins, or else that of a later one.
+    limits = [len(text)] * (len(messages) + 1)
+    for index in reversed(range(len(messages))):
+        size = len(messages[index]["content"].strip())
+        limits[index] = anchors[index] - size if index in anchors else limits[index + 1]
+
+    turns, headers, position = [], dict[str, str](), 0
+    for index, message in enumerate(messages):
+        if message["role"] != "assistant":
+            position = max(position, anchors.get(index, 0))
+            continue
+        before = messages[index - 1]["role"] if index else ""
+        if before not in headers:
+            headers[before] = _header(tokenizer, anchored[:index], endings)
+        start = _after_header(text, position, headers[before])
+        # Gemma 4 writes the text of a calling turn after the calls' results, which are not the model's to write.
+        moved = index in anchors and anchors[index] > anchors.get(index + 1, len(text))
+        said = start if moved else max(start, anchors.get(index, 0))
+        position, stops = endings.find(text, said, max(said, limits[index + 1]), bool(message.get("tool_calls")))
+        turns.append(Turn(index, start, position, stops))
+        if moved:
+            turns.append(Turn(index, limits[index], anchors[index], False))
+            position = anchors[index]
+    return [turn for turn in turns if turn.index >= first]
+
+
+class _Endings:
+    """The ways in which a template ends the assistant's turn."""
+
+    def __init__(self, template: ChatTemplate, stop_ids: Collection[int]) -> None:
+        hf = template.hf
+        names = [hf.decode([index], clean_up_tokenization_spaces=False) for index in stop_ids if index < len(hf)]
+        self.stop = re.compile("|".join(re.escape(name) for name in names if name.strip()) or "(?!)")
+        last = template.probe([QUESTION, ANSWER]).rpartition(ANSWER["content"])[2]
+        between = template.probe([QUESTION, ANSWER, QUESTION]).rpartition(ANSWER["content"])[2]
+        between = between.partition(QUESTION["content"])[0]
+        shared = last[: _after_header(last, 0, between)].strip()
+        # gpt-oss closes the last answer with one token, and an earlier answer with another.
+        self._closers = [shared] if shared else [*_PIECE.findall(last.strip())[:1], *_first_tag(between, last)]
+        called = template.probe([QUESTION, CALLING]).rstrip()
+        self._call_closers = [*self._closers, *_PIECE.findall(called)[-1:]]
+
+    def find(self, text: str, said: int, limit: int, calls: bool) -> tuple[int, bool]:
+        """The end of a turn whose text ends at `said`, and whether a stop token ends it."""
+        if stop := self.stop.search(text, said, limit):
+            return stop.end(), True
+        if calls:  # which follow the text, and may each end alike
+            ends = [at + len(each) for each in self._call_closers if (at := text.rfind(each, said, limit)) >= 0]
+            return max(ends, default=limit), False
+        ends = [at + len(each) for each in self._closers if (at := text.find(each, said, limit)) >= 0]
+        return min(ends, default=said), False
+
+
+def _first_tag(between: str, last: str) -> list[str]:
+    """The tag that follows an earlier answer. If nothing follows the last answer, that tag is the next turn's."""
+    return _PIECE.findall(between.strip())[:1] if last.strip() else []
+
+
+def _anchored(message: Message, index: int) -> Message:
+    """The anchor goes before any trailing white space, which a template may trim."""
+    content = message["content"]
+    end = len(content.rstrip())
+    if not end and message["role"] == "assistant":  # templates ask whether a calling turn has text
+        return message
+    return {**message, "content": f"{content[:end]}\ufdd1{index}\ufdd2{content[end:]}"}
+
+
+def _find_anchors(tokenizer: Tokenizer, anchored: Messages, text: str) -> dict[int, int]:
+    """Where in `text` the text of each message ends, by the message's index."""
+    try:
+        parts = _ANCHOR.split(tokenizer.render_chat(anchored, None))
+    except Refused:  # the template takes only certain texts
+        return {}
+    positions = list(accumulate(map(len, parts[:-1:2])))
+    if (rendered := "".join(parts[::2])) != text:
+        positions = _carried_over(positions, rendered, text)
+    return dict(zip(map(int, parts[1::2]), positions, strict=True))
+
+
+def _carried_over(positions: list[int], source: str, target: str) -> list[int]:
+    """Maps positions into a slightly different text, for a template that looks at how a message ends."""
+    # The texts are compared tag by tag, since comparing their characters would take quadratic time.
+    old, new = (re.findall(r"<[^<>\s]+>|[^<]+|<", text) for text in (source, target))
+    old_at, new_at = ([0, *accumulate(map(len, pieces))] for pieces in (old, new))
+    changes = SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+    moved = []
+    for position in positions:
+        _, a, b, c, d = next((change for change in changes if position <= old_at[change[2]]), changes[-1])
+        offset = position - old_at[a]
+        same = len(os.path.commonprefix([source[old_at[a] : position], target[new_at[c] : new_at[d]]]))  # noqa: RUF071
+        moved.append(new_at[c] + offset if same == offset else max(new_at[d] - (old_at[b] - position), new_at[c]))
+    return moved
+
+
+def _header(tokenizer: Tokenizer, history: Messages, endings: _Endings) -> str:
+    """What the template writes between the last of these anchored messages and the model's first sampled token."""
+    after_assistant = bool(history) and history[-1]["role"] == "assistant"
+    try:
+        chat = [*history[:-1], _anchored(ANSWER, 0)] if after_assistant else history
+        header = _ANCHOR.split(tokenizer.render_chat(chat, None, add_generation_prompt=True))[-1]
+    except Refused:
+        return ""
+    return header[endings.find(header, 0, len(header), calls=False)[0] :] if after_assistant else header
+
+
+def _after_header(text: str, position: int, header: str) -> int:
+    """Skips as much of `header` as `text` has at `position`. A turn without reasoning lacks a header's `<think>`."""
+    if header.strip():
+        # The message before may end in white space, which is not the same in every message.
+        position, header = _after_space(text, position), header[_after_space(header, 0) :]
+    for piece in _PIECE.findall(header):
+        if not text.startswith(piece, position):
+            break
+        position += len(piece)
+    return position
+
+
+def _after_space(text: str, position: int) -> int:
+    space = _SPACE.match(text, position)
+    return space.end() if space else position
