@@ -1,7 +1,7 @@
 # GRPO on grade-school maths: a 0.5B model on one GPU of 24 GB. It needs `pip install datasets math-verify`.
 # Its memory sizes are estimates, and its learning rate is not tuned. Run `chatflow verify` on it first.
 compute_flow: grpo
-params: {samples_per_prompt: 8, kl_coef: 0.001}
+params: {samples_per_prompt: 8, kl_coef: 0.001, dual_clip: 3}
 steps: 230  # about one epoch
 output_dir: runs/gsm8k-0.5b
 data:

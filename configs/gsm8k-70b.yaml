@@ -3,7 +3,7 @@
 # and an output_dir that every node shares, with room for three checkpoints of 850 GB.
 # Its memory sizes are estimates, and its learning rate is not tuned. Run `chatflow verify` on it first.
 compute_flow: grpo
-params: {samples_per_prompt: 8, kl_coef: 0.001}
+params: {samples_per_prompt: 8, kl_coef: 0.001, dual_clip: 3}
 steps: 58  # about one epoch
 output_dir: runs/gsm8k-70b
 data:

@@ -2,7 +2,7 @@
 # It needs `pip install datasets math-verify`, vLLM (see docs/placement.md), and an HF_TOKEN with access to Llama.
 # Its memory sizes are estimates, and its learning rate is not tuned. Run `chatflow verify` on it first.
 compute_flow: grpo
-params: {samples_per_prompt: 8, kl_coef: 0.001}
+params: {samples_per_prompt: 8, kl_coef: 0.001, dual_clip: 3}
 steps: 116  # about two epochs
 output_dir: runs/gsm8k-8b
 data:

@@ -56,6 +56,26 @@ def test_clipping_stops_the_gradient_only_where_the_ratio_has_moved_with_the_adv
     assert gradient == near(0, 1.5, -0.5, 0, -1.25)
 
 
+@pytest.mark.parametrize("loss", [losses.clip, losses.clip_sum, losses.clip_sequence])
+def test_the_dual_clip_bounds_the_ratio_only_under_a_negative_advantage(loss):
+    ratios, advantages = tensor([5.0, 2.5, 0.5, 5, 1e30]), tensor([-2.0, -2, -2, 1, -1])
+    inputs = (ratios.log(), advantages, torch.zeros(5), *([] if loss is losses.clip else [rows([1] * 5)]))
+    values, gradient = with_gradient(loss, *inputs, clip=0.2, dual_clip=3)
+    assert values == near(6, 5, 1.6, -1.2, 3)
+    assert gradient == near(0, 5, 0, 0, 0)
+    assert loss(*inputs, clip=0.2)[0].item() == pytest.approx(10)
+    with pytest.raises(ValueError, match="make it above 1"):
+        loss(*inputs, dual_clip=1)
+
+
+@pytest.mark.parametrize("loss", [losses.clip, losses.clip_sum, losses.clip_sequence])
+def test_a_tokens_kl_term_stops_at_10(loss):
+    zero, more = torch.zeros(5), [] if loss is losses.clip else [rows([1] * 5)]
+    values, gradient = with_gradient(loss, [-2.0, -3, -10, -100, 12], zero, zero, *more, ref=zero, kl_coef=0.1)
+    assert values == near(0.1 * (math.exp(2) - 3), 1, 1, 1, 1)
+    assert gradient == near(0.1 * (1 - math.exp(2)), 0, 0, 0, 0)
+
+
 def test_an_unscored_sample_has_no_loss_and_no_gradient():
     zero, unscored = torch.zeros(2), tensor([NAN, 1.0])
     assert with_gradient(losses.clip, [0.0, 0.0], unscored, zero) == ([0, -1], [0, -1])
@@ -87,6 +107,11 @@ def test_the_value_loss_takes_the_worse_of_clipped_and_unclipped():
 def test_pairwise_is_bradley_terry_with_an_optional_pull_to_zero():
     values = losses.pairwise(tensor([2.0, 1, -1, 2]), rows([3, 4], [2, 2]), center_coef=0.1)
     assert values.tolist() == near(softplus(-1) + 0.9, softplus(3) + 0.1)
+
+
+def test_pairwise_asks_for_each_pairs_margin_and_for_0_where_it_has_none():
+    values = losses.pairwise(tensor([2.0, 1, 2, 1]), rows([1, 1], [1, 1]), margin=tensor([3, 3, NAN, NAN]))
+    assert values.tolist() == near(softplus(2), softplus(-1))
 
 
 def test_dpo_orders_a_pair_by_score_and_skips_ties_and_unscored_pairs():

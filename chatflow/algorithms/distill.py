@@ -3,9 +3,9 @@
 The objective is that of Agarwal et al. 2024, estimated from the sampled token alone (Lu 2025).
 """
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 import chatflow as cf
@@ -23,6 +23,7 @@ def compute_flow(
     *,
     samples_per_prompt: PositiveInt = 4,
     clip: PositiveFloat = 0.2,
+    dual_clip: Annotated[float, Field(gt=1)] | None = None,
     entropy_coef: NonNegativeFloat = 0.0,
     mini_batches: PositiveInt = 1,
     epochs: PositiveInt = 1,
@@ -34,6 +35,7 @@ def compute_flow(
         advantages=log_ratio(models.teacher.logprobs(seqs), seqs.logprobs),
         old=seqs.logprobs,
         clip=clip,
+        dual_clip=dual_clip,
         entropy_coef=entropy_coef,
         mini_batches=mini_batches,
         epochs=epochs,

@@ -19,6 +19,7 @@ def compute_flow(
     gamma: NonNegativeFloat = 1.0,
     lam: NonNegativeFloat = 0.95,
     clip: PositiveFloat = 0.2,
+    dual_clip: Annotated[float, Field(gt=1)] | None = None,
     value_clip: PositiveFloat | None = 0.2,
     reward_clip: PositiveFloat | None = None,
     whiten: bool = True,
@@ -47,5 +48,5 @@ def compute_flow(
     updates = {"mini_batches": mini_batches, "epochs": epochs}
     models.critic.train(losses.value, seqs, returns=returns, old=values, clip=value_clip, **updates)
     with cf.when(start=critic_warmup + 1):
-        objective = {"clip": clip, "entropy_coef": entropy_coef}
+        objective = {"clip": clip, "dual_clip": dual_clip, "entropy_coef": entropy_coef}
         models.actor.train(losses.clip, seqs, advantages=advantages, old=seqs.logprobs, **objective, **updates)

@@ -1,8 +1,8 @@
 """REINFORCE++: PPO without a critic. Returns are normalised over the whole step instead (Hu 2025)."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from chatflow import losses, ops
 
@@ -15,6 +15,7 @@ def compute_flow(
     kl_coef: NonNegativeFloat = 0.01,
     gamma: NonNegativeFloat = 1.0,
     clip: PositiveFloat = 0.2,
+    dual_clip: Annotated[float, Field(gt=1)] | None = None,
     entropy_coef: NonNegativeFloat = 0.0,
     mini_batches: PositiveInt = 1,
     epochs: PositiveInt = 1,
@@ -28,6 +29,7 @@ def compute_flow(
         advantages=ops.whiten(ops.reward_to_go(rewards, gamma=gamma)),
         old=seqs.logprobs,
         clip=clip,
+        dual_clip=dual_clip,
         entropy_coef=entropy_coef,
         mini_batches=mini_batches,
         epochs=epochs,

@@ -1,8 +1,8 @@
 """ReMax: REINFORCE on whole sequences, against the greedy completion's reward (Li et al. 2024)."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 import chatflow as cf
 from chatflow import losses, ops
@@ -20,6 +20,7 @@ def compute_flow(
     samples_per_prompt: PositiveInt = 1,
     kl_coef: NonNegativeFloat = 0.05,
     clip: PositiveFloat = 0.2,
+    dual_clip: Annotated[float, Field(gt=1)] | None = None,
     entropy_coef: NonNegativeFloat = 0.0,
     mini_batches: PositiveInt = 1,
     epochs: PositiveInt = 1,
@@ -35,6 +36,7 @@ def compute_flow(
         advantages=above_greedy(score, greedy),
         old=seqs.logprobs,
         clip=clip,
+        dual_clip=dual_clip,
         entropy_coef=entropy_coef,
         mini_batches=mini_batches,
         epochs=epochs,

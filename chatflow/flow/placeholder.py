@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from chatflow.flow.graph import Ref
+from chatflow.flow.graph import BATCH, Ref
 from chatflow.records.errors import Refused, suggest
 
 _THIS_PACKAGE = str(Path(__file__).parent)
@@ -64,6 +64,12 @@ class Placeholder:
             raise FlowError(f'{self!r} has no field "{key}"; {suggest(str(key), self._fields)}')
         return Placeholder(Ref(self._ref.node, (*self._ref.path, key)))
 
+    def __contains__(self, name: object) -> bool:
+        """`"margin" in batch` says whether the training data has that column."""
+        if self._ref != Ref(BATCH):
+            _needs_a_value("`in`")(self)
+        return name in (self._fields or ())
+
     def __iter__(self) -> Iterator["Placeholder"]:
         # `a, b = x` and `for a in x` both arrive here. Only the caller's opcode tells them apart.
         caller = sys._getframe(1)
@@ -80,7 +86,6 @@ class Placeholder:
     __hash__ = object.__hash__
     __bool__ = _needs_a_value("`if`")
     __len__ = _needs_a_value("`len`")
-    __contains__ = _needs_a_value("`in`")
     __call__ = _needs_a_value("a method call")
     __float__ = __int__ = __index__ = __array__ = __round__ = _needs_a_value("conversion")
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _needs_a_value("comparison")

@@ -109,6 +109,21 @@ def test_reward_model_steps_match_the_papers_formula(shelf, tmp_path, arch):
     assert_same_update(weights(untrained), weights(tmp_path / "run/export/reward"), plain.named_weights(model))
 
 
+def test_a_reward_model_honours_the_margins_of_a_table_and_evaluates_without_them(shelf, tmp_path):
+    start = save_tiny_classifier(tmp_path / "classifier", labels=["SCORE"])
+    lines = [f"q{index}, good, bad,{margin}" for index, margin in enumerate(["1.5", "", "-2e-1"])]
+    (tmp_path / "pairs.csv").write_text("\n".join(["prompt,chosen,rejected,margin", *lines]))
+    data = {"train": str(tmp_path / "pairs.csv"), "eval": str(tmp_path / "rows.jsonl")}
+    logged = cf.run(offline(tmp_path, "reward_model", reward_model(shelf, start), steps=1, data=data), local=True)
+
+    model, tokenizer, score = load_scorer(start)
+    gaps = [score(tokenizer.encode(f"q{i} good")) - score(tokenizer.encode(f"q{i} bad")) for i in range(3)]
+    plain.sgd(model.parameters(), -logsigmoid(torch.stack(gaps) - torch.tensor([1.5, 0, -0.2])).mean(), LR)
+    assert_same_update(weights(start), weights(tmp_path / "run/export/reward"), plain.named_weights(model))
+    assert logged[-1]["reward/margin"] == pytest.approx(torch.stack(gaps).mean().item(), abs=1e-5)
+    assert logged[-1]["eval/reward/loss"] > 0
+
+
 def say(role, content):
     return [{"role": role, "content": content}]
 

@@ -11,6 +11,9 @@ from torch.nn.functional import logsigmoid
 from transformers import AutoTokenizer
 
 import chatflow as cf
+from chatflow.compiler.flows import find_flow
+from chatflow.config.schema import ModelConfig
+from chatflow.flow.trace import trace_flow
 from scripts.harness.runs import STOP_IDS, assert_same_update, metrics, samples, weights
 from tests import plain
 
@@ -167,6 +170,18 @@ def test_steps_match_the_papers_formula(shelf, tmp_path, paper):
     assert_same_update(weights(shelf.lm), weights(tmp_path / "export/actor"), plain.named_weights(actor))
     if params.get("epochs") and paper is not online_dpo:
         assert any(row["actor/clip_fraction"] for row in metrics(tmp_path))
+
+
+@pytest.mark.parametrize("flow", sorted({paper.__name__ for paper in PAPERS} - {"online_dpo"} | {"ppo"}))
+def test_each_clipped_flow_passes_on_a_dual_clip_that_is_off_by_default(flow):
+    kinds = {"actor": cf.Policy, "ref": cf.Policy, "teacher": cf.Policy, "critic": cf.Critic, "reward": cf.Reward}
+    roles = {name: (kind, ModelConfig(role=kind.__name__.lower(), optimizer={"lr": 1})) for name, kind in kinds.items()}
+    for params in ({}, {"dual_clip": 3}):
+        assert trace_flow(find_flow(flow), roles, params).nodes["actor.train"].kwargs["dual_clip"] == params.get(
+            "dual_clip"
+        )
+    with pytest.raises(cf.Refused, match=r"params\.dual_clip: input should be greater than 1"):
+        trace_flow(find_flow(flow), roles, {"dual_clip": 1})
 
 
 def test_dapo_refuses_a_length_penalty_that_ends_before_it_starts(shelf, tmp_path):
