@@ -4,8 +4,9 @@ import functools
 import importlib.util
 import inspect
 import itertools
+import logging
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -15,13 +16,15 @@ from chatflow.config.schema import ModelConfig, RewardFunctionConfig
 from chatflow.config.source import load_object, user_traceback
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.rewards import maths
+from chatflow.rewards.main_thread import MathVerifyRunner
 from chatflow.rewards.server import RewardServer, ServerError
-from chatflow.rewards.signatures import BadResult, Row, RowScore, Signature, data_columns
+from chatflow.rewards.signatures import BadResult, CallLog, Getter, Row, RowScore, Signature, data_columns
 from chatflow.user_code import CallRunner, EventLoop, RunsOn, TimedOut
 
 CLASSIFIER = "classifier"
 _SERVER_TIMEOUT, _SERVER_RETRIES = 60.0, 2
 _ASYNC_CONCURRENCY = 32
+_REFERENCE_WARNINGS = 5  # from one worker, so that a dataset full of them does not flood the log
 
 
 @dataclass
@@ -43,6 +46,7 @@ class RewardFunctions:
     def __init__(self, config: ModelConfig, key: str) -> None:
         self._classifier_weight = config.classifier_weight
         self._functions: dict[str, _Function] = {}
+        self.warnings: list[str] = []
         loop = EventLoop("chatflow-rewards")
         for index, entry in enumerate(config.functions):
             function = _Function(entry, f"{key}.functions.{index}", loop)
@@ -52,6 +56,11 @@ class RewardFunctions:
                     "write this entry as {function: ..., name: another_name}"
                 )
             self._functions[function.name] = function
+            if (entry.concurrency or 1) > 1 and not (entry.batch_size or function.signature.per_sample):
+                self.warnings.append(
+                    f"{key}.functions.{index}: concurrency has no effect while one call scores a whole batch; "
+                    "set batch_size too"
+                )
 
     def check(self, columns: Collection[str]) -> None:
         """Refuses a function that requires an argument which neither the run nor these data columns give."""
@@ -106,8 +115,6 @@ class _Function:
         elif entry.function == "math":
             if importlib.util.find_spec("math_verify") is None:
                 raise Refused(f"{key}: the math reward needs: pip install math-verify")
-            if entry.timeout or entry.concurrency:
-                raise Refused(f"{key}: math limits its own time, on one thread; remove timeout and concurrency")
             self._call = maths.math
         else:
             self._call = load_object(entry.function, key)
@@ -115,19 +122,23 @@ class _Function:
         if inspect.isclass(self._call) or not callable(self._call):
             raise Refused(f"{self._what} is not a function; name a function, or an object that can be called")
         self.signature = Signature(self._call, entry.params, self._what)
-        if entry.concurrency and not self.signature.per_sample:
-            raise Refused(f"{self._what} scores a whole batch in one call; remove concurrency")
+        self._batch_size = 1 if self.signature.per_sample else entry.batch_size
         is_async = any(map(inspect.iscoroutinefunction, (self._call, type(self._call).__call__)))
         concurrency = entry.concurrency or (_ASYNC_CONCURRENCY if is_async else 1)
         runs_on: RunsOn = "loop" if is_async else "thread" if timeout is not None or concurrency > 1 else "caller"
-        self._runner = CallRunner(loop, runs_on, concurrency, timeout)
+        runner = CallRunner if isinstance(self._call, RewardServer) else MathVerifyRunner
+        self._runner = runner(loop, runs_on, concurrency, timeout)
+        self._warned: set[int] = set()
 
     def score(self, rows: Sequence[Row], scores: Scores, state: Any, progress: Callable[[], object]) -> set[int]:
         """Adds this function's part to `scores`. Returns the rows on which it failed."""
         values = scores.parts[self.name] = [math.nan] * len(rows)
         failed: set[int] = set()
-        everything = list(range(len(rows)))
-        batches = [[index] for index in everything] if self.signature.per_sample or not rows else [everything]
+        if not rows:
+            return failed
+        getters = self.signature.bind(data_columns(dict.fromkeys(name for row in rows for name in row)))
+        extras: dict[str, list[float]] = {}
+        failures: list[tuple[int, str]] = []
 
         def fail(batch: list[int], error: BaseException) -> None:
             message = self._failure([rows[index] for index in batch], error)
@@ -135,7 +146,7 @@ class _Function:
                 if not (isinstance(error, BadResult) and len(batch) > 1):  # such a function would score no row at all
                     message += "\nTo go on without such rows, set on_error: unscored."
                 raise RunFailed(message) from error
-            scores.failures.append(message)
+            failures.append((batch[0], message))
             failed.update(batch)
 
         def record(index: int, score: RowScore) -> None:
@@ -144,13 +155,14 @@ class _Function:
                 return
             values[index] = score[0]
             for name, extra in score[1].items():
-                if (key := f"{self.name}/{name}") not in scores.extras:
-                    scores.extras[key] = [math.nan] * len(rows)
-                scores.extras[key][index] = extra
+                if name not in extras:
+                    extras[name] = [math.nan] * len(rows)
+                extras[name][index] = extra
 
         def run(batches: list[list[int]], whole: tuple[list[int], BaseException] | None = None) -> None:
             """Makes one call for each batch. If they are pieces of a failed call, `whole` has its rows and error."""
-            for batch, outcome in self._outcomes(rows, batches, state, 0 if whole else self._retries):
+            raised = []
+            for batch, outcome in self._outcomes(rows, getters, batches, state, 0 if whole else self._retries):
                 progress()
                 if not isinstance(outcome, BaseException):
                     for index, score in zip(batch, outcome, strict=True):
@@ -160,31 +172,40 @@ class _Function:
                 elif len(batch) == 1 or isinstance(outcome, BadResult | ServerError | TimedOut):
                     fail(batch, outcome)
                 else:
-                    # Which row raised? Whole groups go first, for functions that compare a prompt's samples.
-                    groups = [list(g) for _, g in itertools.groupby(batch, lambda i: rows[i]["prompt_index"])]
-                    known = len(failed)
-                    run(groups if len(groups) > 1 else [[index] for index in batch], (batch, outcome))
-                    if len(failed) == known:  # no row is to blame alone
-                        fail(batch, outcome)
+                    raised.append((batch, outcome))  # looked into once the others have ended, to keep to `concurrency`
+            for batch, error in sorted(raised, key=lambda each: each[0]):
+                # Which row raised? Whole groups go first, for functions that compare a prompt's samples.
+                groups, known = _groups(rows, batch), len(failed)
+                run(groups if len(groups) > 1 else [[index] for index in batch], (batch, error))
+                if len(failed) == known:  # no row is to blame alone
+                    fail(batch, error)
 
-        run(batches)
+        run(_batches(rows, self._batch_size or len(rows)))
         for index in failed:
             values[index] = math.nan
+        # Calls end in any order, which must not show in the result.
+        scores.extras |= {f"{self.name}/{name}": extras[name] for name in sorted(extras)}
+        scores.failures += [message for _, message in sorted(failures)]
+        if self._call is maths.math and "ground_truth" in getters:
+            self._warn_of_references(rows, getters["ground_truth"])
         return failed
 
+    def _warn_of_references(self, rows: Sequence[Row], reference: Getter) -> None:
+        for index, row in {row["prompt_index"]: row for row in rows}.items():
+            may_warn = index not in self._warned and len(self._warned) < _REFERENCE_WARNINGS
+            if may_warn and (problem := maths.reference_problem(reference(row), parse=True)):
+                self._warned.add(index)
+                more = " Further such rows are not reported." if len(self._warned) == _REFERENCE_WARNINGS else ""
+                logging.getLogger("chatflow").warning("%s, at prompt_index %d, %s%s", self._what, index, problem, more)
+
     def _outcomes(
-        self, rows: Sequence[Row], batches: list[list[int]], state: Any, retries: int
+        self, rows: Sequence[Row], getters: Mapping[str, Getter], batches: list[list[int]], state: Any, retries: int
     ) -> Iterator[tuple[list[int], list[RowScore] | BaseException]]:
-        if not batches:
-            return
-        getters = self.signature.bind(data_columns(dict.fromkeys(name for row in rows for name in row)))
-        logs: list[dict[str, Any]] = [{} for _ in batches]
+        logs: dict[int, CallLog] = {}
 
         def call(number: int) -> Any:
-            def log(name: str, value: Any) -> None:
-                logs[number][name] = value
-
-            run = {"trainer_state": state, "log_metric": log, "log_extra": log}
+            log = logs[number] = CallLog()  # a new one for each attempt
+            run = {"trainer_state": state, "log_metric": log.metric, "log_extra": log.extra}
             positional, keywords = self.signature.arguments(getters, [rows[i] for i in batches[number]], run)
             return self._call(*positional, **keywords)
 
@@ -193,7 +214,7 @@ class _Function:
             for number, result, error in ends:
                 batch = batches[number]
                 try:
-                    outcome = error or self.signature.read(result, len(batch), logs[number])
+                    outcome = error or self.signature.read(result, len(batch), logs[number].values())
                 except BadResult as bad:
                     outcome = bad
                 yield batch, outcome
@@ -206,3 +227,20 @@ class _Function:
         if isinstance(error, BadResult | ServerError | TimedOut):
             return f"{self._what} failed on {where}: it {error}"
         return f"{self._what} failed on {where}:\n{user_traceback(error)}"
+
+
+def _groups(rows: Sequence[Row], indices: Iterable[int]) -> list[list[int]]:
+    return [list(group) for _, group in itertools.groupby(indices, lambda index: rows[index]["prompt_index"])]
+
+
+def _batches(rows: Sequence[Row], size: int) -> list[list[int]]:
+    """The rows of each call. A prompt's samples stay together if they fit, for functions that compare them."""
+    batches: list[list[int]] = [[]]
+    for group in _groups(rows, range(len(rows))):
+        if len(group) <= size < len(batches[-1]) + len(group):
+            batches.append([])
+        for index in group:
+            if len(batches[-1]) == size:
+                batches.append([])
+            batches[-1].append(index)
+    return batches

@@ -29,6 +29,29 @@ RowScore = tuple[float, dict[str, float]] | BadResult
 """A row's score and any further numbers to log, or what is wrong with them."""
 
 
+class CallLog:
+    """What one call passes to TRL's `log_metric` and `log_extra`. A function may call them once, or for each sample."""
+
+    def __init__(self) -> None:
+        self._metrics: dict[str, list[Any]] = {}
+        self._columns: dict[str, list[Any]] = {}
+
+    def metric(self, name: str, value: Any) -> None:
+        self._metrics.setdefault(name, []).append(_unwrapped(value))
+
+    def extra(self, name: str, values: Any) -> None:
+        values = _listed(values)
+        self._columns.setdefault(name, []).extend(values if isinstance(values, list | tuple) else [values])
+
+    def values(self) -> dict[str, Any]:
+        """Each name's column, or the mean of its numbers."""
+        logged: dict[str, Any] = dict(self._columns)
+        for name, values in self._metrics.items():
+            known = [float(value) for value in values if isinstance(value, numbers.Real) and not math.isnan(value)]
+            logged[name] = sum(known) / len(known) if known else values[-1]
+        return logged
+
+
 class Signature:
     """A reward function's calling convention, found from its argument names. `what` names the function in errors."""
 
@@ -42,6 +65,7 @@ class Signature:
         self._declared = {p.name: p for p in declared if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         names = list(self._declared)
         self.per_sample = "solution_str" in names
+        self._is_verl = self.per_sample or "solution_strs" in names
         self._own: dict[str, Getter]
         if self.per_sample:
             self._own = {"solution_str": lambda row: row["text"], "prompt": lambda row: row["prompt"]}
@@ -70,16 +94,21 @@ class Signature:
         offered = data | self._own
         getters = offered.copy() if self._takes_all else {}
         folded = {name.lower(): getter for name, getter in data.items()}
-        for name, parameter in self._declared.items():
+        # verl passes its four arguments by keyword, so a function may take any of them through **kwargs.
+        of_verl = _VERL_BATCH.values() if self.per_sample else _VERL_BATCH
+        required = {name for name, parameter in self._declared.items() if parameter.default is parameter.empty}
+        for name in [*self._declared, *(of_verl if self._is_verl and self._takes_all else ())]:
             single = _VERL_BATCH.get(name, name) if "solution_strs" in self._own else name
             getter = offered.get(name) or folded.get(single.lower())
             if single == "ground_truth" and {"reward_model", *_TRUTHS} & set(columns):
                 getter = ground_truth
-            if single == "extra_info" and getter is None and parameter.default is parameter.empty:
-                getter = _column("extra_info")  # verl's own is optional
+            if single == "extra_info" and self._is_verl:
+                getter = _or_empty_dict(getter or _column("extra_info"))
+            elif single == "extra_info" and getter is None and name in required:
+                getter = _column("extra_info")
             if getter is not None:
                 getters[name] = getter
-            elif parameter.default is parameter.empty and name not in (*self._params, *RUN_ARGUMENTS):
+            elif name in required and name not in (*self._params, *RUN_ARGUMENTS):
                 raise Refused(
                     f'{self._what} needs "{name}", which is no column of the data; {suggest(name, offered)} '
                     f"(data.columns: {{{name}: COLUMN}} maps one)"
@@ -107,16 +136,21 @@ class Signature:
                 raise BadResult(f'returned a dict without "rewards" (it has {", ".join(map(str, result))})')
             result, logs = result["rewards"], {**logs, **(result.get("extra_logs") or {})}
         result = _listed(result)
-        if count == 1 and "queries" in self._own and isinstance(result, numbers.Real):
-            result = [result]  # OpenRLHF's servers answer one query with one number
+        if isinstance(result, numbers.Real):
+            if count > 1:
+                raise BadResult(
+                    f"returned one number for {count} completions; return a list with a score for each, "
+                    "or set batch_size: 1 if it scores one sample at a time"
+                )
+            result = [result]
         if not isinstance(result, list | tuple):
             raise BadResult(f"returned {repr(result)[:80]}; return a list with a score for each completion")
         if len(result) != count:
             raise BadResult(f"returned {len(result)} scores for {count} completions; return one for each")
         scores = [_row_score(value) for value in result]
         for name, logged in logs.items():
-            logged = _listed(logged)
-            values = logged if isinstance(logged, list) and len(logged) == count else [logged] * count
+            logged = _unwrapped(logged)
+            values = logged if isinstance(logged, list | tuple) and len(logged) == count else [logged] * count
             for score, value in zip(scores, values, strict=True):
                 if not isinstance(score, BadResult):
                     score[1].update(_numbers_in({name: value}))
@@ -137,12 +171,16 @@ def ground_truth(row: Row) -> Any:
 
 
 def _numbers_in(values: Mapping[str, Any]) -> dict[str, float]:
-    listed = {str(name): _listed(value) for name, value in values.items()}
+    listed = {str(name): _unwrapped(value) for name, value in values.items()}
     return {name: float(value) for name, value in listed.items() if isinstance(value, numbers.Real)}
 
 
 def _column(name: str) -> Getter:
     return lambda row: row.get(name)
+
+
+def _or_empty_dict(getter: Getter) -> Getter:
+    return lambda row: {} if (value := getter(row)) is None else value
 
 
 def _completion(row: Row) -> Any:
@@ -171,15 +209,19 @@ def _listed(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def _unwrapped(value: Any) -> Any:
+    """Like `_listed`, and a list of one value as that value."""
+    value = _listed(value)
+    return _listed(value[0]) if isinstance(value, list | tuple) and len(value) == 1 else value
+
+
 def _row_score(value: Any) -> RowScore:
     extras = {}
     if isinstance(value, Mapping):
         if "score" not in value:
             return BadResult(f'returned a dict without "score" (it has {", ".join(map(str, value))})')
         value, extras = value["score"], _numbers_in({k: v for k, v in value.items() if k != "score"})
-    value = _listed(value)
-    if isinstance(value, list) and len(value) == 1:
-        value = _listed(value[0])
+    value = _unwrapped(value)
     if value is None:
         return math.nan, extras
     if not hasattr(value, "__float__") or math.isinf(value):

@@ -83,7 +83,7 @@ def test_trl_gets_messages_for_chats_and_its_other_arguments(rewards):
 def test_the_dicts_of_verl_and_openrlhf_are_logged(rewards):
     code = """
     def f(data_source, solution_str, ground_truth, extra_info=None):
-        assert (data_source, ground_truth, extra_info) == ("gsm8k", "7", None)
+        assert (data_source, ground_truth, extra_info) == ("gsm8k", "7", {})
         return {"score": 1, "length": len(solution_str), "pred": "text"}
     def g(queries, prompts, labels):
         return {"rewards": np.array([[2.0], [3.0]]), "extra_logs": {"each": np.array([4, 5]), "all": 6}}
@@ -92,6 +92,65 @@ def test_the_dicts_of_verl_and_openrlhf_are_logged(rewards):
     scores = rewards(code).score([sampled(0, "a", **columns), sampled(1, "bb", **columns)])
     assert scores.total == [3, 4]
     assert scores.extras == {"f/length": [1, 2], "g/each": [4, 5], "g/all": [6, 6]}
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def f(solution_str, **k): return solution_str == k.get('ground_truth') and not k['extra_info'].get('skip')",
+        "def f(solution_str, ground_truth, extra_info=None): return solution_str == extra_info.get('a', ground_truth)",
+        "def f(solution_strs, **k): return [s == e.get('a', t) for s, t, e in zip(solution_strs, k['ground_truths'], "
+        "k['extra_infos'])]",
+    ],
+)
+def test_a_function_gets_what_verl_always_passes(rewards, code):
+    rows = [sampled(0, text, reward_model={"ground_truth": "7"}) for text in "78"]
+    assert rewards(code).score(rows).total == [1, 0]
+
+
+GROUPS = [sampled(index // 2, "x" * (index + 1)) for index in range(6)]
+
+
+@pytest.mark.parametrize("settings", [{}, {"batch_size": 1}, {"batch_size": 4, "concurrency": 2}, {"batch_size": 5}])
+@pytest.mark.parametrize(
+    "code",
+    [
+        """
+        def f(completions, log_metric, log_extra):
+            for c in completions:
+                log_metric("mean", len(c))
+                log_extra("each", [2 * len(c)])
+            return [len(c) for c in completions]
+        """,
+        "async def f(solution_strs): return [dict(score=n, mean=n, each=2 * n) for n in map(len, solution_strs)]",
+        "def f(solution_str): return dict(score=(n := len(solution_str)), mean=n, each=2 * n)",
+        """
+        def f(texts, prompts, labels):
+            n = np.array([text.count("x") for text in texts])
+            return {"rewards": n.squeeze(), "extra_logs": {"mean": n.mean(keepdims=True), "each": 2 * n[:, None]}}
+        """,
+    ],
+)
+def test_scores_and_logs_do_not_depend_on_batch_size_or_concurrency(rewards, code, settings):
+    scores = rewards(code, **settings).score(GROUPS)
+    assert scores.total == [1, 2, 3, 4, 5, 6]
+    assert list(scores.extras) == ["f/each", "f/mean"]
+    assert scores.extras["f/each"] == [2, 4, 6, 8, 10, 12] and sum(scores.extras["f/mean"]) == pytest.approx(21)
+
+
+@pytest.mark.parametrize(("size", "calls"), [(None, [6]), (1, [1] * 6), (3, [2, 2, 2]), (4, [4, 2])])
+def test_a_call_has_at_most_batch_size_samples_and_keeps_groups_that_fit(rewards, size, calls):
+    seen = []
+    code = "def f(completions, note): return note(len(completions)) or [0] * len(completions)"
+    rewards(code, batch_size=size, params={"note": seen.append}).score(GROUPS)
+    assert seen == calls
+
+
+def test_the_row_that_raises_is_found_in_any_batch(rewards):
+    code = "def f(completions): return [12 / (len(c) - 2) / (len(c) - 5) for c in completions]"
+    scores = rewards(code, batch_size=4, concurrency=2, on_error="unscored").score(GROUPS)
+    assert scores.total == same([3, nan, -6, -6, nan, 3])
+    assert ["'xx'" in message for message in scores.failures] == [True, False]
 
 
 def test_parts_sum_by_weight_and_none_drops_out(rewards):
@@ -149,6 +208,7 @@ def test_an_exception_names_function_and_row_or_leaves_that_row_unscored(rewards
     [
         ("[1]", "prompt_index 4, 9: it returned 1 scores for 3 completions"),
         ("None", "it returned None; return a list"),
+        ("1.0", "one number for 3 completions; return a list with a score for each, or set batch_size: 1"),
         ("[1, 2, '3']", "prompt_index 9 (completion 'ccc'): it returned '3' as a score"),
         ("[1, 2, float('inf')]", "returned inf"),
     ],
@@ -243,17 +303,19 @@ def test_retries(rewards):
 
 @pytest.fixture
 def server():
-    """A server on the loopback, which answers by a script: a status, "hang", or a body."""
+    """A server on the loopback, which answers by a script: a status, "hang", a body, or a function that gives one."""
     script, requests, heads, done = [], [], [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            requests.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
             heads.append((self.path, self.headers["Authorization"]))
             action = script.pop(0)
             if action == "hang":
                 done.wait()
                 return
+            if callable(action):
+                action = action(body)
             self.send_response(action if isinstance(action, int) else 200)
             self.end_headers()
             self.wfile.write(b"busy" if isinstance(action, int) else action.encode())
@@ -282,6 +344,18 @@ def test_a_server_is_asked_again_after_an_error_and_a_timeout(server):
             "labels": ["a", "a", "ccc"],
         }
     ]
+
+
+def test_a_server_gets_single_queries_at_once_and_answers_each_with_one_number(server):
+    together = threading.Barrier(3)
+
+    def answer(body):
+        together.wait(20)
+        [query] = body["query"]
+        return json.dumps({"rewards": len(query), "extra_logs": {"label": len(body["labels"][0])}})
+
+    scores = server([answer] * 3, batch_size=1, concurrency=3, retries=0)[0].score(ROWS)
+    assert (scores.total, scores.extras) == ([10, 11, 12], {"server/label": [1, 1, 3]})
 
 
 @pytest.mark.parametrize(("action", "message"), [(500, "answered 500 .*busy"), ("<html>", "must send JSON")])

@@ -1,0 +1,42 @@
+"""Checks the data that rewards read: the arguments of reward functions, `math`'s references, and pairs' margins."""
+
+from collections.abc import Iterable, Iterator
+
+from chatflow.algorithms import reward_model
+from chatflow.config.schema import Config
+from chatflow.data.dataset import Dataset
+from chatflow.flow.graph import Graph
+from chatflow.rewards import maths
+from chatflow.rewards.functions import RewardFunctions
+from chatflow.rewards.signatures import ground_truth
+
+
+def check_reward_data(config: Config, graph: Graph, models: Iterable[str], datasets: Iterable[Dataset]) -> list[str]:
+    """Refuses data that the rewards of `models` cannot work with, and returns warnings."""
+    entries = {name: config.models[name].functions for name in models if config.models[name].functions}
+    functions = [RewardFunctions(config.models[name], f"models.{name}") for name in entries]
+    has_math = any(
+        each.function == "math" and "ground_truth" not in each.params for own in entries.values() for each in own
+    )
+    warnings = [warning for each in functions for warning in each.warnings]
+    for dataset in datasets:
+        for each in functions:
+            each.check(dataset.columns)
+        if has_math:
+            warnings += _unreadable_references(dataset)
+        if "margin" in dataset.columns and any(node.function is reward_model.margins for node in graph.nodes.values()):
+            for index, row in enumerate(dataset.scan(["margin"])):
+                reward_model.read_margin(row["margin"], dataset.where(index))
+    return warnings
+
+
+def _unreadable_references(dataset: Dataset) -> Iterator[str]:
+    problems = (
+        (index, problem)
+        for index, row in enumerate(dataset.scan(dataset.columns))
+        if (problem := maths.reference_problem(ground_truth(row), parse=False))
+    )
+    if first := next(problems, None):
+        count = 1 + sum(1 for _ in problems)
+        total = f" It has trouble with {count:,} of {len(dataset):,} references." if count > 1 else ""
+        yield f"{dataset.where(first[0])}: the math reward {first[1]}{total}"
