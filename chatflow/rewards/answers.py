@@ -13,6 +13,7 @@ from chatflow.rewards.quantities import plain, quantities
 
 MAX_LENGTH = 2000  # characters of one answer
 _MAX_MARKS = 50  # of one kind, from the end
+_TITLED, _PHRASED, _BOXED, _TAGGED = range(4)  # the ranks of marks; the first may be only a heading
 
 _REASONING = re.compile(r"<(/?)(?:think|thinking|reasoning)>|\[(/?)THINK\]")
 _TAG = re.compile(r"<(answer|final_answer|solution)>((?:(?!<\1>).)*?)(?:</\1>|\Z)", re.DOTALL | re.IGNORECASE)
@@ -20,11 +21,12 @@ _BRACE = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*((?:(?!####).)*)")
 _HEADING = re.compile(r"^[ \t]*#{1,6}[ \t]+(?:\d+(?:\.\d+)*[.):]|Step|Part)[ \t].*", re.MULTILINE)
 _PHRASE = re.compile(
-    r"(final[ _])?(?:answer|correct (?:option|choice))\b(?:[^\n.:]{0,60}? (?:is|are|be)\b|[* ]{0,4}[:=\n])|答案[是为]?",
+    r"(final[ _])?(?:answers?|correct (?:option|choice))\b"
+    r"(?:(?: (?:to|for|in) [^\n.:]{1,60}?|,? \w+,?)? (?:is|are|be)\b(?! worth)|[* ]{0,4}[:=\n])|答案[是为]?",
     re.IGNORECASE,
 )
 _BEFORE_PHRASE_VALUE = re.compile(r"(?:[\s:*\uff1a]|\$\$|\\\[){0,40}")
-_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b[ap]\.m\.)\*{0,2}\s(?!\\[)\]])|[\n。]")
+_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b[ap]\.m\.)(?<!^[A-J]\.)\*{0,2}\s(?!\\[)\]])|[\n。]")
 _EXPLANATION = re.compile(r"\b(?:because|since|which|where|as)\b|, (?:it|he|she|they|there|the|so|not)\b|</")
 _HEDGE = rf"\b(?:{'|'.join(sorted(english.HEDGES))})\b"
 _SECOND_GUESS = re.compile(
@@ -81,9 +83,6 @@ def final_answers(completion: str, *, in_words: bool) -> list[Answer]:
     return marked_answers(text, in_words=in_words) or _last_sentence(text, in_words)
 
 
-_PHRASED, _BOXED, _TAGGED = range(3)
-
-
 def _without_reasoning(text: str) -> str:
     kept: list[str] = []
     start: int | None = 0  # None inside reasoning
@@ -108,7 +107,7 @@ def _in_tag(answer: Answer, in_words: bool) -> list[Answer]:
     """A tag holds the answer alone, or sentences that lead to it."""
     if marked := marked_answers(answer.text, in_words=in_words):
         return marked
-    has_sentences = re.search(r"\b(?:is|are|so|therefore)\b|[^\W\d_]{2}[.!?]\s", answer.text)
+    has_sentences = re.search(r"\b(?:is|are|so|therefore)\b|[^\W\d_]{2}[.!?]\s|[a-z]{3} .{0,80}\n", answer.text)
     return _last_sentence(answer.text, in_words) if has_sentences else [Answer(answer.text.replace("\n", ", "), "all")]
 
 
@@ -134,11 +133,11 @@ def _hash_lines(text: str, in_words: bool) -> Iterator[_Mark]:
     """GSM8K's `#### 42`, which must be told from a Markdown heading."""
     for line in list(_HASHES.finditer(text))[-_MAX_MARKS:]:
         content = line[1].strip()[: MAX_LENGTH + 1]
-        if re.match(r"[*\s]*\d+(?:\.\d+)*[.):][*\s]+[^\W\d_]", content):  # "#### 2. Check"
+        if re.match(r"[*\s(]*\d+(?:\.\d+)*(?:[.):]| -(?= [A-Z]))[*\s]+[^\W\d_]", content):  # "#### 2. Check"
             continue
         if in_words:
             if content and not _PHRASE.search(content) and (len(content) < 4 or not text[line.end() :].strip()):
-                yield _Mark(Answer(content, "start"), *line.span(), _PHRASED)
+                yield _Mark(Answer(content, "start"), *line.span(), _PHRASED if len(content) < 4 else _TITLED)
         elif _starts_with_value(content):
             titled = re.search(r"\d\s+[A-Z][a-z]|\d\s+\w+ \w+ \w", content)  # "#### 2 Ways", "#### 2 ways to check"
             yield _Mark(Answer(content, "start"), *line.span(), _PHRASED if titled else _BOXED)
@@ -146,6 +145,7 @@ def _hash_lines(text: str, in_words: bool) -> Iterator[_Mark]:
 
 def _phrases(text: str, in_words: bool) -> Iterator[_Mark]:
     phrases = list(_PHRASE.finditer(text))[-_MAX_MARKS:]
+    rank = _PHRASED
     for phrase, following in zip(phrases, [*phrases[1:], None], strict=False):
         start = next(_BEFORE_PHRASE_VALUE.finditer(text, phrase.end())).end()
         sentence = _sentence_at(text, start)[: max(following.start() - start, 0) if following else None]
@@ -156,7 +156,8 @@ def _phrases(text: str, in_words: bool) -> Iterator[_Mark]:
         if in_words:
             yield _Mark(Answer(stated, "start"), *span, _PHRASED)
         elif _starts_with_value(stated):
-            yield _Mark(Answer(stated, "start"), *span, _BOXED if phrase[1] else _PHRASED)
+            rank = _BOXED if phrase[1] else rank  # whatever corrects a final answer is as final
+            yield _Mark(Answer(stated, "start"), *span, rank)
         elif len(quantities(stated, prose=True)) == 1:  # "Answer: she has 42 apples"
             yield _Mark(Answer(stated, "start"), *span, _PHRASED)
 
@@ -167,7 +168,7 @@ def _sentence_at(text: str, start: int) -> str:
 
 def _starts_with_value(text: str) -> bool:
     found = quantities(text[:200], prose=True)
-    return bool(found) and set(found[0].before) <= {"about", "approximately", "exactly", "either", "rs"}
+    return bool(found) and set(found[0].before) <= {"about", "approximately", "exactly", "either", "therefore", "rs"}
 
 
 def _are_offered_together(between: str) -> bool:
@@ -182,18 +183,18 @@ def _are_offered_together(between: str) -> bool:
 def _last_sentence(text: str, in_words: bool) -> list[Answer]:
     text = _HEADING.sub("", text)[-10 * MAX_LENGTH :]
     sentences = [sentence for sentence in _SENTENCE_END.split(text) if re.search(r"\w", sentence)]
+    if len(sentences) > 1 and all(map(_is_bare, sentences[-2:])):
+        return [Answer(each, "end") for each in sentences[-2:]]
     if in_words:
         verdicts = [found[0] for each in sentences if (found := re.match(r"(?i)\W*(?:yes|no)\W*?(?=[,.!]|$)", each))]
         hedged = [each for each in sentences[-1:] if re.search(_HEDGE, each, re.IGNORECASE)]
         chosen = verdicts + hedged if verdicts else sentences[-1:]
         return [Answer(each, "end") for each in chosen]
     with_value = [each for each in sentences if re.search(r"\d|\\[a-z]|[π∞½¼¾$]", each)] or sentences[-1:]
-    # A sentence that is a bare value, or begins with "or", goes on from the one before.
-    answers = [Answer(each, "end") for each in with_value[-1:]]
-    if len(with_value) > 1 and (_SECOND_GUESS.match(with_value[-1]) or all(map(_is_bare, with_value[-2:]))):
-        answers.insert(0, Answer(with_value[-2], "end"))
-    return answers
+    goes_on = with_value and _SECOND_GUESS.match(with_value[-1])  # "It is 41. Or 42."
+    return [Answer(each, "end") for each in with_value[-2 if goes_on else -1 :]]
 
 
 def _is_bare(sentence: str) -> bool:
-    return bool(re.fullmatch(r"[-\d\s.,/$]+", sentence))
+    """Whether this is one number or word, as on a line of a list."""
+    return bool(re.fullmatch(r"[-\d\s.,/$]+|\(?[^\W\d_]+\)?", sentence))

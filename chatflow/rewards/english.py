@@ -20,7 +20,8 @@ _UNIT_NAMES = """
     mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, inch inches,
     ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, lb pound, oz ounce, ml milliliter millilitre,
     l liter litre, gal gallon, ms millisecond, s sec second, min minute, h hr hour, day, week, month, yr year,
-    usd dollar, cent, eur euro, deg degree, rad radian, mph mile, kph kmh km, am, pm
+    usd dollar, cent, eur euro, deg degree, rad radian, mph mile, kph kmh km, am, pm,
+    hz hertz, khz, mhz, ghz, kj, kw, kwh, kpa, ev, mol mole, cal calorie, kcal, kb, mb, gb
 """
 UNITS: dict[str, str] = {}
 """A standard name for each spelling of a common unit. Other words after a number count as units too, unchecked."""

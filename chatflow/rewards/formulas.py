@@ -34,7 +34,7 @@ def is_readable(latex: str) -> bool:
 
 
 def are_equal(given: str, wanted: str) -> bool:
-    if "=" not in wanted and not re.search(r"[,;<>]|\\pm", re.sub(r"\d,\d{3}", "", given)):
+    if "=" not in wanted and not re.search(r"[,;<>]|\\pm", re.sub(r"(?<=\d),(?=\d{3})", "", given)):
         given = given.rpartition("=")[2].strip()  # the result of a calculation
     if _are_equal(tidy(given), tidy(wanted)):
         return True

@@ -120,7 +120,11 @@ def _is_right(completion: str, reference: _Reference) -> bool:
         if in_words:
             return bool(reference.words) and _word_items(answers) == reference.words
         found = [each for answer in answers for each in _meant(answer, len(reference.quantities))]
-        if found and _quantities_agree(found, reference.quantities):
+        if (
+            found
+            and _bounds_agree(found, reference.quantities, answers)
+            and _quantities_agree(found, reference.quantities)
+        ):
             return True
         if found and any(re.search(r"\d", each.value) for each in found):
             return False
@@ -156,7 +160,7 @@ def _meant(answer: Answer, expected: int) -> list[Quantity]:
     found = quantities(answer.text, prose=answer.part != "all")
     if answer.part == "all":
         return found
-    found = [each for each in found if not {"not", "isn't"} & set(each.before[-2:])]
+    found = [each for each in found if not re.search(r"(?:\bnot|n't)(?: be)?$", " ".join(each.before[-2:]))]
     found = [each for each in found if not each.value.isalpha()] or found
     if answer.part == "start":
         end = next((at for at in range(expected, len(found)) if found[at].link == "prose"), len(found))
@@ -164,12 +168,10 @@ def _meant(answer: Answer, expected: int) -> list[Quantity]:
     else:
         start = next((at for at in range(len(found) - expected, 0, -1) if found[at].link == "prose"), 0)
         found = found[start:]
-    return [replace(each, before=each.before[-2:], after=each.after[:2]) for each in found]
+    return found
 
 
 def _quantities_agree(given: list[Quantity], wanted: tuple[Quantity, ...]) -> bool:
-    if _bounds(given) != _bounds(wanted):
-        return False
     if len(wanted) == 1:
         # "120 minutes, or 2 hours" says one thing twice.
         others = [each for each in given[1:] if not ("or" in each.before and _units_differ(each, given[0]))]
@@ -181,13 +183,27 @@ def _quantities_agree(given: list[Quantity], wanted: tuple[Quantity, ...]) -> bo
         )
     if len(given) == len(wanted) == 1:
         return False
-    return formulas.are_equal(*(", ".join(formulas.tidy(each.value) for each in side) for side in (given, wanted)))
+    listed = ", ".join(formulas.tidy(each.value) for each in wanted)
+    if len(given) == 1:  # a list is wanted, so 100,200 is two numbers
+        return formulas.are_equal(given[0].value, listed) or formulas.are_equal(
+            given[0].value.replace(",", ", "), listed
+        )
+    return formulas.are_equal(", ".join(formulas.tidy(each.value) for each in given), listed)
+
+
+def _bounds_agree(given: list[Quantity], wanted: tuple[Quantity, ...], answers: list[Answer]) -> bool:
+    # "So she needs at least 5 boxes" is how a sentence gives the answer 5.
+    ends_a_sentence = answers[0].part == "end" and given[0].before[-2:-1] == ("at",)
+    return _bounds(given) == _bounds(wanted) or (ends_a_sentence and not _bounds(wanted))
 
 
 def _bounds(side: list[Quantity] | tuple[Quantity, ...]) -> set[str]:
     """The words by which "at least 5" and "5 or more" differ from 5."""
-    before = side[0].before[-2:]
-    return {*(before if before and before[-1] in english.BOUNDS else ()), *({"or"} & set(side[-1].after[:2]))}
+    before, after = side[0].before[-2:], side[-1].after
+    return {
+        *(before if before and before[-1] in english.BOUNDS else ()),
+        *({"or"} & set(after[:2]) if "so" not in after else ()),
+    }
 
 
 def _units_differ(one: Quantity, other: Quantity) -> bool:

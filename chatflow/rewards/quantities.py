@@ -4,6 +4,7 @@ math-verify does this badly. It reads "8 and 27" as 27, "no" as n times o, and t
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -20,23 +21,21 @@ _CHARACTERS = str.maketrans(
     | {"½": r"\frac{1}{2}", "¼": r"\frac{1}{4}", "¾": r"\frac{3}{4}"}
     | dict.fromkeys(f'€£¥₹₽₩`"“”{_IN_TEXT}{_FACTORIAL}', "")
 )
-_MARKUP = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        (r"<<[^<>]*>>", ""),  # GSM8K's calculator
-        (r"(?<!\\)!(?=\$| ?\\[)\]])", _FACTORIAL),
-        (r"(?:(?<=[\d)])|(?<=\b[a-z]))\*\*(?=[\d(]|-\d)", "^"),
-        (r"\*\*|\\?\$|(?<!\\)\\[()\[\]]|\\!|\\(?:displaystyle|left|right|rm|bf)(?![a-zA-Z])", ""),
-        (r"\{,\}", ","),
-        (r"(?<!\\)\\[,;: ]|\\q?quad|\s", " "),
-        (r"\\approx", "="),
-        (r"(?<=\\circ)\}? ?[CF]\b", lambda found: found[0][:-1]),
-        (r"√ ?(\d+|\w)?", lambda found: rf"\sqrt{{{found[1]}}}" if found[1] else "sqrt"),
-        (r"(?i)(?<![a-z])([ap])\.m\b\.?", r"\1m"),
-        (r"\\(?:boxed|fbox|mathbf|boldsymbol|mathit|underline) ?\{([^{}]*)\}|\\mathrm\{([eid])\}", r" \1\2 "),
-        (r"\\boxed(?! ?\{)", " "),
-        (r" +", " "),
-    ]
+_MARKUP: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
+    (r"<<[^<>]*>>", ""),  # GSM8K's calculator
+    (r"(?<!\\)!(?=\$| ?\\[)\]])", _FACTORIAL),
+    (r"(?:(?<=[\d)])|(?<=\b[a-z]))\*\*(?=[\d(]|-\d)", "^"),
+    (r"\*\*|\\?\$|(?<!\\)\\[()\[\]]|\\!|\\(?:displaystyle|left|right|rm|bf)(?![a-zA-Z])", ""),
+    (r"\{,\}", ","),
+    (r"(?<!\\)\\[,;: ]|\\q?quad|\s", " "),
+    (r"\\approx|& ?=", "="),
+    (r"(?<=\d) \\?& (?=\d+$)", " and "),
+    (r"(?<=\\circ)\}? ?[CF]\b", lambda found: found[0][:-1]),
+    (r"√ ?(\d+|\w)?", lambda found: rf"\sqrt{{{found[1]}}}" if found[1] else "sqrt"),
+    (r"(?i)(?<![a-z])([ap])\.m\b\.?", r"\1m"),
+    (r"\\(?:boxed|fbox|mathbf|boldsymbol|mathit|underline) ?\{([^{}]*)\}|\\mathrm\{([eid])\}", r" \1\2 "),
+    (r"\\boxed(?! ?\{)", " "),
+    (r" +", " "),
 ]
 _TEXT = re.compile(r"(?<!_)(?<!_\{)\\(?:text[a-z]*|mbox|mathrm) ?\{([^{}]*)\}")
 _LETTERS = r"[^\W\d_]+(?:'[a-z]+)?"
@@ -92,7 +91,7 @@ def quantities(text: str, *, prose: bool) -> list[Quantity]:
                 found[-1] = _with_following(found[-1], words)
             if words[-1:] in (["negative"], ["minus"]):
                 value, words = f"-{value}", words[:-1]
-            found.append(Quantity(value, tuple(words), (), _link(words)))
+            found.append(Quantity(value, tuple(words), (), _link(words, value)))
             words = []
     if found:
         found[-1] = _with_following(found[-1], words)
@@ -102,13 +101,14 @@ def quantities(text: str, *, prose: bool) -> list[Quantity]:
 def _without_markup(text: str) -> str:
     text = text.translate(_CHARACTERS)
     for pattern, replacement in _MARKUP:
-        text = pattern.sub(replacement, text)
+        text = re.sub(pattern, replacement, text)
     return _TEXT.sub(lambda found: " " + re.sub(rf"(?<![\\\w]){_LETTERS}", _IN_TEXT + r"\g<0>", found[1]), text)
 
 
 def _segments(text: str, prose: bool) -> list[tuple[bool, str]]:
     """Each word with True, and the mathematics between words with False."""
-    segments, latex, depth = [], "", 0
+    segments: list[tuple[bool, str]] = []
+    latex, depth = "", 0
     for token in _TOKEN.finditer(text):
         written = token[0].lstrip(_IN_TEXT)
         if token["letters"] and written.lower() in _FUNCTIONS:
@@ -136,6 +136,10 @@ def _is_word(token: re.Match[str], latex: str, after_word: bool, prose: bool) ->
         return prose and letters in "aAI" and bool(re.match(r" (?!and |or )(?:\d|[a-z]{2})", rest)) and not is_attached
     if follows_number and (letters.lower() in english.UNITS or letters in ("st", "nd", "rd", "th")):
         return True
+    if re.search(r"(?:[\d}]|\\pi) +$", latex[-40:]) and (
+        letters in english.UNITS or not letters.islower()
+    ):  # 3 kg, 8 GB
+        return True
     if latex[-1:].isdigit() and letters.isascii() and len(letters) < 5:  # 3xyz
         return False
     return english.is_word(letters)
@@ -157,7 +161,9 @@ def _with_following(quantity: Quantity, words: list[str]) -> Quantity:
     return replace(quantity, after=tuple(words))
 
 
-def _link(words: list[str]) -> Link:
+def _link(words: list[str], value: str) -> Link:
+    if re.match(r"[^=a-z]*=", value):  # the end of a calculation
+        return "prose"
     if words == ["and"] or (len(words) < 7 and english.HEDGES & set(words)):
         return "list"
     return "compound" if words and words[0] in english.UNITS and words[1:] in ([], ["and"]) else "prose"
