@@ -9,6 +9,7 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -16,10 +17,16 @@ import numpy.typing as npt
 from pydantic_core import to_json
 
 from chatflow.config.schema import DataConfig, ReadingConfig, SourceConfig
+from chatflow.data.arrow_rows import ArrowRows
+from chatflow.data.formats import DualRow
+from chatflow.data.mapping import ColumnMapping
+from chatflow.data.messages import MEDIA
 from chatflow.data.order import epoch_order
-from chatflow.data.rows import BadRow, DataRow, RowNormaliser
+from chatflow.data.released import differs, released_row
+from chatflow.data.rows import RowNormaliser
 from chatflow.data.sources import SourcePart, source_parts
 from chatflow.data.text_files import MAX_ROW, too_long
+from chatflow.data.values import BadRow, DataRow
 from chatflow.records.errors import Refused, suggest
 
 MAX_COLUMNS = 1000
@@ -49,7 +56,8 @@ class Dataset:
 
     def __init__(self, sources: Sequence[SourceConfig], split: str, shuffle: bool) -> None:
         self.notes: list[str] = []
-        """Messages for the user about the lines that were skipped."""
+        """Warnings for the user, about the lines that were skipped and about what the model will not see."""
+        self._sources, self._held_out = sources, split == "eval"
         self._key, self._shuffle = f"data.{split}", shuffle
         self._weights = [source.weight for source in sources if source.weight is not None]
         self._file = tempfile.TemporaryFile(buffering=1 << 20)  # noqa: SIM115
@@ -58,26 +66,15 @@ class Dataset:
         self._parts: list[tuple[int, str]] = []  # each part's first row index, and its prefix such as "a.csv:"
         self._names: dict[str, Any] = {"prompt": None}
         self._digest = hashlib.sha256()
-        self._sizes = []
-        read = {"tools", "chat_template_kwargs"}
-        for source in sources:
-            start, normaliser = len(self), RowNormaliser(source)
-            for part in source_parts(source, self._key, split == "eval", normaliser.prompt_columns):
-                self._store(part, normaliser)
-            if len(self) == start:
-                raise Refused(f"{self._key}: {source.path} has no rows")
-            self._sizes.append(len(self) - start)
-            read |= normaliser.read_columns
+        self._sizes: list[int] = []
+        self._has_dual_rows = self._as_examples = False
+        read = set().union(*[self._read(source) for source in sources])
         self._file.flush()
-        if len(self._weights) > 1:
-            self._digest.update(to_json([self._sizes, self._weights]))
         self.columns = tuple(self._names)
         self.read_columns = {name for name in self.columns if name.strip().lower() in read}
         """Those of `columns` that reading used or made: for prompts, answers and tools, or as the config names them."""
-        self.first_reread: int | None = None
-        """The first row whose messages differ from what the first release read."""
-        self.fingerprint = self._digest.hexdigest()[:32]
-        """A hash of the rows and the sources' weights, whatever their file format. A run resumes only if it matches."""
+        self.fingerprint = self._finished(self._digest, self._sizes)
+        """A hash of the rows and the sources' weights, whatever their file format. See `had_fingerprint`."""
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -97,7 +94,15 @@ class Dataset:
         return f"{self._parts[part][1]}{self._numbers[index]}"
 
     def require(self, columns: Sequence[str]) -> None:
-        """Refuses data in which a row lacks one of `columns`."""
+        """Refuses data in which a row lacks one of `columns`.
+
+        To require `completion` is to use the data for supervised training. From then on, each conversation is divided
+        at the assistant's first turn, even one that would otherwise be a prompt as a whole.
+        """
+        if "completion" in columns and self._has_dual_rows:
+            self._as_examples = True
+            self.columns = tuple(dict.fromkeys((*self.columns, "completion")))
+            self.read_columns.add("completion")
         for name in columns:
             if name not in self.columns:
                 raise Refused(
@@ -113,13 +118,78 @@ class Dataset:
         """The `len(self)` row indices of epoch `number`, from 0."""
         return epoch_order(self._sizes, self._weights, self._shuffle, number, seed)
 
+    def had_fingerprint(self, stored: str) -> bool:
+        """Whether a run that stored this fingerprint began with the same rows, under this release or the first."""
+        if stored == self.fingerprint or stored == self.released_fingerprint:
+            return True
+        # The first release let columns of images pass. To resume on them now, the config has to remove them.
+        sources = [_with_media_columns(source) for source in self._sources]
+        return sources != list(self._sources) and stored == self._read_as_released(sources)[0]
+
+    @property
+    def released_fingerprint(self) -> str | None:
+        """The fingerprint under the first release, which read less of a row. None if it refused these rows.
+
+        This and `first_reread` read the sources a second time, so ask for them only to resume a run.
+        """
+        return self._released[0]
+
+    @property
+    def first_reread(self) -> int | None:
+        """The index of the first row whose prompt or answers differ from those that the first release read."""
+        return self._released[1]
+
+    @cached_property
+    def _released(self) -> tuple[str | None, int | None]:
+        return self._read_as_released(self._sources)
+
+    def _read_as_released(self, sources: Sequence[SourceConfig]) -> tuple[str | None, int | None]:
+        digest, sizes, index, first = hashlib.sha256(), [], 0, None
+        try:
+            for source in sources:
+                start, mapping = index, ColumnMapping(source)
+                for part in source_parts(source, self._key, self._held_out, mapping.prompt_columns, None):
+                    for row in filter(None, (released_row(raw, mapping) for _, raw in part.rows)):
+                        digest.update(to_json(row, bytes_mode="hex", fallback=str))
+                        if first is None and index < len(self) and differs(row, self._row(index)):
+                            first = index
+                        index += 1
+                sizes.append(index - start)
+        except BadRow:
+            return None, None
+        return self._finished(digest, sizes), first
+
+    def _finished(self, digest: Any, sizes: list[int]) -> str:
+        if len(self._weights) > 1:
+            digest.update(to_json([sizes, self._weights]))
+        return str(digest.hexdigest()[:32])
+
     def _row(self, index: int) -> DataRow:
         if not 0 <= index < len(self._numbers):
             raise IndexError(f"row {index} of {len(self)}")
         start, end = self._offsets[index], self._offsets[index + 1]
         # Unpickling is safe here, because the file has no name and only this process has written to it.
         row: DataRow = pickle.loads(os.pread(self._file.fileno(), end - start, start))
-        return row
+        return row | row.example if self._as_examples and isinstance(row, DualRow) else row
+
+    def _read(self, source: SourceConfig) -> set[str]:
+        """Stores a source's rows, and returns the lower-case names of the columns that were used for that."""
+        start, mapping = len(self), ColumnMapping(source)
+        if (warning := mapping.check_template()) and warning not in self.notes:
+            self.notes.append(warning)
+        first_rows: dict[str, int] = {}
+
+        def warn(text: str) -> None:
+            first_rows.setdefault(text, len(self))
+
+        normaliser, arrow = RowNormaliser(mapping, warn), ArrowRows(mapping, warn)
+        for part in source_parts(source, self._key, self._held_out, mapping.prompt_columns, arrow):
+            self._store(part, normaliser)
+        if len(self) == start:
+            raise Refused(f"{self._key}: {source.path} has no rows")
+        self._sizes.append(len(self) - start)
+        self.notes += [f"{self.where(min(index, len(self) - 1))}: {text}" for text, index in first_rows.items()]
+        return normaliser.read_columns
 
     def _store(self, part: SourcePart, normaliser: RowNormaliser) -> None:
         prefix = f"{part.name}:" if part.has_lines else f"{part.name}, row "
@@ -130,9 +200,13 @@ class Dataset:
                 row = normaliser.normalise(raw)
             except BadRow as error:
                 raise Refused(f"{prefix}{number}: {error}") from None
-            if row is None:
-                part.skipped["blank row"] += 1
-                continue
+            except RecursionError:
+                raise Refused(f"{prefix}{number}: this row is nested too deeply; flatten it") from None
+            if type(row) is not dict:
+                if row is None:
+                    part.skipped["blank row"] += 1
+                    continue
+                self._has_dual_rows = True
             try:
                 # A pickle's bytes depend on object identity, so it cannot serve as the fingerprint.
                 content, stored = to_json(row, bytes_mode="hex", fallback=str), pickle.dumps(row)
@@ -158,3 +232,10 @@ class Dataset:
         for what, count in (+part.skipped).items():
             noun = what if count == 1 else what.replace("line", "lines") if "line" in what else f"{what}s"
             self.notes.append(f"{part.name}: skipped {count:,} {noun}")
+
+
+def _with_media_columns(source: SourceConfig) -> SourceConfig:
+    """`source` without the entries of its `columns` that remove or rename a column of images, video or audio."""
+    columns = source.columns or {}
+    kept = {new: old for new, old in columns.items() if (old or new).strip().lower() not in MEDIA}
+    return source if kept == columns else source.model_copy(update={"columns": kept})

@@ -2,17 +2,19 @@
 
 import glob
 import gzip
+import itertools
 import os
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, cast
 
 from chatflow.config.schema import SourceConfig
 from chatflow.config.text import decoded_lines
+from chatflow.data.arrow_rows import ArrowRows
 from chatflow.data.json_files import json_rows
 from chatflow.data.tables import table_rows
 from chatflow.data.text_files import MAX_ROW, NumberedRows, TextFile, text_rows
@@ -42,11 +44,14 @@ class SourcePart:
     skipped: Counter[str] = field(default_factory=Counter)
 
 
-def source_parts(source: SourceConfig, key: str, held_out: bool, prompt_columns: Sequence[str]) -> Iterator[SourcePart]:
+def source_parts(
+    source: SourceConfig, key: str, held_out: bool, prompt_columns: Sequence[str], arrow: ArrowRows | None
+) -> Iterator[SourcePart]:
     """The files or the dataset split that `source` names, in the order that numbers their rows.
 
     `key` is the config key for messages, `held_out` picks a dataset's default split, and `prompt_columns` holds the
-    lower-case names of the columns that a prompt can come from.
+    lower-case names of the columns that a prompt can come from. Without `arrow`, the rows of Parquet and of datasets
+    come as Arrow gives them.
     """
     path = source.path
     if os.path.isfile(path):
@@ -56,7 +61,7 @@ def source_parts(source: SourceConfig, key: str, held_out: bool, prompt_columns:
         if not files:
             raise Refused(f"{key}: no file matches {path}")
     elif os.path.isdir(path) or (path.count("/") == 1 and path[0] not in "./" and not _format(path)):
-        yield _dataset_part(source, key, held_out)
+        yield _dataset_part(source, key, held_out, arrow)
         return
     else:
         raise Refused(f"{key}: there is no file {path}")
@@ -69,7 +74,8 @@ def source_parts(source: SourceConfig, key: str, held_out: bool, prompt_columns:
             raise Refused(
                 f"{key}: the name {name} shows no format; save it as one of {', '.join(_FORMATS)}, or set data.format"
             )
-        yield SourcePart(name, _file_rows(name, kind, source, prompt_columns, skipped), kind != "parquet", skipped)
+        rows = _file_rows(name, kind, source, prompt_columns, skipped, arrow)
+        yield SourcePart(name, rows, kind != "parquet", skipped)
 
 
 def _natural_order(name: str) -> tuple[list[str], str]:
@@ -82,7 +88,12 @@ def _format(name: str) -> str | None:
 
 
 def _file_rows(
-    name: str, kind: str, source: SourceConfig, prompt_columns: Sequence[str], skipped: Counter[str]
+    name: str,
+    kind: str,
+    source: SourceConfig,
+    prompt_columns: Sequence[str],
+    skipped: Counter[str],
+    arrow: ArrowRows | None,
 ) -> NumberedRows:
     try:
         with open(name, "rb") as raw:
@@ -92,7 +103,7 @@ def _file_rows(
             magic = file.read(4)
             file.seek(0)
             if kind == "parquet":
-                yield from _parquet_rows(file, name)
+                yield from _parquet_rows(file, name, arrow)
                 return
             if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
                 raise Refused(f"{name}: this is a spreadsheet or a zip archive; export or unpack it as CSV")
@@ -108,22 +119,26 @@ def _file_rows(
         raise Refused(f"{name}: cannot read the file: {cause}") from None
 
 
-def _parquet_rows(file: IO[bytes], name: str) -> NumberedRows:
+def _parquet_rows(file: IO[bytes], name: str, arrow: ArrowRows | None) -> NumberedRows:
     import pyarrow
     import pyarrow.parquet
 
     try:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        yield from _arrow_rows(table.iter_batches(_BATCH_ROWS, use_threads=False))
+        yield from _arrow_rows(table.iter_batches(_BATCH_ROWS, use_threads=False), arrow)
     except (pyarrow.ArrowException, ValueError, KeyError) as error:
         raise Refused(f"{name}: not a readable Parquet file: {error}") from None
 
 
-def _arrow_rows(batches: Iterator[Any]) -> NumberedRows:
-    return enumerate((row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict")), 1)
+def _arrow_rows(batches: Iterator[Any], arrow: ArrowRows | None) -> NumberedRows:
+    def rows(batch: Any) -> Iterable[Any]:
+        raw: list[Any] = batch.to_pylist(maps_as_pydicts="strict")
+        return map(arrow.restore, raw) if arrow and arrow.begin(batch.schema) else raw
+
+    return enumerate(itertools.chain.from_iterable(map(rows, batches)), 1)
 
 
-def _dataset_part(source: SourceConfig, key: str, held_out: bool) -> SourcePart:
+def _dataset_part(source: SourceConfig, key: str, held_out: bool, arrow: ArrowRows | None) -> SourcePart:
     try:
         import datasets
     except ImportError:
@@ -145,4 +160,4 @@ def _dataset_part(source: SourceConfig, key: str, held_out: bool) -> SourcePart:
     elif saved and split:
         raise Refused(f"{key}: {path} holds a single split; remove the split key")
     batches = loaded.with_format("arrow").iter(_BATCH_ROWS)
-    return SourcePart(f"{path} ({split})" if split else path, _arrow_rows(batches), has_lines=False)
+    return SourcePart(f"{path} ({split})" if split else path, _arrow_rows(batches, arrow), has_lines=False)

@@ -1,9 +1,7 @@
 """Reads rows from CSV and TSV."""
 
-import ast
 import csv
 import itertools
-import json
 import re
 import threading
 from collections import Counter
@@ -11,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from chatflow.data.text_files import MAX_ROW, NumberedRows, TextFile, bounded_lines, too_long
+from chatflow.data.values import parsed
 from chatflow.records.errors import Refused
 
 _HEADER_LINES = 50  # how far down a table's header may be
@@ -115,15 +114,5 @@ def _table_row(names: list[str], cells: list[str]) -> dict[str, Any]:
     row: dict[str, Any] = {}
     for index, (name, cell) in enumerate(zip(names, cells, strict=False)):
         if name or cell:
-            row[name or f"column_{index + 1}"] = _messages_in(cell) if _CHAT_CELL.match(cell) else cell
+            row[name or f"column_{index + 1}"] = parsed(cell) if _CHAT_CELL.match(cell) else cell
     return row
-
-
-def _messages_in(cell: str) -> Any:
-    """A list of messages, written as JSON or, by pandas, as a Python literal."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(cell)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return cell

@@ -262,7 +262,7 @@ BROKEN = [
     ("a.jsonl", GOOD + "[" * 100_000, "a.jsonl:2: this row is nested too deeply"),
     ("a.jsonl", '{"prompt": [{"role": "user"}]}', 'message 1 of "prompt" needs text'),
     ("a.jsonl", '{"question": "a", "choices": ["b", "c"]}', "data.columns: {prompt: question}"),
-    ("a.jsonl", '{"instruction": "a", "input": "b"}', "data.template"),
+    ("a.jsonl", '{"instruction": "", "output": "b"}', '"instruction" is empty'),
     ("a.jsonl", '{"prompt": "a", "prompt_index": 4}', '"prompt_index" would hide'),
     ("a.jsonl", '{"prompt": "a", "chosen": "b", "rejected": null}', '"rejected" must be text'),
     ("a.jsonl", "\n\n", "has no rows"),

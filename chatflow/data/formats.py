@@ -1,0 +1,323 @@
+"""Finds the prompt, the answers and the tools in a row of TRL, verl, OpenRLHF, ShareGPT, Alpaca or OpenAI."""
+
+import os
+from collections.abc import Collection
+from typing import Any
+
+from chatflow.data.messages import assistant, is_chat, is_message, read_messages, user
+from chatflow.data.tool_use import is_tool_schema, tool_schemas
+from chatflow.data.values import BadRow, DataRow, Message, Messages, Warn, is_blank, is_empty, parsed, shown
+
+PROMPTS = ("prompt", "input", "context_messages")
+CONVERSATIONS = ("messages", "conversations")
+COMPLETIONS = ("completion", "output", "response")
+STARTS = (*PROMPTS, *CONVERSATIONS, "chosen", "text")
+EXTRAS = ("system", "history", "tools", "functions", "chat_template_kwargs", "preferred_output", "non_preferred_output")
+"""The further columns that some format reads."""
+
+_ALPACA_STARTS = ("prompt", *CONVERSATIONS, "instruction", "input")
+
+
+class DualRow(dict[str, Any]):
+    """A row that is divided differently for supervised training than for sampling.
+
+    A conversation that ends on the user's turn is one. A model that samples answers that last turn, while supervised
+    training learns the assistant's earlier turns.
+    """
+
+    example: DataRow
+    """The `prompt` and the `completion` for supervised training."""
+
+
+class RowReader:
+    """Sets the standard columns of one row from those that its format uses."""
+
+    def __init__(self, row: DataRow, warn: Warn, quoted: Collection[str]) -> None:
+        """`quoted` holds the columns that `data.template` has written into the prompt."""
+        self.row, self._warn, self._quoted = row, warn, quoted
+        self.used: set[str] = set()
+        """The columns whose values are now in the standard columns."""
+        self.made: DataRow = {}
+        """The standard columns."""
+        self._whole: Messages | None = None  # the conversation for supervised training, if the row has one
+        self._wrap_tools = False
+
+    def read(self) -> DataRow:
+        if not is_empty(self.row.get("preferred_output")) and isinstance(parsed(self.row.get("input")), dict):
+            self._openai_pair()
+        else:
+            self._prompt_and_answers()
+        self._tools()
+        self._variables()
+        self.made["prompt"] = self.made.pop("prompt")  # the order of new columns is part of the fingerprint
+        row = self.row | self.made
+        if example := self._example():
+            row = DualRow(row)
+            row.example = example
+        return row
+
+    def _example(self) -> DataRow | None:
+        """The prompt and completion for supervised training, unless they are the row's own."""
+        whole, prompt = self._whole, self.made["prompt"]
+        if whole is None or (cut := first_answer(whole)) is None:
+            return None
+        if "chosen" in self.made:  # whose two answers must keep their prompt
+            cut = len(prompt)
+            if not self._lacks_answer or whole[:cut] != prompt or not whole[cut:]:
+                return None
+        elif cut == len(prompt) and not self._lacks_answer:
+            return None
+        return {"prompt": whole[:cut], "completion": whole[cut:]}
+
+    @property
+    def _is_chat(self) -> bool:
+        return isinstance(self.made["prompt"], list) or self._whole is not None
+
+    @property
+    def _lacks_answer(self) -> bool:
+        return "completion" not in self.made
+
+    def _prompt_and_answers(self) -> None:
+        start, made = self._start(), self.made
+        made["prompt"] = ""
+        if start == "text":
+            made["completion"] = self._content("text")
+        elif start in CONVERSATIONS:
+            self._conversation(start)
+        elif start == "instruction":
+            self._alpaca()
+        elif start in PROMPTS:
+            made["prompt"] = self._content(start)
+        if self._lacks_answer:
+            self._completion(start)
+        if self._has_pair:
+            self._pair(self._answer("chosen"), self._answer("rejected"))
+        elif start == "chosen":
+            raise BadRow('"chosen" has neither "rejected" nor a prompt beside it; add one')
+        if start in PROMPTS and self._lacks_answer:
+            self._conversation_beside_prompt()
+
+    @property
+    def _has_pair(self) -> bool:
+        return self.row.get("chosen") is not None and "rejected" in self.row
+
+    def _start(self) -> str:
+        """The column that shows the row's format."""
+        row = self.row
+        start = next((name for name in STARTS if not is_blank(row.get(name))), None)
+        if start != "prompt" and "instruction" in row:
+            start = next((name for name in _ALPACA_STARTS if not is_blank(row.get(name))), start)
+            if start == "instruction" or (start == "input" and "prompt" not in row):
+                return "instruction"
+            if start == "text":
+                start = None  # which is Alpaca's own rendering of the row
+        if "prompt" in row and start in ("input", "text"):
+            start = None  # next to a prompt column these hold other data, so they do not replace an empty prompt
+        if start is not None:
+            return start
+        if empty := next((name for name in ("prompt", "instruction", *STARTS) if name in row), None):
+            raise BadRow(f'"{empty}" is empty; fill it in or remove the row')
+        mappings = [f"messages: {name}" for name, value in row.items() if is_chat(value)]
+        mappings += [f"prompt: {name}" for name, value in row.items() if isinstance(value, str | list)]
+        raise BadRow(
+            f'no "prompt" among the columns {", ".join(row)}; add it, or name its column, as in '
+            f"data.columns: {{{mappings[0] if mappings else 'prompt: question'}}}"
+        )
+
+    def _content(self, name: str) -> str | Messages:
+        self.used.add(name)
+        value = self.row.get(name)
+        return value if isinstance(value, str) else read_messages(value, name, self._warn)
+
+    def _answer(self, name: str) -> str | Messages:
+        """Like `_content`, but also reads the single message of ShareGPT that a table's cell holds as JSON text."""
+        answer = self._content(name)
+        if self._wrap_tools and isinstance(answer, str) and is_message(found := parsed(answer)) and "value" in found:
+            return read_messages(found, name, self._warn) if found.get("from") in ("gpt", "function_call") else answer
+        return answer
+
+    def _completion(self, start: str) -> None:
+        row, made = self.row, self.made
+        name = "completion" if row.get("completion") is not None else None
+        if name is None and start != "chosen":
+            name = next((n for n in COMPLETIONS[1:] if isinstance(row.get(n), str) or is_chat(row.get(n))), None)
+        if name is None:
+            return
+        made["completion"] = answer = self._answer(name)
+        if isinstance(answer, list) and isinstance(made["prompt"], str):
+            made["prompt"] = [user(made["prompt"])]
+        if self._whole:
+            self._whole = [*self._whole, *as_answer(answer)]
+
+    def _conversation(self, column: str) -> None:
+        given = self.row[column]
+        messages = read_messages(given, column, self._warn)
+        self.used.add(column)
+        self._wrap_tools = column == "conversations" or _is_sharegpt(parsed(given))
+        self._whole = self.made["prompt"] = messages = self._with_system(messages)
+        if messages[-1]["role"] != "assistant":
+            return
+        cut = first_answer(messages)
+        if cut is None:
+            raise BadRow(f'"{column}" has no message before the assistant\'s; add the prompt')
+        if self._has_pair:
+            # The conversation already holds an answer, which the pair's two answers stand in for.
+            answers = [as_answer(self._answer(name)) for name in ("chosen", "rejected")]
+            cut = len(messages) - next((len(each) for each in answers if messages[1:][-len(each) :] == each), 1)
+        self.made |= {"prompt": messages[:cut], "completion": messages[cut:]}
+
+    def _conversation_beside_prompt(self) -> None:
+        """Lets supervised training use a conversation that begins with the row's prompt, as UltraChat's does."""
+        column = next((name for name in CONVERSATIONS if is_chat(self.row.get(name))), None)
+        if column is None:
+            return
+        try:
+            messages = read_messages(self.row[column], column, self._warn)
+        except BadRow:
+            return  # the column is reported as unused
+        prompt = as_chat(self.made["prompt"])
+        if messages[: len(prompt)] == prompt and first_answer(messages):
+            self._whole = messages
+            self.used.add(column)
+
+    def _with_system(self, messages: Messages) -> Messages:
+        """As in LLaMA-Factory, the column `system` counts unless the conversation starts with a system message."""
+        system = self.row.get("system")
+        if not isinstance(system, str) or is_blank(system) or messages[0]["role"] in ("system", "developer"):
+            return messages
+        self.used.add("system")
+        return [{"role": "system", "content": system}, *messages]
+
+    def _alpaca(self) -> None:
+        row, self._wrap_tools = self.row, True
+        names = [name for name in ("instruction", "input") if not is_blank(row.get(name))]
+        for name in names:
+            if not isinstance(row[name], str):
+                raise BadRow(f'"{name}" must be text in quotes, but is {shown(row[name])}')
+        self.used.update(("instruction", "input"))
+        question = user("\n".join(row[name] for name in names))
+        self._whole = self.made["prompt"] = self._with_system([*self._history(), question])
+        output = row.get("output")
+        if output is None or isinstance(output, str) or is_chat(output) or self._has_pair:
+            return
+        if not (isinstance(output, list) and len(output) == 2 and all(isinstance(text, str) for text in output)):
+            raise BadRow(f'"output" must be text in quotes, but is {shown(output)}')
+        self.made["chosen"], self.made["rejected"] = output  # LLaMA-Factory's earlier form of a pair
+        self.used.add("output")
+
+    def _history(self) -> Messages:
+        history = parsed(self.row.get("history"))
+        if is_empty(history):
+            return []
+        self.used.add("history")
+        if is_chat(history):
+            return read_messages(history, "history", self._warn)
+        messages = []
+        for turn in history if isinstance(history, list) else [None]:
+            if not isinstance(turn, list | tuple) or [type(text) for text in turn] != [str, str]:
+                raise BadRow(f'"history" must be a list of [question, answer] pairs, but is {shown(history)}')
+            messages += [user(turn[0]), assistant(turn[1])]
+        return messages
+
+    def _openai_pair(self) -> None:
+        request = parsed(self.row["input"])
+        self.made["prompt"] = read_messages(request.get("messages"), "input.messages", self._warn)
+        self.used.add("input")
+        self._pair(self._answer("preferred_output"), self._answer("non_preferred_output"))
+        for name in ("tools", "functions"):
+            if not is_empty(request.get(name)) and is_empty(self.row.get(name)):
+                self.row[name] = request[name]
+
+    def _pair(self, chosen: str | Messages, rejected: str | Messages) -> None:
+        given = self.made["prompt"]
+        if isinstance(given, list) and isinstance(chosen, str) != isinstance(rejected, str):
+            chosen, rejected = as_answer(chosen), as_answer(rejected)
+        prompt, chosen, rejected = _divided_pair(given, chosen, rejected)
+        self.made |= {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+        replaced = isinstance(given, str) and isinstance(prompt, list)
+        if replaced and not any(given.strip() in message["content"] for message in prompt):
+            self._warn('the prompt is left out, because "chosen" and "rejected" begin with other messages')
+
+    def _tools(self) -> None:
+        # Text has no place for tools, and a template that quotes them has already put them in theirs.
+        if not self._is_chat:
+            return
+        for name in ("tools", "functions"):
+            if is_empty(value := self.row.get(name)) or name in self._quoted:
+                continue
+            tools = tool_schemas(value, name, self._wrap_tools or name == "functions")
+            if tools is not None and (name == "tools" or all(map(is_tool_schema, tools))):
+                self.made["tools"] = tools
+                self.used.add(name)
+                if tools:
+                    return
+
+    def _variables(self) -> None:
+        name = "chat_template_kwargs"
+        if name not in self.row:
+            return
+        variables = None if self.row[name] == "null" or is_blank(self.row[name]) else parsed(self.row[name])
+        if not (variables is None or isinstance(variables, dict)):
+            raise BadRow(f'"{name}" must be an object such as {{"enable_thinking": false}}, but is {shown(variables)}')
+        self.made[name] = variables
+        if self._is_chat:
+            self.used.add(name)
+
+
+def as_chat(prompt: str | Messages) -> Messages:
+    return [user(prompt)] if isinstance(prompt, str) else prompt
+
+
+def as_answer(answer: str | Messages) -> Messages:
+    return [assistant(answer)] if isinstance(answer, str) else answer
+
+
+def first_answer(messages: Messages) -> int | None:
+    """The index of the assistant's first message that follows another message."""
+    return next((index for index in range(1, len(messages)) if messages[index]["role"] == "assistant"), None)
+
+
+def _is_sharegpt(messages: Any) -> bool:
+    given = messages if isinstance(messages, list) else [messages]
+    return any(
+        isinstance(each, dict) and (each.get("from") or each.get("role") in ("function_call", "observation"))
+        for each in given
+    )
+
+
+def _same_turn(one: Message, other: Message) -> bool:
+    """Fields such as `id` and `weight` set only the assistant's messages apart."""
+    if one["role"] == "assistant":
+        return one == other
+    return all(one.get(key) == other.get(key) for key in ("role", "content", "name", "tool_call_id"))
+
+
+def _divided_pair(prompt: str | Messages, chosen: str | Messages, rejected: str | Messages) -> tuple[Any, Any, Any]:
+    """The prompt and the two answers of a preference pair.
+
+    Some formats start both answers with the prompt. That shared beginning is moved out of them, into the prompt.
+    """
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        if prompt:
+            return prompt, chosen, rejected
+        # The prompt ends before a space, so that it does not end inside a token.
+        shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 - by character is meant
+        end = len(shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip())
+        return shared[:end], chosen[end:], rejected[end:]
+    if isinstance(chosen, str) or isinstance(rejected, str):
+        raise BadRow('one of "chosen" and "rejected" is text and the other messages; use one form for both')
+    if prompt and chosen[0]["role"] == rejected[0]["role"] == "assistant":
+        return as_chat(prompt), chosen, rejected
+    end = 0
+    while end < min(len(chosen), len(rejected)) - 1 and _same_turn(chosen[end], rejected[end]):
+        end += 1
+    # Both may go on with the same call, and differ only in its result or in the user's reply.
+    while end and (chosen[end]["role"] != "assistant" or rejected[end]["role"] != "assistant"):
+        end -= 1
+    if end == 0:
+        raise BadRow('"chosen" and "rejected" must have the same messages up to an assistant\'s answer')
+    if isinstance(prompt, str) or prompt == chosen[: len(prompt)]:
+        return chosen[:end], chosen[end:], rejected[end:]
+    if prompt[0]["role"] == "system" and prompt[1:] and prompt[1:] == chosen[: len(prompt) - 1]:
+        prompt = prompt[:1]  # only the system message is missing from the answers' own beginning
+    return prompt + chosen[:end], chosen[end:], rejected[end:]

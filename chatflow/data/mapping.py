@@ -1,0 +1,86 @@
+"""Applies `data.columns` and `data.template` to a row."""
+
+import re
+from typing import Any
+
+from chatflow.config.schema import ReadingConfig
+from chatflow.data.formats import STARTS
+from chatflow.data.values import BadRow, DataRow, shown
+from chatflow.records.errors import Refused, suggest
+
+# Only a name in braces is a field, so that \boxed{} and JSON need no escaping.
+_FIELD = re.compile(r"\{\{([^\W\d][\w. -]*)\}\}|\{([^\W\d][\w. -]*)\}")
+
+
+class ColumnMapping:
+    """One source's `columns` and `template`. It is false if the source has neither."""
+
+    def __init__(self, source: ReadingConfig) -> None:
+        self.columns, self._template = source.columns or {}, source.template
+        template = self._template or ()
+        self._texts = [template] if isinstance(template, str) else [v for m in template for v in m.values()]
+        self.fields = [match[2].lower() for text in self._texts for match in _FIELD.finditer(text) if match[2]]
+        """The lower-case names that the template has in braces."""
+        self._named = [*(name.lower() for name in self.columns.values() if name), *self.fields]
+        self.used = {each for name in self._named for each in (name, name.partition(".")[0])}
+        """The lower-case names of the columns that the two settings take values from."""
+
+    def __bool__(self) -> bool:
+        return bool(self.columns or self._template)
+
+    @property
+    def prompt_columns(self) -> tuple[str, ...]:
+        """The lower-case names of the columns that a prompt can come from, the likeliest first."""
+        return tuple(dict.fromkeys((*self._named, *STARTS, "instruction")))
+
+    def check_template(self) -> str | None:
+        """Refuses a template that was written for `str.format`, and returns a warning for another without fields."""
+        if not self._texts or self.fields:
+            return None
+        problem = "data.template names no column, so every row gets the same prompt"
+        if any("{}" in text for text in self._texts):
+            raise Refused(f"{problem}; write the column's name between the braces of {{}}, as in {{input}}")
+        return f"{problem}; name a column in braces, as in {{question}}"
+
+    def apply(self, row: DataRow) -> DataRow:
+        if self.columns:
+            made = {new: _lookup(row, old, "columns") for new, old in self.columns.items() if old}
+            row = {name: value for name, value in row.items() if name not in self.columns} | made
+        if "prompt_index" in row:
+            raise BadRow(
+                'the column "prompt_index" would hide the row\'s own number; rename it with '
+                "data.columns: {source_index: prompt_index, prompt_index: null}"
+            )
+        if isinstance(self._template, str):
+            row["prompt"] = _fill(self._template, row)
+        elif self._template:
+            row["prompt"] = [{k: _fill(v, row) for k, v in message.items()} for message in self._template]
+        return row
+
+
+def _lookup(row: DataRow, name: str, setting: str) -> Any:
+    """The value of the column `name`, in any letter case. A name with dots reaches a field inside a column."""
+    if name in row:
+        return row[name]
+    keys = {key.strip().lower(): key for key in row if isinstance(key, str)}
+    if name.lower() in keys:
+        return row[keys[name.lower()]]
+    outer, dot, inner = name.partition(".")
+    if dot and outer.lower() in keys:
+        value = row[keys[outer.lower()]]
+        if value is None or isinstance(value, dict):
+            return None if value is None else _lookup(value, inner, setting)
+    literal = f" (for the text itself, write {{{{{name}}}}})" if setting == "template" else ""
+    raise BadRow(f'data.{setting} names "{name}"{literal}, which this row lacks; {suggest(name, keys.values())}')
+
+
+def _fill(template: str, row: DataRow) -> str:
+    def replace(match: re.Match[str]) -> str:
+        if match[1]:
+            return f"{{{match[1]}}}"
+        value = _lookup(row, match[2], "template")
+        if value is None or isinstance(value, list | dict):
+            raise BadRow(f'data.template needs text in "{match[2]}", but it is {shown(value)}')
+        return str(value)
+
+    return _FIELD.sub(replace, template)

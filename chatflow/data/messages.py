@@ -1,0 +1,152 @@
+"""Reads the messages of TRL, ShareGPT and OpenAI into one form: a `role`, text as `content`, and any other fields."""
+
+import json
+from typing import Any
+
+from chatflow.data.tool_use import calling_turn, tool_calls
+from chatflow.data.values import BadRow, Message, Messages, Warn, is_empty, parsed, shown, without_nulls
+
+MEDIA = frozenset(
+    f"{kind}{ending}"
+    for kind in ("image", "video", "audio")
+    for ending in ("", "s", "_url", "_urls", "_path", "_paths")
+)
+"""The names of the columns, and of the fields in messages, that hold what a text model cannot read."""
+
+_ROLES = frozenset(("system", "developer", "user", "assistant", "tool"))
+_SPEAKERS = {
+    **{role: role for role in (*_ROLES, "function_call", "ipython")},
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "ai"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
+    "tool_call": "function_call",
+}
+_MEDIA_PARTS = MEDIA | {"input_image", "input_video", "input_audio", "file", "input_file"}
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+
+
+def user(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+def assistant(text: str) -> Message:
+    return {"role": "assistant", "content": text}
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and any(isinstance(value.get(key), str) for key in ("role", "from"))
+
+
+def is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and is_message(value[0])
+
+
+def read_messages(value: Any, column: str, warn: Warn) -> Messages:
+    """The messages in `value`, which is a list of them, a single one, or the JSON text of either."""
+    if type(value) is not list or not value:
+        value = _listed(value, column)
+    messages: Messages = []
+    for message in value:
+        if not (
+            type(message) is dict
+            and len(message) == 2
+            and type(message.get("content")) is str
+            and type(role := message.get("role")) is str
+            and role in _ROLES
+        ):
+            message = _message(parsed(message) if type(message) is str else message, column, messages, warn)
+        messages.append(message)
+    return messages
+
+
+def _listed(given: Any, column: str) -> list[Any]:
+    value = parsed(given)
+    if is_message(value):
+        return [value]
+    # The datasets library's `Sequence` turns a list of objects into an object of lists.
+    by_field = isinstance(value, dict) and isinstance(value.get("role") or value.get("from"), list)
+    if by_field and len({len(each) if isinstance(each, list) else None for each in value.values()}) == 1:
+        value = [dict(zip(value, fields, strict=True)) for fields in zip(*value.values(), strict=True)]
+    if not isinstance(value, list) or not value:
+        form = "a list of messages" if isinstance(given, str) else "text in quotes or a list of messages"
+        raise BadRow(f'"{column}" must be {form}, but is {shown(given)}')
+    return value
+
+
+def _message(given: Any, column: str, before: Messages, warn: Warn) -> Message:
+    is_turn = type(given) is dict and len(given) == 2 and type(given.get("value")) is str
+    if is_turn and given.get("from") in ("human", "gpt", "system"):  # ShareGPT's usual message, for speed
+        return {"role": _SPEAKERS[given["from"]], "content": given["value"]}
+    what = f'message {len(before) + 1} of "{column}"'
+    if not is_message(given):
+        raise BadRow(f'{what} needs "role" and "content", but is {shown(given)}')
+    # Arrow gives every message every key, and templates test whether a key is present.
+    message = without_nulls(given)
+    if "role" not in message:
+        if message["from"].strip().lower() not in _SPEAKERS:
+            warn(f'"{column}" has a speaker other than human, gpt, system and the like, whose turns are not trained')
+        message = {"role": message.pop("from")} | message
+    if "content" not in message and "value" in message:
+        message = {"content" if key == "value" else key: field for key, field in message.items()}
+    if not isinstance(speaker := message["role"], str):
+        raise BadRow(f'{what} needs text as its "role", but has {shown(speaker)}')
+    if media := [key for key in message if key in MEDIA and not is_empty(message[key])]:
+        raise _media_in(what, media[0])
+
+    message["role"] = _SPEAKERS.get(speaker.strip().lower(), speaker)
+    if "function_call" in message and is_empty(message.get("tool_calls")):
+        message["tool_calls"] = message.pop("function_call")
+    # Some templates take a message with this key for a call, even if it lists none.
+    if "tool_calls" in message and is_empty(parsed(message["tool_calls"])):
+        del message["tool_calls"]
+        message.setdefault("content", "")
+    if "tool_calls" in message:
+        message["tool_calls"] = tool_calls(message["tool_calls"], what)
+    if message["role"] == "function_call":
+        message |= {"role": "assistant"} | (
+            {} if "tool_calls" in message else calling_turn(message.get("content"), what)
+        )
+    if message["role"] == "tool" and speaker != "tool":
+        _complete_observation(message, before)
+    message["content"] = _text(message, what)
+    return message
+
+
+def _complete_observation(message: Message, before: Messages) -> None:
+    """Gives ShareGPT's result of a call its text and the tool's name, which some templates write."""
+    if isinstance(message.get("content"), dict | list) and not _is_parts(message["content"]):
+        message["content"] = json.dumps(message["content"], ensure_ascii=False, default=str)
+    calls = before[-1].get("tool_calls", []) if before else []
+    if len(calls) == 1:
+        message.setdefault("name", calls[0]["function"]["name"])
+
+
+def _is_parts(content: Any) -> bool:
+    return isinstance(content, list) and bool(content) and all(_text_of(part) is not None for part in content)
+
+
+def _text_of(part: Any) -> str | None:
+    text = part.get("refusal" if part.get("type") == "refusal" else "text") if isinstance(part, dict) else None
+    return text if isinstance(text, str) else None
+
+
+def _text(message: Message, what: str) -> str:
+    content = message.get("content")
+    if content is None:
+        content = message.get("refusal")
+    if content is None and (message["role"] == "tool" or any(key in message for key in ("tool_calls", *_REASONING))):
+        return ""
+    if isinstance(content, list):
+        for part in content:
+            keys = [str(part.get("type")), *without_nulls(part)] if isinstance(part, dict) else []
+            if media := [key for key in keys if key in _MEDIA_PARTS]:
+                raise _media_in(what, media[0])
+        if not content or _is_parts(content):
+            return "".join(_text_of(part) or "" for part in content)
+    if not isinstance(content, str):
+        raise BadRow(f'{what} needs text as its "content", but has {shown(content)}')
+    return content
+
+
+def _media_in(what: str, kind: str) -> BadRow:
+    return BadRow(f'{what} holds "{kind}", but chatflow trains on text only; remove that from the message, or the row')
