@@ -1,6 +1,7 @@
 """What the tests of sampling engines share: a model that vLLM can run, requests, an environment, and the reference."""
 
 import os
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -60,6 +61,23 @@ def gap(path, asked, completions, temperature):
     with torch.no_grad():
         expected = plain_scores(plain_lm(path), rows, temperature)[0]
     return float((torch.from_numpy(np.concatenate([c.logprobs for c in completions])) - expected).abs().max())
+
+
+def spanning_strings(hf, rows):
+    """Stop strings that begin in one token of a row and end in the next, at most one for each row."""
+    found = []
+    for ids in rows:
+        texts = [hf.decode([token], skip_special_tokens=True) for token in ids[3:]]
+        found += [a[-1] + b[0] for a, b in pairwise(texts) if a and b and (a + b).isascii()][:1]
+    return tuple(found)
+
+
+def cut_at(hf, ids, strings):
+    """The tokens up to the first of `strings`, and the finish reason."""
+    for count in range(1, len(ids) + 1):
+        if any(string in hf.decode(ids[:count], skip_special_tokens=True) for string in strings):
+            return ids[:count], "stop"
+    return ids, "length"
 
 
 def drain(driven, between=lambda: None):

@@ -100,7 +100,7 @@ class DataConfig(ReadingConfig):
     shuffle: bool = True
     """Whether the rows are shuffled for each epoch, in an order that `seed` decides."""
     max_prompt_tokens: Count | None = None
-    """The most tokens in a prompt. The default is the model's context length minus `sampling.max_new_tokens`."""
+    """The most tokens in a prompt. The default is the model's context length minus the greatest `max_new_tokens`."""
     long_prompts: Literal["error", "drop", "truncate"] = "error"
     """What happens to a prompt that is longer than `max_prompt_tokens`."""
     chat_template_kwargs: dict[str, Any] = {}
@@ -128,7 +128,7 @@ class SamplingConfig(Section):
 
 class EpisodeConfig(Section):
     max_turns: Count = 8
-    """The most turns of the model in one episode. Each has up to `sampling.max_new_tokens`."""
+    """The most turns of the model in one episode. Each has up to the call's `max_new_tokens`."""
     max_tokens: Count | None = None
     """The most tokens after the prompt, including observations. By default, an episode may fill the context."""
     max_seconds: Positive = 300.0

@@ -144,7 +144,7 @@ def _sizes_own_cache(config: Config, model: str) -> bool:
     """Whether the model's `engine_args`, and not its budget, say how large its engine's cache is."""
     settings = config.models[model]
     engine = settings.sampling_engine
-    return engine.holds_weights and engine_class(engine).cache_tokens(config, settings, 1) is None
+    return engine.holds_weights and engine_class(engine).cache_tokens(config, settings, 1, 1) is None
 
 
 def _row_tokens(rows: RowShape) -> float:

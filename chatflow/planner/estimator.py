@@ -19,6 +19,7 @@ from chatflow.planner.timing import CostModel
 from chatflow.planner.workload import RowShape, Workload, replica_rows
 from chatflow.records.events import TaskEvent
 from chatflow.records.groups import GroupId
+from chatflow.roles.call_sampling import model_token_limit
 from chatflow.rollout.engine import engine_class
 from chatflow.schedule.placement import Device, Placement, WorkerGroupSpec, own_engine
 from chatflow.schedule.tasks import Lowering, Task
@@ -148,7 +149,8 @@ class Estimator:
         if node.method_kind is MethodKind.GENERATE:
             if network.own_engine:
                 engine, budget = engine_class(network.own_engine), budgets.kv_cache_tokens
-                tokens = engine.cache_tokens(self.config, network.settings, budget)
+                longest = model_token_limit(self.config, self._nodes.values(), str(node.model))
+                tokens = engine.cache_tokens(self.config, network.settings, budget, longest)
                 budgets = budgets._replace(kv_cache_tokens=tokens or budget)
             return memory.sampling_bytes(network, rows, count, budgets)
         if node.method_kind not in PASSES:

@@ -9,6 +9,7 @@ from chatflow.config.schema import Config
 from chatflow.flow.graph import MethodKind, Node
 from chatflow.models.info import ModelInfo
 from chatflow.records.groups import GroupId
+from chatflow.roles.call_sampling import call_token_limit
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Workload:
 
 def completion_limit(config: Config, sampler: Node) -> int:
     """Without a limit of their own, episodes are taken to be all their turns at full length."""
-    tokens, episodes = config.sampling.max_new_tokens, config.episodes
+    tokens, episodes = call_token_limit(config, sampler), config.episodes
     return (episodes.max_tokens or episodes.max_turns * tokens) if sampler.kwargs.get("env") else tokens
 
 

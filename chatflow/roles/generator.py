@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,12 +17,14 @@ from chatflow.envs.episode import Episode, EpisodeContext, EpisodeResult
 from chatflow.flow.call import current_call, log, show_progress
 from chatflow.parallel.mesh import Axis
 from chatflow.records.header import RowId
+from chatflow.roles.call_sampling import check_call_settings
 from chatflow.roles.episodes import episode_fields, warn_of_failures
 from chatflow.roles.sequences import sample_ids, sequence_record
 from chatflow.roles.trainer import Counters
 from chatflow.rollout.engine import Rollout, SamplingEngine
 from chatflow.rollout.queue import RolloutQueue
 from chatflow.rollout.request import SampleRequest, SamplingParams
+from chatflow.rollout.stop_strings import StopStrings, TokenBytes
 from chatflow.tokenization.tokenizer import Prompt, Tokenizer
 
 
@@ -51,6 +53,7 @@ class Generator:
         self._name, self._tokenizer, self._replica, self._counters = name, tokenizer, replica, counters
         self._partial: RolloutQueue | None = None
         self._begun: dict[Hashable, _Queued] = {}
+        self._stop_strings: dict[tuple[str, ...], StopStrings] = {}
 
     def generate(self, *args: Any, **kwargs: Any) -> Batch:
         """Takes the arguments of `Policy.generate`."""
@@ -85,16 +88,39 @@ class Generator:
         if self._partial:
             self._partial.engine.reset_cache()
 
-    def sampling_params(self, temperature: float | None) -> SamplingParams:
+    def sampling_params(
+        self,
+        temperature: float | None,
+        *,
+        max_new_tokens: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+    ) -> SamplingParams:
+        """One call's settings. Each that is None is the run's."""
+        # The tracer has not seen what a subclass of the policy passes on.
+        check_call_settings({"max_new_tokens": max_new_tokens, "stop": stop, "top_p": top_p, "top_k": top_k})
         sampling = self.run_config.sampling
         return SamplingParams(
-            sampling.max_new_tokens,
+            sampling.max_new_tokens if max_new_tokens is None else int(max_new_tokens),
             sampling.temperature if temperature is None else temperature,
-            sampling.top_k,
-            sampling.top_p,
+            sampling.top_k if top_k is None else int(top_k) or None,
+            sampling.top_p if top_p is None else float(top_p),
             tuple(self._tokenizer.stop_ids if sampling.stop_ids is None else sampling.stop_ids),
             logprob_temperature=sampling.temperature,
+            stop=self._stop(sampling.stop if stop is None else stop),
         )
+
+    def _stop(self, given: str | Sequence[str]) -> StopStrings | None:
+        """Equal strings give one object, so that calls with equal settings draw their tokens together."""
+        strings = (given,) if isinstance(given, str) else tuple(given)
+        if strings and strings not in self._stop_strings:
+            self._stop_strings[strings] = StopStrings(strings, self._token_bytes)
+        return self._stop_strings.get(strings)
+
+    @cached_property
+    def _token_bytes(self) -> TokenBytes:
+        return TokenBytes(self._tokenizer)
 
     def _new_queue(self) -> RolloutQueue:
         return RolloutQueue(self.engine.for_queue(), self._replica, show_progress)
@@ -114,9 +140,11 @@ class Generator:
         prompt: Any = None,
         temperature: float | None = None,
         env: Callable[[], Env] | None = None,
+        **settings: Any,
     ) -> _Queued:
         call, run = current_call(), self.run_config
-        params = self.sampling_params(run.eval.temperature if call.evaluating and temperature is None else temperature)
+        temperature = run.eval.temperature if call.evaluating and temperature is None else temperature
+        params = self.sampling_params(temperature, **settings)
         rows = records_of(batch)
         prompts = prompt if "prompt" in call.columns else [prompt] * len(rows)
         sources = [row if prompt is None else row | {"prompt": each} for row, each in zip(rows, prompts, strict=True)]

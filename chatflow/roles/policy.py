@@ -1,6 +1,7 @@
 """The policy role: a causal language model that samples, gives log-probs and trains."""
 
-from collections.abc import Callable, Hashable, Mapping
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from chatflow.flow.role import method
 from chatflow.flow.trace import MethodSpec
 from chatflow.records.errors import RunFailed
 from chatflow.roles.base import NetworkRole
+from chatflow.roles.call_sampling import check_call_settings
 from chatflow.roles.episodes import check_env
 from chatflow.roles.generator import Generator
 from chatflow.roles.loaded_model import NetworkLoader
@@ -69,12 +71,20 @@ class Policy(NetworkRole):
         prompt: Any = None,
         temperature: float | None = None,
         env: Callable[[], Env] | None = None,
+        max_new_tokens: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
     ) -> Batch:
         """`n` completions of each row's prompt, or of `prompt`. A `temperature` of 0 is greedy.
 
         With `env`, a subclass of `cf.Env`, each is an episode of several turns.
+
+        `max_new_tokens`, `stop`, `top_p` and `top_k` replace the run's `sampling` settings for this call.
+        `stop=[]`, `top_p=1` and `top_k=0` switch those off.
         """
-        return self.generator.generate(batch, n, prompt=prompt, temperature=temperature, env=env)
+        settings = {"max_new_tokens": max_new_tokens, "stop": stop, "top_p": top_p, "top_k": top_k}
+        return self.generator.generate(batch, n, prompt=prompt, temperature=temperature, env=env, **settings)
 
     @method(kind=MethodKind.LOGPROBS)
     def logprobs(self, seqs: Batch) -> list[Tensor]:
@@ -179,6 +189,10 @@ class Policy(NetworkRole):
 
     @classmethod
     def plan_call(cls, spec: MethodSpec, arguments: Mapping[str, Any], config: ModelConfig) -> MethodSpec:
-        if spec.kind is MethodKind.GENERATE and arguments.get("env") is not None:
-            check_env(arguments["env"])
+        if spec.kind is MethodKind.GENERATE:
+            if arguments.get("env") is not None:
+                check_env(arguments["env"])
+            # An argument that an override declares may mean something else. It is checked if it is passed on.
+            own = () if cls.generate is Policy.generate else inspect.signature(cls.generate).parameters
+            check_call_settings({name: value for name, value in arguments.items() if name not in own})
         return super().plan_call(spec, arguments, config)

@@ -16,6 +16,7 @@ from chatflow.config.schema import Config, ModelConfig
 from chatflow.parallel.mesh import Mesh
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.rollout.request import Completion, SampleRequest, SamplingParams, random_stream, token_limit
+from chatflow.rollout.stop_strings import StopMatcher
 
 GoOn = Callable[[], bool] | None
 
@@ -33,10 +34,7 @@ class Rollout:
         self.logprobs: list[float] = []
         self.versions: list[int] = []
         """Like `logprobs`, for each sampled token."""
-        self.remaining_tokens = token_limit(request, params, engine.context, engine.name)
-        """How many more tokens it may sample in this turn."""
-        self.stopped = False
-        """Whether a stop token ended this turn."""
+        self._reset_turn(token_limit(request, params, engine.context, engine.name))
         self.in_episode = False
         """Whether another turn may follow this one."""
 
@@ -47,14 +45,22 @@ class Rollout:
             self.sampled += [False] * len(tokens)
         else:
             self._set_prompt(tokens)
-        self.remaining_tokens, self.stopped = remaining_tokens, False
+        self._reset_turn(remaining_tokens)
+
+    def _reset_turn(self, remaining_tokens: int) -> None:
+        self.remaining_tokens = remaining_tokens
+        """How many more tokens it may sample in this turn."""
+        self.stopped = False
+        """Whether a stop token or a stop string ended this turn."""
+        self.stop_matcher = StopMatcher(self.params.stop) if self.params.stop else None
+        """It sees only this turn's sampled tokens, so nothing matches in the prompt or in an observation."""
 
     def _set_prompt(self, prompt: Sequence[int] | NDArray[np.int64]) -> None:
         self.prompt = np.asarray(prompt, np.int64)
         self.prompt_key = self.prompt.tobytes()
 
     def add(self, token: int, logprob: float) -> None:
-        """Takes a sampled token. Call it only while `remaining_tokens` is above 0, which a stop token ends."""
+        """Takes a sampled token. Call it only while `remaining_tokens` is above 0, which a stop makes 0."""
         if not math.isfinite(logprob):
             raise RunFailed(
                 f"{self._model} sampled from logits that are not finite; if training diverged, lower the learning rate"
@@ -62,7 +68,7 @@ class Rollout:
         self.tokens.append(token)
         self.sampled.append(True)
         self.logprobs.append(logprob)
-        self.stopped = token in self.params.stop_ids
+        self.stopped = token in self.params.stop_ids or bool(self.stop_matcher and self.stop_matcher.add(token))
         self.remaining_tokens = 0 if self.stopped else self.remaining_tokens - 1
 
     def whole(self) -> NDArray[np.int64]:
@@ -99,6 +105,8 @@ class EngineSetup:
     mesh: Mesh
     model: SampledModel | None
     """None for an engine that `holds_weights`, and reads the first ones from `config.path`."""
+    max_new_tokens: int | None = None
+    """The greatest limit that a call of this policy has, where that is known. It may be above the run's."""
 
     @property
     def config(self) -> ModelConfig:
@@ -129,8 +137,11 @@ class SamplingEngine:
             raise Refused(f"{key}: this engine takes none; set an engine that does, or remove them")
 
     @classmethod
-    def cache_tokens(cls, run: Config, model: ModelConfig, budget: int) -> int | None:
-        """The tokens that its KV cache can hold under `kv_cache_tokens`, or None if `engine_args` decide."""
+    def cache_tokens(cls, run: Config, model: ModelConfig, budget: int, max_new_tokens: int) -> int | None:
+        """The tokens that its KV cache can hold under `kv_cache_tokens`, or None if `engine_args` decide.
+
+        `max_new_tokens` is the greatest limit that a call of this model has.
+        """
         return budget
 
     @classmethod

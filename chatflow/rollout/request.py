@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chatflow.records.errors import Refused
+from chatflow.rollout.stop_strings import StopStrings
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,8 @@ class SamplingParams:
     stop_ids: tuple[int, ...] = ()
     logprob_temperature: float = 1.0
     """The temperature of the reported log-probs, whatever `temperature` is."""
+    stop: StopStrings | None = None
+    """A `Rollout` looks for these itself, in the tokens that an engine adds."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +40,7 @@ class Completion:
     """The tokens that were sampled for one request."""
 
     tokens: NDArray[np.int64]
-    """Includes the stop token."""
+    """Includes the stop token, or the token that completes a stop string."""
     logprobs: NDArray[np.float32]
     """Of the whole distribution, before top-k and top-p, so that they equal the trainer's."""
     finish_reason: Literal["stop", "length"]

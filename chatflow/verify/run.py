@@ -13,12 +13,14 @@ from huggingface_hub import try_to_load_from_cache
 
 from chatflow.compiler.checks.models import require_weights
 from chatflow.compiler.execution_graph import ExecutionGraph
+from chatflow.compiler.flows import calls
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.schema import Config
 from chatflow.flow.graph import Graph, MethodKind, Node
 from chatflow.job.executors import start_executor, storage_token
 from chatflow.job.shipping import build_program, portable
 from chatflow.records.errors import Refused
+from chatflow.roles.call_sampling import call_token_limit
 from chatflow.roles.registry import role_class
 from chatflow.runtime.gpus import local_device
 from chatflow.storage.folder import Folder
@@ -61,8 +63,8 @@ def verify_job(
         else:
             findings = compare()
     size = f"Each of {len(STEPS)} steps had {recording.prompts} prompts"
-    if any(node.method_kind is MethodKind.GENERATE for node in job.graph.nodes.values()):
-        size += f", and completions of up to {config.sampling.max_new_tokens} tokens"
+    if limits := [call_token_limit(config, node) for node in calls(job.graph, MethodKind.GENERATE)]:
+        size += f", and completions of up to {max(limits)} tokens"
     names = [node.name for node in job.graph.nodes.values() if node.kind != "source"]
     return Verdict(names, findings, [f"{size}.", *notes, *recording.notes])
 

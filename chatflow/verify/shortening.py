@@ -11,6 +11,7 @@ from chatflow.config.schema import Config, DebugConfig
 from chatflow.flow.graph import Graph, MethodKind, Node, When
 from chatflow.models.info import ModelInfo, read_model_info
 from chatflow.records.errors import Refused
+from chatflow.roles.call_sampling import own_token_limit
 from chatflow.schedule.placement import Placement
 from chatflow.training.imports import as_if_absent
 
@@ -26,8 +27,8 @@ def shortened(job: JobSpec, scratch: Path, given: Collection[str]) -> JobSpec:
     `given` are the keys that the command line sets, which stay as they are.
     """
     config, sampling = job.config, job.config.sampling
-    if "sampling.max_new_tokens" not in given:
-        sampling = sampling.model_copy(update={"max_new_tokens": min(sampling.max_new_tokens, _MOST_NEW_TOKENS)})
+    new_tokens = sampling.max_new_tokens if "sampling.max_new_tokens" in given else _MOST_NEW_TOKENS
+    sampling = sampling.model_copy(update={"max_new_tokens": min(sampling.max_new_tokens, new_tokens)})
     changes = {
         "steps": max(config.steps, 2),
         "output_dir": str(scratch),
@@ -35,12 +36,14 @@ def shortened(job: JobSpec, scratch: Path, given: Collection[str]) -> JobSpec:
         "schedule": config.schedule.model_copy(update={"max_staleness": 0}),
         "debug": DebugConfig(),
     }
-    graph = Graph([_short_node(node) for node in job.graph.nodes.values()], job.graph.returned)
+    graph = Graph([_short_node(node, new_tokens) for node in job.graph.nodes.values()], job.graph.returned)
     return replace(job, config=config.model_copy(update=changes), graph=graph, eval=None)
 
 
-def _short_node(node: Node) -> Node:
+def _short_node(node: Node, new_tokens: int) -> Node:
     kwargs = dict(node.kwargs)
+    if own := own_token_limit(node):
+        kwargs["max_new_tokens"] = min(own, new_tokens)
     for count in ("mini_batches", "epochs") if node.method_kind is MethodKind.TRAIN else ():
         if isinstance(kwargs.get(count), int):
             kwargs[count] = min(kwargs[count], _MOST_REPEATS)

@@ -113,6 +113,22 @@ def test_vllms_cache_takes_the_gpu_unless_its_arguments_size_it(tmp_path):
     assert chosen(merge(config, share)).models["actor"].kv_cache_tokens == 32768
 
 
+@pytest.mark.parametrize("actor", [{}, VLLM | {"kv_cache_tokens": 1000}], ids=["builtin", "vllm"])
+def test_a_calls_own_limit_takes_the_memory_that_the_runs_would(tmp_path, actor):
+    from chatflow.job.budgets import with_budgets
+    from chatflow.planner.workloads import memory_estimate
+
+    def sizes(run, call):
+        def flow(models, batch):
+            models.ref.logprobs(models.actor.generate(batch, n=8, max_new_tokens=call))
+
+        changes = {"device": "cuda", "sampling": {"max_new_tokens": run}, "models": {"actor": actor}}
+        job = preflight(load_config(llama_config(tmp_path, "1b", "grpo", **changes)), flow)
+        return budgets(with_budgets(job, H100).models["actor"]), [load.peak for load in memory_estimate(job).loads]
+
+    assert sizes(16, 4096) == sizes(4096, None) != sizes(16, None)
+
+
 def test_a_pipeline_keeps_several_micro_batches_for_each_stage(tmp_path):
     config = llama_config(tmp_path, "1b", "grpo", models={"actor": {"parallel": {"pp": 8}}})
     tokens = 64 * (256 + 8 * 255)  # of a step, in which 8 samples share each prompt

@@ -11,10 +11,22 @@ from chatflow.models.language import LanguageModel
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.request import SamplingParams
+from chatflow.rollout.stop_strings import StopStrings, TokenBytes
 from chatflow.rollout.vllm.arguments import vllm_arguments
 from chatflow.rollout.vllm.engine import Peer, VllmEngine
+from chatflow.tokenization.tokenizer import Tokenizer
 from scripts.harness.tiny import EOS
-from tests.engines import gap, needs_vllm, requests, save_lm, through_one_buffer, tokens, vllm_config
+from tests.engines import (
+    cut_at,
+    gap,
+    needs_vllm,
+    requests,
+    save_lm,
+    spanning_strings,
+    through_one_buffer,
+    tokens,
+    vllm_config,
+)
 from tests.models.reference import CPU, plain_lm
 
 PARAMS = SamplingParams(12, 0.6, None, 1.0, stop_ids=tuple(range(0, 300, 13)), logprob_temperature=0.6)
@@ -123,6 +135,24 @@ def test_any_of_several_stop_ids_ends_a_row_and_is_kept(engine):
         assert (done.tokens.tolist(), done.finish_reason) == (free[: last + 1], "stop")
 
 
+def test_a_stop_string_cuts_a_row_and_ends_the_work_on_it(engine, path, monkeypatch):
+    tokenizer, long = Tokenizer.load(path), replace(PARAMS, max_new_tokens=40, temperature=1.5, stop_ids=())
+    free = tokens(engine.sample(requests(), long))
+    strings = spanning_strings(tokenizer.hf, free[::2])
+    params = replace(long, stop=StopStrings(strings, TokenBytes(tokenizer)))
+    completions = engine.sample(requests(), params)
+    expected = [cut_at(tokenizer.hf, ids, strings) for ids in free]
+    assert [(done.tokens.tolist(), done.finish_reason) for done in completions] == expected
+    assert {reason for _, reason in expected} == {"stop", "length"}
+    assert gap(path, requests(), completions, 0.6) < TOLERANCE
+
+    shortest, passes = min(range(len(free)), key=lambda at: len(expected[at][0])), []
+    monkeypatch.setattr(engine, "_on_progress", lambda: passes.append(1))
+    (ids,) = tokens(engine.sample([requests()[shortest]], params))
+    assert ids == expected[shortest][0]
+    assert len(ids) <= len(passes) <= len(ids) + 3 < 20  # vLLM runs a step ahead, and reports its end too
+
+
 def test_the_models_end_id_stops_nothing_unless_it_is_listed(engine):
     completions = engine.sample(requests([5], 100), replace(PARAMS, temperature=9.0, stop_ids=()))
     assert any(EOS in ids[:-1] for ids in tokens(completions))
@@ -164,5 +194,6 @@ def test_sleep_keeps_the_weights_and_takes_new_ones(engine, other):
 def test_diverged_weights_are_an_error(engine, path):
     weights = through_one_buffer(path)
     engine.load_weights((name, w * torch.nan if name == "model.norm.weight" else w) for name, w in weights)
-    with pytest.raises(RunFailed, match="not finite"):
-        engine.sample(requests(), PARAMS)
+    for stop in (None, StopStrings(["never"], TokenBytes(Tokenizer.load(path)))):
+        with pytest.raises(RunFailed, match="not finite"):
+            engine.sample(requests(), replace(PARAMS, stop=stop))

@@ -24,7 +24,19 @@ from chatflow.rollout.vllm.arguments import vllm_arguments
 from chatflow.rollout.vllm.engine import PYTHON, Peer, VllmEngine
 from scripts.harness.ranks import run_ranks
 from scripts.harness.runs import metrics, samples
-from tests.engines import Echo, gap, needs_vllm, prompts, requests, save_lm, through_one_buffer, tokens, vllm_config
+from scripts.harness.tiny import EOS, tiny_tokenizer
+from tests.engines import (
+    Echo,
+    cut_at,
+    gap,
+    needs_vllm,
+    prompts,
+    requests,
+    save_lm,
+    through_one_buffer,
+    tokens,
+    vllm_config,
+)
 from tests.models.reference import plain_lm, plain_scores
 
 
@@ -45,6 +57,8 @@ def test_the_cache_holds_the_models_budget_unless_a_share_of_the_device_is_given
     assert (ours["max_model_len"], ours["dtype"], ours["enable_sleep_mode"]) == (1000, "bfloat16", True)
     long = {"data": {"train": "rows.jsonl", "max_prompt_tokens": 2000}, "model": {"kv_cache_tokens": 1000}}
     assert arguments(path, **long)["max_model_len"] == 2000 + 128
+    config = vllm_config(path, **long)
+    assert vllm_arguments(config, config.models["actor"], "cpu", 1, 5000)["max_model_len"] == 2000 + 5000
     theirs = arguments(path, "cuda", call={"engine_args": {"gpu_memory_utilization": 0.6}})
     assert theirs["gpu_memory_utilization"] == 0.6 and "kv_cache_memory_bytes" not in theirs
 
@@ -138,6 +152,7 @@ def sample_around_a_sync(mesh, path, other):
         before = policy.generator.engine.sample(requests(), policy.generator.sampling_params(None))
         policy.begin_rollouts("plain", prompts("one two"), 3)
         policy.begin_rollouts("episodes", prompts("three", "four"), 2, env=Echo)
+        policy.begin_rollouts("stopped", prompts("five"), 8, stop=["e", "t"], max_new_tokens=70, top_k=100)
         policy.advance_rollouts(1e-9)
         policy.offload()
         policy.onload()
@@ -145,7 +160,7 @@ def sample_around_a_sync(mesh, path, other):
         policy.counters.version = 1
         while any(policy.unfinished_rollouts().values()):
             policy.advance_rollouts(0.25)
-        carried = [policy.collect_rollouts(key) for key in ("plain", "episodes")]
+        carried = [policy.collect_rollouts(key) for key in ("plain", "episodes", "stopped")]
         after = policy.generator.engine.sample(requests(), policy.generator.sampling_params(None))
     processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
     addresses = {connection.laddr.ip for process in processes for connection in process.net_connections()}
@@ -176,6 +191,10 @@ def test_two_tensor_ranks_of_vllm_sample_alike_and_take_a_sync_on_the_loopback(t
         assert errors.abs().max() < 1e-3
     assert [0] * 32 + [1] * 8 in [versions.tolist() for versions in first[3][0]["token_versions"]]
     assert first[3][1]["env_reward"] == (1.5,) * 4
+    stopped, hf = first[3][2], tiny_tokenizer()
+    assert "stop" in stopped["finish_reason"]
+    for ids in map(list, stopped["completion_ids"]):
+        assert cut_at(hf, ids, ["e", "t"]) == (ids, "length" if ids[-1] == EOS or len(ids) == 70 else "stop")
     assert {address.removeprefix("::ffff:") for address in first[2] | second[2]} == {"127.0.0.1"}
 
 

@@ -40,16 +40,19 @@ def sizes_own_cache(model: ModelConfig) -> bool:
     return not given.keys().isdisjoint(["gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"])
 
 
-def cache_tokens(run: Config, budget: int) -> int:
+def cache_tokens(run: Config, budget: int, max_new_tokens: int) -> int:
     """vLLM insists on room for one row of its greatest length, and few runs need all of a long context."""
-    return max(budget, (run.data.max_prompt_tokens or 0) + run.sampling.max_new_tokens)
+    return max(budget, (run.data.max_prompt_tokens or 0) + max_new_tokens)
 
 
-def vllm_arguments(run: Config, model: ModelConfig, device: str, tp: int) -> dict[str, Any]:
+def vllm_arguments(
+    run: Config, model: ModelConfig, device: str, tp: int, max_new_tokens: int | None = None
+) -> dict[str, Any]:
+    """`max_new_tokens` is the greatest limit that a call of the model has. The default is the run's."""
     assert model.path
     config, given, on_gpu = read_config(model.path), model.calls["generate"].engine_args, device == "cuda"
     dtype = model.compute_dtype(on_gpu)
-    tokens = cache_tokens(run, model.kv_cache_tokens)
+    tokens = cache_tokens(run, model.kv_cache_tokens, max_new_tokens or run.sampling.max_new_tokens)
     defaults: dict[str, Any] = {
         "enable_prefix_caching": True,  # the samples of a prompt share its keys
         "enable_sleep_mode": on_gpu,

@@ -1,5 +1,6 @@
 """vLLM as a sampling engine: one rank of it, in a child process that ends with this one."""
 
+import copy
 import mmap
 import os
 import shutil
@@ -104,13 +105,13 @@ class VllmEngine(SamplingEngine):
         check_engine_args(arguments, key)
 
     @classmethod
-    def cache_tokens(cls, run: Config, model: ModelConfig, budget: int) -> int | None:
-        return None if sizes_own_cache(model) else cache_tokens(run, budget)
+    def cache_tokens(cls, run: Config, model: ModelConfig, budget: int, max_new_tokens: int) -> int | None:
+        return None if sizes_own_cache(model) else cache_tokens(run, budget, max_new_tokens)
 
     @classmethod
     def start(cls, setup: EngineSetup) -> Self:
         return cls(
-            vllm_arguments(setup.run, setup.config, setup.mesh.device.type, setup.mesh.tp_size),
+            vllm_arguments(setup.run, setup.config, setup.mesh.device.type, setup.mesh.tp_size, setup.max_new_tokens),
             key=f"models.{setup.name}.calls.generate",
             peer=Peer.meet(setup.mesh, collective_seconds(setup.run)),
             env=setup.config.env,
@@ -131,10 +132,19 @@ class VllmEngine(SamplingEngine):
             )
             for row in asked
         ]
-        answers = self._ask(("sample", [requests, [vars(row.params) for row in asked]])) if asked else []
+        each_params = [vars(row.params) | {"stop": row.params.stop is not None} for row in asked]
+        # vLLM has no tokenizer, so it asks after each step which rows have met a stop string. The rows themselves
+        # take no token until it has finished, since an error from one would leave it waiting for that answer.
+        matchers = {index: copy.copy(row.stop_matcher) for index, row in enumerate(asked) if row.stop_matcher}
+
+        def stopped(new_tokens: Mapping[int, list[int]]) -> list[int]:
+            return [index for index, tokens in new_tokens.items() if any(map(matchers[index].add, tokens))]
+
+        answers = self._ask(("sample", [requests, each_params]), reply=stopped) if asked else []
         for row, (tokens, logprobs) in zip(asked, answers, strict=True):
             for token, logprob in zip(tokens, logprobs, strict=True):
-                row.add(token, logprob)
+                if row.remaining_tokens:  # one step may have given more tokens than a stop string needed
+                    row.add(token, logprob)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Replaces vLLM's weights in place. They reach its process in buckets, through shared memory."""
@@ -166,7 +176,8 @@ class VllmEngine(SamplingEngine):
         with suppress(ConnectionError):  # waiting for the answer finds out why
             self._child.send(message)
 
-    def _ask(self, message: Any, computing_counts: bool = False) -> Any:
+    def _ask(self, message: Any, computing_counts: bool = False, reply: Callable[[Any], Any] | None = None) -> Any:
+        """Sends a command and waits for its result. `reply` answers the questions that the child asks meanwhile."""
         self._send(message)
         # A rank that waits for a hung peer spins, so once started, only a lone one's computing is progress.
         computing_counts |= self._peer.size == 1
@@ -182,6 +193,9 @@ class VllmEngine(SamplingEngine):
                 kind, answer = "failed", None
             if kind in ("refused", "failed"):
                 self._fail(kind, answer)
+            if kind == "question":
+                assert reply
+                self._send(reply(answer))
             self._on_progress()
             if kind == "done":
                 return answer

@@ -1,7 +1,8 @@
 """The program that holds vLLM. Its Python may be another environment's, so it imports nothing of chatflow.
 
 It is given two file descriptors: a socket, on which it answers each `(command, arguments)` with
-`("done", result)` or an error, and the shared bucket that weights arrive in.
+`("done", result)` or an error, and the shared bucket that weights arrive in. Before its answer it may send
+`("progress", None)`, or `("question", value)`, to which it awaits a reply.
 """
 
 import math
@@ -79,18 +80,26 @@ class Server:
                 ignore_eos=True,
                 logprobs=0,  # the sampled token's alone
                 detokenize=False,
-                output_kind=RequestOutputKind.FINAL_ONLY,
+                output_kind=RequestOutputKind.DELTA if params["stop"] else RequestOutputKind.FINAL_ONLY,
             )
             settings.temperature = params["temperature"] / self._temperature
             self._engine.add_request(str(index), {"prompt_token_ids": prompt}, settings)
-        results = {}
+        results: list[tuple[list[int], list[float]]] = [([], []) for _ in requests]
         while self._engine.has_unfinished_requests():
+            running = {}  # the new tokens of the rows that a stop string may end
             for request in self._engine.step():
-                tokens, scores = list(request.outputs[0].token_ids), request.outputs[0].logprobs
-                logprobs = [score[token].logprob for token, score in zip(tokens, scores, strict=True)]
-                results[int(request.request_id)] = tokens, logprobs
-            self._parent.send(("progress", None))
-        return [results[index] for index in range(len(requests))]
+                index, output = int(request.request_id), request.outputs[0]
+                tokens, logprobs = results[index]
+                for token, score in zip(output.token_ids, output.logprobs, strict=True):
+                    tokens.append(token)
+                    logprobs.append(score[token].logprob)
+                if not request.finished:
+                    running[index] = list(output.token_ids)
+            self._parent.send(("question", running) if running else ("progress", None))
+            # Waiting for the reply makes all ranks of a tensor group drop a row in the same step.
+            if running and (stopped := self._parent.recv()):
+                self._engine.abort_request([str(index) for index in stopped])
+        return results
 
     def load_weights(self) -> None:
         self.wake()
