@@ -9,17 +9,21 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from chatflow.config.schema import Config
 from chatflow.config.source import user_traceback
+from chatflow.envs.arguments import valid_text
+from chatflow.envs.call_formats import ToolCall
+from chatflow.envs.conversation import Conversation, begin_conversation
 from chatflow.envs.env import Env
-from chatflow.envs.tools import describe, find_calls, spelled_out, template_has_tools
+from chatflow.envs.results import cut_results
+from chatflow.envs.tools import describe
 from chatflow.flow.call import Call, log, running
 from chatflow.records.errors import Refused, suggest
 from chatflow.records.header import MetricSum
-from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer, Tools
+from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer
 from chatflow.user_code import EventLoop, Raised, TimedOut, in_thread, with_timeout
 
 
@@ -42,6 +46,8 @@ class EpisodeResult:
     prompt: Prompt
     transcript: list[dict[str, Any]] = field(default_factory=list)
     """The messages after the prompt, up to the model's last."""
+    text: str = ""
+    """The model's last turn, without special tokens."""
     reward: float = 0.0
     finish_reason: str = "stop"
     error: str | None = None
@@ -55,10 +61,6 @@ class EpisodeContext:
         self.config, self.tokenizer = config, tokenizer
         self.loop = EventLoop("chatflow-episodes")
         self.threads = asyncio.Semaphore(config.episodes.concurrency)
-
-    @cached_property
-    def template_has_tools(self) -> bool:
-        return template_has_tools(self.tokenizer)
 
 
 class _Failed(Exception):
@@ -87,8 +89,6 @@ class Episode:
         self._tokenizer = shared.tokenizer.for_row(row, tools=built_from is None)
         self._seconds_left = self._limits.max_seconds
         self._result = EpisodeResult(row["prompt"])
-        self._chat: Prompt = ""  # the prompt, as the model reads it
-        self._schemas: list[dict[str, Any]] = []
 
     async def play(self, sample: SampleTurn, context: int | None, max_new_tokens: int) -> EpisodeResult:
         """Runs the episode. `context` is the model's context length, and `max_new_tokens` the limit of one turn.
@@ -102,34 +102,42 @@ class Episode:
                 result.finish_reason = await self._take_turns(sample, context or math.inf, max_new_tokens)
             except _Failed as failure:
                 result.finish_reason = "timeout" if isinstance(failure, _OutOfTime) else "error"
-                result.reward, result.error = math.nan, _valid(str(failure))
+                result.reward, result.error = math.nan, valid_text(str(failure))
         return result
 
     async def _take_turns(self, sample: SampleTurn, context: float, max_new_tokens: int) -> str:
         result, transcript = self._result, self._result.transcript
         env = await self._start()
-        fed = self._encode_prompt(env)
+        conversation = self._begin_conversation(env)
+        fed = conversation.prompt_ids
         if len(fed) >= context:
             raise _Failed(f"its prompt, with any tools, has {len(fed)} tokens, and the model's context is {context}")
         left = min(self._limits.max_tokens or math.inf, context - len(fed))
         for turns_left in reversed(range(self._limits.max_turns)):
             sampled, stopped = await sample(fed, int(min(max_new_tokens, left)))
-            text = self._tokenizer.decode(sampled, after=fed)
-            transcript.append({"role": "assistant", "content": text})
-            if env.tools and (calls := find_calls(text)):
-                replies = [await self._use_tool(env, *call) for call in calls if turns_left]
-            else:
-                observation, reward = _read_step(await self._run(env.step, text))
+            left -= len(sampled)
+            turn = conversation.read_turn(sampled, fed)
+            result.text = turn.text
+            transcript.append(turn.message)
+            if not turn.calls:
+                observation, reward = _read_step(await self._run(env.step, turn.text))
                 result.reward += reward
                 if observation is None:
                     return "stop" if stopped else "length"
+            if not turns_left:
+                break
+            if turn.calls:
+                outputs = [await self._use_tool(env, call) for call in turn.calls]
+                # The next turn keeps its whole limit, or half of what is left if that is less.
+                room = None if math.isinf(left) else int(left - min(max_new_tokens, (left + 1) // 2))
+                replies = self._result_messages(conversation, outputs, room)
+            else:
                 replies = [{"role": "user", "content": observation}]
-            if turns_left:
-                fed = self._encode_observation(replies, sampled[-1])
-                left -= len(sampled) + len(fed)
-                if left <= 0:
-                    return "length"
-                transcript += replies
+            fed = _encode_observation(conversation, replies)
+            left -= len(fed)
+            if left <= 0:
+                return "length"
+            transcript += replies
         return "max_turns"
 
     async def _start(self) -> Env:
@@ -142,51 +150,29 @@ class Episode:
             if not prompt or not (isinstance(prompt, str) or _is_chat(prompt)):
                 raise _Failed(f"start returned {prompt!r:.80}; return text, messages with role and content, or None")
             self._result.prompt = copy.deepcopy(prompt)
+            self._built_from = self._built_from or self._row
         return env
 
-    def _encode_prompt(self, env: Env) -> list[int]:
+    def _begin_conversation(self, env: Env) -> Conversation:
         data, prompt = self.shared.config.data, self._result.prompt
+        if env.tools:  # which take the place of the row's
+            self._tokenizer = self.shared.tokenizer.for_row(self._row, tools=False)
         if self._built_from is not None and prompt:
             prompt = self._tokenizer.plain_prompt(prompt, self._built_from)
         limit = data.max_prompt_tokens if data.long_prompts == "truncate" else None
-        self._schemas = describe(env.tools)
-        if isinstance(prompt, str) and not env.tools:
-            return self._tokenizer.encode_prompt(prompt, limit)
-        if env.tools and not self._tokenizer.hf.chat_template:
-            raise Refused(
-                f"tools need a chat template, and {self._tokenizer.hf.name_or_path} has none; use a chat model"
-            )
-        self._chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if limit:
-            self._chat = self._tokenizer.shorten_chat(self._chat, limit, None)
-        chat, tools = self._with_tools(self._chat)
-        return self._tokenizer.encode_prompt(chat, tools=tools)
+        return begin_conversation(self._tokenizer, prompt, describe(env.tools), limit)
 
-    def _with_tools(self, chat: Messages) -> tuple[Messages, Tools]:
-        if self._schemas and not self.shared.template_has_tools:
-            return spelled_out(chat, self._schemas), None
-        return chat, self._schemas
-
-    def _encode_observation(self, replies: Messages, last_token: int) -> list[int]:
-        """Encodes the observation: the tokens that the model reads between two of its turns."""
-        if isinstance(self._chat, str):
-            return self._tokenizer.encode_sequel(replies[0]["content"])
-        # The model may have been finishing a message that the prompt began.
-        opening = self._chat[:-1] if self._chat[-1]["role"] == "assistant" else self._chat
-        try:
-            chat, tools = self._with_tools([*opening, *self._result.transcript, *replies])
-            return self._tokenizer.encode_replies(chat, tools, last_token)
-        except Refused as error:
-            raise _Failed(f"an observation cannot be written: {error}") from None
-
-    async def _use_tool(self, env: Env, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Calls a tool, and returns its message. A failure is most often the model's mistake, so the model reads it."""
+    async def _use_tool(self, env: Env, call: ToolCall) -> str:
+        """Calls a tool, and returns its result. A failure is most often the model's mistake, so the model reads it."""
         tools, failed = {tool.__name__: tool for tool in env.tools}, True
-        if name not in tools:
-            content = f'Error: there is no tool "{name}"; {suggest(name, tools)}'
+        if call.error is not None:
+            content = f"Error: the tool call cannot be read: {call.error}"
+        elif call.name not in tools:
+            content = f'Error: there is no tool "{call.name}"; {suggest(call.name, tools)}'
         else:
             try:
-                result = await self._run(tools[name], **arguments)
+                # A copy, so that a tool which changes an argument does not change the transcript.
+                result = await self._run(tools[call.name], **copy.deepcopy(call.arguments))
                 content = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
                 failed = False
             except _OutOfTime:
@@ -196,7 +182,22 @@ class Episode:
                 content = f"Error: {type(cause).__name__}: {cause}"
         log("tool_calls", 1, reduce="sum")
         log("tool_errors", failed, reduce="sum")
-        return {"role": "tool", "name": _valid(name), "content": _valid(content)}
+        return valid_text(content)
+
+    def _result_messages(
+        self, conversation: Conversation, outputs: list[str], room: int | None
+    ) -> list[dict[str, Any]]:
+        """The messages for the last turn's results, which are cut so that the observation has at most `room` tokens."""
+
+        def messages(texts: list[str]) -> list[dict[str, Any]]:
+            return [conversation.result_message(index, text) for index, text in enumerate(texts)]
+
+        def size(texts: list[str]) -> int:
+            return len(_encode_observation(conversation, messages(texts)))
+
+        shown = cut_results(self._tokenizer, outputs, self._limits.max_result_tokens, room, size)
+        log("tool_results_cut", sum(cut != whole for cut, whole in zip(shown, outputs, strict=True)), reduce="sum")
+        return messages(shown)
 
     async def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Runs the user's code within what is left of `episodes.max_seconds`. A wait for a thread does not count."""
@@ -224,6 +225,13 @@ class Episode:
         return await timed(lambda: result) if inspect.isawaitable(result) else result
 
 
+def _encode_observation(conversation: Conversation, replies: Messages) -> list[int]:
+    try:
+        return conversation.encode_observation(replies)
+    except Refused as error:
+        raise _Failed(f"an observation cannot be written: {error}") from None
+
+
 def _is_chat(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and all(
         isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in prompt
@@ -235,12 +243,7 @@ def _read_step(result: Any) -> tuple[str | None, float]:
         observation, reward = result
         reward = math.nan if reward is None else reward.__float__()
         if isinstance(observation, str | None) and not math.isinf(reward):
-            return observation and _valid(observation), reward
+            return observation and valid_text(observation), reward
     except (TypeError, ValueError, AttributeError, RuntimeError, OverflowError):
         pass
     raise _Failed(f"step returned {result!r:.80}; return (text, reward) to go on, or (None, reward) to end")
-
-
-def _valid(text: str) -> str:
-    """Replaces lone surrogates, which a model can write in JSON and which tokenizers reject."""
-    return text.encode(errors="replace").decode()

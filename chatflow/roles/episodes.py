@@ -32,15 +32,14 @@ def check_env(env: Any) -> None:
 
 def episode_fields(result: EpisodeResult) -> dict[str, Any]:
     """Logs an episode's metrics, and returns the columns that it adds to its sequence or replaces there."""
-    turns = [message["content"] for message in result.transcript if message["role"] == "assistant"]
     add_metric_sums(current_call().metrics, result.metrics.items())
-    log("turns", len(turns))
+    log("turns", sum(message["role"] == "assistant" for message in result.transcript))
     log("env_reward", result.reward)
     for reason in ("max_turns", "timeout", "error"):
         log(f"episodes_{reason}", result.finish_reason == reason, reduce="sum")
     return {
         "prompt": result.prompt,
-        "text": turns[-1] if turns else "",  # a reward must not take the environment's words for the model's
+        "text": result.text,  # a reward must not take the environment's words for the model's
         "finish_reason": result.finish_reason,
         "env_reward": result.reward,
         "env_transcript": result.transcript,

@@ -8,7 +8,6 @@ import chatflow as cf
 from chatflow import losses, ops
 
 OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
-CALL = '<tool_call>\n{"name": "calculate", "arguments": {"expression": "%s"}}\n</tool_call>'
 
 
 def calculate(expression: str) -> float:
@@ -34,9 +33,10 @@ def value_of(node):
 
 def example(expression):
     result = calculate(expression)
+    call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": expression}}}
     return [
         {"role": "user", "content": f"What is {expression}?"},
-        {"role": "assistant", "content": CALL % expression},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "name": "calculate", "content": str(result)},
         {"role": "assistant", "content": f"The answer is {result}."},
     ]

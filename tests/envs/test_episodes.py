@@ -14,7 +14,6 @@ from transformers import AutoTokenizer
 import chatflow as cf
 from chatflow.config.schema import EpisodeConfig
 from chatflow.config.source import import_file
-from chatflow.envs.tools import find_calls
 from chatflow.rollout.engine import SamplingEngine
 from scripts.harness.driven_roles import DrivenRole
 from scripts.harness.ranks import run_ranks
@@ -281,7 +280,13 @@ def test_tools_go_through_a_template_that_has_them(shelf):
         'Error: there is no tool "halv"; did you mean "halve"?',
         "Error: TypeError: unsupported operand type(s) for /: 'str' and 'int'",
     ]
-    assert text_of(driven, seqs) + "\n" == hf.apply_chat_template(CHAT + transcript, Halving().tools, tokenize=False)
+    assert [call["function"] for call in transcript[0]["tool_calls"]] == [
+        {"name": "halve", "arguments": {"number": 5}},
+        {"name": "shout", "arguments": {"word": "?hi"}},
+    ]
+    turns = iter([CALLS, MISTAKES, "2.5"])  # which the template would not write as the model did
+    chat = [each if each["role"] == "tool" else {"role": "assistant", "content": next(turns)} for each in transcript]
+    assert text_of(driven, seqs) + "\n" == hf.apply_chat_template(CHAT + chat, Halving().tools, tokenize=False)
     assert (seqs["env_reward"], seqs["text"]) == ((2.5,), ("2.5",))
     assert [driven.metrics[1][name].value for name in ("tool_calls", "tool_errors", "turns")] == [4, 2, 3]
 
@@ -298,26 +303,13 @@ def test_tools_are_spelled_out_for_a_template_that_ignores_them(shelf):
         scripted(shelf.lm, template=None).call(1, "generate", prompts("go"), env=Halving)
 
 
-@pytest.mark.parametrize(
-    ("text", "names"),
-    [
-        ('<tool_call>\n{"name": "a", "arguments": {"x": {"name": "b", "arguments": {}}}}\n</tool_call>', ["a"]),
-        ('[{"name": "a", "arguments": {}}, {"name": "b", "arguments": {}}]', ["a", "b"]),
-        ('<think>{"name": "a", "arguments": {}}</think>{"name": "b", "arguments": {}}', ["b"]),
-        ('{"name": "a", "arguments": 1} {"name": "Ann"} {"name": "a", "arguments": {}', []),
-        pytest.param('{"a":' * 1100, [], id="deep"),
-    ],
-)
-def test_calls_are_found_in_any_wrapping_but_thoughts(text, names):
-    assert [name for name, _ in find_calls(text)] == names
-
-
 def test_the_recipes_calculator_does_arithmetic_and_nothing_else(shelf):
     recipe = import_file(Path(__file__).parents[2] / "configs/examples/calculator.py")
     assert recipe.calculate(" -(2 + 3) * 4 / 8 - 1") == -3.5
     for expression in ("2 ** 3", "len('a')", "'a' * 3", "x"):
         with pytest.raises(ValueError, match="only numbers"):
             recipe.calculate(expression)
-    driven = scripted(shelf.lm, recipe.CALL % "100 * 34", "It is 3,400.")
+    call = '<tool_call>\n{"name": "calculate", "arguments": {"expression": "100 * 34"}}\n</tool_call>'
+    driven = scripted(shelf.lm, call, "It is 3,400.")
     seqs = driven.call(1, "generate", prompts("What is 100 * 34?", answer=3400), env=recipe.Calculator)
     assert seqs["env_transcript"][0][1]["content"] == "3400" and torch.equal(seqs.env_reward, torch.ones(1))

@@ -1,0 +1,194 @@
+"""Divides the text of a model's turn into reasoning, tool calls and words, in one pass from left to right."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from chatflow.envs.arguments import read_json, valid_text
+from chatflow.envs.call_formats import CallFormat, Cursor, Parameters, ToolCall, json_call
+
+_MAX_BROKEN = 16  # after so many broken calls the rest of a turn is words, since each may cost a search to its end
+_OBJECT = r"""\{\s*["']"""
+_CALL_HEAD = re.compile(r"""\{\s*["']name["']\s*:\s*["']([^"'\n]{1,200})["']\s*,?\s*["'](?:arguments|parameters)\b""")
+
+
+class ReasoningTags(NamedTuple):
+    opener: str
+    """A regular expression."""
+    closer: str
+    """Plain text."""
+    closes_only_reasoning: bool = True
+    """If so, a closer without an opener shows that all before it was reasoning."""
+
+
+def tags(opener: str, closer: str) -> ReasoningTags:
+    return ReasoningTags(re.escape(opener), closer)
+
+
+REASONING = (
+    tags("<think>", "</think>"),
+    tags("[THINK]", "[/THINK]"),  # Mistral
+    ReasoningTags(r"<\|channel>(?:thought\b)?", "<channel|>"),  # Gemma 4
+    # In gpt-oss, a message of the analysis channel is reasoning even if it is addressed to a tool.
+    ReasoningTags(r"(?: ?to=[^\s<]{1,200} ?)?<\|channel\|>analysis(?:<\|message\|>)?", "<|end|>", False),
+    ReasoningTags(r" ?to=self<\|message\|>", "<|eom|>", False),  # Muse
+    ReasoningTags(r"<\|content_thinking\|>", "<|end_message|>", False),  # Inkling
+)
+
+
+class Part(NamedTuple):
+    """A span of a turn. Reasoning includes its tags, and `inner` is the text between them."""
+
+    kind: Literal["words", "reasoning", "calls", "broken", "framing"]
+    start: int
+    end: int
+    calls: Sequence[ToolCall] = ()
+    inner: str = ""
+
+
+@dataclass
+class Scan:
+    text: str
+    parts: list[Part] = field(default_factory=list)
+    unclosed: ReasoningTags | None = None
+    """The tags of the reasoning inside which the text ends."""
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [call for part in self.parts for call in part.calls]
+
+    def has(self, *kinds: str) -> bool:
+        return any(part.kind in kinds for part in self.parts)
+
+
+class Scanner:
+    """A reader of some call formats and reasoning tags. A JSON object with a name and arguments is always a call."""
+
+    def __init__(self, formats: Sequence[CallFormat], reasoning: Sequence[ReasoningTags] = REASONING) -> None:
+        self.formats, self._reasoning = formats, reasoning
+        thoughts = [(f"open{at}", each.opener) for at, each in enumerate(reasoning)]
+        thoughts += [
+            (f"close{at}", re.escape(each.closer)) for at, each in enumerate(reasoning) if each.closes_only_reasoning
+        ]
+        calls = [(f"call{at}", each.opener) for at, each in enumerate(formats)]
+        framing = ("framing", "|".join(each.framing for each in formats))
+        self._tags = {f"{kind}{at}": each for at, each in enumerate(reasoning) for kind in ("open", "close")}
+        self._openers = {f"open{at}" for at in range(len(reasoning))}
+        self._formats = {f"call{at}": each for at, each in enumerate(formats)}
+        self._any = _named([*thoughts, *calls, framing, ("object", _OBJECT)])
+        self._no_calls = _named([*thoughts, framing])
+        self._beginnings = _named([*thoughts, *calls])
+
+    def opened_by(self, lead: str) -> ReasoningTags | None:
+        """The reasoning that the last tag of `lead` opens, if nothing but space follows that tag."""
+        tail = lead.rstrip()[-100:]
+        return next((each for each in self._reasoning if re.search(f"(?:{each.opener})$", tail)), None)
+
+    def scan(
+        self,
+        text: str,
+        parameters: Parameters | None,
+        opened: ReasoningTags | None = None,
+        is_token: Callable[[int, int], bool] = lambda start, end: False,
+    ) -> Scan:
+        """Scans a turn that begins inside the reasoning `opened`, if any. Without `parameters`, it has no calls.
+
+        `is_token` tells whether a span holds a real added token, and not just the characters that spell one.
+        """
+        scan, broken, last_name = Scan(text), 0, text.rfind("name")
+        at = words = self._read_reasoning(scan, opened, 0, 0, is_token) if opened else 0
+        while found := (self._no_calls if parameters is None or broken >= _MAX_BROKEN else self._any).search(text, at):
+            group, (start, at), part = found.lastgroup or "", found.span(), None
+            if group in self._formats:
+                part = self._read_calls(text, found, self._formats[group], parameters or {})
+            elif group == "object":
+                part = self._read_object(text, start, parameters or {}) if start < last_name else None
+                if part is None:
+                    at = start + 1
+                    continue
+            elif group == "framing":
+                part = Part("framing", start, at)
+            if words < start:
+                scan.parts.append(Part("words", words, start))
+            if part:
+                scan.parts.append(part)
+                at, broken = part.end, broken + (part.kind == "broken")
+            elif group in self._openers:
+                at = self._read_reasoning(scan, self._tags[group], start, at, is_token)
+            else:  # a closer alone
+                while scan.parts and scan.parts[-1].kind != "reasoning":
+                    scan.parts.pop()
+                since = scan.parts[-1].end if scan.parts else 0
+                scan.parts.append(Part("reasoning", since, at, inner=text[since:start]))
+                broken = 0 if since == 0 else broken
+            words = at
+        if words < len(text):
+            scan.parts.append(Part("words", words, len(text)))
+        return scan
+
+    def _read_reasoning(
+        self, scan: Scan, pair: ReasoningTags, start: int, at: int, is_token: Callable[[int, int], bool]
+    ) -> int:
+        """Reasoning that a token opened is closed only by a token, since it may quote text that spells the closer."""
+        text, needs_token = scan.text, is_token(start, at)
+        stop = text.find(pair.closer, at)
+        while stop >= 0 and needs_token and not is_token(stop, stop + len(pair.closer)):
+            stop = text.find(pair.closer, stop + 1)
+        if stop < 0:
+            scan.unclosed, stop = pair, len(text)
+        end = min(stop + len(pair.closer), len(text))
+        scan.parts.append(Part("reasoning", start, end, inner=text[at:stop]))
+        return end
+
+    def _read_calls(self, text: str, opener: re.Match[str], form: CallFormat, parameters: Parameters) -> Part:
+        cursor = Cursor(text, opener.end(), parameters)
+        try:
+            calls = form.read(cursor)
+            return Part("calls", opener.start(), cursor.at, calls)
+        except ValueError as error:
+            problem = str(error)
+        end = self._end_of_broken(text, opener.end(), form.closer)
+        inside, name = text[opener.end() : end], cursor.name
+        if not name and (head := _CALL_HEAD.search(inside)):
+            name = head[1]
+        if not cursor.name:  # a call in JSON may stand among other things, such as a code fence
+            for found in re.finditer(_OBJECT, inside[: inside.rfind("name") + 1]):
+                part = self._read_object(inside, found.start(), parameters)
+                if part and part.kind == "calls":
+                    return Part("calls", opener.start(), opener.end() + part.end, part.calls)
+                if part:
+                    break
+        return Part("broken", opener.start(), end, [ToolCall(valid_text(name), {}, problem)])
+
+    def _read_object(self, text: str, start: int, parameters: Parameters) -> Part | None:
+        """A JSON object outside any call's tags may just be an answer. It is broken only if it begins as a call."""
+        cursor, head = Cursor(text, start, parameters), _CALL_HEAD.match(text, start)
+        try:
+            value = cursor.read(read_json)
+        except ValueError as error:
+            if not head:
+                return None
+            end = self._end_of_broken(text, head.end(), f"(?={_CALL_HEAD.pattern})")
+            return Part("broken", start, end, [ToolCall(head[1], {}, str(error))])
+        name, arguments = value.get("name"), value.get("arguments", value.get("parameters"))
+        known = (
+            isinstance(name, str) and name in parameters and not value.keys().isdisjoint(("arguments", "parameters"))
+        )
+        if not known and not (isinstance(name, str) and isinstance(arguments, dict)):
+            return None
+        try:
+            return Part("calls", start, cursor.at, [json_call(cursor, value)])
+        except ValueError as error:
+            return Part("broken", start, cursor.at, [ToolCall(valid_text(name), {}, str(error))])
+
+    def _end_of_broken(self, text: str, at: int, closer: str) -> int:
+        """A broken call ends with its closer, or where reasoning or another call begins."""
+        following = self._beginnings.search(text, at)
+        limit = following.start() if following else len(text)
+        closed = re.compile(closer).search(text, at, limit)
+        return closed.end() if closed else limit
+
+
+def _named(patterns: Sequence[tuple[str, str]]) -> re.Pattern[str]:
+    return re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in patterns))

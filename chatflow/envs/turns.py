@@ -1,0 +1,239 @@
+"""Reads a model's sampled turn as a chat message, in the format that its chat template writes."""
+
+import bisect
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from chatflow.envs.call_formats import FORMATS, HERMES, LFM, LFM_UNESCAPED, Cursor, Parameters, ToolCall, json_call
+from chatflow.envs.scanner import REASONING, ReasoningTags, Scan, Scanner, tags
+from chatflow.tokenization.examples import common_length
+from chatflow.tokenization.template import ANSWER, CALLING, QUESTION, RESULT, TOOL, ChatTemplate, Message, function_of
+from chatflow.tokenization.tokenizer import Tokenizer
+
+_MAX_CALLS = 128  # of one turn: some templates take time that grows with the square of their number
+_THOUGHT = "PONDERED"
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_EASY: dict[str, Any] = {"x": 17}
+_HARD: dict[str, Any] = {"x": 17, "code": " if a:\n\tb('\\n', \"c\")\n", "digits": "007", "more": [True, {"k": None}]}
+_TYPES = {"x": "integer", "code": "string", "digits": "string", "more": "array"}
+_PROBED_TOOL: Message = {
+    "type": "function",
+    "function": {"name": "CALLED", "parameters": {"properties": {key: {"type": _TYPES[key]} for key in _TYPES}}},
+}
+
+
+class Turn(NamedTuple):
+    text: str
+    """The turn without special tokens, as `Env.step` gets it."""
+    message: dict[str, Any]
+    """The turn as a message of the transcript. Its `tool_calls` are the calls that could be read."""
+    calls: list[ToolCall]
+    """All its calls in order, including broken ones."""
+
+
+class TurnReader:
+    """What one chat template shows of how its model writes a turn. `TurnReader.of` makes one for each template."""
+
+    def __init__(self, template: ChatTemplate, stop_ids: tuple[int, ...]) -> None:
+        self._template, self._stop_ids, hf = template, stop_ids, template.hf
+        added = hf.added_tokens_decoder
+        self._added: dict[int, str] = {index: token.content for index, token in added.items() if token.content.strip()}
+        hidden = [token.content for index, token in added.items() if token.special or index in stop_ids]
+        self._hidden = re.compile("|".join(map(re.escape, sorted(hidden, key=len, reverse=True))) or "(?!)")
+        self._reasoning_key, reasoning = self._probe_reasoning()
+        signs = "\n".join([template.source, self._written(_EASY), *self._added.values()])
+        formats = [form for form in FORMATS if re.search(form.sign, signs)]
+        unescaped = [LFM_UNESCAPED if form is LFM else form for form in formats]
+        readers = [(Scanner(each, reasoning), False) for each in (formats, unescaped)]
+        if getattr(hf, "response_template", None):
+            readers.append((readers[0][0], True))
+        # The first reader that gives back most of what the template writes.
+        scores = [[self._reads_back(each, *reader) for each in (_EASY, _HARD)] for reader in readers]
+        self.scanner, self._ask_tokenizer = readers[scores.index(max(scores))]
+
+        self.writes_calls: bool = max(scores)[0]
+        """Whether the template writes calls, in a format that is read here."""
+        # LFM2's first template leaves calls to the text of a message, but its tokens tell their format.
+        known = self.writes_calls or ("CALLED" not in self._written(_EASY) and formats != [HERMES])
+        answered = template.probe([QUESTION, CALLING, RESULT], [TOOL], add_generation_prompt=True)
+        self.shows_tools: bool = known and "DESCRIBED" in answered
+        self.shows_results: bool = "RETURNED" in answered and (self.writes_calls or self.shows_tools)
+        self.shows_tools &= self.shows_results
+        self.needs_ids = self.writes_calls and any(
+            template.probe(_calls_and_results(count, ids=True)) != template.probe(_calls_and_results(count, ids=False))
+            for count in (1, 2)
+        )
+        both = {**CALLING, "content": "ANSWERED", self._reasoning_key or "": _THOUGHT}
+        self._takes_words_and_reasoning = not self.writes_calls or bool(template.probe([QUESTION, both]))
+
+    @staticmethod
+    def of(tokenizer: Tokenizer) -> "TurnReader":
+        return tokenizer.template.learn(TurnReader, tokenizer.stop_ids)
+
+    def read(
+        self,
+        tokenizer: Tokenizer,
+        tokens: Sequence[int],
+        before: Sequence[int],
+        tools: Sequence[Message],
+        opened: ReasoningTags | None,
+    ) -> Turn:
+        """Reads the turn `tokens`, which follows the tokens `before`, inside the reasoning `opened` if any."""
+        text, marked = (tokenizer.decode(tokens, special, before) for special in (False, True))
+        starts = self._token_starts(tokenizer, tokens, before, marked)
+
+        def is_token(start: int, end: int) -> bool:
+            return bisect.bisect_left(starts, start) < bisect.bisect_left(starts, end)
+
+        scan = self.scanner.scan(marked, _parameters(tools) if tools else None, opened, is_token)
+        if self._ask_tokenizer and tools and not scan.unclosed:
+            lead = tokenizer.decode(before[-64:], special=True)
+            if turn := self._read_by_tokenizer(text, scan, lead, tools, tokens[-1] in tokenizer.stop_ids):
+                return turn
+        return Turn(text, self._message(text, scan), _limited(scan.calls))
+
+    def closing_length(self, value: str) -> int | None:
+        """How many characters close a turn's calls after the last argument, a string `value`. None is unknown."""
+        written = self._written({"x": value})
+        parts = self.scanner.scan(written, {}).parts
+        last = max((at for at, part in enumerate(parts) if part.kind == "calls"), default=None)
+        if last is None or value not in written:
+            return None
+        end = parts[last].end
+        for part in parts[last + 1 :]:
+            if part.kind == "framing":
+                end = part.end
+            elif written[part.start : part.end].strip():
+                break
+        return end - written.rindex(value) - len(value)
+
+    def _message(self, text: str, scan: Scan) -> dict[str, Any]:
+        """A turn without calls keeps `text` as its content, unless the template would then write another turn."""
+        plain = {"role": "assistant", "content": text}
+        if not scan.has("reasoning", "calls", "broken", "framing"):
+            return plain
+        key = self._reasoning_key
+        pieces = []
+        for part in scan.parts:
+            piece = scan.text[part.start : part.end]
+            if part.kind == "words":
+                pieces.append(self._hidden.sub("", piece))
+            elif part.kind == "broken" or (part.kind == "reasoning" and not key):
+                pieces.append(self._without_end(piece) if part is scan.parts[-1] else piece)
+        content = "".join(pieces).strip()
+        thoughts = (self._hidden.sub("", part.inner).strip() for part in scan.parts)
+        message = self._assembled(content, "\n".join(filter(None, thoughts)) if key else "", scan.calls)
+        if scan.calls or text not in (scan.text, self._without_end(scan.text)):
+            return message
+        same = self._template.probe([QUESTION, plain]) == self._template.probe([QUESTION, message])
+        return plain if same or scan.unclosed or not key else message
+
+    def _without_end(self, text: str) -> str:
+        stops = (self._added.get(index, "") for index in self._stop_ids)
+        return next((text.removesuffix(stop) for stop in stops if stop and text.endswith(stop)), text)
+
+    def _assembled(self, content: str, reasoning: str, calls: Sequence[ToolCall]) -> dict[str, Any]:
+        readable = [call for call in _limited(calls) if call.error is None]
+        if readable and content and reasoning and not self._takes_words_and_reasoning:
+            content, reasoning = "", f"{reasoning}\n{content}"
+        message: dict[str, Any] = {"role": "assistant", "content": content}
+        if reasoning:
+            message[self._reasoning_key or _REASONING_KEYS[0]] = reasoning
+        if readable:
+            message["tool_calls"] = [call_entry(call.name, call.arguments) for call in readable]
+        return message
+
+    def _read_by_tokenizer(
+        self, text: str, scan: Scan, lead: str, tools: Sequence[Message], finished: bool
+    ) -> Turn | None:
+        """Reads a turn with transformers, by the tokenizer's own `response_template`. None leaves it to `scan`."""
+        thought = [part for part in scan.parts if part.kind == "reasoning"]
+        rest = scan.text[thought[-1].end :] if thought else scan.text
+        try:
+            parsed = self._template.hf.parse_response(rest, prefix="" if thought else lead, tools=list(tools))
+            calls = [json_call(Cursor("", 0, {}), dict(function_of(call))) for call in parsed.get("tool_calls") or ()]
+            if calls and not finished:  # transformers would take the beginning of a call for all of it
+                raise ValueError("the turn was cut off")
+        except Exception as error:  # a response template's parsers may raise anything
+            return Turn(text, {"role": "assistant", "content": text}, [ToolCall("", {}, str(error)[:200])])
+        own = [str(parsed[key]) for key in _REASONING_KEYS if parsed.get(key)]
+        if not calls and not own:
+            return None
+        content = str(parsed.get("content") or "").strip()
+        if not calls:  # the words outside its reasoning may still hold a call in JSON
+            words = Scanner([HERMES]).scan(content, _parameters(tools))
+            calls, content = words.calls, self._message(content, words)["content"]
+        reasoning = "\n".join([*(part.inner.strip() for part in thought), *own])
+        return Turn(text, self._assembled(content, reasoning, calls), _limited(calls))
+
+    def _token_starts(self, tokenizer: Tokenizer, tokens: Sequence[int], before: Sequence[int], text: str) -> list[int]:
+        """Where in `text`, which `tokens` decode to, the tokens of markup begin. Empty if that cannot be told."""
+        starts, pieces, size, previous = [], [], 0, before
+        for is_added, group in itertools.groupby(tokens, self._added.__contains__):
+            run = list(group)
+            for piece in [self._added[token] for token in run] if is_added else [tokenizer.decode(run, True, previous)]:
+                if is_added and _TAG.fullmatch(piece):
+                    starts.append(size)
+                pieces.append(piece)
+                size += len(piece)
+            previous = run
+        return starts if "".join(pieces) == text else []
+
+    def _written(self, arguments: dict[str, Any]) -> str:
+        """What the template writes for a turn with one call."""
+        calling = {**CALLING, "tool_calls": [call_entry("CALLED", arguments) | {"id": call_id(0)}]}
+        return self._template.probe([QUESTION, calling]).rpartition(QUESTION["content"])[2]
+
+    def _reads_back(self, arguments: dict[str, Any], scanner: Scanner, ask_tokenizer: bool) -> bool:
+        written = self._written(arguments)
+        calls = scanner.scan(written, _parameters([_PROBED_TOOL])).calls
+        if ask_tokenizer:
+            asked = self._template.probe([QUESTION], add_generation_prompt=True).rpartition(QUESTION["content"])[2]
+            lead = written[: common_length(asked, written)]
+            turn = self._read_by_tokenizer("", scanner.scan(written[len(lead) :], {}), lead, [_PROBED_TOOL], True)
+            calls = turn.calls if turn else []
+        return calls == [ToolCall("CALLED", arguments)]
+
+    def _probe_reasoning(self) -> tuple[str | None, tuple[ReasoningTags, ...]]:
+        """The key under which the template takes a message's reasoning, and the tags that mark reasoning."""
+        for key, turn in itertools.product(_REASONING_KEYS, (ANSWER, CALLING)):
+            written = self._template.probe([QUESTION, {**turn, key: _THOUGHT}]).rpartition(QUESTION["content"])[2]
+            if _THOUGHT in written:
+                known = any(_THOUGHT in part.inner for part in Scanner([HERMES]).scan(written, None).parts)
+                own = re.search(rf"({_TAG.pattern})\s*{_THOUGHT}\s*({_TAG.pattern})", written)
+                return key, (*REASONING, tags(own[1], own[2])) if own and not known else REASONING
+        return None, REASONING
+
+
+def _limited(calls: Sequence[ToolCall]) -> list[ToolCall]:
+    if len(calls) <= _MAX_CALLS:
+        return list(calls)
+    error = f"a turn may have {_MAX_CALLS} calls, and the {len(calls) - _MAX_CALLS} after them were not run"
+    return [*calls[:_MAX_CALLS], ToolCall("", {}, error)]
+
+
+def call_entry(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """An entry of a message's `tool_calls`, as transformers and TRL have it."""
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def call_id(number: int) -> str:
+    return f"call{number:05d}"  # Mistral's templates want nine letters or digits
+
+
+def _calls_and_results(count: int, ids: bool) -> list[Message]:
+    names = [f"CALLED{at}" for at in range(count)]
+    calls = [call_entry(name, _EASY) | ({"id": call_id(at)} if ids else {}) for at, name in enumerate(names)]
+    results = [
+        {"role": "tool", "name": name, "content": "RETURNED"} | ({"tool_call_id": call_id(at)} if ids else {})
+        for at, name in enumerate(names)
+    ]
+    return [QUESTION, {**CALLING, "tool_calls": calls}, *results]
+
+
+def _parameters(tools: Sequence[Message]) -> Parameters:
+    functions = map(function_of, tools)
+    return {function["name"]: function.get("parameters", {}).get("properties", {}) for function in functions}
