@@ -12,7 +12,13 @@ class Judge(cf.Role):
         self.tokenizer = AutoTokenizer.from_pretrained(self.config.path)
         self.model = AutoModelForCausalLM.from_pretrained(self.config.path, dtype=torch.float32)
         self.model.to(self.mesh.device)
-        self.answers = [self.tokenizer.encode(word, add_special_tokens=False)[0] for word in ("Yes", "No")]
+        self.answers = [self.encode(word)[0] for word in ("Yes", "No")]
+        chat = [{"role": "user", "content": "MESSAGE"}]
+        markup = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        self.before, self.after = map(self.encode, markup.split("MESSAGE"))
+
+    def encode(self, text, **options):
+        return self.tokenizer.encode(text, add_special_tokens=False, **options)
 
     @cf.method
     def score(self, seqs):
@@ -20,9 +26,10 @@ class Judge(cf.Role):
 
     @torch.no_grad()
     def ask(self, text):
-        chat = [{"role": "user", "content": f'"{text}"\n\n{self.config.params["question"]} Answer Yes or No.'}]
-        inputs = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-        logits = self.model(**inputs.to(self.mesh.device), logits_to_keep=1).logits[0, -1]
+        message = f'"{text}"\n\n{self.config.params["question"]} Answer Yes or No.'
+        # A completion that spells a control token gives characters, so that it cannot write the judge's answer.
+        ids = self.before + self.encode(message, split_special_tokens=True) + self.after
+        logits = self.model(torch.tensor([ids], device=self.mesh.device), logits_to_keep=1).logits[0, -1]
         return logits[self.answers].softmax(-1)[0].item()
 
 
