@@ -5,6 +5,8 @@ compared. Instead the whole chat is rendered a second time, with an anchor after
 reaches from the end of the generation prompt to the end token, between the anchors of its neighbours.
 """
 
+import bisect
+import json
 import os
 import re
 from collections.abc import Collection
@@ -18,6 +20,7 @@ from chatflow.tokenization.tokenizer import Tokenizer
 
 _ANCHOR = re.compile("\ufdd1([0-9]+)\ufdd2")  # noncharacters, around the message's index
 _PIECE = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|\w+|.", re.DOTALL)  # a tag, a word, or one other character
+_TAIL = re.compile(r"\s*(?:</\w+>|/\w+)$")
 _SPACE = re.compile(r"(?:\s|\\[nrt])*")  # also as a template writes it in JSON
 
 
@@ -34,8 +37,7 @@ class Turn:
 
 def find_turns(tokenizer: Tokenizer, messages: Messages, text: str, first: int) -> list[Turn]:
     """The assistant's turns from the message `first` on, in `text`, which is `messages` as rendered."""
-    anchored = [_anchored(message, index) for index, message in enumerate(messages)]
-    anchors = _find_anchors(tokenizer, anchored, text)
+    anchors = _find_anchors(tokenizer, messages, text)
     endings = tokenizer.template.learn(_Endings, tokenizer.stop_ids)
     # Where the text of each message begins, or else that of a later one.
     limits = [len(text)] * (len(messages) + 1)
@@ -50,7 +52,7 @@ def find_turns(tokenizer: Tokenizer, messages: Messages, text: str, first: int) 
             continue
         before = messages[index - 1]["role"] if index else ""
         if before not in headers:
-            headers[before] = _header(tokenizer, anchored[:index], endings)
+            headers[before] = _header(tokenizer, messages[:index], endings)
         start = _after_header(text, position, headers[before])
         # Gemma 4 writes the text of a calling turn after the calls' results, which are not the model's to write.
         moved = index in anchors and anchors[index] > anchors.get(index + 1, len(text))
@@ -96,24 +98,37 @@ def _first_tag(between: str, last: str) -> list[str]:
 
 
 def _anchored(message: Message, index: int) -> Message:
-    """The anchor goes before any trailing white space, which a template may trim."""
+    """The anchor goes before the text's tail and its trailing white space, which a template may trim."""
     content = message["content"]
-    end = len(content.rstrip())
-    if not end and message["role"] == "assistant":  # templates ask whether a calling turn has text
+    if not content.strip() and message["role"] == "assistant":  # templates ask whether a calling turn has text
         return message
+    end = len(content.rstrip()) - len(_tail(message))
     return {**message, "content": f"{content[:end]}\ufdd1{index}\ufdd2{content[end:]}"}
 
 
-def _find_anchors(tokenizer: Tokenizer, anchored: Messages, text: str) -> dict[int, int]:
+def _tail(message: Message) -> str:
+    """A tag or switch that ends the message's text, such as `</tool_response>`, by which a template may go."""
+    content = message["content"].strip()
+    found = _TAIL.search(content, max(len(content) - 64, 1))
+    return found[0] if found else ""
+
+
+def _find_anchors(tokenizer: Tokenizer, messages: Messages, text: str, **options: bool) -> dict[int, int]:
     """Where in `text` the text of each message ends, by the message's index."""
+    anchored = [_anchored(message, index) for index, message in enumerate(messages)]
     try:
-        parts = _ANCHOR.split(tokenizer.render_chat(anchored, None))
+        parts = _ANCHOR.split(tokenizer.render_chat(anchored, None, **options))
     except Refused:  # the template takes only certain texts
         return {}
     positions = list(accumulate(map(len, parts[:-1:2])))
     if (rendered := "".join(parts[::2])) != text:
         positions = _carried_over(positions, rendered, text)
-    return dict(zip(map(int, parts[1::2]), positions, strict=True))
+    anchors = {}
+    for index, position in zip(map(int, parts[1::2]), positions, strict=True):
+        tail = _tail(messages[index]) if index < len(messages) else ""
+        forms = (tail, json.dumps(tail)[1:-1])
+        anchors[index] = position + next((len(form) for form in forms if text.startswith(form, position)), 0)
+    return anchors
 
 
 def _carried_over(positions: list[int], source: str, target: str) -> list[int]:
@@ -121,10 +136,10 @@ def _carried_over(positions: list[int], source: str, target: str) -> list[int]:
     # The texts are compared tag by tag, since comparing their characters would take quadratic time.
     old, new = (re.findall(r"<[^<>\s]+>|[^<]+|<", text) for text in (source, target))
     old_at, new_at = ([0, *accumulate(map(len, pieces))] for pieces in (old, new))
-    changes = SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
-    moved = []
+    changes = SequenceMatcher(None, old, new).get_opcodes()
+    ends, moved = [old_at[change[2]] for change in changes], []
     for position in positions:
-        _, a, b, c, d = next((change for change in changes if position <= old_at[change[2]]), changes[-1])
+        _, a, b, c, d = changes[bisect.bisect_left(ends, position)]
         offset = position - old_at[a]
         same = len(os.path.commonprefix([source[old_at[a] : position], target[new_at[c] : new_at[d]]]))  # noqa: RUF071
         moved.append(new_at[c] + offset if same == offset else max(new_at[d] - (old_at[b] - position), new_at[c]))
@@ -132,13 +147,14 @@ def _carried_over(positions: list[int], source: str, target: str) -> list[int]:
 
 
 def _header(tokenizer: Tokenizer, history: Messages, endings: _Endings) -> str:
-    """What the template writes between the last of these anchored messages and the model's first sampled token."""
+    """What the template writes between the last of these messages and the model's first sampled token."""
     after_assistant = bool(history) and history[-1]["role"] == "assistant"
+    chat = [*history[:-1], ANSWER] if after_assistant else history
     try:
-        chat = [*history[:-1], _anchored(ANSWER, 0)] if after_assistant else history
-        header = _ANCHOR.split(tokenizer.render_chat(chat, None, add_generation_prompt=True))[-1]
+        text = tokenizer.render_chat(chat, None, add_generation_prompt=True)
     except Refused:
         return ""
+    header = text[max(_find_anchors(tokenizer, chat, text, add_generation_prompt=True).values(), default=0) :]
     return header[endings.find(header, 0, len(header), calls=False)[0] :] if after_assistant else header
 
 

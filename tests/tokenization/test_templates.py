@@ -1,5 +1,6 @@
 """Every chat template that trl ships, against `apply_chat_template`."""
 
+import copy
 import re
 from datetime import datetime
 from functools import cache
@@ -192,6 +193,22 @@ def test_no_text_of_the_user_or_a_tool_moves_a_turn(template, text):
     assert trained(template, [user(1)], [answer(4), *chat(text)]) == trained(
         template, [user(1)], [answer(4), *chat("plain")]
     )
+
+
+def test_turns_are_found_where_a_template_goes_by_how_a_message_ends():
+    response = message("user", "<tool_response>\nr\n</tool_response>")
+    chat = [answer(1, reasoning_content="said_2"), response, answer(3, reasoning_content="said_4")]
+    assert trained("qwen3", [user(1)], chat) == [
+        f"<think>\nsaid_{n + 1}\n</think>\n\nsaid_{n}<|im_end|>" for n in (1, 3)
+    ]
+    asked = [message("user", "Why?")]
+    source = (
+        "{% for m in messages %}{{ '<q>' if m.content.endswith('?') }}<{{ m.role }}>{{ m.content }}</s>{% endfor %}"
+    )
+    hf = copy.deepcopy(chat_tokenizer("qwen3", "</s>"))
+    hf.chat_template = source + "{{ '<assistant>' if add_generation_prompt }}"
+    (example,) = encode_row(Tokenizer(hf), {"prompt": asked, "c": [answer(1), *asked, answer(2)]}, ["c"])
+    assert trained_runs(Tokenizer(hf), *example) == ["said_1</s>", "said_2</s>"]
 
 
 def test_a_rows_variables_win_over_the_runs_key_by_key():
