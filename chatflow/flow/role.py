@@ -55,6 +55,8 @@ class RankContext:
     """Whether this is a rank of a rollout replica whose sampling engine holds its own weights."""
     model: "LoadedModel | None" = None
     """A model for a built-in role to run, in place of the one that it would load."""
+    max_new_tokens: int | None = None
+    """The longest completion that the flow may ask this model for, where the flow is known."""
 
 
 class Role:

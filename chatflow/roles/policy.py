@@ -50,7 +50,8 @@ class Policy(NetworkRole):
         if not self.weights_in_engine:
             super()._load()
             engine = ENGINES[DEFAULT_ENGINE] if engine.holds_weights else engine  # that one samples elsewhere
-        setup = EngineSetup(self.run_config, self.name, self.mesh, None if self.weights_in_engine else self.model)
+        model = None if self.weights_in_engine else self.model
+        setup = EngineSetup(self.run_config, self.name, self.mesh, model, self.rank_context.max_new_tokens)
         # A model that was handed in only plays outputs back, and is never sampled.
         started = SamplingEngine() if self.rank_context.model else engine_class(engine).start(setup)
         self.generator = Generator(

@@ -22,6 +22,7 @@ from chatflow.parallel.mesh import Mesh
 from chatflow.records.events import TaskKind
 from chatflow.records.groups import GroupId
 from chatflow.records.header import SHARED, Header
+from chatflow.roles.call_sampling import model_token_limit
 from chatflow.roles.loaded_model import LoadedModel
 from chatflow.roles.protocols import Interruptible, Offloadable, WeightSync
 from chatflow.roles.registry import role_class
@@ -62,7 +63,8 @@ class Worker:
         if group_id:
             name, config = group_id.model, program.config
             seen = config.model_copy(update={"models": config.models | {name: settings_of(config, group_id)}})
-            context = RankContext(name, seen, self._mesh, own_engine(config, group_id) is not None, model)
+            longest = model_token_limit(config, program.nodes.values(), name)
+            context = RankContext(name, seen, self._mesh, own_engine(config, group_id) is not None, model, longest)
             self.role = role_class(name, config.models[name])(context)
             self._reseed(0, name, ())
             with self._calling(Call("setup", 0, progress=progress)):

@@ -117,6 +117,33 @@ def test_tensor_ranks_fuse_no_all_reduce_unless_asked_to(shelf, given, expected)
     assert arguments(shelf.lm, "cuda", 2, call=call)["compilation_config"] == expected
 
 
+def longer_than_the_cache(shelf, folder):
+    """A config and a flow whose call asks for more tokens than both the run's limit and `kv_cache_tokens`."""
+
+    def flow(models, batch):
+        models.reward.score(models.actor.generate(batch, max_new_tokens=150))
+
+    actor = {"path": save_lm(folder / "lm"), "kv_cache_tokens": 64, "calls": {"generate": {"engine": "vllm"}}}
+    changes = {"data": {"max_prompt_tokens": 40}, "sampling": {"stop_ids": []}, "models": {"actor": actor}}
+    return shelf.grpo(folder / "run", steps=1, params=None, **changes), flow
+
+
+def test_vllm_starts_with_room_for_a_calls_own_limit(shelf, tmp_path, monkeypatch):
+    def refuse(self, arguments, **_):
+        raise Refused(f"max_model_len is {arguments['max_model_len']}.")
+
+    monkeypatch.setattr(VllmEngine, "__init__", refuse)
+    config, flow = longer_than_the_cache(shelf, tmp_path)
+    with pytest.raises(Refused, match=r"max_model_len is 190\."):
+        cf.run(config, compute_flow=flow, local=True)
+
+
+@needs_vllm
+def test_vllm_samples_to_a_calls_own_limit(shelf, tmp_path):
+    config, flow = longer_than_the_cache(shelf, tmp_path)
+    assert cf.run(config, compute_flow=flow, local=True)[0]["actor/completion_length"] == 150
+
+
 def start_and_die(mesh, shelf, python, pid_file):
     def die():
         pid_file.write_text(str(psutil.Process().children()[0].pid))
