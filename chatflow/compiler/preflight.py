@@ -6,6 +6,7 @@ from typing import Any
 
 from chatflow.compiler.checks import models
 from chatflow.compiler.checks.graph import check_graph
+from chatflow.compiler.checks.model_files import file_warnings
 from chatflow.compiler.checks.placement import check_calls, check_placement
 from chatflow.compiler.flows import Flow, find_flow
 from chatflow.compiler.prompt_limit import with_prompt_limit
@@ -75,6 +76,7 @@ def preflight(config: Config, flow: Flow | None = None) -> JobSpec:
     splits = [check_split(dataset, config, graph, tokenizers, model_info) for dataset in datasets]
 
     warnings = models.idle_models(config, graph, used) + [note for split in splits for note in split.notes]
+    warnings += file_warnings(config, graph, used, model_info)
     params = check_params(flow, config.params)
     evaluation = splits[1] if held_out else None
     return JobSpec(config, flow, params, graph, used, model_info, tokenizers, splits[0], evaluation, warnings)

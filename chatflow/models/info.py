@@ -1,13 +1,19 @@
 """What a model's config says about it, without reading any weights."""
 
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from chatflow.models.classes import causal_class_name
+from chatflow.models.configs import custom_class, stored_config
+from chatflow.models.quantization import Quantization, quantization_of
 from chatflow.records.errors import Refused
+from chatflow.storage.adapter_folder import find_adapter
 
 SHARDABLE = ("llama", "mistral", "qwen2", "qwen3")
 """Model types whose layers are known by name, and which the packed path reproduces without a probe."""
+_ROUTER_LOSS = re.compile(r"router_\w*loss|aux_loss|moe_loss")
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,7 @@ class ModelInfo:
     model_type: str
     context: int | None
     vocabulary: int | None
+    """The rows of the input embedding."""
     labels: tuple[str, ...]
     is_causal: bool
     is_classifier: bool
@@ -52,6 +59,15 @@ class ModelInfo:
     key_heads: int = 0
     """These three are 0 for a model that tensor and pipeline parallelism do not cover."""
     unshardable: str | None = None
+    architecture: str | None = None
+    """The class that saved the checkpoint, or an adapter's base."""
+    custom_class: str | None = None
+    """That class, if it is code that comes with the model."""
+    towers: tuple[str, ...] = ()
+    """What the checkpoint reads besides text, such as "vision"."""
+    router_loss: str | None = None
+    """The setting by which the config asks for an auxiliary loss on its routers."""
+    quantization: Quantization | None = None
 
 
 def context_length(config: Any) -> int | None:
@@ -98,39 +114,81 @@ def shape_of(config: Any) -> Shape:
     )
 
 
-def read_config(path: str, key: str = "model") -> Any:
-    """transformers' config of the model at `path`. `key` is where the path stands in the run's config, for errors."""
-    from transformers import AutoConfig
+def embedding_rows(config: Any) -> int | None:
+    """The rows of the input embedding. A few architectures read more tokens than they can write."""
+    text = config.get_text_config()
+    if (rows := getattr(text, "vocab_size", None)) is None:
+        return None
+    if text.model_type == "cpmant":
+        return int(rows + text.prompt_types * text.prompt_length)
+    return int(rows + {"mllama_text_model": 8, "moshi": 1}.get(text.model_type, 0))
 
-    if Path(path).is_dir() and not Path(path, "config.json").is_file():
-        raise Refused(f"{key}: {path} has no config.json; name the folder that save_pretrained wrote")
+
+def other_towers(config: Any) -> tuple[str, ...]:
+    """The parts of a multimodal model besides its language model."""
+    text = config.get_text_config()
+    parts = {name: getattr(config, name, None) for name in config.sub_configs}
+    if text is config:  # its other configs are of its own layers, unless they are named for a modality
+        parts = {name: part for name, part in parts.items() if re.search("vision|image|audio|video", name)}
+    return tuple(name.removesuffix("_config") for name, part in parts.items() if part is not None and part is not text)
+
+
+def router_loss(config: Any) -> str | None:
+    """The setting by which a config asks for an auxiliary loss on the routers of its experts, with its value."""
+    settings = list(_flattened(config.to_dict()))
+    switched_on = any(name == "output_router_logits" and value for name, value in settings)
+    for name, value in settings:
+        applies = switched_on or name == "aux_loss_alpha"  # DeepSeek's configs have no switch
+        if applies and _ROUTER_LOSS.search(name) and type(value) in (int, float) and value:
+            return f"{name}: {value}"
+    return None
+
+
+def _flattened(settings: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        yield from _flattened(value) if isinstance(value, Mapping) else [(str(name), value)]
+
+
+def read_config(path: str, key: str = "model") -> Any:
+    """transformers' config of the model at `path`, which for an adapter is the adapted model.
+
+    `key` is where the path stands in the run's config, for errors.
+    """
+    return _read_configs(path, key)[0]
+
+
+def _read_configs(path: str, key: str) -> tuple[Any, Any]:
+    """The model's config, and that of the checkpoint which has its weights."""
     try:
-        return AutoConfig.from_pretrained(path, trust_remote_code=False)
-    except Exception as error:  # transformers raises many kinds, for names, networks and files alike
-        raise Refused(
-            f'{key}: cannot load "{path}": {str(error).splitlines()[0]}\n'
-            "Give a folder or a name on the Hugging Face hub, and set HF_TOKEN for a private model."
-        ) from None
+        if (adapter := find_adapter(path)) is None:
+            return (config := stored_config(path)), config
+        from chatflow.models.adapted import adapted_model, base_config  # it imports torch
+
+        return adapted_model(adapter).config, base_config(adapter)
+    except Refused as error:
+        raise Refused(f"{key}: {error}") from None
 
 
 def read_model_info(path: str, key: str) -> ModelInfo:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
-
-    config = read_config(path, key)
-    text = config.get_text_config()
+    config, stored = _read_configs(path, key)
     architectures = config.architectures or []
     encoder = any(name.endswith("ForMaskedLM") for name in architectures) or config.is_encoder_decoder
     unshardable = why_unshardable(config)
     return ModelInfo(
         config.model_type,
         context_length(config),
-        getattr(text, "vocab_size", None),
+        embedding_rows(config),
         tuple(label for _, label in sorted((config.id2label or {}).items())),
-        is_causal=config.model_type in CAUSAL and not encoder,
+        is_causal=causal_class_name(config.model_type) is not None and not encoder,
         is_classifier=any(name.endswith("ForSequenceClassification") for name in architectures),
-        shape=shape_of(text),
+        shape=shape_of(config.get_text_config()),
         layers=0 if unshardable else config.num_hidden_layers,
         heads=0 if unshardable else config.num_attention_heads,
         key_heads=0 if unshardable else config.num_key_value_heads,
         unshardable=unshardable,
+        architecture=(stored.architectures or [None])[0],
+        custom_class=custom_class(stored),
+        towers=other_towers(stored),
+        router_loss=router_loss(config),
+        quantization=quantization_of(stored),
     )

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
-from transformers import AutoModelForCausalLM
+from torch import Tensor, nn
 
 from chatflow.models.body import Body
+from chatflow.models.classes import causal_class
 from chatflow.models.head import Entropy, Head, score_logits
 from chatflow.models.info import read_config, why_unshardable
 from chatflow.models.pretrained import Pretrained, finish_loading, read_model, refuse_absent
@@ -39,18 +39,23 @@ class LanguageModel(Pretrained):
         activation_checkpointing: bool = False,
         lazily: bool = False,
         compute_dtype: torch.dtype | None = None,
+        merge_adapter: bool = True,
     ) -> Self:
-        """`finish_loading` explains `lazily` and `compute_dtype`."""
+        """`finish_loading` explains `lazily` and `compute_dtype`, and `read_model` explains `merge_adapter`."""
         with quietly():
             config = read_config(path)
-            model, absent = read_model(AutoModelForCausalLM, path, config, device, dtype, activation_checkpointing)
+            model, absent = read_model(
+                causal_class(config), path, config, device, dtype, activation_checkpointing, merge_adapter
+            )
             refuse_absent(path, absent)
             wrap = partial(cls._wrap, model, activation_checkpointing)
             return finish_loading(model, wrap, device, dtype, compute_dtype, lazily)
 
     @classmethod
     def _wrap(cls, model: Any, checkpointing: bool) -> Self:
-        if head := find_head(model) if why_unshardable(model.config) else Head():
+        # An attached adapter may have wrapped the head of a family that is known by name.
+        known = not why_unshardable(model.config) and type(model.get_output_embeddings()) is nn.Linear
+        if head := Head() if known else find_head(model):
             body = choose_body(model)
         else:
             whole = Body(model, packed=False, output="logits")

@@ -1,16 +1,13 @@
-"""peft's low-rank adapters, inside a transformers model: adding, bypassing, merging and saving them."""
+"""peft's low-rank adapters, inside a transformers model: adding, bypassing and merging them."""
 
-import copy
 import importlib.util
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoModel
 from transformers.pytorch_utils import Conv1D
@@ -52,18 +49,19 @@ def add_adapters(model: Any, config: LoraConfig, seed: int, key: str) -> None:
         r=config.rank,
         lora_alpha=config.alpha,
         target_modules=targets,
-        task_type="SEQ_CLS" if _heads(model) else "CAUSAL_LM",
+        task_type="SEQ_CLS" if own_heads(model) else "CAUSAL_LM",
         base_model_name_or_path=model.name_or_path,
     )
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # it sets that itself, for GPT-2's layers
+            warnings.filterwarnings("ignore", "Already found a `peft_config`")  # of an attached adapter
             peft.inject_adapter_in_model(settings, model)
     except ValueError as error:
         raise Refused(f"{key}.lora.targets: {error}; list the layers to adapt") from None
-    for head in _heads(model):
+    for head in own_heads(model):
         model.get_submodule(head).float().requires_grad_()
-    for name, layer in _adapted(model).items():
+    for name, layer in adapted_layers(model).items():
         down = layer.lora_A.float()["default"].weight
         layer.lora_B.float()
         # peft's own distribution, from numbers that depend on no rank, device or order of loading.
@@ -75,7 +73,9 @@ def add_adapters(model: Any, config: LoraConfig, seed: int, key: str) -> None:
 
 def adapters_off(model: Any) -> AbstractContextManager[None]:
     """Inside, `model` is the base model. peft's own switch would also change which weights are trained."""
-    return replaced_forwards({layer: layer.base_layer for layer in _adapted(model).values()}, Replacer.ADAPTERS_OFF)
+    return replaced_forwards(
+        {layer: layer.base_layer for layer in adapted_layers(model).values()}, Replacer.ADAPTERS_OFF
+    )
 
 
 def merged_weight(layer: Any) -> Tensor:
@@ -88,12 +88,13 @@ def merged_weight(layer: Any) -> Tensor:
 
 def merged(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
     """Whole `weights`, named as in `model`, as the base model's with the adapters added in."""
-    layers = _adapted(model)
+    layers = adapted_layers(model)
     held: dict[str, dict[str, Tensor]] = {}
     for name, weight in weights:
         part = next((part for part in (_BASE, _A, _B) if name.endswith(part)), None)
         if part is None:
-            yield name.replace(".base_layer.", "."), weight
+            if ".original_module." not in name:  # an attached adapter has a copy that takes this module's place
+                yield name.replace(".base_layer.", ".").replace(".modules_to_save.default.", "."), weight
             continue
         parts = held.setdefault(layer := name.removesuffix(part), {})
         parts[part] = weight.detach().to(torch.float32, copy=True)
@@ -102,35 +103,17 @@ def merged(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[
             yield f"{layer}.weight", _add(parts[_BASE], layers[layer], parts[_A], parts[_B])
 
 
-def save_adapter(model: Any, weights: Mapping[str, Tensor], folder: Path) -> None:
-    """Writes `folder/adapter` for peft, if `model` has adapters. `weights` are whole, and named as in it.
-
-    Were `adapter_config.json` in `folder` itself, transformers would load that and not the merged model.
-    """
-    if not _adapted(model):
-        return
-    settings = copy.deepcopy(model.peft_config["default"])
-    settings.inference_mode, settings.modules_to_save = True, _heads(model) or None
-    settings.save_pretrained(folder / "adapter")
-    trained = {
-        f"base_model.model.{name.replace('.default.weight', '.weight')}": weights[name].contiguous()
-        for name, parameter in model.named_parameters()
-        if parameter.requires_grad
-    }
-    save_file(trained, folder / "adapter" / "adapter_model.safetensors", metadata={"format": "pt"})
-
-
 def _add(weight: Tensor, layer: Any, down: Tensor, up: Tensor) -> Tensor:
     matrix = weight.T if isinstance(layer.base_layer, Conv1D) else weight
     matrix.addmm_(up.to(matrix), down.to(matrix), alpha=layer.scaling["default"])
     return weight
 
 
-def _adapted(model: Any) -> dict[str, Any]:
+def adapted_layers(model: Any) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
 
 
-def _heads(model: Any) -> list[str]:
+def own_heads(model: Any) -> list[str]:
     """The modules that a critic or a classifier adds to the pretrained body."""
     if not type(model).__name__.endswith("ForSequenceClassification"):
         return []

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -11,17 +12,21 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from chatflow.models import weight_files
+from chatflow.models.adapter_export import save_adapter
 from chatflow.models.body import Body, Reads, layers
-from chatflow.models.info import context_length, read_config, why_unshardable
+from chatflow.models.info import context_length, other_towers, read_config, why_unshardable
 from chatflow.models.lazy import keep_dtypes, map_weights, materialize_as_planned
-from chatflow.models.lora import merged, save_adapter
+from chatflow.models.lora import merged
+from chatflow.models.merging import plain_folder
 from chatflow.models.probe import find_obstacle, probing
+from chatflow.models.quantization import dequantizing, quantization_settings
 from chatflow.models.quiet import quietly
 from chatflow.models.rows import TokenRow
 from chatflow.parallel.forwards import Replacer, replace_forward
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.pipeline import Stage
 from chatflow.records.errors import Refused
+from chatflow.storage.adapter_folder import AdapterFolder
 
 __all__ = ["Pretrained", "finish_loading", "quietly", "read_config", "read_model", "refuse_absent"]
 
@@ -29,27 +34,48 @@ P = TypeVar("P", bound="Pretrained")
 
 
 def read_model(
-    model_class: Any, path: str, config: Any, device: torch.device, dtype: torch.dtype, checkpointing: bool
+    model_class: Any,
+    path: str,
+    config: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    checkpointing: bool,
+    merge_adapter: bool = True,
 ) -> tuple[Any, list[str]]:
     """The model, and the names of the weights that the checkpoint lacks or has in another shape.
 
     Its buffers are on the device, and its weights still in the files: it cannot run until they are materialized.
+    Without `merge_adapter`, transformers attaches an adapter that lies beside the weights.
     """
-    options = {"config": config, "ignore_mismatched_sizes": True}
-    try:
-        if getattr(config, "quantization_config", None):  # the quantizer chooses each weight's dtype
-            model, report = model_class.from_pretrained(path, dtype=dtype, output_loading_info=True, **options)
-            keep_dtypes(model)
-        else:
-            model, report = map_weights(model_class, path, dtype, **options)
-    except (OSError, ValueError) as error:
-        raise Refused(f"{path}: cannot load the model: {str(error).splitlines()[0]}") from error
+    with plain_folder(path) if merge_adapter else nullcontext(path) as folder:
+        if folder != path:
+            config = _as_merged(config, read_config(folder))
+        options = {"config": dequantizing(config), "ignore_mismatched_sizes": True}
+        try:
+            if quantization_settings(config):  # the quantizer chooses each weight's dtype
+                model, report = model_class.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
+                if quantization_settings(model.config):
+                    keep_dtypes(model)
+            else:
+                model, report = map_weights(model_class, folder, dtype, **options)
+        except (OSError, ValueError, ImportError) as error:
+            raise Refused(f"{path}: cannot load the model: {str(error).strip().splitlines()[0]}") from error
+    for part in model.modules() if folder != path else ():
+        if getattr(part, "name_or_path", None) == folder:  # messages name the user's folder
+            part.name_or_path = part.config.name_or_path = path
     if checkpointing and not layers(model):
         raise Refused(f"{path}: this architecture has no activation checkpointing; turn that setting off")
     absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)
     return model.eval(), sorted(absent)
+
+
+def _as_merged(config: Any, merged_config: Any) -> Any:
+    """The merged model's config, with the labels that the caller chose. A merge may untie the embeddings."""
+    for name in ("id2label", "label2id", "problem_type"):
+        setattr(merged_config, name, getattr(config, name))
+    return merged_config
 
 
 def finish_loading(
@@ -118,8 +144,16 @@ class Pretrained(nn.Module):
         self.model.eval()
         return self
 
-    def export(self, folder: Path, weights: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:
-        """Writes a folder that transformers loads, from the whole model's `named_parameters`."""
+    def export(
+        self,
+        folder: Path,
+        weights: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]],
+        start: AdapterFolder | None = None,
+    ) -> None:
+        """Writes a folder that transformers loads, from the whole model's `named_parameters`.
+
+        `start` is the adapter that was merged into the model as it loaded.
+        """
         if torch.distributed.is_initialized() and torch.distributed.get_rank():
             raise RuntimeError("only rank 0 can export, because transformers writes nothing on other ranks")
         config = copy.deepcopy(self.model.config)
@@ -131,7 +165,7 @@ class Pretrained(nn.Module):
         def stream() -> Iterator[tuple[str, Tensor]]:
             for key, weight in weights.items() if isinstance(weights, Mapping) else weights:
                 name, config.dtype = key.removeprefix("model."), weight.dtype
-                if adapted and name in trained:
+                if adapted and (name in trained or ".lora_" in name):
                     adapters[name] = weight
                 yield name, weight
 
@@ -142,7 +176,10 @@ class Pretrained(nn.Module):
                 self._save(folder, dict(merged(self.model, self._state(dict(stream())))), defaults)
             else:
                 weight_files.write_weights(folder, merged(self.model, stream()))
-            save_adapter(self.model, adapters, folder)
+            if not any(".modules_to_save." in name for name in trained):  # only an attached adapter has those
+                save_adapter(self.model, adapters, folder, start)
+            if other_towers(config):
+                weight_files.copy_processor(self.model.name_or_path, folder)
             config.save_pretrained(folder)
             if defaults is not None and self.model.can_generate():
                 defaults.to_json_file(folder / "generation_config.json")

@@ -9,14 +9,9 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
-    AutoModelForSequenceClassification,
-)
-from transformers.modeling_layers import GenericForSequenceClassification
 
 from chatflow.models.body import Body, Reads, pad, rope_switch
+from chatflow.models.classes import classifier_class
 from chatflow.models.info import read_config
 from chatflow.models.precision import float32_output
 from chatflow.models.pretrained import Pretrained, finish_loading, read_model, refuse_absent
@@ -25,29 +20,19 @@ from chatflow.models.quiet import quietly
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import Refused
 
+__all__ = ["Classifier", "ValueModel", "classifier_class"]
+
 log = logging.getLogger("chatflow")
 
 
-def classifier_class(config: Any) -> Any:
-    """transformers' classifier for this architecture, or for a decoder without one, its generic one."""
-    kind = type(config)
-    if kind in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or kind not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        return AutoModelForSequenceClassification
-    causal = MODEL_FOR_CAUSAL_LM_MAPPING[kind]
-    family = next(parent for parent in causal.__mro__ if parent.__name__.endswith("PreTrainedModel"))
-    name = family.__name__.replace("PreTrainedModel", "ForSequenceClassification")
-    members = {"base_model_prefix": causal.base_model_prefix, "__module__": family.__module__}
-    return type(name, (GenericForSequenceClassification, family), members)
-
-
 def _read(
-    path: str, device: torch.device, dtype: torch.dtype, checkpointing: bool, one_logit: bool
+    path: str, device: torch.device, dtype: torch.dtype, checkpointing: bool, merge_adapter: bool, one_logit: bool
 ) -> tuple[Any, list[nn.Parameter]]:
     """A classifier, and the parameters of its head that the checkpoint did not fill."""
     config = read_config(path)
     if one_logit and config.num_labels != 1:
         config.num_labels, config.problem_type = 1, None
-    model, absent = read_model(classifier_class(config), path, config, device, dtype, checkpointing)
+    model, absent = read_model(classifier_class(config), path, config, device, dtype, checkpointing, merge_adapter)
     in_body = [name for name in absent if name.startswith(f"{model.base_model_prefix}.")]
     refuse_absent(path, [name for name in in_body if ".pooler." not in name])
     return model, [parameter for name, parameter in model.named_parameters() if name in absent]
@@ -66,10 +51,11 @@ class ValueModel(Pretrained):
         activation_checkpointing: bool = False,
         lazily: bool = False,
         compute_dtype: torch.dtype | None = None,
+        merge_adapter: bool = True,
     ) -> Self:
         """Keeps a one-logit head that the checkpoint has, and otherwise starts from a head of zeros."""
         with quietly():
-            model, untrained = _read(path, device, dtype, activation_checkpointing, one_logit=True)
+            model, untrained = _read(path, device, dtype, activation_checkpointing, merge_adapter, one_logit=True)
             if not isinstance(getattr(model, "score", None), nn.Linear):
                 raise Refused(f"{path}: a critic needs a value at each token; choose a causal language model")
             for parameter in untrained:
@@ -105,12 +91,13 @@ class Classifier(Pretrained):
         activation_checkpointing: bool = False,
         lazily: bool = False,
         compute_dtype: torch.dtype | None = None,
+        merge_adapter: bool = True,
         seed: int = 0,
         new_head: bool = False,
     ) -> Self:
         """With `new_head` the model has one logit, from a seeded head unless the checkpoint has one."""
         with quietly():
-            model, untrained = _read(path, device, dtype, activation_checkpointing, one_logit=new_head)
+            model, untrained = _read(path, device, dtype, activation_checkpointing, merge_adapter, one_logit=new_head)
             if untrained and not new_head:
                 raise Refused(
                     f"{path}: the checkpoint has no trained classification head, so its scores would be "

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,9 +10,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from chatflow.storage.adapter_folder import find_adapter, model_file
 from chatflow.storage.tensors import ShardWriter
 
 FILE_BYTES = 4 * 2**30
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _DIGEST_BLOCKS, _DIGEST_BLOCK_BYTES = 16, 1 << 16
 
 
@@ -20,14 +23,28 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def weights_digest(folder: Path) -> str:
-    """A hash that tells two models' weights apart. It reads evenly spaced blocks of each file, not gigabytes."""
+    """A hash that tells two models' weights apart. It reads evenly spaced blocks of each file, not gigabytes.
+
+    An adapter without weights beside it counts with its settings and its base.
+    """
     digest = hashlib.sha256()
+    if (adapter := find_adapter(str(folder))) and adapter.base != adapter.path:
+        base = weights_digest(Path(adapter.base)) if Path(adapter.base).is_dir() else adapter.base
+        digest.update(json.dumps(adapter.settings | {"base_model_name_or_path": base}, sort_keys=True).encode())
     for path in weight_files(folder):
         with path.open("rb") as file:
             for index in range(_DIGEST_BLOCKS):
                 file.seek(path.stat().st_size * index // _DIGEST_BLOCKS)
                 digest.update(file.read(_DIGEST_BLOCK_BYTES))
     return digest.hexdigest()[:12]
+
+
+def copy_processor(path: str, folder: Path) -> None:
+    """Copies the settings with which the multimodal model at `path`, or else its base, reads images and audio."""
+    adapter = find_adapter(path)
+    for name in _PROCESSOR_FILES:
+        if file := model_file(path, name) or (adapter and model_file(adapter.base, name, adapter.revision)):
+            shutil.copyfile(file, folder / name)
 
 
 def write_weights(folder: Path, pairs: Iterable[tuple[str, Tensor]]) -> None:

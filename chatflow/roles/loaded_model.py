@@ -1,6 +1,6 @@
 """A Hugging Face network on one rank: loading it, running it without gradients, and moving its weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
@@ -14,6 +14,7 @@ from chatflow.models.rows import TokenRow, micro_batches
 from chatflow.parallel.mesh import Mesh
 from chatflow.records.errors import Refused
 from chatflow.roles.protocols import NamedWeights
+from chatflow.storage.adapter_folder import AdapterFolder, find_adapter
 from chatflow.training.accumulate import forward_only
 from chatflow.training.backend import Backend, TrainBackend
 from chatflow.training.backends import start_train_backend
@@ -26,6 +27,7 @@ DUMMY_ROWS = [TokenRow(np.zeros(2, dtype=np.int64), np.array([False, True]))]
 """What a rank without rows computes, to stay in step with the others."""
 WRAPPER = "model."
 """What `Pretrained` puts before the names of the transformers model's weights."""
+_MERGED = "adapter_merged"  # marks the state of a model whose path holds an adapter
 
 
 class NetworkLoader(Protocol):
@@ -40,6 +42,7 @@ class NetworkLoader(Protocol):
         activation_checkpointing: bool,
         lazily: bool,
         compute_dtype: torch.dtype,
+        merge_adapter: bool,
     ) -> "Pretrained": ...
 
 
@@ -57,14 +60,16 @@ class LoadedModel:
         mesh: Mesh,
         dtype: torch.dtype,
         micro_batch_tokens: int,
+        start: AdapterFolder | None = None,
     ) -> None:
         self.network, self.backend, self.mesh, self.dtype = network, backend, mesh, dtype
         self.train_backend = train_backend
         """The same object as `backend`, or None for a frozen model."""
         self._micro_batch_tokens = micro_batch_tokens
+        self._start = start  # the adapter that was merged into the network as it loaded
 
     @classmethod
-    def load(cls, read: NetworkLoader, run: Config, name: str, mesh: Mesh) -> Self:
+    def load(cls, read: NetworkLoader, run: Config, name: str, mesh: Mesh, merge_adapter: bool = True) -> Self:
         """Reads the network of the model `name`, adds its adapters, and shards it over `mesh`."""
         config, key = run.models[name], f"models.{name}"
         dtype: torch.dtype = getattr(torch, config.compute_dtype(mesh.device.type == "cuda"))
@@ -75,7 +80,9 @@ class LoadedModel:
             activation_checkpointing=config.activation_checkpointing,
             lazily=True,
             compute_dtype=dtype,
+            merge_adapter=merge_adapter,
         )
+        start = None if hasattr(network.model, "peft_config") else find_adapter(str(config.path))
         if mesh.replica.size > 1 and not network.packed:
             raise Refused(
                 f"{key}.parallel: tp and pp need packed rows, and this model failed its probe on {mesh.device} for "
@@ -87,7 +94,7 @@ class LoadedModel:
             add_adapters(network.model, config.lora, run.seed, key)
         trained = start_train_backend(network, run, name, mesh, dtype) if config.optimizer else None
         backend = trained or FrozenBackend(network, mesh, dtype)
-        return cls(network, backend, trained, mesh, dtype, config.micro_batch_tokens)
+        return cls(network, backend, trained, mesh, dtype, config.micro_batch_tokens, start)
 
     def micro_batches(self, rows: Sequence[TokenRow], together: Sequence[int] | None = None) -> list[list[int]]:
         """The positions of `rows` in each forward pass. Neighbours with equal `together` keys are not parted."""
@@ -120,10 +127,25 @@ class LoadedModel:
     def load_weights(self, weights: NamedWeights, mix: float = 1.0) -> None:
         self.backend.load_weights(((WRAPPER + name, weight) for name, weight in weights), mix)
 
+    def state(self) -> Iterator[tuple[str, Any]]:
+        """The backend's state, for a checkpoint."""
+        if self._start:
+            yield _MERGED, True
+        yield from self.backend.state()
+
+    def needs_attached_adapter(self, state: Mapping[str, Any]) -> bool:
+        """Whether `state` fits only a model that was loaded without `merge_adapter`.
+
+        Earlier releases let transformers attach an adapter that lay beside the weights, and trained that adapter.
+        """
+        if not self._start or _MERGED in state:
+            return False
+        return any(".lora_" in key or ".modules_to_save." in key for key in state)
+
     def export(self, folder: Path | None) -> None:
         """Writes a folder that transformers loads. Only rank 0 has one."""
         if folder:
-            self.network.export(folder, self.backend.weights())
+            self.network.export(folder, self.backend.weights(), self._start)
         else:
             for _ in self.backend.weights():  # gathering a weight takes every rank
                 pass

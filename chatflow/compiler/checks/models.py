@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from chatflow.compiler.checks.model_files import check_files
 from chatflow.compiler.flows import token_readers
 from chatflow.config.keys import NETWORK_ONLY
 from chatflow.config.schema import Config, ModelConfig
 from chatflow.flow.graph import Graph
 from chatflow.flow.role import Role
+from chatflow.models.configs import NO_CUSTOM_CODE
 from chatflow.models.info import ModelInfo
 from chatflow.models.weight_files import weight_files
 from chatflow.records.errors import Refused, suggest
@@ -47,12 +49,23 @@ def check_settings(config: Config, name: str, role: type[Role]) -> None:
 
 def check_network(name: str, model: ModelConfig, role: type[Role], model_info: ModelInfo) -> None:
     key = f"models.{name}"
+    check_files(key, model, model_info)
     if not issubclass(role, Reward):
         if not model_info.is_causal:
             what = "policy" if issubclass(role, Policy) else "critic"
+            if model_info.towers:
+                raise Refused(
+                    f"{key}.path: this {model_info.model_type} is a multimodal model whose language model chatflow "
+                    f"cannot run on its own; save that part as a checkpoint, and name it as the {what}"
+                )
             raise Refused(f"{key}.path: a {what} needs a causal language model, not this {model_info.model_type}")
     elif not model_info.is_classifier:
         if model.optimizer is None or model.label:
+            if model_info.custom_class:
+                raise Refused(
+                    f"{key}.path: the head of {model.path} is in custom code, the class {model_info.custom_class}, "
+                    f"and {NO_CUSTOM_CODE}; serve the model and list its URL under functions"
+                )
             raise Refused(
                 f"{key}.path: {model.path} has no classifier head; name a sequence classifier, "
                 "or train a head with an optimizer and no label"
@@ -78,7 +91,8 @@ def check_vocabularies(graph: Graph, model_info: Mapping[str, ModelInfo], tokeni
         same = tokenizers[writer] is tokenizers[reader] or (
             tokenizers[writer].vocabulary_digest == tokenizers[reader].vocabulary_digest
         )
-        if not same or (model_info[reader].vocabulary or 0) < (model_info[writer].vocabulary or 0):
+        written = min(model_info[writer].vocabulary or 0, model_info[writer].shape.vocabulary)  # ids that it samples
+        if not same or (model_info[reader].vocabulary or 0) < written:
             raise Refused(
                 f"models.{reader}.path: its vocabulary is not that of {writer}, whose token ids it reads; "
                 "use a model of the same family"

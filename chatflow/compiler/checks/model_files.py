@@ -1,0 +1,72 @@
+"""Checks what a model's files hold: adapters, quantized weights, and parts that training would leave out."""
+
+from collections.abc import Iterator, Mapping
+
+from chatflow.config.schema import Config, ModelConfig
+from chatflow.flow.graph import Graph
+from chatflow.flow.role import Role
+from chatflow.models.classes import causal_class_name
+from chatflow.models.configs import NO_CUSTOM_CODE
+from chatflow.models.info import ModelInfo
+from chatflow.records.errors import Refused
+from chatflow.roles.policy import Policy
+from chatflow.roles.reward import Reward
+from chatflow.storage.adapter_folder import find_adapter
+
+
+def check_files(key: str, model: ModelConfig, model_info: ModelInfo) -> None:
+    """`key` is the model's."""
+    if quantization := model_info.quantization:
+        quantized = f"{model.path} is quantized with {quantization.method}"
+        plain = "name the model without quantization"
+        if model.optimizer and not quantization.dequantizes:
+            raise Refused(f"{key}.path: {quantized}, and such weights cannot be trained, with or without lora; {plain}")
+        if model.optimizer and model.sampling_engine.holds_weights:
+            raise Refused(
+                f"{key}.calls.generate.engine: {quantized}, so this engine would have no place for the plain weights "
+                f"that are trained; {plain}, or set engine: builtin"
+            )
+        if quantization.obstacle:
+            raise Refused(f"{key}.path: {quantized}, and cannot be loaded: {quantization.obstacle}\nOr {plain}.")
+    if adapter := find_adapter(str(model.path)):
+        from chatflow.models.adapted import check_adapter  # seconds
+
+        try:
+            check_adapter(adapter)
+        except Refused as error:
+            raise Refused(f"{key}.path: {error}") from None
+
+
+def file_warnings(
+    config: Config, graph: Graph, roles: Mapping[str, type[Role]], model_info: Mapping[str, ModelInfo]
+) -> Iterator[str]:
+    """Warnings of what a model's files ask for or hold, and the run goes without."""
+    trained = {node.model for node in graph.nodes.values() if node.writes and node.kind == "call"}
+    for name, info in model_info.items():
+        key = f"models.{name}.path"
+        if info.custom_class:
+            yield (
+                f"{key}: the checkpoint is of the custom class {info.custom_class}, and {NO_CUSTOM_CODE}, so it runs "
+                f"as transformers' own {info.model_type}"
+            )
+        if name not in trained or not config.models[name].optimizer:
+            continue
+        if info.router_loss:
+            yield (
+                f"{key}: its config asks for an auxiliary loss that balances the experts' routers "
+                f"({info.router_loss}), and the model is trained without it"
+            )
+        if info.towers and (exported := _exported_as_another(roles[name], info)):
+            yield (
+                f"{key}: this {info.architecture} also has {' and '.join(info.towers)} weights, and is trained on text "
+                f"only and exported as {exported}"
+            )
+
+
+def _exported_as_another(role: type[Role], info: ModelInfo) -> str | None:
+    """What the export of a multimodal checkpoint is, if it is not of the checkpoint's class."""
+    if issubclass(role, Policy):
+        causal = causal_class_name(info.model_type)
+        return None if causal == info.architecture else f"a {causal}, without them"
+    keeps_class = str(info.architecture).endswith("ForSequenceClassification") and issubclass(role, Reward)
+    return None if keeps_class else "a sequence classifier, which may lack them"
