@@ -8,8 +8,7 @@ from chatflow.data.mapping import ColumnMapping
 from chatflow.data.messages import MEDIA, is_chat, read_messages
 from chatflow.data.shortcuts import SHORTCUTS, Shortcut
 from chatflow.data.unused import conversation_part, unused_warning
-from chatflow.data.values import BadRow as BadRow
-from chatflow.data.values import DataRow, Messages, Warn, is_blank, is_empty, shown
+from chatflow.data.values import BadRow, DataRow, Messages, Warn, is_blank, is_empty, shown
 
 _STANDARD = frozenset((*STARTS, *COMPLETIONS, "rejected", "label", "instruction", "prompt_index"))
 _MAX_HEADERS = 1000
@@ -123,9 +122,6 @@ def text_or_messages(row: DataRow, name: str) -> str | Messages:
     """A column of any name as an answer. Raises `BadRow` if it is neither text nor messages."""
     value = row.get(name)
     return value if isinstance(value, str) else read_messages(value, name, lambda _: None)
-
-
-_content = text_or_messages  # the name that chatflow.tokenization.examples imports
 
 
 def as_row(raw: Any) -> DataRow:

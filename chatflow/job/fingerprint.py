@@ -37,6 +37,11 @@ def identify(job: JobSpec) -> dict[str, Any]:
     return normalised
 
 
+def stored_rows(identity: dict[str, Any]) -> str:
+    """The fingerprint of the training rows in an identity."""
+    return str(identity["data"]["train"]).removeprefix("rows ")
+
+
 def with_later_settings(stored: dict[str, Any]) -> dict[str, Any]:
     """A stored identity, with the settings that its release lacked at the values that it behaved by."""
     later: dict[str, dict[str, Any]]

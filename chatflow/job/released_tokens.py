@@ -7,13 +7,28 @@ runs hold no record of their tokens, so its way of encoding is kept here, to com
 from collections.abc import Mapping
 from typing import Any
 
+from chatflow.compiler.flows import calls
 from chatflow.compiler.preflight import JobSpec
+from chatflow.flow.graph import MethodKind
 from chatflow.tokenization.examples import Example, as_chat, common_length, encode_row
 from chatflow.tokenization.survey import Survey
 from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer
 
 
-def first_token_difference(job: JobSpec) -> str | None:
+def token_warning(job: JobSpec) -> str | None:
+    if difference := _first_difference(job):
+        return f"an earlier release began this run, and its tokens now differ: {difference}"
+    environments = [node.kwargs.get("env") for node in calls(job.graph, MethodKind.GENERATE)]
+    # A function, or a class whose `tools` are a property, shows its tools only once an episode runs.
+    if any(env is not None and getattr(env, "tools", True) for env in environments):
+        return (
+            "an earlier release began this run, and the tokens of its episodes may now differ: tools are offered and "
+            "called in the model's own format, and a broken call is answered with an error"
+        )
+    return None
+
+
+def _first_difference(job: JobSpec) -> str | None:
     split, dataset = job.train, job.train.dataset
     if dataset.first_reread is not None:
         return f"{dataset.where(dataset.first_reread)} is the first row of which more is read"

@@ -11,8 +11,8 @@ from typing import Any
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.addresses import without_credentials
 from chatflow.config.load import dump_config
-from chatflow.job.fingerprint import differences, identify, with_later_settings
-from chatflow.job.released_tokens import first_token_difference
+from chatflow.job.fingerprint import differences, identify, stored_rows, with_later_settings
+from chatflow.job.released_tokens import token_warning
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
 from chatflow.records.run_files import CONFIG, FORMAT, GRAPH, METRICS, RUN, TASKS
@@ -60,6 +60,8 @@ class RunFolder:
             raise Refused(f"output_dir: a newer chatflow wrote {self.folder} (format {version}); upgrade chatflow")
         if not any(row["step"] for row in self.metrics()) and not (self.folder / "checkpoints").names():
             return  # nothing was trained, as when the first step met a bug that has now been fixed
+        if _TOKENS not in stored and self._job.train.dataset.had_fingerprint(stored_rows(identity)):
+            identity["data"]["train"] = self._identity["data"]["train"]  # the same files, of which more is read now
         changes = "\n".join(f"  {change}" for change in differences(with_later_settings(identity), self._identity))
         if changes and not allow_changes:
             raise Refused(
@@ -68,8 +70,8 @@ class RunFolder:
             )
         if changes:
             _log.warning("resuming with changes:\n%s", changes)
-        if _TOKENS not in stored and (difference := first_token_difference(self._job)):
-            _log.warning("an earlier release began this run, and its tokens now differ: %s", difference)
+        if _TOKENS not in stored and (warning := token_warning(self._job)):
+            _log.warning("%s", warning)
 
     def resume_point(self) -> Checkpoint | None:
         """Where a new job begins. Refuses to go back to the start over a run that had got somewhere safe."""

@@ -26,8 +26,7 @@ from chatflow.records.groups import GroupId
 from chatflow.roles.policy import Policy
 from chatflow.schedule.placement import Device, place, settings_of
 from chatflow.storage.folder import Folder
-from chatflow.tokenization.examples import encode_example
-from chatflow.tokenization.tokenizer import Tokenizer
+from chatflow.tokenization.examples import encode_row
 
 _SAMPLE = 128  # rows of the data
 _UNKNOWN_PROMPT = 128  # tokens, where a flow makes its own prompts and sets no limit
@@ -110,14 +109,14 @@ def _data_lengths(job: JobSpec) -> tuple[Lengths, dict[str, Lengths]]:
         return Lengths.of([min(data.max_prompt_tokens or _UNKNOWN_PROMPT, _UNKNOWN_PROMPT)]), {}
     stride = math.ceil((len(split.dataset) - len(split.dropped)) / _SAMPLE)
     rows = split.dataset.rows(itertools.islice(split.kept(), 0, None, stride))
-    tokenizer, limit = Tokenizer.load(str(job.config.models[str(readers[0].model)].path)), data.max_prompt_tokens
-    sizes = [len(tokenizer.encode_prompt(row["prompt"], limit)) if row["prompt"] else 0 for row in rows]
+    tokenizer, limit = job.tokenizers[str(readers[0].model)], data.max_prompt_tokens
+    sizes = [len(tokenizer.for_row(row).encode_prompt(row["prompt"], limit)) if row["prompt"] else 0 for row in rows]
 
     def written(node: Node) -> list[int]:
         context, found = job.model_info[str(node.model)].context or 2**31, []
         for (row, size), column in itertools.product(zip(rows, sizes, strict=True), node.args[1:] or ["completion"]):
             with suppress(Refused):  # the run reports such a row when it gets there
-                found.append(min(len(encode_example(tokenizer, row["prompt"], row[column], limit)[0]), context) - size)
+                found.append(min(len(encode_row(tokenizer, row, [column], limit)[0][0]), context) - size)
         return [max(length, 1) for length in found or [1]]
 
     prompts = Lengths.of(sizes, min(split.lengths.longest, limit or split.lengths.longest))

@@ -2,11 +2,12 @@
 
 import bisect
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from chatflow.data.rows import BadRow
-from chatflow.data.rows import _content as text_or_messages
+from chatflow.data.rows import text_or_messages
+from chatflow.data.values import BadRow
 from chatflow.records.errors import Refused
 from chatflow.tokenization.plain_text import MARK
 from chatflow.tokenization.repairs import END_THINK, HIDDEN_END_THINK, drops_calls, with_reasoning_kept
@@ -15,8 +16,6 @@ from chatflow.tokenization.template import CALLING, QUESTION, RESULT, ChatTempla
 from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer
 from chatflow.tokenization.truncation import keep_end
 from chatflow.tokenization.turns import Turn, find_turns
-
-_CHECKED_COLUMNS = ("completion",)
 
 Example = tuple[list[int], list[bool]]
 """Tokens, and a mask of those that the model is to write. The mask covers each end token, and never position 0."""
@@ -58,9 +57,9 @@ def encode_row(
 
 
 def completions_of(row: Mapping[str, Any], columns: Sequence[str]) -> list[Prompt]:
-    """The row's `columns` as text or messages. Reading the data has checked only those with the usual names."""
+    """The row's `columns` as text or messages. Reading the data has left alone those that a flow names itself."""
     try:
-        return [row[name] if name in _CHECKED_COLUMNS else text_or_messages(dict(row), name) for name in columns]
+        return [row[name] if name == "completion" else text_or_messages(dict(row), name) for name in columns]
     except BadRow as error:
         raise Refused(str(error)) from None
 
@@ -116,8 +115,14 @@ def render_text(tokenizer: Tokenizer, prompt: Prompt, completion_text: str) -> s
         return prompt + completion_text
     if not tokenizer.hf.chat_template:
         return "\n".join(message["content"] for message in _spelled_calls(_answered(prompt, completion_text)))
-    spell = must_spell_tools(tokenizer, [prompt])
-    return build_chat(tokenizer, prompt, completion_text, spell).text()
+    if any(message["role"] == "tool" or message.get("tool_calls") for message in prompt):
+        # An episode may hold what this template does not take, such as two calls in a turn, or a broken one's result.
+        parallel = any(len(message.get("tool_calls") or ()) > 1 for message in prompt)
+        if not tokenizer.template.learn(drops_calls, True, 2 if parallel else 1):
+            with suppress(Refused):
+                return build_chat(tokenizer, prompt, completion_text).text()
+        return build_chat(tokenizer, prompt, completion_text, spell=True).text()
+    return build_chat(tokenizer, prompt, completion_text).text()
 
 
 def _spelled_calls(messages: Messages) -> Messages:

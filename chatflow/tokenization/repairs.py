@@ -1,6 +1,6 @@
 """Keeps a trained turn's calls and reasoning in an example, where the chat template would drop them without a word."""
 
-from chatflow.tokenization.template import ANSWER, CALLING, QUESTION, ChatTemplate, Message, Messages
+from chatflow.tokenization.template import ANSWER, CALL, CALLING, QUESTION, ChatTemplate, Message, Messages
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 THINK, END_THINK = "<think>", "</think>"
@@ -10,10 +10,10 @@ HIDDEN_END_THINK = "<\ufdd3/think>"
 _THOUGHT = "THOUGHT"
 
 
-def drops_calls(template: ChatTemplate, with_text: bool) -> bool:
-    """Whether the template renders a turn that calls a tool, and leaves the call out."""
-    rendered = template.probe([QUESTION, {**CALLING, **ANSWER} if with_text else CALLING])
-    return bool(rendered) and "CALLED" not in rendered
+def drops_calls(template: ChatTemplate, with_text: bool, count: int = 1) -> bool:
+    """Whether the template renders a turn that has `count` tool calls, and leaves any out."""
+    rendered = template.probe([QUESTION, {**(ANSWER if with_text else CALLING), "tool_calls": [CALL] * count}])
+    return bool(rendered) and rendered.count("CALLED") < count
 
 
 def with_reasoning_kept(template: ChatTemplate, messages: Messages, first: int) -> Messages:

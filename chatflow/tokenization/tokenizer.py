@@ -4,7 +4,6 @@ import copy
 import hashlib
 import json
 import os
-import uuid
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -176,22 +175,6 @@ class Tokenizer:
         """Encodes text that follows other tokens, without the space that SentencePiece adds at a text's start."""
         head, whole = self.encode_bare("\n"), self.encode_bare("\n" + text)
         return whole[len(head) :] if whole[: len(head)] == head else self.encode_bare(text)
-
-    def encode_replies(self, chat: Messages, tools: Tools, last_token: int) -> list[int]:
-        """Encodes what the template writes between the assistant's last turn and its next one.
-
-        That last turn, which ended in `last_token`, keeps its sampled ids and is not encoded again. So it does not
-        matter if the template rewrites earlier turns.
-        """
-        at = max(index for index, message in enumerate(chat) if message["role"] == "assistant")
-        mark = uuid.uuid4().hex
-        text = self.render([*chat[:at], {"role": "assistant", "content": mark}, *chat[at + 1 :]], tools)
-        if mark not in text:
-            raise Refused(f"the chat template of {self.hf.name_or_path} leaves out the assistant's earlier turns")
-        ids = self.encode_sequel(text.rpartition(mark)[2])
-        end = next((i for i, token in enumerate(ids) if token in self.stop_ids), None)
-        closed = last_token in self.stop_ids and end is not None and not self.decode(ids[:end], special=True).strip()
-        return ids[(end or 0) + 1 :] if closed else ids
 
     def encode_bare(self, text: str) -> list[int]:
         if MARK in text:

@@ -12,7 +12,7 @@ import pytest
 from chatflow.config.schema import DataConfig
 from chatflow.records.errors import Refused
 from chatflow.tokenization.audit import audit
-from chatflow.tokenization.examples import encode_row
+from chatflow.tokenization.examples import encode_row, encode_text
 from chatflow.tokenization.tokenizer import Tokenizer
 from tests.chats import TEMPLATES, chat_tokenizer, message, tool_call
 
@@ -209,6 +209,14 @@ def test_turns_are_found_where_a_template_goes_by_how_a_message_ends():
     hf.chat_template = source + "{{ '<assistant>' if add_generation_prompt }}"
     (example,) = encode_row(Tokenizer(hf), {"prompt": asked, "c": [answer(1), *asked, answer(2)]}, ["c"])
     assert trained_runs(Tokenizer(hf), *example) == ["said_1</s>", "said_2</s>"]
+
+
+@pytest.mark.parametrize("template", ["llama3_1", "gptoss", "smollm2", "gemma", "qwen2_5", "mistral_v2"])
+def test_a_classifier_reads_any_episode_with_its_calls(template):
+    tokenizer = tokenizer_of(template)
+    for episode in ([calls(2), result(2)], [answer(4), result(2)], [calls(2, 3), result(2), result(3)]):
+        text = tokenizer.decode(encode_text(tokenizer, [user(1), *episode], "said_1"))
+        assert words(text) == words([user(1), episode, "said_1"])
 
 
 def test_a_rows_variables_win_over_the_runs_key_by_key():
