@@ -20,8 +20,6 @@ from chatflow.models.quiet import quietly
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import Refused
 
-__all__ = ["Classifier", "ValueModel", "classifier_class"]
-
 log = logging.getLogger("chatflow")
 
 

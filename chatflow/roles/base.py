@@ -1,5 +1,6 @@
 """What `Policy`, `Critic` and `Reward` have in common."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -34,6 +35,7 @@ class NetworkRole(Role):
     _loss_arguments: ClassVar[tuple[str, ...]] = ("rows",)  # what a loss gets by declaring it
     model: LoadedModel
     trainer: Trainer
+    _merge_adapter = True
 
     def setup(self) -> None:
         path = str(self.config.path)
@@ -44,8 +46,20 @@ class NetworkRole(Role):
 
     def _load(self) -> None:
         given: LoadedModel | None = self.rank_context.model
-        self.model = given or LoadedModel.load(self._network_loader(), self.run_config, self.name, self.mesh)
+        self.model = given or LoadedModel.load(
+            self._network_loader(), self.run_config, self.name, self.mesh, self._merge_adapter
+        )
         self.trainer = Trainer(self.name, self.run_config, self.model, self.counters)
+
+    def _load_with_adapter_attached(self) -> None:
+        logging.getLogger("chatflow").warning(
+            "models.%s.path: this run began when an adapter beside weights was trained in place, and goes on so; "
+            "a new run starts from the adapted model",
+            self.name,
+        )
+        self.offload()  # the device may have no room for both
+        self._merge_adapter = False
+        self._load()
 
     def _network_loader(self) -> NetworkLoader:
         raise NotImplementedError
@@ -111,9 +125,11 @@ class NetworkRole(Role):
         yield "kl_factor", self._kl_controller.factor
         yield "version", self.counters.version
         yield "skipped_in_a_row", self.counters.skipped_in_a_row
-        yield from self.model.backend.state()
+        yield from self.model.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self.model.needs_attached_adapter(state):
+            self._load_with_adapter_attached()
         self.model.backend.load_state(state)
         self._kl_controller.factor = state.get("kl_factor", 1.0)  # older checkpoints have it only for a critic
         self.counters.version, self.counters.trained_in = state["version"], 0

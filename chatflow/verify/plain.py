@@ -1,6 +1,7 @@
 """The reference's networks: padded rows through the unmodified transformers model, with plain autograd.
 
-Nothing here is shared with the real path: not its packing, attention, head, adapters or training engine.
+Nothing here is shared with the real path: not its packing, attention, head, adapters or training engine. Only an
+adapter at a model's path is merged for both alike, by peft.
 """
 
 import inspect
@@ -11,14 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from chatflow.config.schema import ModelConfig
 from chatflow.models.body import rope_switch
+from chatflow.models.classes import causal_class, classifier_class
+from chatflow.models.merging import plain_folder
 from chatflow.models.pretrained import quietly, read_config
+from chatflow.models.quantization import dequantizing
 from chatflow.models.rows import TokenRow
-from chatflow.models.scoring import classifier_class
 from chatflow.verify.networks import NetworkKind
 
 _BATCH_TOKENS = 768  # padding included. The logits of all of them are held at once
@@ -34,16 +36,16 @@ class PlainNetwork:
     ) -> None:
         self.kind, self.dtype = kind, dtype
         self._settings, self._temperature, self._device = settings, temperature, device
-        config = read_config(str(settings.path))
-        new_head = settings.optimizer and not any("Classification" in name for name in config.architectures or ())
-        if kind is NetworkKind.CRITIC or (kind is NetworkKind.CLASSIFIER and new_head):
-            config.num_labels = 1
-        # SDPA keeps scores in float32, but has no soft cap.
-        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-        with quietly():
-            loader = AutoModelForCausalLM if kind is NetworkKind.POLICY else classifier_class(config)
+        with quietly(), plain_folder(str(settings.path)) as folder:
+            config = dequantizing(read_config(folder))
+            new_head = settings.optimizer and not any("Classification" in name for name in config.architectures or ())
+            if kind is NetworkKind.CRITIC or (kind is NetworkKind.CLASSIFIER and new_head):
+                config.num_labels = 1
+            # SDPA keeps scores in float32, but has no soft cap.
+            capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+            loader = causal_class(config) if kind is NetworkKind.POLICY else classifier_class(config)
             model, report = loader.from_pretrained(
-                settings.path,
+                folder,
                 config=config,
                 dtype=dtype,
                 attn_implementation="eager" if capped else None,

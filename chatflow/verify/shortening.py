@@ -9,10 +9,14 @@ from typing import Any
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.schema import Config, DebugConfig
 from chatflow.flow.graph import Graph, MethodKind, Node, When
+from chatflow.models.classes import causal_class
 from chatflow.models.info import ModelInfo, read_model_info
+from chatflow.models.merging import plain_folder
+from chatflow.models.quantization import dequantizing
 from chatflow.records.errors import Refused
 from chatflow.roles.call_sampling import own_token_limit
 from chatflow.schedule.placement import Placement
+from chatflow.tokenization.tokenizer import Tokenizer
 from chatflow.training.imports import as_if_absent
 
 MOST_PARAMETERS = 1_000_000_000  # the reference holds a model and its gradient in float32, on one device
@@ -79,7 +83,9 @@ def with_cut_models(job: JobSpec, scratch: Path, layers: int | None) -> tuple[Jo
             continue
         if path not in folders:
             logging.getLogger("chatflow").info("Cutting %s to its first %d layers.", path, kept)
-            folders[path] = _write_cut_model(path, whole, kept, scratch / "models" / name)
+            with plain_folder(path) as source:
+                folders[path] = _write_cut_model(source, whole, kept, scratch / "models" / name)
+            Tokenizer.load(path).save(folders[path])
         models[name] = models[name].model_copy(update={"path": str(folders[path])})
         model_info[name] = read_model_info(str(folders[path]), f"models.{name}.path")
         notes.append(f"{name} was cut to the first {kept} of its {whole.shape.layers} layers, on both sides.")
@@ -92,7 +98,7 @@ def _fitting_layers(model_info: ModelInfo) -> int:
 
 
 def _write_cut_model(path: str, model_info: ModelInfo, layers: int, folder: Path) -> Path:
-    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
+    from transformers import AutoModelForSequenceClassification, GenerationConfig
 
     from chatflow.models.pretrained import quietly, read_config
 
@@ -102,13 +108,12 @@ def _write_cut_model(path: str, model_info: ModelInfo, layers: int, folder: Path
         if isinstance(value, list) and len(value) == model_info.shape.layers and key != "architectures":
             vars(text)[key] = value[:layers]  # a setting for each layer, such as its kind of attention
     text.num_hidden_layers = layers
-    kind: Any = AutoModelForSequenceClassification if model_info.is_classifier else AutoModelForCausalLM
+    kind: Any = AutoModelForSequenceClassification if model_info.is_classifier else causal_class(config)
     with quietly():
-        model = kind.from_pretrained(path, config=config, dtype="auto")
+        model = kind.from_pretrained(path, config=dequantizing(config), dtype="auto")
         if model.can_generate():  # transformers loads sampling defaults that it refuses to save
             model.generation_config = GenerationConfig(eos_token_id=model.generation_config.eos_token_id)
         # Saving would import DeepSpeed, which then keeps to a GPU if there is one, even in a run on the CPU.
         with as_if_absent("deepspeed"):
             model.save_pretrained(folder)
-        AutoTokenizer.from_pretrained(path).save_pretrained(folder)
     return folder

@@ -23,6 +23,7 @@ from torch import Tensor
 from chatflow.config.schema import Config, ModelConfig
 from chatflow.config.timeouts import collective_seconds
 from chatflow.flow.call import show_progress
+from chatflow.models.merging import plain_folder
 from chatflow.parallel.buckets import BUCKET_BYTES, fill_buckets
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.rendezvous import Rendezvous
@@ -110,14 +111,17 @@ class VllmEngine(SamplingEngine):
 
     @classmethod
     def start(cls, setup: EngineSetup) -> Self:
-        return cls(
-            vllm_arguments(setup.run, setup.config, setup.mesh.device.type, setup.mesh.tp_size, setup.max_new_tokens),
-            key=f"models.{setup.name}.calls.generate",
-            peer=Peer.meet(setup.mesh, collective_seconds(setup.run)),
-            env=setup.config.env,
-            on_progress=show_progress,
-            cache_tokens=setup.config.kv_cache_tokens,
-        )
+        mesh = setup.mesh
+        arguments = vllm_arguments(setup.run, setup.config, mesh.device.type, mesh.tp_size, setup.max_new_tokens)
+        with plain_folder(arguments["model"]) as folder:  # vLLM would ignore an adapter
+            return cls(
+                arguments | {"model": folder},
+                key=f"models.{setup.name}.calls.generate",
+                peer=Peer.meet(mesh, collective_seconds(setup.run)),
+                env=setup.config.env,
+                on_progress=show_progress,
+                cache_tokens=setup.config.kv_cache_tokens,
+            )
 
     def decode(self, rows: Sequence[Rollout], go_on: GoOn) -> None:
         """One round of requests, each with all of its row so far. vLLM holds nothing but its prefix cache."""
