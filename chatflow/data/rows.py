@@ -1,5 +1,7 @@
 """Brings one raw row into chatflow's columns."""
 
+import mimetypes
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,7 @@ from chatflow.data.unused import conversation_part, unused_warning
 from chatflow.data.values import BadRow, DataRow, Messages, Warn, is_blank, is_empty, shown
 
 _STANDARD = frozenset((*STARTS, *COMPLETIONS, "rejected", "label", "instruction", "prompt_index"))
+_CONTAINER_IMAGE = re.compile(r"[a-z0-9][\w./-]*(?::\d+/[\w./-]+)?(?:@sha256)?:\w[\w.-]*")
 _MAX_HEADERS = 1000
 
 
@@ -66,7 +69,7 @@ class RowNormaliser:
     def _read(self, given: DataRow) -> DataRow:
         header = self._mapped_headers.get(tuple(given)) or self._inspect_mapped_header(given)
         for name in header.media:
-            if isinstance(given[name], str | bytes | list | dict) and not is_empty(given[name]):
+            if _holds_media(given[name]):
                 raise BadRow(
                     f'the column "{name}" is not empty, but chatflow trains on text only, without images, video or '
                     f"audio. To train on the row's text alone, set data.columns: {{{name}: null}}"
@@ -116,6 +119,13 @@ class RowNormaliser:
         if len(self._mapped_headers) < _MAX_HEADERS:
             self._mapped_headers[tuple(row)] = header
         return header
+
+
+def _holds_media(value: Any) -> bool:
+    """Rows for coding agents name a container's image in such a column, as in `python:3.12`."""
+    if isinstance(value, str) and _CONTAINER_IMAGE.fullmatch(value) and not mimetypes.guess_type(f"x/{value}")[0]:
+        return False
+    return isinstance(value, str | bytes | list | dict) and not is_empty(value)
 
 
 def text_or_messages(row: DataRow, name: str) -> str | Messages:

@@ -138,7 +138,12 @@ class NetworkRole(Role):
     def export(self, folder: Path | None) -> None:
         self.model.export(folder)
         if folder:
-            self.tokenizer.save(folder)
+            self._save_tokenizer(folder)
+            if (adapter := folder / "adapter").is_dir():  # which may be copied elsewhere alone
+                self._save_tokenizer(adapter)
+
+    def _save_tokenizer(self, folder: Path) -> None:
+        self.tokenizer.save(folder)
 
     @classmethod
     def plan_call(cls, spec: MethodSpec, arguments: Mapping[str, Any], config: ModelConfig) -> MethodSpec:

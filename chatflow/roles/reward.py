@@ -55,10 +55,8 @@ class Reward(NetworkRole):
     def _objective(self, loss: Callable[..., Tensor], seqs: Batch, inputs: Mapping[str, Any]) -> Objective:
         return _RewardObjective(loss, seqs, inputs, self._label)
 
-    def export(self, folder: Path | None) -> None:
-        self.model.export(folder)
-        if folder:
-            self.tokenizer.save(folder, append_end=True)
+    def _save_tokenizer(self, folder: Path) -> None:
+        self.tokenizer.save(folder, append_end=True)
 
     def _shorten(self, row: Mapping[str, Any], tokens: list[int], mask: list[bool]) -> tuple[list[int], list[bool]]:
         """Keeps the end, as `score` does: that is where a pair's rows differ."""

@@ -307,6 +307,14 @@ def test_a_bad_row_is_refused_with_its_line(dataset_of, row, message):
         dataset_of({"prompt": "q"}, row)
 
 
+def test_a_containers_image_is_no_picture(dataset_of):
+    for name in ("python:3.12", "python:3.12.1", "localhost:5000/tasks/sympy-1:latest", "ubuntu@sha256:0a1b"):
+        assert dataset_of({"prompt": "q", "image": name}).rows([0])[0]["image"] == name
+    for name in ("cat.png", "coco/17", "c:cat.png", "https://example.com/cat", "data:image/png;base64,AAAA"):
+        with pytest.raises(Refused, match="text only"):
+            dataset_of({"prompt": "q", "image": name})
+
+
 def test_text_can_be_had_without_its_images(dataset_of):
     assert len(dataset_of({"prompt": "q", "images": [], "audio": None, "image": {"bytes": None, "path": None}})) == 1
     assert dataset_of({"prompt": "q", "images": ["a.png"]}, columns={"images": None}).rows([0]) == [{"prompt": "q"}]

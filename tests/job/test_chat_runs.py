@@ -8,6 +8,8 @@ import pytest
 from transformers import AutoTokenizer
 
 import chatflow as cf
+from chatflow.config.load import load_config
+from chatflow.data.dataset import read_dataset
 from scripts.harness.runs import samples, write_rows
 from scripts.harness.tiny import CHAT_TEMPLATE, save_tiny_lm
 from tests.chats import message
@@ -54,8 +56,10 @@ def test_a_resume_on_another_day_keeps_the_date_of_its_prompts(configure, monkey
 
 
 def as_first_released(run):
-    """Takes out of `run.json` what the first release did not write."""
+    """Makes `run.json` what the first release would have written."""
     stored = json.loads((run / "run.json").read_text())
+    dataset = read_dataset(load_config(run / "config.yaml").data, "train")
+    stored["identity"]["data"]["train"] = f"rows {dataset.released_fingerprint}"
     del stored["tokenization"], stored["identity"]["sampling"]["stop"]
     del stored["identity"]["data"]["chat_template_kwargs"], stored["identity"]["data"]["template_date"]
     (run / "run.json").write_text(json.dumps(stored))
@@ -66,6 +70,7 @@ def as_first_released(run):
     [
         ({"messages": [QUESTION, ANSWER, QUESTION, ANSWER]}, False),
         ({"messages": [QUESTION, ANSWER], "tools": TOOLS}, True),
+        ({"messages": [QUESTION, ANSWER], "system": "Be brief."}, True),
         ({"messages": [QUESTION, ANSWER | {"weight": 0}, QUESTION, ANSWER]}, True),
     ],
 )
