@@ -22,6 +22,7 @@ from chatflow.roles.objective import Objective, check_loss_inputs, loss_spec
 from chatflow.roles.protocols import NamedWeights
 from chatflow.roles.sequences import sample_ids, sequence_record
 from chatflow.roles.trainer import Counters, Trainer
+from chatflow.storage.adapter_folder import EXPORTED_ADAPTER
 from chatflow.tokenization.examples import encode_row
 from chatflow.tokenization.tokenizer import Tokenizer
 
@@ -139,7 +140,7 @@ class NetworkRole(Role):
         self.model.export(folder)
         if folder:
             self._save_tokenizer(folder)
-            if (adapter := folder / "adapter").is_dir():  # which may be copied elsewhere alone
+            if (adapter := folder / EXPORTED_ADAPTER).is_dir():  # which may be copied elsewhere alone
                 self._save_tokenizer(adapter)
 
     def _save_tokenizer(self, folder: Path) -> None:
