@@ -53,7 +53,8 @@ def surrogate(ratio, advantages, low=0.2, high=0.2):
 
 
 def k3(new, ref):
-    return (ref - new).exp() - (ref - new) - 1
+    """With the bound that verl and OpenRLHF add to the papers' estimator."""
+    return ((ref - new).exp() - (ref - new) - 1).clamp(max=10)
 
 
 def rloo(step, new):
