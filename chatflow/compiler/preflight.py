@@ -10,6 +10,7 @@ from chatflow.compiler.checks.model_files import file_warnings
 from chatflow.compiler.checks.placement import check_calls, check_placement
 from chatflow.compiler.flows import Flow, find_flow
 from chatflow.compiler.prompt_limit import with_prompt_limit
+from chatflow.compiler.reward_data import check_reward_data
 from chatflow.compiler.splits import DataSplit, check_split
 from chatflow.config.schema import Config
 from chatflow.data.dataset import read_dataset
@@ -20,7 +21,6 @@ from chatflow.flow.trace import trace_flow
 from chatflow.models.info import ModelInfo, read_model_info
 from chatflow.records.errors import Refused, suggest
 from chatflow.records.groups import GroupId
-from chatflow.rewards.functions import RewardFunctions
 from chatflow.roles.base import NetworkRole
 from chatflow.roles.registry import role_class
 from chatflow.tokenization.template import check_variables
@@ -59,9 +59,7 @@ def preflight(config: Config, flow: Flow | None = None) -> JobSpec:
     used = {group_id.model: roles[group_id.model][0] for node in graph.nodes.values() for group_id in node.access}
     check_graph(config, graph, used, train.columns)
     _check_recorded(config, graph)
-    for name in used:
-        for dataset in datasets if config.models[name].functions else ():
-            RewardFunctions(config.models[name], f"models.{name}").check(dataset.columns)
+    reward_warnings = check_reward_data(config, graph, used, datasets)
 
     paths = {name: path for name in used if issubclass(used[name], NetworkRole) and (path := config.models[name].path)}
     model_info = {name: read_model_info(path, f"models.{name}.path") for name, path in paths.items()}
@@ -76,7 +74,7 @@ def preflight(config: Config, flow: Flow | None = None) -> JobSpec:
     splits = [check_split(dataset, config, graph, tokenizers, model_info) for dataset in datasets]
 
     warnings = models.idle_models(config, graph, used) + [note for split in splits for note in split.notes]
-    warnings += file_warnings(config, graph, used, model_info)
+    warnings += [*file_warnings(config, graph, used, model_info), *reward_warnings]
     params = check_params(flow, config.params)
     evaluation = splits[1] if held_out else None
     return JobSpec(config, flow, params, graph, used, model_info, tokenizers, splits[0], evaluation, warnings)

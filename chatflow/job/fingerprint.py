@@ -8,10 +8,12 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from chatflow import losses
+from chatflow.algorithms import reward_model
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.keys import SPEED_ONLY
 from chatflow.config.schema import CallConfig, Config, ReadingConfig
-from chatflow.flow.graph import Ref, replace_leaves
+from chatflow.flow.graph import Node, Ref, replace_leaves
 from chatflow.job.code_digest import file_digest, functions_digest
 from chatflow.models.weight_files import weights_digest
 
@@ -86,13 +88,21 @@ def _by_content(reference: str) -> str:
 
 def _flow_function(job: JobSpec) -> str:
     """A function passed to `chatflow.run` counts by its source, that of its ops, losses and envs, and constants."""
-    nodes = job.graph.nodes.values()
+    nodes = [node for node in job.graph.nodes.values() if node.function is not reward_model.margins]
     given = [each for node in nodes for each in (node.function, *node.args, node.kwargs.get("env"))]
     functions = [job.flow, *(getattr(each, "func", each) for each in given if callable(each))]
     own = [each for each in functions if not getattr(each, "__module__", "").startswith("chatflow.")]
     # Plain values only, so that a later release's graph records give the same digest.
-    calls = [(node.name, replace_leaves((node.args, dict(node.kwargs)), Ref, lambda ref: ref.node)) for node in nodes]
+    calls = [(node.name, replace_leaves((node.args, _keywords(node)), Ref, lambda ref: ref.node)) for node in nodes]
     return f"a function with code {functions_digest(own, _to_json(calls))}"
+
+
+def _keywords(node: Node) -> dict[str, Any]:
+    """Less those that built-in flows pass to built-in losses only since the first release, whose digests are stored."""
+    if not any(getattr(each, "__module__", "") == losses.__name__ for each in node.args):
+        return dict(node.kwargs)
+    later = {"margin", *(["dual_clip"] if node.kwargs.get("dual_clip") is None else [])}
+    return {name: value for name, value in node.kwargs.items() if name not in later}
 
 
 def _to_json(value: Any) -> str:

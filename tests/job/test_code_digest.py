@@ -2,7 +2,12 @@
 
 import pytest
 
+from chatflow.compiler.flows import find_flow
+from chatflow.compiler.preflight import preflight
+from chatflow.config.load import load_config
 from chatflow.job.code_digest import file_digest
+from chatflow.job.fingerprint import identify
+from scripts.harness.runs import write_rows
 
 PROJECT = {
     "flow.py": '"""Usage:\nimport quoted\n"""\nimport first as alias, second\nfrom package.module import name\n'
@@ -38,3 +43,18 @@ def test_a_change_to_an_imported_neighbour_changes_the_digest(tmp_path, neighbou
 
 def test_comments_layout_and_files_that_are_not_imported_do_not_count(tmp_path):
     assert digest(tmp_path, indirect="# why\nA = (\n  1\n)", unused="E = 8") == digest(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("flow", "stored"), [("grpo", "e1a725e98c9d"), ("ppo", "bc192748fca9"), ("reward_model", "70fcfe57b130")]
+)
+def test_a_built_in_flow_passed_as_a_function_has_the_digest_that_released_runs_have_stored(
+    shelf, tmp_path, flow, stored
+):
+    config = shelf.ppo(tmp_path / "run", compute_flow=None, data={"prompts_per_step": 1})
+    if flow == "reward_model":
+        pair = {"prompt": "a", "chosen": "b", "rejected": "c", "margin": 1}
+        config["data"]["train"] = write_rows(tmp_path / "pairs.jsonl", [pair])
+        config["models"] = {"reward": shelf.policy(lr=1) | {"role": "reward"}}
+    job = preflight(load_config(config), find_flow(flow))
+    assert identify(job)["compute_flow"] == f"a function with code {stored}"

@@ -30,7 +30,7 @@ def test_grpo_steps_match_the_reference(shelf, tmp_path, arch):
         advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
         new = plain.logprobs(actor, ids, attention, TEMPERATURE)
         gap = plain.logprobs(ref, ids, attention, TEMPERATURE).detach() - new
-        loss = clipped(new, new.detach(), advantages.float().view(-1, 1)) + 0.04 * (gap.exp() - gap - 1)
+        loss = clipped(new, new.detach(), advantages.float().view(-1, 1)) + 0.04 * (gap.exp() - gap - 1).clamp(max=10)
         plain.sgd(actor.parameters(), plain.masked_mean(loss, mask), LR)
 
         logged = metrics(run)[step - 1]
