@@ -6,7 +6,7 @@ from typing import Any
 from chatflow.cli.display import as_text
 from chatflow.compiler.splits import DataSplit
 from chatflow.config.schema import DataConfig
-from chatflow.tokenization.examples import encode_row
+from chatflow.tokenization.examples import encode_row, row_prompt_ids
 from chatflow.tokenization.tokenizer import Tokenizer
 
 _OPEN, _CLOSE = "\u00ab", "\u00bb"  # guillemets, which every encoding of a Western terminal has
@@ -16,9 +16,8 @@ def first_prompt(split: DataSplit, data: DataConfig) -> str | None:
     """None where no built-in model reads the data's own prompts."""
     if not split.surveys:
         return None
-    row, tokenizer = _first_row(split), split.surveys[0].tokenizer
-    ids = tokenizer.for_row(row).encode_prompt(row["prompt"], data.max_prompt_tokens) if row["prompt"] else []
-    return tokenizer.decode(ids, special=True)
+    tokenizer = split.surveys[0].tokenizer
+    return tokenizer.decode(row_prompt_ids(tokenizer, _first_row(split), data.max_prompt_tokens), special=True)
 
 
 def first_examples(split: DataSplit, data: DataConfig) -> dict[str, list[dict[str, Any]]]:

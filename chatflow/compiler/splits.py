@@ -56,10 +56,11 @@ def check_split(
     model_info: Mapping[str, ModelInfo],
 ) -> DataSplit:
     """Reads every row as each model will, and refuses the first that a model could not take."""
-    data, notes, limit = config.data, list(dataset.notes), config.data.max_prompt_tokens
+    data, limit = config.data, config.data.max_prompt_tokens
     too_long: dict[int, int] = {}
     typical: set[int] = set()
     summary, surveys = None, _surveys(dataset, config, graph, tokenizers, model_info)
+    notes = list(dataset.notes)  # which depend on the columns that the surveys require
     for survey in surveys:
         findings = check_rows(survey)
         notes += survey.warnings(findings)

@@ -68,6 +68,7 @@ class Dataset:
         self._digest = hashlib.sha256()
         self._sizes: list[int] = []
         self._has_dual_rows = self._as_examples = False
+        self._unless_examples: tuple[str, ...] = ()  # the endings of notes
         read = set().union(*[self._read(source) for source in sources])
         self._file.flush()
         self.columns = tuple(self._names)
@@ -103,6 +104,7 @@ class Dataset:
             self._as_examples = True
             self.columns = tuple(dict.fromkeys((*self.columns, "completion")))
             self.read_columns.add("completion")
+            self.notes = [note for note in self.notes if not note.endswith(self._unless_examples)]
         for name in columns:
             if name not in self.columns:
                 raise Refused(
@@ -189,6 +191,7 @@ class Dataset:
             raise Refused(f"{self._key}: {source.path} has no rows")
         self._sizes.append(len(self) - start)
         self.notes += [f"{self.where(min(index, len(self) - 1))}: {text}" for text, index in first_rows.items()]
+        self._unless_examples += tuple(normaliser.unless_examples)
         return normaliser.read_columns
 
     def _store(self, part: SourcePart, normaliser: RowNormaliser) -> None:

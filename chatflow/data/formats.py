@@ -37,6 +37,8 @@ class RowReader:
         self.row, self._warn, self._quoted = row, warn, quoted
         self.used: set[str] = set()
         """The columns whose values are now in the standard columns."""
+        self.for_examples: str | None = None
+        """A conversation that supervised training reads, and that has more before its answer than the prompt."""
         self.made: DataRow = {}
         """The standard columns."""
         self._whole: Messages | None = None  # the conversation for supervised training, if the row has one
@@ -160,6 +162,10 @@ class RowReader:
         cut = first_answer(messages)
         if cut is None:
             raise BadRow(f'"{column}" has no message before the assistant\'s; add the prompt')
+        if all(message["role"] in ("system", "developer") for message in messages[:cut]):
+            # A greeting is trained, but a model that samples is to answer the user.
+            roles = [message["role"] for message in messages]
+            cut = roles.index("assistant", roles.index("user")) if "user" in roles else cut
         if self._has_pair:
             # The conversation already holds an answer, which the pair's two answers stand in for.
             answers = [as_answer(self._answer(name)) for name in ("chosen", "rejected")]
@@ -167,7 +173,7 @@ class RowReader:
         self.made |= {"prompt": messages[:cut], "completion": messages[cut:]}
 
     def _conversation_beside_prompt(self) -> None:
-        """Lets supervised training use a conversation that begins with the row's prompt, as UltraChat's does."""
+        """Lets supervised training use a conversation whose opening holds the row's prompt, as UltraChat's does."""
         column = next((name for name in CONVERSATIONS if is_chat(self.row.get(name))), None)
         if column is None:
             return
@@ -175,10 +181,12 @@ class RowReader:
             messages = read_messages(self.row[column], column, self._warn)
         except BadRow:
             return  # the column is reported as unused
-        prompt = as_chat(self.made["prompt"])
-        if messages[: len(prompt)] == prompt and first_answer(messages):
+        prompt, cut = as_chat(self.made["prompt"]), first_answer(messages)
+        if cut and messages[: len(prompt)] == prompt:
             self._whole = messages
             self.used.add(column)
+        elif cut and {each["content"].strip() for each in prompt} <= {m["content"].strip() for m in messages[:cut]}:
+            self._whole, self.for_examples = messages, column
 
     def _with_system(self, messages: Messages) -> Messages:
         """As in LLaMA-Factory, the column `system` counts unless the conversation starts with a system message."""
@@ -315,6 +323,8 @@ def _divided_pair(prompt: str | Messages, chosen: str | Messages, rejected: str 
     while end and (chosen[end]["role"] != "assistant" or rejected[end]["role"] != "assistant"):
         end -= 1
     if end == 0:
+        if not prompt and chosen[0]["role"] == rejected[0]["role"] == "assistant":
+            raise BadRow('the pair has no prompt; add "prompt", or name its column, as in data.columns: {prompt: NAME}')
         raise BadRow('"chosen" and "rejected" must have the same messages up to an assistant\'s answer')
     if isinstance(prompt, str) or prompt == chosen[: len(prompt)]:
         return chosen[:end], chosen[end:], rejected[end:]

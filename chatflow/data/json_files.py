@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from chatflow.data.messages import is_chat
 from chatflow.data.text_files import MAX_ROW, NumberedRows, TextFile, too_long
 from chatflow.records.errors import Refused
 
@@ -38,6 +39,8 @@ def _unwrapped(value: Any, prompt_columns: Sequence[str]) -> list[Any] | None:
         value = {name: list(item.values()) for name, item in value.items()}
     lists = [item for item in value.values() if isinstance(item, list) and item]
     named = [item for name, item in value.items() if name.lower() in prompt_columns]
+    if not named and any(map(is_chat, lists)):
+        return None  # one row, whose conversation has another name
     if not named:
         return lists[0] if len(lists) == 1 and (len(value) == 1 or isinstance(lists[0][0], dict)) else None
     columnar = len(lists) == len(value) and len(set(map(len, lists))) == 1

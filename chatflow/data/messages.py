@@ -16,7 +16,7 @@ MEDIA = frozenset(
 _ROLES = frozenset(("system", "developer", "user", "assistant", "tool"))
 _SPEAKERS = {
     **{role: role for role in (*_ROLES, "function_call", "ipython")},
-    "human": "user",
+    **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "ai"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
     "tool_call": "function_call",
@@ -108,8 +108,38 @@ def _message(given: Any, column: str, before: Messages, warn: Warn) -> Message:
         )
     if message["role"] == "tool" and speaker != "tool":
         _complete_observation(message, before)
+    if message["role"] == "assistant":
+        _move_reasoning(message)
+        _set_weight(message, column, warn)
     message["content"] = _text(message, what)
     return message
+
+
+def _move_reasoning(message: Message) -> None:
+    """Mistral's and Anthropic's messages hold their reasoning among the parts of their content."""
+    if not isinstance(parts := message.get("content"), list):
+        return
+    thoughts = [_thought_of(part) for part in parts]
+    if any(thought is not None for thought in thoughts):
+        message["content"] = [part for part, thought in zip(parts, thoughts, strict=True) if thought is None]
+        message["reasoning_content"] = "".join(filter(None, thoughts))
+
+
+def _thought_of(part: Any) -> str | None:
+    if not isinstance(part, dict) or part.get("type") not in (*_REASONING, "reasoning_text"):
+        return None
+    thought = next((part[key] for key in (*_REASONING, "text") if part.get(key) is not None), None)
+    if isinstance(thought, list) and _is_parts(thought):
+        return "".join(_text_of(each) or "" for each in thought)
+    return thought if isinstance(thought, str) else None
+
+
+def _set_weight(message: Message, column: str, warn: Warn) -> None:
+    """OpenAI leaves a turn out of the loss by a `weight` of 0, ms-swift by `loss`, and Axolotl by `train`."""
+    if message.get("weight") == "0" or any(message.get(key) is False for key in ("loss", "train", "training")):
+        message["weight"] = 0
+    elif message.get("weight", 1) not in (0, 1, "1"):
+        warn(f'"{column}" has a "weight" other than 0 and 1, whose turn is trained as if it were 1')
 
 
 def _complete_observation(message: Message, before: Messages) -> None:

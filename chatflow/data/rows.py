@@ -5,11 +5,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from chatflow.data.formats import COMPLETIONS, EXTRAS, STARTS, RowReader
+from chatflow.data.formats import COMPLETIONS, CONVERSATIONS, EXTRAS, PROMPTS, STARTS, RowReader
 from chatflow.data.mapping import ColumnMapping
 from chatflow.data.messages import MEDIA, is_chat, read_messages
 from chatflow.data.shortcuts import SHORTCUTS, Shortcut
-from chatflow.data.unused import conversation_part, unused_warning
+from chatflow.data.unused import conversation_part, is_question, unused_warning
 from chatflow.data.values import BadRow, DataRow, Messages, Warn, is_blank, is_empty, shown
 
 _STANDARD = frozenset((*STARTS, *COMPLETIONS, "rejected", "label", "instruction", "prompt_index"))
@@ -46,6 +46,8 @@ class RowNormaliser:
         self._headers: dict[tuple[str, ...], _Header] = {}
         self._mapped_headers: dict[tuple[str, ...], _MappedHeader] = {}
         self._chats: set[str] = set()  # the columns that have held messages
+        self.unless_examples: set[str] = set()
+        """The warnings that do not hold where the rows are used for supervised training."""
         self.read_columns = {"prompt", *mapping.used}
         """The lower-case names of the columns that reading has used or made so far."""
 
@@ -78,17 +80,25 @@ class RowNormaliser:
             given[alias] = given[name]
         reader = RowReader(given, self._warn, self._mapping.fields)
         row = reader.read()
-        self.read_columns.update(reader.used, reader.made)
+        self.read_columns.update(reader.used, reader.made, filter(None, [reader.for_examples]))
+        has_prompt = not reader.used.isdisjoint((*PROMPTS, *CONVERSATIONS, "instruction"))
         for name in header.suspects:
+            if has_prompt and is_question(name) and name not in self._chats:
+                continue
             if name.strip().lower() not in reader.used and (warning := unused_warning(name, given[name], row)):
                 self._warn(warning)
-                header.suspects = [other for other in header.suspects if other != name]
+                if name == reader.for_examples:
+                    self.unless_examples.add(warning)
+                else:
+                    self.unless_examples.discard(warning)
+                    header.suspects = [other for other in header.suspects if other != name]
         return row
 
     def _inspect_header(self, row: DataRow, unfilled: list[str]) -> _Header:
         renames = standard_spellings(tuple(row))
         folded = {name.strip().lower() for name in row}
         special = {name for name in folded if name in _STANDARD or name in MEDIA or conversation_part(name)} - {"label"}
+        special -= set(filter(is_question, special))  # every shortcut is for rows with a prompt
         self._chats.update(name for name, value in row.items() if is_chat(value))
         chats = {renames.get(name, name) for name in row if name in self._chats}
         unfilled = [name for name in unfilled if row[name] is None or row[name] == []]

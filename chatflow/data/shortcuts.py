@@ -43,7 +43,7 @@ def _conversation(column: str, row: DataRow, warn: Warn) -> bool:
         return False
     messages = read_messages(row[column], column, warn)
     cut = first_answer(messages)
-    if cut is None or messages[-1]["role"] != "assistant":
+    if cut is None or messages[-1]["role"] != "assistant" or messages[cut - 1]["role"] != "user":
         return False
     row["completion"], row["prompt"] = messages[cut:], messages[:cut]
     return True

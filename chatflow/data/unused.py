@@ -8,7 +8,9 @@ from chatflow.data.messages import is_chat, read_messages
 from chatflow.data.values import BadRow, DataRow, Messages, is_empty, parsed
 
 _TO_TEMPLATE = "build the prompt from it with data.template"
+_QUESTIONS = ("question", "query", "problem", "user_prompt", "user_message", "prompt_text")
 _ADVICE = {
+    **dict.fromkeys(_QUESTIONS, "make it the prompt with data.columns: {{prompt: {name}}}"),
     **dict.fromkeys(
         ("system_prompt", "system_message", "system_instruction", "sys_prompt", "developer_prompt"),
         f"{_TO_TEMPLATE} or, beside a conversation, set data.columns: {{{{system: {{name}}}}}}",
@@ -39,7 +41,7 @@ _ADVICE = {
 _KINDS = {kind.replace("_", ""): kind for kind in _ADVICE}
 
 _OFTEN_DATA = ("input", "output", "response", "context", "instructions")  # such as a list of test cases
-_OFTEN_QUOTED = ("instruction", "input", "context")
+_OFTEN_QUOTED = ("instruction", "input", "context", *_QUESTIONS)
 _SHORTEST_QUOTE = 16  # characters. A shorter text may be in the conversation by chance
 
 
@@ -48,10 +50,15 @@ def conversation_part(name: str) -> str | None:
     return _KINDS.get("".join(filter(str.isalnum, name.lower())))
 
 
+def is_question(name: str) -> bool:
+    """Whether a column is likely the prompt of a row that has no other. Beside a prompt it is ordinary data."""
+    return conversation_part(name) in _QUESTIONS
+
+
 def unused_warning(name: str, value: Any, row: DataRow) -> str | None:
     """The warning for the column `name`, which reading did not use. None if `row` says the same in other columns."""
     kind = conversation_part(name) or "messages"
-    if is_empty(parsed(value)):
+    if is_empty(parsed(value)) or (kind == "reasoning" and value in ("on", "off")):  # Nemotron's label of a row
         return None
     if is_chat(parsed(value)):
         if _repeats_messages(value, row):

@@ -26,7 +26,7 @@ from chatflow.records.groups import GroupId
 from chatflow.roles.policy import Policy
 from chatflow.schedule.placement import Device, place, settings_of
 from chatflow.storage.folder import Folder
-from chatflow.tokenization.examples import encode_row
+from chatflow.tokenization.examples import encode_row, row_prompt_ids
 
 _SAMPLE = 128  # rows of the data
 _UNKNOWN_PROMPT = 128  # tokens, where a flow makes its own prompts and sets no limit
@@ -110,7 +110,7 @@ def _data_lengths(job: JobSpec) -> tuple[Lengths, dict[str, Lengths]]:
     stride = math.ceil((len(split.dataset) - len(split.dropped)) / _SAMPLE)
     rows = split.dataset.rows(itertools.islice(split.kept(), 0, None, stride))
     tokenizer, limit = job.tokenizers[str(readers[0].model)], data.max_prompt_tokens
-    sizes = [len(tokenizer.for_row(row).encode_prompt(row["prompt"], limit)) if row["prompt"] else 0 for row in rows]
+    sizes = [len(row_prompt_ids(tokenizer, row, limit)) for row in rows]
 
     def written(node: Node) -> list[int]:
         context, found = job.model_info[str(node.model)].context or 2**31, []

@@ -3,17 +3,26 @@
 That takes many renderings, so only some rows are audited: for each of the `features`, the first row that has it.
 """
 
+import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from chatflow.data.values import is_empty
 from chatflow.records.errors import Refused
 from chatflow.tokenization.examples import Chat, as_chat, build_chat, common_length, must_spell_tools
-from chatflow.tokenization.repairs import END_THINK, REASONING_FIELDS
+from chatflow.tokenization.repairs import END_THINK, REASONING_FIELDS, reasoning_field
 from chatflow.tokenization.template import Message, Messages, function_of, parsed_arguments
 from chatflow.tokenization.tokenizer import Prompt, Tokenizer
 
-_NOT_TEXT = ("role", "name", "id", "type", "tool_call_id", "content")  # fields that are no part of what a turn says
+# The fields that describe a message, as logs of chats have them, and are no part of what it says.
+_METADATA = re.compile(
+    r"role|name|type|content|refusal|weight|model|author|source|status|lang(uage)?|country|state|"
+    r"(.*_)?(u?u?id|identifier|ip|date|time|timestamp|at)|created|(finish|stop)_reason"
+)
+# The fields that belong to the conversation in a message of any role, also as a list or an object.
+_PARTS = ("tools", "functions", "function_calls", "tool_responses", "reasoning_details", "thinking_blocks")
 _MOST_TURNS = 16  # of one chat, whose context is compared with the one that they would be sampled in
 
 
@@ -27,9 +36,8 @@ def features(tokenizer: Tokenizer, prompt: Prompt, completions: Sequence[Prompt]
             found.add(("text", settings))
             continue
         opening = as_chat(prompt)
-        answer = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
         after, asked_again = None, False
-        for index, message in reversed(list(enumerate([*opening, *answer]))):
+        for index, message in reversed(list(enumerate([*opening, *_as_answer(completion)]))):
             role, content = message["role"], message["content"]
             text = role == "assistant" and (bool(content), END_THINK in content)
             fields = len(message) > 2 and (frozenset(message), min(len(message.get("tool_calls") or ()), 2))
@@ -58,6 +66,8 @@ def audit(tokenizer: Tokenizer, prompt: Prompt, completions: Sequence[Prompt]) -
     for completion in examples or [None]:
         for part in _dropped(tokenizer, as_chat(prompt), completion, spell):
             yield f"{template.name} drops {part}"
+        for name in _ignored_fields(tokenizer, as_chat(prompt), completion, spell):
+            yield f'{template.name} drops the field "{name}" of messages'
         if completion is not None:
             yield from _changes(tokenizer, prompt, completion, spell)
 
@@ -94,7 +104,9 @@ class _Marks:
         # Data for several templates has the same reasoning in several fields, and one of them is enough.
         shared: dict[str, str] = {}
         for name, value in message.items() if trained else ():
-            if name not in _NOT_TEXT and isinstance(value, str) and value.strip() and value.strip() not in thought:
+            if _METADATA.fullmatch(name) or name in _PARTS:
+                continue
+            if isinstance(value, str) and value.strip() and value.strip() not in thought:
                 part = reasoning if name in REASONING_FIELDS else f'the field "{name}" of the assistant\'s messages'
                 shared[value] = shared.get(value) or self.new(part)
                 marked[name] = value + shared[value]
@@ -114,8 +126,7 @@ class _Marks:
 
 def _dropped(tokenizer: Tokenizer, prompt: Messages, completion: Prompt | None, spell: bool) -> list[str]:
     marks = _Marks()
-    answer = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion or []
-    messages = [*prompt, *answer]
+    messages = [*prompt, *_as_answer(completion)]
     asked = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
     marked = [
         marks.message(message, index >= len(prompt) and message.get("weight") != 0, index < asked)
@@ -123,24 +134,46 @@ def _dropped(tokenizer: Tokenizer, prompt: Messages, completion: Prompt | None, 
     ]
     tokenizer = tokenizer.with_tools([marks.tool(tool) for tool in tokenizer.tools or ()])
     try:
-        if completion is None:
-            text = tokenizer.render(marked)
-        else:
-            rest = marked[-1]["content"] if isinstance(completion, str) else marked[len(prompt) :]
-            text = build_chat(tokenizer, marked[: len(prompt)], rest, spell).render()
+        text = _rendered(tokenizer, marked, completion, spell)
     except Refused:  # it rejects the marks, and not the row
         return []
     return list(dict.fromkeys(part for mark, part in marks.parts.items() if mark not in text))
+
+
+def _ignored_fields(tokenizer: Tokenizer, prompt: Messages, completion: Prompt | None, spell: bool) -> Iterator[str]:
+    """Those of `_PARTS` that the messages have, and without which the template gives the same text."""
+    messages = [*prompt, *_as_answer(completion)]
+    for name in _PARTS:
+        holders = [message for message in messages if not is_empty(message.get(name))]
+        if name in ("reasoning_details", "thinking_blocks"):  # which servers send beside the reasoning as text
+            holders = [message for message in holders if not reasoning_field(message)]
+        if holders:
+            without = [{key: value for key, value in message.items() if key != name} for message in messages]
+            with suppress(Refused):
+                if len({_rendered(tokenizer, chat, completion, spell) for chat in (messages, without)}) == 1:
+                    yield name
+
+
+def _as_answer(completion: Prompt | None) -> Messages:
+    return [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion or []
+
+
+def _rendered(tokenizer: Tokenizer, messages: Messages, completion: Prompt | None, spell: bool) -> str:
+    """Renders a changed copy of a row's messages, in which the last stand for `completion`."""
+    if completion is None:
+        return tokenizer.render(messages)
+    first = len(messages) - len(_as_answer(completion))
+    rest = messages[-1]["content"] if isinstance(completion, str) else messages[first:]
+    return build_chat(tokenizer, messages[:first], rest, spell).render()
 
 
 def _changes(tokenizer: Tokenizer, prompt: Prompt, completion: Prompt, spell: bool) -> Iterator[str]:
     """Says where an example is not what the template alone gives, or not what sampling would give."""
     chat, name = build_chat(tokenizer, prompt, completion, spell), tokenizer.template.name
     text = chat.text()
-    if not spell and not chat.begun:
-        answer = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
-        if text != replace(chat, messages=[*as_chat(prompt), *answer]).text():
-            yield f"{name} would drop the reasoning of the last turn; it is kept, and trained"
+    as_given = replace(chat, messages=[*as_chat(prompt), *_as_answer(completion)])
+    if not spell and not chat.begun and text != as_given.text():
+        yield f"{name} would drop the reasoning of the last turn; it is kept, and trained"
     trained = [] if chat.begun else chat.trained()
     for index in dict.fromkeys([*trained[: _MOST_TURNS // 2], *trained[-_MOST_TURNS // 2 :]]):
         if difference := _context_difference(chat, index, text):

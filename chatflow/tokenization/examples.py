@@ -56,6 +56,12 @@ def encode_row(
     return [encode_example(tokenizer, row["prompt"], each, max_prompt_tokens, spell) for each in completions]
 
 
+def row_prompt_ids(tokenizer: Tokenizer, row: Mapping[str, Any], max_tokens: int | None) -> list[int]:
+    """The tokens of a checked row's prompt, to show or to count. An example's prompt may have none."""
+    tokenizer = tokenizer.for_row(row)
+    return tokenizer.encode_prompt(measurable(tokenizer, row["prompt"]), max_tokens) if row["prompt"] else []
+
+
 def completions_of(row: Mapping[str, Any], columns: Sequence[str]) -> list[Prompt]:
     """The row's `columns` as text or messages. Reading the data has left alone those that a flow names itself."""
     try:
@@ -77,13 +83,23 @@ def encode_example(
     if isinstance(prompt, str) and isinstance(completion, str):
         tokens, mask = _text_example(tokenizer, prompt, completion, max_prompt_tokens)
     else:
-        if max_prompt_tokens is not None:
+        if max_prompt_tokens is not None and measurable(tokenizer, prompt) is prompt:
             prompt = tokenizer.shorten_chat(as_chat(prompt), max_prompt_tokens, None)
         tokens, mask = _chat_example(build_chat(tokenizer, prompt, completion, spell))
     mask[0] = False
     if not any(mask):
         raise Refused("the example has no token to learn; give it a completion by the assistant")
     return tokens, mask
+
+
+def measurable(tokenizer: Tokenizer, prompt: Prompt) -> Prompt:
+    """An example's prompt in a form that the template renders without the completion.
+
+    Before the assistant's greeting, the prompt is a system message alone. Some templates demand a user's message too.
+    """
+    if isinstance(prompt, str) or any(message["role"] == "user" for message in prompt):
+        return prompt
+    return prompt if tokenizer.template.probe(prompt, tokenizer.tools) else [*prompt, *as_chat("")]
 
 
 def build_chat(tokenizer: Tokenizer, prompt: Prompt, completion: Prompt, spell: bool = False) -> Chat:

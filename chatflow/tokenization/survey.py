@@ -9,7 +9,14 @@ from typing import Any
 from chatflow.data.dataset import Dataset
 from chatflow.records.errors import Refused
 from chatflow.tokenization.audit import audit, features, spells_control_token
-from chatflow.tokenization.examples import as_chat, build_chat, completions_of, must_spell_tools, render_text
+from chatflow.tokenization.examples import (
+    as_chat,
+    build_chat,
+    completions_of,
+    measurable,
+    must_spell_tools,
+    render_text,
+)
 from chatflow.tokenization.tokenizer import Prompt, Tokenizer
 
 _BATCH_CHARACTERS = 1 << 19  # of text in one call of the tokenizer
@@ -98,7 +105,7 @@ class Survey:
             return None
         if not prompt and self.samples:
             tokenizer.encode_prompt(prompt)  # raises, with advice for an empty prompt
-        rendered = tokenizer.render(prompt)
+        rendered = tokenizer.render(prompt if self.samples else measurable(tokenizer, prompt))
         self._check_embedded(rendered)
         chats: list[Prompt] = [] if isinstance(prompt, str) else [prompt]
         for columns in self._uses():
@@ -137,7 +144,8 @@ class Survey:
     def _check_truncates(self, row: Mapping[str, Any], limit: int) -> None:
         """Refuses a chat that would still be too long with next to no text, as it is with a long list of tools."""
         if not isinstance(row["prompt"], str):
-            least = [{**message, "content": message["content"][-1:]} for message in as_chat(row["prompt"])]
+            prompt = as_chat(measurable(self.tokenizer, row["prompt"]))
+            least = [{**message, "content": message["content"][-1:]} for message in prompt]
             self.tokenizer.for_row(row).shorten_chat(least, limit, None)
 
     def _check_embedded(self, text: str) -> None:

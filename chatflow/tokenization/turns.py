@@ -15,7 +15,7 @@ from difflib import SequenceMatcher
 from itertools import accumulate
 
 from chatflow.records.errors import Refused
-from chatflow.tokenization.template import ANSWER, CALLING, QUESTION, ChatTemplate, Message, Messages
+from chatflow.tokenization.template import ANSWER, CALLING, QUESTION, ChatTemplate, Message, Messages, function_of
 from chatflow.tokenization.tokenizer import Tokenizer
 
 _ANCHOR = re.compile("\ufdd1([0-9]+)\ufdd2")  # noncharacters, around the message's index
@@ -37,7 +37,7 @@ class Turn:
 
 def find_turns(tokenizer: Tokenizer, messages: Messages, text: str, first: int) -> list[Turn]:
     """The assistant's turns from the message `first` on, in `text`, which is `messages` as rendered."""
-    anchors = _find_anchors(tokenizer, messages, text)
+    anchors = _in_place(_find_anchors(tokenizer, messages, text), messages)
     endings = tokenizer.template.learn(_Endings, tokenizer.stop_ids)
     # Where the text of each message begins, or else that of a later one.
     limits = [len(text)] * (len(messages) + 1)
@@ -97,13 +97,31 @@ def _first_tag(between: str, last: str) -> list[str]:
     return _PIECE.findall(between.strip())[:1] if last.strip() else []
 
 
-def _anchored(message: Message, index: int) -> Message:
+def _anchored(messages: Messages, index: int) -> Message:
     """The anchor goes before the text's tail and its trailing white space, which a template may trim."""
-    content = message["content"]
-    if not content.strip() and message["role"] == "assistant":  # templates ask whether a calling turn has text
+    message, anchor = messages[index], f"\ufdd1{index}\ufdd2"
+    if (content := message["content"]).strip() or message["role"] != "assistant":
+        end = len(content.rstrip()) - len(_tail(message))
+        return {**message, "content": content[:end] + anchor + content[end:]}
+    # Templates ask whether a calling turn has text, so it gets none. But no end token need divide it from an
+    # assistant's message just before it, and there the anchor goes into the name of its first call.
+    if not message.get("tool_calls") or not index or messages[index - 1]["role"] != "assistant":
         return message
-    end = len(content.rstrip()) - len(_tail(message))
-    return {**message, "content": f"{content[:end]}\ufdd1{index}\ufdd2{content[end:]}"}
+    call, *others = message["tool_calls"]
+    function = function_of(call)
+    named = {**function, "name": f"{anchor}{function.get('name')}"}
+    return {**message, "tool_calls": [named if function is call else {**call, "function": named}, *others]}
+
+
+def _in_place(anchors: dict[int, int], messages: Messages) -> dict[int, int]:
+    """Leaves out each system message that the template moves, such as to the chat's start or its last question."""
+    systems = [index for index in anchors if messages[index]["role"] in ("system", "developer")]
+    turns = {index: at for index, at in anchors.items() if index not in systems}
+    return turns | {
+        system: anchors[system]
+        for system in systems
+        if all((index < system) == (at < anchors[system]) for index, at in turns.items())
+    }
 
 
 def _tail(message: Message) -> str:
@@ -115,7 +133,7 @@ def _tail(message: Message) -> str:
 
 def _find_anchors(tokenizer: Tokenizer, messages: Messages, text: str, **options: bool) -> dict[int, int]:
     """Where in `text` the text of each message ends, by the message's index."""
-    anchored = [_anchored(message, index) for index, message in enumerate(messages)]
+    anchored = [_anchored(messages, index) for index in range(len(messages))]
     try:
         parts = _ANCHOR.split(tokenizer.render_chat(anchored, None, **options))
     except Refused:  # the template takes only certain texts
@@ -123,9 +141,11 @@ def _find_anchors(tokenizer: Tokenizer, messages: Messages, text: str, **options
     positions = list(accumulate(map(len, parts[:-1:2])))
     if (rendered := "".join(parts[::2])) != text:
         positions = _carried_over(positions, rendered, text)
-    anchors = {}
+    anchors: dict[int, int] = {}
     for index, position in zip(map(int, parts[1::2]), positions, strict=True):
-        tail = _tail(messages[index]) if index < len(messages) else ""
+        if index >= len(messages) or (index in anchors and not messages[index]["content"].strip()):
+            continue  # a call's name may come again with its result
+        tail = _tail(messages[index])
         forms = (tail, json.dumps(tail)[1:-1])
         anchors[index] = position + next((len(form) for form in forms if text.startswith(form, position)), 0)
     return anchors
@@ -152,8 +172,8 @@ def _header(tokenizer: Tokenizer, history: Messages, endings: _Endings) -> str:
     chat = [*history[:-1], ANSWER] if after_assistant else history
     try:
         text = tokenizer.render_chat(chat, None, add_generation_prompt=True)
-    except Refused:
-        return ""
+    except Refused:  # such as a system message alone, before the assistant's greeting
+        return "" if history == [QUESTION] else _header(tokenizer, [QUESTION], endings)
     header = text[max(_find_anchors(tokenizer, chat, text, add_generation_prompt=True).values(), default=0) :]
     return header[endings.find(header, 0, len(header), calls=False)[0] :] if after_assistant else header
 

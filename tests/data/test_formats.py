@@ -344,3 +344,56 @@ def test_a_fast_path_gives_what_the_general_reader_does(dataset_of, row):
     fast, general = dataset_of(row), dataset_of(row, columns={"absent": None})
     assert fast.rows([0]) == general.rows([0])
     assert (fast.fingerprint, fast.read_columns) == (general.fingerprint, general.read_columns)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "thinking", "thinking": "t"},
+        {"type": "thinking", "thinking": [{"type": "text", "text": "t"}]},
+        {"type": "reasoning", "text": "t"},
+    ],
+)
+def test_reasoning_among_the_parts_of_a_content_is_no_part_of_the_answer(dataset_of, part):
+    (row,) = dataset_of({"messages": [Q, assistant([part, {"type": "text", "text": "a"}])]}).rows([0])
+    assert row["completion"] == [assistant("a", reasoning_content="t")]
+
+
+@pytest.mark.parametrize("mark", [{"loss": False}, {"train": False}, {"training": False}, {"weight": "0"}])
+def test_other_marks_of_an_untrained_turn_give_it_no_weight(dataset_of, mark):
+    (row,) = dataset_of({"messages": [Q, A | mark, Q, B | {"loss": True}]}).rows([0])
+    assert [each.get("weight") for each in row["completion"]] == [0, None, None]
+
+
+def test_a_weight_that_is_not_applied_gets_a_warning(dataset_of):
+    assert "trained as if it were 1" in dataset_of({"messages": [Q, A | {"weight": 0.5}]}).notes[0]
+
+
+def test_a_question_that_a_row_without_a_prompt_leaves_out_gets_a_warning(dataset_of):
+    (note,) = dataset_of({"question": "Why?", "chosen": "It is so", "rejected": "It is not"}).notes
+    assert "data.columns: {prompt: question}" in note
+    assert dataset_of({"question": "Why?", "chosen": "Why? So", "rejected": "Why? Not so"}).notes == []
+    assert dataset_of({"question": "Why?", "prompt": "q", "output": "a", "reasoning": "on"}).notes == []
+    with pytest.raises(Refused, match="the pair has no prompt"):
+        dataset_of({"question": "Why?", "chosen": [A], "rejected": [B]})
+
+
+def test_a_greeting_is_trained_but_not_sampled_again(dataset_of):
+    dataset = dataset_of({"messages": [S, B, Q, A]})
+    assert dataset.rows([0])[0]["prompt"] == [S, B, Q]
+    dataset.require(["completion"])
+    assert dataset.rows([0])[0]["completion"] == [B, Q, A]
+
+
+@pytest.mark.parametrize("prompt", ["q", "s", "q\n"])
+def test_supervised_training_reads_a_conversation_that_opens_with_more_than_the_prompt(dataset_of, prompt):
+    dataset = dataset_of({"prompt": prompt, "messages": [S, Q, A]})
+    assert 'does not see the column "messages"' in dataset.notes[0]
+    dataset.require(["completion"])
+    (row,) = dataset.rows([0])
+    assert (row["prompt"], row["completion"], dataset.notes) == ([S, Q], [A], [])
+
+
+def test_a_lone_row_is_not_taken_for_a_wrapper_around_its_messages(dataset_of):
+    with pytest.raises(Refused, match="messages: chat"):
+        dataset_of({"id": 1, "chat": [Q, A]})

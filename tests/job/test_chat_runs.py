@@ -90,3 +90,10 @@ def test_a_setting_that_the_first_release_lacked_is_a_change(configure, tmp_path
     config["data"]["chat_template_kwargs"] = {"tone": "dry"}
     with pytest.raises(cf.Refused, match=r"data.chat_template_kwargs.tone was None and is now 'dry'"):
         cf.run(config | {"steps": 2}, sample, local=True)
+
+
+def test_a_greeting_is_no_bad_row_for_a_template_that_demands_a_question(configure):
+    demand = "{{ raise_exception('no question') if 'user' not in messages | map(attribute='role') }}"
+    rows = [{"messages": [message("system", "s"), ANSWER, QUESTION, ANSWER]}]
+    config, _ = configure(rows, demand + CHAT_TEMPLATE, compute_flow="sft", data={"long_prompts": "truncate"})
+    assert [row["step"] for row in cf.run(config, local=True)] == [1]

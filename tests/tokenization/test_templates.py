@@ -161,6 +161,40 @@ def test_each_turn_has_its_own_end_token():
     assert trained("phi3", *CHATS["one turn"]) == ["said_1<|end|>"]
 
 
+@pytest.mark.parametrize("template", ["qwen2_5", "glm4moe", "gptoss", "gemma4_v10", "llama3_1"])
+def test_a_call_that_follows_the_assistants_text_is_a_turn_of_its_own(template):
+    said = trained(template, [user(1)], [answer(4, weight=0), calls(2), result(2), answer(1)])
+    assert said == trained(template, [user(1)], [calls(2), result(2), answer(1)])
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "deepseekv3", "cohere2"])
+def test_a_system_message_that_the_template_moves_does_not_move_a_turn(template):
+    said = trained(template, [user(1)], [answer(1), message("system", "given_7"), user(2), answer(2)])
+    assert said == trained(template, [user(1)], [answer(1), user(2), answer(2)])
+
+
+def test_a_greeting_is_trained_without_its_header_where_the_template_demands_a_question():
+    assert trained("qwen3_5_think", [message("system", "given_9")], [answer(4), user(1), answer(1)])[0] == (
+        "said_4<|im_end|>"
+    )
+
+
+@pytest.mark.parametrize(
+    ("system", "said", "dropped"),
+    [
+        ({}, {"model": "m", "finish_reason": "stop", "language": "English", "turn_id": "7", "refusal": "no"}, []),
+        ({}, {"plan": "first this"}, ["plan"]),
+        ({"tools": TOOLS}, {}, ["tools"]),
+        ({}, {"tool_responses": [{"name": "look", "response": 1}]}, ["tool_responses"]),
+        ({}, {"reasoning_details": [{"text": "t"}]}, ["reasoning_details"]),
+        ({}, {"reasoning_details": [{"text": "t"}], "reasoning_content": "t"}, []),
+    ],
+)
+def test_a_dropped_field_is_named_unless_it_only_describes_its_message(system, said, dropped):
+    warnings = audit(tokenizer_of("qwen3"), [message("system", "s", **system), user(1)], [[answer(1, **said)]])
+    assert [warning.split('"')[1] for warning in warnings] == dropped
+
+
 def test_reasoning_and_calls_that_a_template_would_drop_are_trained():
     assert trained("deepseek_r1_distill", *CHATS["tags"])[0].startswith("said_2\n</think>\n\nsaid_1<")
     assert trained("gptoss", *CHATS["reasoning"])[0].startswith("<|channel|>analysis<|message|>said_2<|end|>")
