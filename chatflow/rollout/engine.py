@@ -5,6 +5,7 @@ import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -74,6 +75,11 @@ class Rollout:
     def whole(self) -> NDArray[np.int64]:
         """The prompt, followed by `tokens`."""
         return np.concatenate([self.prompt, np.array(self.tokens, np.int64)])
+
+    @cached_property
+    def counter_key(self) -> int:
+        """The row's seed as a signed 64-bit key, for a counter-based generator. It takes nothing from `stream`."""
+        return int(self.stream.bit_generator.seed_seq.generate_state(1, np.uint64).view(np.int64)[0])
 
     @property
     def max_new_tokens(self) -> int:

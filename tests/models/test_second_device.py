@@ -7,7 +7,9 @@ import torch
 from chatflow.models.language import LanguageModel
 from chatflow.models.rows import TokenRow
 from chatflow.models.scoring import Classifier, ValueModel
+from chatflow.rollout.builtin import sampling
 from chatflow.rollout.builtin.engine import BuiltinEngine
+from chatflow.rollout.builtin.noise import counter_noise
 from chatflow.rollout.engine import Rollout
 from chatflow.rollout.request import SampleRequest, SamplingParams
 from scripts.harness.tiny import save_tiny_classifier
@@ -82,7 +84,8 @@ def test_the_device_refuses_an_operand_from_the_host(on_second_device):
         *((name, torch.bfloat16) for name in ("phi", "mistral", "gemma2")),
     ],
 )
-def test_a_language_model_loads_samples_and_trains(on_second_device, tmp_path, name, dtype):
+def test_a_language_model_loads_samples_and_trains(on_second_device, tmp_path, monkeypatch, name, dtype):
+    monkeypatch.setattr(sampling, "exponential_noise", counter_noise)  # so that the CPU samples the device's rows
     path, tolerance = save(tmp_path, name), 1e-4 if dtype == torch.float32 else 0.05
     packed, gap, *results = on_second_device(sample_and_train, path, dtype)
     _, cpu_gap, *expected = sample_and_train("cpu", path, dtype)

@@ -161,7 +161,7 @@ class BuiltinEngine(SamplingEngine):
                 alike.setdefault(row.params, []).append(position)
             for params, positions in alike.items():
                 index = positions if len(alike) > 1 else slice(len(rows))
-                sampled = sample_tokens(logits[index], [rows[at].stream for at in positions], params)
+                sampled = sample_tokens(logits[index], [rows[at] for at in positions], params)
                 table[:, index] = torch.stack([column.double() for column in sampled]).cpu()
             table[:, -1] = go_on is None or go_on()
         sending = dist.broadcast(table, replica.ranks[0], replica.group, async_op=True) if replica.size > 1 else None

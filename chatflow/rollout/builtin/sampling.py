@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-import torch
 from torch import Tensor
 from torch.nn import functional
 
+from chatflow.rollout.builtin.noise import exponential_noise
+from chatflow.rollout.engine import Rollout
 from chatflow.rollout.request import SamplingParams
 
 _BLOCK = 256
 
 
-def sample_tokens(
-    logits: Tensor, streams: Sequence[np.random.Generator], params: SamplingParams
-) -> tuple[Tensor, Tensor]:
-    """A token for each row of fp32 logits, and its log-prob before top-k and top-p."""
+def sample_tokens(logits: Tensor, rows: Sequence[Rollout], params: SamplingParams) -> tuple[Tensor, Tensor]:
+    """A token for each row of fp32 logits, and its log-prob before top-k and top-p.
+
+    Both stay on the device, and the host does not wait for it. Each row must take its token before it is sampled again.
+    """
     logprobs = _scaled(logits, params.logprob_temperature).log_softmax(-1)
     if params.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
@@ -24,7 +25,7 @@ def sample_tokens(
             probs = _scaled(logits, params.temperature).softmax(-1)
         else:
             probs = logprobs.exp()
-        tokens = _gumbel_max(_truncated(probs, params.top_k, params.top_p), streams)
+        tokens = _gumbel_max(_truncated(probs, params.top_k, params.top_p), rows)
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
 
 
@@ -45,7 +46,7 @@ def _truncated(probs: Tensor, top_k: int | None, top_p: float) -> Tensor:
     return probs.masked_fill_(probs < floor, 0.0)
 
 
-def _gumbel_max(probs: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
+def _gumbel_max(probs: Tensor, rows: Sequence[Rollout]) -> Tensor:
     """Gumbel-max, as probs over exponential noise: first among blocks of tokens, then within the winner.
 
     Rounding changes the token only on a near tie between the two leaders. Inverting a cumulative sum would
@@ -55,8 +56,7 @@ def _gumbel_max(probs: Tensor, streams: Sequence[np.random.Generator]) -> Tensor
         probs = functional.pad(probs, (0, spare))
     blocks = probs.view(len(probs), -1, _BLOCK)
     count = blocks.shape[1]
-    waits = np.stack([numbers.standard_exponential(count + _BLOCK) for numbers in streams])
-    noise = torch.from_numpy(waits.clip(min=1e-30).astype(np.float32)).to(probs.device)
+    noise = exponential_noise(rows, count + _BLOCK, probs.device)
     winner = (blocks.sum(-1) / noise[:, :count]).argmax(-1, keepdim=True)
     within = blocks.gather(1, winner[:, :, None].expand(-1, 1, _BLOCK))[:, 0]
     return winner * _BLOCK + (within / noise[:, count:]).argmax(-1, keepdim=True)
