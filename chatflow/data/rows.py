@@ -98,7 +98,7 @@ class RowNormaliser:
         renames = standard_spellings(tuple(row))
         folded = {name.strip().lower() for name in row}
         special = {name for name in folded if name in _STANDARD or name in MEDIA or conversation_part(name)} - {"label"}
-        special -= set(filter(is_question, special))  # every shortcut is for rows with a prompt
+        special -= {name for name in special if is_question(name)}  # every shortcut is for rows with a prompt
         self._chats.update(name for name, value in row.items() if is_chat(value))
         chats = {renames.get(name, name) for name in row if name in self._chats}
         unfilled = [name for name in unfilled if row[name] is None or row[name] == []]
