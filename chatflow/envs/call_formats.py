@@ -47,6 +47,18 @@ class Cursor:
         value, self.at = reader(self.text, skip_space(self.text, self.at))
         return value
 
+    def value(self, opener: str, closer: str, following: str) -> str:
+        """An argument's text, up to the first `closer` that comes before `following`. All three are patterns.
+
+        `opener` begins an argument, and its first group is the name. Text that opens an argument of some tool, and
+        does not close it, has run on into the next argument or call.
+        """
+        text = self.until(rf"{closer}(?=\s*(?:{following}))", f"{closer.replace(_PREFIX, '')} or the call's end")
+        for opened in re.finditer(opener, re.split(closer, text)[-1]):
+            if any(opened[1] in keys for keys in self._parameters.values()):
+                raise ValueError(f"the end of the argument before {opened[1]} is missing")
+        return text
+
     def until(self, pattern: str, description: str) -> str:
         """The text up to `pattern`, with all its space. Moves past both."""
         found = re.compile(pattern).search(self.text, self.at)
@@ -134,8 +146,9 @@ def _qwen_xml(cursor: Cursor) -> list[ToolCall]:
     """f><parameter=x>1</parameter></function>, with each value on lines of its own"""
     cursor.name, arguments = cursor.expect(r"([^\s<>]+)>", "the tool's name")[1], {}
     while not cursor.skip("</function>"):
-        key = cursor.expect(r"<parameter=([^\n<>]+)>", "<parameter=NAME> or </function>")[1]
-        text = cursor.until(r"</parameter>(?=\s*(?:<parameter=|</function>))", "</parameter> or </function>")
+        tag = r"<parameter=([^\n<>]+)>"
+        key = cursor.expect(tag, "<parameter=NAME> or </function>")[1]
+        text = cursor.value(tag, "</parameter>", "<parameter=|</function>")
         arguments[key] = cursor.typed(key, text.removeprefix("\n").removesuffix("\n"))
     return [cursor.call(arguments)]
 
@@ -144,8 +157,9 @@ def _glm_xml(cursor: Cursor) -> list[ToolCall]:
     """f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>"""
     cursor.name, arguments = cursor.expect(r"([^\s<]+)(?=\s*(?:<|\Z))", "the tool's name")[1], {}
     while not cursor.skip("</tool_call>"):
-        key = cursor.expect(r"<arg_key>([^<]+)</arg_key>\s*<arg_value>", "<arg_key> and <arg_value>")[1].strip()
-        text = cursor.until(r"</arg_value>(?=\s*(?:<arg_key>|</tool_call>))", "</arg_value> or </tool_call>")
+        tag = r"<arg_key>([^<]+)</arg_key>\s*<arg_value>"
+        key = cursor.expect(tag, "<arg_key> and <arg_value>")[1].strip()
+        text = cursor.value(tag, "</arg_value>", "<arg_key>|</tool_call>")
         arguments[key] = cursor.typed(key, text)
     return [cursor.call(arguments)]
 
@@ -159,8 +173,7 @@ def _invoke_xml(cursor: Cursor) -> list[ToolCall]:
     while not cursor.skip(f"</{_PREFIX}invoke>"):
         tag = rf'<{_PREFIX}parameter name="([^"\n]+)"(?: string="(true|false)")?>'
         key, is_string = cursor.expect(tag, "a parameter, or the end of the call").groups()
-        end = rf"</{_PREFIX}parameter>(?=\s*(?:<{_PREFIX}parameter |</{_PREFIX}invoke>))"
-        text = cursor.until(end, "the end of a parameter or of the call")
+        text = cursor.value(tag, f"</{_PREFIX}parameter>", f"<{_PREFIX}parameter |</{_PREFIX}invoke>")
         arguments[key] = text if is_string == "true" else typed(text, {}) if is_string else cursor.typed(key, text)
     return [cursor.call(arguments)]
 

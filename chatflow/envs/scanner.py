@@ -10,6 +10,9 @@ from chatflow.envs.call_formats import CallFormat, Cursor, Parameters, ToolCall,
 
 _MAX_BROKEN = 16  # after so many broken calls the rest of a turn is words, since each may cost a search to its end
 _OBJECT = r"""\{\s*["']"""
+_LIST_START, _LIST_GOES_ON = re.compile(r"\[\s*\Z"), re.compile(r"\s*(?:[,;](?=\s*\{)|\])")
+# Reasoning in tags that a prompt asks for. No template knows them, so it stays among the words, and has no calls.
+_PROMPTED_REASONING = r"(?s:<thinking>.*?(?:</thinking>|\Z)|<reasoning>.*?(?:</reasoning>|\Z))"
 _CALL_HEAD = re.compile(r"""\{\s*["']name["']\s*:\s*["']([^"'\n]{1,200})["']\s*,?\s*["'](?:arguments|parameters)\b""")
 
 
@@ -65,18 +68,21 @@ class Scan:
 class Scanner:
     """A reader of some call formats and reasoning tags. A JSON object with a name and arguments is always a call."""
 
-    def __init__(self, formats: Sequence[CallFormat], reasoning: Sequence[ReasoningTags] = REASONING) -> None:
+    def __init__(
+        self, formats: Sequence[CallFormat], reasoning: Sequence[ReasoningTags] = REASONING, wrapper: Sequence[str] = ()
+    ) -> None:
+        """`wrapper` has the tags that a template puts around its calls, if they are not those of its format."""
         self.formats, self._reasoning = formats, reasoning
         thoughts = [(f"open{at}", each.opener) for at, each in enumerate(reasoning)]
         thoughts += [
             (f"close{at}", re.escape(each.closer)) for at, each in enumerate(reasoning) if each.closes_only_reasoning
         ]
         calls = [(f"call{at}", each.opener) for at, each in enumerate(formats)]
-        framing = ("framing", "|".join(each.framing for each in formats))
+        framing = ("framing", "|".join([*(each.framing for each in formats), *map(re.escape, wrapper)]))
         self._tags = {f"{kind}{at}": each for at, each in enumerate(reasoning) for kind in ("open", "close")}
         self._openers = {f"open{at}" for at in range(len(reasoning))}
         self._formats = {f"call{at}": each for at, each in enumerate(formats)}
-        self._any = _named([*thoughts, *calls, framing, ("object", _OBJECT)])
+        self._any = _named([*thoughts, *calls, framing, ("prompted", _PROMPTED_REASONING), ("object", _OBJECT)])
         self._no_calls = _named([*thoughts, framing])
         self._beginnings = _named([*thoughts, *calls])
 
@@ -107,6 +113,10 @@ class Scanner:
                 if part is None:
                     at = start + 1
                     continue
+                part = _with_list_marks(text, part, words)
+                start = part.start
+            elif group == "prompted":
+                continue
             elif group == "framing":
                 part = Part("framing", start, at)
             if words < start:
@@ -188,6 +198,13 @@ class Scanner:
         limit = following.start() if following else len(text)
         closed = re.compile(closer).search(text, at, limit)
         return closed.end() if closed else limit
+
+
+def _with_list_marks(text: str, part: Part, earliest: int) -> Part:
+    """Widens a call by the brackets and commas of the list that it stands in."""
+    before = _LIST_START.search(text, max(earliest, part.start - 20), part.start)
+    after = _LIST_GOES_ON.match(text, part.end)
+    return part._replace(start=before.start() if before else part.start, end=after.end() if after else part.end)
 
 
 def _named(patterns: Sequence[tuple[str, str]]) -> re.Pattern[str]:

@@ -47,7 +47,8 @@ class TurnReader:
         signs = "\n".join([template.source, self._written(_EASY), *self._added.values()])
         formats = [form for form in FORMATS if re.search(form.sign, signs)]
         unescaped = [LFM_UNESCAPED if form is LFM else form for form in formats]
-        readers = [(Scanner(each, reasoning), False) for each in (formats, unescaped)]
+        wrapper = self._probe_wrapper(Scanner(formats, reasoning))
+        readers = [(Scanner(each, reasoning, wrapper), False) for each in (formats, unescaped)]
         if getattr(hf, "response_template", None):
             readers.append((readers[0][0], True))
         # The first reader that gives back most of what the template writes.
@@ -196,6 +197,17 @@ class TurnReader:
             turn = self._read_by_tokenizer("", scanner.scan(written[len(lead) :], {}), lead, [_PROBED_TOOL], True)
             calls = turn.calls if turn else []
         return calls == [ToolCall("CALLED", arguments)]
+
+    def _probe_wrapper(self, scanner: Scanner) -> tuple[str, ...]:
+        """The pair of tags, such as `<minimax:tool_call>`, that the template writes around what `scanner` reads."""
+        written = self._written(_EASY)
+        for part in scanner.scan(written, _parameters([_PROBED_TOOL])).parts:
+            if part.kind == "calls":
+                opener = re.search(rf"({_TAG.pattern})\s*\Z", written[: part.start])
+                closer = _TAG.match(written[part.end :].lstrip())
+                if opener and closer and closer[0].replace("/", "") == opener[1]:
+                    return opener[1], closer[0]
+        return ()
 
     def _probe_reasoning(self) -> tuple[str | None, tuple[ReasoningTags, ...]]:
         """The key under which the template takes a message's reasoning, and the tags that mark reasoning."""

@@ -217,3 +217,54 @@ def test_an_unknown_format_is_read_by_the_tokenizers_own_response_template():
     assert "cut off" in play(tokenizer, "<run ping>{}", "Done.").results[0]
     for thought in (f"<hm>{PING}<run ping>{{}}</run></hm>No.", "<think><run ping>{}</run></think>No."):
         assert not play(tokenizer, thought + END, "Done.").results
+
+
+@pytest.mark.parametrize(
+    ("template", "unclosed", "whole"),
+    [
+        (
+            "qwen3_coder",
+            "<tool_call>\n<function=echo>\n<parameter=text>\n{}\n{}</function>\n</tool_call>",
+            "</parameter>",
+        ),
+        ("glm4moe", "<tool_call>echo\n<arg_key>text</arg_key>\n<arg_value>{}\n{}</tool_call>", "</arg_value>"),
+    ],
+)
+def test_an_argument_without_its_end_does_not_swallow_the_next_call(template, unclosed, whole):
+    played = play(template, unclosed.format("a", "") + unclosed.format("b", whole), "Done.")
+    assert [arguments["text"].strip() for _, arguments in played.calls] == ["b"]
+    assert "is missing" in played.results[0] and played.count("tool_errors") == 1
+
+
+@pytest.mark.parametrize("tag", ["thinking", "reasoning"])
+def test_reasoning_in_tags_that_a_prompt_asks_for_is_not_run_and_stays_in_the_message(tag):
+    thought = f"<{tag}>Perhaps {TAGGED}</{tag}>"
+    played = play("qwen3", thought + TAGGED + END, f"<{tag}>Again {TAGGED}{END}")
+    assert played.calls == [("ping", {})]
+    assert [each["content"] for each in played.result.transcript] == [thought, "pong", f"<{tag}>Again {TAGGED}"]
+
+
+@pytest.mark.parametrize(
+    ("opener", "call", "between", "closer"),
+    [
+        ("<TOOLCALL>[", '{"name": "NAME", "arguments": {"KEY": VALUE}}', ", ", "]</TOOLCALL>"),
+        ("<a:call>\n", '<invoke name="NAME"><parameter name="KEY">VALUE</parameter></invoke>', "\n", "</a:call>"),
+        ("<b:tool_call>\n", "<function=NAME><parameter=KEY>VALUE</parameter></function>", "\n", "\n</b:tool_call>"),
+    ],
+)  # fmt: skip
+def test_the_tags_around_a_turns_calls_are_no_words_and_are_not_written_twice(opener, call, between, closer):
+    for name, source in {"NAME": "c.function.name", "KEY": "key", "VALUE": "value"}.items():
+        call = call.replace(name, f"{{{{ {source} }}}}")
+    source = (
+        "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content }}{% if m.tool_calls %}"
+        f"{opener}{{% for c in m.tool_calls %}}{{% set key, value = c.function.arguments | dictsort | first %}}"
+        f"{call}{{{{ '' if loop.last else {between!r} }}}}{{% endfor %}}{closer}{{% endif %}}{END}{{% endfor %}}"
+        "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
+    )
+    tokenizer = changed("qwen2_5", chat_template=source)
+    calls = [{"type": "function", "function": {"name": "echo", "arguments": {"times": times}}} for times in (1, 2)]
+    calling = message("assistant", "", tool_calls=calls)
+    turn = tokenizer.hf.apply_chat_template([calling], tokenize=False).rpartition("assistant:")[2]
+    played = play(tokenizer, turn, "Done.")
+    assert played.result.transcript[0] == calling
+    assert played.observation().startswith("<|im_start|>tool:")
