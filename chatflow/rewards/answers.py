@@ -17,6 +17,9 @@ _TITLED, _PHRASED, _BOXED, _TAGGED = range(4)  # the ranks of marks; the first m
 
 _REASONING = re.compile(r"<(/?)(?:think|thinking|reasoning)>|\[(/?)THINK\]")
 _TAG = re.compile(r"<(answer|final_answer|solution)>((?:(?!<\1>).)*?)(?:</\1>|\Z)", re.DOTALL | re.IGNORECASE)
+_JSON_FIELD = re.compile(
+    r""""(?:final[ _]?)?answer" ?: ?("(?:[^"\\]|\\.)*+"|\[[^\[\]]*+\]|[^\s,{}"]+)""", re.IGNORECASE
+)
 _BRACE = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*((?:(?!####).)*)")
 _HEADING = re.compile(r"^[ \t]*#{1,6}[ \t]+(?:\d+(?:\.\d+)*[.):]|Step|Part)[ \t].*", re.MULTILINE)
@@ -61,7 +64,12 @@ def marked_answers(text: str, *, in_words: bool) -> list[Answer]:
 
     `in_words` says that the answer need not be a number or a formula.
     """
-    marks = [*_tags(text)] or [*_boxes(text), *_hash_lines(text, in_words), *_phrases(text, in_words)]
+    marks = [*_tags(text)] or [
+        *_boxes(text),
+        *_json_fields(text),
+        *_hash_lines(text, in_words),
+        *_phrases(text, in_words),
+    ]
     if not marks:
         return []
     rank = max(mark.rank for mark in marks)
@@ -101,6 +109,13 @@ def _tags(text: str) -> Iterator[_Mark]:
     for tag in list(_TAG.finditer(text))[-_MAX_MARKS:]:
         if tag[2].strip(" \n."):  # an empty one repeats the instructions
             yield _Mark(Answer(tag[2].strip(), "all"), *tag.span(), _TAGGED)
+
+
+def _json_fields(text: str) -> Iterator[_Mark]:
+    for field in list(_JSON_FIELD.finditer(text))[-_MAX_MARKS:]:
+        value = field[1].removeprefix('"').removesuffix('"').replace("\\\\", "\\")
+        if value.strip(" .") and not re.fullmatch("<.*>", value):  # a placeholder repeats the instructions
+            yield _Mark(Answer(value, "all"), *field.span(), _BOXED)
 
 
 def _in_tag(answer: Answer, in_words: bool) -> list[Answer]:

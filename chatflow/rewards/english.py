@@ -29,6 +29,14 @@ for _names in map(_words, _UNIT_NAMES.split(",")):
     _standard = next((UNITS[name] for name in _names if name in UNITS), _names[0])
     UNITS |= dict.fromkeys([*_names, *(f"{name}s" for name in _names if len(name) > 1)], _standard)
 
+_ALTERNATIVES = """
+    january february march april may june july august september october november december,
+    monday tuesday wednesday thursday friday saturday sunday, bc ad, increase decrease, profit loss, even odd,
+    north south east west northeast northwest southeast southwest, clockwise counterclockwise, maximum minimum
+"""
+ALTERNATIVES = [frozenset(_words(names)) for names in _ALTERNATIVES.split(",")]
+"""Words beside a number that exclude each other: "March 5" is not "April 5"."""
+
 _SHORT_WORDS = frozenset(
     _words("am an as at be by do go he if in is it me mr my no of oh ok on or rs so sq to up us we")
 )

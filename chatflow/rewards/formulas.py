@@ -12,6 +12,8 @@ _SECONDS = 5  # for one parse or comparison: sympy can take for ever on 9^{9^{9^
 _SMALL = 1e-3  # math-verify rounds to six decimal places, so below this a number has too few digits left
 _SMALL_TOLERANCE = 5e-6  # relative
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)")
+_DATE = re.compile(r"(\d{4})-(\d\d?)-(\d\d?)")  # to math-verify, a subtraction
+_IN_BASE = re.compile(r"(\d+)_\{?(\d+)\}?")  # math-verify drops the base
 _GROUPED = re.compile(r"(?:^|(?<==)) ?[-+]?[1-9]\d{0,2}([, ])\d{3}(?:\1\d{3})*(?=(?:\.\d+)?(?:e\d+)?$)")
 _SCIENTIFIC = re.compile(
     r"(?<![\w.^/}])(\d+\.?\d*|\.\d+)"
@@ -45,6 +47,9 @@ def are_equal(given: str, wanted: str) -> bool:
 def _are_equal(given: str, wanted: str) -> bool:
     if given.replace(" ", "") == wanted.replace(" ", ""):
         return True
+    for notation in (_DATE, _IN_BASE):
+        if (one := notation.fullmatch(given)) and (other := notation.fullmatch(wanted)):
+            return [*map(Decimal, one.groups())] == [*map(Decimal, other.groups())]
     if _NUMBER.fullmatch(given) and _NUMBER.fullmatch(wanted):
         same = Decimal(given) == Decimal(wanted)
         if same or "." not in given + wanted:

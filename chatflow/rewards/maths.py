@@ -210,5 +210,12 @@ def _units_differ(one: Quantity, other: Quantity) -> bool:
     return bool(one.unit and other.unit and one.unit != other.unit)
 
 
+def _words_differ(one: Quantity, other: Quantity) -> bool:
+    ours, theirs = ({*each.before[-2:], *each.after[:3]} for each in (one, other))
+    return any(ours & words and theirs & words and not ours & theirs & words for words in english.ALTERNATIVES)
+
+
 def _equal(given: Quantity, wanted: Quantity) -> bool:
-    return not _units_differ(given, wanted) and formulas.are_equal(given.value, wanted.value)
+    if _units_differ(given, wanted) or _words_differ(given, wanted):
+        return False
+    return formulas.are_equal(given.value, wanted.value)

@@ -23,6 +23,10 @@ _CHARACTERS = str.maketrans(
 )
 _MARKUP: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"<<[^<>]*>>", ""),  # GSM8K's calculator
+    (r" != ", r" \\neq "),
+    (r"\\varnothing|∅", r"\\emptyset "),
+    (r"\\(?:text)?color ?\{\w+\}|<\|(?:begin|end)_of_box\|>", " "),
+    (r"(?<![\d.])(\d{0,20})\.(\d{0,20})\\overline ?\{(\d{1,50})\}", lambda found: _repeating(*found.groups())),
     (r"(?<!\\)!(?=\$| ?\\[)\]])", _FACTORIAL),
     (r"(?:(?<=[\d)])|(?<=\b[a-z]))\*\*(?=[\d(]|-\d)", "^"),
     (r"\*\*|\\?\$|(?<!\\)\\[()\[\]]|\\!|\\(?:displaystyle|left|right|rm|bf)(?![a-zA-Z])", ""),
@@ -48,6 +52,8 @@ _FUNCTIONS = {name: rf"\{name} " for name in ("pi", "sin", "cos", "tan", "log", 
     "infinity": r"\infty ",
     "percent": r"\%",
 }
+_CALLED = re.compile(r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|floor|ceil|min|max|gcd|lcm")
+"""Functions if a bracket follows at once. Otherwise some of them are words or units."""
 _ENDS_IN_NUMBER = re.compile(r"(?:^|[=,:]) ?-?(?:[\d.,/]+|\d*(?:\\[a-z]+(?:\{\d+\})+)) ?$")
 _AFTER_A_UNIT = re.compile(r"(?:\^\{?-?\d\}?)?(?:/[a-z]|[.,;) ]*$|[.,;]? \0?[a-z]{2})")
 _POWER = re.compile(r"^ ?\^(?:\{-?\d\}|-?\d)")
@@ -105,6 +111,12 @@ def _without_markup(text: str) -> str:
     return _TEXT.sub(lambda found: " " + re.sub(rf"(?<![\\\w]){_LETTERS}", _IN_TEXT + r"\g<0>", found[1]), text)
 
 
+def _repeating(whole: str, fixed: str, repeated: str) -> str:
+    """The fraction that a repeating decimal stands for."""
+    numerator = int(whole + fixed + repeated) - int(whole + fixed or "0")
+    return rf"\frac{{{numerator}}}{{{'9' * len(repeated)}{'0' * len(fixed)}}}"
+
+
 def _segments(text: str, prose: bool) -> list[tuple[bool, str]]:
     """Each word with True, and the mathematics between words with False."""
     segments: list[tuple[bool, str]] = []
@@ -113,6 +125,8 @@ def _segments(text: str, prose: bool) -> list[tuple[bool, str]]:
         written = token[0].lstrip(_IN_TEXT)
         if token["letters"] and written.lower() in _FUNCTIONS:
             written = _FUNCTIONS[written.lower()]
+        elif _CALLED.fullmatch(written) and text.startswith("(", token.end()):
+            written = rf"\{written}"
         elif token["letters"] and not depth and _is_word(token, latex, bool(segments), prose):
             segments += [(False, latex), (True, written)]
             latex = ""
