@@ -109,7 +109,10 @@ def _advice(kind: str, leader: TaskEvent | None, run: StoredRun, timing: RunTimi
         parts = f"lower `schedule.prompts_per_call` for `{node}`" if streams else now("schedule.chunks")
         yield f"Raise {now('schedule.op_workers')} and {parts}, so that parts of a step run at once, beside sampling."
         if settings.get(f"{model}.functions"):
-            yield "A per-sample function that waits, as for a server, gains from a higher `concurrency`."
+            yield (
+                "A function that waits, as for a server, gains from a higher `concurrency`, "
+                "with a `batch_size` if it scores whole batches."
+            )
         yield from (
             [] if stale else ["`schedule.max_staleness: 1` hides it behind the next step, and changes the result."]
         )

@@ -31,7 +31,8 @@ def warnings(run: StoredRun) -> list[Advice]:
             found.append(
                 Advice(
                     f"Most completions are cut off: `{key}` is {share:.0%}.",
-                    "If the reward needs finished text, raise `sampling.max_new_tokens` or check `sampling.stop_ids`.",
+                    "If the reward needs finished text, raise `sampling.max_new_tokens`, or the call's own "
+                    "`max_new_tokens` if the flow gives one, or check `sampling.stop_ids`.",
                 )
             )
     harder = "Use prompts that the model solves only sometimes, a finer reward, or more samples a prompt."
