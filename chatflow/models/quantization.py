@@ -30,7 +30,9 @@ def quantization_of(config: Any) -> Quantization | None:
         return None
     from chatflow.models.quiet import quietly  # it imports transformers, which importing chatflow does not
 
-    method = str(settings.get("quant_method") or "bitsandbytes")  # its oldest configs name no method
+    # bitsandbytes' oldest configs name no method, and neither do MLX's.
+    is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
+    method = str(settings.get("quant_method") or ("bitsandbytes" if is_bitsandbytes else "an unnamed method"))
     try:
         with quietly():
             obstacle = _obstacle(settings)

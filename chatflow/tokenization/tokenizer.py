@@ -48,7 +48,9 @@ class Tokenizer:
         try:
             hf = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
         except Exception as error:  # transformers raises many kinds, for names, networks and files alike
-            raise Refused(f"cannot load a tokenizer from {source}: {error}") from None
+            custom = "it needs custom code (trust_remote_code), which chatflow does not run; choose another checkpoint"
+            cause = custom if "trust_remote_code" in str(error) else error
+            raise Refused(f"cannot load a tokenizer from {source}: {cause}") from None
         if len(hf) <= len(hf.all_special_ids) + 1:  # without files, transformers builds an empty one
             raise Refused(f"{path} has no tokenizer files; save the model's tokenizer into that folder")
         of_base = _model_stop_ids(adapter.base, adapter.revision) if adapter else []

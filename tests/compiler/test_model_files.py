@@ -107,6 +107,31 @@ def test_other_quantized_weights_are_refused_with_the_cause(tmp_path, checked, m
         checked(**{model: path})
 
 
+def test_weights_that_name_no_method_are_not_taken_for_those_of_bitsandbytes(tmp_path, checked):
+    path = edit_config(save_tiny_lm(tmp_path / "model"), quantization_config={"group_size": 64, "bits": 4})
+    with pytest.raises(cf.Refused, match="quantized with an unnamed method"):
+        checked(ref=path)
+
+
+@pytest.mark.needs("peft")
+def test_a_qlora_adapter_is_refused_with_the_key_that_names_its_base(tmp_path, checked):
+    from tests.models.adapters import save_adapter
+
+    save_adapter(base := save_tiny_lm(tmp_path / "model"), path := str(tmp_path / "adapter"))
+    edit_config(base, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    with pytest.raises(cf.Refused, match="quantized with bitsandbytes; set base_model_name_or_path"):
+        checked(actor=path)
+
+
+def test_a_tokenizer_in_custom_code_is_named_as_the_cause(tmp_path, checked):
+    path = save_tiny_lm(tmp_path / "model")
+    edit_config(path, model_type="llama")
+    settings = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    Path(path, "tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(cf.Refused, match=r"tokenizer .* needs custom code .* chatflow does not run"):
+        checked(actor=path)
+
+
 def test_custom_code_is_named_as_the_cause(tmp_path, checked):
     path, code = save_tiny_lm(tmp_path / "model"), {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
     assert not checked(actor=edit_config(path, auto_map=code))  # transformers has this class itself

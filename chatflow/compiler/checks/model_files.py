@@ -16,6 +16,13 @@ from chatflow.storage.adapter_folder import find_adapter
 
 def check_files(key: str, model: ModelConfig, model_info: ModelInfo) -> None:
     """`key` is the model's."""
+    if adapter := find_adapter(str(model.path)):  # first, since it is an adapter's base that may be quantized
+        from chatflow.models.adapted import check_adapter  # seconds
+
+        try:
+            check_adapter(adapter)
+        except Refused as error:
+            raise Refused(f"{key}.path: {error}") from None
     if quantization := model_info.quantization:
         quantized = f"{model.path} is quantized with {quantization.method}"
         plain = "name the model without quantization"
@@ -28,13 +35,6 @@ def check_files(key: str, model: ModelConfig, model_info: ModelInfo) -> None:
             )
         if quantization.obstacle:
             raise Refused(f"{key}.path: {quantized}, and cannot be loaded: {quantization.obstacle}\nOr {plain}.")
-    if adapter := find_adapter(str(model.path)):
-        from chatflow.models.adapted import check_adapter  # seconds
-
-        try:
-            check_adapter(adapter)
-        except Refused as error:
-            raise Refused(f"{key}.path: {error}") from None
 
 
 def file_warnings(
