@@ -12,7 +12,8 @@ from chatflow.config.schema import Config
 from chatflow.data.batch import from_records, ids_of
 from chatflow.models.rows import TokenRow
 from chatflow.parallel.mesh import Mesh
-from chatflow.rollout.request import SampleRequest
+from chatflow.rollout.engine import Rollout, SamplingEngine
+from chatflow.rollout.request import SampleRequest, SamplingParams
 from scripts.harness.tiny import save_tiny_lm
 from tests.models.reference import assert_close, plain_lm, plain_scores, row
 
@@ -41,6 +42,12 @@ def requests(lengths=(9, 1, 4, 9, 200), samples=3):
     for prompt in prompts:
         prompt[2:3] = 1  # the pad id, which is also the model's end id
     return [SampleRequest(prompt, (7, i, k)) for i, prompt in enumerate(prompts) for k in range(samples)]
+
+
+def seeded_rows(count):
+    """Rollouts that differ only in their seeds."""
+    params, engine = SamplingParams(10**6, 1.0), SamplingEngine()
+    return [Rollout(SampleRequest(np.ones(1), (3, i)), params, engine) for i in range(count)]
 
 
 def tokens(completions):
