@@ -2,7 +2,7 @@
 # docker build -t chatflow:vllm --target vllm .          for NVIDIA GPUs, with vLLM
 # docker build -t chatflow:cpu --build-arg DEVICE=cpu .  for CPUs
 
-# PyTorch's wheels bring the CUDA libraries and NCCL, and nothing here compiles CUDA code: no toolkit is needed.
+# PyTorch's wheels bring the CUDA libraries and NCCL, and Triton with its own GPU compiler: no toolkit is needed.
 FROM python:3.11-slim-bookworm AS base
 
 # KubeRay's probes call wget. Triton builds its launcher with a C compiler.

@@ -1,18 +1,25 @@
 """The vocabulary head and log-softmax, computed a block of the vocabulary at a time."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
+from chatflow.kernels.self_check import passes_self_check
 from chatflow.models.precision import float32_linear, float32_output, float32_product
 from chatflow.parallel.forwards import Replacer, replaced_forwards
 from chatflow.parallel.mesh import Axis
 from chatflow.parallel.tensor import copy_to_ranks
 
+if TYPE_CHECKING:
+    from chatflow.kernels.log_softmax import LogSoftmax
+
 Entropy = Literal["none", "grad"]
 """Whether the entropy is left out, and given as zeros, or computed with its gradient."""
+
+_TRITON_DEVICES = ("cuda",)
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,10 @@ class Head:
     """Logits kept for the backward pass (128 MiB). The rest are computed again there."""
     axis: Axis = field(default_factory=Axis)
     """The ranks that each have a share of the vocabulary."""
+
+    def for_gpu(self) -> Self:
+        """With blocks that are large enough to occupy a GPU, one of which is kept (256 MiB)."""
+        return replace(self, block_logits=2**26, kept_logits=2**26)
 
     def logits(self, linear: Any, states: Tensor) -> Tensor:
         """[tokens, vocabulary], without gradients."""
@@ -49,8 +60,9 @@ class Head:
             states, targets = copy_to_ranks(states, self.axis), targets - self.axis.share(linear.out_features).start
 
         def forward(x: Tensor) -> Any:
-            options = (self, temperature, entropy, torch.is_grad_enabled())
             x = x.to(linear.weight.dtype)
+            fused = x.device.type in _TRITON_DEVICES and _fused_head_works(x.device, x.dtype)
+            options = (self, temperature, entropy, torch.is_grad_enabled(), fused)
             return _Score.apply(x, linear.weight, linear.bias, targets, *options)  # type: ignore[no-untyped-call]
 
         # Under ZeRO-3 the weight is whole only inside its module's call.
@@ -78,7 +90,43 @@ def _locate(targets: Tensor, block: slice) -> tuple[Tensor, Tensor]:
     return (columns - block.start)[:, None], (columns == targets)[:, None]
 
 
+def _kernels(head: Head, targets: Tensor, temperature: float) -> "LogSoftmax":
+    from chatflow.kernels.log_softmax import LogSoftmax  # Triton comes only with torch's builds for GPUs
+
+    return LogSoftmax(targets, head.scale, head.softcap, temperature)
+
+
+@cache
+def _fused_head_works(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the Triton kernels give torch's scores and gradients. It uses no collective, and no shared generator."""
+
+    @cache
+    def trial(fused: bool) -> tuple[list[Tensor], list[Tensor]]:
+        generator = torch.Generator().manual_seed(0)
+        states, weight = (torch.randn(rows, 16, generator=generator).to(device, dtype) for rows in (4, 4301))
+        inputs = states.requires_grad_(), weight.requires_grad_()
+        upstream = torch.randn(2, 4, generator=generator).to(device)
+        targets = torch.tensor([0, 2500, 4224, 4300], device=device)
+        scores: list[Tensor] = []
+        grads: list[Tensor] = []
+        for softcap, entropy in ((None, "none"), (None, "grad"), (5.0, "grad")):
+            # A wide block that is kept, and one of an odd width, for which Triton compiles other code.
+            options = Head(0.8, softcap, 4 * 4224, 4 * 4224), 0.7, entropy, True, fused
+            scores.append(_Score.apply(*inputs, None, targets, *options))  # type: ignore[no-untyped-call]
+            grads += torch.autograd.grad(scores[-1], inputs, upstream)
+        return scores, grads
+
+    passes = partial(passes_self_check, "The fused head")
+    rounding = max(2 * torch.finfo(dtype).eps, 2e-3)  # a user may have let float32 products round to TF32
+    with torch.inference_mode(False), torch.enable_grad():
+        return passes(lambda: trial(True)[0], lambda: trial(False)[0], 2e-5) and passes(
+            lambda: trial(True)[1], lambda: trial(False)[1], rounding
+        )
+
+
 class _Score(torch.autograd.Function):
+    """`Head.score`. If `fused`, one Triton kernel in each direction does all the work between the matrix products."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -90,22 +138,30 @@ class _Score(torch.autograd.Function):
         temperature: float,
         entropy: Entropy,
         training: bool,
+        fused: bool,
     ) -> Tensor:
+        kernels = _kernels(head, targets, temperature) if fused else None
         chosen = states.new_zeros(len(states), 1, dtype=torch.float32)
         peaks, sums, moments, kept = [], [], [], {}
         for block in head.blocks(len(states), len(weight)):
             raw = float32_linear(states, weight[block], None if bias is None else bias[block])
-            logits = head.finish(raw, temperature)
-            columns, inside = _locate(targets, block)
-            chosen = torch.where(inside, logits.gather(1, columns), chosen)
-            peaks.append(logits.amax(1, keepdim=True))
-            shifted = logits.sub_(peaks[-1])
-            probs = shifted.exp()
-            sums.append(probs.sum(1, keepdim=True))
-            if entropy != "none":
-                moments.append(probs.mul_(shifted).sum(1, keepdim=True))
+            if kernels:
+                peak, mass, moment = kernels.summarize(raw, block.start, chosen)
+                moments.append(moment)
+            else:
+                logits = head.finish(raw, temperature)
+                columns, inside = _locate(targets, block)
+                chosen = torch.where(inside, logits.gather(1, columns), chosen)
+                peak = logits.amax(1, keepdim=True)
+                shifted = logits.sub_(peak)
+                probs = shifted.exp()
+                mass = probs.sum(1, keepdim=True)
+                if entropy != "none":
+                    moments.append(probs.mul_(shifted).sum(1, keepdim=True))
+            peaks.append(peak)
+            sums.append(mass)
             if training and len(states) * block.stop <= head.kept_logits:
-                kept[block.start] = shifted
+                kept[block.start] = raw if kernels else shifted
         peak, mass = torch.cat(peaks, 1), torch.cat(sums, 1)  # [tokens, blocks]
         total = (peak + mass.log()).logsumexp(1, keepdim=True)
         if head.axis.size > 1:
@@ -117,7 +173,7 @@ class _Score(torch.autograd.Function):
             spread = -(offsets.exp() * (torch.cat(moments, 1) + mass * offsets)).sum(1, keepdim=True)
             head.axis.all_reduce(spread)
         ctx.save_for_backward(states, weight, bias, targets, total, offsets, spread)
-        ctx.head, ctx.temperature, ctx.entropy, ctx.kept = head, temperature, entropy, kept
+        ctx.head, ctx.temperature, ctx.entropy, ctx.kept, ctx.fused = head, temperature, entropy, kept, fused
         return torch.stack([(chosen - total)[:, 0], spread[:, 0]])
 
     @staticmethod
@@ -128,22 +184,29 @@ class _Score(torch.autograd.Function):
         of_states = torch.zeros_like(states, dtype=torch.float32)
         of_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         of_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        kernels = _kernels(head, targets, temperature) if ctx.fused else None
+        if kernels:
+            terms = torch.cat([total, spread, of_logprob, of_entropy * (ctx.entropy == "grad")], 1)
         for i, block in enumerate(head.blocks(len(states), len(weight))):
-            if block.start in ctx.kept:
-                logprobs = ctx.kept.pop(block.start).add_(offsets[:, i, None])
+            if was_kept := block.start in ctx.kept:
+                raw = ctx.kept.pop(block.start)
             else:
                 raw = float32_linear(states, weight[block], None if bias is None else bias[block])
-                logprobs = head.finish(raw, temperature).sub_(total)
-            factor = -of_logprob
-            if ctx.entropy == "grad":
-                factor = factor - of_entropy * (logprobs + spread)
-            slope = None
-            if head.softcap is not None:
-                slope = 1 - ((logprobs + total) * (temperature / head.softcap)).square_()
-            grad = logprobs.exp_().mul_(factor)
-            columns, inside = _locate(targets, block)
-            grad.scatter_add_(1, columns, of_logprob * inside)  # one entry a row, so in no varying order
-            grad = (grad if slope is None else grad.mul_(slope)).to(states.dtype)
+            if kernels:
+                grad = kernels.gradient(raw, block.start, terms, states.dtype)
+            else:
+                # The forward pass left a kept block finished, and shifted by its peak.
+                logprobs = raw.add_(offsets[:, i, None]) if was_kept else head.finish(raw, temperature).sub_(total)
+                factor = -of_logprob
+                if ctx.entropy == "grad":
+                    factor = factor - of_entropy * (logprobs + spread)
+                slope = None
+                if head.softcap is not None:
+                    slope = 1 - ((logprobs + total) * (temperature / head.softcap)).square_()
+                grad = logprobs.exp_().mul_(factor)
+                columns, inside = _locate(targets, block)
+                grad.scatter_add_(1, columns, of_logprob * inside)  # one entry a row, so in no varying order
+                grad = (grad if slope is None else grad.mul_(slope)).to(states.dtype)
             if grad.dtype == of_states.dtype:
                 of_states.addmm_(grad, weight[block])
             else:
@@ -152,4 +215,4 @@ class _Score(torch.autograd.Function):
                 torch.mm(grad.T, states, out=of_weight[block])
             if of_bias is not None:
                 of_bias[block] = grad.sum(0)
-        return of_states.to(states.dtype), of_weight, of_bias, None, None, None, None, None
+        return of_states.to(states.dtype), of_weight, of_bias, None, None, None, None, None, None

@@ -61,7 +61,7 @@ class LanguageModel(Pretrained):
             whole = Body(model, packed=False, output="logits")
             body = padded_body(whole, model, "its head is more than a linear layer")
         if head and model.device.type != "cpu":
-            head = replace(head, block_logits=2**26)
+            head = head.for_gpu()
         return cls(model, replace(body, checkpointing=checkpointing), head)
 
     def set_parallelism(self, mesh: Mesh, stage: Stage) -> None:

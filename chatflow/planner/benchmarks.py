@@ -108,7 +108,7 @@ def _model(mesh: Mesh, layers: int, width: int, vocabulary: int) -> LanguageMode
     on_gpu = mesh.device.type == "cuda"
     with mesh.device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if on_gpu else torch.float32).eval()
-    return LanguageModel(model, Body(model.base_model, packed=True), Head(block_logits=2**26) if on_gpu else Head())
+    return LanguageModel(model, Body(model.base_model, packed=True), Head().for_gpu() if on_gpu else Head())
 
 
 def _pass(model: LanguageModel, tokens: int, backward: bool) -> None:

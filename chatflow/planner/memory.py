@@ -58,14 +58,15 @@ def pass_bytes(
     passes, tokens = network.passes(rows, count, budgets.micro_batch_tokens, together, most=True)
     tokens /= passes
     logits = min(tokens, math.ceil(count / passes) * rows.completions.most) * network.head / shape.width
-    total = 12 * min(logits, 2**26 if network.on_gpu else Head.block_logits)
+    head = Head().for_gpu() if network.on_gpu else Head()
+    total = 12 * min(logits, head.block_logits)
     if network.zero_stage == 3:  # the largest weight, and a layer with the one that is fetched ahead
         total += size * (network.table + 2 * shape.layer_weights(shape.experts) / network.tp)
     if not trains:
         return total + tokens * _layer_bytes(network)
     kept = size * shape.width if budgets.activation_checkpointing else _layer_bytes(network)
     total += tokens * (min(passes, network.pp) * network.layers * kept + _layer_bytes(network))
-    total += 4 * min(logits, Head.kept_logits)
+    total += 4 * min(logits, head.kept_logits)
     if not network.settings.lora:  # the embedding's gradient, before it joins the sum
         total += size * network.table * (passes > 1 or (shape.tied and network.head > 0))
     if network.zero_stage == 0 or (network.zero_stage == 1 and size == 2):  # autograd's own gradients
