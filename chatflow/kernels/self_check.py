@@ -14,21 +14,25 @@ Outputs = Callable[[], Sequence[Tensor]]
 def passes_self_check(name: str, fast: Outputs, eager: Outputs, tolerance: float) -> bool:
     """Whether `fast` gives what `eager` gives. If it differs or fails, this warns that `name` is not used.
 
-    No element may differ by more than `tolerance` times the largest magnitude in the eager tensor. Running out of
-    memory says nothing of the fast path, so that error is raised.
+    No element may differ by more than `tolerance` times the largest magnitude in the eager tensor. `fast` runs first,
+    so it cannot profit from what `eager` stores. Running out of memory says nothing of it, so that error is raised.
     """
-    expected = [tensor.detach().float().cpu() for tensor in eager()]
     try:
-        actual = [tensor.detach().float().cpu() for tensor in fast()]
-        problem = _difference(actual, expected, tolerance)
+        actual = _on_host(fast())
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a compiler or a driver may fail in any way
         reason = str(error).strip().partition("\n")[0]
-        problem = f"it fails with {type(error).__name__}: {reason}"
+        problem: str | None = f"it fails with {type(error).__name__}: {reason}"
+    else:
+        problem = _difference(actual, _on_host(eager()), tolerance)
     if problem:
         log.warning("%s is not used on this device, so the slower eager path runs instead: %s", name, problem)
     return not problem
+
+
+def _on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.detach().to("cpu", torch.float32, copy=True) for tensor in tensors]
 
 
 def _difference(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> str | None:

@@ -51,6 +51,8 @@ class Rollout:
     def _reset_turn(self, remaining_tokens: int) -> None:
         self.remaining_tokens = remaining_tokens
         """How many more tokens it may sample in this turn."""
+        self.turn_length = 0
+        """How many it has sampled in this turn."""
         self.stopped = False
         """Whether a stop token or a stop string ended this turn."""
         self.stop_matcher = StopMatcher(self.params.stop) if self.params.stop else None
@@ -69,6 +71,7 @@ class Rollout:
         self.tokens.append(token)
         self.sampled.append(True)
         self.logprobs.append(logprob)
+        self.turn_length += 1
         self.stopped = token in self.params.stop_ids or bool(self.stop_matcher and self.stop_matcher.add(token))
         self.remaining_tokens = 0 if self.stopped else self.remaining_tokens - 1
 
@@ -188,6 +191,10 @@ class SamplingEngine:
     def reset_cache(self) -> None:
         """Drops all that was computed from the weights."""
 
+    def close_queue(self) -> None:
+        """Ends the queue that `for_queue` gave this engine for. The weights may change before another begins."""
+        self.reset_cache()
+
     def sample(self, requests: Sequence[SampleRequest], params: SamplingParams) -> list[Completion]:
         """A completion for each request, in order."""
         rows = [Rollout(request, params, self) for request in requests]
@@ -219,6 +226,6 @@ def by_prompt(rows: Iterable[Rollout]) -> dict[bytes, list[Rollout]]:
 
 
 def longest_first(rows: Iterable[Rollout]) -> list[Rollout]:
-    """The order in which a cache wastes least, since its slots are as wide as the longest prompt in it."""
+    """Each prompt's rows together, and prompts of like length too, which leaves the least padding in a batch."""
     groups = sorted(by_prompt(rows).values(), key=lambda group: -len(group[0].prompt))
     return [row for group in groups for row in group]

@@ -43,7 +43,7 @@ class RolloutQueue:
 
     def close(self) -> None:
         self._bridge.close()
-        self.engine.reset_cache()
+        self.engine.close_queue()
 
     def unfinished(self) -> dict[Hashable, int]:
         return {key: sum(not row.finished for row in rows) for key, rows in self._batches.items()}

@@ -3,7 +3,8 @@
 This needs a CUDA build of torch and no GPU. It checks each call's signature and result, in the forward pass only.
 """
 
-import numpy as np
+from array import array
+
 import pytest
 import torch
 from torch import nn
@@ -13,7 +14,8 @@ from chatflow.models.head import Head
 from chatflow.models.hooks import AttentionOptions
 from chatflow.models.packed.attention import PackedAttention
 from chatflow.models.packed.packing import pack
-from chatflow.rollout.builtin.kv_cache import DecodeAttention, KVCache, Span, extend_attention
+from chatflow.rollout.builtin.eager_attention import eager_attention
+from chatflow.rollout.builtin.layout import PassLayout, Span
 from tests.models.operations import Operations
 from tests.models.reference import mixed_rows
 
@@ -34,13 +36,10 @@ def inputs(tokens):
     return [torch.empty(1, tokens, heads, 64, dtype=torch.bfloat16, device=CUDA).transpose(1, 2) for heads in (4, 2, 2)]
 
 
-def stores():
-    prompts, own = KVCache(), KVCache()
-    for store in (prompts, own):
-        store.resize(3, 8)
-    first = torch.zeros(1, dtype=torch.int64, device=CUDA)
-    prompts.write(0, first, first, *inputs(1)[1:])
-    return prompts, own
+def attend_to_cache(spans, options):
+    layout = PassLayout([Span([0] * size, start, prompt, array("i", blocks)) for size, start, prompt, blocks in spans], 4)
+    keys, values = (torch.empty(8, 2, 4, 64, dtype=torch.bfloat16, device=CUDA) for _ in range(2))
+    return eager_attention(layout, CUDA)(inputs(len(layout.tokens))[0], keys, values, options)
 
 
 def assert_is_attention(output, tokens):
@@ -58,14 +57,14 @@ def test_packed_attention(operations, scores):
 
 
 def test_decoding(operations):
-    attend = DecodeAttention(*stores(), np.array([0, 0, 1]), np.array([5, 5, 8]), np.array([0, 2, 1]), CUDA)
-    assert_is_attention(attend(*inputs(3), AttentionOptions(0.1, window=4, softcap=50.0)), 3)
+    spans = [(1, 5, 5, [0, 1, 2]), (1, 7, 5, [0, 1, 3]), (1, 9, 8, [4, 5, 6])]
+    assert_is_attention(attend_to_cache(spans, AttentionOptions(0.1, window=4, softcap=50.0)), 3)
     assert aten.bmm.dtype in operations and aten.bmm.default not in operations
 
 
 def test_extending(operations):
-    attend = extend_attention(*stores(), [Span(0, 5, 0, range(1, 4)), Span(1, 8, 1, range(2))], CUDA)
-    assert_is_attention(attend(*inputs(5), AttentionOptions(0.1, softcap=50.0)), 5)
+    spans = [(3, 6, 5, [0, 1, 2]), (2, 8, 8, [4, 5, 6])]
+    assert_is_attention(attend_to_cache(spans, AttentionOptions(0.1, softcap=50.0)), 5)
     assert aten.bmm.dtype in operations
 
 

@@ -1,5 +1,3 @@
-import gc
-import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -11,30 +9,12 @@ from chatflow.models.rows import TokenRow
 from chatflow.parallel.forwards import replaced_by
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.rollout.builtin.engine import BuiltinEngine
-from chatflow.rollout.builtin.kv_cache import KVCache
 from chatflow.rollout.engine import Rollout
 from chatflow.rollout.request import SampleRequest, SamplingParams
 from scripts.harness.tiny import save_tiny_lm
 from tests.models.architectures import PACKED, PADDED, save
 from tests.models.reference import CPU, assert_close, plain_lm, plain_scores, row
-
-PARAMS = SamplingParams(12, 0.6, None, 1.0, stop_ids=tuple(range(0, 300, 13)), logprob_temperature=0.6)
-
-
-def requests(lengths=(9, 1, 4, 9, 30), samples=3):
-    prompts = [np.random.default_rng(i).integers(3, 300, length) for i, length in enumerate(lengths)]
-    for prompt in prompts:
-        prompt[2:3] = 1  # the pad id
-    return [SampleRequest(prompt, (7, i, k)) for i, prompt in enumerate(prompts) for k in range(samples)]
-
-
-def tokens(completions):
-    return [completion.tokens.tolist() for completion in completions]
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return LanguageModel.load(save_tiny_lm(tmp_path_factory.mktemp("llama")), **CPU)
+from tests.rollout.sampled import PARAMS, assert_exact_logprobs, requests, tokens
 
 
 @pytest.mark.parametrize("name", [*PACKED, *PADDED])
@@ -94,40 +74,6 @@ def test_the_models_own_sampling_defaults_are_ignored(tmp_path, llama):
     assert tokens(ours.sample(requests(), PARAMS)) == tokens(theirs.sample(requests(), PARAMS))
 
 
-def test_a_prompt_is_fed_once_and_a_finished_row_never(llama):
-    fed, passes = [], []
-    embedding = llama.model.get_input_embeddings()
-    with embedding.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel())):
-        completions = BuiltinEngine(llama, 70, 16, lambda: passes.append(1)).sample(requests()[::-1], PARAMS)
-    assert sum(fed) == 9 + 1 + 4 + 9 + 30 + sum(len(completion.tokens) - 1 for completion in completions)
-    assert len(passes) == len(fed)
-
-
-def test_waiting_rows_take_the_place_of_finished_ones(llama):
-    passes = []
-    completions = BuiltinEngine(llama, 4 + 4 * 11, 16, lambda: passes.append(1)).sample(requests([4], 40), PARAMS)
-    assert len(passes) <= sum(len(completion.tokens) for completion in completions) / 4 + 12
-
-
-@pytest.mark.parametrize("budget", [45, 100, 200])
-def test_the_cache_stays_in_budget_and_is_freed(llama, monkeypatch, budget):
-    live, sizes = weakref.WeakSet(), []
-    make = KVCache.__init__
-
-    def measure():
-        sizes.append(sum(keys.shape[0] * keys.shape[2] for cache in live for keys, _ in cache.layers[:1]))
-
-    monkeypatch.setattr(KVCache, "__init__", lambda cache: live.add(cache) or make(cache))
-    gc.disable()
-    try:
-        engine = BuiltinEngine(llama, budget, 16, measure)
-        engine.sample(requests(), PARAMS)
-    finally:
-        gc.enable()
-    assert budget / 2 < max(sizes) <= budget
-    assert not live
-
-
 @pytest.mark.parametrize("seed", range(4))
 def test_rows_may_arrive_pause_grow_and_leave_at_any_pass(llama, seed):
     random, budget = np.random.default_rng(seed), 130 + 60 * seed
@@ -145,19 +91,15 @@ def test_rows_may_arrive_pause_grow_and_leave_at_any_pass(llama, seed):
             engine.reset_cache()
         with engine.running():
             engine.decode([each for each in rows if not each.finished], lambda: False)
-        schedulers = [batch.scheduler for batch in engine._batches]
-        caches = [cache for one in schedulers for cache in (one.prompt_cache, one.own_cache)]
-        assert sum(cache.slots * cache.tokens for cache in caches) <= budget
-    scored = [TokenRow(each.whole(), np.array([False] * len(each.prompt) + each.sampled)) for each in rows]
-    with torch.no_grad():
-        expected = plain_scores(plain_lm(llama.model.name_or_path), scored, 0.6)[0]
-    assert_close(np.concatenate([each.logprobs for each in rows], dtype=np.float32), expected)
+        cache = engine.decoder.runner.cache
+        assert cache.blocks * cache.block_size <= budget
+    assert_exact_logprobs(llama, rows)
 
 
 def test_weights_are_packed_again_only_when_a_few_rows_become_more(llama, monkeypatch):
     sizes = []
     monkeypatch.setattr(
-        "chatflow.rollout.builtin.engine.small_batch_forwards", lambda _, rows: sizes.append(rows) or {}
+        "chatflow.rollout.builtin.paged.small_batch_forwards", lambda _, rows: sizes.append(rows) or {}
     )
     engine = BuiltinEngine(llama, 4096, 512)
     rows = [Rollout(request, replace(PARAMS, stop_ids=()), engine) for request in requests(samples=6)]

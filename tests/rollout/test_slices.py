@@ -48,7 +48,7 @@ def test_the_ranks_of_any_layout_stay_in_step(shelf, layout):
 
 
 def test_slicing_feeds_no_token_twice_and_serves_the_first_comer_first(shelf):
-    worker, fed, done = DrivenRole(ALONE, "policy", shelf.lm, kv_cache_tokens=20), [], {}
+    worker, fed, done = DrivenRole(ALONE, "policy", shelf.lm, kv_cache_tokens=64), [], {}
     for key, text in enumerate(["a", "b b b"]):
         worker.call(1, "begin_rollouts", key, prompts(text), 12)
     worker.call(1, "advance_rollouts", 0)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from chatflow.models.packed import attention, packing
-from chatflow.rollout.builtin import kv_cache
+from chatflow.rollout.builtin import eager_attention
 from chatflow.training.deepspeed.backend import DeepSpeedBackend
 from chatflow.training.weights import Weights
 from scripts.harness.runs import merge
@@ -25,7 +25,7 @@ def with_code(shelf, folder, code, advantages="ops.group_advantages", loss="loss
 
 
 def test_a_sampler_that_rounds_its_attention_scores(shelf, tmp_path, monkeypatch):
-    monkeypatch.setattr(kv_cache, "float32_product", lambda left, right: torch.matmul(left, right).float())
+    monkeypatch.setattr(eager_attention, "float32_product", lambda left, right: torch.matmul(left, right).float())
     model = {"path": save_biased_qwen2(tmp_path / "qwen2"), "dtype": "bfloat16"}
     verdict = verify(shelf.grpo(tmp_path / "run", models={"actor": model, "ref": model}), tmp_path)
     assert verdict["first_difference"] == "actor.generate"

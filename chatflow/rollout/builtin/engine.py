@@ -1,10 +1,12 @@
 """The built-in sampling engine."""
 
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections import deque
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
 from typing import Protocol, Self
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -12,30 +14,34 @@ from torch import Tensor
 from chatflow.flow.call import show_progress
 from chatflow.models.language import LanguageModel
 from chatflow.models.quiet import quietly
-from chatflow.parallel.forwards import Forwards, Replacer, replaced_forwards
-from chatflow.rollout.builtin.cpu_layers import small_batch_forwards
-from chatflow.rollout.builtin.packed import PackedDecodeBatch
-from chatflow.rollout.builtin.padded import PaddedDecodeBatch, cache_is_exact
-from chatflow.rollout.builtin.prepacked import SMALL_BATCH_ROWS
+from chatflow.rollout.builtin.layout import upload
+from chatflow.rollout.builtin.padded import PaddedDecoder
+from chatflow.rollout.builtin.paged import PagedDecoder
 from chatflow.rollout.builtin.sampling import sample_tokens
-from chatflow.rollout.engine import EngineSetup, GoOn, Rollout, SamplingEngine, by_prompt
+from chatflow.rollout.engine import EngineSetup, GoOn, Rollout, SamplingEngine
 from chatflow.rollout.request import SamplingParams
 
 PendingTokens = Callable[[], tuple[list[float], list[float], bool]]
 """Waits for one step's tokens, their log-probs, and whether decoding should go on."""
 
 
-class DecodeBatch(Protocol):
-    """Rows that are decoded together, with their KV cache. A pipeline has one for each stage, to keep all busy."""
+class Decoder(Protocol):
+    """What keeps a KV cache for rows, and computes the logits of their next tokens."""
 
-    def set_rows(self, rows: Sequence[Rollout]) -> None:
-        """Takes all of the batch's unfinished rows, in their order of priority."""
+    def set_rows(self, queue: Hashable, rows: Sequence[Rollout]) -> None:
+        """Takes all of a queue's unfinished rows, in their order of priority. Until the next call, only they run."""
 
-    def step(self) -> tuple[list[Rollout], Tensor] | None:
+    def stepping(self) -> AbstractContextManager[None]:
+        """Surrounds the calls of `step` that follow a `set_rows`."""
+
+    def step(self, in_flight: Container[Rollout]) -> tuple[list[Rollout], Tensor] | None:
         """Runs the model, and gives the rows that get a token now with their logits, or None if no row can.
 
-        Only a pipeline's last stage has logits. The caller adds a token to each row before the next step.
+        Only a pipeline's last stage has logits. A row is `in_flight` until the caller has added its token.
         """
+
+    def reset(self) -> None:
+        """Drops all that was computed from the weights."""
 
 
 class BuiltinEngine(SamplingEngine):
@@ -57,9 +63,14 @@ class BuiltinEngine(SamplingEngine):
         `on_progress` is called after each forward pass. Inside `whole_weights()`, the model can run.
         """
         self.name, self.context = model.model.name_or_path, model.context
-        self._model, self._cache_tokens, self._prefill_tokens = model, cache_tokens, prefill_tokens
-        self._on_progress, self._whole_weights = on_progress, whole_weights
-        self.reset_cache()
+        self._model, self._whole_weights = model, whole_weights
+        self.decoder: Decoder = (
+            PagedDecoder(model, cache_tokens, prefill_tokens, on_progress)
+            if model.packed
+            else PaddedDecoder(model.model, cache_tokens, on_progress)
+        )
+        self._queue = object()
+        self._queues_in_use: set[object] = set()  # those that have decoded since the cache was last reset
 
     @classmethod
     def start(cls, setup: EngineSetup) -> Self:
@@ -67,15 +78,22 @@ class BuiltinEngine(SamplingEngine):
         budgets = setup.config.kv_cache_tokens, setup.config.micro_batch_tokens
         return cls(setup.model.network, *budgets, show_progress, setup.model.gathered)
 
-    def for_queue(self) -> "BuiltinEngine":
-        budgets = self._cache_tokens, self._prefill_tokens
-        return BuiltinEngine(self._model, *budgets, self._on_progress, self._whole_weights)
+    def for_queue(self) -> Self:
+        """All queues share one decoder, so an evaluation between two time slices uses the blocks of the same cache."""
+        engine = copy.copy(self)
+        engine._queue = object()
+        return engine
+
+    def close_queue(self) -> None:
+        self._queues_in_use.discard(self._queue)
+        if self._queues_in_use:
+            self.decoder.set_rows(self._queue, [])
+        else:
+            self.reset_cache()
 
     def reset_cache(self) -> None:
-        self._batches: list[DecodeBatch] = []
-        self._batch_of: dict[bytes, int] = {}  # by prompt
-        self._small_batch_forwards: Forwards = {}
-        self._prepacked_for = 0  # rows
+        self._queues_in_use.clear()
+        self.decoder.reset()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -85,68 +103,34 @@ class BuiltinEngine(SamplingEngine):
             yield
 
     def decode(self, rows: Sequence[Rollout], go_on: GoOn) -> None:
-        if not self._batches:
-            if not any(row.remaining_tokens for row in rows):
-                return
-            self._open_batches(rows)
-        fullest = self._assign(rows)
-        if self._model.packed and rows and self._prepacked_for <= SMALL_BATCH_ROWS:
-            self._prepack(rows, fullest)
-        in_flight: dict[DecodeBatch, tuple[list[Rollout], PendingTokens]] = {}
-        going = True
-        with replaced_forwards(self._small_batch_forwards, Replacer.SMALL_BATCH_GEMM):
-            while True:
-                for batch in self._batches if going else ():
-                    if batch not in in_flight and (step := batch.step()):
-                        in_flight[batch] = step[0], self._sample_next(*step, go_on)
-                if not in_flight:
-                    break
-                stepped, sampled = in_flight.pop(next(iter(in_flight)))
-                tokens, logprobs, wanted = sampled()
-                going &= wanted
-                for row, token, logprob in zip(stepped, tokens, logprobs, strict=True):
-                    row.add(int(token), logprob)
+        self._queues_in_use.add(self._queue)
+        try:
+            self.decoder.set_rows(self._queue, rows)
+            with self.decoder.stepping():
+                self._run_steps(go_on)
+        except BaseException:
+            self.reset_cache()  # a step that broke off has left blocks half filled
+            raise
         if all(row.finished for row in rows):
-            self._batches, self._batch_of = [], {}
+            self.decoder.set_rows(self._queue, [])
 
-    def _open_batches(self, rows: Sequence[Rollout]) -> None:
-        """One for each stage of the pipeline. They take turns, so that the stages work at once."""
-        model = self._model
-        if not model.packed:
-            self._batches = [
-                PaddedDecodeBatch(model.model, self._cache_is_exact, self._cache_tokens, self._on_progress)
-            ]
-            return
-        count = min(
-            model.stage.count, len(by_prompt(rows)) + sum(not row.remaining_tokens for row in rows)
-        )  # some may change
-        budget = self._cache_tokens // count
-        self._batches = [
-            PackedDecodeBatch(model, budget, self._prefill_tokens, self._on_progress) for _ in range(count)
-        ]
-
-    def _prepack(self, rows: Sequence[Rollout], fullest: int) -> None:
-        """Once for each set of weights, and again if a batch outgrows the few rows that they were packed for."""
-        longest = max(len(row.tokens) + row.remaining_tokens for row in rows)
-        at_once = max(min(fullest, self._cache_tokens // len(self._batches) // max(longest - 1, 1)), 2)
-        if self._prepacked_for < at_once:
-            self._small_batch_forwards = {}  # frees the old copy first
-            self._small_batch_forwards, self._prepacked_for = small_batch_forwards(self._model.model, at_once), at_once
-
-    @cached_property
-    def _cache_is_exact(self) -> bool:
-        return cache_is_exact(self._model.model)
-
-    def _assign(self, rows: Sequence[Rollout]) -> int:
-        """A prompt stays in its batch, and a new one goes to the emptiest. Returns the rows of the fullest."""
-        groups, loads = by_prompt(rows), [0] * len(self._batches)
-        known, self._batch_of = self._batch_of, {}
-        for prompt in sorted(groups, key=lambda prompt: prompt not in known):
-            self._batch_of[prompt] = index = known.get(prompt, loads.index(min(loads)))
-            loads[index] += len(groups[prompt])
-        for index, batch in enumerate(self._batches):
-            batch.set_rows([row for row in rows if self._batch_of[row.prompt_key] == index])
-        return max(loads)
+    def _run_steps(self, go_on: GoOn) -> None:
+        """A pipeline has a step in flight for each of its stages, so that they work at once."""
+        steps: deque[tuple[list[Rollout], PendingTokens]] = deque()
+        in_flight: set[Rollout] = set()
+        going = True
+        while True:
+            while going and len(steps) < self._model.stage.count and (step := self.decoder.step(in_flight)):
+                steps.append((step[0], self._sample_next(*step, go_on)))
+                in_flight.update(step[0])
+            if not steps:
+                return
+            stepped, sampled = steps.popleft()
+            tokens, logprobs, wanted = sampled()
+            going &= wanted
+            in_flight.difference_update(stepped)
+            for row, token, logprob in zip(stepped, tokens, logprobs, strict=True):
+                row.add(int(token), logprob)
 
     def _sample_next(self, rows: list[Rollout], logits: Tensor, go_on: GoOn) -> PendingTokens:
         """A replica's first rank samples for all, so no rounding can make them part ways.
@@ -156,13 +140,7 @@ class BuiltinEngine(SamplingEngine):
         replica = self._model.mesh.replica_cpu
         table = torch.empty(2, len(rows) + 1, dtype=torch.float64, device="cpu")
         if replica.index == 0:
-            alike: dict[SamplingParams, list[int]] = {}
-            for position, row in enumerate(rows):
-                alike.setdefault(row.params, []).append(position)
-            for params, positions in alike.items():
-                index = positions if len(alike) > 1 else slice(len(rows))
-                sampled = sample_tokens(logits[index], [rows[at] for at in positions], params)
-                table[:, index] = torch.stack([column.double() for column in sampled]).cpu()
+            table[:, :-1] = _tokens_and_logprobs(logits, rows).cpu()  # the step's only wait for the device
             table[:, -1] = go_on is None or go_on()
         sending = dist.broadcast(table, replica.ranks[0], replica.group, async_op=True) if replica.size > 1 else None
 
@@ -173,3 +151,23 @@ class BuiltinEngine(SamplingEngine):
             return tokens[:-1], logprobs[:-1], bool(tokens[-1])
 
         return wait
+
+
+def _tokens_and_logprobs(logits: Tensor, rows: Sequence[Rollout]) -> Tensor:
+    """[2, rows] on the logits' device. Rows with equal settings are sampled together."""
+
+    def sampled(logits: Tensor, rows: Sequence[Rollout]) -> Tensor:
+        return torch.stack(
+            [column.double() for column in sample_tokens(logits, rows, rows[0].params)]
+        )
+
+    alike: dict[SamplingParams, list[int]] = {}
+    for position, row in enumerate(rows):
+        alike.setdefault(row.params, []).append(position)
+    if len(alike) == 1:
+        return sampled(logits, rows)
+    table = logits.new_empty(2, len(rows), dtype=torch.float64)
+    for positions in alike.values():
+        index = upload(np.array(positions), logits.device)
+        table[:, index] = sampled(logits[index], [rows[at] for at in positions])
+    return table

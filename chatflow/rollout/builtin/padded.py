@@ -1,7 +1,9 @@
 """Decoding of any causal model through its own cache, in batches of one length and so no padding."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,28 +18,40 @@ from chatflow.rollout.engine import Rollout
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # transformers 5.17 uses the last two
 
 
-class PaddedDecodeBatch:
-    """The `DecodeBatch` of a model that cannot be packed.
+class PaddedDecoder:
+    """The `Decoder` of a model that cannot be packed.
 
     Runs one batch until its rows' turns have ended. A row that comes back is computed again from its start."""
 
-    def __init__(self, model: Any, cached: bool, cache_tokens: int, on_progress: Callable[[], None]) -> None:
-        self._model, self._cached, self._cache_tokens, self._on_progress = model, cached, cache_tokens, on_progress
+    def __init__(self, model: Any, cache_tokens: int, on_progress: Callable[[], None]) -> None:
+        self._model, self._cache_tokens, self._on_progress = model, cache_tokens, on_progress
         self._switch = rope_switch(model.config)
+        self.reset()
+
+    @cached_property
+    def _cached(self) -> bool:
+        return cache_is_exact(self._model)
+
+    def reset(self) -> None:
         self._rows: Sequence[Rollout] = ()
         self._places: dict[Rollout, int] = {}  # where each running row is in the sequences and the cache
         self._sequences = torch.empty(0, 0)
         self._cache: Any = None
 
-    def set_rows(self, rows: Sequence[Rollout]) -> None:
-        """Takes all unfinished rows, in their order of priority."""
+    def set_rows(self, queue: Hashable, rows: Sequence[Rollout]) -> None:
+        """The rows of any other queue leave the cache."""
         self._rows = rows
         # One that has grown by more than a token has been given an observation.
         going_on = {row for row in rows if _length(row) == self._sequences.shape[1] + 1}
         self._places = {row: place for row, place in self._places.items() if row in going_on}
+        if not self._places:
+            self._cache = None
 
-    def step(self) -> tuple[list[Rollout], Tensor] | None:
-        """The rows that can sample a token now, and their logits."""
+    def stepping(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def step(self, in_flight: Container[Rollout]) -> tuple[list[Rollout], Tensor] | None:
+        """Such a model has no pipeline, so no row is ever in flight."""
         if running := [row for row in self._places if row.remaining_tokens]:
             self._feed(running)
         elif waiting := [row for row in self._rows if row.remaining_tokens]:

@@ -1,171 +1,240 @@
-"""Continuous batching: decides which rows hold a slot of the KV cache, and so which run in the next forward pass."""
+"""Continuous batching: decides which rows hold blocks of the KV cache, and which tokens the next step computes."""
 
-import itertools
-from collections import deque
-from collections.abc import Iterable, Sequence
+import statistics
+from array import array
+from collections import Counter, deque
+from collections.abc import Container, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
-from chatflow.rollout.builtin.kv_cache import KVCache
+from chatflow.rollout.builtin.block_manager import BlockManager
+from chatflow.rollout.builtin.layout import Span
 from chatflow.rollout.engine import Rollout
 
-_PREEMPT_AFTER_STEPS = 16  # for which a paused row keeps its slot while other rows wait for one
-_SLOT_GROWTH = 32  # an episode's slot widens by this many tokens at once, because each widening copies the cache
-_RESIZE_GAIN = 1.125  # the cache is resized, which copies it, if this many times as many rows can then run
+_PREEMPT_AFTER_STEPS = 16  # for which a paused row keeps its blocks while other rows wait for them
+_LEAST_FORECAST = 16  # a turn is expected to reach at least its limit divided by this
+_LEAST_GROWTH = 64  # and to grow further by at least its limit divided by this
+_TURNS_REMEMBERED = 64
+
+
+@dataclass(eq=False)
+class CachedPrompt:
+    """A prompt's blocks, which all of its rows read."""
+
+    tokens: NDArray[np.int64]
+    blocks: "array[int]"
+    rows: int = 0
+    """How many running rows have it."""
+
+
+@dataclass(eq=False)
+class _Running:
+    """A row that holds blocks."""
+
+    queue: Hashable
+    prompt: CachedPrompt
+    blocks: "array[int]"
+    """The prompt's, and then its own."""
+    room: int = 0
+    """How many tokens its own blocks hold."""
+    computed: int = 0
+    """How many of its own tokens are in them."""
+    paused_steps: int = 0
 
 
 class Scheduled(NamedTuple):
-    """The rows that get a token in one step."""
+    """The work of one step, in the order in which it must run, and the rows that get a token from it."""
 
-    decode: list[Rollout]
-    """Rows whose tokens are all cached but the last. They are in the first slots, in this order."""
-    prefill: list[Rollout]
-    """The others: rows that are new, were preempted, or have received an observation."""
+    prompts: dict[CachedPrompt, Span]
+    """What the cache lacks of each new prompt. One may read blocks that an earlier one fills."""
+    decode: dict[Rollout, Span]
+    """Rows that lack only their last token."""
+    extend: dict[Rollout, Span]
+    """Rows that lack more, since they were preempted or have received an observation."""
+    fresh: dict[Rollout, CachedPrompt]
+    """Rows that have no token yet. The first is sampled from their prompt's last hidden state."""
 
-
-class _CacheShape(NamedTuple):
-    """The number and the width of the slots, for prompts and for the rows' own tokens."""
-
-    prompts: int = 0
-    prompt_tokens: int = 0
-    rows: int = 0
-    own_tokens: int = 0
+    @property
+    def rows(self) -> list[Rollout]:
+        return [*self.decode, *self.extend, *self.fresh]
 
 
 class DecodeScheduler:
-    """The scheduler of one decode batch, which admits rows to the KV cache and preempts them, within a token budget.
+    """The scheduler of the built-in engine, which admits rows to the paged KV cache and preempts them.
 
-    The cache is not paged. It has one slot for each distinct prompt, and one for each running row's own tokens, which
-    is wide enough for the rest of that row's turn. A row is paused while its environment works between two turns.
-    A preempted row loses its keys and values, which are computed again when it is next admitted.
+    A row takes blocks as it grows. When none is left, others give theirs up: first the rows of another queue, then rows
+    that are paused while their environment works, and then the latest to be admitted. A preempted row's keys and
+    values are computed again when it is next admitted.
+
+    Its decisions depend only on the rows that it is given, so all ranks of a replica make the same ones.
     """
 
-    def __init__(self, cache_tokens: int) -> None:
-        self._cache_tokens = cache_tokens
-        self.prompt_cache, self.own_cache = KVCache(), KVCache()
+    def __init__(self, blocks: BlockManager, stages: int = 1) -> None:
+        """With a pipeline of several `stages`, a step takes only its share of the rows, so that all stages work."""
+        self.blocks, self._stages = blocks, stages
         self.waiting: deque[Rollout] = deque()
-        """Rows that have tokens to sample and no slot, in their order of priority."""
-        self.running: dict[Rollout, int] = {}
-        """Rows that have a slot, in the order of the slots, with how many of their own tokens are cached."""
-        self.prompts: dict[bytes, NDArray[np.int64]] = {}
-        """Prompts that have a slot, by their keys, in the order of the slots."""
-        self.prompt_states: dict[bytes, Tensor] = {}
-        """The last hidden state of each prompt that has been prefilled. Its rows' first tokens are sampled from it."""
-        self._paused_without_slot: list[Rollout] = []
-        self._paused_steps: dict[Rollout, int] = {}  # for how long each row that has a slot has been paused
-        self._has_backlog = False  # whether the latest step left rows waiting
+        """Rows that have tokens to sample and no blocks, in their order of priority."""
+        self.running: dict[Rollout, _Running] = {}
+        """Rows that have blocks, in the order of their admission."""
+        self._prompts: dict[bytes, CachedPrompt] = {}
+        self._idle_prompts: dict[bytes, CachedPrompt] = {}  # those of no running row, the longest idle first
+        self._queue: Hashable = None
+        self._unfinished = Counter[bytes]()  # the queue's rows by their prompt
+        self._turn_lengths: deque[int] = deque(maxlen=_TURNS_REMEMBERED)
 
-    def set_rows(self, rows: Sequence[Rollout]) -> None:
-        """Takes all unfinished rows, in their order of priority. Any other row loses its slot."""
+    def set_rows(self, queue: Hashable, rows: Sequence[Rollout]) -> None:
+        """Takes all of a queue's unfinished rows, in their order of priority. Until the next call, only they run."""
         unfinished = set(rows)
-        self._keep_running(row for row in self.running if row in unfinished)
-        if any(_own_tokens(row) > self.own_cache.tokens for row in self.running):  # a new turn needs wider slots
-            by_priority = [row for row in rows if row in self.running]
-            shape = _fitting_shape(by_priority, self._cache_tokens)
-            self._keep_running(by_priority[: shape.rows])  # preempts the others
-            self._resize(shape)
+        for row in [row for row, state in self.running.items() if state.queue == queue and row not in unfinished]:
+            self._free(row)
+        self._queue, self._unfinished = queue, Counter(row.prompt_key for row in rows)
         self.waiting = deque(row for row in rows if row.remaining_tokens and row not in self.running)
-        self._paused_without_slot = [row for row in rows if not row.remaining_tokens and row not in self.running]
 
-    def schedule(self) -> Scheduled:
-        """Frees the slots of finished and long paused rows, admits waiting ones, and returns the next step's rows."""
-        self._paused_steps = {
-            row: self._paused_steps.get(row, 0) + 1 for row in self.running if not row.remaining_tokens
-        }
-        self._keep_running(row for row in self.running if not row.finished and not self._should_preempt(row))
-        self._admit()
-        decode = list(itertools.takewhile(self._can_decode, self.running))
-        others = itertools.islice(self.running, len(decode), None)
-        return Scheduled(decode, [row for row in others if row.remaining_tokens])
-
-    def _should_preempt(self, row: Rollout) -> bool:
-        """Whether the row has been paused for so long that a waiting one should have its slot."""
-        return self._has_backlog and self._paused_steps.get(row, 0) > _PREEMPT_AFTER_STEPS
-
-    def _can_decode(self, row: Rollout) -> bool:
-        """Whether the row needs another token, and all of it but its last token is cached."""
-        return (
-            bool(row.remaining_tokens)
-            and self.running[row] == len(row.tokens) - 1
-            and row.prompt_key in self.prompt_states
-        )
-
-    def _keep_running(self, kept: Iterable[Rollout]) -> None:
-        """Frees all other rows' slots, and moves the rows that can decode into the first slots."""
-        rows, decodes = list(self.running), {row: self._can_decode(row) for row in kept}
-        order = _compacted(*([i for i, row in enumerate(rows) if decodes.get(row) is kind] for kind in (True, False)))
-        if order != list(range(len(rows))):
-            moved = (self.running[rows[source]] for target, source in enumerate(order) if source != target)
-            self.own_cache.arrange(order, max(moved, default=0))
-            self.running = {rows[i]: self.running[rows[i]] for i in order}
-
-    def _keep_prompts(self, rows: Iterable[Rollout]) -> None:
-        """Frees the slots of the prompts that none of `rows` has."""
-        needed, prompts = {row.prompt_key for row in rows}, list(self.prompts)
-        if not needed.issuperset(prompts):
-            order = _compacted([i for i, prompt in enumerate(prompts) if prompt in needed])
-            self.prompt_cache.arrange(order, self.prompt_cache.tokens)
-            self.prompts = {prompts[i]: self.prompts[prompts[i]] for i in order}
-            self.prompt_states = {prompt: state for prompt, state in self.prompt_states.items() if prompt in needed}
-
-    def _admit(self) -> None:
-        """Gives slots to waiting rows: first those that are free, and then, if it is worth the copy, by a resize."""
-        self._keep_prompts([*self.running, *itertools.islice(self.waiting, 1)])
-        self._admit_into_free_slots()
+    def schedule(self, in_flight: Container[Rollout] = ()) -> Scheduled:
+        """Gives blocks to the rows of the next step, which are none of those that still wait for an earlier step."""
+        sampling = self._sampling_rows()
+        step = Scheduled({}, {}, {}, {})
+        ready = [row for row in sampling if row not in in_flight]
+        for row in ready[: -(-len(sampling) // self._stages)]:
+            if row in self.running and self._grow(row):
+                self._add(row, step)
         if self.waiting:
-            everyone = itertools.chain(self.running, self.waiting, self._paused_without_slot)
-            shape = _fitting_shape(everyone, self._cache_tokens)
-            more = min(shape.rows - len(self.running), len(self.waiting))
-            sampling = sum(bool(row.remaining_tokens) for row in self.running)
-            if more > 0 and (more == len(self.waiting) or sampling + more >= sampling * _RESIZE_GAIN):
-                self._resize(shape, self.waiting[0])
-                self._admit_into_free_slots()
-        self._has_backlog = bool(self.waiting)
+            self._admit(step, in_flight)
+        for key in [key for key in self._idle_prompts if not self._unfinished[key]]:
+            self._free_prompt(key)
+        return step
 
-    def _admit_into_free_slots(self) -> None:
-        """Admits rows in order, up to the first for which there is no slot, or none that is wide enough."""
-        prompts, own = self.prompt_cache, self.own_cache
-        while self.waiting and len(self.running) < own.slots and _own_tokens(row := self.waiting[0]) <= own.tokens:
-            if row.prompt_key not in self.prompts:
-                if len(self.prompts) == prompts.slots or len(row.prompt) > prompts.tokens:
-                    break
-                self.prompts[row.prompt_key] = row.prompt
-            self.running[self.waiting.popleft()] = 0
+    def _sampling_rows(self) -> list[Rollout]:
+        """Frees the blocks of finished rows, and returns the queue's running rows that want more tokens."""
+        sampling = []
+        for row, state in list(self.running.items()):
+            if state.queue != self._queue:
+                continue
+            if row.remaining_tokens:
+                state.paused_steps = 0
+                sampling.append(row)
+                continue
+            if not state.paused_steps:
+                self._turn_lengths.append(row.turn_length)
+            state.paused_steps += 1
+            if row.finished:
+                self._unfinished[row.prompt_key] -= 1
+                self._free(row)
+        return sampling
 
-    def _resize(self, shape: _CacheShape, *next_rows: Rollout) -> None:
-        """Gives both caches this shape, and keeps what the running rows and `next_rows` need."""
-        self._keep_prompts([*self.running, *next_rows])
-        sizes = [(self.prompt_cache, *shape[:2]), (self.own_cache, *shape[2:])]
-        for cache, slots, tokens in sorted(sizes, key=lambda size: size[1] * size[2] - size[0].slots * size[0].tokens):
-            cache.resize(slots, tokens)  # the one that shrinks goes first, so that the budget holds in between
+    def _add(self, row: Rollout, step: Scheduled) -> None:
+        """Puts the tokens that the cache lacks of a row into the step."""
+        state = self.running[row]
+        if not row.tokens:
+            step.fresh[row] = state.prompt
+            return
+        new, prompt_length = row.tokens[state.computed :], len(row.prompt)
+        span = Span(new, prompt_length + state.computed, prompt_length, state.blocks)
+        (step.decode if len(new) == 1 else step.extend)[row] = span
+        state.computed = len(row.tokens)
 
+    def _grow(self, row: Rollout) -> bool:
+        """Gives a row the blocks for its tokens, at others' cost if need be. False if it was itself preempted."""
+        state = self.running[row]
+        if state.room >= len(row.tokens):
+            return True
+        needed = self.blocks.blocks_for(len(row.tokens) - state.room)
+        if not self._make_room(needed, paused_for=0):
+            # The rows before this one are in the step already, and the first of all runs whatever the budget.
+            while self.blocks.available < needed and len(self.running) > 1:
+                latest = next(reversed(self.running))
+                self._free(latest)
+                self.waiting.appendleft(latest)
+                if latest is row:
+                    return False
+                self._make_room(needed, paused_for=0)
+        state.blocks.extend(self.blocks.allocate() for _ in range(needed))
+        state.room += needed * self.blocks.block_size
+        return True
 
-def _own_tokens(row: Rollout) -> int:
-    """How wide the row's slot must be until its turn ends. Its last token is never fed to the model."""
-    tokens = max(len(row.tokens) + row.remaining_tokens - 1, 1)
-    return tokens + -tokens % _SLOT_GROWTH if row.in_episode else tokens
+    def _admit(self, step: Scheduled, in_flight: Container[Rollout]) -> None:
+        """Admits rows in order, as long as there are blocks for what they and the running rows are expected to need.
 
+        Admitting all that fit now would soon preempt most, and reserving their limits would leave the cache empty.
+        """
+        usual = statistics.median_low(self._turn_lengths) if self._turn_lengths else 0
+        reserved = sum(
+            self._expected_blocks(row, state.room, usual)
+            for row, state in self.running.items()
+            if row.remaining_tokens and state.queue == self._queue
+        )
+        while self.waiting and (row := self.waiting[0]) not in in_flight:
+            if not row.remaining_tokens:  # it was preempted in flight, and that step ended its turn
+                self.waiting.popleft()
+                continue
+            prompt = self._hold_prompt(row, reserved + self._expected_blocks(row, 0, usual), step)
+            if prompt is None:
+                return
+            self.running[self.waiting.popleft()] = state = _Running(self._queue, prompt, prompt.blocks[:])
+            self._grow(row)
+            self._add(row, step)
+            reserved += self._expected_blocks(row, state.room, usual)
 
-def _fitting_shape(rows: Iterable[Rollout], budget: int) -> _CacheShape:
-    """The shape for as many of the first rows as `budget` tokens hold. The first row runs even if it exceeds them."""
-    shape, prompts, width, own = _CacheShape(), set(), 0, 0
-    for count, row in enumerate(rows, 1):
-        prompts.add(row.prompt_key)
-        width, own = max(width, len(row.prompt)), max(own, _own_tokens(row))
-        if count > 1 and len(prompts) * width + count * own > budget:
-            break
-        shape = _CacheShape(len(prompts), width, count, own)
-    return shape
+    def _expected_blocks(self, row: Rollout, room: int, usual_length: int) -> int:
+        """How many more blocks a row that has `room` for its tokens is expected to need in this turn."""
+        limit = row.turn_length + row.remaining_tokens
+        growth = max(max(usual_length, limit // _LEAST_FORECAST) - row.turn_length, limit // _LEAST_GROWTH, 1)
+        # A turn's last token is never fed to the model.
+        return max(self.blocks.blocks_for(len(row.tokens) + min(growth, row.remaining_tokens - 1) - room), 0)
 
+    def _hold_prompt(self, row: Rollout, spare: int, step: Scheduled) -> CachedPrompt | None:
+        """The row's prompt, if that can be cached with `spare` blocks left or no other row is running."""
+        key, blocks = row.prompt_key, self.blocks
+        if prompt := self._prompts.get(key):
+            prompt.rows += 1
+            self._idle_prompts.pop(key, None)
+            if self._make_room(spare, _PREEMPT_AFTER_STEPS) or not self.running:
+                return prompt
+            self._release_prompt(key)
+            return None
+        held = blocks.hold_prefix(row.prompt[:-1])  # the last token is computed in any case, for its hidden state
+        missing, known = blocks.blocks_for(len(row.prompt)) - len(held), len(held) * blocks.block_size
+        if not self._make_room(missing + spare, _PREEMPT_AFTER_STEPS) and self.running:
+            blocks.release(held)
+            return None
+        held += [blocks.allocate() for _ in range(missing)]
+        blocks.share(row.prompt, held)
+        self._prompts[key] = prompt = CachedPrompt(row.prompt, array("i", held), rows=1)
+        step.prompts[prompt] = Span(row.prompt[known:].tolist(), known, len(row.prompt), prompt.blocks)
+        return prompt
 
-def _compacted(*groups: list[int]) -> list[int]:
-    """The groups' slots without gaps, one group after the other. As many as possible stay in place, to save copies."""
-    order: list[int] = []
-    for group in groups:
-        span, members = range(len(order), len(order) + len(group)), set(group)
-        moving = iter([slot for slot in group if slot not in span])
-        order += [slot if slot in members else next(moving) for slot in span]
-    return order
+    def _make_room(self, needed: int, paused_for: int) -> bool:
+        """Takes blocks from those that do not use them now, until `needed` are available. Returns whether they are."""
+        resting = self._resting_rows(paused_for)
+        while self.blocks.available < needed:
+            if self._idle_prompts:
+                self._free_prompt(next(iter(self._idle_prompts)))
+            elif row := next(resting, None):
+                self._free(row)
+            else:
+                return False
+        return True
+
+    def _resting_rows(self, paused_for: int) -> Iterator[Rollout]:
+        """Other queues' rows, and then those that have been paused for more than so many steps, the latest first."""
+        rows = list(reversed(self.running.items()))
+        yield from (row for row, state in rows if state.queue != self._queue)
+        yield from (row for row, state in rows if state.queue == self._queue and state.paused_steps > paused_for)
+
+    def _free(self, row: Rollout) -> None:
+        state = self.running.pop(row)
+        self.blocks.release(state.blocks[len(state.prompt.blocks) :])
+        self._release_prompt(row.prompt_key)
+
+    def _release_prompt(self, key: bytes) -> None:
+        prompt = self._prompts[key]
+        prompt.rows -= 1
+        if not prompt.rows:
+            self._idle_prompts[key] = prompt
+
+    def _free_prompt(self, key: bytes) -> None:
+        del self._idle_prompts[key]
+        self.blocks.release(self._prompts.pop(key).blocks)

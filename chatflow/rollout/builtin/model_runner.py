@@ -1,0 +1,124 @@
+"""Runs the forward passes that the scheduler asks for, over the paged KV cache."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from chatflow.models.hooks import AttentionOptions, run_packed
+from chatflow.models.language import LanguageModel
+from chatflow.rollout.builtin.cuda_graphs import MOST_GRAPHED_ROWS, DecodeGraphs
+from chatflow.rollout.builtin.eager_attention import eager_attention
+from chatflow.rollout.builtin.kernel_attention import kernel_attention, kernel_is_right
+from chatflow.rollout.builtin.kv_cache import CachedAttend, KVCache
+from chatflow.rollout.builtin.layout import PassInputs, PassLayout, Span, prefill_passes, upload
+from chatflow.rollout.builtin.scheduler import CachedPrompt, Scheduled
+
+_GROWTH = 1.5  # of the cache at once, because growing copies it
+
+
+def has_kernels(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+class ModelRunner:
+    """The model runner of the built-in engine, for one rank of a model on the packed path."""
+
+    def __init__(
+        self, model: LanguageModel, block_size: int, prefill_tokens: int, on_progress: Callable[[], None]
+    ) -> None:
+        self._model, self._prefill_tokens, self._on_progress = model, prefill_tokens, on_progress
+        self._block_size = block_size
+        # Collectives inside a graph would need all ranks to agree on each recording and each failure.
+        self.uses_graphs = has_kernels(model.model.device) and model.mesh.replica.size == 1
+        self.reset()
+
+    def reset(self) -> None:
+        """Frees the cache."""
+        self.cache = KVCache(self._block_size)
+        self._prompt_states: WeakKeyDictionary[CachedPrompt, Tensor] = WeakKeyDictionary()
+        self._graphs: DecodeGraphs | None = None
+        self._addresses: list[int] = []
+
+    def notice_moved_weights(self) -> None:
+        """Drops the graphs if the weights are elsewhere now, as they may be each time that ZeRO-3 gathers them."""
+        if self.uses_graphs:
+            addresses = [each.data_ptr() for each in itertools.chain(self._model.parameters(), self._model.buffers())]
+            if addresses != self._addresses:
+                self._graphs, self._addresses = None, addresses
+
+    def reserve(self, needed: int, most: int) -> None:
+        """Makes the cache at least `needed` blocks large, where its rows will hardly need more than `most`."""
+        padding = int(self.uses_graphs)
+        if needed + padding > self.cache.blocks:
+            # Graphs must be recorded again when the cache moves, so with them it takes its full size at once.
+            ahead = most if self.uses_graphs else min(most, int(_GROWTH * self.cache.blocks))
+            self._graphs = None
+            self.cache.grow(max(ahead if needed <= most else int(_GROWTH * needed), needed) + padding)
+
+    def run(self, step: Scheduled) -> Tensor:
+        """The logits of the step's rows. Only a pipeline's last stage has any."""
+        self._prompt_states.update(zip(step.prompts, self._prefill(list(step.prompts.values())), strict=True))
+        extended = self._prefill(list(step.extend.values()))
+        decoded = [self._decode(list(step.decode.values()))] if step.decode else []
+        if not self._model.stage.last:
+            return torch.empty(0)
+        assert self._model.head
+        states = torch.cat([*decoded, *extended, *(self._prompt_states[prompt] for prompt in step.fresh.values())])
+        return self._model.head.logits(self._model.model.get_output_embeddings(), states)
+
+    def _prefill(self, spans: Sequence[Span]) -> list[Tensor]:
+        """The hidden state of each span's last token, as [1, width]."""
+        last_states: list[Tensor] = []
+        for parts, ended in prefill_passes(spans, self._prefill_tokens):
+            states = self._pass(parts)
+            lasts = np.cumsum([len(part.tokens) for part in parts])[:ended] - 1
+            last_states += states.index_select(0, upload(lasts, states.device))[:, None].unbind()
+        return last_states
+
+    def _decode(self, spans: Sequence[Span]) -> Tensor:
+        if not self.uses_graphs or len(spans) > MOST_GRAPHED_ROWS:
+            return self._pass(spans)
+        width = max(len(span.blocks) for span in spans)
+        if not self._graphs or self._graphs.table_width < width:
+            self._graphs = None  # frees their memory first
+            # Wide enough that few calls ever outgrow it. The kernel reads only as much of a table as a row fills.
+            table_width = min(max(4 * width, 512), self.cache.blocks)
+            self._graphs = DecodeGraphs(self._static_forward, self.cache, table_width, self._model.model.device)
+        states = self._graphs.decode(spans)
+        if states is None:
+            self.uses_graphs, self._graphs = False, None
+            return self._pass(spans)
+        self._on_progress()
+        return states
+
+    def _pass(self, spans: Sequence[Span]) -> Tensor:
+        """One forward pass of this pipeline stage, which gives a hidden state for each token."""
+        layout, device = PassLayout(spans, self._block_size), self._model.model.device
+        inputs = layout.inputs(layout.buffer().to(device, non_blocking=True))
+        eager = cache(partial(eager_attention, layout, device))
+
+        def by_kernel_if_right(query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
+            if kernel_is_right(query, keys, values, options):
+                return kernel_attention(inputs.tables, query, keys, values, options)
+            self.uses_graphs = False  # the eager path's shapes vary
+            return eager()(query, keys, values, options)
+
+        states = self._forward(inputs, by_kernel_if_right if has_kernels(device) else eager())
+        if not self._model.stage.last:
+            self._model.stage.send_forward(states)
+        self._on_progress()
+        return states
+
+    def _static_forward(self, inputs: PassInputs) -> Tensor:
+        """A prefill has come before, so the kernel has passed its check for every layer."""
+        return self._forward(inputs, partial(kernel_attention, inputs.tables))
+
+    def _forward(self, inputs: PassInputs, attend: CachedAttend) -> Tensor:
+        return run_packed(
+            self._model.body.module, inputs.tokens, inputs.positions, self.cache.attention(inputs, attend)
+        )

@@ -1,0 +1,74 @@
+"""Decoding on the packed path: one scheduler, one pool of blocks and one model runner for all of a model's queues."""
+
+from collections.abc import Callable, Container, Hashable, Sequence
+from contextlib import AbstractContextManager
+
+from torch import Tensor
+
+from chatflow.models.language import LanguageModel
+from chatflow.parallel.forwards import Forwards, Replacer, replaced_forwards
+from chatflow.rollout.builtin.block_manager import BlockManager
+from chatflow.rollout.builtin.cpu_layers import small_batch_forwards
+from chatflow.rollout.builtin.model_runner import ModelRunner, has_kernels
+from chatflow.rollout.builtin.prepacked import SMALL_BATCH_ROWS
+from chatflow.rollout.builtin.scheduler import DecodeScheduler
+from chatflow.rollout.engine import Rollout
+
+# Tokens in a block. Small blocks waste less, and large ones spare a GPU's host the time of handing them out.
+_BLOCK_SIZE, _BLOCK_SIZE_ON_GPUS = 4, 16
+
+
+class PagedDecoder:
+    """The `Decoder` of a model on the packed path."""
+
+    def __init__(
+        self, model: LanguageModel, cache_tokens: int, prefill_tokens: int, on_progress: Callable[[], None]
+    ) -> None:
+        self._model, self._cache_tokens = model, cache_tokens
+        self._block_size = _BLOCK_SIZE_ON_GPUS if has_kernels(model.model.device) else _BLOCK_SIZE
+        self.runner = ModelRunner(model, self._block_size, prefill_tokens, on_progress)
+        self.reset()
+
+    def reset(self) -> None:
+        self._free_cache()
+        self._small_batch_forwards: Forwards = {}
+        self._prepacked_for = 0  # rows
+
+    def _free_cache(self) -> None:
+        self.scheduler = DecodeScheduler(BlockManager(self._cache_tokens, self._block_size), self._model.stage.count)
+        self.runner.reset()
+        self._most_blocks: dict[Hashable, int] = {}  # that each queue's rows can fill
+
+    def set_rows(self, queue: Hashable, rows: Sequence[Rollout]) -> None:
+        self.scheduler.set_rows(queue, rows)
+        self._most_blocks[queue] = _most_blocks(rows, self.scheduler.blocks)
+        if not any(self._most_blocks.values()):
+            self._free_cache()
+        elif rows and self._prepacked_for <= SMALL_BATCH_ROWS:
+            self._prepack(len(rows))
+
+    def _prepack(self, rows: int) -> None:
+        """Once for each set of weights, and again if a batch outgrows the few rows that they were packed for."""
+        at_once = max(-(-min(rows, self.scheduler.blocks.capacity) // self._model.stage.count), 2)
+        if self._prepacked_for < at_once:
+            self._small_batch_forwards = {}  # frees the old copy first
+            self._small_batch_forwards, self._prepacked_for = small_batch_forwards(self._model.model, at_once), at_once
+
+    def stepping(self) -> AbstractContextManager[None]:
+        self.runner.notice_moved_weights()
+        return replaced_forwards(self._small_batch_forwards, Replacer.SMALL_BATCH_GEMM)
+
+    def step(self, in_flight: Container[Rollout]) -> tuple[list[Rollout], Tensor] | None:
+        step, blocks = self.scheduler.schedule(in_flight), self.scheduler.blocks
+        if not (rows := step.rows):
+            return None
+        self.runner.reserve(blocks.extent, min(sum(self._most_blocks.values()), blocks.capacity))
+        return rows, self.runner.run(step)
+
+
+def _most_blocks(rows: Sequence[Rollout], blocks: BlockManager) -> int:
+    if any(row.in_episode for row in rows):  # whose length is not known
+        return max(blocks.capacity, 1)
+    prompts = {row.prompt_key: len(row.prompt) for row in rows}
+    lengths = *prompts.values(), *(len(row.tokens) + row.remaining_tokens for row in rows)
+    return sum(map(blocks.blocks_for, lengths))
