@@ -23,6 +23,7 @@ from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.rendezvous import default_device, join
 from chatflow.planner.devices import GB, LOOPBACK, Pace, Speeds
 from chatflow.rollout.builtin.engine import BuiltinEngine
+from chatflow.rollout.builtin.paged import PagedDecoder
 from chatflow.rollout.request import SampleRequest, SamplingParams
 
 _LAYERS, _EMPTY_LAYERS, _ROW, _NEW_TOKENS, _ROUNDS = 4, 16, 32, 6, 3
@@ -56,9 +57,10 @@ def measure(mesh: Mesh) -> Speeds:
     def decode(key: Any, which: LanguageModel, rows: int) -> None:
         requests = [SampleRequest(np.arange(8) + row // 4, (row,)) for row in range(rows)]
         stamps = [now()]
-        BuiltinEngine(which, 2**20, 2**14, lambda: stamps.append(now())).sample(
-            requests, SamplingParams(_NEW_TOKENS, 1.0)
-        )
+        engine = BuiltinEngine(which, 2**20, 2**14, lambda: stamps.append(now()))
+        assert isinstance(engine.decoder, PagedDecoder)
+        engine.decoder.runner.uses_graphs = False  # the cost model knows which layouts have them, and what they save
+        engine.sample(requests, SamplingParams(_NEW_TOKENS, 1.0))
         timings[key].append((stamps[-1] - stamps[1]) / (_NEW_TOKENS - 1))
         timings[key, "first"].append(stamps[1] - stamps[0])
 

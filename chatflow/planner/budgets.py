@@ -133,7 +133,7 @@ class _Chooser:
                 yield max(in_a_step, full), _ACTIVATION_MARGIN
 
     def _kept(self, group_id: GroupId, budgets: dict[str, Budgets]) -> float:
-        """Under staleness the built-in sampler keeps its cache while other calls run, an evaluation too."""
+        """Under staleness the built-in sampler keeps its cache while other calls run."""
         network, nodes = self._networks[group_id], self._routed.graph.nodes
         if network.own_engine or not any(nodes[name].sliced for name in self._routed.calls[group_id]):
             return 0.0

@@ -9,7 +9,7 @@ from chatflow.planner.network import NetworkShare
 from chatflow.planner.workload import RowShape
 
 _FLOAT32_ON_GPUS = 15  # times slower than bfloat16, since it has no tensor cores
-_GRAPHED = 0.05  # what vLLM's CUDA graphs leave of a layer's overhead
+_GRAPHED = 0.05  # what CUDA graphs leave of a layer's overhead
 
 
 class CostModel:
@@ -53,22 +53,18 @@ class CostModel:
         if network.zero_stage == 3:
             seconds += self._among_replicas(network, network.itemsize * network.weights)
 
-        # The built-in cache gives every row a slot of the greatest length, where vLLM's grows with the row.
         own, prompt = rows.completions.mean, rows.prompts.mean
-        shared, slot = (
-            (prompt, own) if network.own_engine else (rows.prompts.longest_of(prompts), rows.completions.most)
-        )
-        at_once = min(max(budgets.kv_cache_tokens // (shared / rows.siblings + slot), 1), count)
+        at_once = min(max(budgets.kv_cache_tokens // (prompt / rows.siblings + own), 1), count)
         fed = own - 1  # a row's first token comes with the prefill
         steps = max((math.ceil(count / at_once) - 1) * fed + rows.completions.longest_of(at_once) - 1, 1)
-        decode_batches = min(network.pp, prompts)
+        decode_batches = min(network.pp, at_once)
         tokens = count * fed / steps / decode_batches
         pace = (
             speeds.decode if network.on_gpu or network.tp == 1 else replace(speeds.forward, layer=speeds.decode.layer)
         )
-        if network.own_engine and network.on_gpu:
+        if network.on_gpu and (network.own_engine or network.tp * network.pp == 1):
             pace = replace(pace, layer=_GRAPHED * pace.layer)
-        seen = own / 2 + (prompt if network.own_engine else prompt / rows.siblings)
+        seen = own / 2 + (prompt if network.on_gpu or network.own_engine else prompt / rows.siblings)
         layer, head = self._layer_and_head(network, pace, tokens, tokens, prompt + own / 2, 1)
         layer += tokens * seen * network.cache_bytes / network.layers / speeds.memory
         head += self._collective(tokens * shape.vocabulary * network.itemsize, network.tp, speeds.link)

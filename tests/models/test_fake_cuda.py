@@ -37,7 +37,9 @@ def inputs(tokens):
 
 
 def attend_to_cache(spans, options):
-    layout = PassLayout([Span([0] * size, start, prompt, array("i", blocks)) for size, start, prompt, blocks in spans], 4)
+    layout = PassLayout(
+        [Span([0] * size, start, prompt, array("i", blocks)) for size, start, prompt, blocks in spans], 4
+    )
     keys, values = (torch.empty(8, 2, 4, 64, dtype=torch.bfloat16, device=CUDA) for _ in range(2))
     return eager_attention(layout, CUDA)(inputs(len(layout.tokens))[0], keys, values, options)
 

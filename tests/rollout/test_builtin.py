@@ -5,12 +5,10 @@ import pytest
 import torch
 
 from chatflow.models.language import LanguageModel
-from chatflow.models.rows import TokenRow
 from chatflow.parallel.forwards import replaced_by
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.engine import Rollout
-from chatflow.rollout.request import SampleRequest, SamplingParams
 from scripts.harness.tiny import save_tiny_lm
 from tests.models.architectures import PACKED, PADDED, save
 from tests.models.reference import CPU, assert_close, plain_lm, plain_scores, row
@@ -98,9 +96,7 @@ def test_rows_may_arrive_pause_grow_and_leave_at_any_pass(llama, seed):
 
 def test_weights_are_packed_again_only_when_a_few_rows_become_more(llama, monkeypatch):
     sizes = []
-    monkeypatch.setattr(
-        "chatflow.rollout.builtin.paged.small_batch_forwards", lambda _, rows: sizes.append(rows) or {}
-    )
+    monkeypatch.setattr("chatflow.rollout.builtin.paged.small_batch_forwards", lambda _, rows: sizes.append(rows) or {})
     engine = BuiltinEngine(llama, 4096, 512)
     rows = [Rollout(request, replace(PARAMS, stop_ids=()), engine) for request in requests(samples=6)]
     with engine.running():

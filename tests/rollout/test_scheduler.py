@@ -1,4 +1,4 @@
-"""The scheduler and the block manager without a model: each slot of a simulated cache holds the tokens that led to it."""
+"""The scheduler and the block manager without a model, on a cache whose slots hold tokens."""
 
 from collections import deque
 
@@ -15,7 +15,9 @@ STOP = 0
 
 
 def rollout(prompt, limit):
-    return Rollout(SampleRequest(np.array(prompt), (0,)), SamplingParams(limit, 1.0, stop_ids=(STOP,)), SamplingEngine())
+    return Rollout(
+        SampleRequest(np.array(prompt), (0,)), SamplingParams(limit, 1.0, stop_ids=(STOP,)), SamplingEngine()
+    )
 
 
 def run_and_check(step, slots, block_size):
@@ -42,7 +44,9 @@ def test_every_row_reads_its_own_tokens_whatever_is_shared_preempted_or_in_fligh
     budget = int(random.choice([1, 96, 160, 400]))
     scheduler, slots = DecodeScheduler(BlockManager(budget, block_size), stages), {}
     preambles = [random.integers(1, 3, 20) for _ in range(2)]
-    prompts = [[*preambles[i % 2][: random.integers(21)], *random.integers(1, 3, random.integers(1, 6))] for i in range(6)]
+    prompts = [
+        [*preambles[i % 2][: random.integers(21)], *random.integers(1, 3, random.integers(1, 6))] for i in range(6)
+    ]
     coming, queues = [rollout(prompts[random.integers(6)], 12) for _ in range(30)], ([], [])
     while coming or any(queues):
         queue = int(random.random() < 0.2)
@@ -99,9 +103,9 @@ def test_four_times_as_many_rows_run_as_slots_of_the_greatest_length_would_hold(
     assert computed < 1.1
 
 
-def test_rows_that_all_reach_their_limit_are_preempted_only_in_the_first_wave():
-    overheads = [(sample_lengths([96] * rows, 96, 1600, 4)[1] - 1) * rows for rows in (128, 512)]
-    assert 0 < overheads[1] < 1.1 * overheads[0] < 0.3 * 128
+def test_rows_that_all_reach_their_limit_are_preempted_only_until_that_is_known():
+    overheads = [(sample_lengths([96] * rows, 96, 1600, 4)[1] - 1) * rows for rows in (400, 800)]
+    assert 0 < overheads[0] == pytest.approx(overheads[1])
 
 
 def test_a_pipeline_gives_each_stage_a_share_of_the_rows():

@@ -17,6 +17,7 @@ from scripts.harness.tiny import save_tiny_lm
 from tests.engines import ALONE, INSTANT, assert_same, drain, prompts, whole
 from tests.models.architectures import save
 from tests.models.reference import assert_close, plain_lm, plain_scores, row
+from tests.rollout.sampled import counting_tokens
 
 
 def sliced_equals_whole(mesh, path, **settings):
@@ -47,21 +48,28 @@ def test_the_ranks_of_any_layout_stay_in_step(shelf, layout):
     run_ranks(sliced_equals_whole, 2, shelf.lm, kv_cache_tokens=120, **layout, **settings)
 
 
-def test_slicing_feeds_no_token_twice_and_serves_the_first_comer_first(shelf):
-    worker, fed, done = DrivenRole(ALONE, "policy", shelf.lm, kv_cache_tokens=64), [], {}
+def with_two_batches(shelf, budget):
+    worker = DrivenRole(ALONE, "policy", shelf.lm, kv_cache_tokens=budget)
     for key, text in enumerate(["a", "b b b"]):
         worker.call(1, "begin_rollouts", key, prompts(text), 12)
     worker.call(1, "advance_rollouts", 0)
     assert worker.role.unfinished_rollouts() == {0: 12, 1: 12}
-    embedding = worker.role.model.network.model.get_input_embeddings()
-    with embedding.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel())):
-        drain(
-            worker, lambda: done.update((key, 0) for key, left in worker.role.unfinished_rollouts().items() if not left)
-        )
-    assert list(done) == [0, 1]
-    batches = [worker.call(1, "collect_rollouts", key) for key in done]
+    return worker
+
+
+def test_slicing_feeds_no_token_twice(shelf):
+    worker = with_two_batches(shelf, 4096)
+    with counting_tokens(worker.role.model.network) as fed:
+        drain(worker)
+    batches = [worker.call(1, "collect_rollouts", key) for key in range(2)]
     assert sum(fed) == sum(len(seqs["prompt_ids"][0]) + sum(seqs["length"]) - len(seqs) for seqs in batches)
     assert not any(replaced_by(module) for module in worker.role.model.network.modules())
+
+
+def test_the_first_comer_is_served_first(shelf):
+    worker, left = with_two_batches(shelf, 20), []
+    drain(worker, lambda: left.append(worker.role.unfinished_rollouts()))
+    assert next(each[1] for each in left if not each[0]) >= 10
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "bloom"])

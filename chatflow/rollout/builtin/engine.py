@@ -157,9 +157,7 @@ def _tokens_and_logprobs(logits: Tensor, rows: Sequence[Rollout]) -> Tensor:
     """[2, rows] on the logits' device. Rows with equal settings are sampled together."""
 
     def sampled(logits: Tensor, rows: Sequence[Rollout]) -> Tensor:
-        return torch.stack(
-            [column.double() for column in sample_tokens(logits, rows, rows[0].params)]
-        )
+        return torch.stack([column.double() for column in sample_tokens(logits, rows, rows[0].params)])
 
     alike: dict[SamplingParams, list[int]] = {}
     for position, row in enumerate(rows):
