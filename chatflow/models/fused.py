@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.activations import NewGELUActivation
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.pytorch_utils import Conv1D
 
-from chatflow.parallel.forwards import Forward, Forwards
+from chatflow.kernels import cpu_matmul
+from chatflow.parallel.forwards import Forward, Forwards, replaced_by
 
 
 def fused_forwards(root: nn.Module) -> Forwards:
@@ -21,7 +23,21 @@ def fused_forwards(root: nn.Module) -> Forwards:
             forwards[module] = partial(functional.gelu, approximate="tanh")
         elif _is_llama_norm(type(module)):
             forwards[module] = partial(rms_norm, module)
+        elif is_cpu_linear(module) and replaced_by(module) is None:
+            forwards[module] = partial(_linear, module)
     return forwards
+
+
+def is_cpu_linear(module: Any) -> bool:
+    """Whether this is a linear layer with an ordinary float32 weight on the CPU."""
+    if type(module) not in (nn.Linear, Conv1D):
+        return False
+    weight = module.weight
+    return type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
+
+
+def _linear(module: Any, inputs: Tensor) -> Tensor:
+    return cpu_matmul.linear(inputs, module.weight, module.bias, transposed=type(module) is Conv1D)
 
 
 def _is_llama_norm(kind: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
+from chatflow.kernels.cpu_matmul import add_matmul, matmul
 from chatflow.kernels.self_check import passes_self_check
 from chatflow.models.precision import float32_linear, float32_output, float32_product
 from chatflow.parallel.forwards import Replacer, replaced_forwards
@@ -208,11 +209,11 @@ class _Score(torch.autograd.Function):
                 grad.scatter_add_(1, columns, of_logprob * inside)  # one entry a row, so in no varying order
                 grad = (grad if slope is None else grad.mul_(slope)).to(states.dtype)
             if grad.dtype == of_states.dtype:
-                of_states.addmm_(grad, weight[block])
+                add_matmul(of_states, grad, weight[block])
             else:
                 of_states += float32_product(grad, weight[block])
             if of_weight is not None:
-                torch.mm(grad.T, states, out=of_weight[block])
+                matmul(grad.T, states, out=of_weight[block])
             if of_bias is not None:
                 of_bias[block] = grad.sum(0)
         return of_states.to(states.dtype), of_weight, of_bias, None, None, None, None, None, None

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from chatflow.kernels import cpu_matmul
 from chatflow.parallel.forwards import Replacer, replaced_forwards
 
 _UPCAST_ELEMENTS = 2**19  # of a weight at a time on a CPU, so that the float32 copy stays in the cache
@@ -27,7 +27,7 @@ def float32_product(left: Tensor, right: Tensor) -> Tensor:
 def float32_linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`functional.linear`, with its result in float32."""
     if weight.dtype == torch.float32:
-        return functional.linear(states, weight, bias)
+        return cpu_matmul.linear(states, weight, bias)
     rows = states.flatten(0, -2).to(weight.dtype)  # Mamba's states are float32 in any model
     output: Tensor = _Float32Product.apply(rows, weight)  # type: ignore[no-untyped-call]
     if bias is not None:

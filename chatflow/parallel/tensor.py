@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from chatflow.kernels import cpu_matmul
 from chatflow.parallel.forwards import Replacer, replace_forward
 from chatflow.parallel.mesh import Axis
 
@@ -79,4 +80,4 @@ def _embed(embedding: nn.Embedding, axis: Axis, ids: Tensor) -> Tensor:
 
 
 def _add_bias_once(linear: nn.Linear, axis: Axis, inputs: Tensor) -> Tensor:
-    return functional.linear(inputs, linear.weight, linear.bias * (axis.index == 0))
+    return cpu_matmul.linear(inputs, linear.weight, linear.bias * (axis.index == 0))

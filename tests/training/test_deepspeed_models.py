@@ -14,6 +14,7 @@ from chatflow.rollout.request import SampleRequest, SamplingParams
 from chatflow.training.deepspeed.backend import DeepSpeedBackend
 from scripts.harness.ranks import as_if_large, run_ranks
 from scripts.harness.tiny import save_tiny_classifier, save_tiny_lm
+from tests.kernels.cpu import use_onednn
 from tests.training import passes
 
 SGD = OptimizerConfig(name="sgd", lr=0.02, max_grad_norm=None)
@@ -83,6 +84,8 @@ def train(mesh, folder, kind, zero, checkpointing, dtype=torch.float32):
 
 def train_all(mesh, folders):
     as_if_large()
+    if mesh.rank:  # as on another processor, or with other shapes
+        use_onednn()
     seen = {case: train(mesh, folders[case[:2]], case[0], *case[2:]) for case in CASES}
     for kind, zero in IN_BFLOAT16:
         seen["bfloat16", kind, zero] = train(mesh, folders[kind, "llama"], kind, zero, True, torch.bfloat16)

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from chatflow.models.fused import rms_norm
 from chatflow.models.hooks import Attend, AttentionOptions, CausalMask
-from chatflow.parallel.forwards import Forward, Forwards, replaced_by
+from chatflow.parallel.forwards import Forward, Forwards, Replacer, replaced_by
 from chatflow.rollout.builtin.prepacked import prepacked_linear
 
 # Packing holds a second copy of the weights while sampling lasts.
@@ -45,8 +45,8 @@ def _is_plain_linear(module: Any) -> bool:
     return (
         type(linear) in (nn.Linear, Conv1D)
         and type(linear.weight) is nn.Parameter
-        and replaced_by(module) is None
-        and replaced_by(linear) is None
+        and replaced_by(module) in (None, Replacer.FUSED_KERNEL)
+        and replaced_by(linear) in (None, Replacer.FUSED_KERNEL)
     )
 
 

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from chatflow.config.schema import OptimizerConfig
+from chatflow.kernels import cpu_matmul
 from chatflow.models.lazy import materialize
 from chatflow.parallel.forwards import Replacer, replace_forward, replaced_by
 from chatflow.parallel.mesh import Mesh
@@ -156,6 +157,7 @@ def _sharded_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     """torch's own saves a view of the whole weight for the backward pass, so ZeRO-3 could not free it."""
     from deepspeed.runtime.zero.linear import zero3_linear_wrap
 
-    linear = zero3_linear_wrap if torch.is_grad_enabled() else nn.functional.linear
+    saves_view = torch.is_grad_enabled() and not cpu_matmul.takes(inputs, layer.weight)
+    linear: Any = zero3_linear_wrap if saves_view else cpu_matmul.linear
     outputs: Tensor = linear(inputs, layer.weight, layer.bias)
     return outputs
