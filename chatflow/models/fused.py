@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers.activations import NewGELUActivation
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.activations import NewGELUActivation, SiLUActivation
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
+from chatflow import kernels
 from chatflow.kernels import cpu_matmul
+from chatflow.models.gated_mlp import gated_forward
 from chatflow.parallel.forwards import Forward, Forwards, replaced_by
 
 
@@ -25,6 +27,8 @@ def fused_forwards(root: nn.Module) -> Forwards:
             forwards[module] = partial(rms_norm, module)
         elif is_cpu_linear(module) and replaced_by(module) is None:
             forwards[module] = partial(_linear, module)
+        elif _is_gpu_swiglu(module):
+            forwards[module] = gated_forward(module)
     return forwards
 
 
@@ -42,9 +46,22 @@ def _linear(module: Any, inputs: Tensor) -> Tensor:
 
 def _is_llama_norm(kind: Any) -> bool:
     """Many architectures copy Llama's norm, and others give a different one a like name: compare the code."""
-    if not kind.__name__.endswith("RMSNorm"):
-        return False
-    ours, llamas = (inspect.unwrap(norm.forward).__code__ for norm in (kind, LlamaRMSNorm))
+    return kind.__name__.endswith("RMSNorm") and _same_forward(kind, LlamaRMSNorm)
+
+
+def _is_gpu_swiglu(module: nn.Module) -> bool:
+    """Tensor parallelism has its own `forward` for an MLP, which must stay."""
+    return (
+        type(module).__name__.endswith("MLP")
+        and type(getattr(module, "act_fn", None)) in (SiLUActivation, nn.SiLU)
+        and any(weight.device.type in kernels.TRITON_DEVICES for weight in module.parameters())
+        and replaced_by(module) is None
+        and _same_forward(type(module), LlamaMLP)
+    )
+
+
+def _same_forward(kind: Any, original: Any) -> bool:
+    ours, llamas = (inspect.unwrap(each.forward).__code__ for each in (kind, original))
     return all(getattr(ours, part) == getattr(llamas, part) for part in ("co_code", "co_names", "co_consts"))
 
 

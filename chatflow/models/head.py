@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
+from chatflow import kernels
 from chatflow.kernels.cpu_matmul import add_matmul, matmul
 from chatflow.kernels.self_check import passes_self_check
 from chatflow.models.precision import float32_linear, float32_output, float32_product
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
 
 Entropy = Literal["none", "grad"]
 """Whether the entropy is left out, and given as zeros, or computed with its gradient."""
-
-_TRITON_DEVICES = ("cuda",)
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Head:
 
         def forward(x: Tensor) -> Any:
             x = x.to(linear.weight.dtype)
-            fused = x.device.type in _TRITON_DEVICES and _fused_head_works(x.device, x.dtype)
+            fused = x.device.type in kernels.TRITON_DEVICES and _fused_head_works(x.device, x.dtype)
             options = (self, temperature, entropy, torch.is_grad_enabled(), fused)
             return _Score.apply(x, linear.weight, linear.bias, targets, *options)  # type: ignore[no-untyped-call]
 
@@ -91,7 +90,7 @@ def _locate(targets: Tensor, block: slice) -> tuple[Tensor, Tensor]:
     return (columns - block.start)[:, None], (columns == targets)[:, None]
 
 
-def _kernels(head: Head, targets: Tensor, temperature: float) -> "LogSoftmax":
+def _fused_passes(head: Head, targets: Tensor, temperature: float) -> "LogSoftmax":
     from chatflow.kernels.log_softmax import LogSoftmax  # Triton comes only with torch's builds for GPUs
 
     return LogSoftmax(targets, head.scale, head.softcap, temperature)
@@ -117,10 +116,10 @@ def _fused_head_works(device: torch.device, dtype: torch.dtype) -> bool:
             grads += torch.autograd.grad(scores[-1], inputs, upstream)
         return scores, grads
 
-    passes = partial(passes_self_check, "The fused head")
+    agree = partial(passes_self_check, "The fused head")
     rounding = max(2 * torch.finfo(dtype).eps, 2e-3)  # a user may have let float32 products round to TF32
     with torch.inference_mode(False), torch.enable_grad():
-        return passes(lambda: trial(True)[0], lambda: trial(False)[0], 2e-5) and passes(
+        return agree(lambda: trial(True)[0], lambda: trial(False)[0], 2e-5) and agree(
             lambda: trial(True)[1], lambda: trial(False)[1], rounding
         )
 
@@ -141,13 +140,13 @@ class _Score(torch.autograd.Function):
         training: bool,
         fused: bool,
     ) -> Tensor:
-        kernels = _kernels(head, targets, temperature) if fused else None
+        passes = _fused_passes(head, targets, temperature) if fused else None
         chosen = states.new_zeros(len(states), 1, dtype=torch.float32)
         peaks, sums, moments, kept = [], [], [], {}
         for block in head.blocks(len(states), len(weight)):
             raw = float32_linear(states, weight[block], None if bias is None else bias[block])
-            if kernels:
-                peak, mass, moment = kernels.summarize(raw, block.start, chosen)
+            if passes:
+                peak, mass, moment = passes.summarize(raw, block.start, chosen)
                 moments.append(moment)
             else:
                 logits = head.finish(raw, temperature)
@@ -162,7 +161,7 @@ class _Score(torch.autograd.Function):
             peaks.append(peak)
             sums.append(mass)
             if training and len(states) * block.stop <= head.kept_logits:
-                kept[block.start] = raw if kernels else shifted
+                kept[block.start] = raw if passes else shifted
         peak, mass = torch.cat(peaks, 1), torch.cat(sums, 1)  # [tokens, blocks]
         total = (peak + mass.log()).logsumexp(1, keepdim=True)
         if head.axis.size > 1:
@@ -185,16 +184,16 @@ class _Score(torch.autograd.Function):
         of_states = torch.zeros_like(states, dtype=torch.float32)
         of_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         of_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        kernels = _kernels(head, targets, temperature) if ctx.fused else None
-        if kernels:
+        passes = _fused_passes(head, targets, temperature) if ctx.fused else None
+        if passes:
             terms = torch.cat([total, spread, of_logprob, of_entropy * (ctx.entropy == "grad")], 1)
         for i, block in enumerate(head.blocks(len(states), len(weight))):
             if was_kept := block.start in ctx.kept:
                 raw = ctx.kept.pop(block.start)
             else:
                 raw = float32_linear(states, weight[block], None if bias is None else bias[block])
-            if kernels:
-                grad = kernels.gradient(raw, block.start, terms, states.dtype)
+            if passes:
+                grad = passes.gradient(raw, block.start, terms, states.dtype)
             else:
                 # The forward pass left a kept block finished, and shifted by its peak.
                 logprobs = raw.add_(offsets[:, i, None]) if was_kept else head.finish(raw, temperature).sub_(total)

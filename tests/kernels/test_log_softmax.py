@@ -14,7 +14,7 @@ from torch import nn
 from chatflow.models import head as heads
 from chatflow.models.head import Head
 from chatflow.parallel.mesh import Axis
-from tests.kernels.without_gpu import SHARED_BYTES, compiled_for
+from tests.kernels.without_gpu import SHARED_BYTES, compiled_for, on_any_device
 
 needs_triton = pytest.mark.needs("triton")
 TEMPERATURE = 1.3
@@ -48,10 +48,6 @@ def scored(head, entropy, states, weight, bias, targets, upstream, vocabulary=No
     scores = head.score(linear, states, targets, TEMPERATURE, entropy)
     grads = torch.autograd.grad(scores, [states, *linear.parameters()], upstream)
     return scores.grad_fn.fused, (scores.detach(), *grads)
-
-
-def on_any_device():
-    return mock.patch.object(heads, "_TRITON_DEVICES", ("cpu", "cuda"))
 
 
 def fused(*args):

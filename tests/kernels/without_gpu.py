@@ -14,6 +14,11 @@ SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 """The most shared memory that a program may have, by compute capability."""
 
 
+def on_any_device():
+    """Inside, models use their Triton kernels on the CPU too."""
+    return mock.patch("chatflow.kernels.TRITON_DEVICES", ("cpu", "cuda"))
+
+
 @contextmanager
 def compiled_for(capability):
     """Inside, a launch compiles its kernel for that kind of GPU and does not run it. Gives the list of those kernels.

@@ -71,7 +71,7 @@ def test_extending(operations):
 
 
 def test_the_head(operations, monkeypatch):
-    monkeypatch.setattr("chatflow.models.head._TRITON_DEVICES", ())  # Triton needs real memory
+    monkeypatch.setattr("chatflow.kernels.TRITON_DEVICES", ())  # Triton needs real memory
     linear, head = nn.Linear(64, 300, dtype=torch.bfloat16, device=CUDA), Head(softcap=30.0, block_logits=1000)
     states = torch.empty(7, 64, dtype=torch.bfloat16, device=CUDA)
     logits = head.logits(linear, states)
