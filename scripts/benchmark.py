@@ -67,10 +67,10 @@ def matrix_weights(path):
 
 
 def needed_flops(workload, samples):
-    """Weight products of one step, with each prompt once. Attention adds a few percent and is left out."""
+    """Weight products of one step, with each prefix of the prompts once. Attention, a few percent, is left out."""
     body, head = matrix_weights(workload.model)
     completions = sum(len(row["completion_ids"]) for row in samples)
-    prompts = sum(len(row["prompt_ids"]) for row in samples if row["sample_index"] == 0)
+    prompts = len({tuple(row["prompt_ids"][: i + 1]) for row in samples for i in range(len(row["prompt_ids"]))})
     forward = 2 * (body * (prompts + completions - len(samples)) + head * completions)
     flops = 5 * forward  # sampling, the reference, and training at three times a forward pass
     if workload.classifier:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -20,11 +19,9 @@ from chatflow.models.info import context_length
 from chatflow.models.packed.attention import PackedAttention
 from chatflow.models.packed.packing import pack
 from chatflow.models.precision import float32_output
-from chatflow.models.rows import TokenRow
+from chatflow.models.rows import Reads, TokenRow
 from chatflow.parallel.forwards import Replacer, current_forward, replaced_forwards
 from chatflow.records.errors import Refused
-
-Reads = Sequence[NDArray[np.int64]]
 
 
 def rope_switch(config: Any) -> int | None:

@@ -1,4 +1,4 @@
-"""Copies of a shared prompt's keys and values, which last only as long as the kernel that reads them."""
+"""Copies of a shared prefix's keys and values, which last only as long as the kernel that reads them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ Views = TypeVar("Views")
 class KeyCopies(Generic[Views]):
     """The source of the copies of one layer's keys and values that attention kernels read.
 
-    A kernel saves its inputs for the backward pass, so it would hold a prompt's keys once for each sample, while the
+    A kernel saves its inputs for the backward pass, so it would hold a prefix's keys once for each row, while the
     token budget counts them once. Here the backward pass copies them again instead.
     """
 

@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 
 from chatflow.models import weight_files
 from chatflow.models.adapter_export import save_adapter
-from chatflow.models.body import Body, Reads, layers
+from chatflow.models.body import Body, layers
 from chatflow.models.info import context_length, other_towers, read_config, why_unshardable
 from chatflow.models.lazy import keep_dtypes, map_weights, materialize_as_planned
 from chatflow.models.lora import merged
@@ -21,7 +21,7 @@ from chatflow.models.merging import plain_folder
 from chatflow.models.probe import find_obstacle, probing
 from chatflow.models.quantization import dequantizing, quantization_settings
 from chatflow.models.quiet import quietly
-from chatflow.models.rows import TokenRow
+from chatflow.models.rows import Reads, TokenRow
 from chatflow.parallel.forwards import Replacer, replace_forward
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.pipeline import Stage
@@ -134,9 +134,10 @@ class Pretrained(nn.Module):
 
     def states(self, rows: Sequence[TokenRow], *_head_options: Any) -> Tensor:
         """What the head reads. It is the whole `forward` of a pipeline's stage before the last."""
-        return self.body.states(rows, self._reads(rows))
+        return self.body.states(rows, self.reads(rows))
 
-    def _reads(self, rows: Sequence[TokenRow]) -> Reads:
+    def reads(self, rows: Sequence[TokenRow]) -> Reads:
+        """The positions of each row at which the head runs."""
         return [row.predictors for row in rows]
 
     def train(self, mode: bool = True) -> Self:

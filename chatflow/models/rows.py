@@ -1,12 +1,21 @@
-"""Token rows, the prompts that they share, and their split into micro-batches."""
+"""Token rows, and their split into micro-batches."""
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+
+from chatflow.models.prefixes import Tokens, common_prefix, prefix_order
+
+Reads = Sequence[NDArray[np.int64]]
+"""For each row, the positions whose states are wanted, in ascending order."""
+
+# The samples of a prompt often begin with the same few tokens. On a CPU, the attention calls for one more fork in the
+# prefix tree cost as much as computing several tokens twice.
+_FEWEST_SHARED_AFTER_PROMPT = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,35 +43,94 @@ class TokenRow:
         return np.flatnonzero(self.mask) - 1
 
 
+def needed_tokens(rows: Sequence[TokenRow], reads: Reads) -> list[Tokens]:
+    """Each row up to its last read. No wanted state depends on a later token."""
+    return [row.tokens[: read[-1] + 1 if len(read) else 0] for row, read in zip(rows, reads, strict=True)]
+
+
+def shared_with_previous(rows: Sequence[TokenRow], needed: Sequence[Tokens], order: Sequence[int]) -> list[int]:
+    """For each row in `order`, how many of its `needed` tokens it shares with the row before it.
+
+    That is their whole common prefix, unless it goes only a few tokens beyond their prompts. Then it ends with those.
+    """
+    shared = [0]
+    for previous, index in itertools.pairwise(order):
+        common = common_prefix(needed[previous], needed[index])
+        prompt = max(len(rows[previous].prompt), len(rows[index].prompt))
+        shared.append(prompt if prompt < common < prompt + _FEWEST_SHARED_AFTER_PROMPT else common)
+    return shared
+
+
 def micro_batches(
-    rows: Sequence[TokenRow], budget: int, together: Sequence[int] | None = None, *, packed: bool = True
+    rows: Sequence[TokenRow],
+    budget: int,
+    together: Sequence[int] | None = None,
+    *,
+    packed: bool = True,
+    reads: Reads | None = None,
 ) -> list[list[int]]:
-    """Row indices in order, as the fewest runs of at most `budget` tokens, evenly sized.
+    """The row indices of each forward pass, ascending: few and evenly sized passes of at most `budget` tokens.
 
     Adjacent rows with equal `together` keys are never parted, and exceed the budget if they must.
-    With `packed`, a prompt that adjacent rows share counts once. Without it, as a model that is not
-    `packed` needs, every row counts as much as the longest in its run.
+
+    With `packed`, rows that begin alike go into the same pass, which counts the tokens that it computes for `reads`,
+    by default the rows' predictors. Rows can share scored tokens too, and the head still takes memory for each, so
+    a pass counts its reads if those are more. Without `packed`, as a model that is not `packed` needs, the rows keep
+    their order, and every row counts as much as the longest in its pass.
     """
     if not rows:
         return []
-    lengths = [len(row.tokens) for row in rows]
-    shared = [0] + [len(b.prompt) * np.array_equal(a.prompt, b.prompt) for a, b in itertools.pairwise(rows)]
-    totals = [0, *itertools.accumulate(n - saved for n, saved in zip(lengths, shared, strict=True))]
-    boundaries = [i for i in range(len(rows)) if not i or together is None or together[i] != together[i - 1]]
-    boundaries.append(len(rows))
+    keys = range(len(rows)) if together is None else together
+    units = [list(unit) for _, unit in itertools.groupby(range(len(rows)), key=keys.__getitem__)]
+    if packed:
+        reads = [row.predictors for row in rows] if reads is None else reads
+        needed = needed_tokens(rows, reads)
+        units = _in_prefix_order(units, needed)
+        cost = _packed_cost(units, rows, needed, reads)
+    else:
+        cost = _padded_cost(units, rows)
+    edges = _even_cuts(len(units), cost, budget)
+    return [sorted(itertools.chain(*units[first:last])) for first, last in itertools.pairwise(edges)]
+
+
+_Units = Sequence[Sequence[int]]  # the indices of rows that stay together
+_Cost = Callable[[int, int], int]  # the tokens of a pass over the units from the first index to before the second
+
+
+def _in_prefix_order(units: _Units, needed: Sequence[Tokens]) -> list[list[int]]:
+    """The rows of each unit in prefix order, and the units in the order of their first rows."""
+    rank = {index: rank for rank, index in enumerate(prefix_order(needed))}
+    return sorted((sorted(unit, key=rank.__getitem__) for unit in units), key=lambda unit: rank[unit[0]])
+
+
+def _packed_cost(units: _Units, rows: Sequence[TokenRow], needed: Sequence[Tokens], reads: Reads) -> _Cost:
+    """It is exact, unless the rows of two units interleave in prefix order. Then it may count too many tokens."""
+    order, starts = list(itertools.chain(*units)), [0, *itertools.accumulate(map(len, units))]
+    shared = shared_with_previous(rows, needed, order)
+    tokens = [0, *itertools.accumulate(len(needed[index]) - saved for index, saved in zip(order, shared, strict=True))]
+    states = [0, *itertools.accumulate(len(reads[index]) for index in order)]
 
     def cost(first: int, last: int) -> int:
-        start, stop = boundaries[first], boundaries[last]
-        if packed:
-            return totals[stop] - totals[start] + shared[start]
-        return (stop - start) * max(lengths[start:stop])
+        start, stop = starts[first], starts[last]
+        return max(tokens[stop] - tokens[start] + shared[start], states[stop] - states[start])
+
+    return cost
+
+
+def _padded_cost(units: _Units, rows: Sequence[TokenRow]) -> _Cost:
+    lengths, starts = [len(row.tokens) for row in rows], [0, *itertools.accumulate(map(len, units))]
+    return lambda first, last: (starts[last] - starts[first]) * max(lengths[starts[first] : starts[last]])
+
+
+def _even_cuts(units: int, cost: _Cost, budget: int) -> list[int]:
+    """The edges of the fewest runs of units within `budget`, evenly sized."""
 
     def fill(limit: int) -> list[int]:
         edges = [0]
-        for boundary in range(1, len(boundaries) - 1):
+        for boundary in range(1, units):
             if cost(edges[-1], boundary + 1) > limit:
                 edges.append(boundary)
-        return [*edges, len(boundaries) - 1]
+        return [*edges, units]
 
     fewest = len(fill(budget))
     edges = fill(bisect.bisect_left(range(budget), True, key=lambda limit: len(fill(limit)) <= fewest))
@@ -72,4 +140,4 @@ def micro_batches(
             cost(edges[i] - 1, edges[i + 1]) < min(cost(edges[i - 1], edges[i]), budget + 1)
         ):
             edges[i] -= 1
-    return [list(range(boundaries[a], boundaries[b])) for a, b in itertools.pairwise(edges)]
+    return edges

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from chatflow.models.body import Body, Reads, pad, rope_switch
+from chatflow.models.body import Body, pad, rope_switch
 from chatflow.models.classes import classifier_class
 from chatflow.models.info import read_config
 from chatflow.models.precision import float32_output
 from chatflow.models.pretrained import Pretrained, finish_loading, read_model, refuse_absent
 from chatflow.models.probe import agree, choose_body, find_obstacle, is_device_failure, probe_rows
 from chatflow.models.quiet import quietly
-from chatflow.models.rows import TokenRow
+from chatflow.models.rows import Reads, TokenRow
 from chatflow.records.errors import Refused
 
 log = logging.getLogger("chatflow")
@@ -125,7 +125,7 @@ class Classifier(Pretrained):
             return logits.float()
         return self._padded(rows) if self.one_pass else torch.cat([self._padded([row]) for row in rows])
 
-    def _reads(self, rows: Sequence[TokenRow]) -> Reads:
+    def reads(self, rows: Sequence[TokenRow]) -> Reads:
         """transformers reads a decoder at the last token that is not the pad id, even if that ends rows."""
         pad_id = self.model.config.get_text_config().pad_token_id
         return [(np.arange(len(row.tokens)) * (row.tokens != pad_id)).argmax(keepdims=True) for row in rows]

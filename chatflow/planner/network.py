@@ -90,8 +90,14 @@ class NetworkShare:
         """The micro-batches of `count` rows and their tokens, at the usual lengths or at the `most`."""
         prompts, completions = rows.prompts, rows.completions
         prompt, completion = (prompts.most, completions.most) if most else (prompts.mean, completions.mean)
-        if self.model_info.is_causal:  # a row's last token is not fed
-            return micro_batches(count, rows.siblings, prompt, max(completion - 1, 0), budget, together)
+        if self.model_info.is_causal:
+            fed = max(completion - 1, 0)  # a row's last token is not fed
+            shared = micro_batches(count, rows.siblings, prompt, fed, budget, together, prompts.common)
+            if not most:
+                return shared
+            # Sharing fits more rows into a pass, but prompts that were not sampled may lack the common prefix.
+            apart = micro_batches(count, rows.siblings, prompt, fed, budget, together)
+            return max(shared, apart, key=lambda each: each[1] / each[0])
         padded = (
             prompt + completion if most else prompts.longest_of(count / rows.siblings) + completions.longest_of(count)
         )

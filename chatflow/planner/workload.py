@@ -19,6 +19,7 @@ class Lengths:
     sample: tuple[int, ...]  # ascending
     mean: float
     most: int
+    common: int = 0  # the tokens that all the sampled prompts begin with, such as a system prompt
 
     @classmethod
     def of(cls, counts: Iterable[int], most: int = 0) -> Self:
@@ -90,9 +91,15 @@ def replica_rows(node: Node, rows: RowShape, prompts: int, replicas: int) -> int
 
 
 def micro_batches(
-    count: int, siblings: int, prompt: float, completion: float, budget: int, together: int = 1
+    count: int, siblings: int, prompt: float, completion: float, budget: int, together: int = 1, common: int = 0
 ) -> tuple[int, float]:
-    """How many passes `count` rows take, and the tokens in all of them. A prompt counts once in each that has it."""
+    """How many passes `count` rows take, and the tokens in all of them. A prompt counts once in each that has it.
+
+    So do the first `common` tokens, which all prompts share.
+    """
+    if common:
+        passes, own = micro_batches(count, siblings, prompt - common, completion, max(budget - common, 1), together)
+        return passes, own + passes * common
     prompts, most = math.ceil(count / siblings), math.ceil(count / together)
     least = prompts * prompt + count * completion
 

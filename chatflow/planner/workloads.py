@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from chatflow.compiler.checks.models import check_settings
 from chatflow.compiler.checks.placement import check_placement
 from chatflow.compiler.execution_graph import ExecutionGraph
@@ -14,6 +16,7 @@ from chatflow.compiler.flows import calls, training_samplers
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.schema import Config
 from chatflow.flow.graph import BATCH, MethodKind, Node
+from chatflow.models.prefixes import common_prefix
 from chatflow.planner.allocations import Allocation, Budgets, allocations_of, budgets_of
 from chatflow.planner.budgets import choose_budgets, used_budgets
 from chatflow.planner.devices import DATA_SHEETS, GB, Cluster
@@ -110,7 +113,8 @@ def _data_lengths(job: JobSpec) -> tuple[Lengths, dict[str, Lengths]]:
     stride = math.ceil((len(split.dataset) - len(split.dropped)) / _SAMPLE)
     rows = split.dataset.rows(itertools.islice(split.kept(), 0, None, stride))
     tokenizer, limit = job.tokenizers[str(readers[0].model)], data.max_prompt_tokens
-    sizes = [len(row_prompt_ids(tokenizer, row, limit)) for row in rows]
+    encoded = [np.array(row_prompt_ids(tokenizer, row, limit)) for row in rows]
+    sizes = [len(tokens) for tokens in encoded]
 
     def written(node: Node) -> list[int]:
         context, found = job.model_info[str(node.model)].context or 2**31, []
@@ -120,6 +124,7 @@ def _data_lengths(job: JobSpec) -> tuple[Lengths, dict[str, Lengths]]:
         return [max(length, 1) for length in found or [1]]
 
     prompts = Lengths.of(sizes, min(split.lengths.longest, limit or split.lengths.longest))
+    prompts = replace(prompts, common=min(common_prefix(encoded[0], tokens) for tokens in encoded))
     return prompts, {node.name: Lengths.of(written(node)) for node in readers if node.method_kind is MethodKind.ENCODE}
 
 

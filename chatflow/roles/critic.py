@@ -53,7 +53,7 @@ class Critic(NetworkRole):
     @method(kind=MethodKind.VALUES)
     def values(self, seqs: Batch) -> list[Tensor]:
         """For each trained token, the value of the state before it, in the units of the reward."""
-        heads = self.model.joined(self.model.infer(token_rows(seqs))).split(list(seqs["length"]))
+        heads = self.model.infer(token_rows(seqs), seqs["length"], lambda output: output)
         values = [self._returns.mean + self._returns.deviation * row for row in heads]
         for row in values:
             log("value", row)

@@ -1,6 +1,6 @@
 """A Hugging Face network on one rank: loading it, running it without gradients, and moving its weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
@@ -98,14 +98,25 @@ class LoadedModel:
 
     def micro_batches(self, rows: Sequence[TokenRow], together: Sequence[int] | None = None) -> list[list[int]]:
         """The positions of `rows` in each forward pass. Neighbours with equal `together` keys are not parted."""
-        return micro_batches(rows, self._micro_batch_tokens, together, packed=self.network.packed)
+        packed = self.network.packed
+        reads = self.network.reads(rows) if packed else None
+        return micro_batches(rows, self._micro_batch_tokens, together, packed=packed, reads=reads)
 
-    def infer(self, rows: Sequence[TokenRow], *options: Any) -> list[Tensor]:
-        """The network's output for each micro-batch of `rows`, without gradients. Only the last stage has any."""
-        arguments = [([rows[at] for at in batch], *options) for batch in self.micro_batches(rows)]
-        return forward_only(self.backend, arguments, (DUMMY_ROWS, *options))
+    def infer(
+        self, rows: Sequence[TokenRow], lengths: Sequence[int], values: Callable[[Tensor], Tensor], *options: Any
+    ) -> list[Tensor]:
+        """Each row's values, in the order of `rows`, on the CPU of every rank of the replica. There are no gradients.
 
-    def joined(self, outputs: Sequence[Tensor]) -> Tensor:
+        `values` turns the network's output for a micro-batch into one dimension, where each row has its `lengths`.
+        """
+        batches = self.micro_batches(rows)
+        arguments = [([rows[at] for at in batch], *options) for batch in batches]
+        outputs = forward_only(self.backend, arguments, (DUMMY_ROWS, *options))
+        order = [at for batch in batches for at in batch]
+        computed = self._joined([values(output) for output in outputs]).split([lengths[at] for at in order])
+        return [computed[index] for index in np.argsort(order)]
+
+    def _joined(self, outputs: Sequence[Tensor]) -> Tensor:
         """The last stage's one-dimensional outputs end to end, on the CPU of every rank of the replica."""
         joined = torch.cat([torch.zeros(0), *(output.float().cpu() for output in outputs)])
         if self.mesh.pp_size == 1:

@@ -102,8 +102,8 @@ class Policy(NetworkRole):
             return self._logprobs(seqs)
 
     def _logprobs(self, seqs: Batch) -> list[Tensor]:
-        outputs = self.model.infer(token_rows(seqs), self.run_config.sampling.temperature)
-        return list(self.model.joined([logprobs for logprobs, _ in outputs]).split(list(seqs["length"])))
+        temperature = self.run_config.sampling.temperature
+        return self.model.infer(token_rows(seqs), seqs["length"], lambda output: output[0], temperature)
 
     @method(writes=True, kind=MethodKind.TRAIN)
     def train(

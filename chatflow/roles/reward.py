@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from chatflow.config.schema import ModelConfig
@@ -75,7 +76,8 @@ class Reward(NetworkRole):
             ids = encode_text(self.tokenizer.for_row(row), prompt, row["text"], self._context)
             tokens = np.array(ids, dtype=np.int64)
             rows.append(TokenRow(tokens, np.arange(len(tokens)) > 0))
-        scores = self.model.joined([_rewards(logits, self._label) for logits in self.model.infer(rows)])
+        rewards = self.model.infer(rows, [1] * len(rows), lambda logits: _rewards(logits, self._label))
+        scores = torch.cat([torch.zeros(0), *rewards])
         if not self.config.functions:
             scores = scores * self.config.classifier_weight
             _log_scores(scores.tolist())

@@ -39,6 +39,44 @@ def mixed_rows(vocabulary=300):
     ]
 
 
+def tree_rows(seed, count=14, vocabulary=300):
+    """Shuffled rows, each of which may go on from any place in an earlier one, in its prompt or its completion.
+
+    So some rows are equal, and some are prefixes of others.
+    """
+    generator, sequences, rows = np.random.default_rng(seed), [], []
+    for _ in range(count):
+        start = sequences[generator.integers(len(sequences))] if sequences and generator.random() < 0.85 else []
+        start = start[: generator.integers(len(start) + len(start) // 2 + 1)]
+        sequences.append(
+            start + generator.integers(3, vocabulary, generator.integers(2 * (len(start) < 2), 9)).tolist()
+        )
+    for index in generator.permutation(count):
+        tokens = np.array(sequences[index])
+        scored = np.arange(len(tokens)) >= generator.integers(1, len(tokens))
+        rows.append(TokenRow(tokens, scored & (generator.random(len(tokens)) < 0.9)))
+    return rows
+
+
+def share_every_prefix(monkeypatch):
+    """Makes rows share even one common token after their prompts, which gives the deepest trees and an exact count."""
+    monkeypatch.setattr("chatflow.models.rows._FEWEST_SHARED_AFTER_PROMPT", 1)
+
+
+def distinct_prefixes(rows, reads=None):
+    """How many tokens the states at `reads` depend on, which by default are the rows' predictors."""
+    reads = reads or [one.predictors for one in rows]
+    ends = (max(read, default=-1) + 1 for read in reads)
+    return len({tuple(one.tokens[: i + 1]) for one, end in zip(rows, ends, strict=True) for i in range(end)})
+
+
+def count_fed_tokens(model):
+    """A list that gets the number of tokens in each call of a transformers model's embedding."""
+    fed = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel()))
+    return fed
+
+
 def plain_scores(model, rows, temperature=1.0):
     """The log-prob and entropy at each scored token."""
     logprobs, entropies = [], []

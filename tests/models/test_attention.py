@@ -20,10 +20,14 @@ from tests.models.reference import (
     CPU,
     assert_close,
     assert_same_gradients,
+    count_fed_tokens,
+    distinct_prefixes,
     mixed_rows,
     plain_lm,
     plain_scores,
     row,
+    share_every_prefix,
+    tree_rows,
     weighted,
 )
 
@@ -111,6 +115,32 @@ def test_the_layout_for_the_cuda_kernel_is_right_by_the_kernels_definition(
     assert_same_gradients(model.model, plain)
 
 
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(
+    ("arch", "kernel"), [("llama", None), ("mistral", None), ("gemma2", None), ("llama", "2.11"), ("mistral", "2.13")]
+)
+def test_random_prefix_trees_are_computed_once_and_match_plain_transformers(
+    tmp_path, monkeypatch, arch, kernel, checkpointing
+):
+    """Without the kernel, Llama takes the CPU's flash kernel, and a window or a soft cap one call for each span."""
+    path = save_tiny_lm(tmp_path, arch)
+    model, plain = LanguageModel.load(path, **CPU, activation_checkpointing=checkpointing), plain_lm(path)
+    fed = count_fed_tokens(model.model)
+    share_every_prefix(monkeypatch)
+    if kernel:
+        use_kernel(monkeypatch, kernel)
+    for seed in range(4):
+        monkeypatch.setattr(attention, "_KEYS_IN_A_CALL", 2**16 if seed % 2 else 40)
+        rows = tree_rows(seed)
+        model.zero_grad(), plain.zero_grad()
+        ours, theirs = model(rows, 1.0)[0], plain_scores(plain, rows)[0]
+        weighted(ours).backward()
+        weighted(theirs).backward()
+        assert fed[seed:] == [distinct_prefixes(rows)]
+        assert_close(ours, theirs)
+        assert_same_gradients(model.model, plain)
+
+
 def test_one_call_of_the_kernel_gets_a_bounded_number_of_keys(tmp_path, monkeypatch):
     path = save_tiny_lm(tmp_path)
     model, plain = LanguageModel.load(path, **CPU), plain_lm(path)
@@ -136,6 +166,26 @@ def test_a_shared_prompts_keys_are_held_once_for_the_backward_pass(monkeypatch, 
     # The inputs, the queries in another order, the output and its parts. Copies would make it eight times.
     assert operations.live_bytes() < 3 * sum(x.nbytes for x in inputs)
     assert output.requires_grad
+
+
+@pytest.mark.parametrize("kernel", [True, False])
+def test_a_recomputed_layer_does_not_hold_a_copy_of_a_prefix_for_each_row(tmp_path, monkeypatch, kernel):
+    """Without the kernel, Mistral's window sends attention through one call for each span."""
+    model = LanguageModel.load(save_tiny_lm(tmp_path, "mistral"), **CPU, activation_checkpointing=True)
+    if kernel:
+        use_kernel(monkeypatch)
+    monkeypatch.setattr(attention, "_KEYS_IN_A_CALL", 30)
+    with_heads, copies, alive = attention._with_heads, [], []
+
+    def watched(tensor, heads):
+        copy = with_heads(tensor, heads)
+        copies.append(StorageWeakRef(copy.untyped_storage()))
+        alive.append(len({each.cdata for each in copies if not each.expired()}))
+        return copy
+
+    monkeypatch.setattr(attention, "_with_heads", watched)
+    model([row([*range(3, 23), 30 + i], [5, 6]) for i in range(16)], 1.0).sum().backward()
+    assert 2 <= max(alive) <= 4  # the keys and values of one call, and those of the call before
 
 
 def test_checkpointing_keeps_nothing_of_attention(tmp_path, monkeypatch):
@@ -169,6 +219,18 @@ def test_the_samples_gradients_of_a_shared_prompt_are_summed_in_float32(monkeypa
     assert error(ours, gradient_of_prompt_values(torch.float32)) < 2**-8
     # The CPU's index_add is more exact than CUDA's, whose atomic additions round each time.
     assert operations.dtypes[torch.ops.aten.index_add.default] == ({torch.float32} if kernel else set())
+
+
+def test_the_cpu_kernels_parts_are_summed_in_float32_however_many_forks_there_are():
+    rows = [row([*[1] * (1 + i), 2], [0]) for i in range(200)]
+    packing = pack(rows, [np.arange(len(one.tokens)) for one in rows])
+    results = []
+    for dtype in (torch.bfloat16, torch.float32):
+        query, key, value = (x.to(dtype).requires_grad_() for x in random_inputs(len(packing.tokens)))
+        output = PackedAttention(packing, torch.device("cpu"))(query, key, value, AttentionOptions(0.1))
+        output.sum().backward()
+        results.append((output, value.grad))
+    assert max(map(error, *results)) < 2**-8
 
 
 def test_soft_capped_scores_keep_their_precision():

@@ -169,7 +169,7 @@ def train_at_every_stage(mesh, config):
         own = rows[mesh.rank :: 2]
 
         def logprobs(model):
-            return model.joined([output[0] for output in model.infer(rows, 1.0)])
+            return torch.cat(model.infer(rows, [one.mask.sum() for one in rows], lambda output: output[0], 1.0))
 
         with running(Call("train", 1)):
             policy.setup()

@@ -5,7 +5,18 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 from chatflow.models.scoring import Classifier, ValueModel
 from chatflow.records.errors import Refused
 from scripts.harness.tiny import save_tiny_classifier, save_tiny_lm
-from tests.models.reference import CPU, assert_close, assert_same_gradients, mixed_rows, row, weighted
+from tests.models.reference import (
+    CPU,
+    assert_close,
+    assert_same_gradients,
+    count_fed_tokens,
+    distinct_prefixes,
+    mixed_rows,
+    row,
+    share_every_prefix,
+    tree_rows,
+    weighted,
+)
 
 VOCABULARY = 100
 
@@ -36,6 +47,23 @@ def test_values_and_gradients_match_plain_transformers(tmp_path, arch):
     weighted(ours).backward()
     weighted(theirs).backward()
     assert model.packed == (arch != "bloom")
+    assert_close(ours, theirs)
+    assert_same_gradients(model.model, plain)
+
+
+@pytest.mark.parametrize("network", [ValueModel, Classifier])
+def test_a_critic_and_a_reward_model_compute_each_common_prefix_once(tmp_path, monkeypatch, network):
+    path, rows = save_tiny_classifier(tmp_path, ["REWARD"], "llama"), tree_rows(0, vocabulary=VOCABULARY)
+    model, plain = network.load(path, **CPU), plain_classifier(path)
+    share_every_prefix(monkeypatch)
+    fed, ours = count_fed_tokens(model.model), model(rows)
+    if network is ValueModel:
+        theirs, needed = plain_values(plain.base_model, plain.score, rows), distinct_prefixes(rows)
+    else:
+        theirs, needed = plain_logits(plain, rows), distinct_prefixes(rows, [[len(one.tokens) - 1] for one in rows])
+    weighted(ours).backward()
+    weighted(theirs).backward()
+    assert fed == [needed]
     assert_close(ours, theirs)
     assert_same_gradients(model.model, plain)
 

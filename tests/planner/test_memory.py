@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -60,15 +61,19 @@ def test_a_layers_activations_are_those_that_autograd_saves(shelf, tmp_path):
     assert estimate == pytest.approx(saved_bytes(3) - saved_bytes(2), rel=0.1)
 
 
+@pytest.mark.parametrize("common", [0, 20])
 @pytest.mark.parametrize(
     ("prompts", "siblings", "budget"), [(6, 1, 100), (2, 8, 1000), (4, 4, 200), (2, 8, 90), (3, 2, 9)]
 )
-def test_micro_batches_are_counted_as_a_worker_cuts_them(prompts, siblings, budget):
-    mask = torch.arange(40).numpy() >= 30
-    rows = [TokenRow(torch.full([40], prompt).numpy(), mask) for prompt in range(prompts) for _ in range(siblings)]
+def test_micro_batches_are_counted_as_a_worker_cuts_them(prompts, siblings, budget, common):
+    rows = [
+        TokenRow(np.repeat([0, 1 + prompt, sample], [common, 30 - common, 11]), np.arange(41) >= 30)
+        for prompt in range(prompts)
+        for sample in range(siblings)
+    ]
     cut = micro_batches(rows, budget)
-    tokens = sum(30 * len({row // siblings for row in batch}) + 10 * len(batch) for batch in cut)
-    assert workload.micro_batches(len(rows), siblings, 30, 10, budget) == (len(cut), tokens)
+    tokens = sum(common + (30 - common) * len({row // siblings for row in batch}) + 10 * len(batch) for batch in cut)
+    assert workload.micro_batches(len(rows), siblings, 30, 10, budget, common=common) == (len(cut), tokens)
 
 
 def test_gpus_add_what_is_held_and_take_turns_with_the_rest_and_offloading_models_need_not_fit_together(tmp_path):

@@ -8,12 +8,13 @@ from chatflow.planner.allocations import Allocation, Budgets
 from chatflow.planner.devices import Cluster, Pace, Speeds
 from chatflow.planner.estimator import Estimator
 from chatflow.records.groups import GroupId
+from scripts.harness.runs import write_rows
 from tests.plans import llama_config, planning
 
 FREE = Pace(0, 0, 0)
 INSTANT = Speeds(FREE, FREE, FREE, memory=1e30, link=1e30, network=1e30, host=1e30, latency=0)
 BODY, HEAD = 8_030_261_248 - 2 * 128256 * 4096, 128256 * 4096
-TOKENS = 64 * 511
+TOKENS = 64 * 510 + 8  # the rows of each of eight micro-batches share their start token
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +28,18 @@ def seconds(tmp_path_factory):
         return estimator.busy(estimator.routed(allocations).graph.nodes[name], allocations, budgets, 64)
 
     return seconds
+
+
+def test_a_system_prompt_counts_once_in_each_micro_batch(tmp_path):
+    rows = [{"prompt": "0" * 200 + digit * 55} for digit in "1234"]
+    config = llama_config(tmp_path, "8b", data={"train": write_rows(tmp_path / "system.jsonl", rows)})
+    workload = planning(config, 8).workload
+    assert workload.prompts.common == workload.prompts.most - 55
+    estimator = Estimator(workload, Cluster("", True, 80e9, 1, 8), replace(INSTANT, train=Pace(0, 0, 6)))
+    allocations = dict.fromkeys(map(GroupId, workload.config.models), Allocation(0, 1))
+    budgets = dict.fromkeys(workload.config.models, Budgets(201 + 8 * 310, 2**20, False))
+    seconds = estimator.busy(estimator.routed(allocations).graph.nodes["critic.train"], allocations, budgets, 64)
+    assert seconds == pytest.approx(6 * BODY * (8 * 201 + 64 * 310), rel=0.03)
 
 
 def test_training_takes_six_operations_a_weight_and_token_and_a_pipeline_adds_its_bubble(seconds):

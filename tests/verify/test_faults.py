@@ -196,15 +196,12 @@ def test_a_weight_that_a_sync_misses(shelf, tmp_path, monkeypatch, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_rows_that_leak_into_each_other_in_a_pack(shelf, tmp_path, monkeypatch, dtype):
-    """A prompt's samples lie end to end, and each sees those before it."""
+    """The rows lie end to end, and each sees those before it."""
     start = attention.PackedAttention.__init__
 
     def leaking(self, packed, *options):
-        trees = [
-            packing.Tree(tree.trunk, (range(tree.trunk.stop, tree.branches[-1].stop),) if tree.branches else ())
-            for tree in packed.trees
-        ]
-        start(self, packing.Packing(packed.tokens, packed.positions, tuple(trees), packed.reads), *options)
+        whole = packing.Span(range(len(packed.tokens)))
+        start(self, packing.Packing(packed.tokens, packed.positions, (whole,), packed.reads), *options)
 
     # Loading probes the packed path, and would fall back to padding if it leaked there too.
     monkeypatch.setattr("chatflow.models.probe.agree", lambda *_: True)

@@ -1,1 +1,1 @@
-"""The packed forward pass: rows end to end without padding, and each shared prompt once."""
+"""The packed forward pass: rows end to end without padding, and each common prefix once."""

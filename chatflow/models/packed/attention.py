@@ -1,4 +1,4 @@
-"""Causal attention over a packing, in which the branches of a tree share its trunk's keys."""
+"""Causal attention over a packing, in which rows share the keys of their common prefixes."""
 
 import inspect
 import itertools
@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from chatflow.models.copies import KeyCopies
 from chatflow.models.hooks import AttentionOptions
-from chatflow.models.packed.packing import Packing, Tree
+from chatflow.models.packed.packing import Packing, Span
 from chatflow.models.precision import float32_product
 
-_KEYS_IN_A_CALL = 2**16  # of the CUDA kernel, unless one span has more; this bounds the copies of shared prompts
+_KEYS_IN_A_CALL = 2**16  # of the CUDA kernel, unless one span has more; this bounds the copies of shared prefixes
 
 
 class _VarlenCall(NamedTuple):
@@ -24,9 +25,16 @@ class _VarlenCall(NamedTuple):
 
     queries: int
     keys: Tensor
-    """Where in the packing each span's keys are, trunk first."""
+    """Where in the packing each span's keys are, from position 0 on."""
     query_starts: Tensor
     key_starts: Tensor
+
+
+class _FlashCalls(NamedTuple):
+    """The places in a packing that each call of the CPU's flash kernel takes."""
+
+    runs: list[tuple[slice, int]]
+    crossings: list[tuple[slice, slice]]
 
 
 class PackedAttention:
@@ -34,52 +42,72 @@ class PackedAttention:
 
     def __init__(self, packing: Packing, device: torch.device, checkpointed: bool = False) -> None:
         """`checkpointed` is whether the backward pass computes each layer again."""
-        self._trees = packing.trees
-        self._longest = int(packing.positions.max()) + 1
+        self._spans = packing.spans
+        # How many keys each span sees, its own included.
+        self._seen: list[int] = (packing.positions[[span.places[-1] for span in self._spans]] + 1).tolist()
+        self._longest = max(self._seen)
         self._device, self._checkpointed = device, checkpointed
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        attend = self._by_span
         if options.softcap is None and key.shape == value.shape:
             if _has_varlen_kernel(query):
-                return self._varlen(query, key, value, options)
-            if query.is_cpu and (options.window is None or options.window >= self._longest):
-                inputs = query, key, value, self._trees, options.scale
+                attend = self._varlen
+            elif query.is_cpu and (options.window is None or options.window >= self._longest):
+                inputs = query, key, value, self._flash_calls, options.scale
                 output: Tensor = _TreeAttention.apply(*inputs)  # type: ignore[no-untyped-call]
                 return output
-        return self._by_span(query, key, value, options)
+        trained = any(x.requires_grad for x in (query, key, value))
+        if self._checkpointed and trained and sum(self._seen) > _KEYS_IN_A_CALL:
+            # A recomputed layer would hold all its copies at once. A reentrant checkpoint runs attention once more in
+            # its own backward pass, outside the layer's checkpoint, where each copy lasts for one call.
+            output = checkpoint(attend, query, key, value, options, False, use_reentrant=True, preserve_rng_state=False)
+            return output
+        return attend(query, key, value, options, self._checkpointed)
 
-    def _spans(self) -> Iterator[tuple[range, range]]:
-        """Each span in order, after the earlier tokens that it sees."""
-        for tree in self._trees:
-            yield range(0), tree.trunk
-            yield from ((tree.trunk, branch) for branch in tree.branches)
+    def _path(self, index: int) -> list[tuple[int, int]]:
+        """What a span sees from position 0 on, as the index of each span and the number of its first tokens."""
+        span = self._spans[index]
+        path = [(index, len(span.places))]
+        while span.parent is not None:
+            path.append((span.parent, span.fork))
+            span = self._spans[span.parent]
+        return path[::-1]
 
-    def _by_span(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        """Any device, window or soft cap, at the price of one call and one copy of the trunk a span."""
-        spans = [span for _, span in self._spans()]
+    @cached_property
+    def _flash_calls(self) -> _FlashCalls:
+        return _FlashCalls(list(_runs(self._spans)), list(_crossings(self._spans)))
 
-        def split(whole: Tensor) -> dict[range, Tensor]:
-            return dict(zip(spans, whole.split([len(span) for span in spans], dim=2), strict=True))
+    def _by_span(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, checkpointed: bool
+    ) -> Tensor:
+        """Any device, window or soft cap, at the price of one call and one copy of its prefix for each span."""
+        lengths = [len(span.places) for span in self._spans]
 
-        queries, copies, outputs = split(query), KeyCopies(key, value, split, self._checkpointed), []
-        for past, span in self._spans():
-            with copies.made_by(partial(_join, (past, span), query.shape[1])) as (k, v):
-                outputs.append(attend_after(queries[span], k, v, options))
+        def split(whole: Tensor) -> Sequence[Tensor]:
+            return torch.split(whole, lengths, dim=2)
+
+        copies, outputs = KeyCopies(key, value, split, checkpointed), []
+        for index, q in enumerate(split(query)):
+            with copies.made_by(partial(_join, self._path(index), query.shape[1])) as (k, v):
+                outputs.append(attend_after(q, k, v, options))
         return torch.cat(outputs, dim=1)
 
     @cached_property
     def _varlen_calls(self) -> list[_VarlenCall]:
-        runs: list[list[tuple[range, range]]] = []
+        runs: list[list[list[range]]] = []
         keys = 0
-        for past, span in self._spans():
-            keys += len(past) + len(span)
+        for index, seen in enumerate(self._seen):
+            keys += seen
             if not runs or keys > _KEYS_IN_A_CALL:
                 runs.append([])
-                keys = len(past) + len(span)
-            runs[-1].append((past, span))
-        return [_varlen_call(spans, self._device) for spans in runs]
+                keys = seen
+            runs[-1].append([self._spans[at].places[:length] for at, length in self._path(index)])
+        return [_varlen_call(paths, self._device) for paths in runs]
 
-    def _varlen(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+    def _varlen(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, checkpointed: bool
+    ) -> Tensor:
         """FlashAttention over many spans at once, which aligns a span's last query with its last key."""
         from torch.nn.attention.varlen import varlen_attn  # slow to import, and only GPUs need it
 
@@ -90,7 +118,7 @@ class PackedAttention:
         heads = query.shape[1]  # torch 2.11 promises nothing for grouped queries, so each gets its own key head
         if "enable_gqa" in inspect.signature(varlen_attn).parameters:
             arguments["enable_gqa"], heads = True, key.shape[1]
-        calls, copies = self._varlen_calls, KeyCopies(key, value, _tokens_first, self._checkpointed)
+        calls, copies = self._varlen_calls, KeyCopies(key, value, _tokens_first, checkpointed)
         queries = _tokens_first(query).contiguous().split([call.queries for call in calls])
         outputs: list[Any] = []
         for call, q in zip(calls, queries, strict=True):
@@ -100,9 +128,10 @@ class PackedAttention:
         return torch.unsqueeze(outputs[0] if len(outputs) == 1 else torch.cat(outputs), 0)
 
 
-def _varlen_call(spans: Sequence[tuple[range, range]], device: torch.device) -> _VarlenCall:
-    keys = np.concatenate([np.arange(part.start, part.stop) for pair in spans for part in pair])
-    starts = np.array([(0, 0), *((len(span), len(past) + len(span)) for past, span in spans)]).cumsum(0)
+def _varlen_call(paths: Sequence[Sequence[range]], device: torch.device) -> _VarlenCall:
+    """Each path has the places of the keys that one span sees, and ends with the span itself."""
+    keys = np.concatenate([np.arange(part.start, part.stop) for path in paths for part in path])
+    starts = np.array([(0, 0), *((len(path[-1]), sum(map(len, path))) for path in paths)]).cumsum(0)
     query_starts, key_starts = torch.from_numpy(starts.T.astype(np.int32, order="C")).to(device)
     return _VarlenCall(int(starts[-1, 0]), torch.from_numpy(keys).to(device), query_starts, key_starts)
 
@@ -116,8 +145,8 @@ def _gather(places: Tensor, heads: int, tensor: Tensor) -> Tensor:
     return _with_heads(tensor.index_select(0, places), heads)
 
 
-def _join(spans: Sequence[range], heads: int, parts: dict[range, Tensor]) -> Tensor:
-    return _with_heads(torch.cat([parts[span] for span in spans if span], dim=2), heads)
+def _join(path: Sequence[tuple[int, int]], heads: int, spans: Sequence[Tensor]) -> Tensor:
+    return _with_heads(torch.cat([spans[index][:, :, :length] for index, length in path], dim=2), heads)
 
 
 def _with_heads(tensor: Tensor, heads: int) -> Tensor:
@@ -147,19 +176,25 @@ def _has_varlen_kernel(query: Tensor) -> bool:
     )
 
 
-def _runs(trees: tuple[Tree, ...]) -> Iterator[tuple[slice, int]]:
+def _runs(spans: Sequence[Span]) -> Iterator[tuple[slice, int]]:
     """Adjacent spans of one length, which a view turns into a batch, and their number."""
-    spans = (span for tree in trees for span in (tree.trunk, *tree.branches))
-    for _, group in itertools.groupby(spans, key=len):
+    for _, group in itertools.groupby((span.places for span in spans), key=len):
         run = list(group)
         yield slice(run[0].start, run[-1].stop), len(run)
 
 
-def _crossings(trees: tuple[Tree, ...]) -> Iterator[tuple[slice, slice]]:
-    """All the branches of a tree, and its trunk."""
-    for tree in trees:
-        if tree.branches:
-            yield slice(tree.trunk.stop, tree.branches[-1].stop), slice(tree.trunk.start, tree.trunk.stop)
+def _crossings(spans: Sequence[Span]) -> Iterator[tuple[slice, slice]]:
+    """For each fork: the spans that begin there with all their descendants, and the part of the parent before it."""
+    ends = [span.places.stop for span in spans]  # of each span's last descendant
+    forks: dict[tuple[int, int], slice] = {}
+    for index, span in reversed(list(enumerate(spans))):
+        if span.parent is not None:
+            ends[span.parent] = max(ends[span.parent], ends[index])
+            later = forks.get((span.parent, span.fork))
+            forks[span.parent, span.fork] = slice(span.places.start, later.stop if later else ends[index])
+    for (parent, fork), branches in forks.items():
+        start = spans[parent].places.start
+        yield branches, slice(start, start + fork)
 
 
 def _batch(tensor: Tensor, span: slice, rows: int = 1) -> Tensor:
@@ -168,28 +203,29 @@ def _batch(tensor: Tensor, span: slice, rows: int = 1) -> Tensor:
 
 
 class _TreeAttention(torch.autograd.Function):
-    """The CPU's flash kernel on views: spans over themselves, then all branches at once over their trunk.
+    """The CPU's flash kernel on views: spans over themselves, then all that follows a fork over what precedes it.
 
     The kernel's backward pass, given the joined output and sum, gives each part's share of the gradient.
     """
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, trees: Any, scale: float) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: _FlashCalls, scale: float) -> Tensor:
         flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
         q, k, v = map(_tokens_first, (query, key, value))
-        output, total = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
-        for span, rows in _runs(trees):
+        # The parts are joined in float32, because bfloat16 rounds a share above 0.998 to 1.
+        output, total = (q.new_empty(shape, dtype=torch.float32) for shape in (q.shape, q.shape[:2]))
+        for span, rows in calls.runs:
             own, own_total = flash(*(_batch(x, span, rows) for x in (q, k, v)), 0.0, True, scale=scale)
             _batch(output, span, rows).copy_(own)
             _batch(total, span, rows).copy_(own_total)
-        for branches, trunk in _crossings(trees):
+        for branches, trunk in calls.crossings:
             past, past_total = flash(_batch(q, branches), _batch(k, trunk), _batch(v, trunk), scale=scale)
             own, own_total = _batch(output, branches), _batch(total, branches)
-            # In float32, because bfloat16 rounds a share above 0.998 to 1.
-            own.copy_(own.float().lerp_(past.float(), (past_total - own_total).sigmoid_()[..., None]))
+            own.lerp_(past.float(), (past_total - own_total).sigmoid_()[..., None])
             own_total.copy_(torch.logaddexp(own_total, past_total))
+        output = output.to(q.dtype)
         ctx.save_for_backward(q, k, v, output, total)
-        ctx.trees, ctx.scale = trees, scale
+        ctx.calls, ctx.scale = calls, scale
         return output[None]
 
     @staticmethod
@@ -197,15 +233,15 @@ class _TreeAttention(torch.autograd.Function):
         flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
         q, k, v, output, total = ctx.saved_tensors
         upstream = upstream[0].contiguous()
-        grads = [x.new_empty(x.shape) for x in (q, k, v)]
-        for span, rows in _runs(ctx.trees):
+        grads = [x.new_empty(x.shape, dtype=torch.float32) for x in (q, k, v)]
+        for span, rows in ctx.calls.runs:
             views = (_batch(x, span, rows) for x in (upstream, q, k, v, output, total))
             for grad, part in zip(grads, flash_backward(*views, 0.0, True, scale=ctx.scale), strict=True):
                 _batch(grad, span, rows).copy_(part)
-        for branches, trunk in _crossings(ctx.trees):
+        for branches, trunk in ctx.calls.crossings:
             spans = (branches, branches, trunk, trunk, branches, branches)
             crossed = map(_batch, (upstream, q, k, v, output, total), spans)
             parts = flash_backward(*crossed, 0.0, False, scale=ctx.scale)
             for grad, span, part in zip(grads, (branches, trunk, trunk), parts, strict=True):
                 _batch(grad, span).add_(part)
-        return *(grad.transpose(0, 1)[None] for grad in grads), None, None
+        return *(grad.to(q.dtype).transpose(0, 1)[None] for grad in grads), None, None

@@ -1,62 +1,80 @@
-"""Lays rows end to end with no padding, so that each needed token appears once."""
+"""Lays rows end to end as a prefix tree, with no padding, so that each needed token appears once."""
 
-import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from chatflow.models.rows import TokenRow
+from chatflow.models.prefixes import prefix_order
+from chatflow.models.rows import Reads, TokenRow, needed_tokens, shared_with_previous
 
 
 @dataclass(frozen=True)
-class Tree:
-    """Adjacent spans of a packing. A branch sees the whole trunk and itself, never another branch."""
+class Span:
+    """Consecutive tokens of a row, which are a path in the prefix tree.
 
-    trunk: range
-    branches: tuple[range, ...]
+    A token sees the earlier tokens of its span, the first `fork` tokens of the `parent` span, and all that those see.
+    """
+
+    places: range
+    """Where in the packing its tokens are."""
+    parent: int | None = None
+    """An index into the packing's spans, or None if the span begins at position 0."""
+    fork: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class Packing:
-    """The rows of one forward pass as a single sequence, with each shared prompt once."""
+    """The rows of one forward pass as a single sequence, with each common prefix once."""
 
     tokens: NDArray[np.int64]
     positions: NDArray[np.int64]
     """Each token's position in its own row."""
-    trees: tuple[Tree, ...]
+    spans: tuple[Span, ...]
+    """They cover the tokens in order, depth first: all the descendants of a span follow it directly."""
     reads: NDArray[np.int64]
-    """Where the wanted states are, concatenated over rows."""
+    """Where the wanted states are, concatenated over the rows in their given order. Rows may share a state."""
 
 
-def pack(rows: Sequence[TokenRow], reads: Sequence[NDArray[np.int64]]) -> Packing:
-    """Packs what is needed for the states at `reads`: for each row, positions in ascending order."""
-    tokens: list[NDArray[np.int64]] = []
-    positions: list[NDArray[np.int64]] = []
-    places = [np.empty(0, np.int64)]
-    trees = []
-    size = 0
+def pack(rows: Sequence[TokenRow], reads: Reads) -> Packing:
+    """Packs what is needed for the states at `reads`: for each row, positions in ascending order.
 
-    def append(row: TokenRow, start: int, stop: int) -> range:
-        nonlocal size
-        tokens.append(row.tokens[start:stop])
-        positions.append(np.arange(start, stop))
-        size += stop - start
-        return range(size - (stop - start), size)
-
-    wanted = [(row, read) for row, read in zip(rows, reads, strict=True) if len(read)]
-    for _, group in itertools.groupby(wanted, key=lambda pair: pair[0].prompt.tobytes()):
-        members = list(group)
-        first, needed = members[0][0], max(int(read[-1]) + 1 for _, read in members)
-        trunk = append(first, 0, needed if len(members) == 1 else min(needed, len(first.prompt)))
-        branches = []
-        for row, read in members:
-            places.append(np.where(read < len(trunk), trunk.start + read, size + read - len(trunk)))
-            if read[-1] >= len(trunk):
-                branches.append(append(row, len(trunk), int(read[-1]) + 1))
-        trees.append(Tree(trunk, tuple(branches)))
-    if not trees:
+    Rows share the tokens that they begin with wherever they stand in `rows`, and may share scored tokens too.
+    """
+    needed = needed_tokens(rows, reads)
+    if not any(map(len, needed)):
         # Sharded ranks gather weights together, so a call that wants nothing must still run the model.
-        trees.append(Tree(append(rows[0], 0, 1), ()))
-    return Packing(np.concatenate(tokens), np.concatenate(positions), tuple(trees), np.concatenate(places))
+        needed[0] = rows[0].tokens[:1]
+    order = prefix_order(needed)
+    spans: list[Span] = []
+    tokens, positions, wanted = [], [], list(reads)
+    # For each position of the latest row: where in the packing its token is, and in which span.
+    place_at, span_at = np.empty((2, max(map(len, needed))), np.int64)
+    size = 0
+    for index, shared in zip(order, shared_with_previous(rows, needed, order), strict=True):
+        if shared < (length := len(needed[index])):
+            places = range(size, size + length - shared)
+            if shared:
+                _attach(spans, places, int(span_at[shared - 1]), int(place_at[shared - 1]) + 1)
+            else:
+                spans.append(Span(places))
+            place_at[shared:length], span_at[shared:length] = np.arange(places.start, places.stop), len(spans) - 1
+            tokens.append(needed[index][shared:])
+            positions.append(np.arange(shared, length))
+            size = places.stop
+        wanted[index] = place_at[reads[index]]
+    return Packing(np.concatenate(tokens), np.concatenate(positions), tuple(spans), np.concatenate(wanted))
+
+
+def _attach(spans: list[Span], places: range, parent: int, stop: int) -> None:
+    """Adds the tokens at `places` to the tree. They follow those of the span `parent` that lie before `stop`."""
+    own = spans[parent].places
+    fork = stop - own.start
+    if stop == places.start:  # nothing forks, because the row goes on where the latest one ends
+        spans[parent] = replace(spans[parent], places=range(own.start, places.stop))
+        return
+    if parent == len(spans) - 1:
+        # The first sample becomes a span like its siblings, so that those of equal length make one batch on a CPU.
+        spans[parent:] = [replace(spans[parent], places=own[:fork]), Span(own[fork:], parent, fork)]
+    spans.append(Span(places, parent, fork))
