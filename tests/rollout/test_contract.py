@@ -38,7 +38,8 @@ class Builtin(BuiltinEngine):
 
     def __init__(self, path):
         self.module = LanguageModel.load(path, **CPU)
-        super().__init__(self.module, 4096, 512)
+        self._on_progress = lambda: None
+        super().__init__(self.module, 4096, 512, lambda: self._on_progress())
 
     def load_weights(self, pairs):
         for name, weight in pairs:

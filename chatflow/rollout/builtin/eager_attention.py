@@ -1,10 +1,12 @@
-"""Attention over the paged KV cache in plain torch operations, which first gather the blocks that a pass reads."""
+"""Attention over the paged KV cache in plain torch operations, which first gather the keys that a pass reads."""
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from chatflow.models.hooks import AttentionOptions
 from chatflow.models.packed.attention import attend_after
@@ -63,74 +65,78 @@ def _decode_attention(layout: PassLayout, device: torch.device) -> CachedAttend:
     return attend
 
 
+class _Indices(NamedTuple):
+    """What a decode group looks up in layers with one number of heads."""
+
+    key_blocks: Tensor
+    """Into [blocks, KV heads]: the prompts' keys, and then the rows' own."""
+    to_prompts: Tensor
+    """From [rows, KV heads] into [prompts, KV heads, rows of a prompt]. Padding repeats the first."""
+    to_rows: Tensor
+    """And back."""
+    value_slots: Tensor
+    """Into [blocks, KV heads, block size], as [rows * heads, keys]."""
+
+
 class _DecodeGroup:
     """Attention for rows that each have one new token.
 
-    The queries of all the rows of a prompt meet its keys in one product, so those are read once.
+    The queries of all the rows of a prompt meet its keys in one product, so those are gathered once. The values are
+    not gathered at all: `embedding_bag` weighs and sums them where they are.
     """
 
     def __init__(self, layout: PassLayout, rows: slice, device: torch.device) -> None:
-        self._device, size = device, layout.block_size
+        self._device, self._block_size = device, layout.block_size
         blocks, prompt_lengths = layout.blocks[rows], layout.prompt_lengths[rows]
-        own_lengths, prompt_blocks = layout.lengths[rows] - prompt_lengths, -(-prompt_lengths // size)
+        own_lengths, prompt_blocks = layout.lengths[rows] - prompt_lengths, -(-prompt_lengths // self._block_size)
         last_blocks = blocks[np.arange(len(blocks)), prompt_blocks - 1]
         _, firsts, self._prompt_of = np.unique(last_blocks, return_index=True, return_inverse=True)
-        own_columns = prompt_blocks[:, None] + np.arange(-(-own_lengths.max() // size))
+        own_columns = prompt_blocks[:, None] + np.arange(-(-own_lengths.max() // self._block_size))
         own = np.take_along_axis(blocks, own_columns.clip(max=blocks.shape[1] - 1), 1)
         self._tables = blocks[firsts, : prompt_blocks.max()], own
-        self._extents = [table.shape[1] * size for table in self._tables]
         # How far each gathered token lies behind each row's new one, or a negative number if it is not the row's.
-        past, later = (np.arange(extent) for extent in self._extents)
+        past, later = (np.arange(table.shape[1] * self._block_size) for table in self._tables)
         behind_in_prompt = np.where(past < prompt_lengths[:, None], layout.lengths[rows, None] - 1 - past, -1)
         self._behind = np.concatenate([behind_in_prompt, own_lengths[:, None] - 1 - later], 1)
-        self._indices: dict[int, list[Tensor]] = {}
+        self._indices: dict[tuple[int, int], _Indices] = {}
         self._biases: dict[int | None, Tensor] = {}
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
-        heads, rows = keys.shape[1], query.shape[2]
-        gathered, to_groups, to_rows = self._index(heads)
-        past_keys, own_keys = self._gather(keys, gathered)
-        past_values, own_values = self._gather(values, gathered)
+        (_, heads, rows, width), kv_heads = query.shape, keys.shape[1]
+        index, (prompts, own) = self._index(heads, kv_heads), self._tables
+        gathered = keys.view(-1, self._block_size * width).index_select(0, index.key_blocks)
+        prompt_keys, own_keys = gathered.split_with_sizes([prompts.size * kv_heads, own.size * kv_heads])
         # The query heads that share a key head stand where a sequence's tokens would.
-        query = query.transpose(1, 2).reshape(rows * heads, -1, keys.shape[3])
-
-        def by_prompt(left: Tensor, right: Tensor) -> Tensor:
-            grouped = left.index_select(0, to_groups).view(right.shape[0], -1, left.shape[2])
-            return float32_product(grouped, right).view(-1, left.shape[1], right.shape[2]).index_select(0, to_rows)
-
-        logits = torch.cat([by_prompt(query, past_keys.mT), float32_product(query, own_keys.mT)], dim=2)
+        query = query.transpose(1, 2).reshape(rows * kv_heads, -1, width)
+        by_prompt = query.index_select(0, index.to_prompts).view(len(prompts) * kv_heads, -1, width)
+        of_prompts = float32_product(by_prompt, prompt_keys.view(len(by_prompt), -1, width).mT)
+        of_prompts = of_prompts.view(-1, query.shape[1], of_prompts.shape[2]).index_select(0, index.to_rows)
+        logits = torch.cat([of_prompts, float32_product(query, own_keys.view(len(query), -1, width).mT)], dim=2)
         scale = options.scale
         if options.softcap is not None:
             logits, scale = logits.mul_(scale / options.softcap).tanh_(), options.softcap
-        logits = self._bias(options.window).add(logits.view(rows, -1, logits.shape[2]), alpha=scale)
-        weights = logits.softmax(2).to(query.dtype).view(rows * heads, -1, logits.shape[2])
-        past, own = weights.split_with_sizes(self._extents, 2)
-        mixed = by_prompt(past, past_values)
-        if values.dtype == torch.float32:
-            mixed.baddbmm_(own, own_values)
-        else:
-            mixed = mixed.add_(float32_product(own, own_values)).to(values.dtype)
-        return mixed.view(1, rows, -1, values.shape[3])
+        logits = self._bias(options.window).add(logits.view(rows, heads, -1), alpha=scale)
+        weights = logits.softmax(2).to(values.dtype).view(rows * heads, -1)
+        mixed = functional.embedding_bag(
+            index.value_slots, values.view(-1, values.shape[3]), mode="sum", per_sample_weights=weights
+        )
+        return mixed.view(1, rows, heads, -1)
 
-    def _gather(self, cached: Tensor, index: Tensor) -> list[Tensor]:
-        """The prompts' part as [prompts * heads, tokens, width], and the rows' own as [rows * heads, tokens, width]."""
-        _, heads, size, width = cached.shape
-        whole = cached.view(-1, size * width).index_select(0, index)
-        parts = whole.split_with_sizes([table.size * heads for table in self._tables])
-        return [part.view(-1, extent, width) for part, extent in zip(parts, self._extents, strict=True)]
-
-    def _index(self, heads: int) -> list[Tensor]:
-        """Indices into [blocks, heads] to gather, from [rows, heads] into [prompts, heads, their rows], and back."""
-        if heads not in self._indices:
-            each_head, prompts = np.arange(heads), self._prompt_of
-            gathered = np.concatenate([(table[:, None] * heads + each_head[:, None]).ravel() for table in self._tables])
-            counts = np.bincount(prompts)
-            ranks_in_group = prompts.argsort(kind="stable").argsort() - (counts.cumsum() - counts)[prompts]
-            to_rows = ((prompts[:, None] * heads + each_head) * counts.max() + ranks_in_group[:, None]).ravel()
-            to_groups = np.zeros(len(counts) * heads * counts.max(), np.int64)  # padding repeats the first query
-            to_groups[to_rows] = np.arange(len(to_rows))
-            self._indices[heads] = [upload(index, self._device) for index in (gathered, to_groups, to_rows)]
-        return self._indices[heads]
+    def _index(self, heads: int, kv_heads: int) -> _Indices:
+        if (heads, kv_heads) not in self._indices:
+            each_head, prompt_of = np.arange(kv_heads, dtype=np.int32), self._prompt_of
+            prompts, own = (table[:, None] * kv_heads + each_head[:, None] for table in self._tables)
+            counts = np.bincount(prompt_of)
+            ranks = prompt_of.argsort(kind="stable").argsort() - (counts.cumsum() - counts)[prompt_of]
+            to_rows = ((prompt_of[:, None] * kv_heads + each_head) * counts.max() + ranks[:, None]).ravel()
+            to_prompts = np.zeros(len(counts) * kv_heads * counts.max(), np.int64)
+            to_prompts[to_rows] = np.arange(len(to_rows))
+            first_slots = np.concatenate([prompts[prompt_of], own], 2) * self._block_size
+            slots = np.stack([first_slots + offset for offset in range(self._block_size)], 3)
+            of_heads = slots.reshape(len(own) * kv_heads, -1).repeat(heads // kv_heads, 0)
+            arrays = np.append(prompts, own), to_prompts, to_rows, of_heads
+            self._indices[heads, kv_heads] = _Indices(*(upload(each, self._device) for each in arrays))
+        return self._indices[heads, kv_heads]
 
     def _bias(self, window: int | None) -> Tensor:
         """[rows, 1, keys]: minus infinity at the keys that a row does not see."""
