@@ -26,7 +26,8 @@ _LARGEST_GAP = 0.05  # the logprob_gap above which any run warns
 
 
 def qwen(trial: Trial) -> str:
-    return _measure(trial, sized(QWEN, trial.small))
+    summary = _measure(trial, sized(QWEN, trial.small))
+    return summary if trial.small else f"{summary}\ngoals for an H100: sampling at 25,000 tokens/s, and 35% of the peak"
 
 
 def llama(trial: Trial) -> str:
@@ -82,8 +83,10 @@ def _run_chatflow(trial: Trial, config: Path) -> None:
     command = [sys.executable, "-m", "scripts.gpu_trial.timed_run", str(config), str(_TIMED[-1]), str(file)]
     code = subprocess.run(command).returncode
     require(code == 0, f"chatflow's run {describe_exit(code)}")
-    memory = trial.figures["memory"] | json.loads(file.read_text())
-    trial.record(memory=memory | {"ratio": memory["peak_bytes"] / memory["predicted_bytes"]})
+    noted = json.loads(file.read_text())
+    memory = trial.figures["memory"] | noted["memory"]
+    memory["ratio"] = memory["peak_bytes"] / memory["predicted_bytes"]
+    trial.record(memory=memory, fallbacks=noted["fallbacks"])
 
 
 def _speed(tokens: Sequence[int], seconds: Sequence[float]) -> dict[str, Any]:
@@ -119,5 +122,6 @@ def _summarise(figures: dict[str, Any]) -> str:
         f"memory: {memory['peak_bytes'] / 1e9:.1f} GB, {memory['ratio']:.2f} times the planner's "
         f"{memory['predicted_bytes'] / 1e9:.1f} GB",
         f"logprob_gap: {max(figures['logprob_gaps']):.2g}",
+        *(f"slowed: {warning}" for warning in figures["fallbacks"]),
     ]
     return "\n".join(lines)

@@ -1,10 +1,11 @@
-"""Runs the first steps of a config in this process, and writes the process's peak memory.
+"""Runs the first steps of a config in this process, and writes its peak memory and its failed self-checks.
 
 It is `python -m scripts.gpu_trial.timed_run CONFIG STEPS FILE`. The run is stopped by a signal once it has recorded
 that many steps, because a run that ends exports its model, which for 8B weights is 32 GB.
 """
 
 import json
+import logging
 import os
 import signal
 import sys
@@ -27,13 +28,20 @@ def main(config: str, steps: str, file: str) -> None:
         stopped.set()
         os.kill(os.getpid(), signal.SIGTERM)
 
+    def note_fallback(record: logging.LogRecord) -> bool:
+        if record.module == "self_check":
+            fallbacks.append(record.getMessage())
+        return True
+
+    fallbacks: list[str] = []
+    logging.getLogger("chatflow").addFilter(note_fallback)
     threading.Thread(target=stop_when_done, daemon=True).start()
     try:
         chatflow.run(config, local=True)
     except chatflow.RunFailed:
         if not stopped.is_set():
             raise
-    write_json(Path(file), peak_memory(settings["device"]))
+    write_json(Path(file), {"memory": peak_memory(settings["device"]), "fallbacks": fallbacks})
 
 
 if __name__ == "__main__":

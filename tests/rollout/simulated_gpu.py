@@ -53,7 +53,7 @@ class TapeRecorder:
     def __init__(self, device):
         pass
 
-    def record(self, work):
+    def record(self, work, is_new):
         with Tape() as tape:
             output = work()
         return tape.replay, output

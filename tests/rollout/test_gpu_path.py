@@ -49,9 +49,10 @@ def test_graphs_give_the_eager_samples(tmp_path, monkeypatch, caplog, name, budg
 
 def test_python_runs_a_decode_step_only_to_record_and_check_each_size(llama, monkeypatch):
     simulate_gpu(monkeypatch)
+    engine = BuiltinEngine(llama, 4096, 512)
     with counting_tokens(llama) as fed:
-        BuiltinEngine(llama, 4096, 512).sample(requests(), PARAMS)
-    assert fed == [53, 32, 32, 8, 8]
+        assert tokens(engine.sample(requests(), PARAMS)) == tokens(engine.sample(requests(), PARAMS))
+    assert fed == [53, 32, 32, 8, 8, 53, 32, 8]
 
 
 def test_graphs_are_recorded_again_when_the_weights_or_the_cache_have_moved(tmp_path, monkeypatch):
@@ -78,7 +79,7 @@ def fails_to_compile(*_):
 
 
 class Frozen(TapeRecorder):
-    def record(self, work):
+    def record(self, work, is_new):
         return lambda: None, work()
 
 

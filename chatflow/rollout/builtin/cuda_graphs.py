@@ -28,12 +28,13 @@ class CudaRecorder:
     def __init__(self, device: torch.device) -> None:
         self._stream, self._pool = _recording_stream(device), None
 
-    def record(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+    def record(self, work: Callable[[], Tensor], is_new: bool) -> tuple[Callable[[], None], Tensor]:
         """What replays `work` on the tensors that it read, and the tensor that then has its result."""
         with self._on_own_stream():
-            # A wait for the GPU would break off the recording, which CUDA does not always recover from.
-            with _waiting_is_an_error():
-                work()  # also compiles its kernels, and gives cuBLAS a workspace for this stream
+            if is_new:
+                # A wait for the GPU would break off the recording, which CUDA does not always recover from.
+                with _waiting_is_an_error():
+                    work()  # also compiles its kernels, and gives cuBLAS a workspace for this stream
             if self._pool is None:
                 torch.cuda.empty_cache()  # while recording, torch cannot free its cache to make room
             graph: Any = torch.cuda.CUDAGraph()
@@ -88,9 +89,13 @@ class DecodeGraphs:
     """
 
     def __init__(
-        self, run: Callable[[PassInputs], Tensor], kv_cache: KVCache, table_width: int, device: torch.device
+        self, run: Callable[[PassInputs], Tensor], kv_cache: KVCache, table_width: int, checked_sizes: set[int]
     ) -> None:
-        """`run` is a forward pass that reads only its inputs. Rows that pad a step write to the cache's last block."""
+        """`run` is a forward pass that reads only its inputs. Rows that pad a step write to the cache's last block.
+
+        A size is compared with the eager path once for a model, and is then added to `checked_sizes`.
+        """
+        self._checked_sizes, device = checked_sizes, kv_cache.layers[0][0].device
         self._run, self._block_size, self.table_width, self._device = run, kv_cache.block_size, table_width, device
         self._padding = Span([0], 0, 1, array("i", [kv_cache.blocks - 1]))
         self._recorder = CudaRecorder(device)
@@ -115,13 +120,16 @@ class DecodeGraphs:
     def _record(self, layout: PassLayout, rows: int) -> bool:
         """Records a step of padding alone and tries it on real rows, which finds any input that it has frozen."""
         size = len(layout.sizes)
+        is_new = size not in self._checked_sizes
+        self._checked_sizes.add(size)
 
         def recorded() -> list[Tensor]:
             buffer = self._padded([], size).buffer().to(self._device)
-            self._graphs[size] = _Graph(buffer, *self._recorder.record(lambda: self._run(layout.inputs(buffer))))
-            return [self._replay(self._graphs[size], layout)[:rows]]
+            replay, states = self._recorder.record(lambda: self._run(layout.inputs(buffer)), is_new)
+            self._graphs[size] = _Graph(buffer, replay, states)
+            return [self._replay(self._graphs[size], layout)[:rows]] if is_new else []
 
         def eager() -> list[Tensor]:
-            return [self._run(layout.inputs(layout.buffer().to(self._device)))[:rows]]
+            return [self._run(layout.inputs(layout.buffer().to(self._device)))[:rows]] if is_new else []
 
         return passes_self_check("The CUDA graph of a decode step", recorded, eager, tolerance=1e-2)

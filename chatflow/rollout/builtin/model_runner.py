@@ -35,6 +35,7 @@ class ModelRunner:
         self._block_size = block_size
         # Collectives inside a graph would need all ranks to agree on each recording and each failure.
         self.uses_graphs = has_kernels(model.model.device) and model.mesh.replica.size == 1
+        self._checked_sizes: set[int] = set()
         self.reset()
 
     def reset(self) -> None:
@@ -88,7 +89,7 @@ class ModelRunner:
             self._graphs = None  # frees their memory first
             # Wide enough that few calls ever outgrow it. The kernel reads only as much of a table as a row fills.
             table_width = min(max(4 * width, 512), self.cache.blocks)
-            self._graphs = DecodeGraphs(self._static_forward, self.cache, table_width, self._model.model.device)
+            self._graphs = DecodeGraphs(self._static_forward, self.cache, table_width, self._checked_sizes)
         states = self._graphs.decode(spans)
         if states is None:
             self.uses_graphs, self._graphs = False, None
