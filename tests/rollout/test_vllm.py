@@ -216,7 +216,7 @@ def test_two_tensor_ranks_of_vllm_sample_alike_and_take_a_sync_on_the_loopback(t
         errors = torch.cat(seqs.logprobs) - torch.where(torch.cat(seqs.token_versions) == 0, old, new)
         print(f"across the sync {errors.abs().max():.1e}")
         assert errors.abs().max() < 1e-3
-    assert [0] * 32 + [1] * 8 in [versions.tolist() for versions in first[3][0]["token_versions"]]
+    assert [0] + [1] * 39 in [versions.tolist() for versions in first[3][0]["token_versions"]]
     assert first[3][1]["env_reward"] == (1.5,) * 4
     stopped, hf = first[3][2], tiny_tokenizer()
     assert "stop" in stopped["finish_reason"]

@@ -55,6 +55,7 @@ def vllm_arguments(
     tokens = cache_tokens(run, model.kv_cache_tokens, max_new_tokens or run.sampling.max_new_tokens)
     defaults: dict[str, Any] = {
         "enable_prefix_caching": True,  # the samples of a prompt share its keys
+        "scheduling_policy": "priority",  # the oldest rows first, also in their later turns
         "enable_sleep_mode": on_gpu,
         "enforce_eager": not on_gpu,
         "disable_custom_all_reduce": True,  # it needs every rank to see every device

@@ -1,6 +1,5 @@
 """vLLM as a sampling engine: one rank of it, in a child process that ends with this one."""
 
-import copy
 import mmap
 import os
 import shutil
@@ -25,14 +24,14 @@ from chatflow.config.timeouts import collective_seconds
 from chatflow.flow.call import show_progress
 from chatflow.models.merging import plain_folder
 from chatflow.parallel.buckets import BUCKET_BYTES, fill_buckets
-from chatflow.parallel.mesh import Mesh
+from chatflow.parallel.mesh import Axis, Mesh
 from chatflow.parallel.rendezvous import Rendezvous
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.rollout.engine import EngineSetup, GoOn, Rollout, SamplingEngine
 from chatflow.rollout.vllm.arguments import cache_tokens, check_engine_args, sizes_own_cache, vllm_arguments
+from chatflow.rollout.vllm.requests import LiveRequests
 
 PYTHON = "CHATFLOW_VLLM_PYTHON"
-_ROUND = 32  # the tokens that a row is asked for at once, where something waits for the engine
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,8 @@ class Peer:
     size: int = 1
     port: int = 0
     store: Rendezvous | None = None  # rank 0 keeps it open
+    replica: Axis = Axis()  # noqa: RUF009
+    """The same ranks on gloo."""
 
     @classmethod
     def meet(cls, mesh: Mesh, timeout_seconds: float) -> Self:
@@ -50,7 +51,7 @@ class Peer:
         opens = mesh.tp_size > 1 and mesh.tp_rank == 0
         store = Rendezvous.open("127.0.0.1", mesh.tp_size, timeout_seconds) if opens else None
         port = mesh.tensor.broadcast(torch.tensor([store.address[1] if store else 0], device=mesh.device))
-        return cls(mesh.tp_rank, mesh.tp_size, int(port), store)
+        return cls(mesh.tp_rank, mesh.tp_size, int(port), store, mesh.replica_cpu)
 
 
 class VllmEngine(SamplingEngine):
@@ -64,14 +65,14 @@ class VllmEngine(SamplingEngine):
         peer: Peer,
         env: Mapping[str, str],
         on_progress: Callable[[], None],
-        cache_tokens: int = sys.maxsize,
         bucket_bytes: int = BUCKET_BYTES,
     ) -> None:
         """`arguments` are those of vLLM's `LLM`, and `device`. `key` is the config's, for errors."""
         if not hasattr(os, "memfd_create"):
             raise Refused(f"{key}.engine: vLLM runs on Linux only; set engine: builtin")
         self._key, self._peer, self._on_progress = key, peer, on_progress
-        self.name, self.context, self._cache_tokens = arguments["model"], arguments["max_model_len"], cache_tokens
+        self.name, self.context = arguments["model"], arguments["max_model_len"]
+        self._requests = LiveRequests()
         self._dtype = getattr(torch, arguments["dtype"])
         env = _environment(arguments, peer, env)
         self._python = env.get(PYTHON) or sys.executable
@@ -120,38 +121,38 @@ class VllmEngine(SamplingEngine):
                 peer=Peer.meet(mesh, collective_seconds(setup.run)),
                 env=setup.config.env,
                 on_progress=show_progress,
-                cache_tokens=setup.config.kv_cache_tokens,
             )
 
     def decode(self, rows: Sequence[Rollout], go_on: GoOn) -> None:
-        """One round of requests, each with all of its row so far. vLLM holds nothing but its prefix cache."""
-        asked = [row for row in rows if row.remaining_tokens]
-        if go_on:
-            asked = asked[: _within(asked, self._cache_tokens)]
-        requests = [
-            (
-                row.whole().tolist(),
-                int(row.stream.integers(2**63)),
-                min(row.remaining_tokens, _ROUND) if go_on else row.remaining_tokens,
-            )
-            for row in asked
-        ]
-        each_params = [vars(row.params) | {"stop": row.params.stop is not None} for row in asked]
-        # vLLM has no tokenizer, so it asks after each step which rows have met a stop string. The rows themselves
-        # take no token until it has finished, since an error from one would leave it waiting for that answer.
-        matchers = {index: copy.copy(row.stop_matcher) for index, row in enumerate(asked) if row.stop_matcher}
+        """Steps vLLM, which does nothing between calls. A row's request stays alive there for the next call."""
+        new = self._requests.set_rows(rows, sliced=go_on is not None)
+        try:
+            while self._requests:
+                self._requests.add_tokens(self._ask(("step", [self._requests.take_aborted(), new])))
+                new = []
+                if go_on and not self._agree(go_on):
+                    break
+        except BaseException:
+            self.reset_cache()  # some rows may have missed tokens that their requests would go on from
+            raise
 
-        def stopped(new_tokens: Mapping[int, list[int]]) -> list[int]:
-            return [index for index, tokens in new_tokens.items() if any(map(matchers[index].add, tokens))]
+    def _agree(self, go_on: Callable[[], bool]) -> bool:
+        """The first rank's answer on every rank, so that all of them pause after the same step."""
+        replica = self._peer.replica
+        return bool(replica.broadcast(torch.tensor([replica.index == 0 and go_on()], device="cpu")))
 
-        answers = self._ask(("sample", [requests, each_params]), reply=stopped) if asked else []
-        for row, (tokens, logprobs) in zip(asked, answers, strict=True):
-            for token, logprob in zip(tokens, logprobs, strict=True):
-                if row.remaining_tokens:  # one step may have given more tokens than a stop string needed
-                    row.add(token, logprob)
+    def reset_cache(self) -> None:
+        """Aborts all requests. The prefix cache stays until vLLM's own weights change, or until it sleeps."""
+        self._requests.abort_all()
+
+    def _abort_requests(self) -> None:
+        """Leaves vLLM without requests, and without a step under way."""
+        self._requests.abort_all()
+        self._ask(("drain", [self._requests.take_aborted()]))
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Replaces vLLM's weights in place. They reach its process in buckets, through shared memory."""
+        self._abort_requests()
         self._send(("load_weights", []))
         shared, cast = self._shared_memory, ((name, weight.to(self._dtype)) for name, weight in weights)
         try:
@@ -169,6 +170,7 @@ class VllmEngine(SamplingEngine):
 
     def sleep(self) -> None:
         """Moves the weights to host memory and frees the cache. Any other call wakes the engine."""
+        self._abort_requests()
         self._ask(("sleep", []))
 
     def wake(self) -> None:
@@ -180,8 +182,8 @@ class VllmEngine(SamplingEngine):
         with suppress(ConnectionError):  # waiting for the answer finds out why
             self._child.send(message)
 
-    def _ask(self, message: Any, computing_counts: bool = False, reply: Callable[[Any], Any] | None = None) -> Any:
-        """Sends a command and waits for its result. `reply` answers the questions that the child asks meanwhile."""
+    def _ask(self, message: Any, computing_counts: bool = False) -> Any:
+        """Sends a command and waits for its result."""
         self._send(message)
         # A rank that waits for a hung peer spins, so once started, only a lone one's computing is progress.
         computing_counts |= self._peer.size == 1
@@ -197,9 +199,6 @@ class VllmEngine(SamplingEngine):
                 kind, answer = "failed", None
             if kind in ("refused", "failed"):
                 self._fail(kind, answer)
-            if kind == "question":
-                assert reply
-                self._send(reply(answer))
             self._on_progress()
             if kind == "done":
                 return answer
@@ -228,17 +227,6 @@ class VllmEngine(SamplingEngine):
             )
         reason = reason or f"its process ended with status {self._process.returncode}\n{tail}"
         raise RunFailed(f"{self._key}: vLLM failed: {reason}".strip())
-
-
-def _within(rows: Sequence[Rollout], budget: int) -> int:
-    """How many of the first rows can end their turns within the budget, and at least one."""
-    prompts = set()
-    for count, row in enumerate(rows):
-        budget -= len(row.tokens) + row.remaining_tokens + (0 if row.prompt_key in prompts else len(row.prompt))
-        prompts.add(row.prompt_key)
-        if budget < 0:
-            return max(count, 1)
-    return len(rows)
 
 
 def _end(process: psutil.Popen, child: Connection, log: Any) -> None:

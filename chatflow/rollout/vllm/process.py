@@ -2,7 +2,7 @@
 
 It is given two file descriptors: a socket, on which it answers each `(command, arguments)` with
 `("done", result)` or an error, and the shared bucket that weights arrive in. Before its answer it may send
-`("progress", None)`, or `("question", value)`, to which it awaits a reply.
+`("progress", None)`.
 """
 
 import math
@@ -57,49 +57,59 @@ class Server:
     def _scale(self, _module: Any, _inputs: Any, logits: Any) -> Any:
         return None if logits is None else logits.float() / self._temperature
 
-    def sample(
-        self, requests: list[tuple[list[int], int, int]], each_params: list[dict[str, Any]]
-    ) -> list[tuple[list[int], list[float]]]:
-        """The tokens and log-probs for each prompt, seed and limit."""
+    def step(
+        self, aborted: list[str], requests: list[dict[str, Any]]
+    ) -> list[tuple[str, list[int], list[float], bool]]:
+        """Aborts and adds requests, and then steps vLLM until it has output.
+
+        Returns the id, the new tokens and their log-probs of each request that has some, and whether it has ended.
+        """
+        self.wake()
+        self._engine.abort_request(aborted)
+        if requests:
+            self._add(requests)
+        while not (results := self._engine.step()):
+            if not self._engine.has_unfinished_requests():
+                raise RuntimeError("it has dropped requests without ending them")
+            self._parent.send(("progress", None))
+        outputs = []
+        for result in results:
+            (new,) = result.outputs
+            logprobs = [scores[token].logprob for token, scores in zip(new.token_ids, new.logprobs, strict=True)]
+            outputs.append((result.request_id, list(new.token_ids), logprobs, result.finished))
+        return outputs
+
+    def _add(self, requests: list[dict[str, Any]]) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         class Settings(SamplingParams):  # type: ignore[misc]
             def clone(self) -> "Settings":
                 return self  # a copy would be checked again, and vLLM allows no temperature above 2
 
-        self.wake()
-        self._temperature = each_params[0]["logprob_temperature"]  # the run's
-        for index, ((prompt, seed, limit), params) in enumerate(zip(requests, each_params, strict=True)):
+        self._temperature = requests[0]["logprob_temperature"]  # the run's
+        for request in requests:
             settings = Settings(
-                temperature=float(params["temperature"] > 0),
-                top_k=params["top_k"] or 0,
-                top_p=params["top_p"],
-                seed=seed,
-                max_tokens=limit,
-                stop_token_ids=list(params["stop_ids"]),
+                temperature=float(request["temperature"] > 0),
+                top_k=request["top_k"] or 0,
+                top_p=request["top_p"],
+                seed=request["seed"],
+                max_tokens=request["max_tokens"],
+                stop_token_ids=list(request["stop_ids"]),
                 ignore_eos=True,
                 logprobs=0,  # the sampled token's alone
                 detokenize=False,
-                output_kind=RequestOutputKind.DELTA if params["stop"] else RequestOutputKind.FINAL_ONLY,
+                output_kind=RequestOutputKind.DELTA if request["streamed"] else RequestOutputKind.FINAL_ONLY,
             )
-            settings.temperature = params["temperature"] / self._temperature
-            self._engine.add_request(str(index), {"prompt_token_ids": prompt}, settings)
-        results: list[tuple[list[int], list[float]]] = [([], []) for _ in requests]
-        while self._engine.has_unfinished_requests():
-            running = {}  # the new tokens of the rows that a stop string may end
-            for request in self._engine.step():
-                index, output = int(request.request_id), request.outputs[0]
-                tokens, logprobs = results[index]
-                for token, score in zip(output.token_ids, output.logprobs, strict=True):
-                    tokens.append(token)
-                    logprobs.append(score[token].logprob)
-                if not request.finished:
-                    running[index] = list(output.token_ids)
-            self._parent.send(("question", running) if running else ("progress", None))
-            # Waiting for the reply makes all ranks of a tensor group drop a row in the same step.
-            if running and (stopped := self._parent.recv()):
-                self._engine.abort_request([str(index) for index in stopped])
-        return results
+            settings.temperature = request["temperature"] / self._temperature
+            prompt = {"prompt_token_ids": request["tokens"]}
+            self._engine.add_request(request["id"], prompt, settings, priority=request["priority"])
+
+    def drain(self, aborted: list[str]) -> None:
+        """Aborts the last requests, and waits for the step that vLLM runs ahead, which still uses weights and cache."""
+        self._engine.abort_request(aborted)
+        core = self._engine.engine_core.engine_core
+        while core.batch_queue:
+            self._engine.step()
 
     def load_weights(self) -> None:
         self.wake()

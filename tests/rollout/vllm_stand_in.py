@@ -1,0 +1,101 @@
+"""A stand-in for the parts of vLLM that chatflow's child process uses. A test installs it as the module `vllm`.
+
+It has no model. A token follows from the request's seed, and its log-prob from the weights that were loaded. Like
+vLLM, it runs a step ahead of its output, takes few requests at once, and refuses to reset a cache that is in use.
+"""
+
+import random
+import sys
+from collections import deque
+from types import SimpleNamespace
+
+SLOTS = 8
+
+
+class SamplingParams(SimpleNamespace):
+    pass
+
+
+class LogitsProcessor:
+    def register_forward_hook(self, hook):
+        pass
+
+
+class Engine:
+    def __init__(self, dtype):
+        self.model_config = SimpleNamespace(quantization="none of the layers is real", dtype=dtype)
+        self.engine_core = SimpleNamespace(engine_core=self)
+        self.requests, self.batch_queue, self.logprob, self.asleep = {}, deque(), -1.0, False
+
+    def add_request(self, request_id, prompt, params, priority):
+        self.requests[request_id] = SimpleNamespace(
+            params=params, priority=priority, random=random.Random(params.seed), count=0, unreported=[]
+        )
+
+    def abort_request(self, request_ids):
+        for request_id in request_ids:
+            self.requests.pop(request_id, None)
+
+    def has_unfinished_requests(self):
+        return bool(self.requests)
+
+    def is_sleeping(self):
+        return self.asleep
+
+    def is_idle(self):
+        return not self.requests and not self.batch_queue
+
+    def step(self):
+        assert not self.asleep
+        if running := sorted(self.requests, key=lambda name: self.requests[name].priority)[:SLOTS]:
+            self.batch_queue.append([(name, self.logprob) for name in running])
+            if len(self.batch_queue) == 1:
+                return []
+        sampled = self.batch_queue.popleft() if self.batch_queue else []
+        return [output for name, logprob in sampled if name in self.requests and (output := self._add(name, logprob))]
+
+    def _add(self, name, logprob):
+        request = self.requests[name]
+        token = request.random.randrange(3, 300)
+        request.count += 1
+        request.unreported.append((token, logprob))
+        if finished := token in request.params.stop_token_ids or request.count == request.params.max_tokens:
+            del self.requests[name]
+        elif request.params.output_kind == "final":
+            return None
+        new, request.unreported = request.unreported, []
+        scores = [{token: SimpleNamespace(logprob=logprob)} for token, logprob in new]
+        output = SimpleNamespace(token_ids=[token for token, _ in new], logprobs=scores)
+        return SimpleNamespace(request_id=name, outputs=[output], finished=finished)
+
+
+class LLM:
+    def __init__(self, dtype, **arguments):
+        import torch
+
+        self.llm_engine = Engine(getattr(torch, dtype))
+
+    def apply_model(self, function):
+        return [function(SimpleNamespace(modules=lambda: [LogitsProcessor()]))]
+
+    def collective_rpc(self, method, kwargs):
+        assert self.llm_engine.is_idle()
+        self.llm_engine.logprob = -abs(sum(float(weight.sum()) for _, weight in kwargs["weights_iterator"]))
+
+    def reset_prefix_cache(self):
+        return self.llm_engine.is_idle()
+
+    def sleep(self, level):
+        assert self.llm_engine.is_idle()
+        self.llm_engine.asleep = True
+
+    def wake_up(self):
+        self.llm_engine.asleep = False
+
+
+current_platform = SimpleNamespace(device_type="cpu")
+RequestOutputKind = SimpleNamespace(DELTA="delta", FINAL_ONLY="final")
+
+if __name__ == "vllm":
+    for part in ("model_executor.layers.logits_processor", "platforms", "sampling_params"):
+        sys.modules[f"vllm.{part}"] = sys.modules["vllm"]
