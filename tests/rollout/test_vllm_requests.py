@@ -58,7 +58,7 @@ def paths(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["stand-in", pytest.param("real", marks=needs_vllm)])
 def started(request, paths, tmp_path_factory):
-    config, env = vllm_config(paths[0], {"engine_args": {"max_num_seqs": SLOTS}}), {}
+    config, env = vllm_config(paths[0], {"engine_args": {"max_num_seqs": SLOTS}}, {"kv_cache_tokens": 1024}), {}
     if request.param == "stand-in":
         folder = tmp_path_factory.mktemp("stand-in")
         shutil.copy(Path(__file__).with_name("vllm_stand_in.py"), folder / "vllm.py")
@@ -134,6 +134,18 @@ def test_a_sync_submits_each_row_once_more_and_no_token_of_the_old_weights_follo
     assert engine.lengths()[6:] == at_sync and min(counts) > 0
     assert len({request["seed"] for request in engine.submitted}) == 12
     assert [row.versions for row in rows] == [[0] * count + [1] * (40 - count) for count in counts]
+    assert_sampled_by_their_versions(engine, paths, rows)
+
+
+def test_rows_that_outgrow_the_cache_are_not_submitted_again(engine, paths):
+    """On a CPU, vLLM's cache has 12 blocks of 128 tokens here. Each row starts in one block, and then needs two."""
+    queue, rows = begin(engine, requests([120] * SLOTS, 1))
+    advance(queue, 20)
+    assert engine.lengths() == [120] * SLOTS
+    assert not engine.is_real or len(rows[-1].tokens) < 12 < len(rows[0].tokens)  # the last row was preempted
+    engine.load_weights(through_one_buffer(paths[1]))
+    advance(queue, version=1)
+    assert len(engine.submitted) == 2 * SLOTS
     assert_sampled_by_their_versions(engine, paths, rows)
 
 
