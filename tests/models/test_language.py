@@ -161,3 +161,16 @@ def test_a_row_beyond_the_context_is_refused(tmp_path):
     assert model.context == 16
     with pytest.raises(Refused, match="17 tokens"):
         model([row([3], range(16))], 1.0)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_tied_embedding_adds_only_its_tokens_rows_to_the_heads_gradient(tmp_path, tied):
+    path = save_tiny_lm(tmp_path, tie_word_embeddings=tied)
+    model, plain = LanguageModel.load(path, **CPU), plain_lm(path)
+    with torch.profiler.profile() as profile:
+        weighted(model(mixed_rows(), 1.0)[0]).backward()
+    weighted(plain_scores(plain, mixed_rows(), 1.0)[0]).backward()
+    assert ("aten::embedding_dense_backward" in {event.name for event in profile.events()}) != tied
+    embedding = model.model.get_input_embeddings()
+    assert not embedding.sparse and not embedding.weight.grad.is_sparse
+    assert_same_gradients(model.model, plain)
