@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from chatflow.cli.display import messages
@@ -26,16 +27,18 @@ def run(
     However it ends, it leaves this process's random generators, `os.environ`, `sys.path` and warnings filters
     as they were.
     """
-    with preserving_process_state(), messages():
+    with preserving_process_state(), messages(), ExitStack() as stack:
         # Imported inside the block, since some libraries draw random numbers or add filters as they are imported.
         from chatflow.cli.progress import progress
         from chatflow.cli.report import summarise_run
         from chatflow.config.addresses import without_credentials
         from chatflow.config.load import load_config
+        from chatflow.runtime.fork_server import fork_server_for
 
         settings = load_config(config, overrides)
         if compute_flow is not None:
             settings = settings.model_copy(update={"compute_flow": None})
+        fork_server = stack.enter_context(fork_server_for(settings, local))
         with collecting_seldom():
             # Only now, so that a mistyped key is refused without waiting for torch.
             from chatflow.compiler.preflight import preflight
@@ -45,7 +48,7 @@ def run(
         for warning in job.warnings:
             logging.getLogger("chatflow").warning("%s", warning)
         with progress(settings.steps) as on_step:
-            rows = run_job(job, local=local, allow_changes=allow_changes, on_step=on_step)
+            rows = run_job(job, local=local, allow_changes=allow_changes, on_step=on_step, fork_server=fork_server)
         print(f"Done. The run is in {without_credentials(settings.output_dir)}")
         summarise_run(settings.output_dir)
         return rows

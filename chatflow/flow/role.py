@@ -57,6 +57,8 @@ class RankContext:
     """A model for a built-in role to run, in place of the one that it would load."""
     max_new_tokens: int | None = None
     """The longest completion that the flow may ask this model for, where the flow is known."""
+    loading_with: int = 1
+    """How many models may load on this rank's cores at the same time, this one included."""
 
 
 class Role:

@@ -12,6 +12,7 @@ from chatflow.compiler.preflight import JobSpec
 from chatflow.job.budgets import has_auto_budgets, with_budgets, with_local_budgets
 from chatflow.job.run_folder import STORAGE_TOKEN
 from chatflow.records.errors import RunFailed
+from chatflow.runtime.fork_server import ForkServer
 from chatflow.runtime.local import LocalExecutor
 from chatflow.runtime.messages import Executor, Program
 from chatflow.runtime.ray.version import require_ray
@@ -34,12 +35,14 @@ def storage_token(folder: Folder) -> Iterator[str]:
 
 
 def start_executor(
-    program: Program, job: JobSpec, execution: ExecutionGraph, local: bool
+    program: Program, job: JobSpec, execution: ExecutionGraph, local: bool, fork_server: ForkServer | None = None
 ) -> AbstractContextManager[Executor]:
     """On GPUs, the workers get the budgets that suit those, where the config leaves them at `auto`."""
     if local:
         program = replace(program, config=with_local_budgets(job, program.config))
         return nullcontext(LocalExecutor(program, place(program.config, execution.worker_groups, 1, one_rank=True)))
+    if fork_server:
+        fork_server.follow_environment()
     require_ray("Starting workers", "add --local to run in this process, on one device")
     from chatflow.runtime.ray.executor import ray_executor  # an in-process run imports no Ray
 
@@ -48,4 +51,4 @@ def start_executor(
         return place(program.config, execution.worker_groups, default_devices)
 
     fit = partial(with_budgets, job, config=program.config)
-    return ray_executor(program, place_groups, fit if has_auto_budgets(job) else None)
+    return ray_executor(program, place_groups, fit if has_auto_budgets(job) else None, fork_server)

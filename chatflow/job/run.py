@@ -19,6 +19,7 @@ from chatflow.job.shipping import build_program, job_directory, portable
 from chatflow.job.signals import StopRequest, stop_requests
 from chatflow.job.template_date import with_template_date
 from chatflow.records.errors import Refused, RunFailed
+from chatflow.runtime.fork_server import ForkServer
 from chatflow.runtime.recordings import discard_after
 from chatflow.storage.checkpoints import Checkpoint
 from chatflow.storage.folder import Folder
@@ -29,7 +30,14 @@ from chatflow.tracking.trackers import run_name, tracking
 _log = logging.getLogger("chatflow")
 
 
-def run_job(job: JobSpec, *, local: bool, allow_changes: bool, on_step: Callable[[Metrics], None]) -> list[Metrics]:
+def run_job(
+    job: JobSpec,
+    *,
+    local: bool,
+    allow_changes: bool,
+    on_step: Callable[[Metrics], None],
+    fork_server: ForkServer | None = None,
+) -> list[Metrics]:
     """Trains, or resumes, and returns every row of the run's metrics."""
     require_weights(job.config, job.model_info)
     folder = _output_folder(job)
@@ -46,7 +54,7 @@ def run_job(job: JobSpec, *, local: bool, allow_changes: bool, on_step: Callable
         _log.info("Loading %s.", ", ".join(job.roles) or "the flow")
         with storage_token(folder) as token:
             program = build_program(job, config, execution.graph, folder, token)
-            with start_executor(program, job, execution, local) as executor:
+            with start_executor(program, job, execution, local, fork_server) as executor:
                 stop.listen()
                 recovery = Recovery(executor, execution.stateful, config.faults.max_restarts)
                 recovery.wait_until_idle()

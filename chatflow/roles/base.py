@@ -16,6 +16,7 @@ from chatflow.flow.graph import MethodKind
 from chatflow.flow.role import Role, method
 from chatflow.flow.trace import MethodSpec
 from chatflow.models.info import read_model_info
+from chatflow.parallel.threads import sharing_threads
 from chatflow.roles.kl_controller import KLController
 from chatflow.roles.loaded_model import LoadedModel, NetworkLoader
 from chatflow.roles.objective import Objective, check_loss_inputs, loss_spec
@@ -47,9 +48,10 @@ class NetworkRole(Role):
 
     def _load(self) -> None:
         given: LoadedModel | None = self.rank_context.model
-        self.model = given or LoadedModel.load(
-            self._network_loader(), self.run_config, self.name, self.mesh, self._merge_adapter
-        )
+        with sharing_threads(self.rank_context.loading_with):
+            self.model = given or LoadedModel.load(
+                self._network_loader(), self.run_config, self.name, self.mesh, self._merge_adapter
+            )
         self.trainer = Trainer(self.name, self.run_config, self.model, self.counters)
 
     def _load_with_adapter_attached(self) -> None:

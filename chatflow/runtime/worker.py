@@ -49,6 +49,7 @@ class Worker:
         mesh: Mesh | None,
         progress: Callable[[], None],
         model: LoadedModel | None = None,
+        loading_with: int = 1,
     ) -> None:
         """`group_id` is None for an op worker. A built-in role runs `model`, if given, in place of loading one."""
         self._program, self._progress = program, progress
@@ -64,7 +65,8 @@ class Worker:
             name, config = group_id.model, program.config
             seen = config.model_copy(update={"models": config.models | {name: settings_of(config, group_id)}})
             longest = model_token_limit(config, program.nodes.values(), name)
-            context = RankContext(name, seen, self._mesh, own_engine(config, group_id) is not None, model, longest)
+            serves_generate = own_engine(config, group_id) is not None
+            context = RankContext(name, seen, self._mesh, serves_generate, model, longest, loading_with)
             self.role = role_class(name, config.models[name])(context)
             self._reseed(0, name, ())
             with self._calling(Call("setup", 0, progress=progress)):

@@ -35,6 +35,12 @@ class LoadQueue:
         """Whether the worker group offloads as soon as it has loaded."""
         return self._worker_groups[group_id].offloads and bool(self._rivals[group_id])
 
+    def loading_with(self, group_id: GroupId) -> int:
+        """How many worker groups may load on this one's devices at the same time, itself included."""
+        devices = set(self._worker_groups[group_id].devices)
+        colocated = [name for name, other in self._worker_groups.items() if not devices.isdisjoint(other.devices)]
+        return len(colocated) - len(self._rivals[group_id])
+
     def blocks(self, group_id: GroupId) -> bool:
         """Whether the worker group's tasks must wait, for its own loading or for a rival's."""
         return any(name in self._waiting or name in self._loading for name in (group_id, *self._rivals[group_id]))

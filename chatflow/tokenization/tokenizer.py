@@ -10,7 +10,7 @@ from typing import Any
 
 from chatflow.config.schema import DataConfig
 from chatflow.records.errors import Refused
-from chatflow.storage.adapter_folder import find_adapter
+from chatflow.storage.adapter_folder import find_adapter, model_file
 from chatflow.tokenization import truncation
 from chatflow.tokenization.plain_text import MARK, ControlTokens
 from chatflow.tokenization.template import QUESTION, ChatTemplate
@@ -222,15 +222,9 @@ def _chat_opening(template: ChatTemplate) -> str:
 
 
 def _model_stop_ids(path: str, revision: str | None = None) -> list[int]:
-    from transformers.utils import cached_file
-
     ids: list[int] = []
     for name in ("config.json", "generation_config.json"):
-        try:
-            found = cached_file(path, name, revision=revision)
-        except OSError:  # either file is optional
-            continue
-        if found is None:
+        if (found := model_file(path, name, revision)) is None:  # either file is optional
             continue
         try:
             with open(found, encoding="utf-8-sig") as file:

@@ -9,11 +9,17 @@ from chatflow.parallel.mesh import Mesh
 from chatflow.training.backend import TrainBackend
 from chatflow.training.deepspeed.backend import DeepSpeedBackend
 from chatflow.training.deepspeed.settings import check_model
+from chatflow.training.deepspeed.startup import import_deepspeed
 
 
 def check_backend_settings(key: str, model: ModelConfig) -> None:
     """Refuses a layout or settings that the backend cannot train with. `key` is where `model` stands."""
     check_model(key, model)
+
+
+def preload_for_cpus() -> None:
+    """Imports the backend's library ahead of any model, in the process that CPU workers are forked from."""
+    import_deepspeed("cpu")
 
 
 def start_train_backend(network: nn.Module, run: Config, model: str, mesh: Mesh, dtype: torch.dtype) -> TrainBackend:

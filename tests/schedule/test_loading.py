@@ -51,3 +51,8 @@ def test_a_replacement_waits_for_its_rivals_task_and_offload_and_holds_back_only
     assert queue.advance([ACTOR, APART]) == []
     assert [group for group in groups if queue.blocks(group)] == [ACTOR, REF]
     assert queue.advance(groups) == [] and not any(map(queue.blocks, groups))
+
+
+def test_only_colocated_groups_that_are_no_rivals_count_as_loading_together():
+    queue, groups = queue_of(actor=((0, 1), False), ref=((1,), False), reward=((0,), True), alone=((2,), False))
+    assert [queue.loading_with(group) for group in groups] == [2, 2, 1, 1]

@@ -495,6 +495,6 @@ def test_importing_the_backend_does_not_import_deepspeed_or_transformers():
 
 
 def test_deepspeed_starts_without_mlflow_and_leaves_it_importable():
-    code = "import sys, chatflow.training.deepspeed.startup as s; s._import_deepspeed(); print(*sys.modules)"
+    code = "import sys, chatflow.training.deepspeed.startup as s; s.import_deepspeed('cpu'); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert {"deepspeed", "mlflow"} & set(modules.split()) == {"deepspeed"}

@@ -1,4 +1,4 @@
-"""The Ray actor around a worker. It sets the process up before torch is imported."""
+"""The Ray actor around a worker. It sets the process up before it imports torch."""
 
 import gc
 import logging
@@ -42,6 +42,7 @@ class Identity:
     heartbeat_key: str
     heartbeat_seconds: float
     collective_seconds: float
+    loading_with: int = 1  # the worker groups that may load on its devices at the same time, itself included
 
 
 class RankActor:
@@ -57,6 +58,8 @@ class RankActor:
         # Colocated models take turns, so each may use all the threads of its device.
         threads = max(1, _node_cores() // identity.devices_on_node) if identity.devices_on_node else 1
         os.environ["OMP_NUM_THREADS"] = str(threads)
+        if torch := sys.modules.get("torch"):  # a forked worker's has read that variable already
+            torch.set_num_threads(threads)
         os.environ.update(BOUNDED_CACHES | dict(os.environ))
         logger = logging.getLogger("chatflow")
         logger.addHandler(logging.StreamHandler(sys.stderr))
@@ -93,7 +96,8 @@ class RankActor:
 
         spec, mesh = self._me.worker_group, self._mesh
         try:
-            self._worker = Worker(self._program, spec.id if spec.model else None, mesh, self._heartbeat.progress)
+            group_id, progress = spec.id if spec.model else None, self._heartbeat.progress
+            self._worker = Worker(self._program, group_id, mesh, progress, loading_with=self._me.loading_with)
         except (Exception, SystemExit) as error:
             return self._failure(error, None)
         if mesh:

@@ -10,14 +10,16 @@ import ray
 from chatflow.records.errors import Refused
 from chatflow.runtime.allocator import INHERITS_TUNABLES, TUNABLES
 from chatflow.runtime.cores import usable_cores
+from chatflow.runtime.fork_server import ForkServer
 
 
 @contextmanager
-def connect(cpu_devices: int) -> Iterator[bool]:
+def connect(cpu_devices: int, fork_server: ForkServer | None = None) -> Iterator[bool]:
     """Connects for the block, and yields whether the cluster is embedded, and so cannot grow.
 
     It uses the caller's connection if there is one, and leaves that open. Otherwise it joins the cluster at
-    RAY_ADDRESS, or without that starts an embedded Ray with at least `cpu_devices` CPUs.
+    RAY_ADDRESS, or without that starts an embedded Ray with at least `cpu_devices` CPUs, whose workers
+    `fork_server` forks.
     """
     if ray.is_initialized():
         yield False
@@ -33,7 +35,7 @@ def connect(cpu_devices: int) -> Iterator[bool]:
     else:
         from chatflow.runtime.ray.embedded import embedded  # only here, since it depends on Ray's private modules
 
-        with embedded(num_cpus=max(cpu_devices, usable_cores())):
+        with embedded(fork_server, num_cpus=max(cpu_devices, usable_cores())):
             yield True
 
 

@@ -8,7 +8,7 @@ the start fails before any process of Ray's exists.
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import psutil
@@ -18,6 +18,7 @@ from ray._private.accelerators import NvidiaGPUAcceleratorManager
 from ray._private.node import Node
 
 from chatflow.runtime.allocator import INHERITS_TUNABLES, TUNABLES
+from chatflow.runtime.fork_server import ForkServer
 from chatflow.runtime.process_state import preserving_environment
 
 _LOOPBACK_ONLY = {
@@ -25,15 +26,28 @@ _LOOPBACK_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "GLOO_SOCKET_IFNAME": "lo" if psutil.LINUX else "lo0",
 }
+_QUICK_START = {
+    # Ray would start an idle worker for each core, and wait for them. A run starts those that it needs.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    # The raylet is often ready before its object store, and would wait a second to try again. The total stays 10 s.
+    "RAY_raylet_client_connect_timeout_milliseconds": "20",
+    "RAY_raylet_client_num_connect_attempts": "500",
+}
 
 
 @contextmanager
-def embedded(**resources: Any) -> Iterator[None]:
-    """Runs a Ray with these `resources` of `ray.init` during the block, and leaves none of its processes behind."""
+def embedded(fork_server: ForkServer | None = None, **resources: Any) -> Iterator[None]:
+    """Runs a Ray with these `resources` of `ray.init` during the block, and leaves none of its processes behind.
+
+    On a machine without GPUs, its workers are forked from `fork_server`, if one is given.
+    """
     before = set(psutil.Process().children())
     try:
-        _start_head(resources)
+        _start_head(resources, fork_server)
         daemons = set(psutil.Process().children()) - before
+        if fork_server:
+            daemons.add(psutil.Process(fork_server.process.pid))
     except BaseException:
         ray.shutdown()
         raise
@@ -59,15 +73,31 @@ def private_start() -> Iterator[None]:
         yield
 
 
-def _start_head(resources: dict[str, Any]) -> None:
+def _start_head(resources: dict[str, Any], fork_server: ForkServer | None) -> None:
     has_gpus = resources.get("num_gpus", NvidiaGPUAcceleratorManager.get_current_node_num_accelerators())
     with private_start(), _patched(Node, "start_monitor", _start_nothing):  # a fixed cluster needs no autoscaler
+        os.environ.update(_QUICK_START | dict(os.environ))
         # Every worker inherits this environment. With the allocator's settings, a GPU's worker and the processes
         # that it starts would keep the host memory that loading a model took.
         if not has_gpus:
             os.environ.setdefault("GLIBC_TUNABLES", TUNABLES)
         labels = {} if has_gpus else INHERITS_TUNABLES
-        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, labels=labels, **resources)
+        with _forking_workers(fork_server) if fork_server and not has_gpus else nullcontext():
+            ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, labels=labels, **resources)
+
+
+def _forking_workers(server: ForkServer) -> AbstractContextManager[None]:
+    """A raylet that starts inside the block runs the fork server's stub in place of its script for workers."""
+    from chatflow.runtime import forking  # it needs Linux
+
+    start_raylet = Node.start_raylet
+
+    def start_with_stub(node: Any, *args: Any, **kwargs: Any) -> None:
+        os.environ.update({forking.SERVER: server.name, forking.SCRIPT: node._ray_params.worker_path})
+        node._ray_params.worker_path = forking.__file__
+        start_raylet(node, *args, **kwargs)
+
+    return _patched(Node, "start_raylet", start_with_stub)
 
 
 def _shut_down(daemons: set[psutil.Process]) -> None:

@@ -15,6 +15,7 @@ from chatflow.config.schema import Config
 from chatflow.config.timeouts import collective_seconds
 from chatflow.records.errors import Refused
 from chatflow.records.groups import GroupId
+from chatflow.runtime.fork_server import ForkServer
 from chatflow.runtime.messages import Program, RankOutput, RankRequest
 from chatflow.runtime.ray.cluster import connect
 from chatflow.runtime.ray.group import ActorGroup
@@ -106,9 +107,8 @@ class RayExecutor:
             self._groups.pop(group_id).close()
             for group in self._groups.values():
                 group.notice_loss(group_id)
-        self._groups[group_id] = ActorGroup(
-            self.placement.worker_groups[group_id], self._pools, self._program, self._pickled
-        )
+        spec, loading_with = self.placement.worker_groups[group_id], self._loads.loading_with(group_id)
+        self._groups[group_id] = ActorGroup(spec, self._pools, self._program, self._pickled, loading_with)
         self._held = [task for task in self._held if task.worker_groups[0] != group_id]
         self._loads.add(group_id)
 
@@ -119,7 +119,10 @@ class RayExecutor:
 
 @contextmanager
 def ray_executor(
-    program: Program, place_groups: Callable[[int], Placement], fit: Callable[[int, int], Config] | None = None
+    program: Program,
+    place_groups: Callable[[int], Placement],
+    fit: Callable[[int, int], Config] | None = None,
+    fork_server: ForkServer | None = None,
 ) -> Iterator[RayExecutor]:
     """Starts the run's workers. Afterwards it releases them and their pools, and touches nothing else.
 
@@ -128,7 +131,7 @@ def ray_executor(
     """
     config, pickled = program.config, _pickle(program)
     with ExitStack() as stack:
-        is_embedded = stack.enter_context(connect(sum(pool.devices for pool in config.pools.values())))
+        is_embedded = stack.enter_context(connect(sum(pool.devices for pool in config.pools.values()), fork_server))
         gpus = cluster_gpus()
         on_gpus = config.device == "cuda" or (config.device == "auto" and gpus > 0)
         placement = place_groups(devices := gpus if on_gpus and gpus else 1)

@@ -47,8 +47,10 @@ class _Call:
 class ActorGroup:
     """A worker group on Ray, as the driver sees it: one `RankActor` a rank, which it calls together and watches."""
 
-    def __init__(self, spec: WorkerGroupSpec, pools: Pools, program: Program, pickled: Any) -> None:
-        self._spec, self._pools = spec, pools
+    def __init__(
+        self, spec: WorkerGroupSpec, pools: Pools, program: Program, pickled: Any, loading_with: int = 1
+    ) -> None:
+        self._spec, self._pools, self._loading_with = spec, pools, loading_with
         self._program, self._config = program, program.config
         keys = [uuid.uuid4().hex for _ in spec.slots]
         self._watch = Watch(keys, heartbeat_seconds(program.config))
@@ -81,7 +83,7 @@ class ActorGroup:
             options["runtime_env"] = {"env_vars": env}
         sharing = self._pools.devices_on_node(spec.pool, slot) if spec.pool else 0
         limits = heartbeat_seconds(config), collective_seconds(config)
-        identity = Identity(spec, rank, sharing, on_gpu, key, *limits)
+        identity = Identity(spec, rank, sharing, on_gpu, key, *limits, self._loading_with)
         return _RemoteRank.options(**options).remote(identity)
 
     @property

@@ -101,11 +101,10 @@ def _prepare_process(mesh: Mesh, timeout_seconds: float) -> Any:
     Every start sets all of it again, because a run in the caller's process restores the environment and the warnings
     filters when it ends, and the next run may have another process group.
     """
-    os.environ["DS_ACCELERATOR"] = mesh.device.type
     os.environ["LOCAL_RANK"] = str(mesh.device.index or 0)
     if mesh.device.type == "cpu":
         os.environ.setdefault("LOCAL_SIZE", "1")  # or ZeRO-3 runs numactl at every reduction
-    deepspeed = _import_deepspeed()  # only now: it takes seconds, and reads the variables above
+    deepspeed = import_deepspeed(mesh.device.type)  # only now: it takes seconds, and reads the variables above
     if (kind := deepspeed.get_accelerator().device_name()) != mesh.device.type:
         raise RuntimeError(f"DeepSpeed already runs on {kind} here; train on {mesh.device} in a new process")
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
@@ -120,8 +119,9 @@ def _prepare_process(mesh: Mesh, timeout_seconds: float) -> Any:
     return deepspeed
 
 
-def _import_deepspeed() -> Any:
+def import_deepspeed(accelerator: str) -> Any:
     """Without MLflow, which its unused autotuner would spend four fifths of the import on."""
+    os.environ["DS_ACCELERATOR"] = accelerator
     with as_if_absent("mlflow"):
         import deepspeed
     return deepspeed
