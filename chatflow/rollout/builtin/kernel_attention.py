@@ -17,6 +17,7 @@ from chatflow.rollout.builtin.layout import PassLayout, Span
 # The prompt's length, the span's start and its size. Each kind of pass may compile to a kernel of its own.
 _CHECKED_PASSES = (
     [(37, 37, 1), (5, 300, 1), (64, 1100, 1)],
+    [(3, 10, 1), (20, 150, 1)],  # too short for the kernel to split their keys, as in a large batch
     [(70, 0, 70), (90, 32, 20), (21, 50, 150), (9, 9, 1)],
 )
 _CHECKED_WINDOW = 100  # in place of a larger one, which those rows would not reach
@@ -63,7 +64,7 @@ def _check(layer: LayerShape) -> bool:
     for shapes in _CHECKED_PASSES:
         tables = numbers.permutation(blocks).reshape(-1, table_width).tolist()
         spans = [
-            Span([0] * size, start, prompt_length, array("i", table))
+            Span([0] * size, start, prompt_length, array("i", table[: 2 + (start + size) // block_size]))
             for (prompt_length, start, size), table in zip(shapes, tables, strict=False)
         ]
         layout, width = PassLayout(spans, block_size), layer.key_block[2]
