@@ -6,6 +6,7 @@ from typing import Any
 from chatflow.cli.display import as_text
 from chatflow.compiler.splits import DataSplit
 from chatflow.config.schema import DataConfig
+from chatflow.records.errors import Refused
 from chatflow.tokenization.examples import encode_row, row_prompt_ids
 from chatflow.tokenization.tokenizer import Tokenizer
 
@@ -26,7 +27,12 @@ def first_examples(split: DataSplit, data: DataConfig) -> dict[str, list[dict[st
     if survey is None:
         return {}
     columns, limit = survey.encodes[0], data.max_prompt_tokens if data.long_prompts == "truncate" else None
-    examples = encode_row(survey.tokenizer, _first_row(split), columns, limit)
+    try:
+        examples = encode_row(survey.tokenizer, _first_row(split), columns, limit)
+    except Refused:
+        if survey.tokenizer.as_released:  # whose rows have not been checked
+            return {}
+        raise
     return {column: _pieces(survey.tokenizer, *example) for column, example in zip(columns, examples, strict=True)}
 
 

@@ -1,7 +1,8 @@
 """Checks all that can be checked without Ray or weights, and traces the flow."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from chatflow.compiler.checks import models
@@ -10,10 +11,11 @@ from chatflow.compiler.checks.model_files import file_warnings
 from chatflow.compiler.checks.placement import check_calls, check_placement
 from chatflow.compiler.flows import Flow, find_flow
 from chatflow.compiler.prompt_limit import with_prompt_limit
+from chatflow.compiler.released_runs import as_released, trace_as_released
 from chatflow.compiler.reward_data import check_reward_data
 from chatflow.compiler.splits import DataSplit, check_split
 from chatflow.config.schema import Config
-from chatflow.data.dataset import read_dataset
+from chatflow.data.dataset import Dataset, read_dataset
 from chatflow.flow.graph import Graph
 from chatflow.flow.parameters import check_params
 from chatflow.flow.role import Role
@@ -23,6 +25,7 @@ from chatflow.records.errors import Refused, suggest
 from chatflow.records.groups import GroupId
 from chatflow.roles.base import NetworkRole
 from chatflow.roles.registry import role_class
+from chatflow.storage.folder import Folder
 from chatflow.tokenization.template import check_variables
 from chatflow.tokenization.tokenizer import Tokenizer
 from chatflow.tracking.trackers import check_trackers
@@ -44,18 +47,34 @@ class JobSpec:
     warnings: list[str]
 
 
-def preflight(config: Config, flow: Flow | None = None) -> JobSpec:
+def preflight(config: Config, flow: Flow | None = None, run: Folder | None = None) -> JobSpec:
+    """`run` is the folder of the config's stored run, if that is not its `output_dir`."""
+    try:
+        return _checked(config, flow, None)
+    except Refused as error:
+        if (released := as_released(config, run or config.output_dir)) is None:
+            raise
+        warning = (
+            "the first release began this run, on data that is now refused, so its rows are still read and encoded "
+            f"as that release did. A new run would be refused: {error}"
+        )
+    job = _checked(released[0], flow, released[1])
+    return replace(job, warnings=[warning, *job.warnings])
+
+
+def _checked(config: Config, flow: Flow | None, released_train: Dataset | None) -> JobSpec:
     check_trackers(config)
     check_variables(config.data.chat_template_kwargs, "data.chat_template_kwargs")
     roles = {name: (role_class(name, model), model) for name, model in config.models.items()}
     for name, (role, _) in roles.items():
         models.check_settings(config, name, role)
-    train = read_dataset(config.data, "train")
+    train = released_train or read_dataset(config.data, "train")
     held_out = read_dataset(config.data, "eval") if config.data.eval else None
     datasets = [train, held_out] if held_out else [train]
 
     flow = flow or find_flow(config.compute_flow)
-    graph = trace_flow(flow, roles, config.params, (*train.columns, "prompt_index"))
+    trace, columns = partial(trace_flow, flow, roles, config.params), (*train.columns, "prompt_index")
+    graph = trace_as_released(trace, columns) if released_train else trace(columns)
     used = {group_id.model: roles[group_id.model][0] for node in graph.nodes.values() for group_id in node.access}
     check_graph(config, graph, used, train.columns)
     _check_recorded(config, graph)

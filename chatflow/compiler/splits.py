@@ -13,7 +13,7 @@ from chatflow.data.dataset import Dataset
 from chatflow.flow.graph import BATCH, Graph, MethodKind, Node
 from chatflow.models.info import ModelInfo
 from chatflow.records.errors import Refused
-from chatflow.tokenization.survey import Survey
+from chatflow.tokenization.survey import ReleasedSurvey, Survey
 from chatflow.tokenization.tokenizer import Tokenizer
 
 
@@ -98,7 +98,8 @@ def _surveys(
         scores = node.method_kind is MethodKind.SCORE
         if (name := str(node.model)) not in tokenizers or not _takes_the_data(origin(graph, node) if scores else node):
             continue
-        new = Survey(dataset, tokenizers[name], name, model_info[name].vocabulary, truncates_to=limit)
+        kind = ReleasedSurvey if tokenizers[name].as_released else Survey
+        new = kind(dataset, tokenizers[name], name, model_info[name].vocabulary, truncates_to=limit)
         survey = found.get((tokenizers[name], scores), new)
         if node.method_kind is MethodKind.ENCODE:
             dataset.require(columns := tuple(node.args[1:]) or ("completion",))

@@ -111,6 +111,14 @@ class DataConfig(ReadingConfig):
     began, also after a resume."""
 
 
+class ReleasedDataConfig(DataConfig):
+    """The data of a run that reads and encodes its rows as the first release did. No config file can ask for that."""
+
+    @classmethod
+    def of(cls, data: DataConfig) -> "ReleasedDataConfig":
+        return cls.model_construct(**dict(data))
+
+
 class SamplingConfig(Section):
     max_new_tokens: Count = 128
     """The most tokens in a completion, or in one turn of an episode."""

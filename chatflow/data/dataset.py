@@ -8,21 +8,21 @@ import pickle
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
 from pydantic_core import to_json
 
-from chatflow.config.schema import DataConfig, ReadingConfig, SourceConfig
+from chatflow.config.schema import DataConfig, ReadingConfig, ReleasedDataConfig, SourceConfig
 from chatflow.data.arrow_rows import ArrowRows
 from chatflow.data.formats import DualRow
 from chatflow.data.mapping import ColumnMapping
 from chatflow.data.messages import MEDIA
 from chatflow.data.order import epoch_order
-from chatflow.data.released import differs, released_row
+from chatflow.data.released import RELEASED_COLUMNS, differs, released_row
 from chatflow.data.rows import RowNormaliser
 from chatflow.data.sources import SourcePart, source_parts
 from chatflow.data.text_files import MAX_ROW, too_long
@@ -30,6 +30,8 @@ from chatflow.data.values import BadRow, DataRow
 from chatflow.records.errors import Refused, suggest
 
 MAX_COLUMNS = 1000
+
+_Normalise = Callable[[Any], DataRow | None]
 
 
 def read_dataset(config: DataConfig, split: Literal["train", "eval"]) -> "Dataset":
@@ -44,7 +46,8 @@ def read_dataset(config: DataConfig, split: Literal["train", "eval"]) -> "Datase
         source.model_copy(update={name: shared[name] for name in shared if getattr(source, name) is None})
         for source in sources
     )
-    return Dataset(sources, split, config.shuffle)
+    kind = ReleasedDataset if isinstance(config, ReleasedDataConfig) else Dataset
+    return kind(sources, split, config.shuffle)
 
 
 class Dataset:
@@ -176,7 +179,7 @@ class Dataset:
 
     def _read(self, source: SourceConfig) -> set[str]:
         """Stores a source's rows, and returns the lower-case names of the columns that were used for that."""
-        start, mapping = len(self), ColumnMapping(source)
+        mapping = ColumnMapping(source)
         if (warning := mapping.check_template()) and warning not in self.notes:
             self.notes.append(warning)
         first_rows: dict[str, int] = {}
@@ -184,23 +187,29 @@ class Dataset:
         def warn(text: str) -> None:
             first_rows.setdefault(text, len(self))
 
-        normaliser, arrow = RowNormaliser(mapping, warn), ArrowRows(mapping, warn)
-        for part in source_parts(source, self._key, self._held_out, mapping.prompt_columns, arrow):
-            self._store(part, normaliser)
-        if len(self) == start:
-            raise Refused(f"{self._key}: {source.path} has no rows")
-        self._sizes.append(len(self) - start)
+        normaliser = RowNormaliser(mapping, warn)
+        self._store_source(source, mapping, normaliser.normalise, ArrowRows(mapping, warn))
         self.notes += [f"{self.where(min(index, len(self) - 1))}: {text}" for text, index in first_rows.items()]
         self._unless_examples += tuple(normaliser.unless_examples)
         return normaliser.read_columns
 
-    def _store(self, part: SourcePart, normaliser: RowNormaliser) -> None:
+    def _store_source(
+        self, source: SourceConfig, mapping: ColumnMapping, normalise: _Normalise, arrow: ArrowRows | None
+    ) -> None:
+        start = len(self)
+        for part in source_parts(source, self._key, self._held_out, mapping.prompt_columns, arrow):
+            self._store(part, normalise)
+        if len(self) == start:
+            raise Refused(f"{self._key}: {source.path} has no rows")
+        self._sizes.append(len(self) - start)
+
+    def _store(self, part: SourcePart, normalise: _Normalise) -> None:
         prefix = f"{part.name}:" if part.has_lines else f"{part.name}, row "
         self._parts.append((len(self), prefix))
         offset, names = self._offsets[-1], self._names
         for number, raw in part.rows:
             try:
-                row = normaliser.normalise(raw)
+                row = normalise(raw)
             except BadRow as error:
                 raise Refused(f"{prefix}{number}: {error}") from None
             except RecursionError:
@@ -235,6 +244,15 @@ class Dataset:
         for what, count in (+part.skipped).items():
             noun = what if count == 1 else what.replace("line", "lines") if "line" in what else f"{what}s"
             self.notes.append(f"{part.name}: skipped {count:,} {noun}")
+
+
+class ReleasedDataset(Dataset):
+    """The rows as the first release read them, for a run that it began on data that is now refused."""
+
+    def _read(self, source: SourceConfig) -> set[str]:
+        mapping = ColumnMapping(source)
+        self._store_source(source, mapping, partial(released_row, mapping=mapping), None)
+        return {*RELEASED_COLUMNS, *mapping.used}
 
 
 def _with_media_columns(source: SourceConfig) -> SourceConfig:

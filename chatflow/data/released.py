@@ -1,6 +1,6 @@
 """Reads a row as the first release did, whose stored runs hold a fingerprint of the result.
 
-Nothing that is trained on comes from here, and what it returns must never change.
+Only a run that it began on data that is now refused trains on these rows. What this returns must never change.
 """
 
 import os
@@ -12,6 +12,8 @@ from chatflow.data.rows import as_row, standard_spellings
 from chatflow.data.values import BadRow, DataRow, Messages, is_blank, without_nulls
 
 _STARTS = ("prompt", "input", "context_messages", "messages", "conversations", "chosen", "text")
+RELEASED_COLUMNS = (*_STARTS, "completion", "output", "response", "rejected")
+_UNREADABLE = "this run reads its data as the first release did, which cannot read this row; correct or remove it"
 
 
 def released_row(raw: Any, mapping: ColumnMapping) -> DataRow | None:
@@ -23,7 +25,7 @@ def released_row(raw: Any, mapping: ColumnMapping) -> DataRow | None:
     row = mapping.apply({renames.get(name, name): value for name, value in row.items()})
     start = next((name for name in _STARTS if not is_blank(row.get(name))), None)
     if start is None or (start != "prompt" and "instruction" in row):
-        raise BadRow
+        raise BadRow(_UNREADABLE)
     prompt: str | Messages = ""
     if start in ("prompt", "input", "context_messages"):
         prompt = _content(row[start])
@@ -61,7 +63,7 @@ def _spelled(value: Any) -> str:
 
 def _pair(prompt: Any, chosen: Any, rejected: Any) -> tuple[Any, Any, Any]:
     if type(chosen) is not type(rejected):
-        raise BadRow
+        raise BadRow(_UNREADABLE)
     end = 0
     if isinstance(chosen, str):
         if prompt:
@@ -84,7 +86,7 @@ def _content(value: Any) -> str | Messages:
 
 def _messages(value: Any) -> Messages:
     if not isinstance(value, list) or not value or not all(isinstance(message, dict) for message in value):
-        raise BadRow
+        raise BadRow(_UNREADABLE)
     messages = []
     for message in value:
         if isinstance(speaker := message.get("from"), str) and "value" in message:
@@ -94,6 +96,6 @@ def _messages(value: Any) -> Messages:
         if isinstance(content, list) and all(isinstance(p, dict) and type(p.get("text")) is str for p in content):
             content = "".join(part["text"] for part in content)
         if not isinstance(content, str) or not isinstance(message.get("role"), str):
-            raise BadRow
+            raise BadRow(_UNREADABLE)
         messages.append(message | {"content": content})
     return messages

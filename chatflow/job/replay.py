@@ -28,7 +28,7 @@ class Replay:
         """Without a `step`, the last that was recorded."""
         self.step = _choose_step(run, name, step)
         self._recordings = read_recordings(run, self.step, name)
-        self._job = preflight(_for_one_process(config, debugging))
+        self._job = preflight(_for_one_process(config, debugging), run=run)
         self._execution = ExecutionGraph(self._job, self._job.config, run)
         if name not in self._execution.graph.nodes:
             raise Refused(f"the flow no longer has {name}; replay with the flow that was recorded")

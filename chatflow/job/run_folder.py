@@ -9,13 +9,25 @@ from dataclasses import asdict
 from typing import Any
 
 from chatflow.compiler.preflight import JobSpec
+from chatflow.compiler.released_runs import has_trained
 from chatflow.config.addresses import without_credentials
 from chatflow.config.load import dump_config
+from chatflow.data.dataset import ReleasedDataset
 from chatflow.job.fingerprint import differences, identify, stored_rows, with_later_settings
 from chatflow.job.released_tokens import token_warning
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
-from chatflow.records.run_files import CONFIG, FORMAT, GRAPH, METRICS, RUN, TASKS
+from chatflow.records.run_files import (
+    CONFIG,
+    CURRENT_TOKENIZATION,
+    FORMAT,
+    GRAPH,
+    METRICS,
+    RELEASED_TOKENIZATION,
+    RUN,
+    TASKS,
+    TOKENIZATION,
+)
 from chatflow.report.outline import outline
 from chatflow.report.timeline import chrome_trace
 from chatflow.storage.checkpoints import Checkpoint, Checkpoints
@@ -25,7 +37,6 @@ from chatflow.storage.lease import LEASE_FILE, Lease
 from chatflow.tracking.metrics import Metrics
 
 STORAGE_TOKEN = ".storage-"
-_TOKENS = "tokenization"  # its version, which the first release did not record
 _log = logging.getLogger("chatflow")
 
 
@@ -58,9 +69,10 @@ class RunFolder:
             raise Refused(f"output_dir: {self.folder / RUN} is not chatflow's; choose another folder") from None
         if version > FORMAT:
             raise Refused(f"output_dir: a newer chatflow wrote {self.folder} (format {version}); upgrade chatflow")
-        if not any(row["step"] for row in self.metrics()) and not (self.folder / "checkpoints").names():
+        if not has_trained(self.folder):
             return  # nothing was trained, as when the first step met a bug that has now been fixed
-        if _TOKENS not in stored and self._job.train.dataset.had_fingerprint(stored_rows(identity)):
+        was_released = stored.get(TOKENIZATION, RELEASED_TOKENIZATION) == RELEASED_TOKENIZATION
+        if was_released and self._job.train.dataset.had_fingerprint(stored_rows(identity)):
             identity["data"]["train"] = self._identity["data"]["train"]  # the same files, of which more is read now
         changes = "\n".join(f"  {change}" for change in differences(with_later_settings(identity), self._identity))
         if changes and not allow_changes:
@@ -70,7 +82,7 @@ class RunFolder:
             )
         if changes:
             _log.warning("resuming with changes:\n%s", changes)
-        if _TOKENS not in stored and (warning := token_warning(self._job)):
+        if was_released and (warning := token_warning(self._job)):
             _log.warning("%s", warning)
 
     def resume_point(self) -> Checkpoint | None:
@@ -135,7 +147,10 @@ class RunFolder:
 
     def _write_status(self, finished_step: int | None) -> None:
         self._lease.check()
-        status = {"format": FORMAT, "finished_step": finished_step, "identity": self._identity, _TOKENS: 2}
+        version = (
+            RELEASED_TOKENIZATION if isinstance(self._job.train.dataset, ReleasedDataset) else CURRENT_TOKENIZATION
+        )
+        status = {"format": FORMAT, "finished_step": finished_step, "identity": self._identity, TOKENIZATION: version}
         self.folder.write(RUN, json.dumps(status, indent=1).encode())
 
     def _read(self, name: str) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from chatflow.compiler.preflight import JobSpec
-from chatflow.config.schema import Config
+from chatflow.config.schema import Config, ReleasedDataConfig
 from chatflow.config.source import module_name
 from chatflow.flow.graph import Graph
 from chatflow.job.code_digest import code_files, file_digest
@@ -35,7 +35,10 @@ def portable(config: Config) -> Config:
         inside = isinstance(value, str) and value.startswith(f"{root}/")
         return f"./{value.removeprefix(f'{root}/')}" if inside else value
 
-    return Config.model_validate(relative(config.model_dump()))
+    moved = Config.model_validate(relative(config.model_dump()))
+    if isinstance(config.data, ReleasedDataConfig):
+        return moved.model_copy(update={"data": ReleasedDataConfig.of(moved.data)})
+    return moved
 
 
 def build_program(job: JobSpec, config: Config, graph: Graph, folder: Folder, token: str) -> Program:

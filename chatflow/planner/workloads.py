@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -113,7 +113,13 @@ def _data_lengths(job: JobSpec) -> tuple[Lengths, dict[str, Lengths]]:
     stride = math.ceil((len(split.dataset) - len(split.dropped)) / _SAMPLE)
     rows = split.dataset.rows(itertools.islice(split.kept(), 0, None, stride))
     tokenizer, limit = job.tokenizers[str(readers[0].model)], data.max_prompt_tokens
-    encoded = [np.array(row_prompt_ids(tokenizer, row, limit)) for row in rows]
+
+    def prompt_ids(row: dict[str, Any]) -> list[int]:
+        with suppress(Refused):  # a run of the first release may have such a row ahead of it
+            return row_prompt_ids(tokenizer, row, limit)
+        return []
+
+    encoded = [np.array(prompt_ids(row)) for row in rows]
     sizes = [len(tokens) for tokens in encoded]
 
     def written(node: Node) -> list[int]:

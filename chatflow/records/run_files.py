@@ -6,3 +6,7 @@ CONFIG = "config.yaml"
 GRAPH = "graph.json"
 METRICS = "metrics.jsonl"
 TASKS = "tasks.jsonl"
+
+# The key in `RUN` for the way in which a run reads and encodes rows. The first release did not record its own.
+TOKENIZATION = "tokenization"
+RELEASED_TOKENIZATION, CURRENT_TOKENIZATION = 1, 2

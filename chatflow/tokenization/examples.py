@@ -10,6 +10,7 @@ from chatflow.data.rows import text_or_messages
 from chatflow.data.values import BadRow
 from chatflow.records.errors import Refused
 from chatflow.tokenization.plain_text import MARK
+from chatflow.tokenization.released import released_example
 from chatflow.tokenization.repairs import END_THINK, HIDDEN_END_THINK, drops_calls, with_reasoning_kept
 from chatflow.tokenization.spelled_tools import spelled_out
 from chatflow.tokenization.template import CALLING, QUESTION, RESULT, ChatTemplate, Message
@@ -49,6 +50,8 @@ def encode_row(
     tokenizer: Tokenizer, row: Mapping[str, Any], columns: Sequence[str], max_prompt_tokens: int | None = None
 ) -> list[Example]:
     """The row's prompt with each of its `columns`, under its tools and template variables."""
+    if tokenizer.as_released:
+        return [encode_example(tokenizer, row["prompt"], row[name], max_prompt_tokens) for name in columns]
     tokenizer, completions = tokenizer.for_row(row), completions_of(row, columns)
     if "sampled_by" in row:  # these are a model's words, and not the user's data
         completions = tokenizer.plain(completions)
@@ -85,7 +88,10 @@ def encode_example(
     else:
         if max_prompt_tokens is not None and measurable(tokenizer, prompt) is prompt:
             prompt = tokenizer.shorten_chat(as_chat(prompt), max_prompt_tokens, None)
-        tokens, mask = _chat_example(build_chat(tokenizer, prompt, completion, spell))
+        if tokenizer.as_released:
+            tokens, mask = released_example(tokenizer, as_chat(prompt), _joined(as_chat(prompt), completion))
+        else:
+            tokens, mask = _chat_example(build_chat(tokenizer, prompt, completion, spell))
     mask[0] = False
     if not any(mask):
         raise Refused("the example has no token to learn; give it a completion by the assistant")
@@ -109,7 +115,7 @@ def build_chat(tokenizer: Tokenizer, prompt: Prompt, completion: Prompt, spell: 
         prompt = spelled_out(prompt, tokenizer.tools)
         completion = completion if isinstance(completion, str) else spelled_out(completion, None)
         tokenizer = tokenizer.with_tools(None)
-    messages = _answered(prompt, completion) if isinstance(completion, str) else [*prompt, *completion]
+    messages = _joined(prompt, completion)
     first = min(len(prompt), len(messages) - 1)
     begun = prompt if first < len(prompt) else None
     return Chat(tokenizer, with_reasoning_kept(tokenizer.template, messages, first), first, begun)
@@ -117,7 +123,8 @@ def build_chat(tokenizer: Tokenizer, prompt: Prompt, completion: Prompt, spell: 
 
 def encode_text(tokenizer: Tokenizer, prompt: Prompt, completion_text: str, max_tokens: int | None = None) -> list[int]:
     """Encodes the text that a classifier scores. Over `max_tokens`, it keeps the start token and the text's end."""
-    ids = tokenizer.started(tokenizer.encode_bare(render_text(tokenizer, prompt, tokenizer.plain(completion_text))))
+    completion = completion_text if tokenizer.as_released else tokenizer.plain(completion_text)
+    ids = tokenizer.started(tokenizer.encode_bare(render_text(tokenizer, prompt, completion)))
     if isinstance(prompt, str) or not tokenizer.hf.chat_template or not tokenizer.is_closed(ids):
         ids += tokenizer.end
     if max_tokens is not None and len(ids) > max_tokens:
@@ -130,7 +137,11 @@ def render_text(tokenizer: Tokenizer, prompt: Prompt, completion_text: str) -> s
     if isinstance(prompt, str):
         return prompt + completion_text
     if not tokenizer.hf.chat_template:
-        return "\n".join(message["content"] for message in _spelled_calls(_answered(prompt, completion_text)))
+        messages = _answered(prompt, completion_text)
+        return "\n".join(each["content"] for each in (messages if tokenizer.as_released else _spelled_calls(messages)))
+    if tokenizer.as_released:
+        with suppress(Refused):  # an episode's transcript is in today's form
+            return tokenizer.render_chat(_answered(prompt, completion_text), None)
     if any(message["role"] == "tool" or message.get("tool_calls") for message in prompt):
         # An episode may hold what this template does not take, such as two calls in a turn, or a broken one's result.
         parallel = any(len(message.get("tool_calls") or ()) > 1 for message in prompt)
@@ -220,6 +231,10 @@ def _shown(text: str) -> str:
 
 def as_chat(prompt: Prompt) -> Messages:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def _joined(prompt: Messages, completion: Prompt) -> Messages:
+    return _answered(prompt, completion) if isinstance(completion, str) else [*prompt, *completion]
 
 
 def _answered(prompt: Messages, text: str) -> list[Message]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -174,3 +175,17 @@ class Survey:
         if any(token is None or (token.normalized and normalises) for token in added):
             return re.compile("")
         return re.compile("|".join(re.escape(token.content) for token in added if token))
+
+
+class ReleasedSurvey(Survey):
+    """Only measures the prompts, as the first release did. Its runs stop at a bad row if they ever reach it."""
+
+    def _read_row(self, index: int, findings: Findings) -> str | None:
+        if self.only_scores:
+            return None
+        with suppress(Refused):
+            return self.tokenizer.render(self.dataset.rows([index])[0]["prompt"])
+        return ""
+
+    def _measure(self, prompts: Mapping[int, str], findings: Findings) -> None:
+        findings.lengths += self.tokenizer.count_tokens(list(prompts.values()))

@@ -80,6 +80,12 @@ class ChatTemplate:
             messages = [_with_parts(message) for message in messages]
         return self._apply(messages, tools, options)
 
+    def render_as_given(self, messages: Messages, tools: Tools = None, **options: bool) -> str:
+        """Like `render`, but changes the messages' form only if the template rejects them as they are."""
+        with suppress(Refused):
+            return self._apply(messages, tools, options)
+        return self.render(messages, tools, **options)
+
     def probe(self, messages: Messages, tools: Tools = None, **options: bool) -> str:
         """Renders a made-up chat. One that the template rejects gives no text."""
         with suppress(Refused):

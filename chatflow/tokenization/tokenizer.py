@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from chatflow.config.schema import DataConfig
+from chatflow.config.schema import DataConfig, ReleasedDataConfig
 from chatflow.records.errors import Refused
 from chatflow.storage.adapter_folder import find_adapter, model_file
 from chatflow.tokenization import truncation
@@ -29,6 +29,8 @@ class Tokenizer:
         self.template = ChatTemplate(hf, data.chat_template_kwargs, data.template_date) if data else ChatTemplate(hf)
         self.tools: Tools = None
         """The tools that a chat offers, unless a call names others. See `for_row`."""
+        self.as_released = isinstance(data, ReleasedDataConfig)
+        """Whether rows are encoded as the first release did it: with nothing but their messages, as they are."""
         self._run_template = self.template
         own = [] if hf.eos_token_id is None else [hf.eos_token_id]
         self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys([*own, *model_stop_ids]))
@@ -61,7 +63,7 @@ class Tokenizer:
         variables, offered = row.get("chat_template_kwargs"), row.get("tools") if tools else None
         # A `tools` column of another kind, such as a list of names, is for a reward or an environment.
         offered = offered if isinstance(offered, list) and all(isinstance(t, Mapping) for t in offered) else None
-        if not variables and not offered:
+        if self.as_released or not (variables or offered):
             return self
         bound = self.with_tools(offered)
         bound.template = self.template.with_variables(variables)
@@ -92,6 +94,8 @@ class Tokenizer:
 
         Control tokens stay in what it takes over from the row's own prompt, and in the markup of a rendered chat.
         """
+        if self.as_released:
+            return prompt
         own, quoted = row.get("prompt"), row.get("text") if "sampled_by" in row else None
         if not isinstance(prompt, str):
             given = own if isinstance(own, list) else []
@@ -194,7 +198,8 @@ class Tokenizer:
         return self.started(self.encode_bare(self.render(prompt, tools)))
 
     def render_chat(self, messages: Messages, tools: Tools, **options: bool) -> str:
-        return self.template.render(messages, tools or self.tools, **options)
+        render = self.template.render_as_given if self.as_released else self.template.render
+        return render(messages, tools or self.tools, **options)
 
     def is_closed(self, ids: list[int]) -> bool:
         """Whether nothing but white space follows the last end token."""
