@@ -56,7 +56,8 @@ def radix_floor(probs: Tensor, top_p: float) -> Tensor:
 
     masses.masked_fill_(high != high_digit.int(), 0)
     below = histogram.zero_().scatter_add_(1, bits & (_DIGITS - 1), masses).cumsum(-1)
-    return (high_digit * _DIGITS + _first_above(below, droppable)).int().view(torch.float32)
+    floor_bits: Tensor = high_digit * _DIGITS + _first_above(below, droppable)
+    return floor_bits.int().view(torch.float32)
 
 
 def _masses(probs: Tensor) -> Tensor:
