@@ -72,9 +72,9 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, *, out: Tens
         case Kernel.BLAS:
             return torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
         case Kernel.ONEDNN:
-            product = _onednn(_contiguous(left), right, bias)
+            product = _onednn(contiguous(left), right, bias)
         case Kernel.ONEDNN_SWAPPED:
-            product = _contiguous(swapped_linear(left, right.T, bias))
+            product = _swapped(left.contiguous(), right.T, bias)
     return product if out is None else out.copy_(product)
 
 
@@ -96,14 +96,8 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, *, transposed: b
     return outputs.view(*inputs.shape[:-1], outputs.shape[1])
 
 
-def swapped_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`functional.linear` of a few rows, which reads the contiguous weight once and in place.
-
-    The result is stored column by column, and such `rows` are also the fastest to take.
-    """
-    if rows.stride() != (1, rows.shape[0]):
-        rows = rows.contiguous()
-    outputs: Tensor = torch.ops.mkldnn._linear_pointwise.default(weight, rows, None, "none", [], "").T
+def _swapped(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    outputs = contiguous(torch.ops.mkldnn._linear_pointwise.default(weight, rows, None, "none", [], "").T)
     return outputs if bias is None else outputs.add_(bias)
 
 
@@ -112,13 +106,13 @@ def _onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     # oneDNN reads a contiguous `right` in place, unless its width is a power of two. Rows that are a multiple of 2 KiB
     # apart fall into few sets of the cache, which can halve its speed. It copies a transposed one into panels.
     if columns % 512 == 0 and columns.bit_count() > 1:
-        weight = _contiguous(weight)
+        weight = contiguous(weight)
     bias = None if bias is None else bias.contiguous()
     product: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, weight, bias, "none", [], "")
     return product
 
 
-def _contiguous(matrix: Tensor) -> Tensor:
+def contiguous(matrix: Tensor) -> Tensor:
     """`matrix.contiguous()`, which for a transposed matrix would copy one element at a time, in one thread.
 
     A channel shuffle transposes each pixel of an image with vector instructions, so each thread gets a pixel.

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from chatflow.models.eager import exact_attention
-from chatflow.models.fused import fused_forwards
+from chatflow.models.fused import fused
 from chatflow.models.hooks import routed_attention, run_packed
 from chatflow.models.info import context_length
 from chatflow.models.packed.attention import PackedAttention
@@ -97,7 +97,7 @@ class Body:
     @contextmanager
     def _adapted(self, root: nn.Module) -> Iterator[None]:
         attention = routed_attention if self.packed else exact_attention
-        with attention(self.module), replaced_forwards(fused_forwards(root), Replacer.FUSED_KERNEL):
+        with attention(self.module), fused(root):
             yield
 
     def _packed(self, rows: Sequence[TokenRow], reads: Reads) -> Tensor:

@@ -17,6 +17,7 @@ from chatflow.parallel.tensor import copy_to_ranks
 
 if TYPE_CHECKING:
     from chatflow.kernels.log_softmax import LogSoftmax
+    from chatflow.models.tied_embedding import TiedGradient
 
 Entropy = Literal["none", "grad"]
 """Whether the entropy is left out, and given as zeros, or computed with its gradient."""
@@ -52,7 +53,15 @@ class Head:
             return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap / temperature)
         return logits if self.scale == temperature else logits.mul_(self.scale / temperature)
 
-    def score(self, linear: nn.Module, states: Tensor, targets: Tensor, temperature: float, entropy: Entropy) -> Tensor:
+    def score(
+        self,
+        linear: nn.Module,
+        states: Tensor,
+        targets: Tensor,
+        temperature: float,
+        entropy: Entropy,
+        tied: "TiedGradient | None" = None,
+    ) -> Tensor:
         """[2, tokens]: each target's log-prob, and the entropy if it is wanted."""
         if type(linear) is not nn.Linear:
             raise TypeError(f"the head became a {type(linear).__name__}, whose weight alone is not the layer")
@@ -63,7 +72,10 @@ class Head:
             x = x.to(linear.weight.dtype)
             fused = x.device.type in kernels.TRITON_DEVICES and _fused_head_works(x.device, x.dtype)
             options = (self, temperature, entropy, torch.is_grad_enabled(), fused)
-            return _Score.apply(x, linear.weight, linear.bias, targets, *options)  # type: ignore[no-untyped-call]
+            scores = _Score.apply(x, linear.weight, linear.bias, targets, *options)  # type: ignore[no-untyped-call]
+            if tied:
+                tied.divert(scores)
+            return scores
 
         # Under ZeRO-3 the weight is whole only inside its module's call.
         with replaced_forwards({linear: forward}, Replacer.BLOCKWISE_HEAD):
@@ -143,6 +155,7 @@ class _Score(torch.autograd.Function):
         passes = _fused_passes(head, targets, temperature) if fused else None
         chosen = states.new_zeros(len(states), 1, dtype=torch.float32)
         peaks, sums, moments, kept = [], [], [], {}
+        probs_suffice = ctx.probs_suffice = entropy == "none" and head.softcap is None  # for the gradient
         for block in head.blocks(len(states), len(weight)):
             raw = float32_linear(states, weight[block], None if bias is None else bias[block])
             if passes:
@@ -153,15 +166,15 @@ class _Score(torch.autograd.Function):
                 columns, inside = _locate(targets, block)
                 chosen = torch.where(inside, logits.gather(1, columns), chosen)
                 peak = logits.amax(1, keepdim=True)
-                shifted = logits.sub_(peak)
-                probs = shifted.exp()
+                raw = logits.sub_(peak)
+                probs = raw.exp_() if probs_suffice else raw.exp()
                 mass = probs.sum(1, keepdim=True)
                 if entropy != "none":
-                    moments.append(probs.mul_(shifted).sum(1, keepdim=True))
+                    moments.append(probs.mul_(raw).sum(1, keepdim=True))
             peaks.append(peak)
             sums.append(mass)
             if training and len(states) * block.stop <= head.kept_logits:
-                kept[block.start] = raw if passes else shifted
+                kept[block.start] = raw
         peak, mass = torch.cat(peaks, 1), torch.cat(sums, 1)  # [tokens, blocks]
         total = (peak + mass.log()).logsumexp(1, keepdim=True)
         if head.axis.size > 1:
@@ -195,15 +208,17 @@ class _Score(torch.autograd.Function):
             if passes:
                 grad = passes.gradient(raw, block.start, terms, states.dtype)
             else:
-                # The forward pass left a kept block finished, and shifted by its peak.
-                logprobs = raw.add_(offsets[:, i, None]) if was_kept else head.finish(raw, temperature).sub_(total)
-                factor = -of_logprob
-                if ctx.entropy == "grad":
-                    factor = factor - of_entropy * (logprobs + spread)
-                slope = None
-                if head.softcap is not None:
-                    slope = 1 - ((logprobs + total) * (temperature / head.softcap)).square_()
-                grad = logprobs.exp_().mul_(factor)
+                # The forward pass left a kept block finished, shifted by its peak and, if that suffices, exponentiated.
+                factor, slope = -of_logprob, None
+                if was_kept and ctx.probs_suffice:
+                    grad = raw.mul_(factor * offsets[:, i, None].exp())
+                else:
+                    logprobs = raw.add_(offsets[:, i, None]) if was_kept else head.finish(raw, temperature).sub_(total)
+                    if ctx.entropy == "grad":
+                        factor = factor - of_entropy * (logprobs + spread)
+                    if head.softcap is not None:
+                        slope = 1 - ((logprobs + total) * (temperature / head.softcap)).square_()
+                    grad = logprobs.exp_().mul_(factor)
                 columns, inside = _locate(targets, block)
                 grad.scatter_add_(1, columns, of_logprob * inside)  # one entry a row, so in no varying order
                 grad = (grad if slope is None else grad.mul_(slope)).to(states.dtype)

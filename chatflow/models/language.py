@@ -1,7 +1,6 @@
 """A causal language model that gives the log-probs of its rows' scored tokens."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -18,6 +17,7 @@ from chatflow.models.pretrained import Pretrained, finish_loading, read_model, r
 from chatflow.models.probe import choose_body, find_head, padded_body
 from chatflow.models.quiet import quietly
 from chatflow.models.rows import TokenRow
+from chatflow.models.tied_embedding import TiedGradient
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.pipeline import Stage
 
@@ -75,24 +75,15 @@ class LanguageModel(Pretrained):
 
         One tensor, because ZeRO-3 takes a step for each output that a loss uses, and a dummy uses only the first.
         """
-        with self._sparse_embedding_gradient():
-            states = self.states(rows)
-        targets = torch.from_numpy(np.concatenate([row.tokens[row.mask] for row in rows])).to(states.device)
         if self.head is None:
-            return score_logits(states, targets, temperature, entropy)
-        return self.head.score(self.model.get_output_embeddings(), states, targets, temperature, entropy)
+            logits = self.states(rows)
+            return score_logits(logits, _targets(rows, logits.device), temperature, entropy)
+        linear = self.model.get_output_embeddings()
+        tied = TiedGradient(self.model.get_input_embeddings(), linear)
+        with tied.embedding():
+            states = self.states(rows)
+        return self.head.score(linear, states, _targets(rows, states.device), temperature, entropy, tied)
 
-    @contextmanager
-    def _sparse_embedding_gradient(self) -> Iterator[None]:
-        """Where the head shares the embedding's weight, has autograd add the tokens' rows to the head's gradient.
 
-        The sum is dense, as ever, and no second table of the vocabulary's size is filled with zeros on the way.
-        """
-        with ExitStack() as undo:
-            if self.head and self.mesh.replica.size == 1 and torch.is_grad_enabled():
-                embedding, weight = self.model.get_input_embeddings(), self.model.get_output_embeddings().weight
-                tied = isinstance(embedding, nn.Embedding) and embedding.weight is weight
-                if tied and weight.is_cpu and weight.dtype == torch.float32:
-                    undo.callback(setattr, embedding, "sparse", embedding.sparse)
-                    embedding.sparse = True
-            yield
+def _targets(rows: Sequence[TokenRow], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.concatenate([row.tokens[row.mask] for row in rows])).to(device)

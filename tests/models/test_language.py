@@ -39,12 +39,13 @@ def test_logprobs_entropy_and_gradients_match_plain_transformers(tmp_path, caplo
 
 
 @pytest.mark.parametrize("kept_logits", [0, 6000, 10**6])
-@pytest.mark.parametrize("name", ["gemma2", "phi"])
-def test_head_blocks_change_nothing_whether_kept_or_recomputed(tmp_path, name, kept_logits):
+@pytest.mark.parametrize(("name", "wanted"), [("gemma2", "grad"), ("gemma2", "none"), ("phi", "grad"), ("phi", "none")])
+def test_head_blocks_change_nothing_whether_kept_or_recomputed(tmp_path, name, wanted, kept_logits):
     path = save(tmp_path, name)
     model, plain = LanguageModel.load(path, **CPU), plain_lm(path)
     model.head = replace(model.head, block_logits=1, kept_logits=kept_logits)
-    (logprobs, entropy), theirs = model(mixed_rows(), 1.3, "grad"), plain_scores(plain, mixed_rows(), 1.3)
+    (logprobs, entropy), theirs = model(mixed_rows(), 1.3, wanted), plain_scores(plain, mixed_rows(), 1.3)
+    theirs = theirs[0], theirs[1] * (wanted == "grad")
     weighted(logprobs + entropy).backward()
     weighted(theirs[0] + theirs[1]).backward()
     assert_close(torch.cat([logprobs, entropy]), torch.cat(theirs))

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from chatflow.flow.call import show_progress
+from chatflow.models.fused import fused
 from chatflow.models.language import LanguageModel
 from chatflow.models.quiet import quietly
 from chatflow.rollout.builtin.layout import upload
@@ -99,7 +100,8 @@ class BuiltinEngine(SamplingEngine):
     def running(self) -> Iterator[None]:
         # Inference mode is faster, but a model on the padded path may keep a tensor that training then needs.
         mode = torch.inference_mode() if self._model.packed else torch.no_grad()
-        with self._whole_weights(), mode, quietly(), self._model.body.running():
+        head = self._model.model.get_output_embeddings()  # which is outside the body, and on the last stage only
+        with self._whole_weights(), mode, quietly(), self._model.body.running(), fused(head) if head else nullcontext():
             yield
 
     def decode(self, rows: Sequence[Rollout], go_on: GoOn) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from chatflow.kernels.cpu_matmul import contiguous
 from chatflow.models.lora import merged_weight
 from chatflow.parallel.forwards import current_forward
 
@@ -20,7 +21,7 @@ def prepacked_linear(linears: list[Any], rows: int) -> Callable[[Tensor], Tensor
     """Layers with one input, as one gemm whose outputs lie side by side. It is fastest for about `rows` rows."""
     transposed = type(getattr(linears[0], "base_layer", linears[0])) is Conv1D
     weights = [merged_weight(linear).T if transposed else merged_weight(linear) for linear in linears]
-    weight = torch.cat(weights) if len(weights) > 1 else weights[0].contiguous()
+    weight = torch.cat(weights) if len(weights) > 1 else contiguous(weights[0])
     bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
     if rows <= SMALL_BATCH_ROWS:
         return _Convolution(linears, weight, bias, rows)
@@ -37,7 +38,8 @@ class _Convolution:
 
     def __init__(self, linears: list[Any], weight: Tensor, bias: Tensor | None, rows: int) -> None:
         self._forwards, self._bias, self._rows = [current_forward(linear) for linear in linears], bias, rows
-        self._width = width = weight.shape[1]
+        self._columns, self._width = weight.shape
+        width = self._width
         self._image = (1, width, rows, 1), (rows * width, 1, width, width)  # the shape and strides of channels last
         self._weight = torch.ops.mkldnn._reorder_convolution_weight(
             weight[:, :, None, None], *_POINTWISE, self._image[0]
@@ -47,8 +49,9 @@ class _Convolution:
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.numel() // self._width
         if not 1 < rows <= self._rows:
-            return torch.cat([forward(x) for forward in self._forwards], -1)
+            outputs = [forward(x) for forward in self._forwards]
+            return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
         padded = x if rows == self._rows else functional.pad(x.reshape(rows, -1), (0, 0, 0, self._rows - rows))
         image = padded.contiguous().as_strided(*self._image)
         output: Tensor = self._convolve(image, self._weight, self._bias, *_POINTWISE, "none", [], "")
-        return output.transpose(1, 2).narrow(1, 0, rows).view(*x.shape[:-1], -1)
+        return output.as_strided((rows, self._columns), (self._columns, 1)).view(*x.shape[:-1], -1)
