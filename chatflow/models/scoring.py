@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from chatflow.models.body import Body, pad, rope_switch
 from chatflow.models.classes import classifier_class
+from chatflow.models.first_token import first_token_only
 from chatflow.models.info import read_config
 from chatflow.models.precision import float32_output
 from chatflow.models.pretrained import Pretrained, finish_loading, read_model, refuse_absent
@@ -138,7 +139,7 @@ class Classifier(Pretrained):
         config.pad_token_id = stand_in
         options = {"use_cache": False} if getattr(config, "use_cache", False) else {}
         try:
-            with self.body.running():
+            with self.body.running(), first_token_only(self.model):
                 logits: Tensor = self.model(**pad(rows, config.pad_token_id, self.model.device), **options).logits
         finally:
             config.pad_token_id = pad_id

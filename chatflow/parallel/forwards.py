@@ -28,6 +28,7 @@ class Replacer(Enum):
     FUSED_KERNEL = auto()
     FLOAT32_OUTPUT = auto()
     BLOCKWISE_HEAD = auto()  # gives log-probs without holding all logits
+    FIRST_TOKEN_ONLY = auto()
     ADAPTERS_OFF = auto()
     SMALL_BATCH_GEMM = auto()
     PROBE = auto()

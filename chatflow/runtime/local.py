@@ -2,6 +2,7 @@
 
 import bdb
 import gc
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from chatflow.records.errors import Refused, RunFailed
 from chatflow.records.events import TaskKind
 from chatflow.records.groups import GroupId
 from chatflow.records.header import Header
-from chatflow.runtime.allocator import keep_freed_memory
+from chatflow.runtime.allocator import BOUNDED_CACHES, keep_freed_memory
 from chatflow.runtime.failures import describe_failure
 from chatflow.runtime.gpus import local_device
 from chatflow.runtime.messages import Program, RankOutput, RankRequest
@@ -37,6 +38,7 @@ class LocalExecutor:
         self._device = local_device(program.config) if placement.pools else torch.device("cpu")
         if self._device.type == "cpu":
             keep_freed_memory()
+            os.environ.update(BOUNDED_CACHES | dict(os.environ))  # each library reads them at its first product
         else:
             local_mesh(self._device)  # the first mesh opens the process group, and a role on the CPU would choose gloo
         # A model that never offloads comes last, so that the others load with all of the memory.

@@ -112,6 +112,19 @@ def test_each_row_scores_as_it_does_alone(tmp_path, arch, pad_id, packed):
     assert_same_gradients(model.model, plain)
 
 
+@pytest.mark.parametrize("arch", ["bert", "distilbert", "electra", "roberta", "xlm-roberta"])
+@torch.no_grad()
+def test_an_encoders_last_layer_multiplies_only_what_its_head_reads(tmp_path, arch):
+    path, rows = save_tiny_classifier(tmp_path, arch=arch), mixed_rows(VOCABULARY)
+    model = Classifier.load(path, **CPU)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        ours = model(rows)
+    assert_close(ours, plain_logits(plain_classifier(path), rows))
+    heights = [event.input_shapes[1][0] for event in profile.events() if event.name == "aten::addmm"]
+    projects_embeddings = arch == "electra"
+    assert sum(height > len(rows) for height in heights) == 6 + 2 + projects_embeddings  # a layer, keys and values
+
+
 def test_an_untrained_head_is_refused(tmp_path):
     with pytest.raises(Refused, match="no trained classification head"):
         Classifier.load(save_tiny_lm(tmp_path), **CPU)

@@ -21,6 +21,7 @@ from scripts.harness.driven_roles import SGD, DrivenRole, combined
 from scripts.harness.ranks import needs_gpus, run_ranks
 from scripts.harness.runs import assert_same_run, assert_same_update, metrics, weights
 from scripts.harness.tiny import save_tiny_lm
+from tests.kernels.cpu import use_onednn
 
 ALONE = functools.partial(local_mesh, torch.device("cpu"))
 ADAMW = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}
@@ -115,6 +116,8 @@ def three_steps(mesh, folder, name, case, *zero):
 
 
 def each_run(mesh, folder, layout):
+    if mesh.rank % 2:  # as on another processor
+        use_onednn()
     return [three_steps(mesh, folder, f"{layout}-{i}", *run) for i, run in enumerate(LAYOUTS[layout][3])]
 
 
