@@ -7,11 +7,10 @@ import argparse
 import json
 import sys
 import tempfile
-import time
 from pathlib import Path
 from statistics import fmean, median
 
-from grpo_workloads import WORKLOADS
+from grpo_workloads import SAMPLES, WORKLOADS
 from measure import Result, launch, run_chatflow
 
 from chatflow.storage.jsonl import decode_rows
@@ -37,21 +36,6 @@ def run_trl(name, steps, seed, micro_batch, folder):
         "actor.train": seconds - rollout,
     }
     return Result(seconds, fmean(step["tokens"] for step in timed), phases, first["begin"] - launched, memory)
-
-
-def matrix_peak():
-    """FLOP/s of the best of several large products, in the precision that training uses here."""
-    import torch
-
-    on_gpu = torch.cuda.is_available()
-    size = 8192 if on_gpu else 2048
-    matrix = torch.randn(size, size, **({"device": "cuda", "dtype": torch.bfloat16} if on_gpu else {}))
-    times = []
-    for _ in range(12):
-        begin = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - begin)
-    return 2 * size**3 / min(times)
 
 
 def matrix_weights(path):
@@ -103,6 +87,22 @@ def report(name, ours, theirs, flops, peak):
     )
 
 
+def report_limits(name):
+    """Prints the machine's limits, and the workload's decode step beside them. Gives the peak in FLOP/s."""
+    import hardware_limits as limits
+
+    workload, rates, bandwidth = WORKLOADS[name], limits.matrix_rates(), limits.read_bandwidth()
+    rows, weights = workload.prompts_per_step * SAMPLES, sum(matrix_weights(workload.model))
+    peak, size = max(rates.values()), weights * limits.DTYPE.itemsize
+    print(f"\n{limits.processor()}")
+    print("GFLOP/s of a large product: " + "; ".join(f"{rate / 1e9:,.0f} by {by}" for by, rate in rates.items()))
+    print(f"{name}: a decode step of {rows} rows takes {1e3 * limits.decode_seconds(workload):.1f} ms")
+    print(f"  memory limit     {1e3 * size / bandwidth:7.1f} ms: {size / 1e6:,.0f} MB at {bandwidth / 1e9:,.1f} GB/s")
+    flops = 2 * rows * weights
+    print(f"  arithmetic limit {1e3 * flops / peak:7.1f} ms: {flops / 1e9:.1f} GFLOP at {peak / 1e9:,.0f} GFLOP/s")
+    return peak
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, action="append", help="default: all")
@@ -113,18 +113,22 @@ def main():
     if args.steps < 2:
         parser.error("--steps must be at least 2")
 
+    runs = {}
     for name in args.workload or WORKLOADS:
-        workload, ours, theirs, flops = WORKLOADS[name], [], [], []
+        workload, ours, theirs, samples = WORKLOADS[name], [], [], []
         for seed in range(args.rounds):
+            print(f"{name}, round {seed + 1} of {args.rounds}", file=sys.stderr)
             with tempfile.TemporaryDirectory() as scratch:
                 folder = Path(scratch)
                 ours.append(run_chatflow(workload.config(args.steps, seed, folder), folder))
                 written = sorted((folder / "run/samples").iterdir())[1:]
-                flops.append([decode_rows(path.read_bytes()) for path in written])
+                samples.append([decode_rows(path.read_bytes()) for path in written])
                 theirs.append(run_trl(name, args.steps, seed, args.trl_micro_batch or workload.trl_micro_batch, folder))
-        # Only now, since importing torch here would lower the measured processes' share of its pages.
-        flops = [fmean(needed_flops(workload, samples) for samples in steps) for steps in flops]
-        report(name, ours, theirs, flops, matrix_peak())
+        runs[name] = ours, theirs, samples
+    # Only now, since importing torch here would lower the measured processes' share of its pages.
+    for name, (ours, theirs, samples) in runs.items():
+        flops = [fmean(needed_flops(WORKLOADS[name], step) for step in steps) for steps in samples]
+        report(name, ours, theirs, flops, report_limits(name))
 
 
 if __name__ == "__main__":
