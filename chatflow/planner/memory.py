@@ -8,6 +8,7 @@ from chatflow.planner.allocations import Budgets
 from chatflow.planner.devices import GB
 from chatflow.planner.network import NetworkShare
 from chatflow.planner.workload import RowShape
+from chatflow.rollout.builtin.scheduler import LEAST_FORECAST, MOST_ROWS
 from chatflow.training.deepspeed.startup import BUCKET_ELEMENTS
 
 
@@ -82,7 +83,9 @@ def sampling_bytes(network: NetworkShare, rows: RowShape, count: int, budgets: B
     wanted = math.inf if network.own_engine else prompt_tokens + count * completion  # vLLM takes all of its budget
     cached = max(min(wanted, budgets.kv_cache_tokens), prompt + completion)
     prefill = max(min(prompt_tokens, budgets.micro_batch_tokens), prompt) * _layer_bytes(network)
-    logits = 12 * min(count, cached / completion) * network.model_info.shape.vocabulary
+    at_once = cached / completion if network.own_engine else min(LEAST_FORECAST * cached / completion, MOST_ROWS)
+    per_logit = 32 if network.on_gpu and not network.own_engine else 12  # bytes, with top-p's histograms on a GPU
+    logits = per_logit * min(count, at_once) * network.model_info.shape.vocabulary
     copies = (network.zero_stage == 3) + network.repacks
     return cached * network.cache_bytes + prefill + logits + copies * network.itemsize * network.weights
 

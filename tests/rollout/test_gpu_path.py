@@ -109,9 +109,10 @@ def with_tritons_kernel(path):
     model, verdicts, is_right = LanguageModel.load(path, **CPU), set(), model_runner.kernel_is_right
     with pytest.MonkeyPatch.context() as patch:
         simulate_gpu(patch, kernel=None)
-        patch.setattr(model_runner, "MOST_GRAPHED_ROWS", 0)  # a tape cannot see what the interpreter does
         patch.setattr(model_runner, "kernel_is_right", lambda *layer: verdicts.add(is_right(*layer)) or True)
-        completions = BuiltinEngine(model, 4096, 16).sample(requests([20, 3], 2), replace(PARAMS, max_new_tokens=4))
+        engine = BuiltinEngine(model, 4096, 16)
+        engine.decoder.runner.uses_graphs = False  # a tape cannot see what the interpreter does
+        completions = engine.sample(requests([20, 3], 2), replace(PARAMS, max_new_tokens=4))
     return verdicts, completions
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from chatflow.rollout.builtin.block_manager import BlockManager
 from chatflow.rollout.builtin.layout import PassLayout, prefill_passes
-from chatflow.rollout.builtin.scheduler import DecodeScheduler
+from chatflow.rollout.builtin.scheduler import MOST_ROWS, DecodeScheduler
 from chatflow.rollout.engine import Rollout, SamplingEngine
 from chatflow.rollout.request import SampleRequest, SamplingParams
 
@@ -118,3 +118,8 @@ def test_a_pipeline_gives_each_stage_a_share_of_the_rows():
         stepped = scheduler.schedule(in_flight).rows
         assert len(stepped) == size
         in_flight += stepped
+
+
+def test_a_step_has_a_bounded_number_of_rows_however_large_the_cache():
+    at_once, computed = sample_lengths([3] * 2500, 3, 10**6, 4)
+    assert set(at_once) == {MOST_ROWS} and computed == 1

@@ -12,14 +12,12 @@ from torch import Tensor
 from chatflow.kernels.self_check import passes_self_check
 from chatflow.rollout.builtin.kv_cache import KVCache
 from chatflow.rollout.builtin.layout import PassInputs, PassLayout, Span
-
-MOST_GRAPHED_ROWS = 1024
-"""With more, a step keeps a GPU busy for longer than the host takes to launch it."""
+from chatflow.rollout.builtin.scheduler import MOST_ROWS
 
 
 def graphed_rows(rows: int) -> int:
     """The size of the graph that takes so many rows. Up to 128 a step mostly reads weights, so padding costs little."""
-    return next(size for size in (8, 32, 64, 128, 192, 256, 384, 512, 768, MOST_GRAPHED_ROWS) if size >= rows)
+    return next(size for size in (8, 32, 64, 128, 192, 256, 384, 512, 768, MOST_ROWS) if size >= rows)
 
 
 class CudaRecorder:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from chatflow.models.hooks import AttentionOptions, run_packed
 from chatflow.models.language import LanguageModel
-from chatflow.rollout.builtin.cuda_graphs import MOST_GRAPHED_ROWS, DecodeGraphs
+from chatflow.rollout.builtin.cuda_graphs import DecodeGraphs
 from chatflow.rollout.builtin.eager_attention import eager_attention
 from chatflow.rollout.builtin.kernel_attention import kernel_attention, kernel_is_right
 from chatflow.rollout.builtin.kv_cache import CachedAttend, KVCache
@@ -82,7 +82,7 @@ class ModelRunner:
         return last_states
 
     def _decode(self, spans: Sequence[Span]) -> Tensor:
-        if not self.uses_graphs or len(spans) > MOST_GRAPHED_ROWS:
+        if not self.uses_graphs:
             return self._pass(spans)
         width = max(len(span.blocks) for span in spans)
         if not self._graphs or self._graphs.table_width < width:

@@ -14,9 +14,12 @@ from chatflow.rollout.builtin.block_manager import BlockManager
 from chatflow.rollout.builtin.layout import Span
 from chatflow.rollout.engine import Rollout
 
+MOST_ROWS = 1024
+"""In a step. More would hardly be faster, and each has logits for the whole vocabulary."""
+LEAST_FORECAST = 16
+"""A turn is expected to reach at least its limit divided by this."""
 _PREEMPT_AFTER_STEPS = 16  # for which a paused row keeps its blocks while other rows wait for them
-_LEAST_FORECAST = 16  # a turn is expected to reach at least its limit divided by this
-_LEAST_GROWTH = 64  # and to grow further by at least its limit divided by this
+_LEAST_GROWTH = 64  # a turn is expected to grow further by at least its limit divided by this
 _TURNS_REMEMBERED = 64
 
 
@@ -98,7 +101,7 @@ class DecodeScheduler:
         sampling = self._sampling_rows()
         step = Scheduled({}, {}, {}, {})
         ready = [row for row in sampling if row not in in_flight]
-        for row in ready[: -(-len(sampling) // self._stages)]:
+        for row in ready[: min(-(-len(sampling) // self._stages), MOST_ROWS)]:
             if row in self.running and self._grow(row):
                 self._add(row, step)
         if self.waiting:
@@ -161,12 +164,9 @@ class DecodeScheduler:
         Admitting all that fit now would soon preempt most, and reserving their limits would leave the cache empty.
         """
         usual = statistics.median_low(self._turn_lengths) if self._turn_lengths else 0
-        reserved = sum(
-            self._expected_blocks(row, state.room, usual)
-            for row, state in self.running.items()
-            if row.remaining_tokens and state.queue == self._queue
-        )
-        while self.waiting and (row := self.waiting[0]) not in in_flight:
+        sampling = [row for row, state in self.running.items() if row.remaining_tokens and state.queue == self._queue]
+        reserved = sum(self._expected_blocks(row, self.running[row].room, usual) for row in sampling)
+        while self.waiting and len(sampling) < MOST_ROWS and (row := self.waiting[0]) not in in_flight:
             if not row.remaining_tokens:  # it was preempted in flight, and that step ended its turn
                 self.waiting.popleft()
                 continue
@@ -176,12 +176,13 @@ class DecodeScheduler:
             self.running[self.waiting.popleft()] = state = _Running(self._queue, prompt, prompt.blocks[:])
             self._grow(row)
             self._add(row, step)
+            sampling.append(row)
             reserved += self._expected_blocks(row, state.room, usual)
 
     def _expected_blocks(self, row: Rollout, room: int, usual_length: int) -> int:
         """How many more blocks a row that has `room` for its tokens is expected to need in this turn."""
         limit = row.turn_length + row.remaining_tokens
-        growth = max(max(usual_length, limit // _LEAST_FORECAST) - row.turn_length, limit // _LEAST_GROWTH, 1)
+        growth = max(max(usual_length, limit // LEAST_FORECAST) - row.turn_length, limit // _LEAST_GROWTH, 1)
         # A turn's last token is never fed to the model.
         return max(self.blocks.blocks_for(len(row.tokens) + min(growth, row.remaining_tokens - 1) - room), 0)
 
