@@ -1,4 +1,5 @@
 import json
+import re
 import time
 
 import pytest
@@ -37,7 +38,8 @@ def test_plan_shows_a_table_and_writes_a_config_and_a_trace(tmp_path, capsys):
     cluster = ["--nodes", "2", "--devices-per-node", "2", "--device", "h200", "--seconds", "0.3"]
     assert main(["plan", config, *cluster, "-o", str(out), "--trace", str(trace)]) == 0
     shown = capsys.readouterr().out
-    assert all(part in shown for part in ("a  actor.generate", "aaaa", "all-colocated", "has 256 tokens"))
+    (letter,) = re.findall(r"(\w)  actor\.generate ", shown)
+    assert all(part in shown for part in (4 * letter, "all-colocated", "has 256 tokens"))
     assert main(["check", str(out), "--json"]) == 0
     checked = json.loads(capsys.readouterr().out)
     predicted = plan(capsys, out, *cluster, "--as-is")
