@@ -101,23 +101,28 @@ class RowReader:
 
     @property
     def _has_pair(self) -> bool:
-        return self.row.get("chosen") is not None and "rejected" in self.row
+        return self._has("chosen") and self._has("rejected")
+
+    def _has(self, name: str) -> bool:
+        """A null counts as no column, since Arrow gives every row the columns of all others."""
+        return self.row.get(name) is not None
 
     def _start(self) -> str:
         """The column that shows the row's format."""
         row = self.row
         start = next((name for name in STARTS if not is_blank(row.get(name))), None)
-        if start != "prompt" and "instruction" in row:
+        if start != "prompt" and self._has("instruction"):
             start = next((name for name in _ALPACA_STARTS if not is_blank(row.get(name))), start)
-            if start == "instruction" or (start == "input" and "prompt" not in row):
+            if start == "instruction" or (start == "input" and not self._has("prompt")):
                 return "instruction"
             if start == "text":
                 start = None  # which is Alpaca's own rendering of the row
-        if "prompt" in row and start in ("input", "text"):
+        if self._has("prompt") and start in ("input", "text"):
             start = None  # next to a prompt column these hold other data, so they do not replace an empty prompt
         if start is not None:
             return start
-        if empty := next((name for name in ("prompt", "instruction", *STARTS) if name in row), None):
+        present = [name for name in ("prompt", "instruction", *STARTS) if name in row]
+        if empty := min(present, key=lambda name: row[name] is None, default=None):
             raise BadRow(f'"{empty}" is empty; fill it in or remove the row')
         mappings = [f"messages: {name}" for name, value in row.items() if is_chat(value)]
         mappings += [f"prompt: {name}" for name, value in row.items() if isinstance(value, str | list)]

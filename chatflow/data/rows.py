@@ -2,7 +2,9 @@
 
 import mimetypes
 import re
+from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from chatflow.data.formats import COMPLETIONS, CONVERSATIONS, EXTRAS, PROMPTS, STARTS, RowReader
@@ -54,7 +56,11 @@ class RowNormaliser:
     def normalise(self, raw: Any) -> DataRow | None:
         """The row with its `prompt` and any `completion`, `chosen`, `rejected` and `tools`; None if it is blank."""
         row = raw if type(raw) is dict else as_row(raw)
-        header = self._headers.get(tuple(row)) or self._inspect_header(row, list(row))
+        names = tuple(row)
+        if twins := _twins(names):  # as Arrow makes of rows with `Prompt` and others with `prompt`
+            row = {name: value for name, value in row.items() if value is not None or name not in twins}
+            names = tuple(row)
+        header = self._headers.get(names) or self._inspect_header(row, list(row))
         for name in header.unfilled:
             if row[name]:
                 self._mapped_headers.clear()
@@ -129,6 +135,13 @@ class RowNormaliser:
         if len(self._mapped_headers) < _MAX_HEADERS:
             self._mapped_headers[tuple(row)] = header
         return header
+
+
+@lru_cache(maxsize=_MAX_HEADERS)
+def _twins(names: tuple[str, ...]) -> frozenset[str]:
+    """Those of `names` that differ from another only in their letter case."""
+    counts = Counter(name.strip().lower() for name in names)
+    return frozenset(name for name in names if counts[name.strip().lower()] > 1)
 
 
 def _holds_media(value: Any) -> bool:

@@ -1,4 +1,5 @@
 import datetime
+import itertools
 import json
 
 import pyarrow
@@ -7,6 +8,7 @@ import pytest
 
 from chatflow.config.schema import DataConfig
 from chatflow.data.dataset import read_dataset
+from chatflow.records.errors import Refused
 from tests.data.samples import assistant, calling, result, tool, user
 
 TEXT, COUNT, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
@@ -156,3 +158,32 @@ def test_what_arrow_has_lost_gets_a_warning(from_parquet, rows, row, lost):
 
 def test_what_is_restored_gets_no_warning(from_parquet):
     assert from_parquet(ROWS).notes == []
+
+
+FORMATS = [
+    {"text": "t"},
+    {"prompt": "p", "completion": "c"},
+    {"Prompt": "p", "Completion": "c"},
+    {"input": "i", "output": "o"},
+    {"instruction": "do", "output": "o", "System": "s"},
+    {"instruction": "", "input": "i", "response": "r"},
+    {"messages": [user("q"), assistant("a")], "system": "s"},
+    {"conversations": [{"from": "human", "value": "q"}], "chat_template_kwargs": {"tone": "dry"}},
+    {"chosen": "x y", "rejected": "x z"},
+    {"prompt": "p", "chosen": "c"},
+]
+
+
+def test_rows_of_different_formats_do_not_mind_each_others_null_columns(dataset_of, from_parquet):
+    def filled(dataset):
+        return [{name: value for name, value in row.items() if value is not None} for row in dataset.rows([0, 1])]
+
+    for rows in itertools.combinations(FORMATS, 2):
+        padded = [dict.fromkeys(rows[0] | rows[1]) | row for row in rows]
+        assert filled(from_parquet(padded)) == filled(dataset_of(*padded)) == filled(dataset_of(*rows)), rows
+
+
+def test_a_pair_with_a_null_answer_is_refused_where_pairs_are_needed(from_parquet):
+    dataset = from_parquet([{"prompt": "p", "chosen": "c", "rejected": each} for each in ("r", None)])
+    with pytest.raises(Refused, match='row 2: "rejected" is missing'):
+        dataset.require(["chosen", "rejected"])

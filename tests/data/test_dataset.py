@@ -264,7 +264,7 @@ BROKEN = [
     ("a.jsonl", '{"question": "a", "choices": ["b", "c"]}', "data.columns: {prompt: question}"),
     ("a.jsonl", '{"instruction": "", "output": "b"}', '"instruction" is empty'),
     ("a.jsonl", '{"prompt": "a", "prompt_index": 4}', '"prompt_index" would hide'),
-    ("a.jsonl", '{"prompt": "a", "chosen": "b", "rejected": null}', '"rejected" must be text'),
+    ("a.jsonl", '{"prompt": "a", "chosen": "b", "rejected": 5}', '"rejected" must be text'),
     ("a.jsonl", "\n\n", "has no rows"),
     ("a.json", '[\n{"prompt": "a"},\n{"prompt": "b"}', 'a.json:3: the file ends before its closing "]"'),
     ("a.json", '[\n{"prompt": "a"},\n{"prompt": b}\n]', "a.json:3: not valid JSON"),
