@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from chatflow.data.tool_use import calling_turn, tool_calls
-from chatflow.data.values import BadRow, Message, Messages, Warn, is_empty, parsed, shown, without_nulls
+from chatflow.data.values import JSON_CONTENT, BadRow, Message, Messages, Warn, is_empty, parsed, shown, without_nulls
 
 MEDIA = frozenset(
     f"{kind}{ending}"
@@ -108,6 +108,8 @@ def _message(given: Any, column: str, before: Messages, warn: Warn) -> Message:
         )
     if message["role"] == "tool" and speaker != "tool":
         _complete_observation(message, before)
+    elif message["role"] == "tool" and _is_structured(content := message.get("content")):
+        message |= {"content": "" if content == [] else _as_json(content), JSON_CONTENT: True}
     if message["role"] == "assistant":
         _move_reasoning(message)
         _set_weight(message, column, warn)
@@ -145,10 +147,25 @@ def _set_weight(message: Message, column: str, warn: Warn) -> None:
 def _complete_observation(message: Message, before: Messages) -> None:
     """Gives ShareGPT's result of a call its text and the tool's name, which some templates write."""
     if isinstance(message.get("content"), dict | list) and not _is_parts(message["content"]):
-        message["content"] = json.dumps(message["content"], ensure_ascii=False, default=str)
+        message["content"] = _as_json(message["content"])
     calls = before[-1].get("tool_calls", []) if before else []
     if len(calls) == 1:
         message.setdefault("name", calls[0]["function"]["name"])
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _is_structured(result: Any) -> bool:
+    """Whether a tool's result is data, such as a search's hits with their `text`, and no list of a message's parts."""
+    if not isinstance(result, list):
+        return isinstance(result, dict)
+    parts = [without_nulls(each) for each in result if isinstance(each, dict)]
+    if any(str(part.get("type")) in _MEDIA_PARTS for part in parts):
+        return False
+    is_text = (len(part) == 1 or str(part.get("type")).endswith(("text", "refusal")) for part in parts)
+    return not (_is_parts(result) and all(is_text))
 
 
 def _is_parts(content: Any) -> bool:

@@ -10,6 +10,8 @@ Message = dict[str, Any]
 Messages = list[Message]
 Warn = Callable[[str], None]
 """Takes a warning about the row that is being read. The dataset reports each text once, with its first row."""
+JSON_CONTENT = "content_is_json"
+"""The field that marks a tool's result which the data gave as an object or a list. Its `content` is the JSON text."""
 
 
 class BadRow(Exception):

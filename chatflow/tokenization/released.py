@@ -39,4 +39,4 @@ def _ids(tokenizer: Tokenizer, messages: Messages) -> list[int]:
 
 
 def _shared(first: list[int], second: list[int]) -> int:
-    return len(os.path.commonprefix([first, second]))  # type: ignore[type-var]  # noqa: RUF071 - by token is meant
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 - by token is meant

@@ -8,6 +8,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, TypeVar
 
+from chatflow.data.values import JSON_CONTENT
 from chatflow.records.errors import Refused
 
 Message = Mapping[str, Any]
@@ -76,6 +77,8 @@ class ChatTemplate:
         if any(message.get("tool_calls") for message in messages):
             forms = self.learn(_argument_forms)
             messages = [_with_arguments_as(forms, message) for message in messages]
+        if any(JSON_CONTENT in message for message in messages):
+            messages = [self._with_result(message) if JSON_CONTENT in message else message for message in messages]
         if self.learn(_needs_parts):
             messages = [_with_parts(message) for message in messages]
         return self._apply(messages, tools, options)
@@ -98,6 +101,18 @@ class ChatTemplate:
             self._learned[key] = question(self, *arguments)
         answer: T = self._learned[key]
         return answer
+
+    def _with_result(self, message: Message) -> Message:
+        """A tool's result as the object or list that it was, or as JSON text if the template would not write that."""
+        plain = {key: value for key, value in message.items() if key != JSON_CONTENT}
+        try:
+            value = json.loads(message["content"] or "[]")
+        except ValueError:  # as when it has been truncated
+            return plain
+        in_list = isinstance(value, list)
+        in_object = isinstance(value[0] if in_list and value else value, dict)
+        is_written = (in_list or in_object) and self.learn(_writes_result, in_list, in_object)
+        return plain | {"content": value} if is_written else plain
 
     def _apply(self, messages: Messages, tools: Tools, options: Mapping[str, bool]) -> str:
         chat, offered = [dict(message) for message in messages], list(tools or self._tools or ()) or None
@@ -144,7 +159,17 @@ def _needs_parts(template: ChatTemplate) -> bool:
     return bool(shown) and QUESTION not in shown
 
 
+def _writes_result(template: ChatTemplate, in_list: bool, in_object: bool) -> bool:
+    """Whether the template shows a tool's result that is within an object, a list, or a list of objects."""
+    value = {"x": RESULT["content"]} if in_object else RESULT["content"]
+    return RESULT["content"] in template.probe(
+        [QUESTION, CALLING, {**RESULT, "content": [value] if in_list else value}]
+    )
+
+
 def _with_parts(message: Message) -> Message:
+    if not isinstance(message["content"], str):
+        return message
     return {**message, "content": [{"type": "text", "text": message["content"]}]}
 
 

@@ -10,10 +10,11 @@ import json
 import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from itertools import accumulate
 
+from chatflow.data.values import JSON_CONTENT
 from chatflow.records.errors import Refused
 from chatflow.tokenization.template import ANSWER, CALLING, QUESTION, ChatTemplate, Message, Messages, function_of
 from chatflow.tokenization.tokenizer import Tokenizer
@@ -37,6 +38,11 @@ class Turn:
 
 def find_turns(tokenizer: Tokenizer, messages: Messages, text: str, first: int) -> list[Turn]:
     """The assistant's turns from the message `first` on, in `text`, which is `messages` as rendered."""
+    if any(JSON_CONTENT in message for message in messages):
+        # An anchor fits only into text, so the turns are found with each result as its JSON text.
+        as_text = [{key: value for key, value in each.items() if key != JSON_CONTENT} for each in messages]
+        source = tokenizer.render_chat(as_text, None)
+        return _found_again(find_turns(tokenizer, as_text, source, first), source, text)
     anchors = _in_place(_find_anchors(tokenizer, messages, text), messages)
     endings = tokenizer.template.learn(_Endings, tokenizer.stop_ids)
     # Where the text of each message begins, or else that of a later one.
@@ -63,6 +69,20 @@ def find_turns(tokenizer: Tokenizer, messages: Messages, text: str, first: int) 
             turns.append(Turn(index, limits[index], anchors[index], False))
             position = anchors[index]
     return [turn for turn in turns if turn.index >= first]
+
+
+def _found_again(turns: list[Turn], source: str, target: str) -> list[Turn]:
+    """The `turns` of `source` in `target`, which differs from it only between them."""
+    found, shift, limit = [], len(target) - len(source), len(target)
+    for turn in reversed(turns):
+        said, start = source[turn.start : turn.end], turn.start + shift
+        if start < 0 or not target.startswith(said, start, limit):
+            start = target.rfind(said, 0, limit)
+        if start < 0:
+            raise Refused("the chat template rewrites a turn beside a tool's result that is no text; give it as text")
+        found.append(replace(turn, start=start, end=start + len(said)))
+        shift, limit = start - turn.start, start
+    return found[::-1]
 
 
 class _Endings:

@@ -1,6 +1,7 @@
 """Every chat template that trl ships, against `apply_chat_template`."""
 
 import copy
+import json
 import re
 from datetime import datetime
 from functools import cache
@@ -10,6 +11,7 @@ from unittest.mock import Mock
 import pytest
 
 from chatflow.config.schema import DataConfig
+from chatflow.data.messages import read_messages
 from chatflow.records.errors import Refused
 from chatflow.tokenization.audit import audit
 from chatflow.tokenization.examples import encode_row, encode_text
@@ -288,3 +290,27 @@ def test_what_a_template_does_to_a_row_is_named(template, chat, expected):
     warnings = list(dict.fromkeys(audit(tokenizer, prompt, [completion])))
     assert len(warnings) == len(expected), warnings
     assert all(part in warning for part, warning in zip(expected, warnings, strict=True))
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_results_that_are_objects_or_lists_are_what_the_template_gives(template):
+    tokenizer = tokenizer_of(template)
+
+    def chat(*contents):
+        turns = [turn for each in contents for turn in (calls(2), result(2) | {"content": each})]
+        return [user(1), *turns, answer(1)]
+
+    def encoded(messages):
+        prompt, *completion = read_messages(messages, "messages", pytest.fail)
+        return encode_row(tokenizer, {"prompt": [prompt], "completion": completion, "tools": TOOLS}, ["completion"])[0]
+
+    if oracle(tokenizer, chat("given_7"), TOOLS) is None:
+        return
+    values = [{"z": "given_7", "a": [1, None]}, [{"title": "given_7", "text": "t"}], ["given_7", 2]]
+    for value in values:
+        expected = oracle(tokenizer, chat(value), TOOLS)
+        if not expected or not words(tokenizer.decode(expected)) >= {"given_7", "said_2"}:
+            expected = encoded(chat(json.dumps(value)))[0]
+        assert encoded(chat(value))[0][: len(expected)] == expected
+    mixed = [*values, "given_7", dict.fromkeys("abcdefghijklmnopqrstuvwxyz", 1), [1], [], {}]
+    assert trained_runs(tokenizer, *encoded(chat(*mixed))) == trained_runs(tokenizer, *encoded(chat(*"abcdefgh")))
