@@ -102,6 +102,22 @@ def _locate(targets: Tensor, block: slice) -> tuple[Tensor, Tensor]:
     return (columns - block.start)[:, None], (columns == targets)[:, None]
 
 
+def _overlaid(weight: Tensor, tokens: int, blocks: list[slice]) -> tuple[Tensor, dict[int, Tensor]]:
+    """Room for the weight's gradient, and in the same memory for the logits of each of `blocks`, by its start.
+
+    The backward pass goes through the blocks in order. Each block's logits lie beyond its own rows of the gradient, so
+    they have been used by the time that a later block's rows overwrite them.
+    """
+    spans, end = {}, 0
+    for block in blocks:
+        start = max(end, block.stop * weight.shape[1])
+        spans[block.start] = start, (width := block.stop - block.start)
+        end = start + tokens * width
+    memory = weight.new_empty(max(end, weight.numel()))
+    logits = {key: memory[start : start + tokens * width].view(tokens, width) for key, (start, width) in spans.items()}
+    return memory[: weight.numel()].view(weight.shape), logits
+
+
 def _fused_passes(head: Head, targets: Tensor, temperature: float) -> "LogSoftmax":
     from chatflow.kernels.log_softmax import LogSoftmax  # Triton comes only with torch's builds for GPUs
 
@@ -154,9 +170,14 @@ class _Score(torch.autograd.Function):
     ) -> Tensor:
         passes = _fused_passes(head, targets, temperature) if fused else None
         chosen = states.new_zeros(len(states), 1, dtype=torch.float32)
-        peaks, sums, moments, kept = [], [], [], {}
+        peaks, sums, moments, kept = [], [], [], dict[int, Tensor]()
         probs_suffice = ctx.probs_suffice = entropy == "none" and head.softcap is None  # for the gradient
-        for block in head.blocks(len(states), len(weight)):
+        blocks = head.blocks(len(states), len(weight))
+        to_keep = [block for block in blocks if training and len(states) * block.stop <= head.kept_logits]
+        ctx.of_weight = None
+        if to_keep and ctx.needs_input_grad[1] and weight.is_cpu and weight.dtype == torch.float32 and not fused:
+            ctx.of_weight, kept = _overlaid(weight, len(states), to_keep)
+        for block in blocks:
             raw = float32_linear(states, weight[block], None if bias is None else bias[block])
             if passes:
                 peak, mass, moment = passes.summarize(raw, block.start, chosen)
@@ -166,14 +187,14 @@ class _Score(torch.autograd.Function):
                 columns, inside = _locate(targets, block)
                 chosen = torch.where(inside, logits.gather(1, columns), chosen)
                 peak = logits.amax(1, keepdim=True)
-                raw = logits.sub_(peak)
+                raw = torch.sub(logits, peak, out=kept.get(block.start, logits))
                 probs = raw.exp_() if probs_suffice else raw.exp()
                 mass = probs.sum(1, keepdim=True)
                 if entropy != "none":
                     moments.append(probs.mul_(raw).sum(1, keepdim=True))
             peaks.append(peak)
             sums.append(mass)
-            if training and len(states) * block.stop <= head.kept_logits:
+            if to_keep and block.stop <= to_keep[-1].stop:
                 kept[block.start] = raw
         peak, mass = torch.cat(peaks, 1), torch.cat(sums, 1)  # [tokens, blocks]
         total = (peak + mass.log()).logsumexp(1, keepdim=True)
@@ -195,7 +216,9 @@ class _Score(torch.autograd.Function):
         head, temperature = ctx.head, ctx.temperature
         of_logprob, of_entropy = upstream[:, :, None] * (head.scale / temperature)
         of_states = torch.zeros_like(states, dtype=torch.float32)
-        of_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        of_weight, ctx.of_weight = ctx.of_weight, None  # autograd would copy a gradient that has another owner
+        if of_weight is None and ctx.needs_input_grad[1]:
+            of_weight = torch.empty_like(weight)
         of_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         passes = _fused_passes(head, targets, temperature) if ctx.fused else None
         if passes:

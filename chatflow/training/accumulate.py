@@ -40,7 +40,7 @@ def optimizer_step(backend: TrainingPasses, batches: Sequence[MicroBatch], dummy
     if not padded:
         return Update(0.0, skipped=False)
     stage, upcoming, in_flight = backend.pipeline_stage, enumerate(padded), deque[_InFlight]()
-    with backend.accumulating():
+    with backend.accumulating(len(padded)):
         for action in backend.schedule(len(padded)):
             match action:
                 case Action.FORWARD:

@@ -56,7 +56,7 @@ class TrainingPasses(Passes, Protocol):
     def schedule(self, micro_batches: int) -> Sequence[Action]:
         """The order of this rank's passes. It is no collective."""
 
-    def accumulating(self) -> AbstractContextManager[None]:
+    def accumulating(self, micro_batches: int) -> AbstractContextManager[None]:
         """Surrounds the passes of one update. After an error inside, no gradient is left."""
 
     def backward(self, loss: Tensor, *, dummy: bool) -> None:

@@ -80,7 +80,7 @@ class Playback:
         return [Action.FORWARD, Action.BACKWARD] * micro_batches
 
     @contextmanager
-    def accumulating(self) -> Iterator[None]:
+    def accumulating(self, micro_batches: int) -> Iterator[None]:
         if (ranks := next(self._recorded, None)) is None:
             raise RunFailed("the run made fewer updates than one rank does")
         self._result = ranks[0].result

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from chatflow.models.head import Head
+from chatflow.models.head import Head, score_logits
 from chatflow.models.scoring import Classifier, ValueModel
 from scripts.harness.tiny import save_tiny_classifier, save_tiny_lm
 from tests.models.reference import mixed_rows
@@ -38,3 +38,18 @@ def test_values_and_rewards_keep_their_precision(tmp_path, kind, arch):
     weight = model.model.score.weight.detach().fill_(3)
     expected = model.states(rows).bfloat16().double() @ weight.double().T
     assert (model(rows).flatten() - expected.flatten()).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("entropy", ["none", "grad"])
+@pytest.mark.parametrize("kept_logits", [3000, 10**6])
+@pytest.mark.parametrize("tokens", [1, 9, 16, 40])
+def test_kept_logits_share_the_memory_of_the_weights_gradient_and_spoil_none_of_it(tokens, kept_logits, entropy):
+    torch.manual_seed(0)
+    linear, states, targets = torch.nn.Linear(16, 300), torch.randn(tokens, 16), torch.randint(300, (tokens,))
+    scores = Head(block_logits=1, kept_logits=kept_logits).score(linear, states, targets, 0.7, entropy)
+    memory = {block.untyped_storage().data_ptr() for block in scores.grad_fn.kept.values()}
+    (expected,) = torch.autograd.grad(score_logits(linear(states), targets, 0.7, entropy).sum(), linear.weight)
+    for passes in (1, 2):  # the second finds nothing kept
+        scores.sum().backward(retain_graph=True)
+        torch.testing.assert_close(linear.weight.grad, passes * expected, atol=1e-5, rtol=1e-5)
+    assert memory == {linear.weight.grad.untyped_storage().data_ptr()}

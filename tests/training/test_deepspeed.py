@@ -498,3 +498,12 @@ def test_deepspeed_starts_without_mlflow_and_leaves_it_importable():
     code = "import sys, chatflow.training.deepspeed.startup as s; s.import_deepspeed('cpu'); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert {"deepspeed", "mlflow"} & set(modules.split()) == {"deepspeed"}
+
+
+@pytest.mark.parametrize(("micro_batches", "expected"), [(1, [False]), (3, [True] * 3)])
+def test_gradients_that_outlive_a_pass_get_their_memory_before_any_activation(mesh, micro_batches, expected):
+    backend, allocated = start(mesh, 0, SGD), []
+    backend.module.register_forward_pre_hook(lambda net, _: allocated.append(net.up.weight.grad is not None))
+    for _ in range(2):
+        passes.update(backend, [[row] for row in rows_of(0)[:micro_batches]], lambda out: out[0].sum(), DUMMY, 0.1)
+    assert allocated == expected * 2

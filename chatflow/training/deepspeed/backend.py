@@ -126,8 +126,11 @@ class DeepSpeedBackend(Weights):
         return one_f_one_b(micro_batches, stage.count, stage.index)
 
     @contextmanager
-    def accumulating(self) -> Iterator[None]:
+    def accumulating(self, micro_batches: int) -> Iterator[None]:
         self.onload()
+        if micro_batches > 1 and self.zero_stage == 0 and self._mesh.device.type == "cpu":
+            # The first backward pass would scatter them among its activations, in whose gaps the next ones may not fit.
+            self._fill_gradients()
         try:
             yield
         except BaseException:
