@@ -48,6 +48,12 @@ def release_freed_memory() -> None:
         _keeping_freed_memory = False
 
 
+def trim_heap() -> None:
+    """Returns the memory that is free now to the system, and leaves the allocator's settings as they are."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @contextmanager
 def collecting_seldom() -> Iterator[None]:
     """Runs the garbage collector less often. A large import spends an eighth of its time in it, and frees little."""

@@ -27,6 +27,7 @@ SERVER = "CHATFLOW_FORK_SERVER"
 """The variable that gives a stub the name of the server's abstract socket."""
 SCRIPT = "CHATFLOW_WORKER_SCRIPT"
 """The variable that gives a stub the script which a worker runs."""
+_GPU_PACKAGES = ("triton",)  # which torch imports if it is installed, and which a worker may still import itself
 _STREAMS = (0, 1, 2)
 _STARTED = b"."
 
@@ -43,8 +44,12 @@ def stub(arguments: list[str]) -> None:
             socket.send_fds(server, [b" "], _STREAMS)
             server.sendall(json.dumps({"argv": argv, **_inheritance()}).encode() + b"\n")
             if server.recv(1) == _STARTED:
+                # Only the worker's end closes the connection. cat waits for that in a tenth of Python's memory.
                 with suppress(OSError):
-                    server.recv(1)  # until the worker's end closes the connection
+                    os.dup2(server.fileno(), 0)
+                    os.execvp("cat", ["cat"])
+                with suppress(OSError):
+                    server.recv(1)
                 return
     os.execv(sys.executable, [sys.executable, *argv])
 
@@ -56,11 +61,14 @@ def serve(listener: socket.socket, import_path: list[str], preloads: list[str]) 
     """
     own_path, sys.path[:] = list(sys.path), import_path
     gc.disable()
+    sys.modules.update(hidden := dict.fromkeys(_GPU_PACKAGES))  # type: ignore[arg-type]
     for name in preloads:
         module, _, function = name.partition(":")
         imported = import_module(module)
         if function:
             getattr(imported, function)()
+    for package in hidden:
+        del sys.modules[package]
     sys.path[:] = own_path
     gc.freeze()  # a collection in a worker would write to every object, and so copy every page
     gc.enable()

@@ -27,6 +27,7 @@ from chatflow.roles.loaded_model import LoadedModel
 from chatflow.roles.protocols import Interruptible, Offloadable, WeightSync
 from chatflow.roles.registry import role_class
 from chatflow.roles.sequences import token_counts
+from chatflow.runtime.allocator import trim_heap
 from chatflow.runtime.apply import apply_node
 from chatflow.runtime.messages import Observer, Program, Request, Slice
 from chatflow.runtime.profiles import profiled
@@ -51,7 +52,10 @@ class Worker:
         model: LoadedModel | None = None,
         loading_with: int = 1,
     ) -> None:
-        """`group_id` is None for an op worker. A built-in role runs `model`, if given, in place of loading one."""
+        """`group_id` is None for an op worker. A built-in role runs `model`, if given, in place of loading one.
+
+        `loading_with` counts the processes that hold a model on the same devices all the time, this one included.
+        """
         self._program, self._progress = program, progress
         self._on_gpu = mesh is not None and mesh.device.type == "cuda"
         self._mesh = mesh or Mesh(torch.device("cpu"))
@@ -59,6 +63,9 @@ class Worker:
         self._is_rollout_replica = bool(group_id and group_id.method)
         self._offloaded = False
         self._driver = ""
+        # A frozen model's passes need little memory, so taking it anew costs little, and its neighbours can use it.
+        frozen = group_id is not None and settings_of(program.config, group_id).optimizer is None
+        self._trims_heap = frozen and loading_with > 1 and not self._on_gpu
         self.role: Role | None = None
         self._observer: Observer | None = None
         if group_id:
@@ -79,7 +86,10 @@ class Worker:
         self.ensure(TaskKind.ONLOAD)
         chosen = request.task.step in self._program.config.debug.profile_steps
         with profiled(self._folder, request.task, self._mesh.rank, self._on_gpu) if chosen else nullcontext():
-            return self._run(request, payloads)
+            result = self._run(request, payloads)
+        if self._trims_heap and not request.slice:
+            trim_heap()
+        return result
 
     def _run(self, request: Request, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
         """Finds the node's function. That of `models.actor.generate` in a flow is the role's, `Policy.generate`."""

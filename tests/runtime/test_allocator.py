@@ -7,10 +7,18 @@ import platform
 import subprocess
 import sys
 import weakref
+from types import SimpleNamespace
 
 import pytest
+import torch
 
+import chatflow as cf
+from chatflow.config.load import load_config
+from chatflow.parallel.mesh import Mesh
+from chatflow.records.groups import GroupId
+from chatflow.runtime import worker
 from chatflow.runtime.allocator import TUNABLES, collecting_seldom
+from chatflow.runtime.messages import Program
 
 needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 BLOCK = 100 << 20  # bytes: above the size from which glibc by itself always maps fresh pages
@@ -57,6 +65,28 @@ def test_releasing_gives_memory_back_and_leaves_an_allocator_that_acts_as_an_unt
     seen = measure(*calls)
     assert seen["kept_at_call"] < 0.1 * BLOCK and seen["kept"] < 0.1 * BLOCK
     assert seen["again"] > seen["first"] / 2 and seen["medium"] < 100  # of 1,024 pages
+
+
+@needs_glibc
+def test_a_trim_gives_kept_memory_back_and_the_allocator_goes_on_keeping():
+    seen = measure("release_freed_memory", "trim_heap", tunables=TUNABLES)
+    assert seen["kept_at_call"] < 0.1 * BLOCK and seen["kept"] > 0.9 * BLOCK
+
+
+class Idle(cf.Role):
+    pass
+
+
+@pytest.mark.parametrize(("model", "colocated", "trims"), [("ref", 2, 1), ("ref", 1, 0), ("actor", 2, 0)])
+def test_only_a_frozen_model_with_neighbours_trims_after_a_task(shelf, tmp_path, monkeypatch, model, colocated, trims):
+    config, calls = load_config(shelf.grpo(tmp_path)), []
+    config.models[model] = config.models[model].model_copy(update={"role": f"{__file__}:Idle"})
+    monkeypatch.setattr(worker, "trim_heap", lambda: calls.append(model))
+    monkeypatch.setattr(worker.Worker, "_run", lambda *_: None)
+    mesh = Mesh(torch.device("cpu"))
+    rank = worker.Worker(Program(config, {}, int), GroupId(model), mesh, int, loading_with=colocated)
+    rank.run(SimpleNamespace(task=SimpleNamespace(step=1), slice=None), [])
+    assert len(calls) == trims
 
 
 class Cycle:

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -88,6 +89,12 @@ def test_the_patches_hold_while_the_head_starts_and_are_gone_after_it_fails(monk
     def init(**_):
         Node.start_api_server(None, include_dashboard=False, raise_on_failure=False)
         Node.start_monitor(None)
+        node = SimpleNamespace(_ray_params=SimpleNamespace(dashboard_agent_listen_port=52365))
+        Node.start_raylet(node)
+        assert (
+            node._ray_params.dashboard_agent_listen_port == 0
+            and ("RAY_enable_worker_prestart", "0") in os.environ.items()
+        )
         assert not ray_constants.ENABLE_RAY_CLUSTER
         assert os.environ["RAY_USAGE_STATS_ENABLED"] == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
         raise ConnectionError
@@ -97,6 +104,7 @@ def test_the_patches_hold_while_the_head_starts_and_are_gone_after_it_fails(monk
 
     monkeypatch.setattr(Node, "start_api_server", lambda *_, **__: started.append("dashboard"))
     monkeypatch.setattr(Node, "start_monitor", lambda *_: started.append("autoscaler"))
+    monkeypatch.setattr(Node, "start_raylet", lambda _: None)
     monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
     monkeypatch.delenv("RAY_USAGE_STATS_ENABLED")
     monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")

@@ -197,7 +197,7 @@ def test_the_servers_imports_load_no_ray_and_start_no_thread(shelf, tmp_path, mo
         stub, modules = start(server, tmp_path, "--flag")
         stub.communicate()
         assert psutil.Process(server.process.pid).num_threads() == 1
-    assert {"torch", "deepspeed"} <= set(modules) and not {"ray", "mlflow", "peft"} & set(modules)
+    assert {"torch", "deepspeed"} <= set(modules) and not {"ray", "mlflow", "peft", "triton"} & set(modules)
 
 
 CHECKS = """

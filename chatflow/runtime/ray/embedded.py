@@ -8,7 +8,7 @@ the start fails before any process of Ray's exists.
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import psutil
@@ -82,22 +82,25 @@ def _start_head(resources: dict[str, Any], fork_server: ForkServer | None) -> No
         if not has_gpus:
             os.environ.setdefault("GLIBC_TUNABLES", TUNABLES)
         labels = {} if has_gpus else INHERITS_TUNABLES
-        with _forking_workers(fork_server) if fork_server and not has_gpus else nullcontext():
+        with _own_raylet(None if has_gpus else fork_server):
             ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, labels=labels, **resources)
 
 
-def _forking_workers(server: ForkServer) -> AbstractContextManager[None]:
-    """A raylet that starts inside the block runs the fork server's stub in place of its script for workers."""
-    from chatflow.runtime import forking  # it needs Linux
-
+def _own_raylet(server: ForkServer | None) -> AbstractContextManager[None]:
+    """A raylet that starts inside the block has no fixed port, and runs the stub of `server` for each worker."""
     start_raylet = Node.start_raylet
 
-    def start_with_stub(node: Any, *args: Any, **kwargs: Any) -> None:
-        os.environ.update({forking.SERVER: server.name, forking.SCRIPT: node._ray_params.worker_path})
-        node._ray_params.worker_path = forking.__file__
+    def start(node: Any, *args: Any, **kwargs: Any) -> None:
+        settings = node._ray_params
+        settings.dashboard_agent_listen_port = 0  # beside another Ray, the agent would try the usual port for seconds
+        if server:
+            from chatflow.runtime import forking  # it needs Linux
+
+            os.environ.update({forking.SERVER: server.name, forking.SCRIPT: settings.worker_path})
+            settings.worker_path = forking.__file__
         start_raylet(node, *args, **kwargs)
 
-    return _patched(Node, "start_raylet", start_with_stub)
+    return _patched(Node, "start_raylet", start)
 
 
 def _shut_down(daemons: set[psutil.Process]) -> None:
