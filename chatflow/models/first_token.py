@@ -19,7 +19,7 @@ def first_token_only(classifier: Any) -> AbstractContextManager[None]:
     """Inside, the last layer's output is right at the first token alone. A pass with gradients is left as it is."""
     if classifier.config.model_type not in _FAMILIES or torch.is_grad_enabled():
         return nullcontext()
-    forwards = {
+    forwards: dict[nn.Module, Forward] = {
         module: partial(_at_first_token, current_forward(module))
         for last in layers(classifier)[-1:]
         for name, module in last.named_modules()

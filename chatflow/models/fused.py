@@ -76,7 +76,8 @@ def _same_code(ours: Any, llamas: Any) -> bool:
 
 def _rotary_functions(source: object) -> list[Any]:
     rotary, half = (getattr(source, "__dict__", {}).get(name) for name in ("apply_rotary_pos_emb", "rotate_half"))
-    return [_wrapped_function(type(rotary)) if isinstance(rotary, nn.Module) else rotary, half]
+    kind: Any = type(rotary)
+    return [_wrapped_function(kind) if isinstance(rotary, nn.Module) else rotary, half]
 
 
 @cache

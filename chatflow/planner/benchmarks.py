@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from chatflow.kernels.cpu_matmul import FEW_ROWS
 from chatflow.models.body import Body
 from chatflow.models.head import Head
 from chatflow.models.language import LanguageModel
@@ -64,7 +65,8 @@ def measure(mesh: Mesh) -> Speeds:
         timings[key].append((stamps[-1] - stamps[1]) / (_NEW_TOKENS - 1))
         timings[key, "first"].append(stamps[1] - stamps[0])
 
-    tokens, rows = (_ROW, 2 * _ROW * scale, 12 * _ROW * scale), (4, 4 * scale, 32 * scale)
+    fewer = 2 * _ROW * scale if on_gpu else FEW_ROWS + _ROW  # so that both sizes take the kernel of a real pass
+    tokens, rows = (_ROW, fewer, 12 * _ROW * scale), (4, 4 * scale, 32 * scale)
     gc.freeze()  # as a worker does
     for _ in range(1 + _ROUNDS):  # in rounds, so that a passing disturbance spoils one timing of each
         mesh.barrier()
