@@ -98,6 +98,18 @@ def test_the_cache_stays_in_budget_and_is_freed(llama, budget):
     assert budget / 2 < max(sizes) <= budget
 
 
+def test_the_cache_stays_in_budget_when_rows_arrive_as_others_finish(llama):
+    sizes = []
+    engine = BuiltinEngine(llama, 128, 512, lambda: sizes.append(cached_tokens(engine)))
+    long, short, late = requests([60, 4, 56], 1)
+    rows = [Rollout(long, replace(ENDLESS, max_new_tokens=1), engine)]
+    rows += [Rollout(each, replace(ENDLESS, max_new_tokens=3), engine) for each in (short, late)]
+    decode(engine, rows[:2], lambda: False)
+    decode(engine, rows[1:])
+    assert max(sizes) <= 128
+    assert_exact_logprobs(llama, rows)
+
+
 @pytest.mark.parametrize("budget", [4096, 120])
 def test_an_evaluation_between_slices_uses_the_same_blocks(llama, budget):
     sizes = []

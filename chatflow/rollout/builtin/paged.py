@@ -62,7 +62,8 @@ class PagedDecoder:
         step, blocks = self.scheduler.schedule(in_flight), self.scheduler.blocks
         if not (rows := step.rows):
             return None
-        self.runner.reserve(blocks.extent, min(sum(self._most_blocks.values()), blocks.capacity))
+        most = max(sum(self._most_blocks.values()), blocks.extent)  # finished rows' prompts may have held blocks too
+        self.runner.reserve(blocks.extent, min(most, blocks.capacity))
         return rows, self.runner.run(step)
 
 
