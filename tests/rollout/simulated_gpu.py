@@ -1,5 +1,9 @@
 """The built-in engine's GPU path on any device, with stand-ins for the attention kernel and for CUDA's graphs."""
 
+import warnings
+import weakref
+from contextlib import contextmanager
+
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -53,10 +57,77 @@ class TapeRecorder:
     def __init__(self, device):
         pass
 
+    def release_pool(self):
+        pass
+
     def record(self, work, is_new):
         with Tape() as tape:
             output = work()
         return tape.replay, output
+
+
+class FakeCuda:
+    """The part of `torch.cuda` that `CudaRecorder` calls, with torch 2.13's rules for streams, pools and workspaces."""
+
+    def __init__(self, patch):
+        self.current, self.workspaces, self.sync_mode = self.Stream(torch.device("cpu")), {}, 0
+        self.graphs = weakref.WeakSet()
+        for name in ("Stream", "stream", "current_stream", "CUDAGraph", "get_sync_debug_mode", "set_sync_debug_mode"):
+            patch.setattr(torch.cuda, name, getattr(self, name))
+
+    class Stream:
+        def __init__(self, device):
+            self.device = device
+
+        def wait_stream(self, other):
+            pass
+
+    @contextmanager
+    def stream(self, stream):
+        before, self.current = self.current, stream
+        try:
+            yield
+        finally:
+            self.current = before
+
+    def current_stream(self, device):
+        return self.current
+
+    def get_sync_debug_mode(self):
+        return self.sync_mode
+
+    def set_sync_debug_mode(self, mode):
+        if mode == "error":
+            warnings.warn("Synchronization debug mode is a prototype feature", stacklevel=1)
+        self.sync_mode = mode
+
+    def CUDAGraph(self):
+        return FakeGraph(self)
+
+
+class FakeGraph:
+    def __init__(self, cuda):
+        self.cuda, self.tape = cuda, Tape()
+
+    def capture_begin(self, pool, capture_error_mode):
+        assert pool is None or any(graph.own_pool is pool for graph in self.cuda.graphs), "the pool is gone"
+        self.own_pool, self.stream = pool or object(), self.cuda.current
+        self.workspace = self.cuda.workspaces.setdefault(self.stream, object())
+        self.cuda.graphs.add(self)
+        self.tape.__enter__()
+
+    def capture_end(self):
+        self.tape.__exit__(None, None, None)
+
+    def pool(self):
+        return self.own_pool
+
+    def replay(self):
+        assert self.cuda.workspaces.get(self.stream) is self.workspace, "the cuBLAS workspace was freed"
+        self.tape.replay()
+
+    def __del__(self):
+        self.cuda.workspaces.pop(self.stream, None)
 
 
 def simulate_gpu(patch, kernel=plain_kernel, recorder=TapeRecorder):

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from chatflow.models.language import LanguageModel
 from chatflow.rollout.builtin import model_runner
+from chatflow.rollout.builtin.cuda_graphs import CudaRecorder
 from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.engine import Rollout
 from scripts.harness.tiny import save_tiny_lm
@@ -17,7 +18,7 @@ from tests.kernels.without_gpu import interpreter
 from tests.models.architectures import save
 from tests.models.reference import CPU
 from tests.rollout.sampled import PARAMS, assert_exact_logprobs, counting_tokens, requests, tokens
-from tests.rollout.simulated_gpu import READS, TapeRecorder, plain_kernel, simulate_gpu
+from tests.rollout.simulated_gpu import READS, FakeCuda, TapeRecorder, plain_kernel, simulate_gpu
 from tests.second_device import NAME, second_device_process
 
 
@@ -68,6 +69,36 @@ def test_graphs_are_recorded_again_when_the_weights_or_the_cache_have_moved(tmp_
             weight = model.model.model.norm.weight
             weight.data = weight.data.clone()
     assert_exact_logprobs(model, rows)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_dropping_one_models_graphs_leaves_those_of_another_in_the_process_intact(llama, monkeypatch, caplog):
+    simulate_gpu(monkeypatch, recorder=CudaRecorder)
+    cuda, (sliced, other) = FakeCuda(monkeypatch), (BuiltinEngine(llama, 4096, 512) for _ in range(2))
+    rows = [Rollout(request, PARAMS, sliced) for request in requests()]
+    while unfinished := [row for row in rows if not row.finished]:
+        with sliced.running():
+            sliced.decode(unfinished, lambda: False)
+        other.sample(requests([3], 1), replace(PARAMS, max_new_tokens=2, stop_ids=()))
+    assert not caplog.records and not cuda.graphs and cuda.sync_mode == 0
+    assert_exact_logprobs(llama, rows)
+
+
+def test_a_graph_whose_check_ran_out_of_memory_is_checked_again(llama, monkeypatch, caplog):
+    errors = [torch.OutOfMemoryError()]
+
+    class FullOnce(Frozen):
+        def record(self, work, is_new):
+            if errors:
+                raise errors.pop()
+            return super().record(work, is_new)
+
+    expected = tokens(BuiltinEngine(llama, 4096, 512).sample(requests(samples=1), PARAMS))
+    simulate_gpu(monkeypatch, recorder=FullOnce)
+    engine = BuiltinEngine(llama, 4096, 512)
+    with pytest.raises(torch.OutOfMemoryError):
+        engine.sample(requests(samples=1), PARAMS)
+    assert tokens(engine.sample(requests(samples=1), PARAMS)) == expected and "differs" in caplog.text
 
 
 def ignores_the_scale(tables, query, keys, values, options):

@@ -1,9 +1,9 @@
 """Decode steps with static shapes, which a GPU replays as CUDA graphs instead of launching each kernel from Python."""
 
+import warnings
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -21,10 +21,19 @@ def graphed_rows(rows: int) -> int:
 
 
 class CudaRecorder:
-    """Records work on a GPU as graphs, which share their memory because only one runs at a time."""
+    """Records work on a GPU as graphs, which share their memory because only one runs at a time.
+
+    Its stream is its own and lasts as long as the model. Graphs hold the address of their stream's cuBLAS workspace,
+    which torch 2.11 never frees, and which torch 2.13 frees as soon as any graph of that stream is destroyed.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self._stream, self._pool = _recording_stream(device), None
+        self._stream: Any = torch.cuda.Stream(device)
+        self.release_pool()
+
+    def release_pool(self) -> None:
+        """Call it when all earlier graphs have been dropped. None may outlive the others."""
+        self._owner: Any = None  # a pool lasts only as long as one of its graphs
 
     def record(self, work: Callable[[], Tensor], is_new: bool) -> tuple[Callable[[], None], Tensor]:
         """What replays `work` on the tensors that it read, and the tensor that then has its result."""
@@ -33,15 +42,16 @@ class CudaRecorder:
                 # A wait for the GPU would break off the recording, which CUDA does not always recover from.
                 with _waiting_is_an_error():
                     work()  # also compiles its kernels, and gives cuBLAS a workspace for this stream
-            if self._pool is None:
+            if self._owner is None:
                 torch.cuda.empty_cache()  # while recording, torch cannot free its cache to make room
             graph: Any = torch.cuda.CUDAGraph()
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL's watchdog has a thread too
+            pool = None if self._owner is None else self._owner.pool()
+            graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog has a thread too
             try:
                 output = work()
             finally:
                 graph.capture_end()
-        self._pool, self._owner = graph.pool(), graph  # a pool lasts only as long as one of its graphs
+        self._owner = graph
         return graph.replay, output
 
     @contextmanager
@@ -56,16 +66,12 @@ class CudaRecorder:
             current.wait_stream(self._stream)
 
 
-@cache
-def _recording_stream(device: torch.device) -> Any:
-    """One for the process, since cuBLAS keeps a workspace for each stream."""
-    return torch.cuda.Stream(device)
-
-
 @contextmanager
 def _waiting_is_an_error() -> Iterator[None]:
     before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
@@ -83,46 +89,50 @@ class _Graph(NamedTuple):
 class DecodeGraphs:
     """A graph of the decode step for each of a few numbers of rows, each recorded when it is first needed.
 
-    They hold the addresses of the weights and of the cache, so they last only as long as those stay in place.
+    They hold the addresses of the weights and of the cache, so they must be dropped when either moves.
     """
 
-    def __init__(
-        self, run: Callable[[PassInputs], Tensor], kv_cache: KVCache, table_width: int, checked_sizes: set[int]
-    ) -> None:
-        """`run` is a forward pass that reads only its inputs. Rows that pad a step write to the cache's last block.
+    def __init__(self, run: Callable[[PassInputs], Tensor], device: torch.device) -> None:
+        """`run` is a forward pass that reads only its inputs."""
+        self._run, self._device, self._recorder = run, device, CudaRecorder(device)
+        self._checked_sizes: set[int] = set()  # each is compared with the eager path once for a model
+        self.drop()
 
-        A size is compared with the eager path once for a model, and is then added to `checked_sizes`.
-        """
-        self._checked_sizes, device = checked_sizes, kv_cache.layers[0][0].device
-        self._run, self._block_size, self.table_width, self._device = run, kv_cache.block_size, table_width, device
-        self._padding = Span([0], 0, 1, array("i", [kv_cache.blocks - 1]))
-        self._recorder = CudaRecorder(device)
+    def drop(self) -> None:
         self._graphs: dict[int, _Graph] = {}
+        self._table_width = 0
+        self._recorder.release_pool()
 
-    def decode(self, spans: Sequence[Span]) -> Tensor | None:
+    def decode(self, spans: Sequence[Span], kv_cache: KVCache) -> Tensor | None:
         """The rows' hidden states, which the next call overwrites. None if a new graph fails its self-check."""
+        if (width := max(len(span.blocks) for span in spans)) > self._table_width:
+            self.drop()
+            # Wide enough that few calls ever outgrow it. The kernel reads only as much of a table as a row fills.
+            self._table_width = min(max(4 * width, 512), kv_cache.blocks)
         size = graphed_rows(len(spans))
-        layout = self._padded(spans, size)
-        if size not in self._graphs and not self._record(layout, len(spans)):
+        layout = self._padded(spans, size, kv_cache)
+        if size not in self._graphs and not self._record(self._padded([], size, kv_cache), layout, len(spans)):
+            self.drop()
             return None
         return self._replay(self._graphs[size], layout)[: len(spans)]
 
-    def _padded(self, spans: Sequence[Span], size: int) -> PassLayout:
-        return PassLayout([*spans, *[self._padding] * (size - len(spans))], self._block_size, self.table_width)
+    def _padded(self, spans: Sequence[Span], size: int, kv_cache: KVCache) -> PassLayout:
+        """Rows that pad a step write to the cache's last block."""
+        padding = Span([0], 0, 1, array("i", [kv_cache.blocks - 1]))
+        return PassLayout([*spans, *[padding] * (size - len(spans))], kv_cache.block_size, self._table_width)
 
     def _replay(self, graph: _Graph, layout: PassLayout) -> Tensor:
         graph.buffer.copy_(layout.buffer(), non_blocking=True)
         graph.replay()
         return graph.states
 
-    def _record(self, layout: PassLayout, rows: int) -> bool:
+    def _record(self, padding: PassLayout, layout: PassLayout, rows: int) -> bool:
         """Records a step of padding alone and tries it on real rows, which finds any input that it has frozen."""
         size = len(layout.sizes)
         is_new = size not in self._checked_sizes
-        self._checked_sizes.add(size)
 
         def recorded() -> list[Tensor]:
-            buffer = self._padded([], size).buffer().to(self._device)
+            buffer = padding.buffer().to(self._device)
             replay, states = self._recorder.record(lambda: self._run(layout.inputs(buffer)), is_new)
             self._graphs[size] = _Graph(buffer, replay, states)
             return [self._replay(self._graphs[size], layout)[:rows]] if is_new else []
@@ -130,4 +140,6 @@ class DecodeGraphs:
         def eager() -> list[Tensor]:
             return [self._run(layout.inputs(layout.buffer().to(self._device)))[:rows]] if is_new else []
 
-        return passes_self_check("The CUDA graph of a decode step", recorded, eager, tolerance=1e-2)
+        if passed := passes_self_check("The CUDA graph of a decode step", recorded, eager, tolerance=1e-2):
+            self._checked_sizes.add(size)
+        return passed

@@ -35,30 +35,35 @@ class ModelRunner:
         self._block_size = block_size
         # Collectives inside a graph would need all ranks to agree on each recording and each failure.
         self.uses_graphs = has_kernels(model.model.device) and model.mesh.replica.size == 1
-        self._checked_sizes: set[int] = set()
+        self._graphs = DecodeGraphs(self._static_forward, model.model.device) if self.uses_graphs else None
         self.reset()
 
     def reset(self) -> None:
         """Frees the cache."""
         self.cache = KVCache(self._block_size)
         self._prompt_states: WeakKeyDictionary[CachedPrompt, Tensor] = WeakKeyDictionary()
-        self._graphs: DecodeGraphs | None = None
         self._addresses: list[int] = []
+        self._drop_graphs()
+
+    def _drop_graphs(self) -> None:
+        if self._graphs:
+            self._graphs.drop()
 
     def notice_moved_weights(self) -> None:
         """Drops the graphs if the weights are elsewhere now, as they may be each time that ZeRO-3 gathers them."""
         if self.uses_graphs:
             addresses = [each.data_ptr() for each in itertools.chain(self._model.parameters(), self._model.buffers())]
             if addresses != self._addresses:
-                self._graphs, self._addresses = None, addresses
+                self._addresses = addresses
+                self._drop_graphs()
 
     def reserve(self, needed: int, most: int) -> None:
-        """Makes the cache at least `needed` blocks large, where its rows will hardly need more than `most`."""
+        """Makes the cache at least `needed` blocks large, and no larger than `most` unless that is too few."""
         padding = int(self.uses_graphs)
         if needed + padding > self.cache.blocks:
             # Graphs must be recorded again when the cache moves, so with them it takes its full size at once.
             ahead = most if self.uses_graphs else min(most, int(_GROWTH * self.cache.blocks))
-            self._graphs = None
+            self._drop_graphs()
             self.cache.grow(max(ahead if needed <= most else int(_GROWTH * needed), needed) + padding)
 
     def run(self, step: Scheduled) -> Tensor:
@@ -82,17 +87,9 @@ class ModelRunner:
         return last_states
 
     def _decode(self, spans: Sequence[Span]) -> Tensor:
-        if not self.uses_graphs:
-            return self._pass(spans)
-        width = max(len(span.blocks) for span in spans)
-        if not self._graphs or self._graphs.table_width < width:
-            self._graphs = None  # frees their memory first
-            # Wide enough that few calls ever outgrow it. The kernel reads only as much of a table as a row fills.
-            table_width = min(max(4 * width, 512), self.cache.blocks)
-            self._graphs = DecodeGraphs(self._static_forward, self.cache, table_width, self._checked_sizes)
-        states = self._graphs.decode(spans)
+        states = self._graphs.decode(spans, self.cache) if self._graphs and self.uses_graphs else None
         if states is None:
-            self.uses_graphs, self._graphs = False, None
+            self.uses_graphs = False
             return self._pass(spans)
         self._on_progress()
         return states
