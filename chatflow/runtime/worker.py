@@ -24,6 +24,7 @@ from chatflow.records.groups import GroupId
 from chatflow.records.header import SHARED, Header
 from chatflow.roles.call_sampling import model_token_limit
 from chatflow.roles.loaded_model import LoadedModel
+from chatflow.roles.policy import Policy
 from chatflow.roles.protocols import Interruptible, Offloadable, WeightSync
 from chatflow.roles.registry import role_class
 from chatflow.roles.sequences import token_counts
@@ -103,6 +104,8 @@ class Worker:
             return self.perform(request.task, partial(function, *node.args, **request.extra))
         if not request.mini_batches:
             return self.perform(request.task, lambda: None)
+        if node.writes and isinstance(self.role, Policy):
+            self.role.generator.reset_cache()  # a subclass's method may change the weights in any way
         return self._apply(function, request, payloads)
 
     def _apply(self, function: Any, request: Request, payloads: Sequence[Batch]) -> tuple[Header, Batch]:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import signal
 from collections import Counter
 
@@ -14,6 +15,7 @@ from chatflow.records.errors import WorkerLost
 from chatflow.records.groups import GroupId
 from chatflow.runtime.local import LocalExecutor
 from scripts.harness.runs import assert_same_run, assert_same_update, metrics, read_rows, samples, weights, write_rows
+from scripts.harness.tiny import save_tiny_lm
 from tests import plain
 
 ELSEWHERE = {
@@ -58,6 +60,22 @@ def test_stale_runs_keep_the_bound_and_train_each_prompt_once_also_after_a_resum
     assert prompts_of(tmp_path / "stale") == prompts_of(tmp_path / "plain")
     assert set(ages(tmp_path / "stale")) == {0, 1, 2}
     assert {row["policy_version"] for row in samples(tmp_path / "stale", 5)} == {4}
+
+
+class Flattened(cf.Policy):
+    """Its own way of training makes all tokens equally likely."""
+
+    def train(self, loss, seqs, **_):
+        self.model.network.model.get_output_embeddings().weight.data.zero_()
+
+
+def test_nothing_cached_for_sampling_outlasts_a_subclasss_own_change_of_the_weights(shelf, tmp_path):
+    untied, run = save_tiny_lm(tmp_path / "lm", tie_word_embeddings=False), tmp_path / "run"
+    models = {"actor": {"role": f"{__file__}:Flattened", "path": untied}}
+    cf.run(shelf.grpo(run, steps=3, schedule={"max_staleness": 1}, models=models), local=True)
+    first, last = ([each for row in samples(run, step) for each in row["logprobs"]] for step in (1, 3))
+    assert max(first) - min(first) > 0.1
+    assert last == pytest.approx([-math.log(300)] * len(last), abs=1e-4)
 
 
 def test_a_stale_update_is_the_decoupled_objectives(shelf, tmp_path):
