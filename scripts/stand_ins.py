@@ -39,7 +39,7 @@ class SleepingPolicy(cf.Role):
 
     def setup(self):
         self.counters, replica = Counters(), self.mesh.replica_cpu
-        self.generator = Generator(self.name, self.run_config, Letters(), SleepingEngine(), replica, self.counters)
+        self.generator = Generator(self.name, self.run_config, Letters, SleepingEngine(), replica, self.counters)
 
     @cf.method
     def generate(self, batch, n=1):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -41,10 +42,16 @@ class NetworkRole(Role):
 
     def setup(self) -> None:
         path = str(self.config.path)
-        self.tokenizer = Tokenizer.load(path, self.run_config.data)
+        if self.config.optimizer:  # its export needs the tokenizer, whose files may be out of reach by then
+            self.tokenizer = Tokenizer.load(path, self.run_config.data)
         self.counters, self._kl_controller = Counters(), KLController()
         self._context = read_model_info(path, f"models.{self.name}.path").context
         self._load()
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """A frozen model loads it when it is first used. A reference never does, which saves tens of megabytes."""
+        return Tokenizer.load(str(self.config.path), self.run_config.data)
 
     def _load(self) -> None:
         given: LoadedModel | None = self.rank_context.model

@@ -46,11 +46,17 @@ class Generator:
     """
 
     def __init__(
-        self, name: str, run: Config, tokenizer: Tokenizer, engine: SamplingEngine, replica: Axis, counters: Counters
+        self,
+        name: str,
+        run: Config,
+        tokenizer: Callable[[], Tokenizer],
+        engine: SamplingEngine,
+        replica: Axis,
+        counters: Counters,
     ) -> None:
-        """`replica` is the CPU process group of the ranks that sample together."""
+        """`tokenizer` is first called to sample. `replica` is the CPU group of the ranks that sample together."""
         self.run_config, self.engine = run, engine
-        self._name, self._tokenizer, self._replica, self._counters = name, tokenizer, replica, counters
+        self._name, self._get_tokenizer, self._replica, self._counters = name, tokenizer, replica, counters
         self._partial: RolloutQueue | None = None
         self._begun: dict[Hashable, _Queued] = {}
         self._stop_strings: dict[tuple[str, ...], StopStrings] = {}
@@ -117,6 +123,10 @@ class Generator:
         if strings and strings not in self._stop_strings:
             self._stop_strings[strings] = StopStrings(strings, self._token_bytes)
         return self._stop_strings.get(strings)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return self._get_tokenizer()
 
     @cached_property
     def _token_bytes(self) -> TokenBytes:

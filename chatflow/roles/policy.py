@@ -55,7 +55,7 @@ class Policy(NetworkRole):
         # A model that was handed in only plays outputs back, and is never sampled.
         started = SamplingEngine() if self.rank_context.model else engine_class(engine).start(setup)
         self.generator = Generator(
-            self.name, self.run_config, self.tokenizer, started, self.mesh.replica_cpu, self.counters
+            self.name, self.run_config, lambda: self.tokenizer, started, self.mesh.replica_cpu, self.counters
         )
 
     def _network_loader(self) -> NetworkLoader:

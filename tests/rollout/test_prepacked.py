@@ -11,6 +11,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 LAYERS = {
     "one": lambda: [nn.Linear(40, 50, bias=False)],
     "three with biases": lambda: [nn.Linear(40, width) for width in (24, 7, 7)],
+    "in pieces": lambda: [nn.Linear(40, width) for width in (300, 101)],
     "transposed": lambda: [Conv1D(50, 40)],
 }
 
@@ -18,7 +19,8 @@ LAYERS = {
 @pytest.mark.parametrize("kind", LAYERS)
 @pytest.mark.parametrize("prepacked_for", [2, 5, 16, 17])
 @torch.no_grad()
-def test_any_number_of_rows_gives_the_layers_own_outputs(kind, prepacked_for):
+def test_any_number_of_rows_gives_the_layers_own_outputs(kind, prepacked_for, monkeypatch):
+    monkeypatch.setattr("chatflow.rollout.builtin.prepacked._PIECE_BYTES", 200 * 40 * 4)
     torch.manual_seed(0)
     layers = LAYERS[kind]()
     prepacked = prepacked_linear(layers, prepacked_for)

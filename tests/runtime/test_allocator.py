@@ -19,6 +19,8 @@ from chatflow.records.groups import GroupId
 from chatflow.runtime import worker
 from chatflow.runtime.allocator import TUNABLES, collecting_seldom
 from chatflow.runtime.messages import Program
+from scripts.harness.driven_roles import DrivenRole
+from tests.engines import ALONE
 
 needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 BLOCK = 100 << 20  # bytes: above the size from which glibc by itself always maps fresh pages
@@ -108,3 +110,9 @@ def test_the_thresholds_come_back_after_an_error():
         assert gc.get_threshold() > before
         raise KeyError
     assert gc.get_threshold() == before
+
+
+def test_a_reference_loads_no_tokenizer(shelf):
+    actor, ref = DrivenRole(ALONE, "policy", shelf.lm), DrivenRole(ALONE, "policy", shelf.other_lm)
+    ref.call(1, "logprobs", actor.call(1, "generate", actor.prompts(1), 2))
+    assert "tokenizer" in vars(actor.role) and "tokenizer" not in vars(ref.role)
