@@ -65,7 +65,7 @@ def pass_bytes(
         total += size * (network.table + 2 * shape.layer_weights(shape.experts) / network.tp)
     if not trains:
         return total + tokens * _layer_bytes(network)
-    kept = size * shape.width if budgets.activation_checkpointing else _layer_bytes(network)
+    kept = size * shape.width if budgets.activation_checkpointing else _kept_bytes(network)
     total += tokens * (min(passes, network.pp) * network.layers * kept + _layer_bytes(network))
     total += 4 * min(logits, head.kept_logits)
     if not network.settings.lora:  # the embedding's gradient, before it joins the sum
@@ -90,8 +90,19 @@ def sampling_bytes(network: NetworkShare, rows: RowShape, count: int, budgets: B
     return cached * network.cache_bytes + prefill + logits + copies * network.itemsize * network.weights
 
 
+def _kept_bytes(network: NetworkShare) -> float:
+    """What a layer keeps of one token for the backward pass.
+
+    A CPU's fused SwiGLU keeps two wide tensors fewer. A GPU's is not counted on, since it may fail its self-check.
+    """
+    shape = network.model_info.shape
+    bare = network.tp == 1 and network.zero_stage < 3 and not network.settings.lora
+    fused = shape.gated and shape.experts == 1 and bare and not network.on_gpu and network.itemsize == 4
+    return _layer_bytes(network) - fused * 2 * shape.mlp_width * network.itemsize
+
+
 def _layer_bytes(network: NetworkShare) -> float:
-    """What a layer keeps of one token for the backward pass, which is also about its peak without one."""
+    """The activations of one token in a layer, at their peak."""
     shape = network.model_info.shape
     inner = (
         2 * (shape.query_width + shape.key_width) + (4 if shape.gated else 2) * shape.mlp_width * shape.active_experts

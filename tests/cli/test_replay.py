@@ -155,4 +155,4 @@ def test_a_profile_has_the_operators_of_the_chosen_step(run):
     assert [path.name for path in (run / "profiles").iterdir()] == ["step-3"]
     assert {path.name for path in (run / "profiles/step-3").iterdir()} >= set(NODES)
     trace = json.loads(gzip.decompress((run / "profiles/step-3/actor.train/chunk-0-rank-0.json.gz").read_bytes()))
-    assert {"actor.train", "aten::mm", "MmBackward0"} <= {event["name"] for event in trace["traceEvents"]}
+    assert {"actor.train", "aten::mm", "_LinearBackward"} <= {event["name"] for event in trace["traceEvents"]}
