@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -57,7 +59,7 @@ def test_a_layers_activations_are_those_that_autograd_saves(shelf, tmp_path):
         return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
 
     estimator = planning(shelf.grpo(tmp_path / "run", models={"actor": {"dtype": "float32"}}), 1).as_is().estimator
-    estimate = 100 * memory._kept_bytes(estimator.network(ACTOR, Allocation(0, 1)))
+    estimate = 100 * memory._kept_bytes(replace(estimator.network(ACTOR, Allocation(0, 1)), on_gpu=False))
     assert estimate == pytest.approx(saved_bytes(3) - saved_bytes(2), rel=0.1)
 
 
