@@ -98,7 +98,11 @@ def _flow_function(job: JobSpec) -> str:
 
 
 def _keywords(node: Node) -> dict[str, Any]:
-    """Less those that built-in flows pass to built-in losses only since the first release, whose digests are stored."""
+    """The node's keyword arguments that count in the digest.
+
+    Built-in flows did not pass `margin` or `dual_clip` in the first release. Leaving out `margin` and an unset
+    `dual_clip` keeps the digests that its runs have stored.
+    """
     if not any(getattr(each, "__module__", "") == losses.__name__ for each in node.args):
         return dict(node.kwargs)
     later = {"margin", *(["dual_clip"] if node.kwargs.get("dual_clip") is None else [])}

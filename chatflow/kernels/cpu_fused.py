@@ -56,20 +56,20 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _turned(x, cos, sin.chunk(2, -1), 1)
+        return _rotated(x, cos, sin.chunk(2, -1), 1)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return _turned(upstream, cos, sin.chunk(2, -1)[::-1], -1), None, None
+        return _rotated(upstream, cos, sin.chunk(2, -1)[::-1], -1), None, None
 
 
-def _turned(x: Tensor, cos: Tensor, sin_halves: tuple[Tensor, ...], sign: int) -> Tensor:
-    turned = x * cos
-    (first, second), (new_first, new_second) = x.chunk(2, -1), turned.chunk(2, -1)
+def _rotated(x: Tensor, cos: Tensor, sin_halves: tuple[Tensor, ...], sign: int) -> Tensor:
+    rotated = x * cos
+    (first, second), (new_first, new_second) = x.chunk(2, -1), rotated.chunk(2, -1)
     new_first.addcmul_(second, sin_halves[0], value=-sign)
     new_second.addcmul_(first, sin_halves[1], value=sign)
-    return turned
+    return rotated
 
 
 class _SwiGLU(torch.autograd.Function):

@@ -60,7 +60,7 @@ def measure(mesh: Mesh) -> Speeds:
         stamps = [now()]
         engine = BuiltinEngine(which, 2**20, 2**14, lambda: stamps.append(now()))
         assert isinstance(engine.decoder, PagedDecoder)
-        engine.decoder.runner.uses_graphs = False  # the cost model knows which layouts have them, and what they save
+        engine.decoder.runner.disable_graphs()  # the cost model knows which layouts have them, and what they save
         engine.sample(requests, SamplingParams(_NEW_TOKENS, 1.0))
         timings[key].append((stamps[-1] - stamps[1]) / (_NEW_TOKENS - 1))
         timings[key, "first"].append(stamps[1] - stamps[0])

@@ -218,14 +218,10 @@ def engine_class(spec: EngineSpec) -> type[SamplingEngine]:
     return found
 
 
-def by_prompt(rows: Iterable[Rollout]) -> dict[bytes, list[Rollout]]:
-    groups: dict[bytes, list[Rollout]] = {}
-    for row in rows:
-        groups.setdefault(row.prompt_key, []).append(row)
-    return groups
-
-
 def longest_first(rows: Iterable[Rollout]) -> list[Rollout]:
     """Each prompt's rows together, and prompts of like length too, which leaves the least padding in a batch."""
-    groups = sorted(by_prompt(rows).values(), key=lambda group: -len(group[0].prompt))
+    by_prompt: dict[bytes, list[Rollout]] = {}
+    for row in rows:
+        by_prompt.setdefault(row.prompt_key, []).append(row)
+    groups = sorted(by_prompt.values(), key=lambda group: -len(group[0].prompt))
     return [row for group in groups for row in group]

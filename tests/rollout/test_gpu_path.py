@@ -142,7 +142,7 @@ def with_tritons_kernel(path):
         simulate_gpu(patch, kernel=None)
         patch.setattr(model_runner, "kernel_is_right", lambda *layer: verdicts.add(is_right(*layer)) or True)
         engine = BuiltinEngine(model, 4096, 16)
-        engine.decoder.runner.uses_graphs = False  # a tape cannot see what the interpreter does
+        engine.decoder.runner.disable_graphs()  # a tape cannot see what the interpreter does
         completions = engine.sample(requests([20, 3], 2), replace(PARAMS, max_new_tokens=4))
     return verdicts, completions
 

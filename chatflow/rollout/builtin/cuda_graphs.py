@@ -127,7 +127,7 @@ class DecodeGraphs:
         return graph.states
 
     def _record(self, padding: PassLayout, layout: PassLayout, rows: int) -> bool:
-        """Records a step of padding alone and tries it on real rows, which finds any input that it has frozen."""
+        """Captures the graph on padding rows and checks it on real ones, to find an input captured as a constant."""
         size = len(layout.sizes)
         is_new = size not in self._checked_sizes
 

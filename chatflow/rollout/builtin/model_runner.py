@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from chatflow import kernels
 from chatflow.models.hooks import AttentionOptions, run_packed
 from chatflow.models.language import LanguageModel
 from chatflow.rollout.builtin.cuda_graphs import DecodeGraphs
@@ -22,7 +23,7 @@ _GROWTH = 1.5  # of the cache at once, because growing copies it
 
 
 def has_kernels(device: torch.device) -> bool:
-    return device.type == "cuda"
+    return device.type in kernels.TRITON_DEVICES
 
 
 class ModelRunner:
@@ -34,8 +35,8 @@ class ModelRunner:
         self._model, self._prefill_tokens, self._on_progress = model, prefill_tokens, on_progress
         self._block_size = block_size
         # Collectives inside a graph would need all ranks to agree on each recording and each failure.
-        self.uses_graphs = has_kernels(model.model.device) and model.mesh.replica.size == 1
-        self._graphs = DecodeGraphs(self._static_forward, model.model.device) if self.uses_graphs else None
+        can_graph = has_kernels(model.model.device) and model.mesh.replica.size == 1
+        self._graphs = DecodeGraphs(self._static_forward, model.model.device) if can_graph else None
         self.reset()
 
     def reset(self) -> None:
@@ -45,13 +46,17 @@ class ModelRunner:
         self._addresses: list[int] = []
         self._drop_graphs()
 
+    def disable_graphs(self) -> None:
+        """From now on, every decode step runs eagerly."""
+        self._graphs = None
+
     def _drop_graphs(self) -> None:
         if self._graphs:
             self._graphs.drop()
 
     def notice_moved_weights(self) -> None:
         """Drops the graphs if the weights are elsewhere now, as they may be each time that ZeRO-3 gathers them."""
-        if self.uses_graphs:
+        if self._graphs:
             addresses = [each.data_ptr() for each in itertools.chain(self._model.parameters(), self._model.buffers())]
             if addresses != self._addresses:
                 self._addresses = addresses
@@ -59,10 +64,10 @@ class ModelRunner:
 
     def reserve(self, needed: int, most: int) -> None:
         """Makes the cache at least `needed` blocks large, and no larger than `most` unless that is too few."""
-        padding = int(self.uses_graphs)
+        padding = 1 if self._graphs else 0  # the block that a graph's padding rows write to
         if needed + padding > self.cache.blocks:
             # Graphs must be recorded again when the cache moves, so with them it takes its full size at once.
-            ahead = most if self.uses_graphs else min(most, int(_GROWTH * self.cache.blocks))
+            ahead = most if self._graphs else min(most, int(_GROWTH * self.cache.blocks))
             self._drop_graphs()
             self.cache.grow(max(ahead if needed <= most else int(_GROWTH * needed), needed) + padding)
 
@@ -87,9 +92,9 @@ class ModelRunner:
         return last_states
 
     def _decode(self, spans: Sequence[Span]) -> Tensor:
-        states = self._graphs.decode(spans, self.cache) if self._graphs and self.uses_graphs else None
+        states = self._graphs.decode(spans, self.cache) if self._graphs else None
         if states is None:
-            self.uses_graphs = False
+            self.disable_graphs()
             return self._pass(spans)
         self._on_progress()
         return states
@@ -103,7 +108,7 @@ class ModelRunner:
         def by_kernel_if_right(query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
             if kernel_is_right(query, keys, values, options):
                 return kernel_attention(inputs.tables, query, keys, values, options)
-            self.uses_graphs = False  # the eager path's shapes vary
+            self.disable_graphs()  # the eager path's shapes vary
             return eager()(query, keys, values, options)
 
         states = self._forward(inputs, by_kernel_if_right if has_kernels(device) else eager())

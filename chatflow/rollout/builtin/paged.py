@@ -37,7 +37,7 @@ class PagedDecoder:
     def _free_cache(self) -> None:
         self.scheduler = DecodeScheduler(BlockManager(self._cache_tokens, self._block_size), self._model.stage.count)
         self.runner.reset()
-        self._most_blocks: dict[Hashable, int] = {}  # that each queue's rows can fill
+        self._most_blocks: dict[Hashable, int] = {}  # for each queue, an upper bound on its rows' blocks
 
     def set_rows(self, queue: Hashable, rows: Sequence[Rollout]) -> None:
         self.scheduler.set_rows(queue, rows)

@@ -1,4 +1,4 @@
-"""Top-k and top-p, as the least probability that a token needs to be kept. The vocabulary is never sorted.
+"""Top-k and top-p filtering. Each finds a probability threshold, the floor, without sorting the whole vocabulary.
 
 Top-p is a radix select. The bits of a probability, read as an integer, are in the order of its value, so a histogram
 of the mass by the leading bits shows which of them the least kept probability has.
