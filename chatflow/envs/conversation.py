@@ -8,8 +8,8 @@ from chatflow.envs.call_formats import ToolCall
 from chatflow.envs.scanner import ReasoningTags
 from chatflow.envs.turns import Turn, TurnReader, call_entry, call_id
 from chatflow.records.errors import Refused
-from chatflow.tokenization.examples import common_length
-from chatflow.tokenization.spelled_tools import spelled_out
+from chatflow.tokenization.examples import as_chat, common_length
+from chatflow.tokenization.spelled_tools import spelled_out, with_calls_as_text
 from chatflow.tokenization.template import ANSWER, CALLING, QUESTION, ChatTemplate, Message, Messages, Tools
 from chatflow.tokenization.tokenizer import Prompt, Tokenizer
 
@@ -39,7 +39,7 @@ def begin_conversation(
         return _Text(tokenizer, prompt, limit)
     if tools and not tokenizer.hf.chat_template:
         raise Refused(f"tools need a chat template, and {tokenizer.hf.name_or_path} has none; use a chat model")
-    chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    chat = as_chat(prompt)
     return _Chat(tokenizer, tokenizer.shorten_chat(chat, limit, None) if limit else chat, tools)
 
 
@@ -151,14 +151,10 @@ class _Chat:
     def _as_shown(self, chat: Messages) -> tuple[Messages, Tools]:
         """The messages and tools for the template. What it cannot show is spelled out in the messages' text."""
         if not self._tools or self._reader.shows_tools:
-            return chat if self._reader.writes_calls or not self._tools else _with_calls_as_text(chat), self._tools
+            return chat if self._reader.writes_calls or not self._tools else with_calls_as_text(chat), self._tools
         if self._reader.shows_results:
             return [*spelled_out(chat[:1], self._tools), *chat[1:]], None
         return spelled_out(chat, self._tools), None
-
-
-def _with_calls_as_text(chat: Messages) -> Messages:
-    return [spelled_out([message], None)[0] if message.get("tool_calls") else message for message in chat]
 
 
 def _closing_length(template: ChatTemplate, reader: TurnReader) -> int | None:

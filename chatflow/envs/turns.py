@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from chatflow.envs.call_formats import FORMATS, HERMES, LFM, LFM_UNESCAPED, Cursor, Parameters, ToolCall, json_call
 from chatflow.envs.scanner import REASONING, ReasoningTags, Scan, Scanner, tags
 from chatflow.tokenization.examples import common_length
+from chatflow.tokenization.repairs import REASONING_FIELDS
 from chatflow.tokenization.template import ANSWER, CALLING, QUESTION, RESULT, TOOL, ChatTemplate, Message, function_of
 from chatflow.tokenization.tokenizer import Tokenizer
 
 _MAX_CALLS = 128  # of one turn: some templates take time that grows with the square of their number
 _THOUGHT = "PONDERED"
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _EASY: dict[str, Any] = {"x": 17}
 _HARD: dict[str, Any] = {"x": 17, "code": " if a:\n\tb('\\n', \"c\")\n", "digits": "007", "more": [True, {"k": None}]}
 _TYPES = {"x": "integer", "code": "string", "digits": "string", "more": "array"}
@@ -142,7 +142,7 @@ class TurnReader:
             content, reasoning = "", f"{reasoning}\n{content}"
         message: dict[str, Any] = {"role": "assistant", "content": content}
         if reasoning:
-            message[self._reasoning_key or _REASONING_KEYS[0]] = reasoning
+            message[self._reasoning_key or REASONING_FIELDS[0]] = reasoning
         if readable:
             message["tool_calls"] = [call_entry(call.name, call.arguments) for call in readable]
         return message
@@ -160,7 +160,7 @@ class TurnReader:
                 raise ValueError("the turn was cut off")
         except Exception as error:  # a response template's parsers may raise anything
             return Turn(text, {"role": "assistant", "content": text}, [ToolCall("", {}, str(error)[:200])])
-        own = [str(parsed[key]) for key in _REASONING_KEYS if parsed.get(key)]
+        own = [str(parsed[key]) for key in REASONING_FIELDS if parsed.get(key)]
         if not calls and not own:
             return None
         content = str(parsed.get("content") or "").strip()
@@ -211,7 +211,7 @@ class TurnReader:
 
     def _probe_reasoning(self) -> tuple[str | None, tuple[ReasoningTags, ...]]:
         """The key under which the template takes a message's reasoning, and the tags that mark reasoning."""
-        for key, turn in itertools.product(_REASONING_KEYS, (ANSWER, CALLING)):
+        for key, turn in itertools.product(REASONING_FIELDS, (ANSWER, CALLING)):
             written = self._template.probe([QUESTION, {**turn, key: _THOUGHT}]).rpartition(QUESTION["content"])[2]
             if _THOUGHT in written:
                 known = any(_THOUGHT in part.inner for part in Scanner([HERMES]).scan(written, None).parts)

@@ -12,7 +12,7 @@ from chatflow.records.errors import Refused
 from chatflow.tokenization.plain_text import MARK
 from chatflow.tokenization.released import released_example
 from chatflow.tokenization.repairs import END_THINK, HIDDEN_END_THINK, drops_calls, with_reasoning_kept
-from chatflow.tokenization.spelled_tools import spelled_out
+from chatflow.tokenization.spelled_tools import spelled_out, with_calls_as_text
 from chatflow.tokenization.template import CALLING, QUESTION, RESULT, ChatTemplate, Message
 from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer
 from chatflow.tokenization.truncation import keep_end
@@ -138,7 +138,8 @@ def render_text(tokenizer: Tokenizer, prompt: Prompt, completion_text: str) -> s
         return prompt + completion_text
     if not tokenizer.hf.chat_template:
         messages = _answered(prompt, completion_text)
-        return "\n".join(each["content"] for each in (messages if tokenizer.as_released else _spelled_calls(messages)))
+        shown = messages if tokenizer.as_released else with_calls_as_text(messages)
+        return "\n".join(message["content"] for message in shown)
     if tokenizer.as_released:
         with suppress(Refused):  # an episode's transcript is in today's form
             return tokenizer.render_chat(_answered(prompt, completion_text), None)
@@ -150,11 +151,6 @@ def render_text(tokenizer: Tokenizer, prompt: Prompt, completion_text: str) -> s
                 return build_chat(tokenizer, prompt, completion_text).text()
         return build_chat(tokenizer, prompt, completion_text, spell=True).text()
     return build_chat(tokenizer, prompt, completion_text).text()
-
-
-def _spelled_calls(messages: Messages) -> Messages:
-    """Messages whose text holds their calls."""
-    return [spelled_out([each], None)[0] if each.get("tool_calls") else each for each in messages]
 
 
 def _text_example(tokenizer: Tokenizer, prompt: str, completion: str, limit: int | None) -> Example:

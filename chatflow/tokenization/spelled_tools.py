@@ -46,3 +46,8 @@ def _with_calls_as_text(message: Message) -> dict[str, Any]:
         written = {"name": function_of(call).get("name"), "arguments": parsed_arguments(call)}
         parts.append(f"<tool_call>\n{json.dumps(written, ensure_ascii=False)}\n</tool_call>")
     return rest | {"content": "\n".join(parts)}
+
+
+def with_calls_as_text(messages: Messages) -> Messages:
+    """Writes each message's tool calls into its text, and leaves tool results as they are."""
+    return [spelled_out([message], None)[0] if message.get("tool_calls") else message for message in messages]
