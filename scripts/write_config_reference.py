@@ -40,8 +40,8 @@ ENDING = """## How values are read
 | `yes`, `no`, `on`, `off` | A truth value or text, as the key needs. In `params` they are ambiguous, and refused |
 | `1.10` or `true`, where a key needs text, as in `env` | That text |
 
-A config file may be in the same [encodings](data.md#encodings-and-untidy-files) as a data file. It may have at most
-1 MiB, 32 levels of nesting and 20,000 values, counted with its aliases expanded.
+A config file may be in the same [encodings](data.md#encodings-and-untidy-files) as a data file. [Limits](limits.md) has
+the bounds on its size, and on the counts in it.
 """
 # The schema lets these keys be any text, since the names that they take are looked up later.
 LOOKED_UP = {

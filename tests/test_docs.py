@@ -99,7 +99,9 @@ def test_links_lead_somewhere(path):
         target = path.parent / file if file else path
         return target.exists() and (not anchor or anchor in anchors(target))
 
-    assert [link for link in re.findall(r"\]\((?!https?:)([^)]+)\)", path.read_text()) if not resolves(link)] == []
+    assert [
+        link for link in re.findall(r"\]\((?!https?:)([^) ]+)[^)]*\)", path.read_text()) if not resolves(link)
+    ] == []
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)

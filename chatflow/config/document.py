@@ -16,6 +16,7 @@ import yaml
 from chatflow.records.errors import Refused
 
 MAX_BYTES = 1 << 20
+MAX_EXPANDED = 4 << 20  # characters in all values
 MAX_DEPTH = 32
 MAX_VALUES = 20_000  # an alias counts as all the values that it expands to
 
@@ -137,8 +138,8 @@ class _Builder:
             entries = {self._name(name, key): (name, value) for name, value in self._entries(node, key, 0)}
             return {name: self.build(value, (*key, name), at) for name, (at, value) in entries.items()}
         self.characters += len(node.value)
-        if self.characters > 4 * MAX_BYTES:
-            raise Refused(f"{place}: aliases expand to more than {4 * MAX_BYTES >> 20} MiB; use fewer")
+        if self.characters > MAX_EXPANDED:
+            raise Refused(f"{place}: aliases expand to more than {MAX_EXPANDED >> 20} MiB; use fewer")
         return _scalar(node.value) if tag != "str" else node.value
 
     def _visit(self, node: yaml.Node, depth: int) -> str:
