@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,13 +15,20 @@ REPLACED = re.compile(r"\.(.+)\.replaced")
 
 
 def replace_file(target: Path, data: bytes | memoryview, on_progress: Callable[[], object]) -> None:
+    def blocks() -> Iterator[memoryview]:
+        for start in range(0, len(data), BLOCK_BYTES):
+            yield memoryview(data)[start : start + BLOCK_BYTES]
+            on_progress()
+
+    replace_file_by_blocks(target, blocks())
+
+
+def replace_file_by_blocks(target: Path, blocks: Iterable[bytes | memoryview]) -> None:
     _make_folder(target.parent)
     scratch = temporary(target)
     try:
         with scratch.open("wb") as file:
-            for start in range(0, len(data), BLOCK_BYTES):
-                file.write(memoryview(data)[start : start + BLOCK_BYTES])
-                on_progress()
+            file.writelines(blocks)
         _sync(scratch)
         scratch.replace(target)
     finally:

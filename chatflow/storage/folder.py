@@ -8,7 +8,7 @@ import random
 import tempfile
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypedDict
@@ -117,6 +117,27 @@ class Folder:
                 on_progress()
                 return
             disk.replace_file(Path(path), data, on_progress)
+
+    def write_blocks(self, name: str, blocks: Iterable[bytes]) -> None:
+        """As `write`, for a file that is too large to hold in memory."""
+        with self._at(name, "write") as path:
+            if self._store is None:
+                return disk.replace_file_by_blocks(Path(path), blocks)
+            # A stream that is interrupted publishes what it has, so the file gets its name by a copy in the store.
+            # The scratch name is always the same, so that the next write replaces what a kill has left.
+            parent, _, base = path.rpartition("/")
+            scratch = f"{parent}/.{base}.{0:032x}.tmp"
+            with self._store.files.open_output_stream(scratch, compression=None) as stream:
+                for block in blocks:
+                    stream.write(block)
+            self._store.files.copy_file(scratch, path)
+            self._store.files.delete_file(scratch)
+
+    def truncate(self, name: str, size: int) -> None:
+        """Cuts a local file back to `size` bytes."""
+        assert self.is_local, "object stores cannot truncate"
+        with self._at(name, "write") as path:
+            os.truncate(path, size)
 
     @contextmanager
     def exclusive(self, patience: float) -> Iterator[None]:
