@@ -48,8 +48,9 @@ def group_advantages(score: Tensor, *, scale: bool = True) -> Tensor:
     """Each reward less its group's mean, and if `scale`, over its sample standard deviation + 1e-6."""
     if len(score) < 2:
         raise RunFailed("a group of one sample has no advantage; generate with n=2 or more")
-    centred, deviation = _centre(_numbers(score))
-    log("equal_groups", bool(deviation == 0))
+    rewards = _numbers(score)
+    centred, deviation = _centre(rewards)
+    log("equal_groups", bool(deviation == 0) if (~rewards.isnan()).sum() > 1 else None)  # missing is not equal
     return (centred / (deviation + 1e-6) if scale else centred).float()
 
 

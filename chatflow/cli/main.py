@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from chatflow.cli import plan, replay, report, verify
-from chatflow.cli.display import as_text, outliving_readers, warn
+from chatflow.cli.display import as_text, warn
 from chatflow.cli.recipes import recipe_names, write_recipe
-from chatflow.records.errors import ChatflowError, Refused
+from chatflow.cli.streams import lossy_streams
+from chatflow.records.errors import ChatflowError, Refused, RunFailed, Stopped
 from chatflow.records.version import own_version
 
 
@@ -105,8 +106,28 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-@outliving_readers()
 def main(argv: Sequence[str] | None = None) -> int:
+    with lossy_streams() as output:
+        try:
+            args = _parse(argv)
+            args.action(args)
+            output.flush()
+            # A run's result is its folder. Any other command's is its output, unless the reader wanted no more of it.
+            if output.error and not isinstance(output.error, BrokenPipeError) and args.action is not _run:
+                raise RunFailed(f"cannot write the output: {output.error.strerror}")
+        except Stopped as stop:
+            print(as_text(str(stop)), file=sys.stderr)
+            return 1
+        except ChatflowError as error:
+            print(f"error: {as_text(str(error))}", file=sys.stderr)
+            return 2 if isinstance(error, Refused) else 1
+        except KeyboardInterrupt:
+            print("Interrupted.", file=sys.stderr)
+            return 1
+    return 0
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # a prompt may have letters that the terminal lacks
     parser = build_parser()
@@ -115,12 +136,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     args.overrides = [*getattr(args, "overrides", ()), *rest]
-    try:
-        args.action(args)
-    except ChatflowError as error:
-        print(f"error: {as_text(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, Refused) else 1
-    except KeyboardInterrupt:
-        print("error: interrupted", file=sys.stderr)
-        return 1
-    return 0
+    return args

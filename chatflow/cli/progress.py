@@ -56,6 +56,10 @@ def progress(steps: int) -> Iterator[Callable[[Metrics], None]]:
 def _figures(row: Metrics, prefix: str) -> list[str]:
     shown = {"reward": row.get(f"{prefix}reward"), "KL": row.get(f"{prefix}kl")}
     if shown["reward"] is None:
-        losses = [key for key in row if key.endswith("/loss") and key.startswith("eval/") == bool(prefix)]
+        keys = [key for key in row if key.startswith("eval/") == bool(prefix)]
+        has_env_reward = any(key.endswith("/env_reward") and row[key] is not None for key in keys)
+        if not has_env_reward and any(key.endswith(("/unscored", "/episodes_error")) and row[key] for key in keys):
+            return ["no sample scored"]
+        losses = [key for key in keys if key.endswith("/loss")]
         shown["loss"] = row[losses[0]] if losses else None
     return [f"{name} {value:.3f}" for name, value in shown.items() if value is not None]

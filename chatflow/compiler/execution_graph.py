@@ -29,6 +29,7 @@ class ExecutionGraph:
         exported = [name for name in written if name in trained and job.roles[name].export is not Role.export]
         held_out = evaluation_nodes(flow, sources, config, job.roles) if job.eval else []
 
+        self.sample_writers = list(zip(writers, sources, strict=True))
         self.restore = [_system_task(TaskKind.RESTORE, system_tasks.restore, name) for name in written]
         self.train = route([*flow.nodes.values(), *writers], config, job.roles, written)
         self.evaluate = route(held_out, config, job.roles, written)

@@ -39,10 +39,13 @@ class KeepGroups:
     def wants_more(self, passed: int, wanted: int, rounds: int) -> bool:
         return passed < wanted and rounds < self.max_rounds
 
-    def close(self, step: int, passed: int, wanted: int, rounds: int) -> dict[str, MetricSum]:
+    def close(self, step: int, passed: int, wanted: int, rounds: int, unscored_cause: str = "") -> dict[str, MetricSum]:
         shortfall = f"{self.where}: {passed} of {rounds * wanted} groups passed cf.keep_groups in step {step}"
         if not passed:
-            raise RunFailed(f"{shortfall}. Check the reward and the prompts' difficulty, or raise max_rounds.")
+            unscored = f"\nSamples were left unscored: {unscored_cause}" if unscored_cause else ""
+            raise RunFailed(
+                f"{shortfall}. Check the reward and the prompts' difficulty, or raise max_rounds.{unscored}"
+            )
         if passed < wanted:
             logging.getLogger("chatflow").warning("%s, so it trains on fewer than %d", shortfall, wanted)
         return {"rounds": MetricSum(rounds, 1, "sum"), "passed": MetricSum(passed, rounds * wanted)}

@@ -325,7 +325,8 @@ class CheckpointConfig(Section):
 
 class FaultConfig(Section):
     max_restarts: Natural = 3
-    """How many times one job replaces dead or hung workers before it gives up."""
+    """How many times a job replaces dead or hung workers before it gives up. The count starts again at each new
+    checkpoint."""
     hang_seconds: Positive = 300.0
     """How long a call may show no progress before its worker counts as hung."""
     startup_seconds: Positive = 1800.0
@@ -334,6 +335,8 @@ class FaultConfig(Section):
     """How long to wait for the cluster to supply the pools."""
     max_skipped_updates: Count = 3
     """The run stops after this many updates in a row have had a non-finite gradient."""
+    max_unscored_steps: Count = 5
+    """The run stops after this many steps in a row in which no sample was scored."""
 
 
 class TrackingConfig(Section):

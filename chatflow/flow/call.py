@@ -23,6 +23,7 @@ class Call:
     columns: frozenset[str] = frozenset()  # the keyword arguments that have a value for each row
     progress: Callable[[], None] = lambda: None
     metrics: dict[str, MetricSum] = field(default_factory=dict)
+    unscored_causes: list[str] = field(default_factory=list)  # why rows have no reward
 
 
 _running: ContextVar[Call] = ContextVar("chatflow_call")

@@ -67,7 +67,7 @@ class Gate(Protocol):
     def wants_more(self, passed: int, wanted: int, rounds: int) -> bool:
         """Whether to run another round, when `passed` groups have passed in so many `rounds` of `wanted` prompts."""
 
-    def close(self, step: int, passed: int, wanted: int, rounds: int) -> dict[str, MetricSum]:
+    def close(self, step: int, passed: int, wanted: int, rounds: int, unscored_cause: str = "") -> dict[str, MetricSum]:
         """The gate's metrics for the step, which then goes on with at most `wanted` groups. It may end the run."""
 
 

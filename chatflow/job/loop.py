@@ -1,26 +1,27 @@
 """The main loop of a run, top to bottom: admit a step, run its tasks, record it, and commit its checkpoint."""
 
 import itertools
-import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.preflight import JobSpec
+from chatflow.data.batch import Batch
 from chatflow.flow.graph import BATCH, EVAL, Node
 from chatflow.job.cursor import Cursor
 from chatflow.job.recovery import POLL_SECONDS, Recovery
 from chatflow.job.run_folder import RunFolder
 from chatflow.job.signals import StopRequest
-from chatflow.records.errors import RunFailed, WorkerLost
+from chatflow.job.unscored import UnscoredWatch
+from chatflow.records.errors import RunFailed, Stopped, WorkerLost
 from chatflow.runtime.driver import Driver
 from chatflow.runtime.step_state import StepRecord
 from chatflow.schedule.tasks import steps_ahead
 from chatflow.storage.checkpoints import Checkpoint
 from chatflow.storage.folder import Folder
-from chatflow.tracking.metrics import LARGE_GAP, Metrics, metrics_row
-
-_log = logging.getLogger("chatflow")
+from chatflow.tracking.metrics import Metrics, metrics_row
 
 
 class MainLoop:
@@ -44,20 +45,20 @@ class MainLoop:
         self._cursor = Cursor(job.train, job.config.seed, job.config.data.prompts_per_step)
         self._driver = Driver(execution.graph, recovery.executor, job.config.schedule, self._cursor.draw)
         self._saving_to: dict[int, Folder] = {}  # for each step in flight that ends with a checkpoint
-        self._gap_warned = False
+        self._unscored = UnscoredWatch(execution, job.config.faults.max_unscored_steps)
+        self._previous_end = 0.0  # of the step before, on the monotonic clock
 
     def run(self, checkpoint: Checkpoint | None) -> None:
         config, execution, driver = self._config, self._execution, self._driver
         first = 0 if self._job.eval else 1  # step 0 only evaluates
         if checkpoint:
-            self._run_alone(checkpoint.step, execution.restore, checkpoint.folder)
-            self._cursor.restore(checkpoint.state["data"])
+            self._restore(checkpoint)
             first = checkpoint.step + 1
         self._stop.can_save = config.checkpoint.every is not None
 
         last = config.steps  # a request to stop lowers it
         admitted = saved = first - 1
-        ahead, previous_end = steps_ahead(execution.train, config.schedule), time.monotonic()
+        ahead, self._previous_end = steps_ahead(execution.train, config.schedule), time.monotonic()
         for step in range(first, config.steps + 1):
             # Later steps are admitted early, so that their sampling can overlap this one's training.
             while admitted < min(last, step + ahead):
@@ -73,40 +74,92 @@ class MainLoop:
                     self._advance()
             if step > last:
                 break
-            record = driver.take(step)
-            driver.dispatch()  # the workers need not wait for the writing below
-
-            end = time.monotonic()
-            self._record(step, end - previous_end, record)
-            previous_end = end
-            self._cursor.forget(step)
-            if folder := self._saving_to.pop(step, None):
-                self._commit(step, folder, record)
+            if step in self._saving_to:
                 saved = step
+            self._end_step(step)
 
         if last < config.steps:
             if last > max(saved, 0):
                 folder = self._run.checkpoints.begin(last)
-                self._commit(last, folder, self._run_alone(last, execution.save, folder))
-            raise RunFailed(f"stopped by a signal after step {max(last, 0)}; the same command resumes from there")
+                self._commit(last, folder, self._run_alone(last, execution.save, folder), self._cursor.state(last))
+            raise Stopped(f"The run was stopped by a signal after step {max(last, 0)}. The same command resumes it.")
         self._run_alone(last, execution.export, None)  # after the commit, so that its failure loses nothing
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        """Loads the models, and ends the checkpoint's step if its evaluation was cut short."""
+        step, row = checkpoint.step, checkpoint.state.get("before_evaluation")
+        self._run_alone(step, self._execution.restore, checkpoint.folder)
+        self._cursor.restore(checkpoint.state["data"])
+        self._unscored.restore(checkpoint.state.get("unscored"))
+        recorded = self._run.last_row()
+        has_row = recorded is not None and recorded["step"] == step
+        if row and not (has_row and any(key.startswith(EVAL) for key in recorded or ())):
+            if has_row:
+                self._run.drop_row(step)
+            held_out = self._held_out()
+            self._driver.admit(step, self._execution.evaluate if held_out else [], held_out, {})
+            self._previous_end = time.monotonic() - row["step_seconds"]
+            self._evaluate(step, row)
 
     def _admit(self, step: int) -> None:
         """Gives the driver a step's prompts and nodes: the flow's, and when they are due, evaluation and saving."""
-        config, execution, held_out = self._config, self._execution, self._job.eval
+        config, execution = self._config, self._execution
         nodes: list[Node] = []
         sources, folder, is_last = {}, None, step == config.steps
         if step:
             sources[BATCH] = self._cursor.draw(step)
             nodes += [node for node in execution.train if node.when.includes(step)]
-        if held_out and (is_last or step % config.eval.every == 0):
-            indices = itertools.islice(held_out.kept(), config.eval.max_prompts)
-            sources[EVAL + BATCH] = held_out.batch((0, index) for index in indices)
+        if self._job.eval and (is_last or step % config.eval.every == 0):
+            sources |= self._held_out()
             nodes += execution.evaluate
         if step and config.checkpoint.every and (is_last or step % config.checkpoint.every == 0):
             folder = self._saving_to[step] = self._run.checkpoints.begin(step)
             nodes += execution.save
-        self._driver.admit(step, nodes, sources, {node.name: {"folder": folder} for node in execution.save})
+        # The evaluation waits for the save, so that nothing that befalls it can lose the checkpoint.
+        held = {node.name for node in execution.evaluate if folder}
+        self._driver.admit(step, nodes, sources, {node.name: {"folder": folder} for node in execution.save}, held)
+
+    def _held_out(self) -> dict[str, Batch]:
+        if not (split := self._job.eval):
+            return {}
+        indices = itertools.islice(split.kept(), self._config.eval.max_prompts)
+        return {EVAL + BATCH: split.batch((0, index) for index in indices)}
+
+    def _end_step(self, step: int) -> None:
+        """Records a step whose tasks have ended, and commits its checkpoint. Any held evaluation comes after that."""
+        driver, folder = self._driver, self._saving_to.pop(step, None)
+        record = driver.release(step)
+        driver.dispatch()  # the workers need not wait for the writing below
+        self._unscored.observe(step, record)
+        position = self._cursor.state(step) if folder else {}
+        self._cursor.forget(step)
+
+        if self._unscored.has_given_up:
+            self._run.record(self._row(step, record), record.events)
+            raise self._unscored.give_up(self._run)
+        if folder and driver.has_work(step):
+            self._run.record(None, record.events)
+            self._commit(step, folder, record, position, before_evaluation=(row := self._row(step, record)))
+            record.events.clear()
+            self._evaluate(step, row)
+            return
+        self._record(self._row(step, record), driver.take(step))
+        if folder:
+            self._commit(step, folder, record, position)
+
+    def _evaluate(self, step: int, trained: Metrics) -> None:
+        """Waits for the evaluation of a step that is saved. `trained` is the step's row so far."""
+        try:
+            while self._driver.has_work(step):
+                self._advance()
+        except BaseException:
+            with suppress(RunFailed):  # the checkpoint has this row too
+                self._run.record(trained, [])
+            raise
+        record = self._driver.take(step)
+        row = self._row(step, record)
+        evaluated = {key: value for key, value in row.items() if key not in trained or key == "step_seconds"}
+        self._record(trained | evaluated, record)
 
     def _advance(self) -> None:
         """Starts the tasks that can start, and waits briefly for one to end. A lost worker's task is run again."""
@@ -117,25 +170,28 @@ class MainLoop:
             self._recovery.recover(lost)
             self._driver.retry(lost.group_id)
 
-    def _record(self, step: int, seconds: float, record: StepRecord) -> None:
-        logged = [(node, record.metrics.get(name)) for name, node in self._execution.graph.nodes.items()]
-        row = metrics_row(step, seconds, [(node, sums) for node, sums in logged if sums is not None], record.events)
+    def _row(self, step: int, record: StepRecord) -> Metrics:
+        nodes = self._execution.graph.nodes
+        logged = [(node, record.metrics[name]) for name, node in nodes.items() if name in record.metrics]
+        return metrics_row(step, time.monotonic() - self._previous_end, logged, record.events)
+
+    def _record(self, row: Metrics, record: StepRecord) -> None:
+        self._previous_end = time.monotonic()
         self._run.record(row, record.events)
         self._recovery.step_ended()
-        if (row.get("logprob_gap") or 0) > LARGE_GAP and not self._gap_warned:
-            self._gap_warned = True
-            _log.warning(
-                "logprob_gap is %.3g in step %d: the sampler and the trainer disagree on the same tokens, "
-                "which biases the update. Try dtype: float32 for the policy.",
-                *(row["logprob_gap"], step),
-            )
         for read in self._readers:
             read(row)
 
-    def _commit(self, step: int, folder: Folder, record: StepRecord) -> None:
-        """Makes what the step's save tasks wrote into `folder` the newest checkpoint."""
+    def _commit(self, step: int, folder: Folder, record: StepRecord, position: Mapping[str, Any], **more: Any) -> None:
+        """Makes what the step's save tasks wrote into `folder` the newest checkpoint.
+
+        One from a step without any reward does not displace those that were trained with one.
+        """
         files = {node.owner: record.results[node.name] for node in self._execution.save}
-        self._run.commit(step, folder, files, {"data": self._cursor.state(step)})
+        streak = self._unscored.state()
+        state = {"data": position, **more} | ({"unscored": streak} if streak else {})
+        self._run.commit(step, folder, files, state, prune=not streak)
+        self._recovery.checkpoint_committed()
 
     def _run_alone(self, step: int, system_tasks: Sequence[Node], folder: Folder | None) -> StepRecord:
         """Runs system tasks that belong to no step in flight, and waits for them."""

@@ -53,6 +53,10 @@ class Recovery:
     def step_ended(self) -> None:
         self._incident.clear()
 
+    def checkpoint_committed(self) -> None:
+        """The run has got further for good, so earlier losses no longer count."""
+        self._restarts = 0
+
     def _replace(self, lost: WorkerLost) -> None:
         # A dead node counts once, although it takes several worker groups with it, and then perhaps their
         # replacements, which Ray may still send there.
@@ -63,8 +67,8 @@ class Recovery:
         self._incident.add(loss)
         if self._restarts > self._max_restarts:
             raise RunFailed(
-                f"{lost}\nGiving up after {self._max_restarts} restarts (faults.max_restarts). "
-                f"{lost.advice}The same command resumes from the last checkpoint."
+                f"{lost}\nGiving up after {self._max_restarts} restarts (faults.max_restarts) without a new "
+                f"checkpoint. {lost.advice}The same command resumes from the last checkpoint."
             ) from None
         _log.warning("%s\nReplacing %s (restart %d of %d).", lost, lost.group_id, self._restarts, self._max_restarts)
         self.executor.replace(lost.group_id)

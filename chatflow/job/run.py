@@ -12,6 +12,7 @@ from chatflow.compiler.preflight import JobSpec
 from chatflow.config.redaction import redacted
 from chatflow.config.schema import Config
 from chatflow.job.executors import start_executor, storage_token
+from chatflow.job.learning_watch import LearningWatch
 from chatflow.job.loop import MainLoop
 from chatflow.job.recovery import Recovery, RollBack
 from chatflow.job.run_folder import RunFolder, refuse_foreign
@@ -93,7 +94,8 @@ def _train(
             run.rewind(checkpoint.step if checkpoint else None)
             discard_after(run.folder, checkpoint.step if checkpoint else 0)
             with suppress(RollBack):
-                return MainLoop(job, execution, run, recovery, stop, readers).run(checkpoint)
+                watch = LearningWatch(run.metrics())
+                return MainLoop(job, execution, run, recovery, stop, [*readers, watch.observe]).run(checkpoint)
             stop.can_save = False
             recovery.wait_until_idle()
             if (checkpoint := run.resume_point()) is None:

@@ -131,9 +131,26 @@ class RunFolder:
             self.folder.append(METRICS, encode_rows([row]))
         self.folder.append(TASKS, encode_rows(map(vars, events)))
 
-    def commit(self, step: int, attempt: Folder, files: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+    def last_row(self) -> Metrics | None:
+        return next(reversed(self.metrics()), None)
+
+    def drop_row(self, step: int) -> None:
+        """Removes the metrics of `step`, which is the last, and leaves its tasks and samples."""
         self._lease.check()
-        self.checkpoints.commit(step, attempt, files, state)
+        self.folder.write(METRICS, encode_rows(row for row in self._read(METRICS) if row["step"] < step))
+
+    def commit(
+        self, step: int, attempt: Folder, files: Mapping[str, Any], state: Mapping[str, Any], prune: bool = True
+    ) -> None:
+        self._lease.check()
+        self.checkpoints.commit(step, attempt, files, state, prune)
+
+    def withdraw_checkpoints(self, first_step: int) -> int | None:
+        """Removes the checkpoints from `first_step` on. Returns the step of the one that a resume will then take."""
+        self._lease.check()
+        kept = self.checkpoints.before(first_step)
+        self.checkpoints.withdraw(first_step)
+        return kept.step if kept else None
 
     def write_trace(self) -> None:
         self._lease.check()

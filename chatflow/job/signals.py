@@ -4,9 +4,9 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from chatflow.records.errors import RunFailed
+from chatflow.records.errors import Stopped
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -28,7 +28,8 @@ class StopRequest:
         if self.requested or not self.can_save:
             raise KeyboardInterrupt  # which passes through Ray's waits and every `except Exception`
         self.requested = True
-        os.write(2, b"\nStopping after a checkpoint. A second signal stops at once.\n")
+        with suppress(OSError):
+            os.write(2, b"\nStopping after a checkpoint. A second signal stops at once.\n")
 
 
 @contextmanager
@@ -38,8 +39,9 @@ def stop_requests() -> Iterator[StopRequest]:
     try:
         yield request
     except KeyboardInterrupt:
-        raise RunFailed(
-            "stopped by a signal; the same command goes on from the last checkpoint, or without one starts again"
+        raise Stopped(
+            "The run was stopped by a signal. "
+            "The same command goes on from the last checkpoint, or without one starts again."
         ) from None
     finally:
         if threading.current_thread() is threading.main_thread():

@@ -18,6 +18,10 @@ class RunFailed(ChatflowError):
     """A failure while running. Exit status 1."""
 
 
+class Stopped(RunFailed):
+    """A signal stopped the run before its last step. That is no error, but the exit status is 1."""
+
+
 class WorkerLost(RunFailed):
     """A worker died or hung, through no fault of the code it ran. The job may replace its worker group."""
 

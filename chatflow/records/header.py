@@ -42,3 +42,4 @@ class Header:
     seconds: float = 0.0  # spent computing, on the worker's clock
     result: Any = None  # a system task's small result, such as the files that it wrote
     observed: Any = None  # from the program's observer, if it has one
+    unscored_cause: str = ""  # why the first row that it left without a reward has none

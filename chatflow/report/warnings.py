@@ -3,46 +3,63 @@
 import re
 from collections.abc import Iterator, Sequence
 from statistics import median
+from typing import Protocol
 
 from chatflow.flow.graph import EVAL
 from chatflow.report.bottlenecks import Advice
-from chatflow.report.stored import StoredRun
 from chatflow.tracking.metrics import LARGE_GAP
 
+_WATCHED = re.compile(r"kl|logprob_gap|.+/(completion_length|entropy|cut_off|equal_groups|passed)(#\d+)?")
 _SLOWER = "lower the policy's `optimizer.lr`"
 
 
-def warnings(run: StoredRun) -> list[Advice]:
-    keys = [key for key in run.metric_names() if not key.startswith(EVAL)]
+class Curves(Protocol):
+    """A run's metrics over its steps, whether they are stored or still arriving."""
+
+    def metric_names(self) -> list[str]: ...
+
+    def series(self, key: str) -> list[tuple[int, float]]: ...
+
+
+def warnings(run: Curves) -> list[Advice]:
+    return list(warnings_by_metric(run).values())
+
+
+def warnings_by_metric(run: Curves) -> dict[str, Advice]:
+    keys = [key for key in run.metric_names() if is_watched(key)]
     # `encode` logs a cut_off too, of examples that are too long. Only a sampler logs a completion_length.
     samplers = [key for key in keys if re.fullmatch(r"[^/]+/completion_length(#\d+)?", key)]
-    found = [*_gap(_values(run, "logprob_gap")), *_kl(run, samplers[0] if samplers else "")]
+    distances = {"logprob_gap": _gap(_values(run, "logprob_gap")), "kl": _kl(run, samplers[0] if samplers else "")}
+    found = {key: advice for key, each in distances.items() for advice in each}
     for sampler in samplers:
         key = sampler.replace("/completion_length", "/entropy")
         if (entropy := _values(run, key)) and _late(entropy) < _early(entropy) / 4:
-            found.append(
-                Advice(
-                    f"Entropy is collapsing: `{key}` fell from {_early(entropy):.3g} to {_late(entropy):.3g}.",
-                    f"Read the samples for repetition. Raise the flow's `kl_coef` or `entropy_coef`, or {_SLOWER}.",
-                )
+            found[key] = Advice(
+                f"Entropy is collapsing: `{key}` fell from {_early(entropy):.3g} to {_late(entropy):.3g}.",
+                f"Read the samples for repetition. Raise the flow's `kl_coef` or `entropy_coef`, or {_SLOWER}.",
             )
         key = sampler.replace("/completion_length", "/cut_off")
         if (share := _late(_values(run, key))) > 0.5:
-            found.append(
-                Advice(
-                    f"Most completions are cut off: `{key}` is {share:.0%}.",
-                    "If the reward needs finished text, raise `sampling.max_new_tokens`, or the call's own "
-                    "`max_new_tokens` if the flow gives one, or check `sampling.stop_ids`.",
-                )
+            found[key] = Advice(
+                f"Most completions are cut off: `{key}` is {share:.0%}.",
+                "If the reward needs finished text, raise `sampling.max_new_tokens`, or the call's own "
+                "`max_new_tokens` if the flow gives one, or check `sampling.stop_ids`.",
             )
     harder = "Use prompts that the model solves only sometimes, a finer reward, or more samples a prompt."
     for key in keys:
-        share = _late(_values(run, key))
+        if not (values := _values(run, key)):
+            continue
+        share = _late(values)
         if re.search(r"/equal_groups(#\d+)?$", key) and share > 0.5:
-            found.append(Advice(f"Most groups have equal rewards and teach nothing: `{key}` is {share:.0%}.", harder))
+            found[key] = Advice(f"Most groups have equal rewards and teach nothing: `{key}` is {share:.0%}.", harder)
         if re.fullmatch(r"keep_groups/passed(#\d+)?", key) and share < 0.5:
-            found.append(Advice(f"Most groups are dropped, as for equal rewards: `{key}` is {share:.0%}.", harder))
+            found[key] = Advice(f"Most groups are dropped, as for equal rewards: `{key}` is {share:.0%}.", harder)
     return found
+
+
+def is_watched(key: str) -> bool:
+    """Whether a warning can depend on this metric."""
+    return not key.startswith(EVAL) and bool(_WATCHED.fullmatch(key))
 
 
 def _gap(gaps: Sequence[float]) -> Iterator[Advice]:
@@ -54,7 +71,7 @@ def _gap(gaps: Sequence[float]) -> Iterator[Advice]:
         yield Advice(f"The log-prob gap is large: {late:.2g} nats a token.", advice)
 
 
-def _kl(run: StoredRun, length_key: str) -> Iterator[Advice]:
+def _kl(run: Curves, length_key: str) -> Iterator[Advice]:
     """Judged by the token, since longer completions have more KL at the same distance."""
     lengths, kl = dict(run.series(length_key)), run.series("kl")
     per_token = [value / max(lengths.get(step, 1.0), 1.0) for step, value in kl]
@@ -69,7 +86,7 @@ def _kl(run: StoredRun, length_key: str) -> Iterator[Advice]:
         )
 
 
-def _values(run: StoredRun, key: str) -> list[float]:
+def _values(run: Curves, key: str) -> list[float]:
     return [value for _, value in run.series(key)]
 
 

@@ -50,6 +50,7 @@ def episode_fields(result: EpisodeResult) -> dict[str, Any]:
 def warn_of_failures(records: Sequence[Mapping[str, Any]]) -> None:
     for reason, verb in (("error", "failed"), ("timeout", "timed out")):
         if failed := [record for record in records if record["finish_reason"] == reason]:
+            current_call().unscored_causes.append(f"an episode {verb}: {failed[0]['env_error']}")
             logging.getLogger("chatflow").warning(
                 "%d of %d episodes of %s %s in step %d. The first, on prompt_index %d: %s",
                 *(len(failed), len(records), failed[0]["sampled_by"], verb, current_call().step),

@@ -122,6 +122,10 @@ class FunctionScorer:
         scores = self._functions.score(rows, given, call.progress, call.step, self._steps)
         if scores.failures:
             logging.getLogger("chatflow").warning("left unscored in step %d: %s", call.step, scores.failures[0])
+        call.unscored_causes.extend(scores.failures)
+        if unscored := [at for at, total in enumerate(scores.total) if math.isnan(total)]:
+            silent = [name for name, values in scores.parts.items() if math.isnan(values[unscored[0]])]
+            call.unscored_causes.append(f"{', '.join(silent)} of models.{self._name} returned None or NaN")
         _log_scores(scores.total)
         for name, values in (scores.parts | scores.extras).items():
             log(name, values)

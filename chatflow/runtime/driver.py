@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -50,14 +50,25 @@ class Driver:
         return self._dispatcher.last_written_step
 
     def admit(
-        self, step: int, nodes: Sequence[Node], sources: Mapping[str, Batch], extras: Mapping[str, Mapping[str, Any]]
+        self,
+        step: int,
+        nodes: Sequence[Node],
+        sources: Mapping[str, Batch],
+        extras: Mapping[str, Mapping[str, Any]],
+        held: Collection[str] = (),
     ) -> None:
-        """Adds a step. `extras` are keyword arguments for its system tasks, by node."""
+        """Adds a step. `extras` are its system tasks' keyword arguments, by node. `held` nodes wait for `release`."""
         tasks = self._lowering.lower(step, nodes, {name: len(batch) for name, batch in sources.items()})
         self._steps[step] = StepState(self._graph, tasks, extras)
         for name, batch in sources.items():
             self._supply(step, name, batch)
-        self._scheduler.admit(tasks)
+        self._scheduler.admit([task for task in tasks if task.id.node not in held])
+        self._scheduler.hold([task for task in tasks if task.id.node in held])
+
+    def release(self, step: int) -> StepRecord:
+        """Lets the step's held nodes run. Returns its record, to which they will add."""
+        self._scheduler.release(step)
+        return self._steps[step].record
 
     def dispatch(self) -> None:
         """Starts every task that can start."""
@@ -71,7 +82,7 @@ class Driver:
             self._finish(task, outputs)
 
     def has_work(self, step: int) -> bool:
-        """Whether some task of the step has yet to end."""
+        """Whether some task of the step has yet to end, other than those that are held."""
         return self._scheduler.has_work(step)
 
     def take(self, step: int) -> StepRecord:
@@ -158,7 +169,8 @@ class Driver:
         state = self._steps[task.step]
         rounds, wanted = len(state.outputs[BATCH]), len(state.outputs[BATCH][0][0].header.ids)
         if not node.gate.wants_more(len(passed), wanted, rounds):
-            state.record.metrics[node.name] = node.gate.close(task.step, len(passed), wanted, rounds)
+            cause = next(iter(state.record.unscored_causes.values()), "")
+            state.record.metrics[node.name] = node.gate.close(task.step, len(passed), wanted, rounds, cause)
             state.admitted[node.name] = passed[:wanted]
             return True
         repeated = {each.name for each in self._graph.downstream(BATCH)}.intersection(node.after)

@@ -20,6 +20,7 @@ class StepRecord:
 
     metrics: dict[str, dict[str, MetricSum]] = field(default_factory=lambda: defaultdict(dict))
     results: dict[str, Any] = field(default_factory=dict)
+    unscored_causes: dict[str, str] = field(default_factory=dict)  # the first
     events: list[TaskEvent] = field(default_factory=list)
 
 
@@ -41,6 +42,8 @@ class StepState:
         self.outputs[task.node].setdefault(task.chunk, []).extend(outputs)
         for output in outputs:
             add_metric_sums(self.record.metrics[task.node], output.header.metrics.items())
+            if output.header.unscored_cause:
+                self.record.unscored_causes.setdefault(task.node, output.header.unscored_cause)
 
     def release(self, ended: TaskId) -> None:
         """Frees the chunks whose last reader this task was. Until a gate has its groups, any may be read again."""

@@ -214,4 +214,5 @@ class Worker:
 
 
 def _header(batch: Batch, call: Call, started: float, result: Any = None) -> Header:
-    return Header(ids_of(batch), token_counts(batch), call.metrics, time.perf_counter() - started, result)
+    seconds, cause = time.perf_counter() - started, next(iter(call.unscored_causes), "")
+    return Header(ids_of(batch), token_counts(batch), call.metrics, seconds, result, unscored_cause=cause)

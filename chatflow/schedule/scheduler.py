@@ -12,11 +12,19 @@ class Scheduler:
     def __init__(self, op_workers: Sequence[str]) -> None:
         self._op_workers = op_workers
         self._waiting: dict[TaskId, Task] = {}
+        self._held: dict[TaskId, Task] = {}
         self._running: dict[TaskId, tuple[Task, frozenset[str]]] = {}
 
     def admit(self, tasks: Iterable[Task]) -> None:
         """Adds tasks. What they need was admitted before or with them, so a need that is absent has ended."""
         self._waiting.update((task.id, task) for task in tasks)
+
+    def hold(self, tasks: Iterable[Task]) -> None:
+        """Adds tasks that may not start before `release`. What needs them waits too."""
+        self._held.update((task.id, task) for task in tasks)
+
+    def release(self, step: int) -> None:
+        self.admit([self._held.pop(task) for task in list(self._held) if task.step == step])
 
     def start(self) -> list[tuple[Task, frozenset[str]]]:
         """The tasks to start now, each with the devices, or the op worker, that it then holds."""
@@ -52,10 +60,11 @@ class Scheduler:
         self._waiting = {key: task for key, task in self._waiting.items() if key.step <= step}
 
     def has_work(self, step: int) -> bool:
+        """Whether a task of the step has yet to end, other than those that are held."""
         return any(task.step == step for task in (*self._waiting, *self._running))
 
     def __contains__(self, task: TaskId | None) -> bool:
-        return task in self._waiting or task in self._running
+        return task in self._waiting or task in self._running or task in self._held
 
     def _is_ready(self, task: Task) -> bool:
         return not any(need in self for need in task.needs)

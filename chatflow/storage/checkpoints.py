@@ -53,7 +53,12 @@ class Checkpoints:
         return self._root / f"{prefix}-{step}-{uuid.uuid4().hex[:12]}"
 
     def commit(
-        self, step: int, folder: Folder, files: Mapping[str, Mapping[str, FileRecord]], state: Mapping[str, Any]
+        self,
+        step: int,
+        folder: Folder,
+        files: Mapping[str, Mapping[str, FileRecord]],
+        state: Mapping[str, Any],
+        prune: bool = True,
     ) -> None:
         """Makes `folder` the checkpoint of `step`, in place of any earlier one, and then prunes."""
         attempt = folder.name
@@ -76,7 +81,8 @@ class Checkpoints:
             self._root.write(f"step-{step}/{_MANIFEST}", data)
         self._whole[step] = True
         try:
-            self._prune(step, attempt)
+            if prune:
+                self._prune(step, attempt)
         except (RunFailed, Refused) as error:
             _log.warning("step %d is saved, but older checkpoints stay for now: %s", step, error)
 
@@ -94,6 +100,13 @@ class Checkpoints:
         """The newest intact checkpoint before `step`. This only reads, so it is safe while the run goes on."""
         whole = (each for each in self._steps() if each < step and self._is_whole(each))
         return next((self._load(each, read=False) for each in whole), None)
+
+    def withdraw(self, first_step: int) -> None:
+        """Removes the checkpoints from `first_step` on, the newest first."""
+        for step in self._steps():
+            if step >= first_step:
+                self._root.remove(f"step-{step}")
+                self._whole.pop(step, None)
 
     def discard_unfinished(self) -> None:
         """Removes attempts that were never committed. Call it only while no save is under way."""

@@ -12,6 +12,7 @@ import pytest
 
 import chatflow as cf
 from chatflow.cli.main import main
+from chatflow.cli.streams import LossyStream
 from chatflow.job.node_checks import check_storage
 from chatflow.storage.folder import Folder
 from scripts.harness.runs import metrics
@@ -104,15 +105,39 @@ def test_a_local_run_imports_no_ray_shows_a_bar_and_stops_at_a_breakpoint(shelf,
     assert all(text in shown.decode() for text in ("(False, 12)", "━", "reward 0.000", "KL", "tokens/s", "left"))
 
 
-def test_a_run_goes_on_when_nothing_reads_its_output(shelf, tmp_path):
+def test_a_run_goes_on_when_its_output_has_no_reader_or_no_room(shelf, tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
     config = write_config(tmp_path, shelf.grpo(tmp_path / "run"))
-    for arguments, status in ((["run", config, "--local"], 0), (["--help"], 0), (["run", config, "stepz=1"], 2)):
-        command = [sys.executable, "-m", "chatflow", *arguments]
-        assert subprocess.run(command, stdout=writer, stderr=writer, check=False).returncode == status
-    os.close(writer)
+    with open(writer, "w") as closed, open("/dev/full", "w") as full:
+        for arguments, output, errors, status in (
+            (["run", config, "--local"], full, closed, 0),
+            (["--help"], closed, closed, 0),
+            (["run", config, "stepz=1"], closed, full, 2),
+            (["init", "grpo-sentiment", tmp_path / "new"], full, full, 1),
+        ):
+            command = [sys.executable, "-m", "chatflow", *arguments]
+            assert subprocess.run(command, stdout=output, stderr=errors, check=False).returncode == status
     assert len(metrics(tmp_path / "run")) == 2
+
+
+def test_a_stream_drops_what_finds_no_room_and_writes_what_comes_later(tmp_path):
+    with open(tmp_path / "out", "w") as file, open("/dev/full", "w") as full:
+        stream, room = LossyStream(file), os.dup(file.fileno())
+        for text, place in (("first", room), ("lost", full.fileno()), ("later", room)):
+            os.dup2(place, file.fileno())
+            print(text, file=stream, flush=True)
+        os.close(room)
+    assert (tmp_path / "out").read_text() == "first\nlater\n"
+
+
+def test_a_stop_by_a_signal_is_not_shown_as_an_error(shelf, tmp_path, capsys):
+    stop = "import signal\ndef f(completions):\n    signal.raise_signal(signal.SIGINT)\n    return [0.0] * 12"
+    (tmp_path / "r.py").write_text(stop)
+    config = shelf.grpo(tmp_path / "run", models={"reward": {"functions": ["r.py:f"]}})
+    assert main(["run", str(write_config(tmp_path, config)), "--local"]) == 1
+    shown = capsys.readouterr().err
+    assert "The run was stopped by a signal" in shown and "error" not in shown
 
 
 @pytest.mark.ray

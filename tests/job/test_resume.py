@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import shutil
@@ -9,6 +10,7 @@ import torch
 
 import chatflow as cf
 from chatflow import losses, ops
+from chatflow.flow.call import current_call
 from chatflow.roles.policy import Policy
 from chatflow.storage.folder import Folder
 from chatflow.storage.nested_state import Nested, flatten
@@ -94,6 +96,30 @@ def test_a_resumed_run_is_the_straight_run(shelf, tmp_path, straight, crash_step
     assert untimed(tmp_path) == untimed(straight)
     spans = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert [span["args"]["step"] for span in spans if span["name"] == "actor.train"] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(("step", "killed"), [(3, False), (3, True), (6, False)])
+def test_a_failed_evaluation_loses_no_checkpoint_and_is_made_up_for(
+    shelf, tmp_path, straight, monkeypatch, step, killed
+):
+    generate, settings = Policy.generate, config(shelf, tmp_path, checkpoint={"every": 3})
+
+    @functools.wraps(generate)
+    def failing(*args, **kwargs):
+        if current_call().evaluating and current_call().step == step:
+            raise RuntimeError("crash")
+        return generate(*args, **kwargs)
+
+    with monkeypatch.context() as patch, pytest.raises(cf.RunFailed, match="crash"):
+        patch.setattr(Policy, "generate", failing)
+        cf.run(settings, flow_with(), local=True)
+    assert (tmp_path / f"checkpoints/step-{step}").is_dir()
+    assert untimed(tmp_path)[-1] == {key: value for key, value in untimed(straight)[step].items() if "eval/" not in key}
+    if killed:  # before it could write the step's row
+        write_rows(tmp_path / "metrics.jsonl", metrics(tmp_path)[:-1])
+    cf.run(settings, crash_in(step), local=True)
+    assert_identical_run(tmp_path, straight)
+    assert untimed(tmp_path) == untimed(straight)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

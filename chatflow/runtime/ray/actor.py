@@ -22,6 +22,7 @@ from chatflow.runtime.cores import usable_cores
 from chatflow.runtime.messages import Failure, Program, RankOutput
 from chatflow.runtime.ray.heartbeat import Heartbeat
 from chatflow.runtime.ray.wire import is_small, pack, unpack, unpack_request
+from chatflow.runtime.ray.worker_warnings import Collector, sends_warnings
 from chatflow.schedule.offload_tracker import Direction
 from chatflow.schedule.placement import WorkerGroupSpec
 from chatflow.schedule.tasks import TaskId
@@ -62,8 +63,10 @@ class RankActor:
             torch.set_num_threads(threads)
         os.environ.update(BOUNDED_CACHES | dict(os.environ))
         logger = logging.getLogger("chatflow")
-        logger.addHandler(logging.StreamHandler(sys.stderr))
-        logger.setLevel(logging.INFO if identity.rank == 0 else logging.ERROR)
+        notices = logging.StreamHandler(sys.stderr)
+        notices.addFilter(lambda record: record.levelno < logging.WARNING)
+        logger.handlers = [notices, Collector()]
+        logger.setLevel(logging.INFO if identity.rank == 0 else logging.WARNING)
         logger.propagate = False
 
     def listen(self) -> tuple[str, int]:
@@ -77,6 +80,7 @@ class RankActor:
         address: tuple[str, int] = self._rendezvous.address
         return address
 
+    @sends_warnings
     def start(self, address: tuple[str, int] | None, files: Mapping[str, str], pickled: bytes) -> Failure | None:
         """The part of start-up that takes little memory, and that colocated models do at the same time."""
         try:
@@ -90,6 +94,7 @@ class RankActor:
             return self._failure(error, None)
         return None
 
+    @sends_warnings
     def load(self, then_offload: bool) -> Failure | None:
         from chatflow.runtime.weight_sync import Connections
         from chatflow.runtime.worker import Worker
@@ -105,10 +110,14 @@ class RankActor:
         self._heartbeat.computing_counts = mesh is None or mesh.device.type == "cpu" or mesh.size == 1
         gc.freeze()
         gc.enable()
-        return self.offload() if then_offload else None
+        return self._offload() if then_offload else None
 
+    @sends_warnings
     def offload(self) -> Failure | None:
         """Makes room for a model that is to load."""
+        return self._offload()
+
+    def _offload(self) -> Failure | None:
         try:
             self._worker.ensure(TaskKind.OFFLOAD)
         except (Exception, SystemExit) as error:
@@ -166,6 +175,7 @@ class RankActor:
     def ping(self) -> None:
         pass
 
+    @sends_warnings
     def _attempt(self, task: TaskId, work: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any]:
         """An answer and a payload. The answer is a failure, or a pickled `RankOutput`, which holds a small payload."""
         self._heartbeat.progress()

@@ -22,6 +22,7 @@ from chatflow.runtime.ray.cluster import allocator_settings
 from chatflow.runtime.ray.heartbeat import Watch
 from chatflow.runtime.ray.pools import GPU_SHARE, Pools
 from chatflow.runtime.ray.wire import pack_request
+from chatflow.runtime.ray.worker_warnings import log_warnings
 from chatflow.runtime.weight_sync import Wiring
 from chatflow.schedule.offload_tracker import Direction
 from chatflow.schedule.placement import WorkerGroupSpec
@@ -41,7 +42,8 @@ class _Call:
     payloads: Sequence[Any] = ()
     reports: bool = False  # to the driver, as the sender of a weight sync does not
     outputs: dict[int, RankOutput] = field(default_factory=dict)
-    warned: bool = False
+    warnings: set[str] = field(default_factory=set)  # those of its ranks that have been logged
+    warned: bool = False  # of its long wait
 
 
 class ActorGroup:
@@ -166,7 +168,7 @@ class ActorGroup:
     def _get(self, call: _Call, ref: Any, rank: int) -> Any:
         name = self._spec.id
         try:
-            return ray.get(ref)
+            return log_warnings(ray.get(ref), call.warnings)
         except RayError as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
             who = f"{name} {self._watch.process(rank)}"
