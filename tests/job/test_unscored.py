@@ -116,5 +116,5 @@ def test_every_flow_blames_the_dead_reward(shelf, rewards, tmp_path, flow):
     models = {"reward": {"path": None, "label": None, "functions": [f"{rewards}:silent"]}}
     models |= {} if flow == "ppo" else {"critic": None}
     models |= {"ref": None} if flow == "dapo" else {}
-    with pytest.raises(cf.RunFailed, match="silent of models.reward returned None"):
+    with pytest.raises(cf.RunFailed, match=r"silent of models.reward returned None"):
         cf.run(shelf.ppo(tmp_path, compute_flow=flow, steps=6, models=models), local=True)
