@@ -61,3 +61,9 @@ def shared_ray():
 
     with embedded(num_cpus=8, num_gpus=0):
         yield
+
+
+@pytest.fixture(autouse=True)
+def forgetting_secrets(monkeypatch):
+    """What one test's config holds as a secret must not be masked in another test's messages."""
+    monkeypatch.setattr("chatflow.config.scrubbing._known", {})

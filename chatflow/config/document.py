@@ -83,6 +83,8 @@ def parse(text: str, place: Callable[[int], str], folder: Path, root: Key = ()) 
         problem = error.problem or ""
         if "'\\t'" in problem:
             problem = "a tab; indent with spaces"
+        elif mark and text[mark.index - 1 : mark.index + 5] == "${env:":
+            problem = 'inside { } or [ ], a reference needs quotes, as in "${env:NAME}"'
         elif "escape" in problem:
             problem += "; put text with backslashes in single quotes"
         elif "mapping values" in problem:

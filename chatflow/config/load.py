@@ -12,7 +12,12 @@ from pydantic import BaseModel
 
 from chatflow.config.document import MAX_BYTES, MAX_DEPTH, Document, Key, Origin, dotted, parse
 from chatflow.config.paths import with_absolute_paths
+from chatflow.config.redaction import as_written, leaves, takes_references
+from chatflow.config.references import require_values, resolved, secrets_of
 from chatflow.config.schema import Config, RewardFunctionConfig, SourceConfig
+from chatflow.config.scrubbing import remember
+from chatflow.config.secret_rules import Suspicion, mask, suspicion_of
+from chatflow.config.secret_text import hide_secrets
 from chatflow.config.text import decoded_lines
 from chatflow.config.validation import validate
 from chatflow.config.yaml_writer import to_yaml
@@ -24,27 +29,59 @@ def load_config(
     overrides: Sequence[str] = (),
     *,
     must_exist: bool = True,
+    needs_secrets: bool = True,
 ) -> Config:
     """Reads and validates a config. `overrides` are `dotted.key=value`, with YAML values.
 
-    With `must_exist=False`, input paths may be absent from this machine.
+    With `must_exist=False`, input paths and variables may be absent from this machine. With `needs_secrets=False`,
+    variables may be, and values may be masked. From here on, `scrub` knows the config's secrets.
     """
+    try:
+        document = _document(source, overrides)
+        config = validate(document)
+        if not config.data.train:
+            raise Refused(document.message(("data", "train"), "is empty; name the training rows"))
+        config = with_absolute_paths(config, document, must_exist)
+    except Refused as error:  # it may quote a secret that stands in the wrong place
+        error.args = (hide_secrets(str(error), mask),)
+        raise
+    config = resolved(config, document.message)
+    remember(secrets_of(config))
+    if must_exist and needs_secrets:
+        require_values(config, message=document.message)
+    return config
+
+
+def _document(source: str | os.PathLike[str] | Mapping[str, Any] | Config, overrides: Sequence[str]) -> Document:
     if isinstance(source, Config):
-        source = source.model_dump()
+        source = as_written(source)
     if isinstance(source, Mapping):
         document = Document(_plain(source, ()), {(): Origin("", Path.cwd())})
     else:
         document = _read(Path(source).expanduser())
     for override in overrides:
         _override(document, override)
-    config = validate(document)
-    if not config.data.train:
-        raise Refused(document.message(("data", "train"), "is empty; name the training rows"))
-    return with_absolute_paths(config, document, must_exist)
+    _refuse_secrets_in_keys(document)
+    return document
+
+
+def _refuse_secrets_in_keys(document: Document) -> None:
+    """YAML reads `{api_key:abc}` and `{TOKEN=abc}` as a key without a value, and a key is never masked."""
+    for key, value in leaves(document.value):
+        name, *rest = re.split("[:=]", str(key[-1]), maxsplit=1)
+        if (
+            value is None
+            and rest
+            and takes_references(key)
+            and ("env" in key or suspicion_of(name) is not Suspicion.NONE)
+        ):
+            problem = 'has no value; write "key: value", with a space after the colon'
+            raise Refused(document.message((*key[:-1], name), problem))
 
 
 def dump_config(config: Config) -> str:
-    """The config as YAML with every key written out. Loading that gives an equal config."""
+    """The config as YAML with every key written out, and with its references. Loading that gives an equal config."""
+    config = Config.model_validate(as_written(config)) if config.written else config
     values = _plain(config.model_dump(), ())
     for split in ("train", "eval"):
         if sources := getattr(config.data, split):
@@ -102,7 +139,7 @@ def _plain(value: Any, key: Key) -> Any:
 def _override(document: Document, override: str) -> None:
     """Applies one `dotted.key=value` to `document`, creating the sections on the way to the key."""
     name, equals, text = override.partition("=")
-    place = f'override "{override[:80]}"'
+    place = f'override "{(name + equals + _quotable(name, text))[:80]}"'
     parts = name.strip().split(".")
     if not equals or not all(parts) or name.startswith("-") or len(parts) > MAX_DEPTH:
         raise Refused(f"{place}: write key=value, such as models.actor.optimizer.lr=1e-5")
@@ -129,3 +166,12 @@ def _override(document: Document, override: str) -> None:
     section[key[-1]] = parsed.value
     kept = {known: origin for known, origin in document.origins.items() if known[: len(key)] != key}
     document.origins = kept | parsed.origins
+
+
+def _quotable(name: str, text: str) -> str:
+    """An override's value for messages. Its key may be mistyped, so this is warier than a stored config is."""
+    suspicion = suspicion_of(name.rpartition(".")[2])
+    keys = name + text if text.lstrip().startswith(("{", "[")) else name
+    if suspicion is Suspicion.NONE and re.search(r"\benv|param|_args|deepspeed", keys):
+        suspicion = Suspicion.SOME
+    return hide_secrets(text, mask, suspicion)

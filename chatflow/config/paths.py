@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 from chatflow.config.document import Document, Key
 from chatflow.config.schema import Config
+from chatflow.config.secret_rules import MASK
+from chatflow.config.secret_text import REFERENCE
 from chatflow.records.errors import Refused, suggest
 
 Kind = Literal["data", "model", "code"]
@@ -31,6 +33,8 @@ def with_absolute_paths(config: Config, document: Document, must_exist: bool) ->
     """`config` with inputs resolved against where each was written, and outputs against the working directory."""
     values = config.model_dump(exclude_unset=True)
     for key, value, kind in _inputs(config):
+        if key[-1] == "function" and (REFERENCE.match(value) or value.startswith(MASK)):  # a server's address
+            continue
         section: Any = values
         for part in key[:-1]:
             section = section[part]
@@ -42,7 +46,7 @@ def with_absolute_paths(config: Config, document: Document, must_exist: bool) ->
             raise Refused(document.message(shown or key, str(error))) from None
     if not config.output_dir.strip():
         raise Refused(document.message(("output_dir",), "is empty; name a folder for the run"))
-    if "://" not in config.output_dir:
+    if "://" not in config.output_dir and not REFERENCE.match(config.output_dir):
         values["output_dir"] = os.path.abspath(os.path.expanduser(config.output_dir))
     if (folder := config.tracking.folder) and "://" not in folder:
         values["tracking"]["folder"] = os.path.abspath(os.path.expanduser(folder))
@@ -72,6 +76,11 @@ def _resolve(value: str, kind: Kind, folder: Path, must_exist: bool) -> str:
         if kind == "code":
             return value
         raise Refused(f"{value} is a URL; download it, or give a hub name such as owner/name")
+    if REFERENCE.search(value) and not os.path.exists(folder / value):
+        raise Refused(
+            "a variable can stand only in env, params, engine_args, output_dir and a server's URL; "
+            "write the value, or pass it as key=value"
+        )
     name = ""
     if kind == "code":
         if value.endswith(".py"):

@@ -1,7 +1,7 @@
 """Every config key, as frozen pydantic models. A field's docstring is its entry in the reference."""
 
 from datetime import date
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
     BaseModel,
@@ -9,6 +9,7 @@ from pydantic import (
     ConfigDict,
     Field,
     FieldSerializationInfo,
+    PrivateAttr,
     StringConstraints,
     WithJsonSchema,
     field_serializer,
@@ -361,6 +362,13 @@ class DebugConfig(Section):
     """Steps in which every rank writes a torch profile of each call and op."""
 
 
+class Written(NamedTuple):
+    """A value as the config spelled it, and what it became."""
+
+    text: str
+    value: str
+
+
 class Config(Section):
     compute_flow: str | None = None
     """The algorithm: a built-in flow, `FILE.py:FUNCTION` or `MODULE:FUNCTION`."""
@@ -388,3 +396,14 @@ class Config(Section):
     faults: FaultConfig = FaultConfig()
     tracking: TrackingConfig = TrackingConfig()
     debug: DebugConfig = DebugConfig()
+    _written: dict[tuple[str | int, ...], Written] = PrivateAttr(default_factory=dict)
+
+    @property
+    def written(self) -> dict[tuple[str | int, ...], Written]:
+        """The values that held a `${env:NAME}` or a mask, by key. `model_copy` keeps them, and `model_dump` not."""
+        return self._written
+
+    def with_written(self, written: dict[tuple[str | int, ...], Written]) -> "Config":
+        copy = self.model_copy()
+        copy._written = written
+        return copy

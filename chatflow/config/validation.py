@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from chatflow.config.document import NUMBER, Document, Key
+from chatflow.config.redaction import hidden
 from chatflow.config.schema import Config
 from chatflow.records.errors import Refused, suggest
 
@@ -111,7 +112,7 @@ def _describe(error: ErrorDetails) -> str:
         return f"unknown key; {suggest(name.lower(), _keys_at(error['loc'][:-1]))}"
     if kind == "missing":
         return "this key is required; add it"
-    found = "nothing" if value is None else repr(value)[:80]
+    found = "nothing" if value is None else _quotable(value, error["loc"])
     if kind == "literal_error":
         choices = re.findall(r"'([^']*)'", error["ctx"]["expected"])
         return f"{found} is no choice here; {suggest(str(value).lower(), choices)}"
@@ -121,6 +122,11 @@ def _describe(error: ErrorDetails) -> str:
     if expected == error["msg"]:
         return f"{expected.removeprefix('Value error, ')}; found {found}"
     return f"must be {expected}, but is {found}"
+
+
+def _quotable(value: Any, key: Key) -> str:
+    """The beginning of a wrong value, without the secrets that its place or its own keys point to."""
+    return repr(hidden(hidden(value, key=key), key=("params",)))[:80]
 
 
 def _keys_at(location: Key) -> list[str]:

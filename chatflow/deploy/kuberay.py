@@ -10,7 +10,10 @@ from typing import Any
 from chatflow.config.addresses import is_uri, without_credentials
 from chatflow.config.load import dump_config, load_config
 from chatflow.config.paths import input_paths
+from chatflow.config.redaction import by_reference, redacted
 from chatflow.config.schema import Config
+from chatflow.config.secret_rules import MASK
+from chatflow.config.secret_text import REFERENCE
 from chatflow.config.yaml_writer import to_yaml
 from chatflow.deploy.config_map import CONFIG_MAP_BYTES, IN_THE_IMAGE, VOLUME_MOUNT, pack
 from chatflow.records.errors import Refused
@@ -41,8 +44,12 @@ def rayjob(
     """The manifest as YAML, and warnings of what the cluster must supply."""
     _check_options(image, name, namespace, devices_per_node, volume_claim, hub_secret)
     config = load_config(config_path, overrides, must_exist=False)
+    warnings = list(_warnings_of(shown := redacted(config)))
+    if MASK in shown.output_dir:  # the pods have a cloud role, or the store's own variables
+        config = config.model_copy(update={"output_dir": without_credentials(shown.output_dir)})
+    config, variables = by_reference(config)
+    warnings += [f'{key}: the Secret "{_ENV_SECRET}" needs the key {variable}' for variable, key in variables.items()]
     name = name or _name_for(config.output_dir)
-    warnings = list(_warnings_of(config))
     paths = input_paths(config)
     values = config.model_dump()
     values["output_dir"] = _output_dir(config.output_dir)
@@ -112,8 +119,8 @@ def _name_for(output_dir: str) -> str:
 
 
 def _output_dir(output_dir: str) -> str:
-    if is_uri(output_dir):
-        return without_credentials(output_dir)
+    if is_uri(output_dir) or REFERENCE.match(output_dir):
+        return output_dir
     path = Path(os.path.abspath(output_dir.removeprefix("file://")))
     if path.is_relative_to(VOLUME_MOUNT):
         return str(path)
@@ -124,7 +131,7 @@ def _output_dir(output_dir: str) -> str:
 def _warnings_of(config: Config) -> Iterator[str]:
     """What the config needs besides files."""
     if is_uri(config.output_dir):
-        dropped = "its credentials are left out; " * (without_credentials(config.output_dir) != config.output_dir)
+        dropped = "its credentials are left out; " * (MASK in config.output_dir)
         yield f'output_dir: {dropped}the pods need a cloud role, or keys in the Secret "{_ENV_SECRET}"'
     if config.checkpoint.every is None:
         yield "checkpoint.every: without checkpoints, a retry has nothing to resume from"
@@ -132,15 +139,10 @@ def _warnings_of(config: Config) -> Iterator[str]:
     for name, model in config.models.items():
         references.append((f"models.{name}.role", model.role))
         references += [(f"models.{name}.functions", entry.function) for entry in model.functions]
-        for variable in model.env:
-            if re.search("TOKEN(?!IZER)|SECRET|PASSW|KEY", variable.upper()):
-                yield f"models.{name}.env.{variable}: a ConfigMap is not secret; use a Secret"
     for key, reference in references:
         module = reference.rpartition(":")[0]
         if "://" in reference:
-            yield f"{key}: the pods must be able to reach {without_credentials(reference)}"
-            if without_credentials(reference) != reference:
-                yield f"{key}: the URL holds credentials, and a ConfigMap is not secret"
+            yield f"{key}: the pods must be able to reach {reference}"
         elif module and not module.endswith(".py") and module.partition(".")[0] not in IN_THE_IMAGE:
             yield f"{key}: the image must provide the module {module}; a FILE.py:NAME would travel instead"
 

@@ -193,8 +193,8 @@ def test_what_cannot_travel_is_warned_of(project, tmp_path):
         "models.ref={role: 'package.roles:Mine', path: ./model, env: {HF_TOKEN: x}}",
     )
     expected = [
-        "models.ref.env.HF_TOKEN: a ConfigMap is not secret",
         "models.ref.role: the image must provide the module package.roles",
+        'models.ref.env.HF_TOKEN: the Secret "chatflow-env" needs the key MODELS_REF_ENV_HF_TOKEN',
         "words.py imports sympy",
         "words.py mentions unused.py",
         f"data.train.0.path: {project}/large.jsonl is too large",

@@ -151,5 +151,5 @@ def test_tensorboard_needs_a_folder_beside_an_object_store(shelf):
 def test_a_reward_servers_password_is_not_in_the_run_folder(shelf, tmp_path, address):
     config = shelf.grpo(tmp_path, params=None, steps=1, models={"reward": {"functions": [f"http://{address}"]}})
     cf.run(config, lambda models, batch: cf.op(scope="row")(lambda answer: answer)(batch.answer), local=True)
-    assert load_config(tmp_path / "config.yaml").models["reward"].functions[0].function == "http://127.0.0.1:9/a"
+    assert address.replace("me:", "").replace("hunter2", "<masked>") in (tmp_path / "config.yaml").read_text()
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
