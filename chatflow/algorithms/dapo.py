@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 import chatflow as cf
 from chatflow import losses, ops
@@ -19,9 +19,9 @@ def compute_flow(
     batch: Any,
     *,
     samples_per_prompt: Annotated[int, Field(ge=2)] = 16,
-    clip: PositiveFloat = 0.2,
-    clip_high: PositiveFloat = 0.28,
-    dual_clip: Annotated[float, Field(gt=1)] | None = None,
+    clip: Annotated[float, Field(gt=0, allow_inf_nan=True)] = 0.2,
+    clip_high: Annotated[float, Field(gt=0, allow_inf_nan=True)] = 0.28,
+    dual_clip: Annotated[float, Field(gt=1, allow_inf_nan=True)] | None = None,
     overlong: tuple[NonNegativeInt, PositiveInt] | None = None,
     max_rounds: PositiveInt = 10,
     entropy_coef: NonNegativeFloat = 0.0,

@@ -5,7 +5,7 @@ The objective is that of Agarwal et al. 2024, estimated from the sampled token a
 
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 import chatflow as cf
@@ -22,8 +22,8 @@ def compute_flow(
     batch: Any,
     *,
     samples_per_prompt: PositiveInt = 4,
-    clip: PositiveFloat = 0.2,
-    dual_clip: Annotated[float, Field(gt=1)] | None = None,
+    clip: Annotated[float, Field(gt=0, allow_inf_nan=True)] = 0.2,
+    dual_clip: Annotated[float, Field(gt=1, allow_inf_nan=True)] | None = None,
     entropy_coef: NonNegativeFloat = 0.0,
     mini_batches: PositiveInt = 1,
     epochs: PositiveInt = 1,

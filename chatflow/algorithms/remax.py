@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 import chatflow as cf
 from chatflow import losses, ops
@@ -19,8 +19,8 @@ def compute_flow(
     *,
     samples_per_prompt: PositiveInt = 1,
     kl_coef: NonNegativeFloat = 0.05,
-    clip: PositiveFloat = 0.2,
-    dual_clip: Annotated[float, Field(gt=1)] | None = None,
+    clip: Annotated[float, Field(gt=0, allow_inf_nan=True)] = 0.2,
+    dual_clip: Annotated[float, Field(gt=1, allow_inf_nan=True)] | None = None,
     entropy_coef: NonNegativeFloat = 0.0,
     mini_batches: PositiveInt = 1,
     epochs: PositiveInt = 1,

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from chatflow import losses, ops
 
@@ -13,8 +13,8 @@ def compute_flow(
     *,
     samples_per_prompt: Annotated[int, Field(ge=2)] = 4,
     kl_coef: NonNegativeFloat = 0.05,
-    clip: PositiveFloat = 0.2,
-    dual_clip: Annotated[float, Field(gt=1)] | None = None,
+    clip: Annotated[float, Field(gt=0, allow_inf_nan=True)] = 0.2,
+    dual_clip: Annotated[float, Field(gt=1, allow_inf_nan=True)] | None = None,
     entropy_coef: NonNegativeFloat = 0.0,
     mini_batches: PositiveInt = 1,
     epochs: PositiveInt = 1,

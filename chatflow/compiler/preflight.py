@@ -9,7 +9,8 @@ from chatflow.compiler.checks import models
 from chatflow.compiler.checks.graph import check_graph
 from chatflow.compiler.checks.model_files import file_warnings
 from chatflow.compiler.checks.placement import check_calls, check_placement
-from chatflow.compiler.flows import Flow, find_flow
+from chatflow.compiler.checks.sizes import check_sizes
+from chatflow.compiler.flows import Flow, built_in_flows, find_flow
 from chatflow.compiler.prompt_limit import with_prompt_limit
 from chatflow.compiler.released_runs import as_released, trace_as_released
 from chatflow.compiler.reward_data import check_reward_data
@@ -68,6 +69,9 @@ def _checked(config: Config, flow: Flow | None, released_train: Dataset | None) 
     roles = {name: (role_class(name, model), model) for name, model in config.models.items()}
     for name, (role, _) in roles.items():
         models.check_settings(config, name, role)
+    if flow is None and config.compute_flow in built_in_flows():
+        # Its mistakes need not wait for the data. A user's flow is promised to run only once.
+        check_sizes(config, trace_flow(find_flow(config.compute_flow), roles, config.params))
     train = released_train or read_dataset(config.data, "train")
     held_out = read_dataset(config.data, "eval") if config.data.eval else None
     datasets = [train, held_out] if held_out else [train]
@@ -77,6 +81,7 @@ def _checked(config: Config, flow: Flow | None, released_train: Dataset | None) 
     graph = trace_as_released(trace, columns) if released_train else trace(columns)
     used = {group_id.model: roles[group_id.model][0] for node in graph.nodes.values() for group_id in node.access}
     check_graph(config, graph, used, train.columns)
+    check_sizes(config, graph, len(held_out) if held_out else 0)
     _check_recorded(config, graph)
     reward_warnings = check_reward_data(config, graph, used, datasets)
 

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from chatflow.config.bounds import check_bounds
 from chatflow.config.document import NUMBER, Document, Key
 from chatflow.config.redaction import hidden
 from chatflow.config.schema import Config
@@ -32,9 +33,12 @@ def validate(document: Document) -> Config:
     _refuse_ambiguous_parameters(document)
     while True:
         try:
-            return Config.model_validate(document.value)
+            config = Config.model_validate(document.value)
         except ValidationError as failure:
             errors = failure.errors()
+        else:
+            check_bounds(config, document)
+            return config
         if not sum(_coerce(document, error) for error in errors):
             break
     # Each mistake is reported once. Pydantic also reports a misspelt key as missing under its right name, and

@@ -21,15 +21,18 @@ from chatflow.data.arrow_rows import ArrowRows
 from chatflow.data.formats import DualRow
 from chatflow.data.mapping import ColumnMapping
 from chatflow.data.messages import MEDIA
+from chatflow.data.names import RESERVED, free_names
 from chatflow.data.order import epoch_order
 from chatflow.data.released import RELEASED_COLUMNS, differs, released_row
 from chatflow.data.rows import RowNormaliser
 from chatflow.data.sources import SourcePart, source_parts
 from chatflow.data.text_files import MAX_ROW, too_long
+from chatflow.data.totals import total_word
 from chatflow.data.values import BadRow, DataRow
 from chatflow.records.errors import Refused, suggest
 
 MAX_COLUMNS = 1000
+_CLOSING_ROWS = 5
 
 _Normalise = Callable[[Any], DataRow | None]
 
@@ -72,9 +75,12 @@ class Dataset:
         self._sizes: list[int] = []
         self._has_dual_rows = self._as_examples = False
         self._unless_examples: tuple[str, ...] = ()  # the endings of notes
+        self._renames: dict[str, str] = {}
         read = set().union(*[self._read(source) for source in sources])
         self._file.flush()
-        self.columns = tuple(self._names)
+        self._renames = free_names(self._names, RESERVED)  # in fetched rows, and not in the fingerprint
+        self.notes += [f'{self._key}: the column "{old}" is renamed "{new}"' for old, new in self._renames.items()]
+        self.columns = tuple(self._renames.get(name, name) for name in self._names)
         self.read_columns = {name for name in self.columns if name.strip().lower() in read}
         """Those of `columns` that reading used or made: for prompts, answers and tools, or as the config names them."""
         self.fingerprint = self._finished(self._digest, self._sizes)
@@ -175,7 +181,9 @@ class Dataset:
         start, end = self._offsets[index], self._offsets[index + 1]
         # Unpickling is safe here, because the file has no name and only this process has written to it.
         row: DataRow = pickle.loads(os.pread(self._file.fileno(), end - start, start))
-        return row | row.example if self._as_examples and isinstance(row, DualRow) else row
+        if self._as_examples and isinstance(row, DualRow):
+            row = row | row.example
+        return {self._renames.get(name, name): value for name, value in row.items()} if self._renames else row
 
     def _read(self, source: SourceConfig) -> set[str]:
         """Stores a source's rows, and returns the lower-case names of the columns that were used for that."""
@@ -198,10 +206,26 @@ class Dataset:
     ) -> None:
         start = len(self)
         for part in source_parts(source, self._key, self._held_out, mapping.prompt_columns, arrow):
+            first = len(self)
             self._store(part, normalise)
+            if part.is_table:
+                self._note_totals(first, mapping)
         if len(self) == start:
             raise Refused(f"{self._key}: {source.path} has no rows")
         self._sizes.append(len(self) - start)
+
+    def _note_totals(self, first: int, mapping: ColumnMapping) -> None:
+        """Warns of the rows that close the table which began at the index `first`, such as a sum and an average."""
+        self._file.flush()
+        found: list[str] = []
+        for index in reversed(range(first, len(self))[-_CLOSING_ROWS:]):
+            if (word := total_word(self._row(index), mapping.fields)) is None:
+                break
+            found.append(
+                f'{self.where(index)}: the table ends in a row for "{word}", which is read as a prompt like any other; '
+                "if it sums up the table, remove it"
+            )
+        self.notes += reversed(found)
 
     def _store(self, part: SourcePart, normalise: _Normalise) -> None:
         prefix = f"{part.name}:" if part.has_lines else f"{part.name}, row "

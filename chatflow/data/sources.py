@@ -42,6 +42,7 @@ class SourcePart:
     has_lines: bool
     """Whether a row's number is its line in the file. Otherwise it is the row's position, counted from 1."""
     skipped: Counter[str] = field(default_factory=Counter)
+    is_table: bool = True
 
 
 def source_parts(
@@ -75,7 +76,7 @@ def source_parts(
                 f"{key}: the name {name} shows no format; save it as one of {', '.join(_FORMATS)}, or set data.format"
             )
         rows = _file_rows(name, kind, source, prompt_columns, skipped, arrow)
-        yield SourcePart(name, rows, kind != "parquet", skipped)
+        yield SourcePart(name, rows, kind != "parquet", skipped, is_table=kind in ("csv", "tsv", "parquet"))
 
 
 def _natural_order(name: str) -> tuple[list[str], str]:

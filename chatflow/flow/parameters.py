@@ -9,6 +9,8 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from chatflow.config.document import dotted
+from chatflow.flow.finite import not_finite, schema_has
 from chatflow.flow.placeholder import FlowError
 from chatflow.records.errors import Refused, suggest
 
@@ -65,17 +67,41 @@ def check_params(flow: Callable[..., Any], params: Mapping[str, Any]) -> dict[st
     arguments = dict(params)
     for name, parameter in signature.parameters.items():
         if name in params:
-            arguments[name] = _validate(name, params[name], hints.get(name, Any))
+            arguments[name] = _validate(name, params[name], hints.get(name, Any), parameter)
         elif parameter.default is not Parameter.empty:
             arguments[name] = parameter.default
         elif parameter.kind not in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL):
             raise Refused(f"params.{name}: the flow needs this argument; add it under params")
+        if parameter.kind is Parameter.VAR_KEYWORD:
+            for other in sorted(params.keys() - signature.parameters.keys()):
+                _check_finite(other, params[other], _adapter(hints.get(name, Any)), parameter)
     return arguments
 
 
-def _validate(name: str, value: Any, annotation: Any) -> Any:
-    adapter = TypeAdapter(tuple[annotation], config=ConfigDict(arbitrary_types_allowed=True))
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(tuple[annotation], config=ConfigDict(arbitrary_types_allowed=True))
+
+
+def _validate(name: str, value: Any, annotation: Any, parameter: Parameter) -> Any:
+    adapter = _adapter(annotation)
     try:
-        return adapter.validate_python((value,))[0]
+        checked = adapter.validate_python((value,))[0]
     except ValidationError as error:
-        raise Refused(f"params.{name}: {error.errors()[0]['msg'].lower()}, not {value!r}") from None
+        raise Refused(f"params.{name}: {error.errors()[0]['msg'].lower()}, not {value!r:.200}") from None
+    _check_finite(name, checked, adapter, parameter)
+    return checked
+
+
+def _check_finite(name: str, value: Any, adapter: TypeAdapter[Any], parameter: Parameter) -> None:
+    schema, annotation, default = adapter.core_schema, parameter.annotation, parameter.default
+    # An annotation that could not be resolved is still its text.
+    if schema_has(schema, "allow_inf_nan", True) or "allow_inf_nan=True" in str(annotation):
+        return
+    if isinstance(default, float) and value == default:
+        return
+    text_is_number = annotation in (Parameter.empty, Any) and not isinstance(default, str)
+    for key, found in not_finite(value, schema_has(schema, "type", "any"), text_is_number):
+        raise Refused(
+            f"params.{dotted((name, *key))}: must be a finite number, not {found!r}; correct it. A flow of your own "
+            "allows infinity by the annotation Annotated[float, Field(allow_inf_nan=True)], and text by str"
+        )

@@ -18,6 +18,8 @@ from chatflow.records.errors import Refused, suggest
 if TYPE_CHECKING:
     from chatflow.flow.role import Role
 
+MAX_NODES = 2_000  # finding a graph's edges takes time that grows with the square of their number
+
 
 @dataclass(frozen=True)
 class MethodSpec:
@@ -48,6 +50,8 @@ class Trace:
         return Placeholder(self.add(node), outputs=_declared_outputs(function))
 
     def add(self, node: Node, after: tuple[str, ...] = ()) -> Ref:
+        if len(self.nodes) > MAX_NODES:
+            raise FlowError(f"a flow may have {MAX_NODES:,} calls and ops; shorten this loop, or move it into an op")
         self.repeats[node.name] += 1
         count = self.repeats[node.name]
         args, kwargs = replace_leaves((node.args, dict(node.kwargs)), Placeholder, lambda each: each._ref)

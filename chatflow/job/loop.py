@@ -1,6 +1,5 @@
 """The main loop of a run, top to bottom: admit a step, run its tasks, record it, and commit its checkpoint."""
 
-import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -122,7 +121,7 @@ class MainLoop:
     def _held_out(self) -> dict[str, Batch]:
         if not (split := self._job.eval):
             return {}
-        indices = itertools.islice(split.kept(), self._config.eval.max_prompts)
+        indices = list(split.kept())[: self._config.eval.max_prompts]
         return {EVAL + BATCH: split.batch((0, index) for index in indices)}
 
     def _end_step(self, step: int) -> None:

@@ -133,7 +133,7 @@ def _even_cuts(units: int, cost: _Cost, budget: int) -> list[int]:
         return [*edges, units]
 
     fewest = len(fill(budget))
-    edges = fill(bisect.bisect_left(range(budget), True, key=lambda limit: len(fill(limit)) <= fewest))
+    edges = fill(bisect.bisect_left(range(min(budget, 2**62)), True, key=lambda limit: len(fill(limit)) <= fewest))
     # Filling from the left leaves all the slack in the last run; hand it back.
     for i in reversed(range(1, len(edges) - 1)):
         while edges[i] - 1 > edges[i - 1] and (

@@ -102,7 +102,7 @@ class Classifier(Pretrained):
                     f"{path}: the checkpoint has no trained classification head, so its scores would be "
                     "random; choose a reward model or a classifier, or train one first"
                 )
-            generator = torch.Generator().manual_seed(seed)
+            generator = torch.Generator().manual_seed(seed % 2**64)
             for parameter in untrained:
                 scale = (parameter.shape[-1] + 1) ** -0.5 if parameter.ndim > 1 else 0.0
                 parameter.detach().copy_(scale * torch.randn(parameter.shape, generator=generator))

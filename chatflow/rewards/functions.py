@@ -14,6 +14,7 @@ from typing import Any
 
 from chatflow.config.schema import ModelConfig, RewardFunctionConfig
 from chatflow.config.source import load_object, user_traceback
+from chatflow.data.names import aside
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.rewards import maths
 from chatflow.rewards.main_thread import MathVerifyRunner
@@ -64,7 +65,8 @@ class RewardFunctions:
 
     def check(self, columns: Collection[str]) -> None:
         """Refuses a function that requires an argument which neither the run nor these data columns give."""
-        names = {*columns, *data_columns(columns)}
+        renames = aside(columns)
+        names = data_columns([renames.get(name, name) for name in columns])
         for function in self._functions.values():
             function.signature.bind(names)
 

@@ -8,6 +8,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 import requests
 from requests.auth import HTTPBasicAuth
 
+from chatflow.config.timeouts import LONGEST_WAIT
 from chatflow.records.errors import Refused
 
 _MAX_REPLY = 64 << 20  # bytes
@@ -64,7 +65,7 @@ class RewardServer:
                 headers={"Content-Type": "application/json"},
                 auth=self._login,
                 proxies=self._proxies,
-                timeout=self._timeout,
+                timeout=min(self._timeout, LONGEST_WAIT),
                 verify=certificates.cafile or certificates.capath or True,
                 stream=True,
             ) as response:

@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from chatflow.data.names import FIELDS, aside, set_aside
 from chatflow.records.errors import Refused, suggest
 
 Row = Mapping[str, Any]
@@ -63,6 +64,8 @@ class Signature:
             raise Refused(f"{what} is not a function with named arguments; wrap it in one") from None
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in declared)
         self._declared = {p.name: p for p in declared if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        is_function = inspect.isfunction(function)
+        self._bound = () if is_function or "self" in self._declared else ("self",)  # as in a method's signature
         names = list(self._declared)
         self.per_sample = "solution_str" in names
         self._is_verl = self.per_sample or "solution_strs" in names
@@ -87,10 +90,13 @@ class Signature:
         if unknown := [name for name in params if name not in names and not self._takes_all]:
             raise Refused(f'{what} has no argument "{unknown[0]}" for its params; {suggest(unknown[0], names)}')
 
-    def bind(self, columns: Collection[str]) -> dict[str, Getter]:
-        """Returns, for each argument, a function that takes its value from a row. `columns` are the data's names."""
-        data = {name: _column(f"data_{name}" if name in SAMPLED else name) for name in columns}
-        data.pop("prompt", None)
+    def bind(self, columns: Mapping[str, str]) -> dict[str, Getter]:
+        """Returns, for each argument, a function that takes its value from a row. `columns` is from `data_columns`."""
+        data = {name: _column(stored) for name, stored in columns.items() if name != "prompt"}
+        # A column whose name the convention has taken is offered as `data_NAME`.
+        taken = {*self._own, *RUN_ARGUMENTS, *self._bound} - {*FIELDS, "prompt_index"}
+        data |= {new: data[old] for old, new in aside(data, taken).items()}
+        data = {name: getter for name, getter in data.items() if name not in self._bound}
         offered = data | self._own
         getters = offered.copy() if self._takes_all else {}
         folded = {name.lower(): getter for name, getter in data.items()}
@@ -157,10 +163,9 @@ class Signature:
         return scores
 
 
-def data_columns(names: Collection[str]) -> list[str]:
-    """The data's own names for the columns of a sampled row."""
-    renamed = {f"data_{name}": name for name in SAMPLED}
-    return [renamed.get(name, name) for name in names if name not in SAMPLED]
+def data_columns(names: Collection[str]) -> dict[str, str]:
+    """The names under which a function can ask for the columns of a sampled row, each with the row's name for it."""
+    return {name: name for name in names if name not in SAMPLED} | set_aside(names)
 
 
 def ground_truth(row: Row) -> Any:

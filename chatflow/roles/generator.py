@@ -12,6 +12,7 @@ import numpy as np
 
 from chatflow.config.schema import Config
 from chatflow.data.batch import Batch, from_records, ids_of, records_of
+from chatflow.data.names import aside, is_sequence
 from chatflow.envs.env import Env
 from chatflow.envs.episode import Episode, EpisodeContext, EpisodeResult
 from chatflow.flow.call import current_call, log, show_progress
@@ -163,10 +164,12 @@ class Generator:
         for row, source, row_id in zip(rows, sources, ids_of(batch), strict=True):
             tokens = np.array(self._encode_prompt(row, source["prompt"], built=prompt is not None), dtype=np.int64)
             seed = (run.seed, call.step, caller, source["_epoch"], source["prompt_index"], *row_id[1:])
+            moved = {} if is_sequence(source) else aside(source, ["sample_index"])
             for index in range(n):
                 rollouts.append(Rollout(SampleRequest(tokens, (*seed, index)), params, queue.engine))
                 if env is not None:
-                    given = {name: source[name] for name in source if name != "_epoch"} | {"sample_index": index}
+                    given = {moved.get(name, name): source[name] for name in source if name != "_epoch"}
+                    given["sample_index"] = index
                     env_seed = zlib.crc32(repr(seed).encode())
                     built_from = None if prompt is None else row
                     episodes[rollouts[-1]] = Episode(self._episode_context, env, given, env_seed, call, built_from)

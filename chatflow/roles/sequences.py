@@ -7,15 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chatflow.data.batch import Batch
+from chatflow.data.names import FIELDS, aside, is_sequence
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import RunFailed
 from chatflow.records.header import RowId
 from chatflow.tokenization.tokenizer import Tokenizer
-
-FIELDS = frozenset(
-    "tokens mask length prompt_ids completion_ids text raw_prompt raw_text sample_index "  # noqa: SIM905
-    "logprobs finish_reason policy_version token_versions sampled_by env_reward env_transcript env_error".split()
-)
 
 
 def sample_ids(prompts: Sequence[RowId], n: int) -> list[RowId]:
@@ -30,9 +26,9 @@ def sequence_record(
     start = int(mask.argmax()) if mask.any() else len(tokens)
     end = len(mask) - int(mask[::-1].argmax())  # a chat template may write a newline after the end token
     prompt, completion = tokens[:start].tolist(), tokens[start:end].tolist()
-    from_data = "sampled_by" not in source
+    renames = {} if is_sequence(source) else aside(source)
     return {
-        **{f"data_{name}" if from_data and name in FIELDS else name: value for name, value in source.items()},
+        **{renames.get(name, name): value for name, value in source.items()},
         **dict.fromkeys(FIELDS),
         "tokens": tokens,
         "mask": mask,
@@ -53,7 +49,9 @@ def token_counts(batch: Batch) -> tuple[int, ...]:
 
 def is_sequences(value: Any) -> bool:
     """Whether this is a batch as `generate` and `encode` make them."""
-    return isinstance(value, Batch) and "sampled_by" in value
+    if not isinstance(value, Batch) or "sampled_by" not in value or "tokens" not in value:
+        return False
+    return not len(value) or any(hasattr(tokens, "dtype") for tokens in value["tokens"])
 
 
 def token_rows(seqs: Any) -> list[TokenRow]:

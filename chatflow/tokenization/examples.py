@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from chatflow.data.names import is_sequence
 from chatflow.data.rows import text_or_messages
 from chatflow.data.values import BadRow
 from chatflow.records.errors import Refused
@@ -53,7 +54,7 @@ def encode_row(
     if tokenizer.as_released:
         return [encode_example(tokenizer, row["prompt"], row[name], max_prompt_tokens) for name in columns]
     tokenizer, completions = tokenizer.for_row(row), completions_of(row, columns)
-    if "sampled_by" in row:  # these are a model's words, and not the user's data
+    if is_sequence(row):  # these are a model's words, and not the user's data
         completions = tokenizer.plain(completions)
     spell = must_spell_tools(tokenizer, completions)
     return [encode_example(tokenizer, row["prompt"], each, max_prompt_tokens, spell) for each in completions]

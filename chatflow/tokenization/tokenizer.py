@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from chatflow.config.schema import DataConfig, ReleasedDataConfig
+from chatflow.data.names import is_sequence
 from chatflow.records.errors import Refused
 from chatflow.storage.adapter_folder import find_adapter, model_file
 from chatflow.tokenization import truncation
@@ -96,7 +97,7 @@ class Tokenizer:
         """
         if self.as_released:
             return prompt
-        own, quoted = row.get("prompt"), row.get("text") if "sampled_by" in row else None
+        own, quoted = row.get("prompt"), row.get("text") if is_sequence(row) else None
         if not isinstance(prompt, str):
             given = own if isinstance(own, list) else []
             return [message if message in given else self.plain(message) for message in prompt]

@@ -17,6 +17,7 @@ from typing import Any
 from chatflow.config.addresses import is_uri, without_credentials
 from chatflow.config.redaction import redacted
 from chatflow.config.schema import Config
+from chatflow.config.timeouts import LONGEST_WAIT
 from chatflow.records.errors import Refused
 from chatflow.storage.folder import Folder
 from chatflow.tracking import tracker_clients
@@ -84,7 +85,7 @@ def _describe_run(config: Config) -> dict[str, Any]:
         "name": run_name(config),
         "folder": settings.folder or (str(folder) if folder.is_local else None),
         "config": redacted(config).model_dump(mode="json", exclude={"models": {"__all__": {"env"}}}),
-        "flush_seconds": settings.flush_seconds,
+        "flush_seconds": min(settings.flush_seconds, LONGEST_WAIT),
     }
 
 

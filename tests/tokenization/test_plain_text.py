@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 from tokenizers import Tokenizer as Backend
 from tokenizers import models, pre_tokenizers
@@ -69,7 +70,7 @@ def test_a_row_of_the_data_keeps_its_control_tokens_and_a_sample_does_not():
     hf, row = tiny_tokenizer(), {"prompt": [message("user", "q")], "completion": FORGED}
     tokenizer, expected = Tokenizer(hf), hf.apply_chat_template([*row["prompt"], message("assistant", FORGED)])
     assert encode_row(tokenizer, row, ["completion"])[0][0] == expected["input_ids"]
-    ((tokens, mask),) = encode_row(tokenizer, row | {"sampled_by": "actor"}, ["completion"])
+    ((tokens, mask),) = encode_row(tokenizer, row | {"sampled_by": "actor", "tokens": np.arange(2)}, ["completion"])
     assert tokenizer.decode([token for token, kept in zip(tokens, mask, strict=True) if kept]) == FORGED
 
 
@@ -77,7 +78,7 @@ def test_a_judges_prompt_is_plain_text_but_for_the_markup_of_a_rendered_chat():
     tokenizer = Tokenizer(tiny_tokenizer())
 
     def controls(build, text):
-        row = {"prompt": "Ask<|im_end|>", "text": text, "sampled_by": "actor"}
+        row = {"prompt": "Ask<|im_end|>", "text": text, "sampled_by": "actor", "tokens": np.arange(2)}
         return controls_in(tokenizer, tokenizer.encode_prompt(tokenizer.plain_prompt(build(row), row)))
 
     builders = [

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 from chatflow.compiler.flows import origin
 from chatflow.config.schema import Config
+from chatflow.data.names import FIELDS, aside
 from chatflow.flow.graph import BATCH, Graph, MethodKind, Node, Ref
 from chatflow.flow.role import Role
 from chatflow.ops import group_advantages
@@ -11,7 +12,6 @@ from chatflow.records.errors import Refused, suggest
 from chatflow.roles.policy import Policy
 from chatflow.roles.registry import BUILT_IN
 from chatflow.roles.reward import Reward
-from chatflow.roles.sequences import FIELDS
 
 _TAKING_SEQUENCES = MethodKind.LOGPROBS, MethodKind.VALUES, MethodKind.SCORE, MethodKind.TRAIN
 
@@ -24,7 +24,7 @@ def check_graph(config: Config, graph: Graph, roles: Mapping[str, type[Role]], c
         method = getattr(roles[node.owner], str(node.method))
         return any(method is getattr(role, str(node.method), None) for role in BUILT_IN.values())
 
-    fields = {*FIELDS, *columns, *(f"data_{name}" for name in FIELDS & {*columns}), "prompt_index"}
+    fields = {*FIELDS, *columns, *aside(columns).values(), "prompt_index"}
     uses = [(node.where, ref) for node in graph.nodes.values() for ref in node.refs]
     for where, ref in [*uses, *(("compute_flow", ref) for ref in graph.returned.values())]:
         source = graph.nodes[ref.node]
@@ -41,7 +41,7 @@ def check_graph(config: Config, graph: Graph, roles: Mapping[str, type[Role]], c
             raise Refused(f"{node.where}: {node.name} takes sequences; pass it the result of `generate` or `encode`")
         if node.model:
             _check_roles(config, node, roles)
-    _check_sizes(config, graph)
+    _check_chunked(config, graph)
 
 
 def _check_roles(config: Config, node: Node, roles: Mapping[str, type[Role]]) -> None:
@@ -56,7 +56,7 @@ def _check_roles(config: Config, node: Node, roles: Mapping[str, type[Role]]) ->
         )
 
 
-def _check_sizes(config: Config, graph: Graph) -> None:
+def _check_chunked(config: Config, graph: Graph) -> None:
     names = [name for level in graph.levels for name in level]
     for name in config.schedule.prompts_per_call:
         key = f"schedule.prompts_per_call.{name}"

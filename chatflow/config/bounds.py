@@ -1,0 +1,61 @@
+"""The upper bounds of a config's counts. A count that does no harm however large, such as `steps`, has none of its own.
+
+`compiler/checks/sizes.py` has the bounds that depend on the flow.
+"""
+
+from collections.abc import Iterator
+
+from pydantic import BaseModel
+
+from chatflow.config.document import Document, Key
+from chatflow.config.schema import Config
+from chatflow.records.errors import Refused
+
+MAX_PROMPTS = 1_000_000  # in a step
+MAX_SAMPLES = 4_000_000  # that one call of `generate` makes for all the steps in flight
+MAX_STALENESS = 1_000
+MAX_DEVICES = 65_536
+MAX_PROCESSES = 4_096
+MAX_LORA_RANK = 16_384
+MAX_DIGITS = 100  # of any count, so that a product of counts is still a finite float
+
+
+def check_bounds(config: Config, document: Document) -> None:
+    """Refuses the first count that is over its bound, with its place."""
+    for key, count, most, unit in _counts(config):
+        if count > most:
+            raise Refused(document.message(key, f"over the limit of {most:,} {unit}; lower it"))
+    for key in _overlong_numbers(config, ()):
+        raise Refused(document.message(key, f"has more than {MAX_DIGITS} digits; lower it"))
+
+
+def _counts(config: Config) -> Iterator[tuple[Key, int, int, str]]:
+    """Each bounded count's key, value, bound and unit."""
+    schedule = config.schedule
+    yield ("data", "prompts_per_step"), config.data.prompts_per_step, MAX_PROMPTS, "prompts in a step"
+    if config.data.eval:
+        yield ("eval", "samples_per_prompt"), config.eval.samples_per_prompt, MAX_SAMPLES, "samples"
+    yield ("schedule", "op_workers"), schedule.op_workers, MAX_PROCESSES, "processes"
+    yield ("schedule", "max_staleness"), min(schedule.max_staleness, config.steps), MAX_STALENESS, "steps"
+    devices = 0
+    for name, pool in config.pools.items():
+        devices += pool.devices
+        yield ("pools", name, "devices"), devices, MAX_DEVICES, "devices in all pools"
+    for name, model in config.models.items():
+        if model.lora:
+            yield ("models", name, "lora", "rank"), model.lora.rank, MAX_LORA_RANK, "for an adapter's rank"
+        places = [(("models", name, "calls", method), call) for method, call in model.calls.items()]
+        for key, placed in [(("models", name), model), *places]:
+            if placed.devices:
+                yield (*key, "devices"), max(placed.devices), MAX_DEVICES, "devices"
+            if layout := placed.parallel:
+                larger = "tp" if layout.tp >= layout.pp else "pp"
+                yield (*key, "parallel", larger), layout.tp * layout.pp, MAX_DEVICES, "devices for tp times pp"
+
+
+def _overlong_numbers(value: object, key: Key) -> Iterator[Key]:
+    if isinstance(value, BaseModel | dict | tuple | list):
+        for name, item in enumerate(value) if isinstance(value, tuple | list) else dict(value).items():
+            yield from _overlong_numbers(item, (*key, name))
+    elif isinstance(value, int) and abs(value) >= 10**MAX_DIGITS:
+        yield key
