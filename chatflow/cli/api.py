@@ -51,5 +51,5 @@ def run(
         with progress(settings.steps) as on_step:
             rows = run_job(job, local=local, allow_changes=allow_changes, on_step=on_step, fork_server=fork_server)
         print(f"Done. The run is in {without_credentials(settings.output_dir)}")
-        summarise_run(settings.output_dir)
+        summarise_run(settings.output_dir, rows)
         return rows

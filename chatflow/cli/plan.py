@@ -6,7 +6,6 @@ import math
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import asdict
 from pathlib import Path
 
 from chatflow.cli.display import messages, warn
@@ -66,7 +65,7 @@ def execute(args: argparse.Namespace) -> None:
         # The prompt limit that the checks filled in follows the model and max_new_tokens, as before.
         _write("-o", args.output, dump_config(best.config.model_copy(update={"data": config.data})).encode())
     if args.trace:
-        _write("--trace", args.trace, chrome_trace(map(asdict, best.events)))
+        _write("--trace", args.trace, b"".join(chrome_trace(best.events)))
     summary = summarise(outcome, calibration, plan.warnings)
     warn(*summary["warnings"])
     print(json.dumps(summary, indent=2) if args.json else describe(summary, best))

@@ -5,7 +5,7 @@ import logging
 import shlex
 from pathlib import Path
 
-from chatflow.cli.display import as_text
+from chatflow.cli.display import as_text, messages
 from chatflow.records.errors import ChatflowError, Refused, RunFailed
 
 _log = logging.getLogger("chatflow")
@@ -25,7 +25,8 @@ def execute(args: argparse.Namespace) -> None:
 
     folders = list(dict.fromkeys(map(Folder, args.runs)))
     try:
-        html = page([read_run(folder) for folder in folders])
+        with messages():
+            html = page([read_run(folder) for folder in folders])
     except RunFailed as error:
         raise Refused(str(error)) from None
     target, name = (Folder(args.output.parent), args.output.name) if args.output else (folders[0], "report.html")
@@ -36,17 +37,18 @@ def execute(args: argparse.Namespace) -> None:
     print(as_text(f"Wrote {target / name}"))
 
 
-def summarise_run(output_dir: str) -> None:
+def summarise_run(output_dir: str, metrics: list[dict[str, float | None]]) -> None:
     """Logs what limited the run, and its warnings. A run that has ended does not fail over its summary."""
     from chatflow.config.addresses import without_credentials
     from chatflow.report.bottlenecks import bottlenecks
+    from chatflow.report.logs import silently
     from chatflow.report.stored import read_run
     from chatflow.report.timing import measure
     from chatflow.report.warnings import warnings
     from chatflow.storage.folder import Folder
 
     try:
-        run = read_run(Folder(output_dir))
+        run = read_run(Folder(output_dir), silently, metrics)  # the job has reported what is damaged
     except ChatflowError as error:
         _log.warning("there is no summary: %s", error)
         return

@@ -11,6 +11,7 @@ from chatflow.config.schema import Config
 from chatflow.flow.graph import Graph, Node
 from chatflow.flow.role import Role
 from chatflow.records.events import TaskKind
+from chatflow.records.run_files import SAMPLES
 from chatflow.storage.folder import Folder
 
 
@@ -23,7 +24,7 @@ class ExecutionGraph:
     def __init__(self, job: JobSpec, config: Config, folder: Folder) -> None:
         flow = job.graph
         sources = sample_sources(flow, config, job.roles)
-        writers = [each.writer(folder / "samples") for each in sources]
+        writers = [each.writer(folder / SAMPLES, config) for each in sources]
         written = list(dict.fromkeys(node.model for node in flow.nodes.values() if node.model and node.writes))
         trained = {node.model for node in flow.nodes.values() if node.writes and node.kind == "call"}
         exported = [name for name in written if name in trained and job.roles[name].export is not Role.export]

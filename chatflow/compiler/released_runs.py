@@ -3,7 +3,6 @@
 Such a run keeps that release's way of reading and encoding rows, with which it has trained so far.
 """
 
-import json
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -12,9 +11,10 @@ from chatflow.config.schema import Config, ReleasedDataConfig
 from chatflow.data.dataset import Dataset, read_dataset
 from chatflow.flow.graph import Graph
 from chatflow.records.errors import Refused, RunFailed
-from chatflow.records.run_files import METRICS, RELEASED_TOKENIZATION, RUN, TOKENIZATION
+from chatflow.records.run_files import RELEASED_TOKENIZATION
+from chatflow.report.logs import metrics_log, silently
 from chatflow.storage.folder import Folder
-from chatflow.storage.jsonl import decode_rows
+from chatflow.storage.run_status import read_status
 
 
 def as_released(config: Config, run: str | Folder) -> tuple[Config, Dataset] | None:
@@ -22,11 +22,11 @@ def as_released(config: Config, run: str | Folder) -> tuple[Config, Dataset] | N
     # Whatever is wrong here, the refusal that led here is the one to report.
     with suppress(Refused, RunFailed, ValueError, KeyError, TypeError, AttributeError):
         folder = Folder(run) if isinstance(run, str) else run
-        stored = json.loads(folder.read(RUN))
-        if stored.get(TOKENIZATION, RELEASED_TOKENIZATION) == RELEASED_TOKENIZATION and has_trained(folder):
+        stored = read_status(folder)
+        if stored and stored.tokenization == RELEASED_TOKENIZATION and has_trained(folder):
             data = ReleasedDataConfig.of(config.data)
             train = read_dataset(data, "train")
-            if stored["identity"]["data"]["train"] == f"rows {train.fingerprint}":
+            if stored.identity["data"]["train"] == f"rows {train.fingerprint}":
                 return config.model_copy(update={"data": data}), train
     return None
 
@@ -35,7 +35,7 @@ def has_trained(folder: Folder) -> bool:
     """False for a run whose first step met a bug, which starts again as a new run does."""
     if (folder / "checkpoints").names():
         return True
-    return folder.exists(METRICS) and any(row["step"] for row in decode_rows(folder.read(METRICS)))
+    return any(row["step"] for row in metrics_log(folder, silently).rows())
 
 
 def trace_as_released(trace: Callable[[tuple[str, ...]], Graph], columns: tuple[str, ...]) -> Graph:

@@ -6,7 +6,7 @@ from typing import Any
 
 from chatflow.compiler.flows import calls, origin, training_samplers
 from chatflow.compiler.routing import has_functions
-from chatflow.compiler.samples import log_headline, record_samples
+from chatflow.compiler.samples import SamplesFile, log_headline, record_samples
 from chatflow.config.schema import Config
 from chatflow.flow.graph import Graph, MethodKind, Node, Ref
 from chatflow.flow.role import Role
@@ -29,9 +29,9 @@ class SampleSource:
     suffix: str  # of the samples file's name
     after: tuple[str, ...]
 
-    def writer(self, folder: Folder) -> Node:
+    def writer(self, folder: Folder, config: Config) -> Node:
         """The node that writes a step's samples into `folder`, and logs their reward and KL."""
-        return self._node(record_samples, self.returned, folder, self.suffix)
+        return self._node(record_samples, self.returned, SamplesFile(folder, self.suffix, config.samples, config.steps))
 
     def logger(self) -> Node:
         """The node that only logs, as evaluation does."""

@@ -2,12 +2,26 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
-from chatflow.data.batch import Batch, records_of
+from chatflow.config.schema import SamplesConfig
+from chatflow.data.batch import Batch, group_runs, ids_of, records_of
 from chatflow.flow.call import current_call, log
 from chatflow.storage.folder import Folder
 from chatflow.storage.jsonl import encode_rows
+from chatflow.storage.sample_files import file_name
+
+
+@dataclass(frozen=True)
+class SamplesFile:
+    """Where one sampler's samples go, and which of them."""
+
+    folder: Folder
+    suffix: str
+    settings: SamplesConfig
+    last_step: int
 
 
 def log_headline(seqs: Batch, reward: Any, ref: Any) -> None:
@@ -19,14 +33,15 @@ def log_headline(seqs: Batch, reward: Any, ref: Any) -> None:
             log("kl", own.sum(dtype=float) - float(logprobs.double().sum()))
 
 
-def record_samples(
-    seqs: Batch, reward: Any, ref: Any, returned: Mapping[str, Any], folder: Folder, suffix: str
-) -> None:
-    """Logs the headline, and writes the step's samples file with the `returned` columns."""
+def record_samples(seqs: Batch, reward: Any, ref: Any, returned: Mapping[str, Any], file: SamplesFile) -> None:
+    """Logs the headline of all rows, and writes the step's samples file, if it is due, with the `returned` columns."""
     log_headline(seqs, reward, ref)
-    rows, rewards = records_of(seqs), _plain(reward, len(seqs))
     step = current_call().step
-    extra = {name: _plain(column, len(rows)) for name, column in returned.items()}
+    if not file.settings.is_due(step, file.last_step):
+        return
+    count = sum(map(len, islice(group_runs(ids_of(seqs)), file.settings.max_prompts)))
+    rows, rewards = records_of(seqs)[:count], _plain(reward, len(seqs))[:count]
+    extra = {name: _plain(column, len(seqs))[:count] for name, column in returned.items()}
     samples = [
         {
             "step": step,
@@ -49,7 +64,7 @@ def record_samples(
     for name, column in extra.items():
         for sample, value in zip(samples, column, strict=True):
             sample[f"returned_{name}" if name in sample else name] = value
-    folder.write(f"step-{step:06d}{suffix}.jsonl", encode_rows(samples))
+    file.folder.write(file_name(step, file.suffix), encode_rows(samples))
 
 
 def _episode(row: Mapping[str, Any]) -> dict[str, Any]:

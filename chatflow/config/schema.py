@@ -324,6 +324,18 @@ class CheckpointConfig(Section):
     """How many of the newest checkpoints stay."""
 
 
+class SamplesConfig(Section):
+    every: Count | None = 1
+    """Steps between those whose samples are written. The last step's are written too. `null` writes none."""
+    max_prompts: Count | None = None
+    """The most prompts of a step that are written, each with all its samples. The default is all of them."""
+    keep: Count | None = None
+    """For how many of the newest written steps the files stay. By default all stay."""
+
+    def is_due(self, step: int, last_step: int) -> bool:
+        return self.every is not None and (step % self.every == 0 or step == last_step)
+
+
 class FaultConfig(Section):
     max_restarts: Natural = 3
     """How many times a job replaces dead or hung workers before it gives up. The count starts again at each new
@@ -393,6 +405,7 @@ class Config(Section):
     """The models that the flow can name."""
     schedule: ScheduleConfig = ScheduleConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    samples: SamplesConfig = SamplesConfig()
     faults: FaultConfig = FaultConfig()
     tracking: TrackingConfig = TrackingConfig()
     debug: DebugConfig = DebugConfig()

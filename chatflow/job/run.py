@@ -12,7 +12,7 @@ from chatflow.compiler.preflight import JobSpec
 from chatflow.config.redaction import redacted
 from chatflow.config.schema import Config
 from chatflow.job.executors import start_executor, storage_token
-from chatflow.job.learning_watch import LearningWatch
+from chatflow.job.learning_watch import FIRST_STEPS, LATEST_STEPS, LearningWatch
 from chatflow.job.loop import MainLoop
 from chatflow.job.recovery import Recovery, RollBack
 from chatflow.job.run_folder import RunFolder, refuse_foreign
@@ -49,8 +49,12 @@ def run_job(
     with stop_requests() as stop, ExitStack() as trackers, lease(folder) as held:
         run = RunFolder(folder, held, replace(job, config=redacted(job.config)), allow_changes)
         if run.finished_step == config.steps:
-            _log.info("The run in %s is already complete. To train, raise steps or set another output_dir.", folder)
-            return run.metrics()
+            lost = run.lost_exports([node.owner for node in execution.export])
+            execution.export = [node for node in execution.export if node.owner in lost]
+            if not lost:
+                run.tidy_finished()
+                _log.info("The run in %s is already complete. To train, raise steps or set another output_dir.", folder)
+                return run.metrics()
         checkpoint = run.resume_point()
         _log.info("Loading %s.", ", ".join(job.roles) or "the flow")
         with storage_token(folder) as token:
@@ -66,7 +70,7 @@ def run_job(
                     _train(job, execution, run, recovery, stop, readers, checkpoint)
                 finally:
                     with suppress(RunFailed):  # it must not hide the error that ended the run
-                        run.write_trace()
+                        run.end_logs()
                 run.finish()
         return run.metrics()
 
@@ -91,10 +95,10 @@ def _train(
         while True:
             if checkpoint:
                 _log.info("Resuming after step %d.", checkpoint.step)
-            run.rewind(checkpoint.step if checkpoint else None)
+            run.rewind(checkpoint)
             discard_after(run.folder, checkpoint.step if checkpoint else 0)
             with suppress(RollBack):
-                watch = LearningWatch(run.metrics())
+                watch = LearningWatch(run.logs.first_and_latest_metrics(FIRST_STEPS, LATEST_STEPS))
                 return MainLoop(job, execution, run, recovery, stop, [*readers, watch.observe]).run(checkpoint)
             stop.can_save = False
             recovery.wait_until_idle()

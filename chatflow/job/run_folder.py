@@ -1,10 +1,8 @@
-"""The run folder: whose it is, where the run stands, and its metrics and timeline."""
+"""The run folder: whose it is, where its run stands, and from where a job may go on."""
 
 import json
 import logging
-import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -13,27 +11,30 @@ from chatflow.compiler.released_runs import has_trained
 from chatflow.config.addresses import without_credentials
 from chatflow.config.load import dump_config
 from chatflow.data.dataset import ReleasedDataset
+from chatflow.job.exports import file_sizes, what_is_lost
 from chatflow.job.fingerprint import differences, identify, stored_rows, with_later_settings
 from chatflow.job.released_tokens import token_warning
+from chatflow.job.sample_retention import SampleRetention
+from chatflow.job.step_logs import StepLogs, cut_after
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
 from chatflow.records.run_files import (
     CONFIG,
     CURRENT_TOKENIZATION,
+    EXPORT,
     FORMAT,
     GRAPH,
-    METRICS,
     RELEASED_TOKENIZATION,
     RUN,
-    TASKS,
-    TOKENIZATION,
+    SAMPLES,
 )
+from chatflow.report.logs import recent_tasks
 from chatflow.report.outline import outline
-from chatflow.report.timeline import chrome_trace
+from chatflow.report.stored import DamagedFile, read_boxes, read_settings
 from chatflow.storage.checkpoints import Checkpoint, Checkpoints
-from chatflow.storage.folder import Folder, Missing
-from chatflow.storage.jsonl import decode_rows, encode_rows
+from chatflow.storage.folder import Folder
 from chatflow.storage.lease import LEASE_FILE, Lease
+from chatflow.storage.run_status import DamagedStatus, RunStatus, has_run_files, read_status
 from chatflow.tracking.metrics import Metrics
 
 STORAGE_TOKEN = ".storage-"
@@ -43,7 +44,7 @@ _log = logging.getLogger("chatflow")
 def refuse_foreign(folder: Folder) -> None:
     """A folder that holds anything but a run is somebody's, and is never written."""
     names = [name for name in folder.names() if not name.startswith((LEASE_FILE, STORAGE_TOKEN, "lost+found"))]
-    if names and RUN not in names:
+    if names and RUN not in names and not has_run_files(folder):
         raise Refused(
             f"output_dir: {folder} holds files that are not a chatflow run ({', '.join(names[:3])}); "
             "choose an empty or a new folder"
@@ -57,21 +58,44 @@ class RunFolder:
         self.folder, self._lease, self._job = folder, lease, job
         self._identity = identify(job)
         self.checkpoints = Checkpoints(folder, job.config.checkpoint.keep)
-        self.finished_step: int | None = None
-        if folder.exists(RUN):
-            self._check_resume(allow_changes)
-
-    def _check_resume(self, allow_changes: bool) -> None:
+        self.logs, self._samples = StepLogs(folder), SampleRetention(folder / SAMPLES, job)
+        self._status = RunStatus(format=FORMAT, finished_step=None, committed_step=None)
         try:
-            stored = json.loads(self.folder.read(RUN))
-            version, identity, self.finished_step = (stored["format"], stored["identity"], stored["finished_step"])
-        except (ValueError, KeyError, TypeError):
-            raise Refused(f"output_dir: {self.folder / RUN} is not chatflow's; choose another folder") from None
-        if version > FORMAT:
-            raise Refused(f"output_dir: a newer chatflow wrote {self.folder} (format {version}); upgrade chatflow")
-        if not has_trained(self.folder):
+            if stored := read_status(folder):
+                self._check_resume(stored, allow_changes)
+                self._status = stored
+        except DamagedStatus as damage:
+            self._go_on_without_status(damage, allow_changes)
+        if "committed_step" not in self._status.model_fields_set:  # as in a run of the first release
+            committed = max(self.logs.saved_steps() - self.checkpoints.attempted_steps(), default=0)
+            self._status = self._status.model_copy(update={"committed_step": committed or None})
+
+    @property
+    def finished_step(self) -> int | None:
+        return self._status.finished_step
+
+    def _go_on_without_status(self, damage: DamagedStatus, allow_changes: bool) -> None:
+        if not has_run_files(self.folder):
+            raise Refused(
+                f"output_dir: {damage}, or is not chatflow's. The folder has no checkpoint; choose another output_dir"
+            )
+        if (checkpoint := self.checkpoints.latest(lambda message: None)) is None:
+            raise Refused(
+                f"output_dir: {damage}, and the run has no whole checkpoint to go on from. "
+                "Restore its files from a copy, choose another output_dir, or remove this one to start again."
+            )
+        if not allow_changes:
+            raise Refused(
+                f"output_dir: {damage}, so this config cannot be compared with the run's. Restore the file from "
+                f"a copy, or go on unchecked from the checkpoint of step {checkpoint.step} by --allow-changes."
+            )
+        _log.warning("%s, so this config was not compared with the run's; the file is written again", damage)
+
+    def _check_resume(self, stored: RunStatus, allow_changes: bool) -> None:
+        identity = stored.checked_identity(self.folder)
+        if not (stored.committed_step or has_trained(self.folder)):
             return  # nothing was trained, as when the first step met a bug that has now been fixed
-        was_released = stored.get(TOKENIZATION, RELEASED_TOKENIZATION) == RELEASED_TOKENIZATION
+        was_released = stored.tokenization == RELEASED_TOKENIZATION
         if was_released and self._job.train.dataset.had_fingerprint(stored_rows(identity)):
             identity["data"]["train"] = self._identity["data"]["train"]  # the same files, of which more is read now
         changes = "\n".join(f"  {change}" for change in differences(with_later_settings(identity), self._identity))
@@ -85,10 +109,45 @@ class RunFolder:
         if was_released and (warning := token_warning(self._job)):
             _log.warning("%s", warning)
 
+    def lost_exports(self, models: Sequence[str]) -> list[str]:
+        """Those of a finished run's models whose export must be written again. Refuses if it cannot be."""
+        files, exports = self._status.exports, self.folder / EXPORT
+        exports.tidy()
+        lost = {
+            model: problem
+            for model in models
+            if (
+                problem := what_is_lost(
+                    exports / model, None if files is None else files.get(model, {}), model in self._job.model_info
+                )
+            )
+        }
+        if not lost:
+            return []
+        problems, checkpoint = "; ".join(lost.values()), self.checkpoints.latest(_log.warning)
+        if checkpoint is None or checkpoint.step != self.finished_step:
+            further = f", raise steps to train on from step {checkpoint.step}" if checkpoint else ""
+            raise Refused(
+                f"output_dir: {problems}, and there is no whole checkpoint of step {self.finished_step} "
+                f"to export from. Put the export or that checkpoint back{further}, or choose another output_dir."
+            )
+        _log.warning("%s, so it is exported again from the checkpoint of step %d", problems, checkpoint.step)
+        return list(lost)
+
+    def tidy_finished(self) -> None:
+        """Mends a finished run's small files, and removes what a later job that failed at its start has left."""
+        assert self.finished_step
+        self._lease.check()
+        if self._stored_settings().get("steps") != self.finished_step:
+            self._write_config()
+        self._samples.rewind(self.finished_step)
+        self.logs.join()
+        recent_tasks(self.logs.tasks, ended=True)  # for its warnings of damaged lines
+
     def resume_point(self) -> Checkpoint | None:
         """Where a new job begins. Refuses to go back to the start over a run that had got somewhere safe."""
         damaged: list[str] = []
-        checkpoint = self.checkpoints.latest(damaged.append)
+        checkpoint, committed = self.checkpoints.latest(damaged.append), self._status.committed_step
         steps, reached = (self._job.config.steps, max(checkpoint.step if checkpoint else 0, self.finished_step or 0))
         for message in damaged:
             _log.warning("%s", message)
@@ -96,81 +155,109 @@ class RunFolder:
             raise Refused(
                 f"steps: the run in {self.folder} has reached step {reached}; raise steps, or choose another output_dir"
             )
-        if checkpoint is None and (damaged or self.finished_step):
+        place = self.folder / "checkpoints"
+        if checkpoint is None and (damaged or committed or self.finished_step):
+            saved = f", although it saved step {committed}. Put that back into {place}," if committed else ";"
             raise Refused(
-                f"output_dir: the run in {self.folder} has no whole checkpoint to go on from; "
+                f"output_dir: the run in {self.folder} has no whole checkpoint to go on from{saved} "
                 "choose another output_dir, or remove this one to start again"
+            )
+        if checkpoint and committed and checkpoint.step < committed:
+            _log.warning(
+                "the run saved step %d, but the newest whole checkpoint in %s is of step %d; later steps run again",
+                *(committed, place, checkpoint.step),
             )
         return checkpoint
 
     def begin(self) -> None:
-        config = self._job.config
-        self.finished_step = None
-        self._write_status(None)
-        shown = config.model_copy(update={"output_dir": without_credentials(config.output_dir)})
-        self.folder.write(CONFIG, dump_config(shown).encode())
-        self.folder.write(GRAPH, json.dumps([asdict(box) for box in outline(self._job.graph, config)]).encode())
+        """A finished run stays finished, and keeps its record, until it has trained a further step."""
+        if self.finished_step is None:
+            self._write_status()
+        self._stored_settings()  # for its warning
+        self._write_config()
 
-    def rewind(self, step: int | None) -> None:
-        """Removes what was written after `step`, so that each step is there once. None removes step 0 too."""
+    def rewind(self, checkpoint: Checkpoint | None) -> None:
+        """Removes what was written after `checkpoint`, so that each step is there once. None removes step 0 too."""
         self._lease.check()
+        step = checkpoint.step if checkpoint else None
+        if (self.finished_step or self._status.committed_step) != step:
+            self._write_status(finished_step=None, committed_step=step)
         last = -1 if step is None else step
-        for name in (METRICS, TASKS):
-            self.folder.write(name, encode_rows(row for row in self._read(name) if row["step"] <= last))
-        samples = self.folder / "samples"
-        for place in (self.folder, samples, self.folder / "export"):
+        self.logs.rewind(last, may_lack_row=bool(checkpoint and checkpoint.state.get("before_evaluation")))
+        self._samples.rewind(last)
+        for place in (self.folder, self.folder / EXPORT):
             place.tidy()
-        for name in samples.names():
-            if (found := re.match(r"step-(\d+).*\.jsonl$", name)) and int(found[1]) > last:
-                samples.remove(name)
         self.checkpoints.discard_unfinished()
 
     def record(self, row: Metrics | None, events: Sequence[TaskEvent]) -> None:
         self._lease.check()
-        if row:
-            self.folder.append(METRICS, encode_rows([row]))
-        self.folder.append(TASKS, encode_rows(map(vars, events)))
+        if row and self.finished_step:
+            self._write_status(finished_step=None)
+        self.logs.append(row, events)
+        if row and row["step"]:
+            self._samples.step_ended(int(row["step"]))
 
     def last_row(self) -> Metrics | None:
-        return next(reversed(self.metrics()), None)
+        return next(iter(self.logs.latest_metrics(1)), None)
 
     def drop_row(self, step: int) -> None:
         """Removes the metrics of `step`, which is the last, and leaves its tasks and samples."""
         self._lease.check()
-        self.folder.write(METRICS, encode_rows(row for row in self._read(METRICS) if row["step"] < step))
+        cut_after(self.logs.metrics, step - 1)
 
     def commit(
         self, step: int, attempt: Folder, files: Mapping[str, Any], state: Mapping[str, Any], prune: bool = True
     ) -> None:
         self._lease.check()
         self.checkpoints.commit(step, attempt, files, state, prune)
+        self._write_status(committed_step=step)
 
     def withdraw_checkpoints(self, first_step: int) -> int | None:
         """Removes the checkpoints from `first_step` on. Returns the step of the one that a resume will then take."""
         self._lease.check()
         kept = self.checkpoints.before(first_step)
+        self._write_status(committed_step=kept.step if kept else None)  # first, or a kill would leave it too high
         self.checkpoints.withdraw(first_step)
-        return kept.step if kept else None
+        return self._status.committed_step
 
-    def write_trace(self) -> None:
+    def end_logs(self) -> None:
+        """Leaves the logs as other programs read them, however the job ends."""
         self._lease.check()
-        self.folder.write("trace.json", chrome_trace(self._read(TASKS)))
+        self.logs.join()
+        self.logs.write_trace()
 
     def finish(self) -> None:
-        self._write_status(self._job.config.steps)
+        exports = self.folder / EXPORT
+        files = {model: file_sizes(exports / model) for model in exports.names() if model in self._job.roles}
+        self._write_status(finished_step=self._job.config.steps, exports=files)
 
     def metrics(self) -> list[Metrics]:
-        return self._read(METRICS)
+        """Every row, which takes longer the longer the run is."""
+        return list(self.logs.metrics.rows(ended=self.finished_step is not None))
 
-    def _write_status(self, finished_step: int | None) -> None:
+    def _write_status(self, **changes: Any) -> None:
         self._lease.check()
-        version = (
-            RELEASED_TOKENIZATION if isinstance(self._job.train.dataset, ReleasedDataset) else CURRENT_TOKENIZATION
-        )
-        status = {"format": FORMAT, "finished_step": finished_step, "identity": self._identity, TOKENIZATION: version}
-        self.folder.write(RUN, json.dumps(status, indent=1).encode())
+        is_released = isinstance(self._job.train.dataset, ReleasedDataset)
+        own = {
+            "identity": self._identity,
+            "tokenization": RELEASED_TOKENIZATION if is_released else CURRENT_TOKENIZATION,
+            "exports": None,
+        }
+        status = self._status.model_copy(update=own | changes)
+        status.write(self.folder)
+        self._status = status
 
-    def _read(self, name: str) -> list[dict[str, Any]]:
-        with suppress(Missing):
-            return decode_rows(self.folder.read(name))
-        return []
+    def _stored_settings(self) -> dict[str, Any]:
+        """Those of `config.yaml`. There are none, and a warning, if it or `graph.json` is damaged."""
+        try:
+            read_boxes(self.folder)
+            return read_settings(self.folder)
+        except DamagedFile as damage:
+            _log.warning("%s, and is written again", damage)
+            return {}
+
+    def _write_config(self) -> None:
+        config = self._job.config
+        shown = config.model_copy(update={"output_dir": without_credentials(config.output_dir)})
+        self.folder.write(CONFIG, dump_config(shown).encode())
+        self.folder.write(GRAPH, json.dumps([asdict(box) for box in outline(self._job.graph, config)]).encode())

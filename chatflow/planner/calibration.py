@@ -11,9 +11,10 @@ from chatflow.planner.allocations import Allocations, Budgets
 from chatflow.planner.estimator import Estimator
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskKind
-from chatflow.records.run_files import TASKS
-from chatflow.report.stored import read_lines, read_tasks
+from chatflow.records.run_files import SAMPLES, TASKS
+from chatflow.report.logs import recent_tasks, tasks_log
 from chatflow.storage.folder import Folder
+from chatflow.storage.sample_files import files_by_step, read_samples, suffix_of
 
 _SAMPLED_STEPS = 4
 _BESIDE_STEPS = TaskKind.RESTORE, TaskKind.SAVE, TaskKind.EXPORT
@@ -36,7 +37,7 @@ class Measured:
 def measure_run(folder: Folder) -> Measured:
     if not folder.exists(TASKS):
         raise Refused(f"--calibrate: {folder} has no {TASKS}; name the output_dir of a run")
-    events = read_tasks(folder)
+    events = recent_tasks(tasks_log(folder))
     # Saving, exporting and evaluation are no part of a step.
     work = [event for event in events if not event.evaluating and event.kind not in _BESIDE_STEPS]
     ends: dict[int, float] = {}
@@ -49,11 +50,11 @@ def measure_run(folder: Folder) -> Measured:
     for event in work:
         busy[event.name] += event.busy / len(steps) if event.step in steps else 0
     completions: dict[str, list[int]] = defaultdict(list)
-    for name in (folder / "samples").names():
-        step, _, sampler = name.removeprefix("step-").removesuffix(".jsonl").partition("-")
-        if step.isdecimal() and int(step) in steps[-_SAMPLED_STEPS:]:
-            samples = read_lines(folder / "samples", name, TypeAdapter(_Sample))
-            completions[sampler] += [max(len(sample.completion_ids), 1) for sample in samples]
+    files = files_by_step(folder / SAMPLES)
+    for step in [step for step in files if steps[0] <= step <= steps[-1]][-_SAMPLED_STEPS:]:
+        for name in files[step]:
+            samples = read_samples(folder / SAMPLES, name, TypeAdapter(_Sample))
+            completions[suffix_of(name).removeprefix("-")] += [max(len(each.completion_ids), 1) for each in samples]
     seconds = statistics.median(ends[step] - ends[step - 1] for step in steps)
     devices = frozenset(device for event in work if event.on_device for device in event.devices)
     return Measured(seconds, busy, devices, {name: lengths for name, lengths in completions.items() if lengths})

@@ -6,7 +6,9 @@ CONFIG = "config.yaml"
 GRAPH = "graph.json"
 METRICS = "metrics.jsonl"
 TASKS = "tasks.jsonl"
+TRACE = "trace.json"
+SAMPLES = "samples"
+EXPORT = "export"
 
-# The key in `RUN` for the way in which a run reads and encodes rows. The first release did not record its own.
-TOKENIZATION = "tokenization"
+# The ways in which a run reads and encodes rows, as `RUN` records them. The first release did not record its own.
 RELEASED_TOKENIZATION, CURRENT_TOKENIZATION = 1, 2

@@ -87,12 +87,12 @@ def _advice(kind: str, leader: TaskEvent | None, run: StoredRun, timing: RunTimi
         if settings.get("schedule.chunks", 1) != 1 and not stale:
             yield f"Each chunk waits for its own longest row, so a lower {now('schedule.chunks')} may sample faster."
         if settings.get(f"{model}.calls.generate.engine", DEFAULT_ENGINE) == DEFAULT_ENGINE:
-            tokens = max((value for _, value in run.series("completion_tokens")), default=0) / len(own)
+            tokens = max((value for _, value in run.series("completion_tokens")), default=0) / max(len(own), 1)
             budget = settings.get(f"{model}.kv_cache_tokens", math.inf)
             verb = "Raise"
             if budget == "auto":  # on GPUs the run has already taken what there is
                 verb, budget = "On CPUs, raise", ModelConfig.model_fields["kv_cache_tokens"].default
-            if 2 * tokens > budget:  # prompts take room there too
+            if isinstance(budget, int | float) and 2 * tokens > budget:  # prompts take room there too
                 yield f"{verb} {now(f'{model}.kv_cache_tokens')} to sample more rows at once."
             faster = next(name for name, engine in ENGINES.items() if engine.holds_weights)
             yield f"On GPUs, try `{model}.calls.generate.engine: {faster}`."

@@ -2,14 +2,14 @@
 
 import json
 import math
-import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from chatflow.report.stored import read_lines
+from chatflow.records.run_files import SAMPLES
 from chatflow.storage.folder import Folder
+from chatflow.storage.sample_files import files_by_step, read_samples
 
 _FILES, _ROWS = 40, 64
 _READ_BYTES, _SHOWN_BYTES = 8 << 20, 64 << 10  # of one file
@@ -20,19 +20,18 @@ T = TypeVar("T")
 
 def excerpts(run: Folder) -> dict[str, Any]:
     """From files spread over the run, samples spread from the lowest reward to the highest."""
-    folder = run / "samples"
-    steps = {name: int(found[1]) for name in folder.names() if (found := re.match(r"step-(\d+).*\.jsonl$", name))}
-    chosen = set(spread(sorted(set(steps.values())), _FILES * len(set(steps.values())) // max(len(steps), 1)))
+    folder = run / SAMPLES
+    files = files_by_step(folder)
     shown, kind = [], TypeAdapter(dict[str, Any])
-    for name, step in steps.items():
-        if step in chosen:
-            rows = [_excerpt(row, step) for row in read_lines(folder, name, kind, first=_READ_BYTES)]
+    for step in spread(list(files), _FILES * len(files) // max(sum(map(len, files.values())), 1)):
+        for name in files[step]:
+            rows = [_excerpt(row, step) for row in read_samples(folder, name, kind, _READ_BYTES)]
             rows.sort(key=lambda row: -math.inf if row["reward"] is None else row["reward"])
             count = _ROWS
             while count > 2 and len(json.dumps(spread(rows, count))) > _SHOWN_BYTES:
                 count = count * 3 // 4
             shown += spread(rows, count)
-    return {"rows": shown, "steps": len(set(steps.values()))}
+    return {"rows": shown, "steps": len(files)}
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:
@@ -75,4 +74,4 @@ def _shorten(text: str, letters: int) -> str:
 
 
 def _number(value: Any) -> float | None:
-    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+    return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else None

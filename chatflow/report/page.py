@@ -93,7 +93,7 @@ def _describe(run: StoredRun) -> dict[str, Any]:
 
 def _curve(series: Sequence[tuple[int, float]]) -> list[list[float]]:
     """Points of `[step, value]`. In a long run they are `[last step, mean, least, most]`, so that spikes show."""
-    series = [point for point in series if math.isfinite(point[1])]
+    series = [point for point in series if abs(point[1]) < 1e300]  # so that sums and rounding stay finite
     size = max(math.ceil(len(series) / _POINTS), 1)
     points = []
     for start in range(0, len(series), size):

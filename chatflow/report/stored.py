@@ -1,9 +1,9 @@
-"""Reads a run folder as it stands: finished, in progress, or written by an earlier release."""
+"""Reads a run folder as it stands: finished, in progress, damaged in part, or written by an earlier release."""
 
-import os
-from collections.abc import Iterator
-from contextlib import suppress
+import logging
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import yaml
@@ -11,21 +11,20 @@ from pydantic import TypeAdapter, ValidationError
 
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
-from chatflow.records.run_files import CONFIG, FORMAT, GRAPH, METRICS, RUN, TASKS
-from chatflow.report.old_tasks import with_kind
+from chatflow.records.run_files import CONFIG, GRAPH, RUN
+from chatflow.report.logs import metrics_log, recent_tasks, tasks_log
 from chatflow.report.outline import Box
 from chatflow.storage.folder import Folder, Missing
-from chatflow.storage.jsonl import complete_lines
+from chatflow.storage.jsonl import first_problem
+from chatflow.storage.run_status import DamagedStatus, has_run_files, read_status
 from chatflow.tracking.metrics import Metrics
 
-_TASK_BYTES = 8 << 20  # from the file's end: tens of thousands of tasks
 T = TypeVar("T")
+_log = logging.getLogger("chatflow")
 
 
-@dataclass(frozen=True)
-class _Status:
-    format: int
-    finished_step: int | None = None
+class DamagedFile(Refused):
+    """A small file of a run folder is not as it was written. The message names it."""
 
 
 @dataclass(frozen=True)
@@ -41,64 +40,70 @@ class StoredRun:
 
     def series(self, key: str) -> list[tuple[int, float]]:
         """A metric in each step that has it."""
-        return [(int(row["step"] or 0), value) for row in self.metrics if (value := row.get(key)) is not None]
+        return [
+            (step, value)
+            for step, row in zip(self._steps, self.metrics, strict=True)
+            if (value := row.get(key)) is not None
+        ]
 
     def metric_names(self) -> list[str]:
-        return list(dict.fromkeys(key for row in self.metrics for key in row if key != "step"))
+        return [key for key in self._keys if key != "step"]
+
+    @cached_property
+    def _steps(self) -> list[int]:
+        return [int(row["step"] or 0) for row in self.metrics]
+
+    @cached_property
+    def _keys(self) -> Metrics:
+        keys: Metrics = {}
+        for row in self.metrics:
+            keys |= row
+        return keys
 
 
-def read_run(folder: Folder) -> StoredRun:
-    if not folder.exists(RUN):
-        raise Refused(f"{folder} holds no run (it has no {RUN}); name the output_dir of a run that has begun")
-    status = _parse(TypeAdapter(_Status), folder.read(RUN), folder / RUN)
-    if status.format > FORMAT:
-        raise Refused(f"a newer chatflow wrote {folder} (format {status.format}); upgrade chatflow")
-    boxes = _parse(TypeAdapter(list[Box]), folder.read(GRAPH), folder / GRAPH) if folder.exists(GRAPH) else []
-    for index, box in enumerate(boxes):
-        if not {*box.reads, *box.follows} <= {earlier.name for earlier in boxes[:index]}:
-            raise _damaged(folder / GRAPH, f"{box.name} follows an unknown node")
-    metrics = read_lines(folder, METRICS, TypeAdapter(Metrics))
-    if any(row.get("step") is None for row in metrics):
-        raise _damaged(folder / METRICS, "a row has no step")
-    tasks = read_tasks(folder, last=_TASK_BYTES)
-    if tasks and folder.size(TASKS) > _TASK_BYTES:  # the first step is not whole
-        tasks = [task for task in tasks if task.step != tasks[0].step] or tasks
-    return StoredRun(folder, status.finished_step is not None, _settings(folder), boxes, metrics, tasks)
+def read_run(
+    folder: Folder, warn: Callable[[str], object] = _log.warning, metrics: list[Metrics] | None = None
+) -> StoredRun:
+    """`warn` is told of what is damaged, which is left out. `metrics` are the run's, if the caller has read them."""
 
+    def unless_damaged(read: Callable[[Folder], T], default: T) -> T:
+        try:
+            return read(folder)
+        except DamagedFile as damage:
+            warn(f"{damage}, and was left out; the run's own command writes it again")
+            return default
 
-def read_tasks(folder: Folder, *, last: int = 0) -> list[TaskEvent]:
-    """The run's tasks, or those in the `last` so many bytes of their file."""
-    return [with_kind(event) for event in read_lines(folder, TASKS, TypeAdapter(TaskEvent), last=last)]
-
-
-def read_lines(folder: Folder, name: str, kind: TypeAdapter[T], *, first: int = -1, last: int = 0) -> list[T]:
-    """The rows that lie whole in the `first` or the `last` so many bytes. A file that is missing has none."""
     try:
-        with folder.open(name) as file:
-            start = file.seek(max(file.seek(0, os.SEEK_END) - last, 0) if last else 0)
-            data = file.read(first) if first > 0 else file.read()
+        if (status := read_status(folder)) is None:
+            raise Refused(f"{folder} holds no run (it has no {RUN}); name the output_dir of a run that has begun")
+        finished = status.finished_step is not None
+    except DamagedStatus as damage:
+        if not has_run_files(folder):
+            raise Refused(f"{damage}, or this is no run's folder; name the output_dir of a run") from None
+        warn(f"{damage}, so the run is shown as not finished")
+        finished = False
+    settings, boxes = unless_damaged(read_settings, {}), unless_damaged(read_boxes, [])
+    if metrics is None:
+        metrics = list(metrics_log(folder, warn).rows(ended=finished))
+    return StoredRun(folder, finished, settings, boxes, metrics, recent_tasks(tasks_log(folder, warn), ended=finished))
+
+
+def read_boxes(folder: Folder) -> list[Box]:
+    try:
+        boxes = TypeAdapter(list[Box]).validate_json(folder.read(GRAPH))
     except Missing:
         return []
-    return [
-        _parse(kind, line, folder / name if start else f"{folder / name}, line {number}")
-        for number, line in complete_lines(data)
-        if not (start and number == 1)  # a read that starts inside the file may start inside a line
-    ]
-
-
-def _parse(kind: TypeAdapter[T], data: bytes, place: object) -> T:
-    try:
-        return kind.validate_json(data)
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise _damaged(place, ": ".join(map(str, [*problem["loc"], problem["msg"]]))) from None
+        raise DamagedFile(f"{folder / GRAPH} is damaged ({first_problem(error)})") from None
+    earlier: set[str] = set()
+    for box in boxes:
+        if box.name in earlier or not {*box.reads, *box.follows} <= earlier:
+            raise DamagedFile(f"{folder / GRAPH} is damaged ({box.name} is there twice, or follows an unknown node)")
+        earlier.add(box.name)
+    return boxes
 
 
-def _damaged(place: object, problem: str) -> Refused:
-    return Refused(f"{place}: not as chatflow wrote it ({problem}); restore the file from a copy")
-
-
-def _settings(folder: Folder) -> dict[str, Any]:
+def read_settings(folder: Folder) -> dict[str, Any]:
     """Not validated as a config, whose inputs may be gone, and which a later release may have added keys to."""
 
     def leaves(value: Any, key: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
@@ -109,8 +114,11 @@ def _settings(folder: Folder) -> dict[str, Any]:
             yield from leaves(item, (*key, str(name)))
 
     try:
-        with suppress(Missing):
-            return dict(leaves(yaml.safe_load(folder.read(CONFIG)), ()))
-    except yaml.YAMLError as error:
-        raise _damaged(folder / CONFIG, str(error).partition("\n")[0]) from None
-    return {}
+        if not isinstance(stored := yaml.safe_load(folder.read(CONFIG)), dict):
+            raise ValueError("not a mapping")
+        return dict(leaves(stored, ()))
+    except Missing:
+        return {}
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        problem = str(error).partition("\n")[0]
+        raise DamagedFile(f"{folder / CONFIG} is damaged ({problem})") from None

@@ -76,8 +76,9 @@ def recorded_steps(run: Folder) -> dict[str, list[int]]:
 
 def discard_after(run: Folder, step: int) -> None:
     """Steps that run again may do so on other ranks and chunks, whose files must not mix with the old ones."""
-    for later in {each for steps in recorded_steps(run).values() for each in steps if each > step}:
-        (run / RECORDINGS).remove(f"step-{later}")
+    for name in (run / RECORDINGS).names():
+        if re.fullmatch(r"step-\d+", name) and int(name[5:]) > step:
+            (run / RECORDINGS).remove(name)
 
 
 def read_recordings(run: Folder, step: int, node: str) -> list[Recording]:

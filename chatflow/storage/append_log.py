@@ -81,6 +81,12 @@ class AppendLog:
         """Streams the lines that begin in the last `size` bytes."""
         return self.lines(max(self.size() - size, 0))
 
+    def create(self) -> None:
+        """Makes sure that the file `name` exists, for programs that expect it."""
+        with self._writing:
+            if not self._folder.exists(self._name):
+                self._folder.write(self._name, b"")
+
     def append(self, data: bytes) -> None:
         """Adds whole lines durably. They begin on a new line, also after one that a kill cut short."""
         with self._writing:

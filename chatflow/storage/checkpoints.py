@@ -11,6 +11,7 @@ import re
 import uuid
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,6 +109,10 @@ class Checkpoints:
                 self._root.remove(f"step-{step}")
                 self._whole.pop(step, None)
 
+    def attempted_steps(self) -> set[int]:
+        """The steps whose save has left files, but no checkpoint."""
+        return {step for _, step in self._attempts()} - set(self._steps())
+
     def discard_unfinished(self) -> None:
         """Removes attempts that were never committed. Call it only while no save is under way."""
         self._root.tidy()
@@ -132,7 +137,7 @@ class Checkpoints:
             manifest = json.loads(place.read(_MANIFEST))
         except Missing:
             raise _Damaged(f"{_MANIFEST} is missing") from None
-        except ValueError:
+        except (ValueError, RecursionError):
             raise _Damaged(f"{_MANIFEST} is not JSON") from None
         if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
             raise _Damaged(f"{_MANIFEST} names no format")
@@ -178,6 +183,14 @@ class Checkpoints:
         for name, step in self._attempts():
             if step in removed and name != attempt:
                 self._root.remove(name)
+
+
+def has_manifest(run: Folder) -> bool:
+    """Whether `run` holds what looks like a committed checkpoint. Nothing is read."""
+    root = run / "checkpoints"
+    with suppress(RunFailed):  # as where `checkpoints` is a file
+        return any(_STEP.fullmatch(name) and root.exists(f"{name}/{_MANIFEST}") for name in root.names())
+    return False
 
 
 def _checksum(manifest: Mapping[str, Any]) -> int:
