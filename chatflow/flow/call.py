@@ -10,6 +10,7 @@ from typing import Any, Literal
 from chatflow.flow.placeholder import FlowError
 from chatflow.flow.trace import active_trace
 from chatflow.records.header import MetricSum, RowId, add_metric_sums
+from chatflow.records.shortage import Shortage
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Call:
     progress: Callable[[], None] = lambda: None
     metrics: dict[str, MetricSum] = field(default_factory=dict)
     unscored_causes: list[str] = field(default_factory=list)  # why rows have no reward
+    lower_budget: Callable[[Shortage], bool] = lambda _: False  # on this rank; says whether it could
 
 
 _running: ContextVar[Call] = ContextVar("chatflow_call")
@@ -40,6 +42,11 @@ def running(call: Call) -> Iterator[None]:
 
 def current_call() -> Call:
     return _running.get()
+
+
+def running_call() -> Call | None:
+    """The current call, or None outside a run."""
+    return _running.get(None)
 
 
 def show_progress() -> None:

@@ -14,6 +14,7 @@ from chatflow.job.run_folder import STORAGE_TOKEN
 from chatflow.records.errors import RunFailed
 from chatflow.runtime.fork_server import ForkServer
 from chatflow.runtime.local import LocalExecutor
+from chatflow.runtime.lowered_budgets import LoweredBudgets
 from chatflow.runtime.messages import Executor, Program
 from chatflow.runtime.ray.version import require_ray
 from chatflow.schedule.placement import Placement, place
@@ -38,9 +39,11 @@ def start_executor(
     program: Program, job: JobSpec, execution: ExecutionGraph, local: bool, fork_server: ForkServer | None = None
 ) -> AbstractContextManager[Executor]:
     """On GPUs, the workers get the budgets that suit those, where the config leaves them at `auto`."""
+    lowered = LoweredBudgets(job.config, Folder(job.config.output_dir))
     if local:
         program = replace(program, config=with_local_budgets(job, program.config))
-        return nullcontext(LocalExecutor(program, place(program.config, execution.worker_groups, 1, one_rank=True)))
+        placement = place(program.config, execution.worker_groups, 1, one_rank=True)
+        return nullcontext(LocalExecutor(program, placement, lowered))
     if fork_server:
         fork_server.follow_environment()
     require_ray("Starting workers", "add --local to run in this process, on one device")
@@ -51,4 +54,4 @@ def start_executor(
         return place(program.config, execution.worker_groups, default_devices)
 
     fit = partial(with_budgets, job, config=program.config)
-    return ray_executor(program, place_groups, fit if has_auto_budgets(job) else None, fork_server)
+    return ray_executor(program, place_groups, fit if has_auto_budgets(job) else None, fork_server, lowered)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection
 
-from chatflow.records.errors import RunFailed, WorkerLost
+from chatflow.records.errors import OutOfMemory, RunFailed, WorkerLost
 from chatflow.records.groups import GroupId
 from chatflow.runtime.messages import Executor
 
@@ -58,6 +58,12 @@ class Recovery:
         self._restarts = 0
 
     def _replace(self, lost: WorkerLost) -> None:
+        if not isinstance(lost, OutOfMemory):  # that one has lowered a budget, which cannot go on for ever
+            self._count_restart(lost)
+        self.executor.replace(lost.group_id)
+        self._pristine.add(lost.group_id)
+
+    def _count_restart(self, lost: WorkerLost) -> None:
         # A dead node counts once, although it takes several worker groups with it, and then perhaps their
         # replacements, which Ray may still send there.
         loss = lost.group_id, lost.starting
@@ -71,5 +77,3 @@ class Recovery:
                 f"checkpoint. {lost.advice}The same command resumes from the last checkpoint."
             ) from None
         _log.warning("%s\nReplacing %s (restart %d of %d).", lost, lost.group_id, self._restarts, self._max_restarts)
-        self.executor.replace(lost.group_id)
-        self._pristine.add(lost.group_id)

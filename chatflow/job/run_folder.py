@@ -19,6 +19,7 @@ from chatflow.job.step_logs import StepLogs, cut_after
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
 from chatflow.records.run_files import (
+    BUDGETS,
     CONFIG,
     CURRENT_TOKENIZATION,
     EXPORT,
@@ -43,7 +44,7 @@ _log = logging.getLogger("chatflow")
 
 def refuse_foreign(folder: Folder) -> None:
     """A folder that holds anything but a run is somebody's, and is never written."""
-    names = [name for name in folder.names() if not name.startswith((LEASE_FILE, STORAGE_TOKEN, "lost+found"))]
+    names = [name for name in folder.names() if not name.startswith((LEASE_FILE, STORAGE_TOKEN, BUDGETS, "lost+found"))]
     if names and RUN not in names and not has_run_files(folder):
         raise Refused(
             f"output_dir: {folder} holds files that are not a chatflow run ({', '.join(names[:3])}); "

@@ -80,21 +80,34 @@ def micro_batches(
     """
     if not rows:
         return []
-    keys = range(len(rows)) if together is None else together
-    units = [list(unit) for _, unit in itertools.groupby(range(len(rows)), key=keys.__getitem__)]
-    if packed:
-        reads = [row.predictors for row in rows] if reads is None else reads
-        needed = needed_tokens(rows, reads)
-        units = _in_prefix_order(units, needed)
-        cost = _packed_cost(units, rows, needed, reads)
-    else:
-        cost = _padded_cost(units, rows)
+    units, cost = _units(rows, together, packed, reads)
     edges = _even_cuts(len(units), cost, budget)
     return [sorted(itertools.chain(*units[first:last])) for first, last in itertools.pairwise(edges)]
 
 
+def pass_tokens(
+    rows: Sequence[TokenRow], together: Sequence[int] | None = None, *, packed: bool = True, reads: Reads | None = None
+) -> int:
+    """The tokens of one pass over all of `rows`, as `micro_batches` counts them against its budget."""
+    units, cost = _units(rows, together, packed, reads)
+    return cost(0, len(units))
+
+
 _Units = Sequence[Sequence[int]]  # the indices of rows that stay together
 _Cost = Callable[[int, int], int]  # the tokens of a pass over the units from the first index to before the second
+
+
+def _units(
+    rows: Sequence[TokenRow], together: Sequence[int] | None, packed: bool, reads: Reads | None
+) -> tuple[_Units, _Cost]:
+    keys = range(len(rows)) if together is None else together
+    units = [list(unit) for _, unit in itertools.groupby(range(len(rows)), key=keys.__getitem__)]
+    if not packed:
+        return units, _padded_cost(units, rows)
+    reads = [row.predictors for row in rows] if reads is None else reads
+    needed = needed_tokens(rows, reads)
+    units = _in_prefix_order(units, needed)
+    return units, _packed_cost(units, rows, needed, reads)
 
 
 def _in_prefix_order(units: _Units, needed: Sequence[Tokens]) -> list[list[int]]:

@@ -35,6 +35,10 @@ class WorkerLost(RunFailed):
         self.advice = advice  # for when the job gives up
 
 
+class OutOfMemory(WorkerLost):
+    """A worker ran out of memory, and a budget has been lowered. Replacing its worker group counts as no restart."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Advice on an unknown name: the known one that was probably meant, or every choice if none is close."""
     choices = sorted(known)

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from chatflow.records.shortage import LoweredBudget
+
 # A prompt is (group,), and its samples are (group, 0), (group, 1) and so on. A row finds its value in
 # another batch under the longest prefix of its id. The empty id is a value that all rows share.
 RowId = tuple[int, ...]
@@ -43,3 +45,4 @@ class Header:
     result: Any = None  # a system task's small result, such as the files that it wrote
     observed: Any = None  # from the program's observer, if it has one
     unscored_cause: str = ""  # why the first row that it left without a reward has none
+    lowered: tuple[LoweredBudget, ...] = ()  # the budgets that the rank had to lower, to get through the task

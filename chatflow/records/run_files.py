@@ -9,6 +9,7 @@ TASKS = "tasks.jsonl"
 TRACE = "trace.json"
 SAMPLES = "samples"
 EXPORT = "export"
+BUDGETS = "lowered_budgets.json"
 
 # The ways in which a run reads and encodes rows, as `RUN` records them. The first release did not record its own.
 RELEASED_TOKENIZATION, CURRENT_TOKENIZATION = 1, 2

@@ -125,6 +125,10 @@ class NetworkRole(Role):
     def load_sync_state(self, state: Mapping[str, Any]) -> None:
         self.counters.version = state["version"]
 
+    def apply_budgets(self) -> None:
+        """Takes over the budgets of `config`, after the run has lowered one for a lack of memory."""
+        self.model.micro_batch_tokens = self.config.micro_batch_tokens
+
     def offload(self) -> None:
         self.model.backend.offload()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
@@ -10,9 +11,11 @@ import torch
 from torch import Tensor
 
 from chatflow.config.schema import Config
-from chatflow.models.rows import TokenRow, micro_batches
+from chatflow.models.memory import until_it_fits
+from chatflow.models.rows import TokenRow, micro_batches, pass_tokens
 from chatflow.parallel.mesh import Mesh
 from chatflow.records.errors import Refused
+from chatflow.records.shortage import OWN_STATE, SHORTER_ROWS, Shortage
 from chatflow.roles.protocols import NamedWeights
 from chatflow.storage.adapter_folder import AdapterFolder, find_adapter
 from chatflow.training.accumulate import forward_only
@@ -65,7 +68,7 @@ class LoadedModel:
         self.network, self.backend, self.mesh, self.dtype = network, backend, mesh, dtype
         self.train_backend = train_backend
         """The same object as `backend`, or None for a frozen model."""
-        self._micro_batch_tokens = micro_batch_tokens
+        self.micro_batch_tokens = micro_batch_tokens
         self._start = start  # the adapter that was merged into the network as it loaded
 
     @classmethod
@@ -100,7 +103,35 @@ class LoadedModel:
         """The positions of `rows` in each forward pass. Neighbours with equal `together` keys are not parted."""
         packed = self.network.packed
         reads = self.network.reads(rows) if packed else None
-        return micro_batches(rows, self._micro_batch_tokens, together, packed=packed, reads=reads)
+        return micro_batches(rows, self.micro_batch_tokens, together, packed=packed, reads=reads)
+
+    def at_fault(
+        self,
+        rows: Sequence[TokenRow],
+        together: Sequence[int] | None,
+        batches: Sequence[Sequence[int]],
+        under_way: Sequence[int],
+    ) -> Shortage:
+        """The work to blame if memory runs out while these of the `micro_batches` of `rows` are under way.
+
+        A pipeline has several at once. Of those, it is the largest that a lower budget would divide, if there is one.
+        """
+        found = []
+        for batch in (batches[index] for index in under_way):
+            own, keys = [rows[at] for at in batch], [together[at] if together else at for at in batch]
+            packed = self.network.packed
+            tokens = pass_tokens(own, keys, packed=packed, reads=self.network.reads(own) if packed else None)
+            if len(set(keys)) > 1:
+                found.append(Shortage("micro_batch_tokens", f"a micro-batch of {tokens} tokens", tokens))
+            elif len(own) > 1:
+                what = f"a group of {len(own)} rows and {tokens} tokens, which its loss keeps whole,"
+                ways = SHORTER_ROWS, "sample fewer rows for a prompt"
+                found.append(Shortage(None, what, tokens, ways_out=ways))
+            else:
+                found.append(
+                    Shortage(None, f"one row of {len(own[0].tokens)} tokens", tokens, ways_out=(SHORTER_ROWS,))
+                )
+        return max(found, key=lambda each: (each.key is not None, each.tokens), default=OWN_STATE)
 
     def infer(
         self, rows: Sequence[TokenRow], lengths: Sequence[int], values: Callable[[Tensor], Tensor], *options: Any
@@ -109,9 +140,14 @@ class LoadedModel:
 
         `values` turns the network's output for a micro-batch into one dimension, where each row has its `lengths`.
         """
-        batches = self.micro_batches(rows)
-        arguments = [([rows[at] for at in batch], *options) for batch in batches]
-        outputs = forward_only(self.backend, arguments, (DUMMY_ROWS, *options))
+
+        def passes() -> tuple[list[list[int]], list[Any]]:
+            batches = self.micro_batches(rows)
+            arguments = [([rows[at] for at in batch], *options) for batch in batches]
+            at_fault = partial(self.at_fault, rows, None, batches)
+            return batches, forward_only(self.backend, arguments, (DUMMY_ROWS, *options), at_fault)
+
+        batches, outputs = until_it_fits(passes, self.backend.can_repeat_inference)
         order = [at for batch in batches for at in batch]
         computed = self._joined([values(output) for output in outputs]).split([lengths[at] for at in order])
         return [computed[index] for index in np.argsort(order)]

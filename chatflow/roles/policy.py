@@ -177,6 +177,11 @@ class Policy(NetworkRole):
         self.generator.reset_cache()
         super().load_state_dict(state)
 
+    def apply_budgets(self) -> None:
+        if not self.weights_in_engine:
+            super().apply_budgets()
+        self.generator.engine.set_budgets(self.config.kv_cache_tokens, self.config.micro_batch_tokens)
+
     def offload(self) -> None:
         self.generator.reset_cache()
         self.generator.engine.sleep()

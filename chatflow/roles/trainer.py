@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,11 +11,13 @@ from torch import Tensor
 from chatflow.config.schema import Config
 from chatflow.data.batch import Batch, ids_of
 from chatflow.flow.call import current_call, log
+from chatflow.models.memory import blaming, until_it_fits
+from chatflow.models.rows import TokenRow
 from chatflow.records.errors import RunFailed
 from chatflow.roles.loaded_model import DUMMY_ROWS, LoadedModel
 from chatflow.roles.objective import Counts, Objective
 from chatflow.roles.sequences import token_rows
-from chatflow.training.accumulate import forward_only, optimizer_step
+from chatflow.training.accumulate import AtFault, forward_only, optimizer_step
 from chatflow.training.backend import Update
 from chatflow.training.rates import learning_rate
 
@@ -44,6 +47,14 @@ class RowMicroBatch:
         return self.objective.share(output, self.positions, self.counts) if self.positions else output.sum()
 
 
+class _MicroBatches(NamedTuple):
+    """One mini-batch, divided."""
+
+    batches: list[RowMicroBatch]
+    dummy: RowMicroBatch
+    at_fault: AtFault
+
+
 class Trainer:
     """The part of a role that trains its model on sequences. In evaluation it only computes and logs the loss."""
 
@@ -71,29 +82,47 @@ class Trainer:
                 continue
 
             groups = [ids[at][0] for at in positions] if objective.spec.scope == "group" else None
-            batches = []
-            for indices in model.micro_batches([rows[at] for at in positions], groups):
-                chosen = [positions[index] for index in indices]
-                arguments = [rows[at] for at in chosen], *objective.network_options
-                batches.append(RowMicroBatch(arguments, objective, chosen, counts))
-            dummy = RowMicroBatch((DUMMY_ROWS, *objective.network_options), objective, [], counts)
-
+            cut = partial(self._cut, [rows[at] for at in positions], groups, positions, objective, counts)
             if call.evaluating:
-                self._evaluate(batches, dummy)
+                until_it_fits(partial(self._evaluate, cut), model.backend.can_repeat_inference)
                 continue
             optimizer = self._run.models[self._name].optimizer
             assert optimizer and model.train_backend
             rate = learning_rate(optimizer, call.step, self._run.steps)
-            update = optimizer_step(model.train_backend, batches, dummy, rate)
+            update = until_it_fits(partial(self._update, cut, rate), model.train_backend.can_repeat_update)
             self._record(update, rate, call.step)
             for observe in self.on_update:
                 observe(update)
 
+    def _cut(
+        self,
+        rows: Sequence[TokenRow],
+        groups: Sequence[int] | None,
+        positions: Sequence[int],
+        objective: Objective,
+        counts: Counts,
+    ) -> _MicroBatches:
+        """A mini-batch's `rows`, which have these `positions` in the call, as the current budget divides them."""
+        options, parts = objective.network_options, self._model.micro_batches(rows, groups)
+        batches = [
+            RowMicroBatch(([rows[at] for at in part], *options), objective, [positions[at] for at in part], counts)
+            for part in parts
+        ]
+        dummy = RowMicroBatch((DUMMY_ROWS, *options), objective, [], counts)
+        return _MicroBatches(batches, dummy, partial(self._model.at_fault, rows, groups, parts))
+
+    def _update(self, cut: Callable[[], _MicroBatches], rate: float) -> Update:
+        assert self._model.train_backend
+        batches, dummy, at_fault = cut()
+        return optimizer_step(self._model.train_backend, batches, dummy, rate, at_fault)
+
     @torch.no_grad()
-    def _evaluate(self, batches: Sequence[RowMicroBatch], dummy: RowMicroBatch) -> None:
-        outputs = forward_only(self._model.backend, [batch.arguments for batch in batches], dummy.arguments)
-        for batch, output in zip(batches, outputs, strict=False):  # only a pipeline's last stage has outputs
-            batch.loss(output)
+    def _evaluate(self, cut: Callable[[], _MicroBatches]) -> None:
+        batches, dummy, at_fault = cut()
+        outputs = forward_only(self._model.backend, [batch.arguments for batch in batches], dummy.arguments, at_fault)
+        for index, output in enumerate(outputs):  # only a pipeline's last stage has any
+            with blaming(partial(at_fault, [index])):
+                batches[index].loss(output)
 
     def _record(self, update: Update, rate: float, step: int) -> None:
         counters = self._counters

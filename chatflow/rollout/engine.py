@@ -27,6 +27,8 @@ class Rollout:
 
     def __init__(self, request: SampleRequest, params: SamplingParams, engine: "SamplingEngine") -> None:
         self.params, self.stream, self._model = params, random_stream(request.seed), engine.name
+        self.stream_is_ahead = False
+        """Whether `stream` may have been drawn from for a token that was never added, as in a step that failed."""
         self._set_prompt(request.prompt)
         self.tokens: list[int] = []
         """All that follows the prompt: sampled tokens, and an episode's observations."""
@@ -168,6 +170,9 @@ class SamplingEngine:
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Replaces its own weights by whole tensors, each of which is valid only until the next is read."""
         raise NotImplementedError
+
+    def set_budgets(self, cache_tokens: int, prefill_tokens: int) -> None:
+        """Takes lower budgets, if it can. One that cannot gets them when its worker is replaced."""
 
     def sleep(self) -> None:
         """Frees the device's memory for a colocated model."""

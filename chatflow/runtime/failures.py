@@ -1,15 +1,19 @@
 """Turns a worker's exception into what the user is told."""
 
 import re
+from contextlib import suppress
 
 import torch
 
+from chatflow.config.schema import ModelConfig
 from chatflow.config.source import user_traceback
+from chatflow.models.info import read_model_info
+from chatflow.models.memory import blamed, is_out_of_memory
 from chatflow.records.errors import ChatflowError, Refused
 from chatflow.records.events import TaskKind
+from chatflow.records.shortage import Shortage
 from chatflow.runtime.messages import Failure
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
 _PEER_GONE = re.compile(r"gloo|NCCL|TCPStore", re.IGNORECASE)
 # NCCL's errors that would come again after a restart, since they are not about a peer.
 _MISUSED = re.compile(r"ncclInvalidUsage|ncclInvalidArgument")
@@ -24,10 +28,12 @@ def describe_failure(error: BaseException, model: str | None, task: TaskKind | N
     message = str(error) if isinstance(error, ChatflowError) else user_traceback(error)
     if _NO_PEER_ACCESS.search(str(error)):
         return Failure("failed", f"{message}\n{_PEER_ACCESS_ADVICE}")
+    if is_out_of_memory(error):
+        if model is None:
+            return Failure("failed", f"{message}\nOut of memory: {memory_advice(model, task)}.")
+        return Failure("memory", message, shortage=blamed(error))
     if isinstance(error, ChatflowError):
         return Failure("refused" if isinstance(error, Refused) else "failed", message)
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):
-        return Failure("failed", f"{message}\nOut of memory: {memory_advice(model, task)}.")
     in_collective = isinstance(error, torch.distributed.DistError) or (
         isinstance(error, RuntimeError) and _PEER_GONE.search(str(error))
     )
@@ -45,3 +51,35 @@ def memory_advice(model: str | None, task: TaskKind | None) -> str:
     if task in (TaskKind.CALL, TaskKind.SYNC):
         return f"lower {key}.micro_batch_tokens"
     return f"put fewer models in the pool of {key}, or raise {key}.parallel.zero"
+
+
+def describe_shortage(name: str, model: ModelConfig, shortage: Shortage, task: TaskKind | None) -> str:
+    """What did not fit although no budget can shrink it, and the ways out."""
+    key = f"models.{name}"
+    ways = [way.format(model=key) for way in shortage.ways_out]
+    if shortage.what:
+        problem = f"{shortage.what} does not fit, and no budget can shrink it"
+    elif shortage.key:
+        problem = f"the call does not fit even with a {key}.{shortage.key} of 1"
+        ways += ["lower data.prompts_per_step", "raise schedule.chunks"]
+    else:
+        problem = f"the state of {name} itself does not fit, and no budget can shrink it{_state_size(name, model)}"
+    if model.optimizer and shortage.what and task is TaskKind.TRAIN and not model.activation_checkpointing:
+        ways.append(f"set {key}.activation_checkpointing")
+    if model.optimizer and model.parallel.zero < 3:
+        ways.append(f"raise {key}.parallel.zero on several devices")
+    if model.optimizer and not model.lora:
+        ways.append(f"train adapters by {key}.lora")
+    ways += [f"raise {key}.parallel.tp or pp", "set offload for the other models on its devices"]
+    return f"Out of memory: {problem}. Ways out: {'; '.join(ways)}; or give it more memory."
+
+
+def _state_size(name: str, model: ModelConfig) -> str:
+    with suppress(ChatflowError):  # a custom role's path may hold anything
+        if model.path and (weights := read_model_info(str(model.path), f"models.{name}.path").shape.parameters()) > 0:
+            size = f". Its {weights:,} weights take about {weights * 4 / 1e9:,.3g} GB in float32"
+            if model.optimizer and not model.lora:
+                times = 2 if model.optimizer.name == "sgd" else 4
+                size += f", and {times} times that with their gradients and the optimizer's state"
+            return size
+    return ""

@@ -6,19 +6,22 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from chatflow.models.memory import release
 from chatflow.parallel.rendezvous import local_mesh
-from chatflow.records.errors import Refused, RunFailed
+from chatflow.records.errors import OutOfMemory, Refused, RunFailed
 from chatflow.records.events import TaskKind
 from chatflow.records.groups import GroupId
 from chatflow.records.header import Header
 from chatflow.runtime.allocator import BOUNDED_CACHES, keep_freed_memory
 from chatflow.runtime.failures import describe_failure
 from chatflow.runtime.gpus import local_device
+from chatflow.runtime.lowered_budgets import LoweredBudgets
 from chatflow.runtime.messages import Program, RankOutput, RankRequest
 from chatflow.runtime.weight_sync import InProcessTransport
 from chatflow.runtime.worker import Worker
@@ -30,8 +33,8 @@ from chatflow.schedule.tasks import TaskId
 class LocalExecutor:
     """The `Executor` of `--local`. It queues tasks, and runs one on its worker at each `wait`."""
 
-    def __init__(self, program: Program, placement: Placement) -> None:
-        self.placement = placement
+    def __init__(self, program: Program, placement: Placement, budgets: LoweredBudgets | None = None) -> None:
+        self.placement, self._budgets = placement, budgets or LoweredBudgets(program.config)
         self._program, self._specs = program, placement.worker_groups
         self._queue: deque[tuple[GroupId, TaskId, Callable[[], tuple[Header, Any]]]] = deque()
         self._workers: dict[GroupId, Worker] = {}
@@ -60,7 +63,8 @@ class LocalExecutor:
 
         def run() -> tuple[Header, Any]:
             self._offload_other_pools(group_id)
-            return self._workers[group_id].run(request, payloads)
+            budgets = self._budgets.of(self._specs[group_id].model)
+            return self._workers[group_id].run(replace(request, budgets=budgets), payloads)
 
         self._queue.append((group_id, request.task, run))
 
@@ -97,11 +101,25 @@ class LocalExecutor:
     def wait(self, seconds: float) -> list[tuple[TaskId, list[RankOutput]]]:
         if not self._queue:
             return []
+        try:
+            return [self._run_next()]
+        except OutOfMemory as error:
+            release(error)  # or its frames would keep the old model while the replacement loads
+            raise
+
+    def _run_next(self) -> tuple[TaskId, list[RankOutput]]:
         group_id, task, run = self._queue.popleft()
         with self._explained(group_id, task):
-            return [(task, [RankOutput(*run())])]
+            return task, [RankOutput(*run())]
 
     def replace(self, group_id: GroupId) -> None:
+        while True:
+            try:
+                return self._start(group_id)
+            except OutOfMemory as error:  # an engine that allocates its KV cache as it starts
+                release(error)
+
+    def _start(self, group_id: GroupId) -> None:
         spec = self._specs[group_id]
         mesh = local_mesh(self._device if spec.pool else torch.device("cpu")) if spec.model else None
         if self._workers.pop(group_id, None) is not None:
@@ -109,7 +127,10 @@ class LocalExecutor:
         sharing = [other.id for other in self._specs.values() if spec.pool and other.pool and other is not spec]
         with self._explained(group_id, None):
             self._offload(sharing)
-            self._workers[group_id] = Worker(self._program, group_id if spec.model else None, mesh, lambda: None)
+            budgets = self._budgets.of(spec.model)
+            worker = Worker(self._program, group_id if spec.model else None, mesh, lambda: None, budgets=budgets)
+            worker.on_lowered = partial(self._budgets.note, group_id)
+            self._workers[group_id] = worker
             self._offload([group_id] if sharing else [])
 
     @contextmanager
@@ -123,4 +144,7 @@ class LocalExecutor:
             failure = describe_failure(error, self._specs[group_id].model, self._program.kind_of(task))
             if task is None and failure.kind == "refused":
                 raise Refused(f"models.{group_id}: {failure.message}") from error
-            raise RunFailed(f"{task or f'starting {group_id}'} failed on rank 0:\n{failure.message}") from error
+            message = f"{task or f'starting {group_id}'} failed on rank 0:\n{failure.message}"
+            if failure.kind == "memory":
+                raise self._budgets.after_failure(self._program, group_id, task, failure.shortage, message) from error
+            raise RunFailed(message) from error

@@ -10,6 +10,7 @@ from chatflow.flow.role import Role
 from chatflow.records.events import TaskKind
 from chatflow.records.groups import GroupId
 from chatflow.records.header import Header, RowId
+from chatflow.records.shortage import Shortage
 from chatflow.schedule.offload_tracker import Direction
 from chatflow.schedule.placement import Placement
 from chatflow.schedule.tasks import TaskId
@@ -59,6 +60,7 @@ class Request:
     inputs: Sequence[str]  # the node that made each payload sent along
     extra: Mapping[str, Any]  # keyword arguments that only the driver knows
     slice: Slice | None = None
+    budgets: Mapping[str, int] = field(default_factory=dict)  # those of the model that the run has lowered
 
 
 RankRequest = tuple[Request, Sequence[Any]]
@@ -77,9 +79,10 @@ class RankOutput:
 class Failure:
     """A rank's error, as text that can cross to the driver."""
 
-    kind: Literal["refused", "failed", "peer"]  # "peer": another rank went away in a collective
+    kind: Literal["refused", "failed", "peer", "memory"]  # "peer": another rank went away in a collective
     message: str
     where: str = ""
+    shortage: Shortage | None = None  # the work that ran out of memory, if the rank knows it
 
 
 class Executor(Protocol):

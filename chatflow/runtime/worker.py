@@ -5,7 +5,7 @@ import random
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from chatflow.config.schema import ModelConfig
 from chatflow.data.batch import Batch, concatenate, ids_of
 from chatflow.flow.call import Call, running
 from chatflow.flow.graph import Ref
@@ -22,6 +23,8 @@ from chatflow.parallel.mesh import Mesh
 from chatflow.records.events import TaskKind
 from chatflow.records.groups import GroupId
 from chatflow.records.header import SHARED, Header
+from chatflow.records.shortage import LoweredBudget, Shortage
+from chatflow.roles.base import NetworkRole
 from chatflow.roles.call_sampling import model_token_limit
 from chatflow.roles.loaded_model import LoadedModel
 from chatflow.roles.policy import Policy
@@ -52,11 +55,16 @@ class Worker:
         progress: Callable[[], None],
         model: LoadedModel | None = None,
         loading_with: int = 1,
+        budgets: Mapping[str, int] | None = None,
     ) -> None:
         """`group_id` is None for an op worker. A built-in role runs `model`, if given, in place of loading one.
 
         `loading_with` counts the processes that hold a model on the same devices all the time, this one included.
+        `budgets` are those of the model that the run has lowered.
         """
+        self.on_lowered: Callable[[TaskId, LoweredBudget], None] = lambda _, lowered: self._lowered.append(lowered)
+        """Told of each budget that this rank lowers. By default the task's header reports it."""
+        self._lowered: list[LoweredBudget] = []
         self._program, self._progress = program, progress
         self._on_gpu = mesh is not None and mesh.device.type == "cuda"
         self._mesh = mesh or Mesh(torch.device("cpu"))
@@ -71,7 +79,8 @@ class Worker:
         self._observer: Observer | None = None
         if group_id:
             name, config = group_id.model, program.config
-            seen = config.model_copy(update={"models": config.models | {name: settings_of(config, group_id)}})
+            self._settings = _with_lower(settings_of(config, group_id), budgets or {})
+            seen = config.model_copy(update={"models": config.models | {name: self._settings}})
             longest = model_token_limit(config, program.nodes.values(), name)
             serves_generate = own_engine(config, group_id) is not None
             context = RankContext(name, seen, self._mesh, serves_generate, model, longest, loading_with)
@@ -85,12 +94,32 @@ class Worker:
 
     def run(self, request: Request, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
         self.ensure(TaskKind.ONLOAD)
+        if request.budgets:
+            self._take_budgets(request.budgets)
         chosen = request.task.step in self._program.config.debug.profile_steps
         with profiled(self._folder, request.task, self._mesh.rank, self._on_gpu) if chosen else nullcontext():
-            result = self._run(request, payloads)
+            header, batch = self._run(request, payloads)
         if self._trims_heap and not request.slice:
             trim_heap()
-        return result
+        lowered, self._lowered = self._lowered, []
+        return replace(header, lowered=tuple(lowered)), batch
+
+    def _lower_budget(self, task: TaskId, shortage: Shortage) -> bool:
+        if shortage.key is None or not (new := shortage.halve(old := getattr(self._settings, shortage.key))):
+            return False
+        self._take_budgets({shortage.key: new})
+        self.on_lowered(task, LoweredBudget(shortage.key, old, new, shortage.what))
+        return True
+
+    def _take_budgets(self, budgets: Mapping[str, int]) -> None:
+        """Puts those that are below the rank's own into the role's config."""
+        role, before = self.role, self._settings
+        self._settings = _with_lower(before, budgets)
+        if role and self._settings is not before and role.config is before:  # a custom role may have replaced it
+            models = role.run_config.models | {role.name: self._settings}
+            role.config, role.run_config = self._settings, role.run_config.model_copy(update={"models": models})
+            if isinstance(role, NetworkRole):
+                role.apply_budgets()
 
     def _run(self, request: Request, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
         """Finds the node's function. That of `models.actor.generate` in a flow is the role's, `Policy.generate`."""
@@ -119,6 +148,7 @@ class Worker:
             name for name, ref in node.kwargs.items() if isinstance(ref, Ref) and ids_of(inputs[ref.node]) != SHARED
         )
         call = Call(node.name, step, node.evaluating, tuple(map(tuple, request.mini_batches)), columns, self._progress)
+        call = replace(call, lower_budget=partial(self._lower_budget, request.task))
         ids = [row for part in request.mini_batches for row in part]
         reseed = partial(self._reseed, step, node.name) if node.seeded else lambda _: None
         with self._calling(call):
@@ -145,7 +175,8 @@ class Worker:
             self._apply(
                 partial(role.begin_rollouts, time_slice.begins), replace(request, task=time_slice.begins), payloads
             )
-        with self._calling(Call(request.task.node, request.task.step, progress=self._progress)):
+        lower = partial(self._lower_budget, request.task)
+        with self._calling(Call(request.task.node, request.task.step, progress=self._progress, lower_budget=lower)):
             role.advance_rollouts(time_slice.seconds)
         unfinished: dict[TaskId, int] = role.unfinished_rollouts()
         ready = sorted(task for task, rows in unfinished.items() if not rows)
@@ -211,6 +242,11 @@ class Worker:
         torch.default_generator.manual_seed(seed)
         if self._on_gpu:
             torch.cuda.manual_seed(seed)
+
+
+def _with_lower(settings: ModelConfig, budgets: Mapping[str, int]) -> ModelConfig:
+    lower = {key: value for key, value in budgets.items() if value < getattr(settings, key)}
+    return settings.model_copy(update=lower) if lower else settings
 
 
 def _header(batch: Batch, call: Call, started: float, result: Any = None) -> Header:

@@ -37,6 +37,10 @@ class Passes(Protocol):
     @property
     def pipeline_stage(self) -> Stage: ...
 
+    @property
+    def can_repeat_inference(self) -> bool:
+        """Whether this rank can by itself begin again after a failed pass without gradients. It is no collective."""
+
     def onload(self) -> None:
         """Brings the weights back to the device, if they were offloaded."""
 
@@ -49,6 +53,10 @@ class Passes(Protocol):
 
 class TrainingPasses(Passes, Protocol):
     """The passes of an update, with the optimizer's step. `optimizer_step` shows the order of the calls."""
+
+    @property
+    def can_repeat_update(self) -> bool:
+        """Whether this rank can by itself begin an update again after a failed pass. It is no collective."""
 
     def dummies_for_update(self, micro_batches: int) -> int:
         """How many dummy micro-batches this rank must add to its own, so that all replicas run equally many."""

@@ -19,6 +19,7 @@ class FrozenBackend(Weights):
     def __init__(self, module: nn.Module, mesh: Mesh, dtype: torch.dtype) -> None:
         self._module, sharding = module, Sharding(module, mesh)
         materialize_as_planned(module.parameters(), mesh.device, dtype, copy=mesh.replica.size > 1)
+        self.can_repeat_inference = mesh.replica.size == 1
         super().__init__(sharding, FrozenShards(module, mesh), dtype)
 
     def forward(self, *arguments: Any) -> Any:

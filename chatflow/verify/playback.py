@@ -44,6 +44,7 @@ class Playback:
     """The `TrainingPasses` of a built-in role on the reference. It holds no weights, and notes the loss's gradient."""
 
     pipeline_stage = Stage(Axis())
+    can_repeat_inference = can_repeat_update = False
 
     def __init__(self, kind: NetworkKind, device: torch.device) -> None:
         self._kind, self._device = kind, device

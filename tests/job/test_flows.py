@@ -258,7 +258,7 @@ def exhausting(logprobs):
             lambda m, s: m.actor.train(losses.clip, s, advantages=s.tokens, old=s.logprobs),
             "the same sequences",
         ),
-        (lambda m, s: m.actor.train(exhausting, s), "Out of memory: lower models.actor.micro_batch_tokens"),
+        (lambda m, s: m.actor.train(exhausting, s), r"Out of memory: one row of \d+ tokens does not fit"),
     ],
 )
 def test_a_failure_in_user_code_names_the_node_and_the_cause(shelf, tmp_path, use, message):

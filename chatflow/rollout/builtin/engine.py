@@ -4,6 +4,7 @@ import copy
 from collections import deque
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Protocol, Self
 
 import numpy as np
@@ -14,7 +15,9 @@ from torch import Tensor
 from chatflow.flow.call import show_progress
 from chatflow.models.fused import fused
 from chatflow.models.language import LanguageModel
+from chatflow.models.memory import blaming, until_it_fits
 from chatflow.models.quiet import quietly
+from chatflow.records.shortage import Shortage
 from chatflow.rollout.builtin.layout import upload
 from chatflow.rollout.builtin.padded import PaddedDecoder
 from chatflow.rollout.builtin.paged import PagedDecoder
@@ -43,6 +46,12 @@ class Decoder(Protocol):
 
     def reset(self) -> None:
         """Drops all that was computed from the weights."""
+
+    def set_budgets(self, cache_tokens: int, prefill_tokens: int) -> None:
+        """Takes budgets that hold from the next `reset`."""
+
+    def at_fault(self) -> Shortage:
+        """The work to blame, when the latest step or the sampling from its logits has run out of memory."""
 
 
 class BuiltinEngine(SamplingEngine):
@@ -96,6 +105,10 @@ class BuiltinEngine(SamplingEngine):
         self._queues_in_use.clear()
         self.decoder.reset()
 
+    def set_budgets(self, cache_tokens: int, prefill_tokens: int) -> None:
+        self.decoder.set_budgets(cache_tokens, prefill_tokens)
+        self.reset_cache()
+
     @contextmanager
     def running(self) -> Iterator[None]:
         # Inference mode is faster, but a model on the padded path may keep a tensor that training then needs.
@@ -105,6 +118,11 @@ class BuiltinEngine(SamplingEngine):
             yield
 
     def decode(self, rows: Sequence[Rollout], go_on: GoOn) -> None:
+        """After a lack of memory the rows keep their tokens, and only the cache is computed again, as if preempted."""
+        until_it_fits(partial(self._decode, rows, go_on), repeatable=self._model.mesh.replica.size == 1)
+
+    def _decode(self, rows: Sequence[Rollout], go_on: GoOn) -> None:
+        rows = [row for row in rows if not row.finished]
         self._queues_in_use.add(self._queue)
         try:
             self.decoder.set_rows(self._queue, rows)
@@ -112,6 +130,8 @@ class BuiltinEngine(SamplingEngine):
                 self._run_steps(go_on)
         except BaseException:
             self.reset_cache()  # a step that broke off has left blocks half filled
+            for row in rows:
+                row.stream_is_ahead = True
             raise
         if all(row.finished for row in rows):
             self.decoder.set_rows(self._queue, [])
@@ -122,9 +142,10 @@ class BuiltinEngine(SamplingEngine):
         in_flight: set[Rollout] = set()
         going = True
         while True:
-            while going and len(steps) < self._model.stage.count and (step := self.decoder.step(in_flight)):
-                steps.append((step[0], self._sample_next(*step, go_on)))
-                in_flight.update(step[0])
+            with blaming(self.decoder.at_fault):
+                while going and len(steps) < self._model.stage.count and (step := self.decoder.step(in_flight)):
+                    steps.append((step[0], self._sample_next(*step, go_on)))
+                    in_flight.update(step[0])
             if not steps:
                 return
             stepped, sampled = steps.popleft()

@@ -18,6 +18,8 @@ class KVCache:
     def __init__(self, block_size: int) -> None:
         self.block_size, self.blocks = block_size, 0
         self.layers: list[tuple[Tensor, Tensor]] = []
+        self.allocating = False
+        """True while a pass makes a layer's tensors, and so after it has failed to."""
 
     def grow(self, blocks: int) -> None:
         """Keeps what the blocks hold. Only one layer at a time exists twice."""
@@ -33,7 +35,9 @@ class KVCache:
         def store_and_attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             layer = next(layers)
             if layer == len(self.layers):
+                self.allocating = True
                 self.layers.append((self._zeros(key, self.blocks), self._zeros(value, self.blocks)))
+                self.allocating = False
             keys, values = self.layers[layer]
             keys[blocks, :, offsets] = key[0].transpose(0, 1)
             values[blocks, :, offsets] = value[0].transpose(0, 1)

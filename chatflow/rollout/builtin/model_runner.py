@@ -32,7 +32,7 @@ class ModelRunner:
     def __init__(
         self, model: LanguageModel, block_size: int, prefill_tokens: int, on_progress: Callable[[], None]
     ) -> None:
-        self._model, self._prefill_tokens, self._on_progress = model, prefill_tokens, on_progress
+        self._model, self.prefill_tokens, self._on_progress = model, prefill_tokens, on_progress
         self._block_size = block_size
         # Collectives inside a graph would need all ranks to agree on each recording and each failure.
         can_graph = has_kernels(model.model.device) and model.mesh.replica.size == 1
@@ -42,6 +42,8 @@ class ModelRunner:
     def reset(self) -> None:
         """Frees the cache."""
         self.cache = KVCache(self._block_size)
+        self.prefilling = 0
+        """The tokens of the prefill pass that is under way, or that has failed."""
         self._prompt_states: WeakKeyDictionary[CachedPrompt, Tensor] = WeakKeyDictionary()
         self._addresses: list[int] = []
         self._drop_graphs()
@@ -85,10 +87,12 @@ class ModelRunner:
     def _prefill(self, spans: Sequence[Span]) -> list[Tensor]:
         """The hidden state of each span's last token, as [1, width]."""
         last_states: list[Tensor] = []
-        for parts, ended in prefill_passes(spans, self._prefill_tokens):
+        for parts, ended in prefill_passes(spans, self.prefill_tokens):
+            self.prefilling = sum(len(part.tokens) for part in parts)
             states = self._pass(parts)
             lasts = np.cumsum([len(part.tokens) for part in parts])[:ended] - 1
             last_states += states.index_select(0, upload(lasts, states.device))[:, None].unbind()
+        self.prefilling = 0
         return last_states
 
     def _decode(self, spans: Sequence[Span]) -> Tensor:

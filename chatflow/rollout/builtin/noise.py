@@ -20,8 +20,17 @@ def exponential_noise(rows: Sequence[Rollout], width: int, device: torch.device)
         return counter_noise(rows, width, device)
     noise = np.empty((len(rows), width))
     for row, numbers in zip(rows, noise, strict=True):
+        if row.stream_is_ahead:
+            _rewind(row, width)
         row.stream.standard_exponential(out=numbers)
     return torch.from_numpy(noise).float().clamp_(min=_SMALLEST)
+
+
+def _rewind(row: Rollout, width: int) -> None:
+    """Puts the row's stream where it was after the latest token that the row took."""
+    row.stream, row.stream_is_ahead = np.random.default_rng(row.stream.bit_generator.seed_seq), False
+    for _ in row.logprobs:
+        row.stream.standard_exponential(width)
 
 
 def counter_noise(rows: Sequence[Rollout], width: int, device: torch.device) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from chatflow.models.body import rope_switch
 from chatflow.models.precision import float32_output
 from chatflow.models.probe import agree, is_device_failure, probe_rows
+from chatflow.records.shortage import SHORTER_ROWS, Shortage
 from chatflow.rollout.engine import Rollout
 
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # transformers 5.17 uses the last two
@@ -37,6 +38,19 @@ class PaddedDecoder:
         self._places: dict[Rollout, int] = {}  # where each running row is in the sequences and the cache
         self._sequences = torch.empty(0, 0)
         self._cache: Any = None
+        self._batch_rows = 0  # how many the running batch began with
+
+    def set_budgets(self, cache_tokens: int, prefill_tokens: int) -> None:
+        """A batch's prompts are one pass, so the cache's budget bounds that too."""
+        self._cache_tokens = cache_tokens
+
+    def at_fault(self) -> Shortage:
+        rows = list(self._places)
+        length = max(map(_length, rows), default=0)
+        if self._batch_rows <= 1:
+            return Shortage(None, f"sampling one row of {length} tokens", ways_out=(SHORTER_ROWS,))
+        tokens = self._batch_rows * (length + max((row.remaining_tokens for row in rows), default=0))
+        return Shortage("kv_cache_tokens", f"a KV cache of {tokens} tokens", tokens)
 
     def set_rows(self, queue: Hashable, rows: Sequence[Rollout]) -> None:
         """The rows of any other queue leave the cache."""
@@ -67,6 +81,7 @@ class PaddedDecoder:
         size = max(self._cache_tokens // (_length(rows[0]) + max(row.remaining_tokens for row in rows)), 1)
         distinct: dict[tuple[int, ...], int] = {}
         self._places = {row: distinct.setdefault(tuple(row.whole().tolist()), len(distinct)) for row in rows[:size]}
+        self._batch_rows = len(self._places)
         self._sequences, self._cache = torch.tensor(list(distinct), device=self._model.device), None
 
     def _feed(self, rows: list[Rollout]) -> None:

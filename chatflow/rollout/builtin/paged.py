@@ -1,12 +1,15 @@
 """Decoding on the packed path: one scheduler, one pool of blocks and one model runner for all of a model's queues."""
 
+import logging
 from collections.abc import Callable, Container, Hashable, Sequence
 from contextlib import AbstractContextManager
 
 from torch import Tensor
 
 from chatflow.models.language import LanguageModel
+from chatflow.models.memory import is_out_of_memory
 from chatflow.parallel.forwards import Forwards, Replacer, replaced_forwards
+from chatflow.records.shortage import SHORTER_ROWS, Shortage
 from chatflow.rollout.builtin.block_manager import BlockManager
 from chatflow.rollout.builtin.cpu_layers import small_batch_forwards
 from chatflow.rollout.builtin.model_runner import ModelRunner, has_kernels
@@ -16,6 +19,8 @@ from chatflow.rollout.engine import Rollout
 
 # Tokens in a block. Small blocks waste less, and large ones spare a GPU's host the time of handing them out.
 _BLOCK_SIZE, _BLOCK_SIZE_ON_GPUS = 4, 16
+# A prefill pass is not blamed for a lack of memory beside a cache that has so many times its tokens.
+_CACHE_DWARFS_PREFILL = 64
 
 
 class PagedDecoder:
@@ -27,12 +32,29 @@ class PagedDecoder:
         self._model, self._cache_tokens = model, cache_tokens
         self._block_size = _BLOCK_SIZE_ON_GPUS if has_kernels(model.model.device) else _BLOCK_SIZE
         self.runner = ModelRunner(model, self._block_size, prefill_tokens, on_progress)
+        self._has_room_to_prepack = True
         self.reset()
 
     def reset(self) -> None:
         self._free_cache()
         self._small_batch_forwards: Forwards = {}
         self._prepacked_for = 0  # rows
+
+    def set_budgets(self, cache_tokens: int, prefill_tokens: int) -> None:
+        self._cache_tokens, self.runner.prefill_tokens = cache_tokens, prefill_tokens
+
+    def at_fault(self) -> Shortage:
+        """Outside a prefill pass it is the cache, whose size also bounds the rows that decode together."""
+        blocks, cache, running = self.scheduler.blocks, self.runner.cache, self.scheduler.running
+        cached = min(max(cache.blocks, blocks.extent), blocks.capacity) * self._block_size
+        can_shrink = len(running) > 1 or cached > (blocks.capacity - blocks.available) * self._block_size
+        prefill = 0 if cache.allocating else self.runner.prefilling
+        if prefill > 1 and not (can_shrink and cached > _CACHE_DWARFS_PREFILL * prefill):
+            return Shortage("micro_batch_tokens", f"a prefill pass of {prefill} tokens", prefill)
+        if can_shrink:
+            return Shortage("kv_cache_tokens", f"a KV cache of {cached} tokens", cached)
+        longest = max((len(row.prompt) + len(row.tokens) for row in running), default=0)
+        return Shortage(None, f"sampling one row of {longest} tokens", ways_out=(SHORTER_ROWS,))
 
     def _free_cache(self) -> None:
         self.scheduler = DecodeScheduler(BlockManager(self._cache_tokens, self._block_size), self._model.stage.count)
@@ -44,7 +66,7 @@ class PagedDecoder:
         self._most_blocks[queue] = _most_blocks(rows, self.scheduler.blocks)
         if not any(self._most_blocks.values()):
             self._free_cache()
-        elif rows and self._prepacked_for <= SMALL_BATCH_ROWS:
+        elif rows and self._has_room_to_prepack and self._prepacked_for <= SMALL_BATCH_ROWS:
             self._prepack(len(rows))
 
     def _prepack(self, rows: int) -> None:
@@ -52,7 +74,15 @@ class PagedDecoder:
         at_once = max(-(-min(rows, self.scheduler.blocks.capacity) // self._model.stage.count), 2)
         if self._prepacked_for < at_once:
             self._small_batch_forwards = {}  # frees the old copy first
-            self._small_batch_forwards, self._prepacked_for = small_batch_forwards(self._model.model, at_once), at_once
+            try:
+                self._small_batch_forwards = small_batch_forwards(self._model.model, at_once)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._has_room_to_prepack = False
+                message = "There is no memory for a repacked copy of the weights of %s, so it samples more slowly."
+                logging.getLogger("chatflow").warning(message, self._model.model.name_or_path)
+            self._prepacked_for = at_once
 
     def stepping(self) -> AbstractContextManager[None]:
         self.runner.notice_moved_weights()

@@ -6,6 +6,7 @@ from typing import Any
 from chatflow.config.schema import Config, ModelConfig
 from chatflow.models.info import context_length, read_config
 from chatflow.records.errors import Refused
+from chatflow.records.shortage import Shortage
 
 _FROM_THE_CONFIG = {
     "model": "the model's path",
@@ -38,6 +39,20 @@ def sizes_own_cache(model: ModelConfig) -> bool:
     """Whether the model's `engine_args` say how large vLLM's cache is."""
     given = model.calls["generate"].engine_args if "generate" in model.calls else {}
     return not given.keys().isdisjoint(["gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"])
+
+
+def cache_shortage(model: ModelConfig) -> Shortage:
+    """What is at fault when vLLM runs out of memory.
+
+    A budget below the model's context would also shorten the longest row, so only the user may choose one.
+    """
+    if sizes_own_cache(model):
+        ways: tuple[str, ...] = ("give vLLM a smaller cache in {model}.calls.generate.engine_args",)
+        return Shortage(None, "vLLM with the KV cache that its engine_args ask for", ways_out=ways)
+    tokens = model.kv_cache_tokens
+    context = context_length(read_config(str(model.path))) or tokens
+    ways = ("set a lower {model}.kv_cache_tokens, which then also limits the length of a row",)
+    return Shortage("kv_cache_tokens", f"vLLM with a KV cache of {tokens} tokens", least=context, ways_out=ways)
 
 
 def cache_tokens(run: Config, budget: int, max_new_tokens: int) -> int:

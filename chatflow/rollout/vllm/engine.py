@@ -22,13 +22,21 @@ from torch import Tensor
 from chatflow.config.schema import Config, ModelConfig
 from chatflow.config.timeouts import collective_seconds
 from chatflow.flow.call import show_progress
+from chatflow.models.memory import OUT_OF_MEMORY, blame
 from chatflow.models.merging import plain_folder
 from chatflow.parallel.buckets import BUCKET_BYTES, fill_buckets
 from chatflow.parallel.mesh import Axis, Mesh
 from chatflow.parallel.rendezvous import Rendezvous
 from chatflow.records.errors import Refused, RunFailed
+from chatflow.records.shortage import OWN_STATE, Shortage
 from chatflow.rollout.engine import EngineSetup, GoOn, Rollout, SamplingEngine
-from chatflow.rollout.vllm.arguments import cache_tokens, check_engine_args, sizes_own_cache, vllm_arguments
+from chatflow.rollout.vllm.arguments import (
+    cache_shortage,
+    cache_tokens,
+    check_engine_args,
+    sizes_own_cache,
+    vllm_arguments,
+)
 from chatflow.rollout.vllm.requests import LiveRequests
 
 PYTHON = "CHATFLOW_VLLM_PYTHON"
@@ -66,8 +74,13 @@ class VllmEngine(SamplingEngine):
         env: Mapping[str, str],
         on_progress: Callable[[], None],
         bucket_bytes: int = BUCKET_BYTES,
+        at_fault: Shortage = OWN_STATE,
     ) -> None:
-        """`arguments` are those of vLLM's `LLM`, and `device`. `key` is the config's, for errors."""
+        """`arguments` are those of vLLM's `LLM`, and `device`. `key` is the config's, for errors.
+
+        `at_fault` is blamed if vLLM runs out of memory.
+        """
+        self._at_fault = at_fault
         if not hasattr(os, "memfd_create"):
             raise Refused(f"{key}.engine: vLLM runs on Linux only; set engine: builtin")
         self._key, self._peer, self._on_progress = key, peer, on_progress
@@ -121,6 +134,7 @@ class VllmEngine(SamplingEngine):
                 peer=Peer.meet(mesh, collective_seconds(setup.run)),
                 env=setup.config.env,
                 on_progress=show_progress,
+                at_fault=cache_shortage(setup.config),
             )
 
     def decode(self, rows: Sequence[Rollout], go_on: GoOn) -> None:
@@ -226,7 +240,10 @@ class VllmEngine(SamplingEngine):
                 f"Check {self._key}.engine_args, or set {self._key}.engine: builtin."
             )
         reason = reason or f"its process ended with status {self._process.returncode}\n{tail}"
-        raise RunFailed(f"{self._key}: vLLM failed: {reason}".strip())
+        error = RunFailed(f"{self._key}: vLLM failed: {reason}".strip())
+        if OUT_OF_MEMORY.search(reason) or "MemoryError" in reason:
+            blame(error, self._at_fault)
+        raise error
 
 
 def _end(process: psutil.Popen, child: Connection, log: Any) -> None:

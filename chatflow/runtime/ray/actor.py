@@ -7,7 +7,7 @@ import pickle
 import socket
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -95,14 +95,14 @@ class RankActor:
         return None
 
     @sends_warnings
-    def load(self, then_offload: bool) -> Failure | None:
+    def load(self, then_offload: bool, budgets: Mapping[str, int]) -> Failure | None:
         from chatflow.runtime.weight_sync import Connections
         from chatflow.runtime.worker import Worker
 
         spec, mesh = self._me.worker_group, self._mesh
         try:
             group_id, progress = spec.id if spec.model else None, self._heartbeat.progress
-            self._worker = Worker(self._program, group_id, mesh, progress, loading_with=self._me.loading_with)
+            self._worker = Worker(self._program, group_id, mesh, progress, None, self._me.loading_with, budgets)
         except (Exception, SystemExit) as error:
             return self._failure(error, None)
         if mesh:
@@ -191,7 +191,7 @@ class RankActor:
 
         failure = describe_failure(error, self._me.worker_group.model, task)
         where = f"rank {self._me.rank} (pid {os.getpid()} on {socket.gethostname()})"
-        return Failure(failure.kind, failure.message, where)
+        return replace(failure, where=where)
 
 
 def _node_cores() -> int:

@@ -16,6 +16,7 @@ from chatflow.config.timeouts import collective_seconds
 from chatflow.records.errors import Refused
 from chatflow.records.groups import GroupId
 from chatflow.runtime.fork_server import ForkServer
+from chatflow.runtime.lowered_budgets import LoweredBudgets
 from chatflow.runtime.messages import Program, RankOutput, RankRequest
 from chatflow.runtime.ray.cluster import connect
 from chatflow.runtime.ray.group import ActorGroup
@@ -39,8 +40,10 @@ class _Held(NamedTuple):
 class RayExecutor:
     """The `Executor` that runs each worker group as Ray actors. It holds tasks back while models load."""
 
-    def __init__(self, program: Program, pickled: bytes, placement: Placement, pools: Pools) -> None:
-        self.placement = placement
+    def __init__(
+        self, program: Program, pickled: bytes, placement: Placement, pools: Pools, budgets: LoweredBudgets
+    ) -> None:
+        self.placement, self._budgets = placement, budgets
         self._program, self._pools, self._pickled = program, pools, ray.put(pickled)
         self._groups: dict[GroupId, ActorGroup] = {}
         self._loads = LoadQueue(placement.worker_groups)
@@ -108,7 +111,9 @@ class RayExecutor:
             for group in self._groups.values():
                 group.notice_loss(group_id)
         spec, loading_with = self.placement.worker_groups[group_id], self._loads.loading_with(group_id)
-        self._groups[group_id] = ActorGroup(spec, self._pools, self._program, self._pickled, loading_with)
+        self._groups[group_id] = ActorGroup(
+            spec, self._pools, self._program, self._pickled, self._budgets, loading_with
+        )
         self._held = [task for task in self._held if task.worker_groups[0] != group_id]
         self._loads.add(group_id)
 
@@ -123,6 +128,7 @@ def ray_executor(
     place_groups: Callable[[int], Placement],
     fit: Callable[[int, int], Config] | None = None,
     fork_server: ForkServer | None = None,
+    budgets: LoweredBudgets | None = None,
 ) -> Iterator[RayExecutor]:
     """Starts the run's workers. Afterwards it releases them and their pools, and touches nothing else.
 
@@ -146,7 +152,7 @@ def ray_executor(
                 pickled = _pickle(program)
             else:  # the workers will refuse such a GPU, unless their model's env makes it usable
                 logging.getLogger("chatflow").warning("torch cannot read a GPU's size, so auto budgets are as on CPUs")
-        executor = RayExecutor(program, pickled, placement, pools)
+        executor = RayExecutor(program, pickled, placement, pools, budgets or LoweredBudgets(config))
         stack.callback(executor.close)
         for name in placement.worker_groups:
             executor.replace(name)

@@ -5,7 +5,7 @@ import pickle
 import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from chatflow.config.timeouts import collective_seconds, heartbeat_seconds
 from chatflow.records.errors import Refused, RunFailed, WorkerLost
 from chatflow.records.groups import GroupId
 from chatflow.runtime.failures import memory_advice
+from chatflow.runtime.lowered_budgets import LoweredBudgets
 from chatflow.runtime.messages import Failure, Program, RankOutput, RankRequest
 from chatflow.runtime.ray.actor import Identity, RankActor
 from chatflow.runtime.ray.cluster import allocator_settings
@@ -50,10 +51,16 @@ class ActorGroup:
     """A worker group on Ray, as the driver sees it: one `RankActor` a rank, which it calls together and watches."""
 
     def __init__(
-        self, spec: WorkerGroupSpec, pools: Pools, program: Program, pickled: Any, loading_with: int = 1
+        self,
+        spec: WorkerGroupSpec,
+        pools: Pools,
+        program: Program,
+        pickled: Any,
+        budgets: LoweredBudgets,
+        loading_with: int = 1,
     ) -> None:
         self._spec, self._pools, self._loading_with = spec, pools, loading_with
-        self._program, self._config = program, program.config
+        self._program, self._config, self._budgets = program, program.config, budgets
         keys = [uuid.uuid4().hex for _ in spec.slots]
         self._watch = Watch(keys, heartbeat_seconds(program.config))
         self._actors = [self._spawn(rank, key) for rank, key in enumerate(keys)]
@@ -94,13 +101,16 @@ class ActorGroup:
 
     def load(self, then_offload: bool) -> None:
         """Ends the start-up. The group must be idle."""
-        self._begin("start-up", [actor.load.remote(then_offload) for actor in self._actors])
+        budgets = self._budgets.of(self._spec.model)
+        self._begin("start-up", [actor.load.remote(then_offload, budgets) for actor in self._actors])
 
     def make_room(self) -> None:
         """Offloads, without telling the driver: the next task brings the model back. The group must be idle."""
         self._begin("an offload", [actor.offload.remote() for actor in self._actors])
 
     def submit(self, requests: Sequence[RankRequest]) -> None:
+        if budgets := self._budgets.of(self._spec.model):
+            requests = [(replace(request, budgets=budgets), inputs) for request, inputs in requests]
         self._send(requests[0][0].task, RankActor.run, [pack_request(request, inputs) for request, inputs in requests])
 
     def move(self, task: TaskId, direction: Direction) -> None:
@@ -154,6 +164,8 @@ class ActorGroup:
             self._fail(call, answer)
         if call.task:
             output: RankOutput = pickle.loads(answer)
+            for lowered in output.header.lowered:
+                self._budgets.note(self._spec.id, call.task, lowered)
             call.outputs[rank] = output if output.payload else RankOutput(output.header, call.payloads[rank])
         if call.waiting:
             return None
@@ -174,7 +186,10 @@ class ActorGroup:
             who = f"{name} {self._watch.process(rank)}"
             advice = memory_advice(self._spec.model, self._program.kind_of(call.task))
             if isinstance(cause, OutOfMemoryError) or "running low on memory" in str(cause):
-                raise RunFailed(f"Ray ended {who} in {call.what}, as its node ran out of memory: {advice}") from None
+                message = f"Ray ended {who} in {call.what}, as its node ran out of memory"
+                if self._spec.model:
+                    raise self._budgets.after_failure(self._program, name, call.task, None, f"{message}.") from None
+                raise RunFailed(f"{message}: {advice}") from None
             if isinstance(cause, ObjectLostError):
                 raise WorkerLost(f"an input of {call.what} was lost with its node", name, inputs_lost=True) from None
             if isinstance(cause, RayActorError) and not getattr(cause, "actor_init_failed", False):
@@ -189,6 +204,8 @@ class ActorGroup:
         if failure.kind == "refused" and call.task is None:
             raise Refused(f"{name} {failure.where}: {failure.message}")
         message = f"{call.what} failed on {name} {failure.where}:\n{failure.message}"
+        if failure.kind == "memory":
+            raise self._budgets.after_failure(self._program, name, call.task, failure.shortage, message)
         if failure.kind != "peer" or (len(self._actors) == 1 and not self._partner):
             raise RunFailed(message)
         # This rank only saw another go away. That one's death, or its error, is the better report.

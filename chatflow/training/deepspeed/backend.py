@@ -54,6 +54,9 @@ class DeepSpeedBackend(Weights):
             raise Refused(f"{type(module).__name__} has no weights to train; remove the model's optimizer")
         self.module = module
         self.zero_stage = running_stage(zero, mesh.dp_size, dtype == torch.float32, settings)
+        self.can_repeat_inference = mesh.replica.size == 1 and self.zero_stage < 3
+        # With ZeRO offload, DeepSpeed keeps gradients in buckets and host buffers that `zero_grad` does not clear.
+        self.can_repeat_update = mesh.size == 1 and not offloads(settings)
         self._mesh = mesh
         self._max_grad_norm = optimizer.max_grad_norm
         self._dummy_hooks: list[RemovableHandle] = []
