@@ -34,8 +34,10 @@ def run(
         from chatflow.cli.report import summarise_run
         from chatflow.config.addresses import without_credentials
         from chatflow.config.load import load_config
+        from chatflow.job.run_log import run_log
         from chatflow.runtime.fork_server import fork_server_for
 
+        log = stack.enter_context(run_log())
         settings = load_config(config, overrides)
         if compute_flow is not None:
             settings = settings.model_copy(update={"compute_flow": None})
@@ -49,7 +51,7 @@ def run(
         for warning in job.warnings:
             logging.getLogger("chatflow").warning("%s", warning)
         with progress(settings.steps) as on_step:
-            rows = run_job(job, local=local, allow_changes=allow_changes, on_step=on_step, fork_server=fork_server)
-        print(f"Done. The run is in {without_credentials(settings.output_dir)}")
+            rows = run_job(job, log, local=local, allow_changes=allow_changes, on_step=on_step, fork_server=fork_server)
+        logging.getLogger("chatflow").info("Done. The run is in %s", without_credentials(settings.output_dir))
         summarise_run(settings.output_dir, rows)
         return rows

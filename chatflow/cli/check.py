@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from chatflow.cli.display import as_text
 from chatflow.cli.examples import describe_examples, first_examples, first_prompt
 from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.flows import calls, training_samplers
@@ -17,6 +16,7 @@ from chatflow.planner.display import device_range, gigabytes
 from chatflow.planner.estimator import Load
 from chatflow.planner.workloads import memory_estimate
 from chatflow.records.groups import GroupId
+from chatflow.records.text import as_text
 from chatflow.schedule.placement import Device, pool_of, settings_of
 from chatflow.storage.folder import Folder
 

@@ -1,17 +1,11 @@
 """Shows warnings and errors on standard error, and notices on standard output."""
 
 import logging
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def as_text(text: str) -> str:
-    """Escapes control characters, so that a prompt or a completion cannot drive the terminal."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+from chatflow.records.text import as_text
 
 
 def warn(*warnings: str) -> None:

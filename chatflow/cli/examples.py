@@ -3,10 +3,10 @@
 from itertools import groupby
 from typing import Any
 
-from chatflow.cli.display import as_text
 from chatflow.compiler.splits import DataSplit
 from chatflow.config.schema import DataConfig
 from chatflow.records.errors import Refused
+from chatflow.records.text import as_text
 from chatflow.tokenization.examples import encode_row, row_prompt_ids
 from chatflow.tokenization.tokenizer import Tokenizer
 

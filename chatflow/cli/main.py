@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from chatflow.cli import plan, replay, report, verify
-from chatflow.cli.display import as_text, warn
+from chatflow.cli.display import warn
 from chatflow.cli.recipes import recipe_names, write_recipe
 from chatflow.cli.streams import lossy_streams
 from chatflow.records.errors import ChatflowError, Refused, RunFailed, Stopped
+from chatflow.records.text import as_text
 from chatflow.records.version import own_version
 
 

@@ -8,8 +8,9 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from chatflow.cli.display import as_text, messages
+from chatflow.cli.display import messages
 from chatflow.records.errors import Refused, RunFailed
+from chatflow.records.text import as_text
 
 if TYPE_CHECKING:
     from chatflow.config.schema import Config

@@ -5,8 +5,9 @@ import logging
 import shlex
 from pathlib import Path
 
-from chatflow.cli.display import as_text, messages
+from chatflow.cli.display import messages
 from chatflow.records.errors import ChatflowError, Refused, RunFailed
+from chatflow.records.text import as_text
 
 _log = logging.getLogger("chatflow")
 

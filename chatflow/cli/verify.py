@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from contextlib import nullcontext, redirect_stdout
 from typing import Any
 
-from chatflow.cli.display import as_text, messages, warn
+from chatflow.cli.display import messages, warn
 from chatflow.records.errors import RunFailed
+from chatflow.records.text import as_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,6 +16,7 @@ from chatflow.job.learning_watch import FIRST_STEPS, LATEST_STEPS, LearningWatch
 from chatflow.job.loop import MainLoop
 from chatflow.job.recovery import Recovery, RollBack
 from chatflow.job.run_folder import RunFolder, refuse_foreign
+from chatflow.job.run_log import RunLog
 from chatflow.job.shipping import build_program, job_directory, portable
 from chatflow.job.signals import StopRequest, stop_requests
 from chatflow.job.template_date import with_template_date
@@ -33,6 +34,7 @@ _log = logging.getLogger("chatflow")
 
 def run_job(
     job: JobSpec,
+    log: RunLog,
     *,
     local: bool,
     allow_changes: bool,
@@ -56,6 +58,8 @@ def run_job(
                 _log.info("The run in %s is already complete. To train, raise steps or set another output_dir.", folder)
                 return run.metrics()
         checkpoint = run.resume_point()
+        if checkpoint:  # a new run's folder stays empty until the run has begun
+            log.open(folder, held)
         _log.info("Loading %s.", ", ".join(job.roles) or "the flow")
         with storage_token(folder) as token:
             program = build_program(job, config, execution.graph, folder, token)
@@ -64,6 +68,7 @@ def run_job(
                 recovery = Recovery(executor, execution.stateful, config.faults.max_restarts)
                 recovery.wait_until_idle()
                 run.begin()
+                log.open(folder, held)
                 track = trackers.enter_context(tracking(job.config))
                 readers = [track, on_step] if local else [_gauges(job.config), track, on_step]
                 try:

@@ -25,6 +25,7 @@ LEASE_FILE = ".claim.json"  # part of the run folder's format, so that jobs of d
 LEASE_SECONDS = 30.0
 _BEATS_PER_LEASE = 15
 
+_RELEASED = "it was released"
 _log = logging.getLogger(__name__)
 
 
@@ -48,6 +49,11 @@ class Lease:
         self._renewed = _now()
         self._lost: str | None = None
         self._renewing = threading.Lock()
+
+    @property
+    def was_taken(self) -> bool:
+        """Whether the job lost the folder, as opposed to holding it still or having released it."""
+        return self._lost not in (None, _RELEASED)
 
     def check(self) -> None:
         """Raises `RunFailed` if the folder is no longer this job's. Does no I/O while the lease is fresh."""
@@ -120,7 +126,7 @@ class Lease:
         with self._renewing, suppress(RunFailed):  # a lease left behind expires
             if self._still_mine(self._displaced):
                 self._run.remove(LEASE_FILE)
-            self._lost = self._lost or "it was released"
+            self._lost = self._lost or _RELEASED
 
     def _next_beat(self) -> bytes:
         self._me["beat"] += 1
