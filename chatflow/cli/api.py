@@ -8,6 +8,7 @@ from typing import Any
 
 from chatflow.cli.display import messages
 from chatflow.cli.streams import lossy_streams
+from chatflow.config.scrubbing import scrubbing
 from chatflow.runtime.allocator import collecting_seldom
 from chatflow.runtime.process_state import preserving_process_state
 
@@ -28,7 +29,7 @@ def run(
     However it ends, it leaves this process's random generators, `os.environ`, `sys.path` and warnings filters
     as they were.
     """
-    with preserving_process_state(), lossy_streams(), messages(), ExitStack() as stack:
+    with scrubbing(), preserving_process_state(), lossy_streams(), messages(), ExitStack() as stack:
         # Imported inside the block, since some libraries draw random numbers or add filters as they are imported.
         from chatflow.cli.progress import progress
         from chatflow.cli.report import summarise_run

@@ -5,12 +5,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from chatflow.config.scrubbing import scrub
 from chatflow.records.text import as_text
 
 
 def warn(*warnings: str) -> None:
     for warning in warnings:
-        print(f"warning: {as_text(warning)}", file=sys.stderr, flush=True)
+        print(f"warning: {as_text(scrub(warning))}", file=sys.stderr, flush=True)
 
 
 class _Handler(logging.Handler):

@@ -11,6 +11,7 @@ from chatflow.cli import plan, replay, report, verify
 from chatflow.cli.display import warn
 from chatflow.cli.recipes import recipe_names, write_recipe
 from chatflow.cli.streams import lossy_streams
+from chatflow.config.scrubbing import remember, scrub, scrubbing, secrets_in
 from chatflow.records.errors import ChatflowError, Refused, RunFailed, Stopped
 from chatflow.records.text import as_text
 from chatflow.records.version import own_version
@@ -30,9 +31,11 @@ def _check(args: argparse.Namespace) -> None:
     from chatflow.cli.check import describe, summarise
     from chatflow.compiler.preflight import preflight
     from chatflow.report import drawing, outline
+    from chatflow.tracking.setup import probe_trackers
 
     with redirect_stdout(sys.stderr):  # what the user's files print must not spoil the JSON
         summary = summarise(checked := preflight(config))
+    summary["warnings"] = [scrub(warning) for warning in (*summary["warnings"], *probe_trackers(config))]
     warn(*summary["warnings"])
     if args.draw:
         draw = drawing.svg if args.draw == "svg" else drawing.mermaid
@@ -110,8 +113,9 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     with lossy_streams() as output:
         try:
-            args = _parse(argv)
-            args.action(args)
+            with scrubbing():
+                args = _parse(argv)
+                args.action(args)
             output.flush()
             # A run's result is its folder. Any other command's is its output, unless the reader wanted no more of it.
             if output.error and not isinstance(output.error, BrokenPipeError) and args.action is not _run:
@@ -131,10 +135,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # a prompt may have letters that the terminal lacks
+    remember(secrets_in(" ".join(sys.argv[1:] if argv is None else argv)))  # as in the URI of a run
     parser = build_parser()
     args, rest = parser.parse_known_args(argv)
     # argparse takes no more positional arguments once it has seen a flag.
     if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        parser.error(scrub(f"unrecognized arguments: {' '.join(rest)}"))
     args.overrides = [*getattr(args, "overrides", ()), *rest]
     return args

@@ -9,6 +9,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from chatflow.cli.display import messages, warn
+from chatflow.config.scrubbing import scrub
 from chatflow.records.errors import Refused
 
 _MOST = 4096  # nodes, or devices of one
@@ -40,11 +41,12 @@ def _number(kind: Callable[[str], float], most: float) -> Callable[[str], float]
 def execute(args: argparse.Namespace) -> None:
     from chatflow.config.bounds import MAX_DEVICES
     from chatflow.config.load import dump_config, load_config
+    from chatflow.config.redaction import redacted, secret_keys
     from chatflow.planner.devices import data_sheet
 
     if (args.nodes or 1) * (args.devices_per_node or 8) > MAX_DEVICES:
         raise Refused(f"--nodes: times --devices-per-node, this is over the limit of {MAX_DEVICES:,} devices; lower it")
-    config = load_config(args.config, args.overrides)
+    config = load_config(args.config, args.overrides, needs_secrets=False)
     if args.device != "local":
         data_sheet(args.device)  # a mistyped name is refused without waiting for torch
     for flag, path in (("-o", args.output), ("--trace", args.trace)):
@@ -63,10 +65,12 @@ def execute(args: argparse.Namespace) -> None:
     best = outcome.best
     if args.output:
         # The prompt limit that the checks filled in follows the model and max_new_tokens, as before.
-        _write("-o", args.output, dump_config(best.config.model_copy(update={"data": config.data})).encode())
+        _write("-o", args.output, dump_config(redacted(best.config.model_copy(update={"data": config.data}))).encode())
+        for key in secret_keys(config):
+            warn(f"{key}: {args.output} has this secret masked; pass it to the run, or write ${{env:NAME}} for it")
     if args.trace:
         _write("--trace", args.trace, b"".join(chrome_trace(best.events)))
-    summary = summarise(outcome, calibration, plan.warnings)
+    summary = summarise(outcome, calibration, [scrub(warning) for warning in plan.warnings])
     warn(*summary["warnings"])
     print(json.dumps(summary, indent=2) if args.json else describe(summary, best))
     if not args.json and not args.as_is:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from chatflow.cli.display import messages
+from chatflow.config.scrubbing import scrub_values
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.records.text import as_text
 
@@ -34,7 +35,10 @@ def execute(args: argparse.Namespace) -> None:
     from chatflow.storage.folder import Folder
 
     run = Folder(args.run)
-    config = load_config(args.config, args.overrides) if args.config else _stored_config(run, args.overrides)
+    if args.config:
+        config = load_config(args.config, args.overrides, needs_secrets=False)
+    else:
+        config = _stored_config(run, args.overrides)
     if config.compute_flow is None:
         raise Refused("compute_flow: the run was given its flow in Python; add compute_flow=FILE.py:FUNCTION")
     from chatflow.cli.debugger import debugging
@@ -58,7 +62,7 @@ def _stored_config(run: "Folder", overrides: Sequence[str]) -> "Config":
     with tempfile.TemporaryDirectory(prefix="chatflow-") as scratch:  # the run may be in an object store
         (copy := Path(scratch, "config.yaml")).write_bytes(text)
         try:
-            return load_config(copy, overrides)
+            return load_config(copy, overrides, needs_secrets=False)
         except Refused as error:
             message = str(error).replace(scratch, str(run))
             raise Refused(f"{message}\nIf the project's files have moved, name its config with --config.") from None
@@ -71,7 +75,9 @@ def _show(output: "RankOutput") -> None:
     brief.maxstring = 100
     for row, record in list(zip(output.header.ids, records_of(output.payload), strict=True))[:_ROWS_SHOWN]:
         fields = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in record.items()}
-        shown = [("" if name == VALUE else f"{name}=") + brief.repr(value) for name, value in fields.items()]
+        shown = [
+            ("" if name == VALUE else f"{name}=") + brief.repr(scrub_values(value)) for name, value in fields.items()
+        ]
         if any(value is not None for value in fields.values()):
             print(as_text(f"row {row}: {', '.join(shown)}"))
     for name, metric_sum in output.header.metrics.items():

@@ -29,7 +29,7 @@ from chatflow.roles.registry import role_class
 from chatflow.storage.folder import Folder
 from chatflow.tokenization.template import check_variables
 from chatflow.tokenization.tokenizer import Tokenizer
-from chatflow.tracking.trackers import check_trackers
+from chatflow.tracking.setup import check_trackers
 
 
 @dataclass(frozen=True)

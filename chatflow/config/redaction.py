@@ -87,6 +87,11 @@ def is_address(key: Key) -> bool:
     return bool(_ADDRESS.fullmatch(dotted(key)))
 
 
+def is_server(function: str) -> bool:
+    """Whether a reward function is a server's address, which may be masked or a reference."""
+    return "://" in function or function.startswith(("${env:", MASK))
+
+
 def leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
     if isinstance(value, dict | list | tuple):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):

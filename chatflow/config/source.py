@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from chatflow.config.scrubbing import scrub
 from chatflow.records.errors import Refused, suggest
 
 _folders: dict[str, Path] = {}  # the folder of each file that `import_file` has run, by the module's name
@@ -39,7 +40,7 @@ def user_traceback(error: BaseException) -> str:
     frames = error.__traceback__
     while frames and ((file := frames.tb_frame.f_code.co_filename).startswith(package + "/") or "importlib" in file):
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    return scrub("".join(traceback.format_exception(type(error), error, frames)).rstrip())
 
 
 def module_name(path: Path) -> str:

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from chatflow.config.schema import Config
+from chatflow.config.scrubbing import scrub
 from chatflow.config.source import user_traceback
 from chatflow.envs.arguments import valid_text
 from chatflow.envs.call_formats import ToolCall
@@ -102,7 +103,7 @@ class Episode:
                 result.finish_reason = await self._take_turns(sample, context or math.inf, max_new_tokens)
             except _Failed as failure:
                 result.finish_reason = "timeout" if isinstance(failure, _OutOfTime) else "error"
-                result.reward, result.error = math.nan, valid_text(str(failure))
+                result.reward, result.error = math.nan, valid_text(scrub(str(failure)))
         return result
 
     async def _take_turns(self, sample: SampleTurn, context: float, max_new_tokens: int) -> str:
@@ -179,7 +180,7 @@ class Episode:
                 raise
             except Exception as error:  # of the tool, or of a result that JSON cannot hold
                 cause = error.__cause__ or error
-                content = f"Error: {type(cause).__name__}: {cause}"
+                content = scrub(f"Error: {type(cause).__name__}: {cause}")
         log("tool_calls", 1, reduce="sum")
         log("tool_errors", failed, reduce="sum")
         return valid_text(content)

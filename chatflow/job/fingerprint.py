@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,11 @@ from chatflow import losses
 from chatflow.algorithms import reward_model
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.keys import SPEED_ONLY
+from chatflow.config.redaction import hidden, is_server
 from chatflow.config.schema import CallConfig, Config, ReadingConfig
 from chatflow.flow.graph import Node, Ref, replace_leaves
 from chatflow.job.code_digest import file_digest, functions_digest
+from chatflow.job.stored_secrets import concealed, reconciled, replacements
 from chatflow.models.weight_files import weights_digest
 
 # Settings that change speed, length or reporting, and so may differ on a resume.
@@ -26,18 +28,40 @@ _MAPPINGS_OF_THE_USER = (("models",), ("functions",), ("chat_template_kwargs",))
 
 
 def identify(job: JobSpec) -> dict[str, Any]:
-    """Shaped like the config. Files count by their content, since a Ray job has them in a new place each time."""
+    """Shaped like the config. Files count by their content, since a Ray job has them in a new place each time.
+
+    The job's config is the redacted one, and the result holds no secret.
+    """
     config = job.config
+    masks = _secret_params(job, concealed({"params": _params(job)}, config.params)["params"])
     identity = config.model_dump(mode="json", exclude=_FREE_IN_RUN) | {
-        "compute_flow": _by_content(config.compute_flow) if config.compute_flow else _flow_function(job),
+        "compute_flow": _by_content(config.compute_flow) if config.compute_flow else _flow_function(job, masks),
         "params": dict(job.params),
         "params beyond the flow's signature": sorted(job.params.keys() - inspect.signature(job.flow).parameters),
         "data": config.data.model_dump(exclude=_FREE_IN_DATA) | {"train": f"rows {job.train.dataset.fingerprint}"},
         "schedule": {"max_staleness": config.schedule.max_staleness},
         "models": {name: _model(config, name) for name in job.roles},
     }
-    normalised: dict[str, Any] = json.loads(_to_json(identity))
-    return normalised
+    return concealed(json.loads(_to_json(identity)), config.params)
+
+
+def without_secrets(stored: dict[str, Any], now: dict[str, Any], job: JobSpec) -> dict[str, Any]:
+    """A stored identity with its secrets masked, and equal to `now` wherever only a secret differs."""
+    result: dict[str, Any] = reconciled(hidden(stored), now)
+    # The digest of a flow covers the arguments of its calls, in which an earlier job had its own secrets.
+    as_stored = not job.config.compute_flow and _secret_params(job, stored.get("params"))
+    if as_stored and stored.get("compute_flow") == _flow_function(job, as_stored):
+        result["compute_flow"] = now["compute_flow"]
+    return result
+
+
+def _params(job: JobSpec) -> Any:
+    return json.loads(_to_json(dict(job.params)))
+
+
+def _secret_params(job: JobSpec, others: Any) -> dict[str, str]:
+    """Each of the flow's parameters that holds a secret, with the text that `others` have in its place."""
+    return replacements(params := _params(job), concealed({"params": params}, job.config.params)["params"], others)
 
 
 def stored_rows(identity: dict[str, Any]) -> str:
@@ -79,7 +103,7 @@ def _model(config: Config, name: str) -> dict[str, Any]:
 
 
 def _by_content(reference: str) -> str:
-    if "://" in reference:
+    if is_server(reference):
         return "a server"  # whose address changes when its cluster is rebuilt
     file, _, name = reference.rpartition(":")
     if not file.endswith(".py"):
@@ -87,7 +111,7 @@ def _by_content(reference: str) -> str:
     return f"{name} in code {file_digest(Path(file))}"
 
 
-def _flow_function(job: JobSpec) -> str:
+def _flow_function(job: JobSpec, secrets: Mapping[str, str]) -> str:
     """A function passed to `chatflow.run` counts by its source, that of its ops, losses and envs, and constants."""
     nodes = [node for node in job.graph.nodes.values() if node.function is not reward_model.margins]
     given = [each for node in nodes for each in (node.function, *node.args, node.kwargs.get("env"))]
@@ -95,7 +119,10 @@ def _flow_function(job: JobSpec) -> str:
     own = [each for each in functions if not getattr(each, "__module__", "").startswith("chatflow.")]
     # Plain values only, so that a later release's graph records give the same digest.
     calls = [(node.name, replace_leaves((node.args, _keywords(node)), Ref, lambda ref: ref.node)) for node in nodes]
-    return f"a function with code {functions_digest(own, _to_json(calls))}"
+    constants = _to_json(calls)
+    for secret, other in secrets.items():
+        constants = constants.replace(_to_json(secret)[1:-1], _to_json(other)[1:-1])
+    return f"a function with code {functions_digest(own, constants)}"
 
 
 def _keywords(node: Node) -> dict[str, Any]:

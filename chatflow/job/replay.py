@@ -1,11 +1,14 @@
 """Runs one recorded node again in this process, on one rank. It writes nothing to the run."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from chatflow.compiler.checks.models import require_weights
 from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.preflight import preflight
+from chatflow.config.document import Key
+from chatflow.config.references import require_values
 from chatflow.config.schema import Config
 from chatflow.config.source import load_object
 from chatflow.flow.graph import Node
@@ -35,6 +38,7 @@ class Replay:
         self._node = node = self._execution.graph.nodes[name]
         if unknown := set(node.inputs) - self._recordings[0].inputs.keys():
             raise Refused(f"{name} now reads {', '.join(sorted(unknown))}, which was not recorded; record it again")
+        require_values(config, partial(_reads, config, node))
         require_weights(config, [model for model in self._job.model_info if model == node.model])
         self._restore = next((each for each in self._execution.restore if each.model == node.model), None)
         self._checkpoint = Checkpoints(run, config.checkpoint.keep).before(self.step) if self._restore else None
@@ -94,6 +98,15 @@ class Replay:
         earlier = range(checkpoint.step + 1 if checkpoint else 1, self.step)
         before = flow[: [node.name for node in flow].index(self._node.name)]
         return [name for step in earlier for name in writers(step, flow)] + writers(self.step, before)
+
+
+def _reads(config: Config, node: Node, key: Key) -> bool:
+    """Whether replaying `node` needs the value at `key`, which may be masked or name a variable."""
+    if key[0] == "params":
+        return config.written[key].value in repr((node.args, node.kwargs))
+    if key[:2] != ("models", node.owner):
+        return False
+    return key[2] == "functions" if node.model is None else key[2] in ("params", "deepspeed")
 
 
 def _choose_step(run: Folder, name: str, step: int | None) -> int:

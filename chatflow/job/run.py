@@ -21,12 +21,14 @@ from chatflow.job.shipping import build_program, job_directory, portable
 from chatflow.job.signals import StopRequest, stop_requests
 from chatflow.job.template_date import with_template_date
 from chatflow.records.errors import Refused, RunFailed
+from chatflow.records.run_files import RUN
 from chatflow.runtime.fork_server import ForkServer
 from chatflow.runtime.recordings import discard_after
 from chatflow.storage.checkpoints import Checkpoint
 from chatflow.storage.folder import Folder
 from chatflow.storage.lease import lease
 from chatflow.tracking.metrics import Metrics
+from chatflow.tracking.setup import require_trackers
 from chatflow.tracking.trackers import run_name, tracking
 
 _log = logging.getLogger("chatflow")
@@ -44,6 +46,8 @@ def run_job(
     """Trains, or resumes, and returns every row of the run's metrics."""
     require_weights(job.config, job.model_info)
     folder = _output_folder(job)
+    if not (has_begun := folder.exists(RUN)):  # so that a refusal leaves no folder behind
+        require_trackers(job.config, has_begun=False)
     job = with_template_date(job, folder)
     config = job.config if local else portable(job.config)
     execution = ExecutionGraph(job, config, folder)
@@ -60,6 +64,8 @@ def run_job(
         checkpoint = run.resume_point()
         if checkpoint:  # a new run's folder stays empty until the run has begun
             log.open(folder, held)
+        if has_begun:
+            require_trackers(job.config, has_begun=True)
         _log.info("Loading %s.", ", ".join(job.roles) or "the flow")
         with storage_token(folder) as token:
             program = build_program(job, config, execution.graph, folder, token)

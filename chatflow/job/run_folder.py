@@ -8,14 +8,14 @@ from typing import Any
 
 from chatflow.compiler.preflight import JobSpec
 from chatflow.compiler.released_runs import has_trained
-from chatflow.config.addresses import without_credentials
 from chatflow.config.load import dump_config
 from chatflow.data.dataset import ReleasedDataset
 from chatflow.job.exports import file_sizes, what_is_lost
-from chatflow.job.fingerprint import differences, identify, stored_rows, with_later_settings
+from chatflow.job.fingerprint import differences, identify, stored_rows, with_later_settings, without_secrets
 from chatflow.job.released_tokens import token_warning
 from chatflow.job.sample_retention import SampleRetention
 from chatflow.job.step_logs import StepLogs, cut_after
+from chatflow.job.stored_secrets import remove_stored_secrets
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
 from chatflow.records.run_files import (
@@ -65,6 +65,7 @@ class RunFolder:
             if stored := read_status(folder):
                 self._check_resume(stored, allow_changes)
                 self._status = stored
+                remove_stored_secrets(folder, lambda identity: without_secrets(identity, self._identity, job))
         except DamagedStatus as damage:
             self._go_on_without_status(damage, allow_changes)
         if "committed_step" not in self._status.model_fields_set:  # as in a run of the first release
@@ -99,6 +100,7 @@ class RunFolder:
         was_released = stored.tokenization == RELEASED_TOKENIZATION
         if was_released and self._job.train.dataset.had_fingerprint(stored_rows(identity)):
             identity["data"]["train"] = self._identity["data"]["train"]  # the same files, of which more is read now
+        identity = without_secrets(identity, self._identity, self._job)
         changes = "\n".join(f"  {change}" for change in differences(with_later_settings(identity), self._identity))
         if changes and not allow_changes:
             raise Refused(
@@ -259,6 +261,5 @@ class RunFolder:
 
     def _write_config(self) -> None:
         config = self._job.config
-        shown = config.model_copy(update={"output_dir": without_credentials(config.output_dir)})
-        self.folder.write(CONFIG, dump_config(shown).encode())
+        self.folder.write(CONFIG, dump_config(config).encode())
         self.folder.write(GRAPH, json.dumps([asdict(box) for box in outline(self._job.graph, config)]).encode())

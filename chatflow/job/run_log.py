@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from chatflow.config.scrubbing import scrub
 from chatflow.records.errors import ChatflowError, Stopped
 from chatflow.records.run_files import LOG
 from chatflow.records.text import as_text
@@ -37,6 +38,7 @@ class RunLog(logging.Handler):
 
     def add(self, level: str, message: str) -> None:
         """An entry's further lines are indented, so no message can pass for another entry."""
+        message = scrub(message)
         if len(message) > MAX_ENTRY_CHARACTERS:
             message = f"{message[: MAX_ENTRY_CHARACTERS // 2]} … {message[-MAX_ENTRY_CHARACTERS // 2 :]}"
         now, text = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), as_text(message).replace("\n", "\n    ")

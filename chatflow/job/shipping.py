@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from chatflow.compiler.preflight import JobSpec
+from chatflow.config.references import secrets_of
 from chatflow.config.schema import Config, ReleasedDataConfig
 from chatflow.config.source import module_name
 from chatflow.flow.graph import Graph
@@ -53,7 +54,7 @@ def build_program(job: JobSpec, config: Config, graph: Graph, folder: Folder, to
         by_value = sorted({name for each in functions if _is_users_module(name := getattr(each, "__module__", ""))})
     places = zip(code_files(job.config), code_files(config), strict=True)
     preamble = partial(check_node, folder, token, {there: file_digest(Path(here)) for here, there in places})
-    return Program(config, graph.nodes, preamble, files, by_value)
+    return Program(config, graph.nodes, preamble, files, by_value, secrets=secrets_of(job.config))
 
 
 def _is_users_module(name: str) -> bool:

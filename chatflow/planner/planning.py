@@ -81,7 +81,7 @@ class Planning:
         measured = calibration.measure_run(folder)
         if not folder.is_local:
             raise Refused(f"--calibrate: {folder} is not on this machine; copy it here, without its checkpoints")
-        earlier = preflight(load_config(str(folder / "config.yaml")), run=folder)
+        earlier = preflight(load_config(str(folder / "config.yaml"), needs_secrets=False), run=folder)
         if strangers := set(earlier.graph.nodes) ^ set(self._job.graph.nodes):
             raise Refused(f"--calibrate: only one of the two flows has {min(strangers)}; name a run of the same flow")
         workload = workload_of(earlier, measured.completions)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from chatflow.config.redaction import hidden
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
 from chatflow.records.run_files import CONFIG, GRAPH, RUN
@@ -116,7 +117,7 @@ def read_settings(folder: Folder) -> dict[str, Any]:
     try:
         if not isinstance(stored := yaml.safe_load(folder.read(CONFIG)), dict):
             raise ValueError("not a mapping")
-        return dict(leaves(stored, ()))
+        return dict(leaves(hidden(stored), ()))
     except Missing:
         return {}
     except (yaml.YAMLError, ValueError, RecursionError) as error:

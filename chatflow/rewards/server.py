@@ -8,6 +8,9 @@ from urllib.parse import unquote_to_bytes, urlsplit
 import requests
 from requests.auth import HTTPBasicAuth
 
+from chatflow.config.addresses import hide_credentials
+from chatflow.config.scrubbing import scrub
+from chatflow.config.secret_rules import mask
 from chatflow.config.timeouts import LONGEST_WAIT
 from chatflow.records.errors import Refused
 
@@ -32,8 +35,8 @@ class RewardServer:
             raise Refused(f"{key}: this is no server address; write http://HOST:PORT/PATH")
         parts_without_login = parts._replace(netloc=parts.netloc.rpartition("@")[2])
         self._url, self._timeout = parts_without_login.geturl(), timeout
-        self.address = parts_without_login._replace(query="").geturl()
-        """The URL for messages, without the login and the query, which can hold secrets."""
+        self.address = hide_credentials(parts_without_login._replace(query="", fragment="").geturl(), mask)
+        """The URL for messages, without the login, the query and any token in the path."""
         # As bytes, since requests would encode text as Latin-1.
         user, password = unquote_to_bytes(parts.username or ""), unquote_to_bytes(parts.password or "")
         self._login = HTTPBasicAuth(user, password) if user else None
@@ -47,12 +50,14 @@ class RewardServer:
         except (requests.RequestException, ValueError) as error:
             raise ServerError(f"did not answer: {_reason(error)}") from None
         if response.status_code >= 300:
-            detail = reply[:300].decode(errors="replace")
+            detail = _beginning(reply, 300)
             raise ServerError(f"answered {response.status_code} {response.reason}: {detail}")
         try:
             return json.loads(reply)
         except ValueError:
-            raise ServerError(f'answered {reply[:80]!r}; it must send JSON: {{"rewards": [...]}}') from None
+            raise ServerError(
+                f'answered {_beginning(reply, 80).encode()!r}; it must send JSON: {{"rewards": [...]}}'
+            ) from None
 
     def _post(self, body: bytes) -> tuple[requests.Response, bytes]:
         # Trust the system's certificates, which may include a company's own, and not the list that requests bundles.
@@ -75,6 +80,11 @@ class RewardServer:
                     if len(reply) > _MAX_REPLY:
                         break
                 return response, bytes(reply)
+
+
+def _beginning(reply: bytes, characters: int) -> str:
+    """Secrets go before the text is cut, since half of one would not be recognised."""
+    return scrub(reply[:20_000].decode(errors="replace"))[:characters]
 
 
 def _reason(error: BaseException) -> str:

@@ -36,6 +36,7 @@ class Program:
     files: Mapping[str, str] = field(default_factory=dict)  # the user's modules by name, to import beforehand
     by_value: Sequence[str] = ()  # modules that workers cannot import, whose functions travel whole
     observe: Callable[[GroupId, Role], Observer] | None = None  # called on each rank, once its role is set up
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)  # for the workers to keep out of messages
 
     def kind_of(self, task: TaskId | None) -> TaskKind | None:
         """None for an offload or onload, and for no task."""

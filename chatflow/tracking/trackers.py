@@ -2,46 +2,32 @@
 
 import json
 import logging
-import os
-import signal
 import subprocess
-import sys
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from importlib.util import find_spec
+from contextlib import contextmanager
 from typing import Any
 
-from chatflow.config.addresses import is_uri, without_credentials
+from chatflow.config.addresses import without_credentials
 from chatflow.config.redaction import redacted
 from chatflow.config.schema import Config
+from chatflow.config.scrubbing import scrub
 from chatflow.config.timeouts import LONGEST_WAIT
-from chatflow.records.errors import Refused
 from chatflow.storage.folder import Folder
-from chatflow.tracking import tracker_clients
 from chatflow.tracking.metrics import Metrics
+from chatflow.tracking.process import end_client, start_client
+from chatflow.tracking.setup import check_trackers
 
 _ID = "tracker-id"
-_PRIVATE = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 _log = logging.getLogger("chatflow")
 
 
-def check_trackers(config: Config) -> None:
-    settings = config.tracking
-    for name in settings.trackers:
-        # wandb leaves a folder of its name behind, which is found as a package without an origin.
-        if not getattr(find_spec(name), "origin", None):
-            raise Refused(f'tracking.trackers: {name} is not installed; in chatflow\'s source, pip install ".[{name}]"')
-    if is_uri(settings.folder or ""):
-        raise Refused("tracking.folder: trackers cannot write to an object store; give a folder")
-    if "tensorboard" in settings.trackers and is_uri(config.output_dir) and not settings.folder:
-        raise Refused("tracking.folder: output_dir is an object store, so give a folder for TensorBoard's files")
-
-
 def run_name(config: Config) -> str:
-    return config.tracking.name or without_credentials(config.output_dir).partition("?")[0].rstrip("/").split("/")[-1]
+    last_part = without_credentials(config.output_dir).partition("?")[0].rstrip("/").split("/")[-1]
+    return config.tracking.name or scrub(last_part)
 
 
 @contextmanager
@@ -90,20 +76,22 @@ def _describe_run(config: Config) -> dict[str, Any]:
 
 
 class _Tracker:
-    """The subprocess of one tracker's client. Unlike a thread, it can be killed when the client hangs."""
+    """The driver's end of one tracker's client."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._writer = ThreadPoolExecutor(1)  # writes block once a hung client's pipe is full
-        # In a session of its own, it outlives Ctrl-C and sends the last rows.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", tracker_clients.__file__, name],
-            stdin=subprocess.PIPE,
-            env=_PRIVATE | dict(os.environ),
-            start_new_session=True,
-        )
+        self._process = start_client(name)
         assert self._process.stdin
         self._pipe = self._process.stdin
+        self._reader = threading.Thread(target=self._relay_warnings, daemon=True)
+        self._reader.start()
+
+    def _relay_warnings(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                _log.warning("%s", line.decode(errors="replace").rstrip())
 
     def send(self, message: Mapping[str, Any]) -> None:
         # An error of a closed pipe stays in its future. The client has said why it ended.
@@ -121,7 +109,5 @@ class _Tracker:
         except subprocess.TimeoutExpired:
             _log.warning("%s did not finish within tracking.flush_seconds, and may lack steps", self._name)
         finally:
-            if self._process.poll() is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(self._process.pid, signal.SIGKILL)
-                self._process.wait()
+            end_client(self._process)
+            self._reader.join(1)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from chatflow.config.schema import Config
+from chatflow.config.scrubbing import scrub
 from chatflow.config.source import user_traceback
 from chatflow.data.batch import Batch
 from chatflow.flow.call import Call, running
@@ -170,7 +171,7 @@ class Reference:
         except Exception as error:  # the user's code, on rows that it has not met in this way
             if is_device_failure(error):
                 raise
-            reason = str(error) if isinstance(error, ChatflowError) else user_traceback(error)
+            reason = scrub(str(error)) if isinstance(error, ChatflowError) else user_traceback(error)
             return replace(compared, difference=math.inf, causes=f"It fails on the reference: {reason}")
         compared = replace(compared, difference=difference)
         if compared.status == "agrees" or node.writes:

@@ -7,13 +7,14 @@ import pickle
 import socket
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ray
 
+from chatflow.config.scrubbing import remember, remember_environment
 from chatflow.config.source import import_file
 from chatflow.records.events import TaskKind
 from chatflow.records.groups import GroupId
@@ -44,6 +45,7 @@ class Identity:
     heartbeat_seconds: float
     collective_seconds: float
     loading_with: int = 1  # the worker groups that may load on its devices at the same time, itself included
+    secret_variables: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
 class RankActor:
@@ -51,6 +53,7 @@ class RankActor:
 
     def __init__(self, identity: Identity) -> None:
         self._me = identity
+        os.environ.update(identity.secret_variables)
         self._heartbeat = Heartbeat(identity.heartbeat_key, identity.heartbeat_seconds)
         self._rendezvous: Any = None
         gc.disable()  # until started, for the reason that `allocator.collecting_seldom` gives
@@ -88,6 +91,8 @@ class RankActor:
             for name, path in files.items():
                 import_file(Path(path), name)
             self._program: Program = pickle.loads(pickled)
+            remember_environment()
+            remember(self._program.secrets)
             self._program.preamble()
             self._mesh = self._join(address) if self._me.worker_group.model else None
         except (Exception, SystemExit) as error:

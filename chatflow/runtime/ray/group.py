@@ -20,6 +20,7 @@ from chatflow.runtime.lowered_budgets import LoweredBudgets
 from chatflow.runtime.messages import Failure, Program, RankOutput, RankRequest
 from chatflow.runtime.ray.actor import Identity, RankActor
 from chatflow.runtime.ray.cluster import allocator_settings
+from chatflow.runtime.ray.environment import divide_variables
 from chatflow.runtime.ray.heartbeat import Watch
 from chatflow.runtime.ray.pools import GPU_SHARE, Pools
 from chatflow.runtime.ray.wire import pack_request
@@ -84,15 +85,15 @@ class ActorGroup:
         if spec.pool:
             options["scheduling_strategy"] = self._pools.strategy(spec.pool, slot)
         options["name"] = f"chatflow/{spec.id}/{rank}/{key}"
-        of_job = ray.get_runtime_context().runtime_env.get("env_vars", {})
         env = allocator_settings() if spec.pool and not on_gpu else {}
         for name, model in config.models.items():
             env |= model.env if name == spec.model or (spec.model is None and model.functions) else {}
-        if env := {name: value for name, value in env.items() if name not in of_job}:
+        env, secret = divide_variables(env)
+        if env:
             options["runtime_env"] = {"env_vars": env}
         sharing = self._pools.devices_on_node(spec.pool, slot) if spec.pool else 0
         limits = heartbeat_seconds(config), collective_seconds(config)
-        identity = Identity(spec, rank, sharing, on_gpu, key, *limits, self._loading_with)
+        identity = Identity(spec, rank, sharing, on_gpu, key, *limits, self._loading_with, secret)
         return _RemoteRank.options(**options).remote(identity)
 
     @property
