@@ -13,6 +13,7 @@ from torch import Tensor
 from chatflow.flow.call import log
 from chatflow.flow.declare import op
 from chatflow.records.errors import RunFailed
+from chatflow.records.scores import LARGEST_SCORE, WITHIN_RANGE, is_out_of_range, quoted
 
 __all__ = [
     "clip_reward",
@@ -28,9 +29,23 @@ __all__ = [
 
 
 def _numbers(column: Any) -> Tensor:
+    """The column as float64, in which no variance of numbers in float32's range can overflow."""
     if isinstance(column, Tensor):
         return column.double()
-    return torch.tensor([math.nan if value is None else value for value in column], dtype=torch.float64)
+    values = [math.nan if value is None else value for value in column]
+    for value in filter(is_out_of_range, values):
+        raise RunFailed(f"it was given {quoted(value)}, but each value must be {WITHIN_RANGE}, or None")
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def _advantages(advantages: Tensor, score: Any) -> Tensor:
+    """The advantages as float32. An infinite reward makes them NaN, and a difference of finite ones may not fit."""
+    if not bool((advantages.abs() <= LARGEST_SCORE).all()):
+        raise RunFailed(
+            f"a group's rewards, {quoted(_numbers(score).tolist())}, give an advantage that is not {WITHIN_RANGE}; "
+            "scale the rewards down, or pass them through ops.clip_reward"
+        )
+    return advantages.float()
 
 
 def _centre(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,7 +66,7 @@ def group_advantages(score: Tensor, *, scale: bool = True) -> Tensor:
     rewards = _numbers(score)
     centred, deviation = _centre(rewards)
     log("equal_groups", bool(deviation == 0) if (~rewards.isnan()).sum() > 1 else None)  # missing is not equal
-    return (centred / (deviation + 1e-6) if scale else centred).float()
+    return _advantages(centred / (deviation + 1e-6) if scale else centred, score)
 
 
 @op(scope="group", seeded=False)
@@ -59,7 +74,7 @@ def leave_one_out(score: Tensor) -> Tensor:
     """Each reward less the mean of the others in its group."""
     centred: Tensor = group_advantages(score, scale=False)
     scored = int((~_numbers(score).isnan()).sum())
-    return centred * scored / max(scored - 1, 1)
+    return _advantages(centred * scored / max(scored - 1, 1), score)
 
 
 @op(scope="group", seeded=False)

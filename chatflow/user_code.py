@@ -3,7 +3,11 @@
 import asyncio
 import bdb
 import inspect
+import logging
+import sys
 import threading
+import time
+import traceback
 import weakref
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from concurrent.futures import Future
@@ -13,12 +17,16 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
+from chatflow.flow.call import log
+from chatflow.records.errors import RunFailed
+
 T = TypeVar("T")
 Job = Callable[[], None]
 RunsOn = Literal["caller", "thread", "loop"]
 """Where a call runs: on the calling thread, where debuggers and signals work, on a new thread, or on an event loop."""
 
 _BACKOFF = wait_exponential(multiplier=0.1, max=10)  # seconds before a retry
+_GRACE_SECONDS = 1.0  # for a thread to end, or an event loop to answer, before it counts as stuck
 
 
 class TimedOut(Exception):
@@ -55,6 +63,14 @@ class EventLoop:
 
         return asyncio.run_coroutine_threadsafe(run(), self._loop)
 
+    def running_task(self) -> asyncio.Task[Any] | None:
+        """The task that has the loop's thread at this moment. Any thread may ask."""
+        return asyncio.current_task(self._loop)
+
+    def stack(self) -> str:
+        """The innermost frames of the loop's thread, as in a traceback."""
+        return "".join(traceback.format_stack(sys._current_frames()[self._thread.ident or 0], limit=4)).rstrip()
+
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
         loop = asyncio.new_event_loop()
@@ -63,37 +79,95 @@ class EventLoop:
             loop.run_forever()
             loop.close()
 
-        threading.Thread(target=serve, name=self._thread_name, daemon=True).start()
+        self._thread = threading.Thread(target=serve, name=self._thread_name, daemon=True)
+        self._thread.start()
         weakref.finalize(self, loop.call_soon_threadsafe, loop.stop).atexit = False
         return loop
 
 
+class AbandonedThreads:
+    """The threads that still run a user's code after its timeout, because Python cannot end a thread.
+
+    `what` names the code in messages, and `remedy` says how to be rid of such threads.
+    """
+
+    def __init__(self, what: str, remedy: str, limit: int) -> None:
+        self._what, self._remedy, self._limit = what, remedy, limit
+        self._running: set[Future[Any]] = set()
+        self._total = self._reported = self._warned = 0
+
+    def add(self, ends: Future[Any]) -> None:
+        """Counts a thread until `ends` is done."""
+        if not ends.done():
+            self._total += 1
+            self._running.add(ends)
+            ends.add_done_callback(self._running.discard)
+
+    async def require_room(self) -> None:
+        """Raises `RunFailed` past the limit. Threads that are about to end, as after a burst of timeouts, may do so."""
+        if len(self._running) > self._limit:
+            await asyncio.sleep(_GRACE_SECONDS)
+        if (running := len(self._running)) > self._limit:
+            raise RunFailed(
+                f"{self._what} has left {running} threads running after their timeouts, and "
+                f"faults.max_abandoned_threads is {self._limit}. Python cannot end a thread. {self._remedy}"
+            )
+
+    def report(self) -> None:
+        """Logs the threads abandoned since the last report. It warns of the first, and whenever the total doubles."""
+        total = self._total
+        if total > self._reported:
+            log("abandoned_threads", total - self._reported, reduce="sum")
+            self._reported = total
+        if total >= max(2 * self._warned, 1):
+            self._warned = total
+            logging.getLogger("chatflow").warning(
+                "%s has had %d of its threads abandoned at a timeout, since Python cannot end a thread. Still running: "
+                "%d. Above %d (faults.max_abandoned_threads) the run ends. %s",
+                *(self._what, total, len(self._running), self._limit, self._remedy),
+            )
+
+
 async def with_timeout(begin: Callable[[], Awaitable[T]], seconds: float | None) -> T:
-    """Awaits `begin()`. Raises `TimedOut` after `seconds`, and `Raised` for any error of the user's code."""
-    limit = asyncio.timeout(seconds)
+    """Awaits `begin()`. Raises `TimedOut` after `seconds`, and `Raised` for any error of the user's code.
+
+    Code that blocks the event loop or holds the GIL keeps the timer from firing. Its late result is a timeout too.
+    """
+    limit, started = asyncio.timeout(seconds), time.monotonic()
+
+    def is_late() -> bool:
+        return limit.expired() or (seconds is not None and time.monotonic() - started > seconds)
+
     try:
         async with limit:
-            return await begin()
+            result = await begin()
     except BaseException as error:
         if (task := asyncio.current_task()) and task.cancelling():
             raise  # this task was cancelled from outside
-        if limit.expired():
-            raise TimedOut(f"took over {seconds:g} s") from None
-        raise (error if isinstance(error, Raised) else Raised(error)) from None
+        if not is_late():
+            raise (error if isinstance(error, Raised) else Raised(error)) from None
+    else:
+        if not is_late():
+            return result
+    raise TimedOut(f"took over {seconds:g} s")
 
 
-def in_thread(call: Callable[[], T]) -> Awaitable[T]:
-    """Runs sync code on a new thread, which a timeout leaves behind.
+async def in_thread(call: Callable[[], T], abandoned: AbandonedThreads | None) -> T:
+    """Runs sync code on a new thread, which a timeout leaves behind and adds to `abandoned`.
 
     `asyncio.to_thread` will not do: its pool would fill up with calls that hang, and would block the process's exit.
     """
     job, result = _as_job(call)
     threading.Thread(target=job, name="chatflow-user-code", daemon=True).start()
-    return result
+    try:
+        return await asyncio.wrap_future(result)
+    finally:
+        if abandoned and result.running():
+            abandoned.add(result)
 
 
-def _as_job(call: Callable[[], T], reraise: tuple[type[BaseException], ...] = ()) -> tuple[Job, Awaitable[T]]:
-    """A job that any thread can run, and its result for the current event loop."""
+def _as_job(call: Callable[[], T], reraise: tuple[type[BaseException], ...] = ()) -> tuple[Job, Future[T]]:
+    """A job that any thread can run, and its result."""
     future: Future[T] = Future()
 
     def job() -> None:
@@ -105,7 +179,7 @@ def _as_job(call: Callable[[], T], reraise: tuple[type[BaseException], ...] = ()
             except BaseException as error:
                 future.set_exception(Raised(error))
 
-    return job, asyncio.wrap_future(future)
+    return job, future
 
 
 class CallResult(NamedTuple):
@@ -123,9 +197,18 @@ class CallRunner:
     coroutine blocks its own.
     """
 
-    def __init__(self, loop: EventLoop, runs_on: RunsOn, concurrency: int, timeout: float | None) -> None:
+    def __init__(
+        self,
+        loop: EventLoop,
+        runs_on: RunsOn,
+        concurrency: int,
+        timeout: float | None,
+        abandoned: AbandonedThreads | None = None,
+    ) -> None:
         self._loop, self._runs_on, self._concurrency, self._timeout = loop, runs_on, concurrency, timeout
+        self._abandoned = abandoned
         self._supervisor = EventLoop("chatflow-supervisor")
+        self._ping: Future[None] | None = None
 
     def run(self, calls: Sequence[Callable[[], Any]], retries: int) -> Generator[CallResult, None, None]:
         """Yields each call's result as it ends. Closing the generator cancels the rest."""
@@ -149,7 +232,11 @@ class CallRunner:
 
         async def attempt(call: Callable[[], Any]) -> Any:
             async with slots:  # not held during the pause before a retry
-                return await with_timeout(partial(self._call, call, to_caller), self._timeout)
+                try:
+                    return await with_timeout(partial(self._call, call, to_caller), self._timeout)
+                except TimedOut:
+                    await self._count_timeout()
+                    raise
 
         async def settle(number: int) -> None:
             retrying = AsyncRetrying(
@@ -165,18 +252,43 @@ class CallRunner:
             except TimedOut as error:
                 to_caller(CallResult(number, None, error))
 
-        await asyncio.gather(*map(settle, range(len(calls))))
+        tasks = [asyncio.create_task(settle(number)) for number in range(len(calls))]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _count_timeout(self) -> None:
+        """A coroutine that blocks its event loop cannot be cancelled, so the loop's thread counts as abandoned."""
+        if self._abandoned is None:
+            return
+        if self._runs_on == "loop" and (self._ping is None or self._ping.done()):
+            self._ping = ping = self._loop.submit(partial(asyncio.sleep, 0))
+            await asyncio.wait([asyncio.wrap_future(ping)], timeout=_GRACE_SECONDS)
+            self._abandoned.add(ping)
+        await self._abandoned.require_room()
 
     async def _call(self, call: Callable[[], Any], to_caller: Callable[[Job], None]) -> Any:
         if self._runs_on == "loop":
             return await self._on_loop(call)
         if self._runs_on == "thread":
-            result = await in_thread(call)
+            result = await in_thread(call, self._abandoned)
         else:
             job, pending = _as_job(call, reraise=(KeyboardInterrupt, bdb.BdbQuit))
             to_caller(job)
-            result = await pending
+            result = await asyncio.wrap_future(pending)
         return await self._on_loop(lambda: result) if inspect.isawaitable(result) else result
 
-    def _on_loop(self, begin: Callable[[], Awaitable[T]]) -> Awaitable[T]:
-        return asyncio.wrap_future(self._loop.submit(partial(with_timeout, begin, None)))
+    async def _on_loop(self, begin: Callable[[], Awaitable[T]]) -> T:
+        wanted = True
+
+        async def unless_timed_out() -> T:
+            if not wanted:  # while another call blocked the loop. A cancellation would act only at the first `await`
+                raise asyncio.CancelledError
+            return await with_timeout(begin, None)
+
+        try:
+            return await asyncio.wrap_future(self._loop.submit(unless_timed_out))
+        finally:
+            wanted = False

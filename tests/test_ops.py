@@ -85,3 +85,23 @@ def test_an_unscored_row_gets_no_advantage_from_gae_and_changes_no_other():
     first, unscored, last = ops.whiten([advantages(1.0), advantages(None), advantages(0.0)])
     assert unscored.tolist() == [0, 0]
     torch.testing.assert_close([first, last], ops.whiten([advantages(1.0), advantages(0.0)]))
+
+
+def test_rewards_at_the_edge_of_float32_give_the_advantages_of_small_ones():
+    assert_values(ops.group_advantages(tensor([3e38, 0, -3e38])), [1, 0, -1])
+    assert_values(ops.whiten(tensor([3e38, 0, -3e38])), [1, 0, -1])
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda: ops.group_advantages(tensor([3e38, -3e38, -3e38]), scale=False),
+        lambda: ops.leave_one_out(tensor([3e38, -3e38])),
+        lambda: ops.group_advantages(tensor([math.inf, 1])),
+        lambda: ops.group_advantages([1e200, None, 0]),
+        lambda: ops.whiten([10**400, None, 0]),
+    ],
+)
+def test_an_advantage_that_would_overflow_is_an_error(compute):
+    with pytest.raises(cf.RunFailed, match=r"a finite number within ±3\.4e\+38"):
+        compute()

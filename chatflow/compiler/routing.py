@@ -69,7 +69,7 @@ def _split_reward(node: Node, config: Config) -> Iterator[Node]:
         classifier = replace(node, name=f"{node.name}:classifier", part_of=node.name, twin_of=None)
         yield classifier
         kwargs["classifier"] = Ref(classifier.name)
-    scorer = FunctionScorer(node.owner, settings, config.steps)
+    scorer = FunctionScorer(node.owner, config)
     yield replace(
         node, kind="system", model=None, method=None, function=scorer, kwargs=kwargs, scope="group", slow=True
     )

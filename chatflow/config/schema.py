@@ -31,6 +31,7 @@ Budget = Annotated[
     WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"const": "auto"}]}),
     Field(json_schema_extra={"default": "auto"}),
 ]
+MAX_PROCESSES = 512  # of one reward function
 _BUDGETS = ("micro_batch_tokens", "kv_cache_tokens")
 if TYPE_CHECKING:
     EngineName = str
@@ -232,7 +233,10 @@ class RewardFunctionConfig(Section):
     batch_size: Count | None = None
     """The most samples in one call or request. By default a batched function or a server gets a whole batch."""
     concurrency: Count | None = None
-    """How many calls or requests run at once. The default is 1, or 32 for an async function."""
+    """How many calls or requests run at once. The default is 1, 32 for an async function, or its `processes`."""
+    processes: Annotated[int, Field(ge=1, le=MAX_PROCESSES, strict=True)] | None = None
+    """Runs the function in a pool of this many processes on each op worker, one call in each at a time. A timeout
+    then kills the call, and a crash fails only that call. By default it runs in the op worker itself."""
     params: dict[str, Any] = {}
     """Further keyword arguments of the function."""
 
@@ -350,6 +354,9 @@ class FaultConfig(Section):
     """The run stops after this many updates in a row have had a non-finite gradient."""
     max_unscored_steps: Count = 5
     """The run stops after this many steps in a row in which no sample was scored."""
+    max_abandoned_threads: Natural = 128
+    """The run stops when a reward function or a policy's environments have more threads than this still running
+    after their timeouts, in one worker."""
 
 
 class TrackingConfig(Section):

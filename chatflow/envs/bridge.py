@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from chatflow.envs.episode import Episode, EpisodeResult, SampledTurn
-from chatflow.user_code import EventLoop
+from chatflow.envs.episode import SUBPROCESS_ADVICE, Episode, EpisodeContext, EpisodeResult, SampledTurn
+from chatflow.records.errors import RunFailed
 
 _BURST_SECONDS = 0.002  # the wait for further events: they come in bursts, and splitting one costs a forward pass
 _ANSWER_SECONDS = 1.0  # an event loop that takes longer to answer a ping counts as blocked
@@ -54,9 +54,13 @@ class EnvBridge(Generic[R]):
         self._turns: dict[R, tuple[int, Future[SampledTurn]]] = {}
         # A request with the future for its tokens, or None with the future of an episode that has ended.
         self._events: SimpleQueue[tuple[R, TurnRequest | None, Future[Any]]] = SimpleQueue()
-        self._loop: EventLoop | None = None
+        self._shared: EpisodeContext | None = None
         self._ping: Future[None] | None = None
         self._pinged = 0.0
+        self._blocking: tuple[asyncio.Task[Any] | None, float] = (
+            None,
+            0.0,
+        )  # what keeps the ping waiting, and since when
 
     def add(self, row: R, episode: Episode) -> None:
         self._unstarted[row] = episode
@@ -86,12 +90,29 @@ class EnvBridge(Generic[R]):
             future.set_result(SampledTurn(row.tokens[before - len(row.logprobs) :], row.stopped))
 
     def is_responsive(self) -> bool:
-        """False while an environment blocks the event loop. No timeout can end that, so the worker is hung."""
-        if self._ping and not self._ping.done():
+        """False while an environment blocks the event loop. No timeout can end that, so the worker is hung.
+
+        Raises `RunFailed` once one call has blocked the loop for `faults.hang_seconds` beyond `episodes.max_seconds`.
+        """
+        if self._shared and self._ping and not self._ping.done():
+            self._require_movement(self._shared)
             return time.monotonic() - self._pinged < _ANSWER_SECONDS
-        self._pinged = time.monotonic()
-        self._ping = self._loop.submit(lambda: asyncio.sleep(0)) if self._loop and self._playing else None
+        self._pinged, self._blocking = time.monotonic(), (None, 0.0)
+        self._ping = self._shared.loop.submit(lambda: asyncio.sleep(0)) if self._shared and self._playing else None
         return True
+
+    def _require_movement(self, shared: EpisodeContext) -> None:
+        task, (known, since) = shared.loop.running_task(), self._blocking
+        limit = shared.config.episodes.max_seconds + shared.config.faults.hang_seconds
+        if task is None or task is not known:
+            self._blocking = task, time.monotonic()
+        elif time.monotonic() - since > limit:
+            raise RunFailed(
+                f"an environment's async code has run for {limit:g} s (episodes.max_seconds plus faults.hang_seconds) "
+                f"without an await, which holds up every episode and which no timeout can end. It is in:\n"
+                f"{shared.loop.stack()}\nDeclare that method or tool without async, so that it gets a thread. "
+                f"{SUBPROCESS_ADVICE}"
+            )
 
     def close(self) -> None:
         for future in self._playing.values():
@@ -103,6 +124,6 @@ class EnvBridge(Generic[R]):
             self._events.put((row, TurnRequest(tokens, max_tokens), sampled))
             return await asyncio.wrap_future(sampled)
 
-        self._loop = episode.shared.loop
-        self._playing[row] = self._loop.submit(lambda: episode.play(sample, self._context, row.max_new_tokens))
+        self._shared = episode.shared
+        self._playing[row] = episode.shared.loop.submit(lambda: episode.play(sample, self._context, row.max_new_tokens))
         self._playing[row].add_done_callback(lambda future: self._events.put((row, None, future)))

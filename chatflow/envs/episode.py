@@ -8,6 +8,7 @@ import json
 import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,8 +25,12 @@ from chatflow.envs.tools import describe
 from chatflow.flow.call import Call, log, running
 from chatflow.records.errors import Refused, suggest
 from chatflow.records.header import MetricSum
+from chatflow.records.scores import WITHIN_RANGE, is_out_of_range, quoted
+from chatflow.storage.jsonl import encode_rows
 from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer
-from chatflow.user_code import EventLoop, Raised, TimedOut, in_thread, with_timeout
+from chatflow.user_code import AbandonedThreads, EventLoop, Raised, TimedOut, in_thread, with_timeout
+
+SUBPROCESS_ADVICE = "Have the environment run whatever may not end in a subprocess, with a time limit of its own."
 
 
 class SampledTurn(NamedTuple):
@@ -56,12 +61,13 @@ class EpisodeResult:
 
 
 class EpisodeContext:
-    """The objects that all of a replica's episodes share: config, tokenizer, event loop and the limit on threads."""
+    """The objects that all of a replica's episodes share: config, tokenizer, event loop and the limits on threads."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self.config, self.tokenizer = config, tokenizer
         self.loop = EventLoop("chatflow-episodes")
         self.threads = asyncio.Semaphore(config.episodes.concurrency)
+        self.abandoned = AbandonedThreads("The environment", SUBPROCESS_ADVICE, config.faults.max_abandoned_threads)
 
 
 class _Failed(Exception):
@@ -95,7 +101,7 @@ class Episode:
         """Runs the episode. `context` is the model's context length, and `max_new_tokens` the limit of one turn.
 
         A failure of the environment is recorded in the result. A mistake that would fail every episode, such as a
-        tool without a description, raises `Refused`.
+        tool without a description, raises `Refused`. One abandoned thread too many raises `RunFailed`.
         """
         result = self._result
         with running(replace(self._call, metrics=result.metrics)):  # so that an environment can log
@@ -104,6 +110,8 @@ class Episode:
             except _Failed as failure:
                 result.finish_reason = "timeout" if isinstance(failure, _OutOfTime) else "error"
                 result.reward, result.error = math.nan, valid_text(scrub(str(failure)))
+        if result.finish_reason == "timeout":
+            await self.shared.abandoned.require_room()
         return result
 
     async def _take_turns(self, sample: SampleTurn, context: float, max_new_tokens: int) -> str:
@@ -123,6 +131,8 @@ class Episode:
             if not turn.calls:
                 observation, reward = _read_step(await self._run(env.step, turn.text))
                 result.reward += reward
+                if is_out_of_range(result.reward):
+                    raise _Failed(f"its turns' rewards add up to {result.reward:g}, which must be {WITHIN_RANGE}")
                 if observation is None:
                     return "stop" if stopped else "length"
             if not turns_left:
@@ -148,8 +158,8 @@ class Episode:
         env.seed = self._seed
         prompt = await self._run(env.start, copy.deepcopy(dict(self._row)))
         if prompt is not None:
-            if not prompt or not (isinstance(prompt, str) or _is_chat(prompt)):
-                raise _Failed(f"start returned {prompt!r:.80}; return text, messages with role and content, or None")
+            if not _is_prompt(prompt):
+                raise _Failed(f"start returned {quoted(prompt)}; return text, messages with role and content, or None")
             self._result.prompt = copy.deepcopy(prompt)
             self._built_from = self._built_from or self._row
         return env
@@ -222,7 +232,7 @@ class Episode:
             return await timed(call)
         context = contextvars.copy_context()  # so that the thread can call `cf.log`
         async with self.shared.threads:
-            result = await timed(lambda: in_thread(lambda: context.run(call)))
+            result = await timed(lambda: in_thread(lambda: context.run(call), self.shared.abandoned))
         return await timed(lambda: result) if inspect.isawaitable(result) else result
 
 
@@ -233,18 +243,32 @@ def _encode_observation(conversation: Conversation, replies: Messages) -> list[i
         raise _Failed(f"an observation cannot be written: {error}") from None
 
 
-def _is_chat(prompt: Any) -> bool:
-    return isinstance(prompt, list | tuple) and all(
-        isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in prompt
-    )
+def _is_prompt(prompt: Any) -> bool:
+    """Whether `prompt` is text or messages that a tokenizer can read and the samples file can hold."""
+    try:
+        encode_rows([{"prompt": prompt}])
+    except Exception:  # a lone surrogate, or whatever an object's own methods raise
+        return False
+    is_chat = isinstance(prompt, list | tuple) and all(map(_is_message, prompt))
+    return (is_chat or isinstance(prompt, str)) and len(prompt) > 0
+
+
+def _is_message(message: Any) -> bool:
+    if not (isinstance(message, Mapping) and isinstance(message.get("role"), str) and "content" in message):
+        return False
+    content = message["content"]
+    if isinstance(content, list | tuple):
+        return all(isinstance(part, Mapping) for part in content) or message["role"] == "tool"
+    return isinstance(content, str | None) or message["role"] == "tool"
 
 
 def _read_step(result: Any) -> tuple[str | None, float]:
-    try:
+    with suppress(Exception):  # whatever the result's own methods raise
         observation, reward = result
-        reward = math.nan if reward is None else reward.__float__()
-        if isinstance(observation, str | None) and not math.isinf(reward):
+        reward = math.nan if reward is None else float(reward.__float__())
+        if isinstance(observation, str | None) and not is_out_of_range(reward):
             return observation and valid_text(observation), reward
-    except (TypeError, ValueError, AttributeError, RuntimeError, OverflowError):
-        pass
-    raise _Failed(f"step returned {result!r:.80}; return (text, reward) to go on, or (None, reward) to end")
+    raise _Failed(
+        f"step returned {quoted(result)}; return (text, reward) to go on, or (None, reward) to end, "
+        f"where the reward is {WITHIN_RANGE}"
+    )

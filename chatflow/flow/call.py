@@ -1,7 +1,7 @@
 """The call that a worker is running, as the code inside it sees it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -53,6 +53,12 @@ def show_progress() -> None:
     """Says that the running call is not hung. Outside a run it does nothing."""
     if call := _running.get(None):
         call.progress()
+
+
+def add_metrics(metrics: Mapping[str, MetricSum]) -> None:
+    """Adds what was logged in another process to the running call's metrics. Outside a run it does nothing."""
+    if call := _running.get(None):
+        add_metric_sums(call.metrics, metrics.items())
 
 
 def log(name: str, value: Any, *, reduce: Literal["mean", "sum"] = "mean") -> None:

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -43,7 +43,7 @@ def start_executor(
     if local:
         program = replace(program, config=with_local_budgets(job, program.config))
         placement = place(program.config, execution.worker_groups, 1, one_rank=True)
-        return nullcontext(LocalExecutor(program, placement, lowered))
+        return closing(LocalExecutor(program, placement, lowered))
     if fork_server:
         fork_server.follow_environment()
     require_ray("Starting workers", "add --local to run in this process, on one device")

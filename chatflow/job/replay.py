@@ -1,6 +1,7 @@
 """Runs one recorded node again in this process, on one rank. It writes nothing to the run."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -86,8 +87,10 @@ class Replay:
         if self._restore and self._checkpoint:
             task = TaskId(self._checkpoint.step, self._restore.name)
             carry_out(Request(task, [], [], {"folder": self._checkpoint.folder}), [])
-        for each in self._recordings:
-            yield carry_out(Request(each.task, each.mini_batches, list(each.inputs), {}), list(each.inputs.values()))
+        with closing(executor):
+            for each in self._recordings:
+                request = Request(each.task, each.mini_batches, list(each.inputs), {})
+                yield carry_out(request, list(each.inputs.values()))
 
     def _writers_since(self, checkpoint: Checkpoint | None) -> list[str]:
         def writers(step: int, nodes: list[Node]) -> list[str]:
@@ -127,5 +130,7 @@ def _for_one_process(config: Config, debugging: bool) -> Config:
     for model in values["models"].values():
         model["calls"] = {}
         for entry in model["functions"] if debugging else ():
-            entry.update(timeout=None, concurrency=None)  # a debugger takes its time, and has one prompt
+            entry.update(
+                timeout=None, concurrency=None, processes=None
+            )  # a debugger takes its time, and has one prompt
     return Config.model_validate(values)

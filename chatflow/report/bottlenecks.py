@@ -111,7 +111,7 @@ def _advice(kind: str, leader: TaskEvent | None, run: StoredRun, timing: RunTimi
         if settings.get(f"{model}.functions"):
             yield (
                 "A function that waits, as for a server, gains from a higher `concurrency`, "
-                "with a `batch_size` if it scores whole batches."
+                "and one that computes from `processes`, with a `batch_size` if it scores whole batches."
             )
         yield from (
             [] if stale else ["`schedule.max_staleness: 1` hides it behind the next step, and changes the result."]

@@ -6,26 +6,42 @@ import inspect
 import itertools
 import logging
 import math
+import pickle
+import random
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from chatflow.config.schema import ModelConfig, RewardFunctionConfig
+from chatflow.config.schema import FaultConfig, ModelConfig, RewardFunctionConfig
 from chatflow.config.source import load_object, user_traceback
 from chatflow.data.names import aside
+from chatflow.flow.call import add_metrics
 from chatflow.records.errors import Refused, RunFailed
+from chatflow.records.scores import WITHIN_RANGE, is_out_of_range
 from chatflow.rewards import maths
 from chatflow.rewards.main_thread import MathVerifyRunner
+from chatflow.rewards.pool import Crashed, ProcessPool
+from chatflow.rewards.pool_process import FailedInPool, Reply, Request, Setup
 from chatflow.rewards.server import RewardServer, ServerError
-from chatflow.rewards.signatures import BadResult, CallLog, Getter, Row, RowScore, Signature, data_columns
-from chatflow.user_code import CallRunner, EventLoop, RunsOn, TimedOut
+from chatflow.rewards.signatures import (
+    BadResult,
+    CallLog,
+    Getter,
+    Row,
+    RowScore,
+    Signature,
+    argument_values,
+    data_columns,
+)
+from chatflow.user_code import AbandonedThreads, CallRunner, EventLoop, RunsOn, TimedOut
 
 CLASSIFIER = "classifier"
 _SERVER_TIMEOUT, _SERVER_RETRIES = 60.0, 2
 _ASYNC_CONCURRENCY = 32
 _REFERENCE_WARNINGS = 5  # from one worker, so that a dataset full of them does not flood the log
+_USE_PROCESSES = "Set processes on its entry, as in {function: ..., processes: 4}, so that a timeout kills the call."
 
 
 @dataclass
@@ -44,24 +60,27 @@ class Scores:
 class RewardFunctions:
     """The loaded reward functions of one model, which score rows together. `key` is the model's place in the config."""
 
-    def __init__(self, config: ModelConfig, key: str) -> None:
-        self._classifier_weight = config.classifier_weight
+    def __init__(self, config: ModelConfig, key: str, faults: FaultConfig | None = None) -> None:
+        self._key, self._classifier_weight = key, config.classifier_weight
+        max_abandoned = (faults or FaultConfig()).max_abandoned_threads
         self._functions: dict[str, _Function] = {}
         self.warnings: list[str] = []
         loop = EventLoop("chatflow-rewards")
         for index, entry in enumerate(config.functions):
-            function = _Function(entry, f"{key}.functions.{index}", loop)
+            function = _Function(entry, f"{key}.functions.{index}", loop, config.env, max_abandoned)
             if function.name in self._functions or (function.name == CLASSIFIER and config.path):
                 raise Refused(
                     f'{key}.functions.{index}: two parts would be logged as "{function.name}"; '
                     "write this entry as {function: ..., name: another_name}"
                 )
             self._functions[function.name] = function
-            if (entry.concurrency or 1) > 1 and not (entry.batch_size or function.signature.per_sample):
-                self.warnings.append(
-                    f"{key}.functions.{index}: concurrency has no effect while one call scores a whole batch; "
-                    "set batch_size too"
-                )
+            if idle := _idle_setting(entry, function.signature.per_sample):
+                self.warnings.append(f"{key}.functions.{index}: {idle}")
+
+    def close(self) -> None:
+        """Ends the processes of the functions that have any. A later `score` starts new ones."""
+        for function in self._functions.values():
+            function.close()
 
     def check(self, columns: Collection[str]) -> None:
         """Refuses a function that requires an argument which neither the run nor these data columns give."""
@@ -89,22 +108,54 @@ class RewardFunctions:
         if classifier is not None:
             scores.parts[CLASSIFIER] = [float(value) for value in classifier]
             weights[CLASSIFIER] = self._classifier_weight
+            check_classifier(self._key, scores.parts[CLASSIFIER], self._classifier_weight)
         state = SimpleNamespace(global_step=max(step - 1, 0), max_steps=steps)
         for function in self._functions.values():
             lost = function.score(rows, scores, state, on_progress or (lambda: None))
             failed |= lost if function.weight else set()
         counted = {name: weight for name, weight in weights.items() if weight} or weights
         for index in range(len(rows)):
-            terms = [weight * scores.parts[name][index] for name, weight in counted.items()]
-            terms = [term for term in terms if not math.isnan(term)]
-            scores.total.append(math.fsum(terms) if terms and index not in failed else math.nan)
+            terms = {name: weight * scores.parts[name][index] for name, weight in counted.items()}
+            terms = {name: term for name, term in terms.items() if not math.isnan(term)}
+            total = math.fsum(terms.values()) if terms and index not in failed else math.nan
+            if is_out_of_range(total):
+                largest = max((name for name in terms if name in self._functions), key=lambda name: abs(terms[name]))
+                error = BadResult(f"brought the sum of the parts to {total:g}, which must be {WITHIN_RANGE}")
+                scores.failures.append(self._functions[largest].fail([rows[index]], error))
+                total = math.nan
+            scores.total.append(total)
         return scores
+
+
+def check_classifier(key: str, scores: Iterable[float], weight: float) -> None:
+    """Raises `RunFailed` if a classifier's score is out of range, before or after weighting."""
+    for score in scores:
+        if is_out_of_range(score) or is_out_of_range(weight * score):
+            raise RunFailed(
+                f"{key}: its classifier gave {score:g} and classifier_weight is {weight:g}, but their product must be "
+                f"{WITHIN_RANGE}; lower the weight, or check the classifier's weights and dtype"
+            )
+
+
+def _idle_setting(entry: RewardFunctionConfig, per_sample: bool) -> str | None:
+    """A warning of a setting that asks for more calls at once than there can be."""
+    if not (entry.batch_size or per_sample):
+        if (entry.processes or 1) > 1:
+            return "only one of its processes works while one call scores a whole batch; set batch_size too"
+        if (entry.concurrency or 1) > 1:
+            return "concurrency has no effect while one call scores a whole batch; set batch_size too"
+    if entry.processes and entry.concurrency and entry.processes != entry.concurrency:
+        calls = min(entry.processes, entry.concurrency)
+        return f"each process runs one call at a time, so {calls} run at once; set only processes, and not concurrency"
+    return None
 
 
 class _Function:
     """One entry of a model's `functions`, with its signature, its limits and its handling of errors."""
 
-    def __init__(self, entry: RewardFunctionConfig, key: str, loop: EventLoop) -> None:
+    def __init__(
+        self, entry: RewardFunctionConfig, key: str, loop: EventLoop, env: Mapping[str, str], max_abandoned: int
+    ) -> None:
         self.weight, self._entry = entry.weight, entry
         timeout, self._retries = entry.timeout, entry.retries or 0
         self._call: Callable[..., Any]
@@ -125,12 +176,37 @@ class _Function:
             raise Refused(f"{self._what} is not a function; name a function, or an object that can be called")
         self.signature = Signature(self._call, entry.params, self._what)
         self._batch_size = 1 if self.signature.per_sample else entry.batch_size
+        self._warned: set[int] = set()
+        self._pool: ProcessPool | None = None
+        self._abandoned: AbandonedThreads | None = None
+        if entry.processes:
+            self._new_pool = functools.partial(ProcessPool, _pool_setup(entry, key), env, timeout)
+            self._pool = self._new_pool()
+            # Each thread only waits for a process. The pool keeps the time, since a process's start does not count.
+            self._runner = CallRunner(loop, "thread", min(entry.processes, entry.concurrency or entry.processes), None)
+            return
+        is_server = isinstance(self._call, RewardServer)
+        remedy = "Make the server finish its replies, or raise the timeout." if is_server else _USE_PROCESSES
+        abandoned = AbandonedThreads(self._what, remedy, max_abandoned)
+        self._abandoned = None if is_server else abandoned  # a request has a timeout of its own, and ends by itself
         is_async = any(map(inspect.iscoroutinefunction, (self._call, type(self._call).__call__)))
         concurrency = entry.concurrency or (_ASYNC_CONCURRENCY if is_async else 1)
         runs_on: RunsOn = "loop" if is_async else "thread" if timeout is not None or concurrency > 1 else "caller"
-        runner = CallRunner if isinstance(self._call, RewardServer) else MathVerifyRunner
-        self._runner = runner(loop, runs_on, concurrency, timeout)
-        self._warned: set[int] = set()
+        self._runner = (CallRunner if is_server else MathVerifyRunner)(loop, runs_on, concurrency, timeout, abandoned)
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+            self._pool = self._new_pool()
+
+    def fail(self, rows: Sequence[Row], error: BaseException) -> str:
+        """Raises `RunFailed`, unless the entry leaves such rows unscored. Then it returns the message."""
+        message = self._failure(rows, error)
+        if self._entry.on_error != "stop":
+            return message
+        if not (isinstance(error, BadResult) and len(rows) > 1):  # such a function would score no row at all
+            message += "\nTo go on without such rows, set on_error: unscored."
+        raise RunFailed(message) from error
 
     def score(self, rows: Sequence[Row], scores: Scores, state: Any, progress: Callable[[], object]) -> set[int]:
         """Adds this function's part to `scores`. Returns the rows on which it failed."""
@@ -143,17 +219,16 @@ class _Function:
         failures: list[tuple[int, str]] = []
 
         def fail(batch: list[int], error: BaseException) -> None:
-            message = self._failure([rows[index] for index in batch], error)
-            if self._entry.on_error == "stop":
-                if not (isinstance(error, BadResult) and len(batch) > 1):  # such a function would score no row at all
-                    message += "\nTo go on without such rows, set on_error: unscored."
-                raise RunFailed(message) from error
-            failures.append((batch[0], message))
+            failures.append((batch[0], self.fail([rows[index] for index in batch], error)))
             failed.update(batch)
 
         def record(index: int, score: RowScore) -> None:
             if isinstance(score, BadResult):
                 fail([index], score)
+                return
+            if is_out_of_range(self.weight * score[0]):
+                problem = f"returned {score[0]:g} and its weight is {self.weight:g}"
+                fail([index], BadResult(f"{problem}, but their product must be {WITHIN_RANGE}"))
                 return
             values[index] = score[0]
             for name, extra in score[1].items():
@@ -169,7 +244,7 @@ class _Function:
                 if not isinstance(outcome, BaseException):
                     for index, score in zip(batch, outcome, strict=True):
                         record(index, score)
-                elif whole and type(outcome) is not type(whole[1]) and self._entry.on_error == "stop":
+                elif whole and _kind(outcome) != _kind(whole[1]) and self._entry.on_error == "stop":
                     fail(*whole)  # this error may come from the splitting itself
                 elif len(batch) == 1 or isinstance(outcome, BadResult | ServerError | TimedOut):
                     fail(batch, outcome)
@@ -182,7 +257,13 @@ class _Function:
                 if len(failed) == known:  # no row is to blame alone
                     fail(batch, error)
 
-        run(_batches(rows, self._batch_size or len(rows)))
+        try:
+            run(_batches(rows, self._batch_size or len(rows)))
+        except BaseException:
+            self.close()  # other calls may be under way
+            raise
+        if self._abandoned:
+            self._abandoned.report()
         for index in failed:
             values[index] = math.nan
         # Calls end in any order, which must not show in the result.
@@ -204,31 +285,70 @@ class _Function:
         self, rows: Sequence[Row], getters: Mapping[str, Getter], batches: list[list[int]], state: Any, retries: int
     ) -> Iterator[tuple[list[int], list[RowScore] | BaseException]]:
         logs: dict[int, CallLog] = {}
+        pool, attempts = self._pool, [0] * len(batches)
+        # The worker seeds its generator for each task, so a pool's calls repeat too, whichever process takes them.
+        task_seed = hash(random.getstate()[1]) if pool else 0
 
         def call(number: int) -> Any:
+            values = argument_values(getters, [rows[index] for index in batches[number]])
+            if pool:
+                attempts[number] += 1
+                seed = hash((task_seed, attempts[number], *batches[number])) % 2**32
+                return pool.call(Request(values, len(batches[number]), state, seed))
             log = logs[number] = CallLog()  # a new one for each attempt
-            run = {"trainer_state": state, "log_metric": log.metric, "log_extra": log.extra}
-            positional, keywords = self.signature.arguments(getters, [rows[i] for i in batches[number]], run)
+            positional, keywords = self.signature.arguments(values, state, log)
             return self._call(*positional, **keywords)
 
         calls = [functools.partial(call, number) for number in range(len(batches))]
         with closing(self._runner.run(calls, retries)) as ends:
             for number, result, error in ends:
                 batch = batches[number]
-                try:
-                    outcome = error or self.signature.read(result, len(batch), logs[number].values())
-                except BadResult as bad:
-                    outcome = bad
-                yield batch, outcome
+                if error is None:
+                    yield batch, self._read(result, len(batch), logs.get(number))
+                elif pool and isinstance(error, RunFailed):  # no process can start, which is no row's fault
+                    raise error
+                else:
+                    yield batch, error
+
+    def _read(self, result: Any, count: int, log: CallLog | None) -> list[RowScore] | BaseException:
+        """Without a `log`, the call ran in a pool, which has read its result already."""
+        if log is None:
+            assert isinstance(result, Reply)
+            add_metrics(result.metrics)
+            return result.outcome
+        try:
+            return self.signature.read(result, count, log)
+        except BadResult as bad:
+            return bad
 
     def _failure(self, rows: Sequence[Mapping[str, Any]], error: BaseException) -> str:
         indices = list(dict.fromkeys(str(row["prompt_index"]) for row in rows))
         where = f"prompt_index {', '.join(indices[:8])}{', ...' if len(indices) > 8 else ''}"
         if len(rows) == 1:
             where += f" (completion {rows[0]['text'][:80]!r})"
-        if isinstance(error, BadResult | ServerError | TimedOut):
+        if isinstance(error, BadResult | Crashed | ServerError | TimedOut):
             return f"{self._what} failed on {where}: it {error}"
-        return f"{self._what} failed on {where}:\n{user_traceback(error)}"
+        traceback = error.traceback if isinstance(error, FailedInPool) else user_traceback(error)
+        return f"{self._what} failed on {where}:\n{traceback}"
+
+
+def _pool_setup(entry: RewardFunctionConfig, key: str) -> Setup:
+    """Refuses an entry that cannot run in another process."""
+    if "://" in entry.function:
+        raise Refused(f"{key}.processes: a server runs its own code; set concurrency for more requests at once")
+    if entry.function.startswith("__main__:"):
+        raise Refused(
+            f"{key}.processes: another process cannot import the main script; move the function to a file of its own"
+        )
+    try:
+        pickle.dumps(entry.params)
+    except Exception as error:  # pickling raises whatever an object's own code does
+        raise Refused(f"{key}.params cannot be sent to the function's processes: {error}; pass plain values") from None
+    return Setup(entry.function, entry.params, key)
+
+
+def _kind(error: BaseException) -> str:
+    return error.kind if isinstance(error, FailedInPool) else type(error).__qualname__
 
 
 def _groups(rows: Sequence[Row], indices: Iterable[int]) -> list[list[int]]:

@@ -54,7 +54,7 @@ class RewardServer:
             raise ServerError(f"answered {response.status_code} {response.reason}: {detail}")
         try:
             return json.loads(reply)
-        except ValueError:
+        except (ValueError, RecursionError):
             raise ServerError(
                 f'answered {_beginning(reply, 80).encode()!r}; it must send JSON: {{"rewards": [...]}}'
             ) from None

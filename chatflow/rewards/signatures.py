@@ -9,6 +9,7 @@ from typing import Any
 
 from chatflow.data.names import FIELDS, aside, set_aside
 from chatflow.records.errors import Refused, suggest
+from chatflow.records.scores import WITHIN_RANGE, is_out_of_range, quoted
 
 Row = Mapping[str, Any]
 Getter = Callable[[Row], Any]
@@ -48,7 +49,8 @@ class CallLog:
         """Each name's column, or the mean of its numbers."""
         logged: dict[str, Any] = dict(self._columns)
         for name, values in self._metrics.items():
-            known = [float(value) for value in values if isinstance(value, numbers.Real) and not math.isnan(value)]
+            known = [_float(value) for value in values if isinstance(value, numbers.Real)]
+            known = [value for value in known if not math.isnan(value)]
             logged[name] = sum(known) / len(known) if known else values[-1]
         return logged
 
@@ -122,10 +124,10 @@ class Signature:
         return {name: getter for name, getter in getters.items() if name not in self._params}
 
     def arguments(
-        self, getters: Mapping[str, Getter], rows: Sequence[Row], run: Mapping[str, Any]
+        self, values: Mapping[str, list[Any]], trainer_state: Any, log: CallLog
     ) -> tuple[list[Any], dict[str, Any]]:
-        """Builds the arguments of one call. They are copies, so a function that edits them affects no other."""
-        values = {name: [_copied(getter(row)) for row in rows] for name, getter in getters.items()}
+        """Builds the arguments of one call, from the `argument_values` of its rows."""
+        run = {"trainer_state": trainer_state, "log_metric": log.metric, "log_extra": log.extra}
         keywords: dict[str, Any] = {name: v[0] if self.per_sample else v for name, v in values.items()}
         all_of_run = self._takes_all and "completions" in self._own
         keywords |= {name: value for name, value in run.items() if all_of_run or name in self._declared}
@@ -133,14 +135,24 @@ class Signature:
         by_position = [p for p in self._declared.values() if p.kind is p.POSITIONAL_ONLY]
         return [keywords.pop(p.name, p.default) for p in by_position], keywords
 
-    def read(self, result: Any, count: int, logs: Mapping[str, Any]) -> list[RowScore]:
-        """Turns a call's result into a score for each of `count` rows, with the numbers that it put in `logs`."""
+    def read(self, result: Any, count: int, log: CallLog) -> list[RowScore]:
+        """Turns a call's result into a score for each of `count` rows, with the numbers that it put in `log`."""
+        try:
+            return self._read(result, count, log.values())
+        except BadResult:
+            raise
+        except Exception as error:  # of an object's own methods, such as `tolist`
+            raise BadResult(f"returned {quoted(result)}, which cannot be read: {quoted(error)}") from None
+
+    def _read(self, result: Any, count: int, logs: Mapping[str, Any]) -> list[RowScore]:
         if self.per_sample:
             result = [result]
         elif isinstance(result, Mapping):
             if "rewards" not in result:
-                raise BadResult(f'returned a dict without "rewards" (it has {", ".join(map(str, result))})')
-            result, logs = result["rewards"], {**logs, **(result.get("extra_logs") or {})}
+                raise BadResult(f'returned a dict without "rewards" (it has {_keys(result)})')
+            if not isinstance(extra_logs := _listed(result.get("extra_logs")) or {}, Mapping):
+                raise BadResult(f"returned {quoted(extra_logs)} as extra_logs; return a dict of numbers by name")
+            result, logs = result["rewards"], {**logs, **extra_logs}
         result = _listed(result)
         if isinstance(result, numbers.Real):
             if count > 1:
@@ -150,7 +162,7 @@ class Signature:
                 )
             result = [result]
         if not isinstance(result, list | tuple):
-            raise BadResult(f"returned {repr(result)[:80]}; return a list with a score for each completion")
+            raise BadResult(f"returned {quoted(result)}; return a list with a score for each completion")
         if len(result) != count:
             raise BadResult(f"returned {len(result)} scores for {count} completions; return one for each")
         scores = [_row_score(value) for value in result]
@@ -161,6 +173,11 @@ class Signature:
                 if not isinstance(score, BadResult):
                     score[1].update(_numbers_in({name: value}))
         return scores
+
+
+def argument_values(getters: Mapping[str, Getter], rows: Sequence[Row]) -> dict[str, list[Any]]:
+    """Each argument's value for each row. They are copies, so a function that edits them affects no other."""
+    return {name: [_copied(getter(row)) for row in rows] for name, getter in getters.items()}
 
 
 def data_columns(names: Collection[str]) -> dict[str, str]:
@@ -176,8 +193,24 @@ def ground_truth(row: Row) -> Any:
 
 
 def _numbers_in(values: Mapping[str, Any]) -> dict[str, float]:
-    listed = {str(name): _unwrapped(value) for name, value in values.items()}
-    return {name: float(value) for name, value in listed.items() if isinstance(value, numbers.Real)}
+    listed = {_name(name): _unwrapped(value) for name, value in values.items()}
+    return {name: _float(value) for name, value in listed.items() if isinstance(value, numbers.Real)}
+
+
+def _float(number: Any) -> float:
+    try:
+        return float(number)
+    except OverflowError:  # an integer or a fraction beyond float64
+        return math.inf if number > 0 else -math.inf
+
+
+def _name(key: Any) -> str:
+    """A dict's key as text that any file can hold."""
+    return str(key).encode(errors="backslashreplace").decode()
+
+
+def _keys(result: Mapping[Any, Any]) -> str:
+    return ", ".join(map(_name, result))[:200]
 
 
 def _column(name: str) -> Getter:
@@ -221,14 +254,25 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _row_score(value: Any) -> RowScore:
+    try:
+        return _read_score(value)
+    except Exception:  # of an object's own methods, such as `__float__`
+        return _no_score(value)
+
+
+def _no_score(value: Any) -> BadResult:
+    return BadResult(f"returned {quoted(value)} as a score; return {WITHIN_RANGE}, or None")
+
+
+def _read_score(value: Any) -> RowScore:
     extras = {}
     if isinstance(value, Mapping):
         if "score" not in value:
-            return BadResult(f'returned a dict without "score" (it has {", ".join(map(str, value))})')
+            return BadResult(f'returned a dict without "score" (it has {_keys(value)})')
         value, extras = value["score"], _numbers_in({k: v for k, v in value.items() if k != "score"})
     value = _unwrapped(value)
     if value is None:
         return math.nan, extras
-    if not hasattr(value, "__float__") or math.isinf(value):
-        return BadResult(f"returned {repr(value)[:80]} as a score; return a finite number, or None")
-    return float(value), extras
+    if not hasattr(value, "__float__") or is_out_of_range(score := _float(value)):
+        return _no_score(value)
+    return score, extras

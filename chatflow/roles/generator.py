@@ -188,6 +188,8 @@ class Generator:
             for at, rollout in enumerate(queued.rollouts)
         ]
         warn_of_failures(records)
+        if results:
+            self._episode_context.abandoned.report()
         return from_records(sample_ids(queued.ids, queued.n), records)
 
     def _record(

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chatflow.config.schema import ModelConfig
+from chatflow.config.schema import Config
 from chatflow.data.batch import VALUE, Batch, ids_of, records_of
 from chatflow.flow.call import current_call, log
 from chatflow.flow.graph import MethodKind
@@ -20,7 +20,7 @@ from chatflow.flow.role import method
 from chatflow.models.info import read_model_info
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import RunFailed
-from chatflow.rewards.functions import RewardFunctions
+from chatflow.rewards.functions import RewardFunctions, check_classifier
 from chatflow.roles.base import NetworkRole
 from chatflow.roles.loaded_model import NetworkLoader
 from chatflow.roles.objective import Counts, Objective
@@ -79,6 +79,7 @@ class Reward(NetworkRole):
         rewards = self.model.infer(rows, [1] * len(rows), lambda logits: _rewards(logits, self._label))
         scores = torch.cat([torch.zeros(0), *rewards])
         if not self.config.functions:
+            check_classifier(f"models.{self.name}", scores.tolist(), self.config.classifier_weight)
             scores = scores * self.config.classifier_weight
             _log_scores(scores.tolist())
         return scores
@@ -106,13 +107,17 @@ def _rewards(logits: Tensor, label: int | None) -> Tensor:
 class FunctionScorer:
     """The `score` of a reward with functions. It runs on an op worker, after the classifier if there is one."""
 
-    def __init__(self, name: str, config: ModelConfig, steps: int) -> None:
-        self._name, self._config, self._steps = name, config, steps
+    def __init__(self, name: str, run: Config) -> None:
+        self._name, self._config, self._steps, self._faults = name, run.models[name], run.steps, run.faults
         self._functions: RewardFunctions | None = None  # loaded where they run
+
+    def close(self) -> None:
+        if self._functions:
+            self._functions.close()
 
     def __call__(self, seqs: Batch, classifier: Tensor | None = None) -> Batch:
         _require_sequences(seqs)
-        self._functions = self._functions or RewardFunctions(self._config, f"models.{self._name}")
+        self._functions = self._functions or RewardFunctions(self._config, f"models.{self._name}", self._faults)
         rows = [
             row | {"prompt_ids": row["prompt_ids"].tolist(), "completion_ids": row["completion_ids"].tolist()}
             for row in records_of(seqs)

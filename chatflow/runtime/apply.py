@@ -10,6 +10,7 @@ import torch
 
 from chatflow.data import batch as batches
 from chatflow.data.batch import VALUE, Batch, Key
+from chatflow.flow.call import show_progress
 from chatflow.flow.graph import Node, Ref, replace_leaves
 from chatflow.records.errors import RunFailed
 from chatflow.records.header import SHARED, RowId
@@ -62,6 +63,7 @@ def apply_node(
         named = [(name, each(value)) for name, value in node.kwargs.items()]
         for row in ids:
             reseed(row)
+            show_progress()
             args, kwargs = [next(values) for values in positional], {name: next(values) for name, values in named}
             records.append(_store_row(function(*args, **kwargs)))
         return batches.from_records(ids, records)
@@ -71,6 +73,7 @@ def apply_node(
         groups = []
         for run in batches.group_runs(ids):
             reseed(ids[run[0]][:1])
+            show_progress()
             group = {name: batch.take(run) for name, batch in joined.items()}
             groups.append(_store_columns(call(group), [ids[at] for at in run], shared=False))
         return batches.concatenate(groups)

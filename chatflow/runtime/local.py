@@ -5,7 +5,7 @@ import gc
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,11 +18,13 @@ from chatflow.records.errors import OutOfMemory, Refused, RunFailed
 from chatflow.records.events import TaskKind
 from chatflow.records.groups import GroupId
 from chatflow.records.header import Header
+from chatflow.roles.reward import FunctionScorer
 from chatflow.runtime.allocator import BOUNDED_CACHES, keep_freed_memory
 from chatflow.runtime.failures import describe_failure
 from chatflow.runtime.gpus import local_device
 from chatflow.runtime.lowered_budgets import LoweredBudgets
 from chatflow.runtime.messages import Program, RankOutput, RankRequest
+from chatflow.runtime.stalls import StallWatch
 from chatflow.runtime.weight_sync import InProcessTransport
 from chatflow.runtime.worker import Worker
 from chatflow.schedule.offload_tracker import Direction
@@ -38,6 +40,7 @@ class LocalExecutor:
         self._program, self._specs = program, placement.worker_groups
         self._queue: deque[tuple[GroupId, TaskId, Callable[[], tuple[Header, Any]]]] = deque()
         self._workers: dict[GroupId, Worker] = {}
+        self._stalls = StallWatch(program.config.faults.hang_seconds)
         self._device = local_device(program.config) if placement.pools else torch.device("cpu")
         if self._device.type == "cpu":
             keep_freed_memory()
@@ -109,7 +112,8 @@ class LocalExecutor:
 
     def _run_next(self) -> tuple[TaskId, list[RankOutput]]:
         group_id, task, run = self._queue.popleft()
-        with self._explained(group_id, task):
+        is_op = self._specs[group_id].model is None
+        with self._explained(group_id, task), self._stalls.watching(group_id, task) if is_op else nullcontext():
             return task, [RankOutput(*run())]
 
     def replace(self, group_id: GroupId) -> None:
@@ -128,10 +132,18 @@ class LocalExecutor:
         with self._explained(group_id, None):
             self._offload(sharing)
             budgets = self._budgets.of(spec.model)
-            worker = Worker(self._program, group_id if spec.model else None, mesh, lambda: None, budgets=budgets)
+            worker = Worker(
+                self._program, group_id if spec.model else None, mesh, self._stalls.progress, budgets=budgets
+            )
             worker.on_lowered = partial(self._budgets.note, group_id)
             self._workers[group_id] = worker
             self._offload([group_id] if sharing else [])
+
+    def close(self) -> None:
+        """Ends the processes of reward functions, which on Ray end with their op worker."""
+        for node in self._program.nodes.values():
+            if isinstance(node.function, FunctionScorer):
+                node.function.close()
 
     @contextmanager
     def _explained(self, group_id: GroupId, task: TaskId | None) -> Iterator[None]:

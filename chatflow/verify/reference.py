@@ -220,7 +220,7 @@ class Reference:
         nodes = {node.name: node for node, _ in self._nodes}
         for node, own in self._nodes:
             if isinstance(node.function, FunctionScorer):
-                scorer = FunctionScorer(str(own.model), self._config.models[str(own.model)], self._config.steps)
+                scorer = FunctionScorer(str(own.model), self._config)
                 nodes[node.name] = replace(node, function=scorer)
         return Worker(Program(self._config, nodes, lambda: None), None, None, lambda: None)
 

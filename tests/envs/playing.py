@@ -3,11 +3,10 @@
 import asyncio
 from dataclasses import dataclass, field
 from functools import cache
-from types import SimpleNamespace
 
 import chatflow as cf
 from chatflow.config.schema import Config
-from chatflow.envs.episode import Episode, SampledTurn
+from chatflow.envs.episode import Episode, EpisodeContext, SampledTurn
 from chatflow.flow.call import Call
 from chatflow.tokenization.tokenizer import Tokenizer
 from tests.chats import chat_tokenizer, message
@@ -130,7 +129,7 @@ def play(tokenizer, *turns, env=Desk, row=(), built_from=None, context=None, max
         played.sampled.append(ids)
         return SampledTurn(ids, ids[-1] in tokenizer.stop_ids)
 
-    shared = SimpleNamespace(config=config, tokenizer=tokenizer, threads=asyncio.Semaphore(1))
+    shared = EpisodeContext(config, tokenizer)
     episode = Episode(shared, env, {"prompt": QUESTION, **dict(row)}, 0, Call("it", 1), built_from)
     played.result = asyncio.run(episode.play(sample, context, max_new_tokens))
     return played

@@ -4,6 +4,7 @@ import asyncio
 import math
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from transformers import AutoTokenizer
 
 import chatflow as cf
-from chatflow.config.schema import EpisodeConfig
+from chatflow.config.schema import EpisodeConfig, FaultConfig
 from chatflow.config.source import import_file
 from chatflow.rollout.engine import SamplingEngine
 from scripts.harness.driven_roles import DrivenRole
@@ -165,7 +166,44 @@ def test_each_failure_has_its_reason_and_cause_and_is_counted(shelf, caplog):
     for (_, _, cause), error in zip(steps[1:], seqs["env_error"][1:], strict=True):
         assert cause in error
     assert [driven.metrics[1][name].value for name in ("episodes_error", "episodes_timeout", "started")] == [7, 2, 10]
+    assert driven.metrics[1]["abandoned_threads"].value == 1 and "in a subprocess" in caplog.text
     assert "7 of 10 episodes of it failed in step 1" in caplog.text and 'lambda: {}["boom"]' in caplog.text
+
+
+def test_a_late_answer_of_code_that_blocks_the_loop_is_not_scored(shelf):
+    class Blocking(cf.Env):
+        async def step(self, text):
+            time.sleep(0.3)
+            return None, 1.0
+
+    seqs = scripted(shelf.lm, "a", max_seconds=0.2).call(1, "generate", prompts("a"), env=Blocking)
+    assert seqs["finish_reason"] == ("timeout",) and seqs.env_reward.isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("is_async", "message"),
+    [
+        (False, "has left 3 threads running .* faults.max_abandoned_threads is 2"),
+        (True, r"(?s)has run for 0.4 s .* without an await.*test_episodes.py.* in step"),
+    ],
+)
+def test_environments_that_never_end_stop_the_run(shelf, is_async, message):
+    released = threading.Event()
+
+    class Stuck(cf.Env):
+        def step(self, text):
+            released.wait()
+
+    class StuckAsync(cf.Env):
+        async def step(self, text):
+            released.wait()
+
+    driven = scripted(shelf.lm, "a", max_seconds=0.3)
+    faults, generator = FaultConfig(max_abandoned_threads=2, hang_seconds=0.1), driven.role.generator
+    generator.run_config = generator.run_config.model_copy(update={"faults": faults})
+    with pytest.raises(cf.RunFailed, match=message):
+        driven.call(1, "generate", prompts("a"), 3, env=StuckAsync if is_async else Stuck)
+    released.set()
 
 
 def test_sync_calls_keep_to_their_concurrency_and_abandoned_episodes_end(shelf):

@@ -10,34 +10,23 @@ from math import nan
 
 import pytest
 
-from chatflow.config.schema import ModelConfig
+from chatflow.config.schema import FaultConfig, ModelConfig
+from chatflow.flow.call import Call, running
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.rewards.functions import RewardFunctions
-
-
-def sampled(index, text, **columns):
-    ids = {"prompt_ids": [index], "completion_ids": [5] * len(text)}
-    raw = {"raw_prompt": f"<s>q{index}", "raw_text": f"{text}</s>"}
-    return {"prompt": f"q{index}", "prompt_index": index, "text": text, **ids, **raw, **columns}
-
-
-ROWS = [sampled(4, "a", answer="a"), sampled(4, "bb", answer="a"), sampled(9, "ccc", answer="ccc")]
-
-
-def same(values):
-    return pytest.approx(values, nan_ok=True)
+from tests.rewards.rows import ROWS, same, sampled
 
 
 @pytest.fixture
 def rewards(tmp_path):
     """Builds the functions `f` (with `settings`) and, if the code has one, `g`."""
 
-    def rewards(code, classifier_weight=1.0, **settings):
+    def rewards(code, classifier_weight=1.0, faults=None, **settings):
         file = tmp_path / "rewards.py"
         file.write_text("import asyncio, threading\nimport numpy as np\n" + textwrap.dedent(code))
         entries = [{"function": f"{file}:f", **settings}, *([f"{file}:g"] if "def g(" in code else [])]
         config = ModelConfig(role="reward", functions=entries, classifier_weight=classifier_weight)
-        return RewardFunctions(config, "models.reward")
+        return RewardFunctions(config, "models.reward", faults)
 
     return rewards
 
@@ -211,11 +200,36 @@ def test_an_exception_names_function_and_row_or_leaves_that_row_unscored(rewards
         ("1.0", "one number for 3 completions; return a list with a score for each, or set batch_size: 1"),
         ("[1, 2, '3']", "prompt_index 9 (completion 'ccc'): it returned '3' as a score"),
         ("[1, 2, float('inf')]", "returned inf"),
+        ("[1, 2, -1e39]", "returned -1e+39 as a score; return a finite number within ±3.4e+38"),
+        ("[1, 2, 10**400]", "returned 1000"),
+        ("[1, 2, 10**5000]", "returned a value of the type int as a score"),
+        ("{'rewards': [1, 2, 3], 'extra_logs': [4]}", "returned [4] as extra_logs"),
     ],
 )
 def test_a_result_that_is_no_score_is_named(rewards, result, message):
     with pytest.raises(RunFailed, match=re.escape(message)):
         rewards(f"def f(completions): return {result}").score(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("last", "weight", "message"),
+    [
+        (1e30, 1e10, "f failed on prompt_index 9 (completion 'ccc'): it returned 1e+30 and its weight is 1e+10"),
+        (1e30, 1e300, "its weight is 1e+300"),
+        (3e38, 1, "f failed on prompt_index 9 (completion 'ccc'): it brought the sum of the parts to 5e+38"),
+    ],
+)
+def test_a_product_or_a_sum_beyond_float32_fails_as_an_infinity_does(rewards, last, weight, message):
+    code = f"def f(completions): return [0, 0, {last}]\ndef g(completions): return [1, 3.4e38, 2e38]"
+    with pytest.raises(RunFailed, match=re.escape(message)):
+        rewards(code, weight=weight).score(ROWS)
+    scores = rewards(code, weight=weight, on_error="unscored").score(ROWS)
+    assert scores.total == same([1, 3.4e38, nan]) and message in scores.failures[0]
+
+
+def test_a_weighted_classifier_beyond_float32_is_named(rewards):
+    with pytest.raises(RunFailed, match="its classifier gave 4 and classifier_weight is 1e"):
+        rewards("def f(solution_str): return 0", classifier_weight=1e38).score(ROWS, classifier=[1, 4, 1])
 
 
 def test_looking_for_the_row_does_not_hide_the_first_error(rewards):
@@ -266,9 +280,29 @@ def test_a_call_that_hangs_times_out(rewards, code):
     ]
 
 
-def test_a_coroutine_that_blocks_its_loop_times_out_too(rewards):
-    code = "async def f(solution_str): return threading.Event().wait(3)"
-    assert "took over 0.2 s" in rewards(code, timeout=0.2, on_error="unscored").score(ROWS[:1]).failures[0]
+def test_a_coroutine_that_blocks_its_loop_times_out_too_and_is_counted(rewards, caplog):
+    released, seen = threading.Event(), []
+    code = "async def f(solution_str, wait, note): return note(solution_str) or solution_str == 'z' or wait()"
+    functions = rewards(code, timeout=0.2, on_error="unscored", params={"wait": released.wait, "note": seen.append})
+    assert ["took over 0.2 s" in message for message in functions.score(ROWS).failures] == [True] * 3
+    assert "f has had 1 of its threads abandoned" in caplog.text
+    released.set()
+    functions.score([sampled(0, "z")])
+    assert seen == ["a", "z"]  # the calls that timed out behind the first never began
+
+
+def test_abandoned_threads_are_counted_and_limited(rewards, caplog):
+    released = threading.Event()
+    settings = {"timeout": 0.02, "on_error": "unscored", "params": {"wait": released.wait}}
+    functions = rewards("def f(solution_str, wait): wait()", faults=FaultConfig(max_abandoned_threads=4), **settings)
+    with running(call := Call("score", 1)):
+        assert functions.score(ROWS).total == same([nan] * 3)
+    assert call.metrics["abandoned_threads"].value == 3
+    assert "functions.0: f has had 3 of its threads abandoned" in caplog.text and "Set processes" in caplog.text
+    with pytest.raises(RunFailed, match=r"left 5 threads running .*max_abandoned_threads is 4.*Set processes"):
+        functions.score(ROWS)
+    released.set()
+    functions.score(ROWS)  # threads that have ended no longer count
 
 
 @pytest.mark.parametrize(("prefix", "settings"), [("", {}), ("", {"timeout": 20}), ("async ", {})])
@@ -358,7 +392,14 @@ def test_a_server_gets_single_queries_at_once_and_answers_each_with_one_number(s
     assert (scores.total, scores.extras) == ([10, 11, 12], {"server/label": [1, 1, 3]})
 
 
-@pytest.mark.parametrize(("action", "message"), [(500, "answered 500 .*busy"), ("<html>", "must send JSON")])
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (500, "answered 500 .*busy"),
+        ("<html>", "must send JSON"),
+        pytest.param("[" * 10**5, "must send JSON", id="deep"),
+    ],
+)
 def test_a_failing_server_is_named_without_its_password(server, action, message):
     with pytest.raises(RunFailed, match=f"http://127.0.0.1.* prompt_index 4, 9: .*{message}") as failure:
         server([action], retries=0)[0].score(ROWS)

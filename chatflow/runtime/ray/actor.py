@@ -112,7 +112,7 @@ class RankActor:
             return self._failure(error, None)
         if mesh:
             self._connections = Connections(mesh)
-        self._heartbeat.computing_counts = mesh is None or mesh.device.type == "cpu" or mesh.size == 1
+        self._heartbeat.computing_counts = mesh is not None and (mesh.device.type == "cpu" or mesh.size == 1)
         gc.freeze()
         gc.enable()
         return self._offload() if then_offload else None

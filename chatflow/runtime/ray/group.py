@@ -25,6 +25,7 @@ from chatflow.runtime.ray.heartbeat import Watch
 from chatflow.runtime.ray.pools import GPU_SHARE, Pools
 from chatflow.runtime.ray.wire import pack_request
 from chatflow.runtime.ray.worker_warnings import log_warnings
+from chatflow.runtime.stalls import warn_of_stall
 from chatflow.runtime.weight_sync import Wiring
 from chatflow.schedule.offload_tracker import Direction
 from chatflow.schedule.placement import WorkerGroupSpec
@@ -238,9 +239,12 @@ class ActorGroup:
         if silent or (watch.stalled > getattr(faults, key) and (self._spec.model or not call.task)):
             limit = f"{getattr(faults, key):g} s (faults.{key})"
             raise WorkerLost(f"{name} hung in {call.what}, without progress for {limit}:\n{report}", name)
-        if not call.warned and watch.started:  # a download, or a reward function that calls a server, only waits
-            message = "%s has waited in %s for %g s:\n%s"
-            logging.getLogger("chatflow").warning(message, name, call.what, faults.hang_seconds, report)
+        if not call.warned and watch.started:
+            if call.task:  # an op or a reward function, which a restart would only run again
+                warn_of_stall(name, call.what, faults.hang_seconds, report)
+            else:  # a download only waits
+                message = "%s has waited in %s for %g s:\n%s"
+                logging.getLogger("chatflow").warning(message, name, call.what, faults.hang_seconds, report)
             call.warned = True
 
     def close(self) -> None:

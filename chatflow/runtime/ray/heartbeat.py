@@ -9,13 +9,13 @@ import socket
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from chatflow.runtime.ray import key_value
+from chatflow.runtime.stalls import innermost_frames
 
 _BUSY_SHARE = 0.1  # of a core. An idle worker's background threads take about a hundredth
 
@@ -24,7 +24,7 @@ class Heartbeat:
     """A worker's sender of beats, which say that it is alive and whether it has made progress."""
 
     def __init__(self, key: str, interval: float) -> None:
-        self.computing_counts = True  # not where waiting for a peer spins, as under NCCL
+        self.computing_counts = True  # not where a wait for a peer spins, as under NCCL, nor in ops, which may loop
         self._key, self._interval, self._progress = key, interval, 0
         self._main = threading.get_ident()
         threading.Thread(target=self._beat, name="chatflow-heartbeat", daemon=True).start()
@@ -38,14 +38,11 @@ class Heartbeat:
             used, before = time.process_time(), used
             if self.computing_counts and used - before > _BUSY_SHARE * self._interval:
                 self.progress()
-            frames = traceback.StackSummary.extract(
-                traceback.walk_stack(sys._current_frames()[self._main]), limit=6, lookup_lines=False
-            )
             beat = {
                 "time": time.monotonic(),
                 "progress": self._progress,
                 "process": f"pid {os.getpid()} on {socket.gethostname()}",
-                "stack": [f"{frame.name} ({frame.filename}:{frame.lineno})" for frame in frames],
+                "stack": innermost_frames(sys._current_frames()[self._main]),
             }
             with suppress(Exception):  # one missed beat must not end them all
                 key_value.put(self._key, json.dumps(beat))
