@@ -1,0 +1,1 @@
+"""The soak test: a run of many steps with mishaps, in which nothing may be lost and nothing may grow."""
