@@ -14,7 +14,7 @@ VOLUME_MOUNT = "/mnt/chatflow"
 CONFIG_MAP_BYTES = 1_000_000  # Kubernetes allows 1 MiB
 IN_THE_IMAGE = {
     *("accelerate", "chatflow", "deepspeed", "huggingface_hub", "networkx", "numpy", "psutil", "pyarrow", "pydantic"),
-    *("ray", "requests", "rich", "safetensors", "tenacity", "tokenizers", "torch", "transformers", "yaml"),
+    *("ray", "requests", "rich", "safetensors", "tenacity", "tokenizers", "torch", "transformers", "xxhash", "yaml"),
     *sys.stdlib_module_names,
 }
 

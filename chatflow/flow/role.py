@@ -59,6 +59,8 @@ class RankContext:
     """The longest completion that the flow may ask this model for, where the flow is known."""
     loading_with: int = 1
     """How many models may load on this rank's cores at the same time, this one included."""
+    check_files: Callable[[], None] = lambda: None
+    """Refuses a model folder that has changed since the job began. For whatever reads it after `setup`."""
 
 
 class Role:

@@ -3,8 +3,10 @@
 import ast
 import hashlib
 import inspect
+import sysconfig
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,13 @@ def code_files(config: Config) -> list[str]:
         references += [model.role, *(entry.function for entry in model.functions)]
     files = (reference.rpartition(":")[0] for reference in references if "://" not in reference)
     return [file for file in files if file.endswith(".py")]
+
+
+@cache
+def is_installed(file: str) -> bool:
+    """Whether a module's file is part of Python or of an installed package."""
+    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    return in_packages or file.startswith(tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")))
 
 
 def file_digest(path: Path) -> str:

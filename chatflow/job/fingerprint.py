@@ -24,6 +24,7 @@ _FREE_IN_RUN = {"steps", "output_dir", "device", "pools", "checkpoint", "faults"
 _FREE_IN_RUN |= {"samples"}
 _FREE_IN_DATA = {"eval", *ReadingConfig.model_fields}  # the rows that they lead to count instead
 _FREE_IN_FUNCTION = {"name", "timeout", "retries", "batch_size", "concurrency", "processes"}
+FUNCTION_FLOW = "a function with code "
 _MAPPINGS_OF_THE_USER = (("models",), ("functions",), ("chat_template_kwargs",))
 
 
@@ -122,7 +123,7 @@ def _flow_function(job: JobSpec, secrets: Mapping[str, str]) -> str:
     constants = _to_json(calls)
     for secret, other in secrets.items():
         constants = constants.replace(_to_json(secret)[1:-1], _to_json(other)[1:-1])
-    return f"a function with code {functions_digest(own, constants)}"
+    return f"{FUNCTION_FLOW}{functions_digest(own, constants)}"
 
 
 def _keywords(node: Node) -> dict[str, Any]:

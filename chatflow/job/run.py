@@ -11,6 +11,7 @@ from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.redaction import redacted
 from chatflow.config.schema import Config
+from chatflow.job.code_records import discounting_changes
 from chatflow.job.executors import start_executor, storage_token
 from chatflow.job.learning_watch import FIRST_STEPS, LATEST_STEPS, LearningWatch
 from chatflow.job.loop import MainLoop
@@ -67,8 +68,9 @@ def run_job(
         if has_begun:
             require_trackers(job.config, has_begun=True)
         _log.info("Loading %s.", ", ".join(job.roles) or "the flow")
-        with storage_token(folder) as token:
+        with storage_token(folder) as token, discounting_changes(job, run.contents.code):
             program = build_program(job, config, execution.graph, folder, token)
+            program = replace(program, model_files=run.contents.files)
             with start_executor(program, job, execution, local, fork_server) as executor:
                 stop.listen()
                 recovery = Recovery(executor, execution.stateful, config.faults.max_restarts)

@@ -10,8 +10,9 @@ from chatflow.compiler.preflight import JobSpec
 from chatflow.compiler.released_runs import has_trained
 from chatflow.config.load import dump_config
 from chatflow.data.dataset import ReleasedDataset
+from chatflow.job.contents import JobContents
 from chatflow.job.exports import file_sizes, what_is_lost
-from chatflow.job.fingerprint import differences, identify, stored_rows, with_later_settings, without_secrets
+from chatflow.job.fingerprint import identify, stored_rows, with_later_settings, without_secrets
 from chatflow.job.released_tokens import token_warning
 from chatflow.job.sample_retention import SampleRetention
 from chatflow.job.step_logs import StepLogs, cut_after
@@ -58,6 +59,7 @@ class RunFolder:
     def __init__(self, folder: Folder, lease: Lease, job: JobSpec, allow_changes: bool) -> None:
         self.folder, self._lease, self._job = folder, lease, job
         self._identity = identify(job)
+        self.contents = JobContents.read(job, folder)
         self.checkpoints = Checkpoints(folder, job.config.checkpoint.keep)
         self.logs, self._samples = StepLogs(folder), SampleRetention(folder / SAMPLES, job)
         self._status = RunStatus(format=FORMAT, finished_step=None, committed_step=None)
@@ -101,7 +103,8 @@ class RunFolder:
         if was_released and self._job.train.dataset.had_fingerprint(stored_rows(identity)):
             identity["data"]["train"] = self._identity["data"]["train"]  # the same files, of which more is read now
         identity = without_secrets(identity, self._identity, self._job)
-        changes = "\n".join(f"  {change}" for change in differences(with_later_settings(identity), self._identity))
+        found = self.contents.differences(stored.contents, with_later_settings(identity), self._identity)
+        changes = "\n".join(f"  {change}" for change in found)
         if changes and not allow_changes:
             raise Refused(
                 f"output_dir: {self.folder} holds a run that was trained otherwise:\n{changes}\n"
@@ -243,6 +246,7 @@ class RunFolder:
         is_released = isinstance(self._job.train.dataset, ReleasedDataset)
         own = {
             "identity": self._identity,
+            "contents": self.contents.stored(),
             "tokenization": RELEASED_TOKENIZATION if is_released else CURRENT_TOKENIZATION,
             "exports": None,
         }

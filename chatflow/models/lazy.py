@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from chatflow.flow.call import show_progress
+from chatflow.models.file_maps import is_borrowed, replace_data
 
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _OWN_DTYPE = "chatflow_dtype"  # marks a weight that its architecture holds in another dtype than the rest
@@ -48,11 +49,15 @@ def map_weights(model_class: Any, path: str, dtype: torch.dtype, **options: Any)
 
 
 def materialize(parameter: nn.Parameter, device: torch.device, dtype: torch.dtype, *, copy: bool = False) -> None:
-    """Puts a weight on its device, in `dtype`. With `copy`, a view of a larger one or of a file gets its own memory."""
+    """Puts a weight on its device, in `dtype` and apart from its file. With `copy`, it parts from a larger one too."""
     layout = torch.contiguous_format if copy else torch.preserve_format
-    dtype = dtype if parameter.dtype in _CASTABLE else parameter.dtype  # a quantized weight stays as it is
-    parameter.data = parameter.data.to(device, dtype, copy=copy, memory_format=layout)
+    copy = copy or is_borrowed(parameter)
+    replace_data(parameter, parameter.data.to(device, _cast(parameter, dtype), copy=copy, memory_format=layout))
     show_progress()
+
+
+def _cast(parameter: nn.Parameter, dtype: torch.dtype) -> torch.dtype:
+    return dtype if parameter.dtype in _CASTABLE else parameter.dtype  # a quantized weight stays as it is
 
 
 def materialize_as_planned(
@@ -88,6 +93,11 @@ def streamed(
     staying = {p for module in model.modules() if module not in passing for p in module.parameters(recurse=False)}
     staying.add(next(model.parameters()))  # transformers takes the model's device and dtype from it
 
+    def bring(parameters: Iterable[nn.Parameter]) -> None:
+        for parameter in parameters:
+            parameter.data = parameter.data.to(device, _cast(parameter, getattr(parameter, _OWN_DTYPE, dtype)))
+            show_progress()
+
     def put_back(parameters: Iterable[nn.Parameter]) -> None:
         for parameter in parameters:
             parameter.data = stored[parameter]
@@ -95,12 +105,10 @@ def streamed(
     with ExitStack() as stack:
         stack.callback(put_back, model.parameters())
         stack.enter_context(torch.no_grad())
-        materialize_as_planned(staying, device, dtype)
+        bring(staying)
         for layer in layers:
             if layer not in unused:
                 own = [parameter for parameter in layer.parameters() if parameter not in staying]
-                stack.enter_context(
-                    layer.register_forward_pre_hook(lambda *_, own=own: materialize_as_planned(own, device, dtype))
-                )
+                stack.enter_context(layer.register_forward_pre_hook(lambda *_, own=own: bring(own)))
                 stack.enter_context(layer.register_forward_hook(lambda *_, own=own: put_back(own), always_call=True))
         yield

@@ -14,6 +14,7 @@ from transformers import GenerationConfig
 from chatflow.models import weight_files
 from chatflow.models.adapter_export import save_adapter
 from chatflow.models.body import Body, layers
+from chatflow.models.file_maps import is_borrowed, note_mapped
 from chatflow.models.info import context_length, other_towers, read_config, why_unshardable
 from chatflow.models.lazy import keep_dtypes, map_weights, materialize_as_planned
 from chatflow.models.lora import merged
@@ -67,7 +68,8 @@ def read_model(
         raise Refused(f"{path}: this architecture has no activation checkpointing; turn that setting off")
     absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     for buffer in model.buffers():
-        buffer.data = buffer.data.to(device)
+        buffer.data = buffer.data.to(device, copy=is_borrowed(buffer))
+    note_mapped(model.parameters())
     return model.eval(), sorted(absent)
 
 

@@ -51,6 +51,7 @@ class NetworkRole(Role):
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """A frozen model loads it when it is first used. A reference never does, which saves tens of megabytes."""
+        self.rank_context.check_files()
         return Tokenizer.load(str(self.config.path), self.run_config.data)
 
     def _load(self) -> None:
@@ -70,6 +71,7 @@ class NetworkRole(Role):
         self.offload()  # the device may have no room for both
         self._merge_adapter = False
         self._load()
+        self.rank_context.check_files()
 
     def _network_loader(self) -> NetworkLoader:
         raise NotImplementedError
@@ -150,6 +152,8 @@ class NetworkRole(Role):
         self.counters.skipped_in_a_row = state["skipped_in_a_row"]
 
     def export(self, folder: Path | None) -> None:
+        if folder and self.config.lora and self.model.began_with_adapter:  # the export reads that adapter again
+            self.rank_context.check_files()
         self.model.export(folder)
         if folder:
             self._save_tokenizer(folder)

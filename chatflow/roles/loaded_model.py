@@ -99,6 +99,10 @@ class LoadedModel:
         backend = trained or FrozenBackend(network, mesh, dtype)
         return cls(network, backend, trained, mesh, dtype, config.micro_batch_tokens, start)
 
+    @property
+    def began_with_adapter(self) -> bool:
+        return self._start is not None
+
     def micro_batches(self, rows: Sequence[TokenRow], together: Sequence[int] | None = None) -> list[list[int]]:
         """The positions of `rows` in each forward pass. Neighbours with equal `together` keys are not parted."""
         packed = self.network.packed

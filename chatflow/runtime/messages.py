@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from chatflow.config.schema import Config
 from chatflow.flow.graph import Node
@@ -14,6 +14,9 @@ from chatflow.records.shortage import Shortage
 from chatflow.schedule.offload_tracker import Direction
 from chatflow.schedule.placement import Placement
 from chatflow.schedule.tasks import TaskId
+
+if TYPE_CHECKING:
+    from chatflow.storage.model_files import ModelFiles
 
 
 class Observer(Protocol):
@@ -37,6 +40,7 @@ class Program:
     by_value: Sequence[str] = ()  # modules that workers cannot import, whose functions travel whole
     observe: Callable[[GroupId, Role], Observer] | None = None  # called on each rank, once its role is set up
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)  # for the workers to keep out of messages
+    model_files: Mapping[str, "ModelFiles"] = field(default_factory=dict)  # what the run recorded of each folder
 
     def kind_of(self, task: TaskId | None) -> TaskKind | None:
         """None for an offload or onload, and for no task."""

@@ -19,6 +19,7 @@ from chatflow.data.batch import Batch, concatenate, ids_of
 from chatflow.flow.call import Call, running
 from chatflow.flow.graph import Ref
 from chatflow.flow.role import RankContext, Role
+from chatflow.models.file_maps import own_mapped
 from chatflow.parallel.mesh import Mesh
 from chatflow.records.events import TaskKind
 from chatflow.records.groups import GroupId
@@ -42,6 +43,7 @@ from chatflow.schedule.placement import own_engine, settings_of
 from chatflow.schedule.slices import Report
 from chatflow.schedule.tasks import TaskId
 from chatflow.storage.folder import Folder
+from chatflow.storage.model_files import file_check
 
 
 class Worker:
@@ -83,11 +85,17 @@ class Worker:
             seen = config.model_copy(update={"models": config.models | {name: self._settings}})
             longest = model_token_limit(config, program.nodes.values(), name)
             serves_generate = own_engine(config, group_id) is not None
-            context = RankContext(name, seen, self._mesh, serves_generate, model, longest, loading_with)
+            check = file_check(program.model_files.get(name), str(config.models[name].path), name, progress)
+            check()
+            context = RankContext(name, seen, self._mesh, serves_generate, model, longest, loading_with, check)
             self.role = role_class(name, config.models[name])(context)
             self._reseed(0, name, ())
             with self._calling(Call("setup", 0, progress=progress)):
                 self.role.setup()
+                for held in vars(self.role).values():  # a custom role's own networks
+                    if isinstance(held, torch.nn.Module):
+                        own_mapped([*held.parameters(), *held.buffers()])
+                check()  # a file may have been written while it was read
                 self._observer = program.observe(group_id, self.role) if program.observe else None
                 if self._on_gpu:
                     gc.collect()  # or what loading left in reference cycles would keep its memory

@@ -29,6 +29,7 @@ class RunStatus(BaseModel):
     finished_step: _Step | None
     committed_step: _Step | None = None  # of the newest checkpoint. The first release did not record it
     identity: dict[str, Any] = {}  # what a resume is compared with
+    contents: Any = None  # of its model folders and its code, which earlier releases did not record
     tokenization: int = RELEASED_TOKENIZATION  # the way in which the run reads and encodes rows
     exports: dict[str, dict[str, int]] | None = None  # by model, the size of each file that a finished run exported
 

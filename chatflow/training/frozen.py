@@ -1,5 +1,6 @@
 """The backend of a model without an optimizer."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from chatflow.models.file_maps import is_borrowed, move_to_own_file
 from chatflow.models.lazy import materialize_as_planned
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.sharding import Sharding
 from chatflow.training.weights import Weights
+
+LARGE_TABLE_BYTES = 32 * 2**20
 
 
 class FrozenBackend(Weights):
@@ -18,8 +22,11 @@ class FrozenBackend(Weights):
 
     def __init__(self, module: nn.Module, mesh: Mesh, dtype: torch.dtype) -> None:
         self._module, sharding = module, Sharding(module, mesh)
-        materialize_as_planned(module.parameters(), mesh.device, dtype, copy=mesh.replica.size > 1)
         self.can_repeat_inference = mesh.replica.size == 1
+        whole_on_cpu = mesh.device.type == "cpu" and mesh.replica.size == 1
+        on_disk = {table for table in _lookup_tables(module, dtype) if whole_on_cpu and move_to_own_file(table)}
+        others = [parameter for parameter in module.parameters() if parameter not in on_disk]
+        materialize_as_planned(others, mesh.device, dtype, copy=mesh.replica.size > 1)
         super().__init__(sharding, FrozenShards(module, mesh), dtype)
 
     def forward(self, *arguments: Any) -> Any:
@@ -31,6 +38,15 @@ class FrozenBackend(Weights):
     def gathered(self) -> AbstractContextManager[None]:
         self.onload()
         return nullcontext()
+
+
+def _lookup_tables(module: nn.Module, dtype: torch.dtype) -> list[Tensor]:
+    """The large embeddings that need no conversion and that no head shares. A run reads only its tokens' rows."""
+    uses = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+    tables = [part.weight for part in module.modules() if isinstance(part, nn.Embedding) and uses[part.weight] == 1]
+    return [
+        table for table in tables if table.dtype == dtype and table.nbytes >= LARGE_TABLE_BYTES and is_borrowed(table)
+    ]
 
 
 class FrozenShards:

@@ -55,7 +55,7 @@ def test_prompts_have_their_rows_tools_and_variables(configure):
 def test_a_resume_on_another_day_keeps_the_date_of_its_prompts(configure, monkeypatch):
     config, hf = configure([{"prompt": [QUESTION]}], "{{ strftime_now('%d.%m.%Y') }}" + CHAT_TEMPLATE)
     for steps, day in ((1, date(2031, 2, 3)), (2, date(2031, 2, 4))):
-        monkeypatch.setattr("chatflow.job.template_date.date", Mock(today=lambda day=day: day))
+        monkeypatch.setattr("chatflow.job.template_date.date", Mock(wraps=date, today=lambda day=day: day))
         cf.run(config | {"steps": steps}, sample, local=True)
     assert [hf.decode(row["prompt_ids"])[:13] for row in samples(config["output_dir"])] == ["<s>03.02.2031"] * 2
 

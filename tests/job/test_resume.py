@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -38,6 +39,8 @@ class Baseline(cf.Role):
 
 
 def flow_with(action=lambda step: None):
+    action = Mock(side_effect=action)  # a resume does not look into a library's object, so all are the same flow
+
     @cf.op(scope="batch")
     def act(version):
         action(int(version[0]) + 1)
@@ -190,8 +193,8 @@ def test_files_are_compared_by_content_not_by_place(shelf, tmp_path, straight):
     shutil.copy(moved / "other_lm/model.safetensors", moved / "lm")
     with pytest.raises(cf.Refused) as refusal:
         cf.run(settings | {"steps": 8}, flow_with(), local=True)
-    for key in ("data.train", "models.actor.path", "models.reward.functions.0.function"):
-        assert f"{key} was" in str(refusal.value)
+    for key in ("data.train was", "models.actor.path: model.safetensors", "models.reward.functions.0.function was"):
+        assert key in str(refusal.value)
 
 
 def test_allow_changes_resumes_with_the_new_setting(shelf, tmp_path, straight):
@@ -272,7 +275,7 @@ def test_a_flow_function_counts_by_its_source_and_constants(shelf, tmp_path):
         return lambda models, batch: models.actor.train(losses.nll, models.actor.generate(batch), entropy_coef=bonus)
 
     cf.run(shelf.grpo(tmp_path, params=None, steps=1), flow_of(1), local=True)
-    with pytest.raises(cf.Refused, match="compute_flow was"):
+    with pytest.raises(cf.Refused, match="compute_flow: the value of bonus in"):
         cf.run(shelf.grpo(tmp_path, params=None, steps=1), flow_of(-1), local=True)
 
 

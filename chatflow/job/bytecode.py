@@ -1,0 +1,127 @@
+"""Reads from a function's bytecode what it does, which names it reads, and which of their values it changes.
+
+The source would not serve: a function that was typed at a prompt has none, and a file may have been edited since it
+was imported.
+"""
+
+import bisect
+import dis
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any, Literal
+
+# What depends on a function's layout, or on what else was compiled with it.
+_SILENT = {"NOP", "EXTENDED_ARG", "RESUME", "PUSH_NULL", "PRECALL", "CACHE", "NOT_TAKEN"}
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_STORES = {"STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"}
+_CHANGING_METHODS = {
+    *("add", "append", "appendleft", "clear", "discard", "extend", "extendleft", "insert", "move_to_end", "pop"),
+    *("popitem", "popleft", "remove", "reverse", "rotate", "setdefault", "sort", "subtract", "update"),
+}
+
+Step = tuple[Literal["attribute", "item"], Any]
+
+
+@dataclass(frozen=True)
+class Write:
+    """A place that code changes: a variable, and the attributes and constant keys that lead on from it."""
+
+    variable: str
+    is_global: bool
+    steps: tuple[Step, ...]
+    rebinds: bool
+    """Whether the place gets another object. Otherwise the object that is there is changed."""
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and that of the functions, classes and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)
+
+
+def listing(code: CodeType) -> str:
+    """The instructions as a text that is free of file names, line numbers, docstrings and hash order."""
+    kept = [each for each in dis.get_instructions(code) if each.opname not in _SILENT]
+    offsets = [each.offset for each in kept]
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    lines = [repr(arguments)]
+    for each in kept:
+        jumps = each.opcode in dis.hasjrel or each.opcode in dis.hasjabs
+        argument = bisect.bisect_left(offsets, each.argval) if jumps else each.argval
+        if each.arg is not None and each.opcode in dis.hasconst:
+            argument = code.co_consts[each.arg]
+        lines.append(f"{each.opname.replace('LOAD_METHOD', 'LOAD_ATTR')} {_constant(argument)}")
+    return "\n".join(lines)
+
+
+def globals_read(code: CodeType) -> list[str]:
+    loads = (each for part in nested(code) for each in dis.get_instructions(part) if each.opname in _GLOBAL_LOADS)
+    return sorted({each.argval for each in loads})
+
+
+def names_used(code: CodeType) -> set[str]:
+    """Every global, attribute and text in the code, any of which it may look up on an object."""
+    return {name for part in nested(code) for name in (*part.co_names, *part.co_consts) if isinstance(name, str)}
+
+
+def imports(code: CodeType) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Each module that the code imports, with any dots before it, and the names that it takes from it."""
+    for part in nested(code):
+        kept = [each for each in dis.get_instructions(part) if each.opname not in _SILENT]
+        for level, names, each in zip(kept, kept[1:], kept[2:], strict=False):
+            if each.opname == "IMPORT_NAME":
+                yield "." * level.argval + each.argval, names.argval or ()
+
+
+def writes(code: CodeType) -> Iterator[Write]:
+    """The writes that can be seen in the code itself, which leaves out those through another name for an object."""
+    for part in nested(code):
+        # The instructions of `a.b[c].d` that load `a`, and each step on from it, all begin at the same column.
+        chains: dict[Any, tuple[str, bool, list[Step | None]]] = {}
+        previous = None
+        for each in dis.get_instructions(part):
+            name, start = each.opname, each.positions and (each.positions.lineno, each.positions.col_offset)
+            if name in _SILENT or name == "COPY":
+                continue
+            if name in ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF"):
+                yield Write(each.argval, name.endswith("GLOBAL"), (), rebinds=True)
+            elif name in (*_GLOBAL_LOADS, "LOAD_DEREF") or name.startswith("LOAD_FAST"):
+                variable = each.argval[0] if isinstance(each.argval, tuple) else each.argval
+                chains[start] = variable, name in _GLOBAL_LOADS, []
+            elif start in chains:
+                yield from _continued(*chains[start], each, previous)
+            previous = each
+
+
+def _continued(
+    variable: str, is_global: bool, steps: list[Step | None], each: dis.Instruction, previous: dis.Instruction | None
+) -> Iterator[Write]:
+    """Adds an instruction to the `steps` from a variable, in which None is a key that is not a constant."""
+    changes = each.opname in _ATTRIBUTE_LOADS and each.argval in _CHANGING_METHODS
+    step: Step | None = None
+    if each.opname.endswith(("_ATTR", "_METHOD")):
+        step = "attribute", each.argval
+    elif not (each.opname.endswith("SUBSCR") or each.opname in _STORES or each.argrepr == "[]"):
+        return
+    elif previous and previous.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        step = "item", previous.argval
+    if each.opname in _STORES or changes:
+        was_read = previous and previous.opname == "SWAP"  # as in `a[0] += 1`
+        path = steps if changes or was_read else [*steps, step]
+        known = path[: path.index(None)] if None in path else path
+        yield Write(variable, is_global, tuple(filter(None, known)), rebinds=not changes and known == path)
+    else:
+        steps.append(step)
+
+
+def _constant(value: Any) -> str:
+    if isinstance(value, CodeType):
+        return f"({listing(value)})"
+    if isinstance(value, tuple | frozenset):
+        items = list(map(_constant, value))
+        return f"({', '.join(items if isinstance(value, tuple) else sorted(items))})"
+    return hex(value) if type(value) is int else repr(value)

@@ -1,0 +1,59 @@
+"""What the model folders and the code that a config names held, which a resume compares beside its settings."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from chatflow.compiler.preflight import JobSpec
+from chatflow.job.code_records import PYTHON, CodeRecord, code_differences, record_code
+from chatflow.job.file_records import file_differences, read_model_files
+from chatflow.job.fingerprint import FUNCTION_FLOW, differences
+from chatflow.storage.folder import Folder
+from chatflow.storage.model_files import ModelFiles
+from chatflow.storage.run_status import DamagedStatus, read_status
+
+
+@dataclass(frozen=True)
+class JobContents:
+    """The checksums of a job's model files, and the digests of the code that it names by module."""
+
+    files: Mapping[str, ModelFiles]
+    code: CodeRecord
+
+    @classmethod
+    def read(cls, job: JobSpec, folder: Folder) -> "JobContents":
+        stored: dict[str, Any] = {}
+        with suppress(DamagedStatus):  # `RunFolder` says what is wrong with the file
+            stored = _checked((status := read_status(folder)) and status.contents)
+        return cls(read_model_files(job, stored.get("files", {})), record_code(job))
+
+    def stored(self) -> dict[str, Any]:
+        files = {name: each.contents for name, each in self.files.items()}
+        return {"files": files, "python": PYTHON, "code": self.code}
+
+    def differences(self, contents: Any, before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+        """Every change since a run stored `contents` and the identity `before`. `now` is this job's identity."""
+        stored = _checked(contents)
+        files, code = stored.get("files", {}), stored.get("code", {})
+        if code and stored.get("python") != PYTHON:
+            logging.getLogger("chatflow").warning(
+                "the run began on Python %s, so changes to the code of %s may go unnoticed this once",
+                *(stored.get("python"), ", ".join(key for key in code if "," not in key)),
+            )
+            code = {}
+        # An identity has weaker digests of the same things, for the runs that stored nothing else.
+        covered = [f"models.{name}.path was " for name in files.keys() & self.files.keys()]
+        if "compute_flow" in code and str(before.get("compute_flow")).startswith(FUNCTION_FLOW):
+            covered += ["compute_flow was "] * now["compute_flow"].startswith(FUNCTION_FLOW)
+        yield from (change for change in differences(before, now) if not change.startswith(tuple(covered)))
+        yield from file_differences(files, self.files)
+        yield from code_differences(code, self.code)
+
+
+def _checked(contents: Any) -> dict[str, Any]:
+    """Stored contents, or none if they are absent or not in their form."""
+    sections = [contents.get("files"), contents.get("code")] if isinstance(contents, dict) else [None]
+    whole = all(isinstance(each, dict) and all(isinstance(v, dict) for v in each.values()) for each in sections)
+    return contents if whole else {}

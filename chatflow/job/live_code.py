@@ -1,0 +1,291 @@
+"""Digests of the user's functions and classes as they are in memory, with the values that they read."""
+
+import dataclasses
+import enum
+import functools
+import hashlib
+import importlib.util
+import inspect
+import re
+import sys
+from argparse import Namespace
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from datetime import date, timedelta
+from numbers import Number
+from pathlib import Path, PurePath
+from string import Template
+from types import FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from chatflow.flow.declare import LossSpec
+from chatflow.job import bytecode
+from chatflow.job.code_digest import file_digest, is_installed
+from chatflow.job.code_state import CodeState, cells, defaults
+from chatflow.job.volatile import Variation, comparable_text, variations
+
+WHOLE = ""
+"""The name under which a description has the digest of everything. The others only say where a change is."""
+
+_DEEPEST = 100
+_MOST_SETTINGS = 100  # a larger mapping is data, which is not searched for secrets
+_STATE = "state"
+_PLAIN_BASES = ("builtins", "abc", "typing", "chatflow", "pydantic")
+
+
+def describe(value: Any, *, docstrings: bool = False) -> dict[str, str]:
+    """Digests of `value`, and of each function and variable of the user's that it reaches.
+
+    What a library made, such as a client, counts by its type alone. So does what the code itself changes.
+    With `docstrings`, those and annotations count too, since a model reads them in a tool's description.
+    """
+    package = str(getattr(value, "__module__", "")).partition(".")[0]
+    named = {package} - {"chatflow", *sys.stdlib_module_names}  # the user's own, wherever it is installed
+    survey = _Description(named, CodeState(), set(), docstrings)
+    survey.of(value)
+    names = {name for function in survey.functions for name in bytecode.names_used(function.__code__)}
+    description = _Description(named, CodeState(survey.functions), names, docstrings)
+    return {WHOLE: _digest([description.of(value)])} | {name: _digest(each) for name, each in description.parts.items()}
+
+
+class _Description:
+    """One walk over the objects that a value reaches."""
+
+    def __init__(self, packages: Collection[str], state: CodeState, names: set[str], docstrings: bool) -> None:
+        """`names` are those that the code uses, to which the walk adds."""
+        self._packages, self._state, self._names, self._docstrings = packages, state, names, docstrings
+        self.functions: list[FunctionType] = []
+        self.parts: dict[str, list[str]] = {}
+        self._seen: dict[int, tuple[Any, str]] = {}  # it holds each object, so that no other gets its id
+        self._variations: dict[int, Mapping[str, Variation]] = {}
+        self._depth = 0
+
+    def of(self, value: Any, name: str = "") -> str:
+        """A text that stands for `value`, which is held under `name`."""
+        if isinstance(value, enum.Enum):
+            return f"{value.name} {self.of(value.value)}"
+        if isinstance(value, str):
+            return repr(comparable_text(value, name) if name else str(value))
+        if value is None or isinstance(value, Number | np.bool_ | bytes | range | slice | date | timedelta):
+            return hex(value) if type(value) is int else f"{value!r}"
+        if self._state.is_changed(value):
+            return _STATE
+        if id(value) not in self._seen and self._depth < _DEEPEST:
+            self._seen[id(value)] = value, _name(value)  # what a cycle finds
+            self._depth += 1
+            self._seen[id(value)] = value, _digest(self._contents(value, name))
+            self._depth -= 1
+        return self._seen[id(value)][1] if id(value) in self._seen else _name(value)
+
+    def _contents(self, value: Any, name: str) -> Iterator[str]:
+        yield _name(value)
+        if isinstance(value, dict | MappingProxyType):
+            small = len(value) <= _MOST_SETTINGS
+            items = [(self.of(key), key, item) for key, item in list(value.items())]
+            for text, key, item in sorted(items, key=lambda each: each[0]):
+                if not self._state.is_rebound(value, key):
+                    yield f"{text} {self.of(item, key if small and isinstance(key, str) else '')}"
+        elif isinstance(value, list | tuple | deque | set | frozenset):
+            texts = [self.of(item, name if len(value) <= _MOST_SETTINGS else "") for item in list(value)]
+            yield from sorted(texts) if isinstance(value, set | frozenset) else texts
+        elif isinstance(value, np.ndarray | torch.Tensor):
+            yield from self._array(value)
+        elif isinstance(value, FunctionType):
+            yield from self._function(value)
+        elif isinstance(value, type):
+            yield from self._class(value)
+        elif not isinstance(value, ModuleType):  # the function that reads a module says which of its names
+            yield from (self.of(part, name) for part in _wrapped(value))
+        if not isinstance(value, type) and (self._is_users(type(value)) or type(value) in (SimpleNamespace, Namespace)):
+            yield from self._instance(value)
+
+    def _array(self, value: Any) -> Iterator[str]:
+        yield f"{value.dtype} {tuple(value.shape)}"
+        if isinstance(value, torch.Tensor):
+            if value.is_meta or value.is_quantized or value.layout is not torch.strided:
+                return
+            value = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        yield self.of(value.tolist()) if value.dtype.hasobject else hashlib.sha256(value.tobytes()).hexdigest()
+
+    def _function(self, function: FunctionType) -> Iterator[str]:
+        code, namespace, label = function.__code__, function.__globals__, function.__code__.co_qualname
+        if isinstance(spec := vars(function).get("loss_spec"), LossSpec):
+            yield f"{spec.scope} {spec.per}"
+        module = str(namespace.get("__name__"))
+        if not self._is_users_module(module, namespace.get("__file__")):
+            if "__wrapped__" in vars(function):
+                yield self.of(vars(function)["__wrapped__"])
+            elif not module.startswith("chatflow."):  # one that a library made from the user's arguments
+                yield from self._closure(function, label)
+            return
+        self.functions.append(function)
+        self._names |= (used := bytecode.names_used(code))
+        described = [inspect.cleandoc(function.__doc__ or ""), _annotations(function)] if self._docstrings else []
+        yield self._part(f"the code of {label}", _digest([bytecode.listing(code), *described]))
+        for name, value in sorted(defaults(function).items(), key=lambda item: item[0]):
+            yield self._variable(f"the default of {name} in {label}", None, name, value, used)
+        yield from self._closure(function, label)
+        yield from self._globals(namespace, bytecode.globals_read(code), used, ())
+        yield from self._attributes(function, vars(function), label)
+        for imported, taken in bytecode.imports(code):
+            for file in self._users_files(imported, taken, namespace.get("__package__")):
+                yield self._part(f"the module {imported}", file_digest(file))
+
+    def _closure(self, function: FunctionType, label: str) -> Iterator[str]:
+        used = bytecode.names_used(function.__code__)
+        for name, cell in cells(function).items():
+            try:
+                value = cell.cell_contents
+            except ValueError:  # it has no value yet
+                continue
+            yield self._variable(f"the value of {name} in {label}", cell, name, value, used)
+
+    def _globals(
+        self, namespace: dict[str, Any], names: Iterable[str], used: set[str], within: tuple[ModuleType, ...]
+    ) -> Iterator[str]:
+        if id(namespace) not in self._variations:
+            self._variations[id(namespace)] = variations(namespace)
+        for name in names:
+            variation = self._variations[id(namespace)].get(name)
+            if name in namespace and variation != "value" and not name.startswith("__"):
+                value = _unordered(namespace[name]) if variation else namespace[name]
+                if not (self._state.is_rebound(namespace, name) or self._state.is_changed(namespace[name])):
+                    yield self._variable(f"the value of {name}", namespace, name, value, used, within)
+
+    def _variable(
+        self, label: str, holder: Any, name: str, value: Any, used: set[str], within: tuple[ModuleType, ...] = ()
+    ) -> str:
+        """`used` are the names in the code that reads it, and `within` the modules through which that is reached."""
+        if self._state.is_rebound(holder, name):
+            return _STATE
+        is_module = isinstance(value, ModuleType) and value not in within
+        if is_module and self._is_users_module(value.__name__, vars(value).get("__file__") or _first_folder(value)):
+            return _digest(self._globals(vars(value), sorted(used), used, (*within, value)))
+        text = f"{name} {self.of(value, name)}"
+        is_definition = getattr(inspect.unwrap(value), "__name__", None) == name if inspect.isroutine(value) else False
+        return text if is_definition or isinstance(value, type) else self._part(label, text)
+
+    def _class(self, kind: type) -> Iterator[str]:
+        if self._is_users(kind):
+            yield from map(self.of, kind.__bases__)
+            generated = dataclasses.is_dataclass(kind)
+            members = {
+                name: member
+                for name, member in vars(kind).items()
+                if not (generated and isinstance(member, FunctionType) and _is_generated(member))
+            }
+            yield from self._attributes(kind, members, kind.__name__)
+
+    def _instance(self, value: Any) -> Iterator[str]:
+        kind = type(value)
+        yield self.of(kind)
+        attributes = dict(getattr(value, "__dict__", {}))
+        for name, slot in (item for base in kind.__mro__ for item in vars(base).items()):
+            if inspect.ismemberdescriptor(slot) and not name.startswith("__"):
+                with suppress(AttributeError):
+                    attributes[name] = slot.__get__(value)
+        bases = [base.__module__.partition(".")[0] for base in kind.__mro__[1:] if not self._is_users(base)]
+        if self._is_users(kind) and not set(bases) <= {*_PLAIN_BASES}:  # the others are the library's own business
+            attributes = {name: each for name, each in attributes.items() if name in self._names}
+        if isinstance(value, torch.nn.Module):
+            yield self.of(dict(value.named_parameters()))
+        yield from self._attributes(value, attributes, kind.__name__)
+
+    def _attributes(self, holder: Any, attributes: Mapping[str, Any], owner: str) -> Iterator[str]:
+        kind = holder if isinstance(holder, type) else type(holder)
+        changed = self._state.attributes(kind)
+        for name, value in sorted(attributes.items(), key=lambda item: item[0]):
+            is_pythons = name.startswith(("__", "_abc_")) and not isinstance(value, FunctionType)
+            is_cached = isinstance(inspect.getattr_static(kind, name, None), functools.cached_property)
+            is_state = name in changed or (is_cached and holder is not kind) or self._state.is_rebound(holder, name)
+            if not (is_pythons or is_state or name in ("loss_spec", "method_spec")):
+                yield self._variable(f"the value of {owner}.{name}", holder, name, value, set())
+
+    def _part(self, label: str, text: str) -> str:
+        self.parts.setdefault(label, []).append(text)
+        return text
+
+    def _is_users(self, kind: type) -> bool:
+        module = sys.modules.get(kind.__module__)
+        return self._is_users_module(kind.__module__, getattr(module, "__file__", None))
+
+    def _is_users_module(self, name: str, file: str | None) -> bool:
+        package = name.partition(".")[0]
+        if package in self._packages:
+            return True
+        if file is None:  # a notebook's, or one that is built into Python or an extension
+            return package not in sys.stdlib_module_names and not _is_library(package)
+        return package != "chatflow" and not is_installed(file)
+
+    def _users_files(self, module: str, taken: Iterable[str], package: str | None) -> Iterator[Path]:
+        """The user's files that an import inside a function reads. No library is imported to find out."""
+        with suppress(ImportError, ValueError, AttributeError):
+            module = importlib.util.resolve_name(module, package)
+            top = importlib.util.find_spec(module.partition(".")[0])
+            place = top and (top.origin or next(iter(top.submodule_search_locations or ()), None))
+            if top and place and Path(place).exists() and self._is_users_module(top.name, place):
+                for name in (module, *(f"{module}.{each}" for each in taken)):
+                    if (spec := importlib.util.find_spec(name)) and str(spec.origin).endswith(".py"):
+                        yield Path(str(spec.origin))
+
+
+def _wrapped(value: Any) -> list[Any]:
+    """What counts of an object of Python's own, or of a library's wrapper around a function."""
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, property | functools.cached_property):
+        return [value.fget if isinstance(value, property) else value.func]
+    if isinstance(value, re.Pattern):
+        return [value.pattern, value.flags]
+    if isinstance(value, Template):
+        return [value.template]
+    if isinstance(value, PurePath):
+        return [value.name]
+    if inspect.isbuiltin(value):  # as `TEMPLATE.format` or `PATTERN.search`
+        return [value.__self__] if isinstance(value.__self__, str | dict | re.Pattern | set | frozenset) else []
+    wrapped = inspect.getattr_static(value, "__wrapped__", None)
+    return [wrapped] if callable(wrapped) else []
+
+
+def _unordered(value: Any) -> Any:
+    """What does not depend on the order of the set that `value` was made from."""
+    if isinstance(value, re.Pattern):
+        value = value.pattern
+    return sorted(value, key=repr) if isinstance(value, list | tuple | str) else value
+
+
+def _name(value: Any) -> str:
+    """Without its module, since a script's is `__main__` only while it is run, and libraries move their classes."""
+    named = isinstance(value, type | ModuleType | np.ufunc) or inspect.isroutine(value)
+    return str(getattr(value, "__name__", "")) if named else type(value).__name__
+
+
+def _annotations(function: FunctionType) -> str:
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(function.__annotations__))
+
+
+def _is_generated(method: FunctionType) -> bool:
+    """Whether `dataclass` wrote it."""
+    return "__create_fn__" in inspect.unwrap(method).__code__.co_qualname
+
+
+def _is_library(package: str) -> bool:
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return package != "__main__" and bool(file) and is_installed(str(file))
+
+
+def _first_folder(module: ModuleType) -> str | None:
+    """Where a package without an `__init__.py` lies."""
+    return next(iter(vars(module).get("__path__", ())), None)
+
+
+def _digest(texts: Iterable[str]) -> str:
+    return hashlib.sha256("\0".join(texts).encode(errors="surrogatepass")).hexdigest()[:12]
