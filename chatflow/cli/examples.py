@@ -28,12 +28,16 @@ def first_examples(split: DataSplit, data: DataConfig) -> dict[str, list[dict[st
         return {}
     columns, limit = survey.encodes[0], data.max_prompt_tokens if data.long_prompts == "truncate" else None
     try:
-        examples = encode_row(survey.tokenizer, _first_row(split), columns, limit)
+        examples = encode_row(survey.tokenizer, _first_row(split), columns, limit, survey.context)
     except Refused:
         if survey.tokenizer.as_released:  # whose rows have not been checked
             return {}
         raise
-    return {column: _pieces(survey.tokenizer, *example) for column, example in zip(columns, examples, strict=True)}
+    read = slice(survey.context) if not survey.keeps_end else slice(-(survey.context or 0), None)
+    return {
+        column: _pieces(survey.tokenizer, tokens[read], mask[read])
+        for column, (tokens, mask) in zip(columns, examples, strict=True)
+    }
 
 
 def describe_examples(examples: dict[str, list[dict[str, Any]]]) -> list[str]:

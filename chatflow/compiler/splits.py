@@ -13,7 +13,9 @@ from chatflow.data.dataset import Dataset
 from chatflow.flow.graph import BATCH, Graph, MethodKind, Node
 from chatflow.models.info import ModelInfo
 from chatflow.records.errors import Refused
-from chatflow.tokenization.survey import ReleasedSurvey, Survey
+from chatflow.roles.registry import role_class
+from chatflow.roles.reward import Reward
+from chatflow.tokenization.survey import Findings, ReleasedSurvey, Survey
 from chatflow.tokenization.tokenizer import Tokenizer
 
 
@@ -61,24 +63,28 @@ def check_split(
     typical: set[int] = set()
     summary, surveys = None, _surveys(dataset, config, graph, tokenizers, model_info)
     notes = list(dataset.notes)  # which depend on the columns that the surveys require
-    for survey in surveys:
-        findings = check_rows(survey)
-        notes += survey.warnings(findings)
+    found: list[Findings] = [check_rows(survey) for survey in surveys]
+    for findings in found:
         typical.update(findings.first_rows.values())
         if len(lengths := np.array(findings.lengths)):
             summary = summary or PromptLengths(int(lengths.min()), float(np.median(lengths)), int(lengths.max()))
             too_long |= {int(at): int(lengths[at]) for at in np.flatnonzero(lengths > (limit or np.inf))}
 
+    closing = []
     if too_long:
         first = min(too_long)
         count = f"{len(too_long):,} of {len(dataset):,} prompts are over {limit} tokens"
         if data.long_prompts == "error" or (data.long_prompts == "drop" and len(too_long) == len(dataset)):
+            size = f"about {too_long[first]:,}" if any(first in each.estimated for each in found) else too_long[first]
             raise Refused(
-                f"{dataset.where(first)}: this prompt has {too_long[first]} tokens; {count}. Set "
+                f"{dataset.where(first)}: this prompt has {size} tokens; {count}. Set "
                 "data.long_prompts to drop or truncate, or raise data.max_prompt_tokens."
             )
         done = "dropped" if data.long_prompts == "drop" else "truncated"
-        notes.append(f"{count} and are {done}, the first at {dataset.where(first)}")
+        closing.append(f"{count} and are {done}, the first at {dataset.where(first)}")
+    notes += [
+        warning for survey, each in zip(surveys, found, strict=True) for warning in survey.warnings(each)
+    ] + closing
     dropped = frozenset(too_long if data.long_prompts == "drop" else ())
     readers = [survey for survey in surveys if not survey.only_scores]
     return DataSplit(dataset, dropped, notes, summary, readers, sorted(typical))
@@ -99,7 +105,10 @@ def _surveys(
         if (name := str(node.model)) not in tokenizers or not _takes_the_data(origin(graph, node) if scores else node):
             continue
         kind = ReleasedSurvey if tokenizers[name].as_released else Survey
-        new = kind(dataset, tokenizers[name], name, model_info[name].vocabulary, truncates_to=limit)
+        info = model_info[name]
+        new = kind(dataset, tokenizers[name], name, info.vocabulary, truncates_to=limit)
+        keeps_end = issubclass(role_class(name, config.models[name]), Reward)
+        new = replace(new, prompt_limit=config.data.max_prompt_tokens, context=info.context, keeps_end=keeps_end)
         survey = found.get((tokenizers[name], scores), new)
         if node.method_kind is MethodKind.ENCODE:
             dataset.require(columns := tuple(node.args[1:]) or ("completion",))

@@ -27,27 +27,33 @@ class Conversation(Protocol):
     def result_message(self, index: int, content: str) -> dict[str, Any]:
         """The message that answers the last turn's call of this index."""
 
-    def encode_observation(self, replies: Messages) -> list[int]:
-        """The tokens that would stand between the last turn and the next. Nothing in `replies` is a control token."""
+    def encode_observation(self, replies: Messages, room: int | None = None) -> list[int]:
+        """The tokens that would stand between the last turn and the next. Nothing in `replies` is a control token.
+
+        If they are far more than `room`, some may be missing.
+        """
 
 
 def begin_conversation(
-    tokenizer: Tokenizer, prompt: Prompt, tools: Sequence[Message], limit: int | None
+    tokenizer: Tokenizer, prompt: Prompt, tools: Sequence[Message], limit: int | None, context: int | None = None
 ) -> Conversation:
-    """`limit` is the number of tokens to which the prompt is cut, not counting the tools."""
+    """`limit` is the number of tokens to which the prompt is cut, not counting the tools.
+
+    A prompt that is far over the model's `context` raises `FarTooLong`.
+    """
     if isinstance(prompt, str) and not tools:
-        return _Text(tokenizer, prompt, limit)
+        return _Text(tokenizer, prompt, limit, context)
     if tools and not tokenizer.hf.chat_template:
         raise Refused(f"tools need a chat template, and {tokenizer.hf.name_or_path} has none; use a chat model")
     chat = as_chat(prompt)
-    return _Chat(tokenizer, tokenizer.shorten_chat(chat, limit, None) if limit else chat, tools)
+    return _Chat(tokenizer, tokenizer.shorten_chat(chat, limit, None) if limit else chat, tools, context)
 
 
 class _Text:
     """A conversation after a text prompt, to which each observation is appended as it is."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: str, limit: int | None) -> None:
-        self._tokenizer, self.prompt_ids = tokenizer, tokenizer.encode_prompt(prompt, limit)
+    def __init__(self, tokenizer: Tokenizer, prompt: str, limit: int | None, context: int | None) -> None:
+        self._tokenizer, self.prompt_ids = tokenizer, tokenizer.encode_prompt(prompt, limit, context=context)
 
     def read_turn(self, tokens: list[int], before: list[int]) -> Turn:
         text = self._tokenizer.decode(tokens, after=before)
@@ -56,8 +62,8 @@ class _Text:
     def result_message(self, index: int, content: str) -> dict[str, Any]:
         raise IndexError("a turn after a text prompt has no calls")
 
-    def encode_observation(self, replies: Messages) -> list[int]:
-        return self._tokenizer.encode_sequel(self._tokenizer.plain(replies[0]["content"]))
+    def encode_observation(self, replies: Messages, room: int | None = None) -> list[int]:
+        return self._tokenizer.encode_sequel(self._tokenizer.plain(replies[0]["content"]), room)
 
 
 class _Chat:
@@ -67,10 +73,10 @@ class _Chat:
     texts. So nothing that the model writes can make it fail, and it does not matter if it rewrites earlier turns.
     """
 
-    def __init__(self, tokenizer: Tokenizer, chat: Messages, tools: Sequence[Message]) -> None:
+    def __init__(self, tokenizer: Tokenizer, chat: Messages, tools: Sequence[Message], context: int | None) -> None:
         self._tokenizer, self._tools, self._reader = tokenizer, tools, TurnReader.of(tokenizer)
         shown, offered = self._as_shown(chat)
-        self.prompt_ids = tokenizer.encode_prompt(shown, tools=offered)
+        self.prompt_ids = tokenizer.encode_prompt(shown, tools=offered, context=context)
         self._outline = list(chat)
         self._opened: ReasoningTags | None = None
         if chat[-1]["role"] == "assistant":  # the model finishes a message that the prompt began
@@ -101,18 +107,18 @@ class _Chat:
         message = {"role": "tool", "name": self._calls[index].name or "unknown", "content": content}
         return message | {"tool_call_id": call_id(self._earlier_calls + index)} if self._reader.needs_ids else message
 
-    def encode_observation(self, replies: Messages) -> list[int]:
+    def encode_observation(self, replies: Messages, room: int | None = None) -> list[int]:
         tokenizer, turn = self._tokenizer, self._stand_in(_HERE)
         text = tokenizer.render(*self._as_shown([*self._outline, turn, *tokenizer.plain(replies)]))
         if _HERE not in text:
             raise Refused(f"{tokenizer.template.name} leaves out the assistant's earlier turns")
         text = text.rpartition(_HERE)[2]
         if "tool_calls" not in turn:
-            ids = tokenizer.encode_sequel(text)
+            ids = tokenizer.encode_sequel(text, room)
         elif (closing := tokenizer.template.learn(_closing_length, self._reader)) is not None:
-            ids = tokenizer.encode_sequel(text[closing:])
+            ids = tokenizer.encode_sequel(text[closing:], room)
         else:
-            ids = tokenizer.encode_sequel(text)
+            ids = tokenizer.encode_sequel(text, room)
             ids = ids[next((at for at, token in enumerate(ids) if token in tokenizer.stop_ids), 0) :]
         return ids[self._already_written(ids) :]
 

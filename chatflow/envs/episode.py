@@ -27,7 +27,7 @@ from chatflow.records.errors import Refused, suggest
 from chatflow.records.header import MetricSum
 from chatflow.records.scores import WITHIN_RANGE, is_out_of_range, quoted
 from chatflow.storage.jsonl import encode_rows
-from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer
+from chatflow.tokenization.tokenizer import FarTooLong, Messages, Prompt, Tokenizer
 from chatflow.user_code import AbandonedThreads, EventLoop, Raised, TimedOut, in_thread, with_timeout
 
 SUBPROCESS_ADVICE = "Have the environment run whatever may not end in a subprocess, with a time limit of its own."
@@ -117,7 +117,7 @@ class Episode:
     async def _take_turns(self, sample: SampleTurn, context: float, max_new_tokens: int) -> str:
         result, transcript = self._result, self._result.transcript
         env = await self._start()
-        conversation = self._begin_conversation(env)
+        conversation = self._begin_conversation(env, _finite(context))
         fed = conversation.prompt_ids
         if len(fed) >= context:
             raise _Failed(f"its prompt, with any tools, has {len(fed)} tokens, and the model's context is {context}")
@@ -144,7 +144,7 @@ class Episode:
                 replies = self._result_messages(conversation, outputs, room)
             else:
                 replies = [{"role": "user", "content": observation}]
-            fed = _encode_observation(conversation, replies)
+            fed = _encode_observation(conversation, replies, _finite(left))
             left -= len(fed)
             if left <= 0:
                 return "length"
@@ -164,14 +164,17 @@ class Episode:
             self._built_from = self._built_from or self._row
         return env
 
-    def _begin_conversation(self, env: Env) -> Conversation:
+    def _begin_conversation(self, env: Env, context: int | None) -> Conversation:
         data, prompt = self.shared.config.data, self._result.prompt
         if env.tools:  # which take the place of the row's
             self._tokenizer = self.shared.tokenizer.for_row(self._row, tools=False)
         if self._built_from is not None and prompt:
             prompt = self._tokenizer.plain_prompt(prompt, self._built_from)
         limit = data.max_prompt_tokens if data.long_prompts == "truncate" else None
-        return begin_conversation(self._tokenizer, prompt, describe(env.tools), limit)
+        try:
+            return begin_conversation(self._tokenizer, prompt, describe(env.tools), limit, context)
+        except FarTooLong as error:
+            raise _Failed(str(error)) from None
 
     async def _use_tool(self, env: Env, call: ToolCall) -> str:
         """Calls a tool, and returns its result. A failure is most often the model's mistake, so the model reads it."""
@@ -236,9 +239,13 @@ class Episode:
         return await timed(lambda: result) if inspect.isawaitable(result) else result
 
 
-def _encode_observation(conversation: Conversation, replies: Messages) -> list[int]:
+def _finite(tokens: float) -> int | None:
+    return None if math.isinf(tokens) else int(tokens)
+
+
+def _encode_observation(conversation: Conversation, replies: Messages, room: int | None = None) -> list[int]:
     try:
-        return conversation.encode_observation(replies)
+        return conversation.encode_observation(replies, room)
     except Refused as error:
         raise _Failed(f"an observation cannot be written: {error}") from None
 

@@ -35,8 +35,8 @@ def cut_results(
     if not bounds:
         return list(texts)
     most = max(min(bounds), 0)
-    results = [_Result(tokenizer, text, limit or most) for text in texts]
-    longest = [result.cut(limit) for result in results] if limit else list(texts)
+    results = [_Result(tokenizer, text, most) for text in texts]
+    longest = [result.cut(most) for result in results] if limit == most else list(texts)
 
     def within(tokens: int) -> list[str]:
         # A result that is shorter than the note stays whole.

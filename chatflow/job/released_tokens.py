@@ -45,8 +45,12 @@ def _differs(survey: Survey, row: Mapping[str, Any]) -> bool:
     today, released = survey.tokenizer, copy.copy(survey.tokenizer)
     released.as_released, prompt = True, row["prompt"]
     try:
-        if survey.samples and today.for_row(row).prompt_ids(prompt, None) != released.prompt_ids(prompt, None):
+        limit, context = survey.truncates_to, survey.context
+        if survey.samples and today.for_row(row).encode_prompt(prompt, limit) != released.encode_prompt(prompt, limit):
             return True
-        return any(encode_row(today, row, each) != encode_row(released, row, each) for each in survey.encodes)
+        return any(
+            encode_row(today, row, each, limit, context) != encode_row(released, row, each, limit, context)
+            for each in survey.encodes
+        )
     except Exception:  # that release had no tokens for the row, as for a column that only today's reading understands
         return True

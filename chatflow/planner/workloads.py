@@ -126,7 +126,7 @@ def _data_lengths(job: JobSpec) -> tuple[Lengths, dict[str, Lengths]]:
         context, found = job.model_info[str(node.model)].context or 2**31, []
         for (row, size), column in itertools.product(zip(rows, sizes, strict=True), node.args[1:] or ["completion"]):
             with suppress(Refused):  # the run reports such a row when it gets there
-                found.append(min(len(encode_row(tokenizer, row, [column], limit)[0][0]), context) - size)
+                found.append(min(len(encode_row(tokenizer, row, [column], limit, context)[0][0]), context) - size)
         return [max(length, 1) for length in found or [1]]
 
     prompts = Lengths.of(sizes, min(split.lengths.longest, limit or split.lengths.longest))

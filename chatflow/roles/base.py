@@ -83,7 +83,7 @@ class NetworkRole(Role):
         limit = data.max_prompt_tokens if data.long_prompts == "truncate" else None
         records = []
         for row in records_of(batch):
-            for index, (tokens, mask) in enumerate(encode_row(self.tokenizer, row, columns, limit)):
+            for index, (tokens, mask) in enumerate(encode_row(self.tokenizer, row, columns, limit, self._context)):
                 log("cut_off", too_long := len(tokens) > (self._context or len(tokens)))
                 if too_long:
                     tokens, mask = self._shorten(row, tokens, mask)

@@ -17,6 +17,7 @@ from chatflow.envs.env import Env
 from chatflow.envs.episode import Episode, EpisodeContext, EpisodeResult
 from chatflow.flow.call import current_call, log, show_progress
 from chatflow.parallel.mesh import Axis
+from chatflow.records.errors import Refused
 from chatflow.records.header import RowId
 from chatflow.roles.call_sampling import check_call_settings
 from chatflow.roles.episodes import episode_fields, warn_of_failures
@@ -26,7 +27,7 @@ from chatflow.rollout.engine import Rollout, SamplingEngine
 from chatflow.rollout.queue import RolloutQueue
 from chatflow.rollout.request import SampleRequest, SamplingParams
 from chatflow.rollout.stop_strings import StopStrings, TokenBytes
-from chatflow.tokenization.tokenizer import Prompt, Tokenizer
+from chatflow.tokenization.tokenizer import FarTooLong, Prompt, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -180,7 +181,11 @@ class Generator:
         """A prompt that the flow `built`, such as a judge's, is plain text, and is not offered the row's tools."""
         data, tokenizer = self.run_config.data, self._tokenizer.for_row(row, tools=not built)
         limit = data.max_prompt_tokens if data.long_prompts == "truncate" else None
-        return tokenizer.encode_prompt(tokenizer.plain_prompt(prompt, row) if built and prompt else prompt, limit)
+        prompt = tokenizer.plain_prompt(prompt, row) if built and prompt else prompt
+        try:
+            return tokenizer.encode_prompt(prompt, limit, context=self.engine.context)
+        except FarTooLong as error:
+            raise Refused(f"{self._name}: {error}; shorten it, or set data.long_prompts to truncate") from None
 
     def _sequences(self, queued: _Queued, results: Mapping[Rollout, EpisodeResult]) -> Batch:
         records = [

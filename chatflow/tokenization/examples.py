@@ -10,6 +10,7 @@ from chatflow.data.names import is_sequence
 from chatflow.data.rows import text_or_messages
 from chatflow.data.values import BadRow
 from chatflow.records.errors import Refused
+from chatflow.tokenization import long_text
 from chatflow.tokenization.plain_text import MARK
 from chatflow.tokenization.released import released_example
 from chatflow.tokenization.repairs import END_THINK, HIDDEN_END_THINK, drops_calls, with_reasoning_kept
@@ -48,16 +49,25 @@ class Chat:
 
 
 def encode_row(
-    tokenizer: Tokenizer, row: Mapping[str, Any], columns: Sequence[str], max_prompt_tokens: int | None = None
+    tokenizer: Tokenizer,
+    row: Mapping[str, Any],
+    columns: Sequence[str],
+    max_prompt_tokens: int | None = None,
+    context: int | None = None,
 ) -> list[Example]:
-    """The row's prompt with each of its `columns`, under its tools and template variables."""
+    """The row's prompt with each of its `columns`, under its tools and template variables.
+
+    An example that is far over `context` tokens may lack its middle, and still has that many at either end.
+    """
     if tokenizer.as_released:
-        return [encode_example(tokenizer, row["prompt"], row[name], max_prompt_tokens) for name in columns]
+        return [
+            encode_example(tokenizer, row["prompt"], row[name], max_prompt_tokens, False, context) for name in columns
+        ]
     tokenizer, completions = tokenizer.for_row(row), completions_of(row, columns)
     if is_sequence(row):  # these are a model's words, and not the user's data
         completions = tokenizer.plain(completions)
     spell = must_spell_tools(tokenizer, completions)
-    return [encode_example(tokenizer, row["prompt"], each, max_prompt_tokens, spell) for each in completions]
+    return [encode_example(tokenizer, row["prompt"], each, max_prompt_tokens, spell, context) for each in completions]
 
 
 def row_prompt_ids(tokenizer: Tokenizer, row: Mapping[str, Any], max_tokens: int | None) -> list[int]:
@@ -81,18 +91,25 @@ def must_spell_tools(tokenizer: Tokenizer, completions: Sequence[Prompt]) -> boo
 
 
 def encode_example(
-    tokenizer: Tokenizer, prompt: Prompt, completion: Prompt, max_prompt_tokens: int | None = None, spell: bool = False
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    completion: Prompt,
+    max_prompt_tokens: int | None = None,
+    spell: bool = False,
+    context: int | None = None,
 ) -> Example:
     """Encodes prompt and completion as one text. With `spell`, tools and their calls are written as text."""
     if isinstance(prompt, str) and isinstance(completion, str):
-        tokens, mask = _text_example(tokenizer, prompt, completion, max_prompt_tokens)
+        tokens, mask = _text_example(
+            tokenizer, prompt, tokenizer.abridged(completion, context), max_prompt_tokens, context
+        )
     else:
         if max_prompt_tokens is not None and measurable(tokenizer, prompt) is prompt:
             prompt = tokenizer.shorten_chat(as_chat(prompt), max_prompt_tokens, None)
         if tokenizer.as_released:
             tokens, mask = released_example(tokenizer, as_chat(prompt), _joined(as_chat(prompt), completion))
         else:
-            tokens, mask = _chat_example(build_chat(tokenizer, prompt, completion, spell))
+            tokens, mask = _chat_example(build_chat(tokenizer, prompt, completion, spell), context)
     mask[0] = False
     if not any(mask):
         raise Refused("the example has no token to learn; give it a completion by the assistant")
@@ -125,7 +142,8 @@ def build_chat(tokenizer: Tokenizer, prompt: Prompt, completion: Prompt, spell: 
 def encode_text(tokenizer: Tokenizer, prompt: Prompt, completion_text: str, max_tokens: int | None = None) -> list[int]:
     """Encodes the text that a classifier scores. Over `max_tokens`, it keeps the start token and the text's end."""
     completion = completion_text if tokenizer.as_released else tokenizer.plain(completion_text)
-    ids = tokenizer.started(tokenizer.encode_bare(render_text(tokenizer, prompt, completion)))
+    text = tokenizer.abridged(render_text(tokenizer, prompt, completion), max_tokens)
+    ids = tokenizer.started(tokenizer.encode_bare(text))
     if isinstance(prompt, str) or not tokenizer.hf.chat_template or not tokenizer.is_closed(ids):
         ids += tokenizer.end
     if max_tokens is not None and len(ids) > max_tokens:
@@ -154,7 +172,10 @@ def render_text(tokenizer: Tokenizer, prompt: Prompt, completion_text: str) -> s
     return build_chat(tokenizer, prompt, completion_text).text()
 
 
-def _text_example(tokenizer: Tokenizer, prompt: str, completion: str, limit: int | None) -> Example:
+def _text_example(
+    tokenizer: Tokenizer, prompt: str, completion: str, limit: int | None, context: int | None
+) -> Example:
+    whole, prompt = prompt, tokenizer.abridged(prompt, limit or context)
     opening = tokenizer.prompt_ids(prompt, None)
     tokens = tokenizer.started(tokenizer.encode_bare(prompt + completion))
     # A token that spans the boundary counts as the completion's.
@@ -162,19 +183,19 @@ def _text_example(tokenizer: Tokenizer, prompt: str, completion: str, limit: int
     head, rest = tokens[:shared], tokens[shared:]
     if limit is not None and len(opening) > limit:
         # Cut by the prompt's own length, so that both rows of a pair keep the same prompt.
-        head = tokenizer.shorten_text(opening, limit)[: (shared - len(opening)) or None]
+        head = tokenizer.shorten_text(whole, limit)[: (shared - len(opening)) or None]
     if not rest or rest[-1] not in (*tokenizer.stop_ids, *tokenizer.end):
         rest += tokenizer.example_end()
     return head + rest, [False] * len(head) + [True] * len(rest)
 
 
-def _chat_example(chat: Chat) -> Example:
+def _chat_example(chat: Chat, context: int | None) -> Example:
     tokenizer, text, trained = chat.tokenizer, chat.render(), set(chat.trained())
     turns = [turn for turn in find_turns(tokenizer, chat.messages, text, chat.first) if turn.index in trained]
     spans = [(turn.start, turn.end) for turn in turns]
     if chat.begun and turns:
         spans[0] = (max(turns[0].start, common_length(tokenizer.render(chat.begun), _shown(text))), turns[0].end)
-    tokens, mask = _encode_spans(tokenizer, text, spans)
+    tokens, mask = _encode_spans(tokenizer, text, spans, context)
     if turns and _is_left_open(chat, turns[-1], tokens):
         # Without an end token, the model would not learn to stop.
         calls = bool(chat.messages[-1].get("tool_calls"))
@@ -197,11 +218,16 @@ def _stop_after_calls(template: ChatTemplate, stop_ids: Sequence[int]) -> list[i
     return [token for token in template.hf(between, add_special_tokens=False)["input_ids"] if token in stop_ids][:1]
 
 
-def _encode_spans(tokenizer: Tokenizer, text: str, spans: Sequence[tuple[int, int]]) -> Example:
+def _encode_spans(tokenizer: Tokenizer, text: str, spans: Sequence[tuple[int, int]], context: int | None) -> Example:
     """Encodes `text`, with a mask of the tokens that overlap one of the ranges of characters."""
     if HIDDEN_END_THINK in text:
         spans = [(len(_shown(text[:start])), len(_shown(text[:end]))) for start, end in spans]
         text = _shown(text)
+    if context and (gaps := long_text.gaps(tokenizer.encode_bare, text, context)):
+        text = long_text.without(text, gaps)
+        moved = [[long_text.position_without(edge, gaps) for edge in span] for span in spans]
+        # A turn inside a gap keeps one character, so that the example still has something to learn.
+        spans = list(dict.fromkeys((start, max(end, start + 1)) for start, end in moved))
     if MARK in text or not tokenizer.hf.is_fast:  # neither has the tokens' offsets
         ids = tokenizer.encode_bare(text)
         edges = [[common_length(tokenizer.encode_bare(text[:at]), ids) for at in span] for span in spans]

@@ -21,6 +21,7 @@ from chatflow.tokenization.examples import (
 from chatflow.tokenization.tokenizer import Prompt, Tokenizer
 
 _BATCH_CHARACTERS = 1 << 19  # of text in one call of the tokenizer
+_EXACT_CHARACTERS = 100_000  # a shorter prompt is counted exactly, even if it is far over the limit
 
 
 @dataclass
@@ -29,6 +30,8 @@ class Findings:
 
     lengths: list[int] = field(default_factory=list)
     """Of each prompt, in tokens."""
+    estimated: set[int] = field(default_factory=set)
+    """The rows whose prompts are so far over the limit that their lengths are estimates."""
     first_rows: dict[Hashable, int] = field(default_factory=dict)
     """For each of the features that decide how a template treats a row, the first row that has it."""
     spelled: list[tuple[int, str]] = field(default_factory=list)
@@ -37,6 +40,7 @@ class Findings:
 
     def extend(self, later: "Findings") -> None:
         self.lengths += later.lengths
+        self.estimated |= later.estimated
         self.first_rows = later.first_rows | self.first_rows
         self.spelled = self.spelled or later.spelled
         self.spelled_count += later.spelled_count
@@ -55,6 +59,10 @@ class Survey:
     encodes: Sequence[Sequence[str]] = ()
     """The columns that each call of `encode` takes for completions."""
     truncates_to: int | None = None
+    prompt_limit: int | None = None
+    context: int | None = None
+    keeps_end: bool = False
+    """Whether an example that is over the `context` loses its beginning, as for a reward model, and not its end."""
 
     @property
     def only_scores(self) -> bool:
@@ -132,7 +140,7 @@ class Survey:
             self._check_embedded(chat.text())
 
     def _measure(self, prompts: Mapping[int, str], findings: Findings) -> None:
-        for index, length in zip(prompts, self.tokenizer.count_tokens(list(prompts.values())), strict=True):
+        for index, length in zip(prompts, self._lengths(prompts, findings), strict=True):
             try:
                 if not length and self.samples:
                     raise Refused("the prompt encodes to no tokens; remove the row")
@@ -141,6 +149,16 @@ class Survey:
             except Refused as error:
                 raise Refused(f"{self.dataset.where(index)}: {error}") from None
             findings.lengths.append(length)
+
+    def _lengths(self, prompts: Mapping[int, str], findings: Findings) -> list[int]:
+        estimates = {
+            index: estimate
+            for index, text in prompts.items()
+            if len(text) > _EXACT_CHARACTERS and (estimate := self.tokenizer.tokens_if_over(text, self.prompt_limit))
+        }
+        findings.estimated.update(estimates)
+        counts = iter(self.tokenizer.count_tokens([text for index, text in prompts.items() if index not in estimates]))
+        return [estimates.get(index) or next(counts) for index in prompts]
 
     def _check_truncates(self, row: Mapping[str, Any], limit: int) -> None:
         """Refuses a chat that would still be too long with next to no text, as it is with a long list of tools."""
@@ -151,7 +169,7 @@ class Survey:
 
     def _check_embedded(self, text: str) -> None:
         if self._unembedded and self._unembedded.search(text):
-            ids: Iterable[int] = self.tokenizer.encode_bare(text)
+            ids: Iterable[int] = self.tokenizer.encode_bare(self.tokenizer.abridged(text, self.context))
             if (beyond := next((token for token in ids if token >= (self.embedding_size or 0)), None)) is not None:
                 raise Refused(
                     f"the token {self.tokenizer.hf.convert_ids_to_tokens(beyond)} has the id {beyond}, and the "
@@ -188,4 +206,4 @@ class ReleasedSurvey(Survey):
         return ""
 
     def _measure(self, prompts: Mapping[int, str], findings: Findings) -> None:
-        findings.lengths += self.tokenizer.count_tokens(list(prompts.values()))
+        findings.lengths += self._lengths(prompts, findings)

@@ -5,20 +5,25 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from chatflow.config.schema import DataConfig, ReleasedDataConfig
 from chatflow.data.names import is_sequence
 from chatflow.records.errors import Refused
 from chatflow.storage.adapter_folder import find_adapter, model_file
-from chatflow.tokenization import truncation
+from chatflow.tokenization import long_text, truncation
 from chatflow.tokenization.plain_text import MARK, ControlTokens
 from chatflow.tokenization.template import QUESTION, ChatTemplate
 from chatflow.tokenization.template import Messages as Messages
 from chatflow.tokenization.template import Tools as Tools
 
 Prompt = str | Messages
+_CALL_CHARACTERS = 1 << 18  # of a rendered chat, in one call of the tokenizer
+
+
+class FarTooLong(Refused):
+    """A prompt is so much longer than the model's context that it was not tokenised."""
 
 
 class Tokenizer:
@@ -161,25 +166,46 @@ class Tokenizer:
         encodings = self.hf.backend_tokenizer.encode_batch_fast(prompts, add_special_tokens=False)
         return [len(self.started(encoding.ids)) for encoding in encodings]
 
-    def encode_prompt(self, prompt: Prompt, max_tokens: int | None = None, tools: Tools = None) -> list[int]:
-        """Encodes a prompt. Over `max_tokens`, text loses its beginning, and a chat its oldest words but no markup."""
+    def tokens_if_over(self, text: str, limit: int | None) -> int | None:
+        """An estimate of the tokens of a text that is far over `limit`, for which only its beginning is tokenised."""
+        return None if limit is None else long_text.tokens_if_over(self.encode_bare, text, limit)
+
+    def abridged(self, text: str, keep: int | None) -> str:
+        """A text that has the same first and last `keep` tokens, and more than that many if `text` has."""
+        return text if keep is None else long_text.without(text, long_text.gaps(self.encode_bare, text, keep))
+
+    def encode_prompt(
+        self, prompt: Prompt, max_tokens: int | None = None, tools: Tools = None, context: int | None = None
+    ) -> list[int]:
+        """Encodes a prompt. Over `max_tokens`, text loses its beginning, and a chat its oldest words but no markup.
+
+        One that is far over the model's `context` even then raises `FarTooLong`.
+        """
         if not prompt:
             raise Refused(
                 "the prompt is empty; a text column alone is read as a completion, so to sample from it "
                 "set data.columns: {prompt: text}"
             )
-        ids = self.prompt_ids(prompt, tools)
-        if max_tokens is not None and len(ids) > max_tokens:
-            if isinstance(prompt, str):
-                ids = self.shorten_text(ids, max_tokens)
-            else:
+        if max_tokens is None:
+            if count := self.tokens_if_over(text := self.render(prompt, tools), context):
+                raise FarTooLong(f"a prompt has about {count:,} tokens and the model's context is {context}")
+            ids = self.started(self.encode_bare(text))
+        elif isinstance(prompt, str):
+            ids = self.shorten_text(prompt, max_tokens)
+        else:
+            far_over = self.tokens_if_over(text := self.render(prompt, tools), max_tokens)
+            if far_over or len(ids := self.started(self.encode_bare(text))) > max_tokens:
                 ids = self.prompt_ids(self.shorten_chat(prompt, max_tokens, tools), tools)
         if not ids:
             raise Refused(f"the prompt {str(prompt)[:80]!r} encodes to no tokens; fill it in or remove it")
         return ids
 
-    def encode_sequel(self, text: str) -> list[int]:
-        """Encodes text that follows other tokens, without the space that SentencePiece adds at a text's start."""
+    def encode_sequel(self, text: str, room: int | None = None) -> list[int]:
+        """Encodes text that follows other tokens, without the space that SentencePiece adds at a text's start.
+
+        Of a text that is far over `room` tokens, it gives only enough to show that.
+        """
+        text = self.abridged(text, room)
         head, whole = self.encode_bare("\n"), self.encode_bare("\n" + text)
         return whole[len(head) :] if whole[: len(head)] == head else self.encode_bare(text)
 
@@ -212,13 +238,45 @@ class Tokenizer:
             raise Refused(f"{self.hf.name_or_path} has no end token; set eos_token in its tokenizer")
         return list(self.end or self.stop_ids[:1])
 
-    def shorten_text(self, ids: list[int], limit: int) -> list[int]:
-        added = self.hf.added_tokens_decoder.items()  # in some vocabularies, runs of spaces too
-        special = {i for i, token in added if token.content.strip() and i != self.hf.unk_token_id}
-        return truncation.shorten_text(ids, limit, self.start, special)
+    def shorten_text(self, text: str, limit: int) -> list[int]:
+        """The tokens of a text prompt, truncated to `limit`."""
+        factors: list[float] = []
+        if not self.tokens_if_over(text, limit):
+            ids = self.encode_bare(self.abridged(text, limit))
+        else:
+            abridge = partial(self.abridged, keep=limit)
+            parts, factors = truncation.abridge_rendered(text, limit, self._marks.values(), abridge)
+            ids = self._encode_parts(parts)
+        ids = self.started(ids)
+        return ids if len(ids) <= limit else truncation.shorten_text(ids, limit, self.start, self._marks, factors)
 
     def shorten_chat(self, prompt: Messages, limit: int, tools: Tools) -> Messages:
-        return truncation.shorten_chat(prompt, limit, lambda chat: len(self.prompt_ids(chat, tools)))
+        return truncation.shorten_chat(prompt, limit, lambda chat: self._count_unless_far_over(chat, limit, tools))
+
+    def _count_unless_far_over(self, chat: Messages, limit: int, tools: Tools) -> int | None:
+        text = self.render(chat, tools)
+        return None if self.tokens_if_over(text, limit) else len(self.started(self.encode_bare(text)))
+
+    @property
+    def _marks(self) -> dict[int, str]:
+        """The special tokens that divide a rendered chat."""
+        return self._run_template.learn(_added_tokens)
+
+    def _encode_parts(self, parts: list[str]) -> list[int]:
+        """Encodes texts in turns with special tokens. No token spans one of those, so a long chat is divided there."""
+        ids: list[int] = []
+        first = size = 0
+        for at, part in enumerate(parts):
+            size += len(part)
+            if at == len(parts) - 1 or (at % 2 and size > _CALL_CHARACTERS):
+                ids += self.encode_bare("".join(parts[first : at + 1]))[bool(first) :]
+                first, size = at, 0
+        return ids
+
+
+def _added_tokens(template: ChatTemplate) -> dict[int, str]:
+    added = template.hf.added_tokens_decoder.items()  # in some vocabularies, runs of spaces too
+    return {i: token.content for i, token in added if token.content.strip() and i != template.hf.unk_token_id}
 
 
 def _chat_opening(template: ChatTemplate) -> str:

@@ -1,7 +1,8 @@
 """Cuts a prompt down to a number of tokens, and leaves its start token and its chat template whole."""
 
 import bisect
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from chatflow.records.errors import Refused
@@ -15,27 +16,51 @@ def keep_end(ids: list[int], limit: int, start: list[int]) -> list[int]:
     return start + ids[-remaining_tokens:]
 
 
-def shorten_text(ids: list[int], limit: int, start: list[int], special: Collection[int]) -> list[int]:
-    """Cuts off a text's beginning. A rendered chat, which has `special` tokens, loses its longest message's middle."""
+def abridge_rendered(
+    text: str, limit: int, marks: Iterable[str], abridge: Callable[[str], str]
+) -> tuple[list[str], list[float]]:
+    """What `shorten_text` can keep of a text with the special tokens `marks`, and perhaps more.
+
+    Returns the texts between the special tokens in turns with those, and by what factor each text became shorter.
+    """
+    names = "|".join(map(re.escape, sorted(marks, key=len, reverse=True))) or "(?!)"
+    parts = re.split(f"({names})", text)[-2 * limit - 5 :]
+    whole, parts[::2] = parts[::2], [abridge(part) for part in parts[::2]]
+    return parts, [len(before) / len(after) if after else 1.0 for before, after in zip(whole, parts[::2], strict=True)]
+
+
+def shorten_text(
+    ids: list[int], limit: int, start: list[int], special: Collection[int], factors: Sequence[float] = ()
+) -> list[int]:
+    """Cuts off a text's beginning. A rendered chat, which has `special` tokens, loses its longest messages' middles.
+
+    `factors` says how many times longer the last messages were before they were abridged.
+    """
     marks = [i for i in range(len(start), len(ids)) if ids[i] in special]
     if not marks:
         return keep_end(ids, limit, start)
-    edges = zip([len(start) - 1, *marks], [*marks, len(ids)], strict=True)
-    left, right = max(edges, key=lambda pair: pair[1] - pair[0])
-    spare = right - left - 1 - 8  # four tokens at either edge may be the template's, such as a role
-    if spare <= 0:
-        return keep_end(ids, limit, start)
-    cut = min(spare, len(ids) - limit)
-    at = left + 5 + (spare - cut) // 2
-    shorter = ids[:at] + ids[at + cut :]
-    return shorter if len(shorter) <= limit else shorten_text(shorter, limit, start, special)
+    edges = list(zip([len(start) - 1, *marks], [*marks, len(ids)], strict=True))
+    scales = dict(zip(reversed(edges), reversed(factors), strict=False))
+    excess, cuts = len(ids) - limit, []
+    for left, right in sorted(edges, key=lambda pair: (pair[0] - pair[1]) * scales.get(pair, 1.0)):
+        spare = right - left - 1 - 8  # four tokens at either edge may be the template's, such as a role
+        if (cut := min(spare, excess)) > 0:
+            at = left + 5 + (spare - cut) // 2
+            cuts += [at, at + cut]
+            excess -= cut
+    ends = [0, *sorted(cuts), len(ids)]
+    shorter = [token for first, last in zip(ends[::2], ends[1::2], strict=True) for token in ids[first:last]]
+    return keep_end(shorter, limit, start) if excess > 0 else shorter
 
 
-def shorten_chat(prompt: Messages, limit: int, tokens: Callable[[Messages], int]) -> Messages:
-    """Drops the oldest whole turns, then the beginning of the longest message."""
+def shorten_chat(prompt: Messages, limit: int, tokens: Callable[[Messages], int | None]) -> Messages:
+    """Drops the oldest whole turns, then the beginning of the longest message.
+
+    `tokens` counts a chat's tokens, or gives None for one that is far over the limit.
+    """
 
     def fits(chat: Messages) -> bool:
-        return tokens(chat) <= limit
+        return (count := tokens(chat)) is not None and count <= limit
 
     if fits(prompt):
         return prompt
@@ -49,6 +74,8 @@ def shorten_chat(prompt: Messages, limit: int, tokens: Callable[[Messages], int]
             raise Refused(f"the chat template alone is over {limit} tokens; raise data.max_prompt_tokens")
         # Cut at most half at a time, so that a long system message and a long question both get shorter.
         low, high = 1, size // 2
+        if size > limit and tokens(_cut(chat, index, high)) is None:
+            low = high
         while low < high:
             middle = (low + high) // 2
             low, high = (low, middle) if fits(_cut(chat, index, middle)) else (middle + 1, high)
