@@ -5,10 +5,10 @@
 # PyTorch's wheels bring the CUDA libraries and NCCL, and Triton with its own GPU compiler: no toolkit is needed.
 FROM python:3.11-slim-bookworm AS base
 
-# KubeRay's probes call wget. Triton builds its launcher with a C compiler.
+# Triton builds its launcher with a C compiler. NCCL loads libibverbs and its drivers for InfiniBand and RoCE.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ wget \
+    && apt-get install --yes --no-install-recommends g++ ibverbs-providers libibverbs1 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 chatflow
 
@@ -28,7 +28,7 @@ RUN case "$DEVICE" in \
 COPY pyproject.toml README.md LICENSE ./
 COPY configs configs
 COPY chatflow chatflow
-RUN pip install --constraint constraints.txt ".[datasets,math]" \
+RUN pip install --constraint constraints.txt ".[datasets,lora,math,mlflow,tensorboard,wandb]" \
     && pip check \
     && rm -rf build chatflow.egg-info
 

@@ -26,3 +26,10 @@ def lay_out(manifest, root):
         else:
             path.mkdir(parents=True, exist_ok=True)
     return job["spec"]["entrypoint"].replace(FILES_MOUNT, shlex.quote(f"{root}{FILES_MOUNT}"))
+
+
+def pod_specs(manifest):
+    """Those of the head, of each worker group, and of the submitter."""
+    spec = list(yaml.safe_load_all(manifest))[1]["spec"]
+    groups = [spec["rayClusterSpec"]["headGroupSpec"], *spec["rayClusterSpec"]["workerGroupSpecs"]]
+    return [template["spec"] for template in (*(group["template"] for group in groups), spec["submitterPodTemplate"])]

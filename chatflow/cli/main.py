@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from chatflow.cli import plan, replay, report, verify
+from chatflow.cli import deploy, plan, replay, report, verify
 from chatflow.cli.display import warn
 from chatflow.cli.recipes import recipe_names, write_recipe
 from chatflow.cli.streams import lossy_streams
@@ -50,16 +50,6 @@ def _run(args: argparse.Namespace) -> None:
     run(args.config, overrides=args.overrides, local=args.local, allow_changes=args.allow_changes)
 
 
-def _kuberay(args: argparse.Namespace) -> None:
-    from chatflow.deploy.kuberay import rayjob
-
-    options = ("image", "name", "namespace", "devices_per_node", "cpu", "volume_claim", "hub_secret")
-    given = {name: value for name in options if (value := getattr(args, name)) is not None}
-    manifest, warnings = rayjob(Path(args.config), args.overrides, **given)
-    warn(*warnings)
-    print(manifest, end="")
-
-
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="chatflow",
@@ -99,14 +89,9 @@ def build_parser() -> argparse.ArgumentParser:
     replay.add_arguments(
         command("replay", replay.execute, "run one recorded call again, alone and in this process", config=False)
     )
-    kuberay = command("kuberay", _kuberay, "print a RayJob that runs the config on Kubernetes")
-    kuberay.add_argument("--image", required=True, help="a container image with chatflow installed")
-    kuberay.add_argument("--name", help="of the RayJob")
-    kuberay.add_argument("--namespace")
-    kuberay.add_argument("--devices-per-node", type=int, metavar="M", help="the most devices in one worker pod")
-    kuberay.add_argument("--cpu", action="store_true", help="ask for no GPUs")
-    kuberay.add_argument("--volume-claim", metavar="CLAIM", help="the shared volume for outputs")
-    kuberay.add_argument("--hub-secret", metavar="SECRET", help="the Secret with the Hugging Face token")
+    deploy.add_kuberay_arguments(
+        command("kuberay", deploy.kuberay, "print a RayJob that runs the config on Kubernetes")
+    )
     return parser
 
 

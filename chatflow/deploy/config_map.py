@@ -15,8 +15,19 @@ CONFIG_MAP_BYTES = 1_000_000  # Kubernetes allows 1 MiB
 IN_THE_IMAGE = {
     *("accelerate", "chatflow", "deepspeed", "huggingface_hub", "networkx", "numpy", "psutil", "pyarrow", "pydantic"),
     *("ray", "requests", "rich", "safetensors", "tenacity", "tokenizers", "torch", "transformers", "xxhash", "yaml"),
+    *("datasets", "math_verify", "mlflow", "peft", "tensorboard", "wandb"),
     *sys.stdlib_module_names,
 }
+
+
+def refuse_absent(paths: dict[str, str], folders: Sequence[Path]) -> None:
+    """Refuses a path in one of the project's `folders` at which nothing is. Any other path may be in the image."""
+    for key, path in paths.items():
+        own = any(path.startswith((f"{folder}/", f"{glob.escape(str(folder))}/")) for folder in folders)
+        if own and not (Path(path).is_relative_to(VOLUME_MOUNT) or os.path.exists(path) or _data_files(path)):
+            raise Refused(
+                f"{key}: there is no {path}; correct it, or put it on the volume and name it under {VOLUME_MOUNT}"
+            )
 
 
 def pack(paths: dict[str, str], values: dict[str, Any], room: int, warnings: list[str]) -> dict[str, bytes]:
@@ -39,7 +50,10 @@ def pack(paths: dict[str, str], values: dict[str, Any], room: int, warnings: lis
             moved[key] = path
         else:
             reason = "is too large to travel" if found or os.path.exists(path) else "is not on this machine"
-            warnings.append(f"{key}: {path} {reason}; put it on the volume and name it under {VOLUME_MOUNT}")
+            warnings.append(
+                f"{key}: {path} {reason}, so the pods will refuse the run unless the image has it there; "
+                f"put it on the volume and name it under {VOLUME_MOUNT}"
+            )
     if not files:
         return {}
 

@@ -107,7 +107,9 @@ def stays_attached(adapter: AdapterFolder) -> bool:
 def check_adapter(adapter: AdapterFolder) -> None:
     """Refuses an adapter that cannot be merged into its base, or does not fit it."""
     if importlib.util.find_spec("peft") is None:
-        raise Refused(f"{adapter.path} holds a PEFT adapter, which needs: pip install peft")
+        raise Refused(f"{adapter.path} holds a PEFT adapter, which needs: pip install peft") from ModuleNotFoundError(
+            name="peft"
+        )
     _peft_config(adapter)
     if stays_attached(adapter):
         return

@@ -68,6 +68,8 @@ class ModelInfo:
     router_loss: str | None = None
     """The setting by which the config asks for an auxiliary loss on its routers."""
     quantization: Quantization | None = None
+    stored_itemsize: int = 4
+    """The bytes of a weight in the model's files."""
 
 
 def context_length(config: Any) -> int | None:
@@ -191,4 +193,5 @@ def read_model_info(path: str, key: str) -> ModelInfo:
         towers=other_towers(stored),
         router_loss=router_loss(config),
         quantization=quantization_of(stored),
+        stored_itemsize=2 if str(stored.dtype).endswith("float16") else 4,
     )

@@ -33,7 +33,7 @@ def check_lora(model: ModelConfig, key: str) -> None:
                 f"{degree}: 1; shard the base weights with zero: 3"
             )
     if importlib.util.find_spec("peft") is None:
-        raise Refused(f"{key}.lora: this needs: pip install peft")
+        raise Refused(f"{key}.lora: this needs: pip install peft") from ModuleNotFoundError(name="peft")
     if model.lora.targets is not None:
         with quietly(), torch.device("meta"):
             body = AutoModel.from_config(read_config(model.path, f"{key}.path"))

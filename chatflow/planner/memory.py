@@ -38,17 +38,29 @@ def held_bytes(network: NetworkShare) -> float:
     return state.weights + (state.gradients if network.zero_stage else 0) + state.optimizer
 
 
-def _state(network: NetworkShare) -> ModelState:
+def zero_offloaded_bytes(network: NetworkShare) -> float:
+    """What ZeRO's own offloading keeps in host memory, for a model on GPUs."""
+    whole = _whole_state(network)
+    optimizer = whole.gradients + whole.optimizer if network.zero_offloads("optimizer") else 0
+    return optimizer + (whole.weights if network.zero_offloads("param") else 0)
+
+
+def _whole_state(network: NetworkShare) -> ModelState:
     optimizer, size = network.settings.optimizer, network.itemsize
     moments = 8 if optimizer and optimizer.name == "adamw" else 0
     each = ModelState(size, 4, moments + (4 if network.zero_stage else 0))  # gradients add up in float32
     trained = model_state(network.trained, network.dp, network.zero_stage, each)
-    weights = model_state(network.weights, network.dp, network.zero_stage, each).weights
+    return trained._replace(weights=model_state(network.weights, network.dp, network.zero_stage, each).weights)
+
+
+def _state(network: NetworkShare) -> ModelState:
+    """The part of it that is on the device."""
+    state = _whole_state(network)
     if network.zero_offloads("optimizer"):
         # In bfloat16, stage 2 adds up its share of the float32 gradients on the GPU before it hands them over.
-        on_device = network.zero_stage < 2 or (network.zero_stage == 2 and size == 2)
-        trained = ModelState(0, trained.gradients if on_device else 0, 0)
-    return trained._replace(weights=0 if network.zero_offloads("param") else weights)
+        on_device = network.zero_stage < 2 or (network.zero_stage == 2 and network.itemsize == 2)
+        state = ModelState(state.weights, state.gradients if on_device else 0, 0)
+    return state._replace(weights=0) if network.zero_offloads("param") else state
 
 
 def pass_bytes(

@@ -167,7 +167,8 @@ class _Function:
             name, shown = "server", server.address
         elif entry.function == "math":
             if importlib.util.find_spec("math_verify") is None:
-                raise Refused(f"{key}: the math reward needs: pip install math-verify")
+                absent = ModuleNotFoundError(name="math_verify")
+                raise Refused(f"{key}: the math reward needs: pip install math-verify") from absent
             self._call = maths.math
         else:
             self._call = load_object(entry.function, key)

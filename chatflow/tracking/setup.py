@@ -27,6 +27,11 @@ def check_trackers(config: Config) -> None:
         # wandb leaves a folder of its name behind, which is found as a package without an origin.
         if not getattr(find_spec(name), "origin", None):
             raise Refused(f'tracking.trackers: {name} is not installed; in chatflow\'s source, pip install ".[{name}]"')
+    check_tracking_folder(config)
+
+
+def check_tracking_folder(config: Config) -> None:
+    settings = config.tracking
     if is_uri(settings.folder or ""):
         raise Refused("tracking.folder: trackers cannot write to an object store; give a folder")
     if "tensorboard" in settings.trackers and is_uri(config.output_dir) and not settings.folder:

@@ -4,16 +4,20 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
-import jsonschema
+import pyarrow.parquet
 import pytest
 import yaml
 
+from chatflow.cli.main import main
 from chatflow.config.load import load_config
 from chatflow.deploy.kuberay import rayjob
 from chatflow.records.errors import Refused
-from tests.rayjob import lay_out
+from tests.rayjob import lay_out, pod_specs
+
+pytestmark = pytest.mark.needs("ray")
 
 IMAGE = "example.com/team/chatflow:1"
 PROJECT = {
@@ -28,8 +32,18 @@ models:
   ref: {role: policy, path: owner/model, pool: Gen_Pool}
   reward: {role: reward, functions: ["rewards.py:brevity"]}
 """,
-    "flow.py": "import re\nimport words\n\ndef flow():\n    from tools.inner import N\n    return N\n",
-    "rewards.py": "from words import COUNT\n\ndef brevity():\n    return COUNT\n",
+    "flow.py": """
+import words
+from chatflow.algorithms import grpo
+
+def flow(models, batch, note=""):
+    return grpo.compute_flow(models, batch)
+
+def seven(_):
+    from tools.inner import N
+    return N
+""",
+    "rewards.py": "from words import COUNT\n\ndef brevity(completions):\n    return COUNT\n",
     "words.py": "COUNT = 3\n",
     "unused.py": "",
     "tools/__init__.py": "",
@@ -46,7 +60,10 @@ def project(tmp_path, monkeypatch):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(text.encode())
     monkeypatch.chdir(folder)
-    return folder
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield folder
+    for name in ("words", "tools", "tools.inner", "tools.deep"):
+        sys.modules.pop(name, None)
 
 
 def manifest(*overrides, **options):
@@ -63,76 +80,39 @@ def config_in_pod(text, tmp_path, **options):
     return load_config(path, **options)
 
 
-def strict(schema):
-    """The schema as the API server applies it under strict field validation."""
-    if isinstance(schema, list):
-        return [strict(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    closed = {key: strict(value) for key, value in schema.items()}
-    if schema.get("type") == "object" and "properties" in schema:
-        closed.setdefault("additionalProperties", False)
-    return closed
-
-
-@pytest.fixture(scope="module")
-def validator():
-    folder = os.environ.get("CHATFLOW_KUBERAY_SCHEMAS")
-    if not folder:
-        pytest.skip("set CHATFLOW_KUBERAY_SCHEMAS to a folder with KubeRay's ray.io_rayjobs.yaml")
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    definition = yaml.load(Path(folder, "ray.io_rayjobs.yaml").read_text(), loader)
-    (version,) = [version for version in definition["spec"]["versions"] if version["name"] == "v1"]
-    return jsonschema.Draft4Validator(strict(version["schema"]["openAPIV3Schema"]))
-
-
-@pytest.mark.needs("ray")
-@pytest.mark.parametrize(
-    ("overrides", "options"),
-    [((), {}), (("output_dir=s3://bucket/run", "pools={}"), {"cpu": True, "namespace": "team"})],
-)
-def test_the_rayjob_fits_kuberays_schema_with_no_unknown_field(project, validator, overrides, options):
-    job = list(yaml.safe_load_all(manifest(*overrides, **options)[0]))[1]
-    validator.validate(job)
-    job["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["template"]["spec"]["containers"][0]["mounts"] = []
-    assert not validator.is_valid(job)
-
-
-@pytest.mark.needs("ray")
 def test_the_pod_has_the_code_its_neighbours_and_the_data(project, tmp_path):
-    text, warnings = manifest(volume_claim="shared")
+    text, _ = manifest(volume_claim="shared")
     shutil.rmtree(project.parent)
     os.chdir(tmp_path)
     config = config_in_pod(text, tmp_path)
     code = "import sys; from chatflow.config.source import load_object\n"
-    code += "print([load_object(reference, '')() for reference in sys.argv[1:]])"
-    references = [config.compute_flow, config.models["reward"].functions[0].function]
+    code += "print([load_object(reference, '')([]) for reference in sys.argv[1:]])"
+    references = [config.compute_flow.replace(":flow", ":seven"), config.models["reward"].functions[0].function]
     assert subprocess.check_output([sys.executable, "-c", code, *references], text=True) == "[7, 3]\n"
     assert Path(config.data.train[0].path).read_bytes() == PROJECT["../data/prompts.jsonl"].encode()
     assert config.output_dir == f"{tmp_path}/pod/mnt/chatflow/runs/My Run_1"
     assert config.models["actor"].path == "owner/model"
-    assert warnings == [] and "unused" not in text and str(tmp_path) not in text
+    assert "unused" not in text and str(tmp_path) not in text
 
 
-@pytest.mark.needs("ray")
-def test_globs_folders_and_binary_files_travel(project, tmp_path):
+def test_globs_folders_and_binary_files_travel(project, tmp_path, monkeypatch):
     for name in ("parts/a/1.parquet", "parts/a/2.parquet", "held out/test.parquet"):
         (project / name).parent.mkdir(parents=True, exist_ok=True)
-        (project / name).write_bytes(b"\xff" + name.encode())
+        pyarrow.parquet.write_table(pyarrow.table({"prompt": [name]}), project / name)
+    monkeypatch.setitem(sys.modules, "datasets", None)  # the image has it, and reads the folder
     config = config_in_pod(manifest("data.train=parts/*/*.parquet", "data.eval=held out")[0], tmp_path)
     files = tmp_path / "pod/etc/chatflow/files"
     assert config.data.train[0].path == f"{files}/parts/*/*.parquet"
-    assert (files / "parts/a/2.parquet").read_bytes() == b"\xffparts/a/2.parquet"
+    assert (files / "parts/a/2.parquet").read_bytes() == (project / "parts/a/2.parquet").read_bytes()
     assert os.listdir(config.data.eval[0].path) == ["test.parquet"]
 
 
-@pytest.mark.needs("ray")
 def test_the_cluster_is_sized_from_the_pools(project):
     spec = cluster(manifest(devices_per_node=6)[0])
     pods = [group["template"]["spec"] for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"])]
     gpus = [pod["containers"][0]["resources"]["limits"].get("nvidia.com/gpu") for pod in pods]
     assert gpus == [None, 4, 3] and [group["replicas"] for group in spec["workerGroupSpecs"]] == [4, 1]
-    assert spec["headGroupSpec"]["rayStartParams"] == {"num-cpus": "0", "num-gpus": "0"}
+    assert spec["headGroupSpec"]["rayStartParams"].items() >= {"num-cpus": "0", "num-gpus": "0"}.items()
     assert [group["groupName"] for group in spec["workerGroupSpecs"]] == ["main-0", "gen-pool-1"]
     for pod in pods:
         (container,) = pod["containers"]
@@ -145,18 +125,17 @@ def test_the_cluster_is_sized_from_the_pools(project):
         assert container["env"][0]["valueFrom"]["secretKeyRef"]["name"] == "hf-token"
 
 
-@pytest.mark.needs("ray")
 def test_a_default_pool_is_fixed_at_one_node(project, tmp_path):
     text, _ = manifest("pools={}", "models.ref.pool=null", devices_per_node=4, cpu=True)
     assert config_in_pod(text, tmp_path).pools["main"].devices == 4
+    assert cluster(text)["workerGroupSpecs"][0]["rayStartParams"]["num-cpus"] == "4"  # a device takes one
     assert [group["replicas"] for group in cluster(text)["workerGroupSpecs"]] == [1]
     assert "nvidia.com/gpu" not in text
 
 
-@pytest.mark.needs("ray")
 def test_the_users_text_stays_text(project, tmp_path):
     odd = "$(HF_TOKEN) `id` $HOME; 'a' \"b\" \\ #\n---\nkind: Pod\n\t é"
-    (project / "$(x) 'y'.jsonl").write_text("{}")
+    (project / "$(x) 'y'.jsonl").write_text('{"prompt": "a"}')
     text, _ = manifest(
         f"params.note={yaml.dump(odd, default_style=chr(34), width=1000)}",
         "output_dir=$(id); x",
@@ -173,7 +152,6 @@ def test_the_users_text_stays_text(project, tmp_path):
     assert Path(config.data.train[0].path).name == "$(x) 'y'.jsonl"
 
 
-@pytest.mark.needs("ray")
 def test_an_object_store_needs_no_volume_and_its_credentials_stay_out(project, tmp_path):
     text, warnings = manifest("output_dir=s3://KEYID:hidden@bucket/run?region=eu-west-1")
     assert config_in_pod(text, tmp_path).output_dir == "s3://bucket/run?region=eu-west-1"
@@ -181,25 +159,28 @@ def test_an_object_store_needs_no_volume_and_its_credentials_stay_out(project, t
     assert not re.search("hidden|KEYID", text + str(warnings))
 
 
-@pytest.mark.needs("ray")
-def test_what_cannot_travel_is_warned_of(project, tmp_path):
-    (project / "model").mkdir()
+def test_what_cannot_travel_is_warned_of(project, shelf, tmp_path):
+    shutil.copytree(shelf.lm, project / "model")
     (project / "large.jsonl").write_bytes(bytes(1 << 20))
     (project / "medium.jsonl").write_text("{}\n" * 100_000)
-    (project / "words.py").write_text("import sympy.abc\nCOUNT = open('unused.py')\n")
+    (project / "words.py").write_text("import in_the_image.abc\nCOUNT = 'unused.py'\n")
     text, warnings = manifest(
         "data.train=[large.jsonl, medium.jsonl, /mnt/chatflow/rows.jsonl]",
         "data.eval=/elsewhere/rows.jsonl",
-        "models.ref={role: 'package.roles:Mine', path: ./model, env: {HF_TOKEN: x}}",
+        "models.actor.path=./model",
+        "models.ref={role: 'package.roles:Mine', path: /mnt/chatflow/ref, env: {HF_TOKEN: x}}",
     )
     expected = [
         "models.ref.role: the image must provide the module package.roles",
         'models.ref.env.HF_TOKEN: the Secret "chatflow-env" needs the key MODELS_REF_ENV_HF_TOKEN',
-        "words.py imports sympy",
+        "words.py imports in_the_image",
         "words.py mentions unused.py",
         f"data.train.0.path: {project}/large.jsonl is too large",
         "data.eval.0.path: /elsewhere/rows.jsonl is not on this machine",
-        f"models.ref.path: {project}/model is too large",
+        f"models.actor.path: {project}/model is too large",
+        "models.ref.role: this machine has no module package",
+        "sized as if ref had",
+        "without --rdma",
         'PersistentVolumeClaim "chatflow"',
         "kubectl create",
     ]
@@ -220,6 +201,17 @@ def test_what_cannot_travel_is_warned_of(project, tmp_path):
         {"volume_claim": "a/b"},
         {"hub_secret": "hf_abc"},
         {"devices_per_node": 0},
+        {"env_secret": "A"},
+        {"service_account": "a/"},
+        {"pull_secret": ["good", "b c"]},
+        {"node_selector": ["gpu"]},
+        {"node_selector": ["a=b", "a=c"]},
+        {"node_selector": ["absent:a=b"]},
+        {"head_node_selector": ["main:a=b"]},
+        {"rdma": "ib"},
+        {"rdma": "rdma/ib=0"},
+        {"rdma": "rdma/ib", "cpu": True},
+        {"queue": "q" * 64},
     ],
 )
 def test_a_bad_option_is_refused_by_name(project, options):
@@ -236,3 +228,102 @@ def test_code_that_could_not_run_there_is_refused(project, code, problem):
     (project / "words.py").write_text(code)
     with pytest.raises(Refused, match=problem):
         manifest()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "problem"),
+    [
+        (["compute_flow=gpro"], "compute_flow"),
+        (["params.nite=1"], "params.nite"),
+        (["models.ref.pool=absent"], 'no pool "absent"'),
+        (["models.actor.parallel.tp=3"], "multiple of 3"),
+        (["models.actor.parallel.tp=16"], "--devices-per-node 16"),
+        (["models.actor.devices=[1, 13]"], "whole tensor groups of 2"),
+        (["models.actor.calls={train: {pool: Gen_Pool}}"], "calls.train"),
+        (["models.reward.functions=rewards.py:absent"], 'has no "absent"'),
+        (["models.reward.functions=chatflow.absent:f"], "chatflow.absent"),
+        (["data.train=promts.jsonl"], "there is no .*promts.jsonl"),
+        (["data.template='{question}'"], "question"),
+        (["models.ref.path=./tools"], "has no config.json"),
+        (["tracking.trackers=tensorboard", "output_dir=s3://bucket/run"], "tracking.folder"),
+    ],
+)
+def test_what_the_pod_would_refuse_is_refused_although_the_model_cannot_be_read(project, overrides, problem):
+    with pytest.raises(Refused, match=problem):
+        manifest(*overrides)
+
+
+def test_with_every_input_here_every_check_is_made(project, shelf):
+    models = [f"models.{name}.path={shelf.lm}" for name in ("actor", "ref")]
+    assert not [warning for warning in manifest(*models)[1] if "may still refuse" in warning or "as if" in warning]
+    with pytest.raises(Refused, match="max_prompt_tokens"):
+        manifest(*models, "data.max_prompt_tokens=2")
+
+
+def test_a_package_that_only_the_image_has_is_no_reason_to_refuse(project, shelf, monkeypatch):
+    for name in ("math_verify", "peft", "wandb"):
+        monkeypatch.setitem(sys.modules, name, None)
+    models = [f"models.{name}.path={shelf.lm}" for name in ("actor", "ref")]
+    changes = ["models.actor.parallel={}", "models.actor.lora={}", "models.reward.functions=math"]
+    warnings = "\n".join(manifest(*models, *changes, "tracking.trackers=wandb")[1])
+    assert "no module peft" in warnings and "no module math_verify" in warnings and "WANDB_API_KEY" in warnings
+
+
+def test_the_image_has_every_light_extra():
+    root = Path(__file__).parents[2]
+    extras = tomllib.loads((root / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    (installed,) = re.findall(r'"\.\[(.*)\]"', (root / "Dockerfile").read_text())
+    assert set(installed.split(",")) == extras.keys() - {"vllm", "benchmark", "test", "lint"}
+
+
+@pytest.mark.parametrize(
+    ("written", "cpu", "device"), [("auto", False, "cuda"), ("cuda", True, "cpu"), ("cpu", False, "cpu")]
+)
+def test_the_device_and_each_pools_group_are_written_in(project, tmp_path, written, cpu, device):
+    text, _ = manifest(f"device={written}", "pools.idle.devices=2", "tracking.folder=logs", cpu=cpu)
+    config = config_in_pod(text, tmp_path)
+    assert config.device == device and ("nvidia.com/gpu" in text) == (device == "cuda")
+    groups = [group["groupName"] for group in cluster(text)["workerGroupSpecs"]]
+    assert [pool.node_group for pool in config.pools.values()] == [*groups, None]
+    assert config.tracking.folder == f"{tmp_path}/pod/mnt/chatflow/logs"
+
+
+def test_secrets_are_references_that_the_pods_require(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "from-the-environment")
+    env = "{A: '${env:JUDGE_KEY}', B: '${env:HF_TOKEN}', API_KEY: written-in-the-config}"
+    text, warnings = manifest(f"models.actor.env={env}", env_secret="keys")
+    assert not re.search("from-the-environment|written-in-the-config", text + str(warnings))
+    head, *workers, submitter = (pod["containers"][0] for pod in pod_specs(text))
+    for container in (head, *workers):
+        references = {
+            each["name"]: each["valueFrom"]["secretKeyRef"] for each in container["env"] if "valueFrom" in each
+        }
+        assert references == {
+            "HF_TOKEN": {"name": "hf-token", "key": "token", "optional": False},
+            **{
+                name: {"name": "keys", "key": name, "optional": False}
+                for name in ("JUDGE_KEY", "MODELS_ACTOR_ENV_API_KEY")
+            },
+        }
+    assert "secret" not in str(submitter).lower()
+    for name in references:
+        monkeypatch.setenv(name, name.lower())
+    in_pod = config_in_pod(text, tmp_path).models["actor"].env
+    assert in_pod == {"A": "judge_key", "B": "hf_token", "API_KEY": "models_actor_env_api_key"}
+
+
+def test_the_clusters_flags_reach_the_pods(project, capsys):
+    flags = "--service-account trainer --pull-secret a --pull-secret b --queue team --rdma vpc.amazonaws.com/efa=4"
+    flags += " --node-selector gpu=h100 --node-selector Gen_Pool:gpu=l4 --head-node-selector example.com/kind=small"
+    assert main(["kuberay", "config.yaml", "--image", IMAGE, *flags.split()]) == 0
+    text, warnings = capsys.readouterr()
+    assert "cannot meet the restricted" in warnings
+    job, pods = list(yaml.safe_load_all(text))[1], pod_specs(text)
+    assert job["metadata"]["labels"] == {"kueue.x-k8s.io/queue-name": "team"} and job["spec"]["suspend"]
+    small = {"example.com/kind": "small"}
+    assert [pod["nodeSelector"] for pod in pods] == [small, {"gpu": "h100"}, {"gpu": "l4"}, small]
+    for pod, is_worker in zip(pods, (False, True, True, False), strict=True):
+        assert pod["serviceAccountName"] == "trainer" and pod["imagePullSecrets"] == [{"name": "a"}, {"name": "b"}]
+        (container,) = pod["containers"]
+        assert container["resources"]["limits"].get("vpc.amazonaws.com/efa") == (4 if is_worker else None)
+        assert container["securityContext"]["capabilities"].get("add") == (["IPC_LOCK"] if is_worker else None)

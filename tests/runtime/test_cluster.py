@@ -6,12 +6,14 @@ import re
 import shlex
 import shutil
 import textwrap
+from itertools import takewhile
 
 import pytest
 import torch
 
 import chatflow as cf
 from chatflow.deploy.kuberay import rayjob
+from chatflow.runtime.ray.cluster import connect
 from scripts.harness.head import running_head
 from scripts.harness.runs import assert_same_run, metrics, samples
 from tests.rayjob import lay_out
@@ -115,7 +117,10 @@ def output_of(job, status=0):
 def test_a_job_spans_two_nodes_one_of_which_joins_late(head, project, tmp_path):
     env = ["--runtime-env-json", json.dumps({"env_vars": {"SHARED": "job"}})]
     job = head.submit(project, "chatflow", "run", "config.yaml", f"output_dir={tmp_path}/ray", options=env)
-    assert any("the run needs 2 GPUs (main: 2), and the cluster has 1" in line for line in job.stdout)
+    before = list(
+        takewhile(lambda line: "the run needs 2 GPUs (main: 2), and the cluster has 1" not in line, job.stdout)
+    )
+    assert job.poll() is None, "".join(before)
     head.add_node(num_cpus=1, num_gpus=1)
     cf.run(project / "config.yaml", overrides=[f"output_dir={tmp_path}/local"], local=True)
     assert "On GPUs of 80.0 GB, actor has micro_batch_tokens 16384" in output_of(job)
@@ -126,6 +131,7 @@ def test_a_job_spans_two_nodes_one_of_which_joins_late(head, project, tmp_path):
     assert len({node for node, *_ in ranks}) == 2
     assert {tuple(rest) for _, *rest in ranks} == {("0", "job", "own")}
     assert {row["op_worker"][1] for row in samples(tmp_path / "ray")} == {""}
+    assert {row["op_worker"][0] for row in samples(tmp_path / "ray")}.isdisjoint(node for node, *_ in ranks)
 
 
 def test_two_jobs_share_the_cluster_and_a_stopped_one_resumes(head, project, tmp_path):
@@ -164,9 +170,17 @@ def test_the_kuberay_entrypoint_runs_on_a_head(head, shelf, project, tmp_path):
     overrides = [f"models.actor.path={shelf.lm}", "pools.main.devices=1", "steps=1"]
     manifest, _ = rayjob(project / "config.yaml", overrides, image="chatflow")
     (tmp_path / "empty").mkdir()
-    output_of(head.submit(tmp_path / "empty", *shlex.split(lay_out(manifest, tmp_path / "pod"))))
+    output = output_of(head.submit(tmp_path / "empty", *shlex.split(lay_out(manifest, tmp_path / "pod"))))
+    assert "no node of this cluster has the label ray.io/node-group" in output
     (run,) = (tmp_path / "pod").rglob("metrics.jsonl")
     assert [row["step"] for row in metrics(run.parent)] == [1]
+
+
+def test_a_job_servers_address_is_refused_with_advice(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:9")
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    with pytest.raises(cf.Refused, match="ray job submit"), connect(1):
+        pass
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that has no GPU")

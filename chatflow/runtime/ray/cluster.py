@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import ray
 
+from chatflow.config.addresses import without_credentials
 from chatflow.records.errors import Refused
 from chatflow.runtime.allocator import INHERITS_TUNABLES, TUNABLES
 from chatflow.runtime.cores import usable_cores
@@ -24,9 +25,14 @@ def connect(cpu_devices: int, fork_server: ForkServer | None = None) -> Iterator
     if ray.is_initialized():
         yield False
     elif (address := os.environ.get("RAY_ADDRESS", "")) not in ("", "local"):
+        if address.startswith(("http://", "https://")):
+            raise Refused(
+                f"RAY_ADDRESS: {without_credentials(address)} is a job server, which a run cannot join. Submit the run "
+                "with `ray job submit -- chatflow run ...`, or set RAY_ADDRESS to the head's HOST:6379."
+            )
         try:
             ray.init(address=address, logging_level=logging.ERROR)
-        except (ConnectionError, ray.exceptions.RayError) as error:
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
             raise Refused(f"RAY_ADDRESS: cannot use the cluster at {address}: {error}") from None
         try:
             yield False

@@ -20,7 +20,7 @@ from chatflow.runtime.lowered_budgets import LoweredBudgets
 from chatflow.runtime.messages import Program, RankOutput, RankRequest
 from chatflow.runtime.ray.cluster import connect
 from chatflow.runtime.ray.group import ActorGroup
-from chatflow.runtime.ray.pools import Pools, cluster_gpus
+from chatflow.runtime.ray.pools import Pools, cluster_gpus, node_groups
 from chatflow.runtime.ray.wire import is_small, pack, unpack
 from chatflow.runtime.weight_sync import Wiring
 from chatflow.schedule.loading import LoadQueue
@@ -141,7 +141,7 @@ def ray_executor(
         gpus = cluster_gpus()
         on_gpus = config.device == "cuda" or (config.device == "auto" and gpus > 0)
         placement = place_groups(devices := gpus if on_gpus and gpus else 1)
-        pools = Pools(placement.pools, on_gpus)
+        pools = Pools(placement.pools, on_gpus, node_groups(config))
         stack.callback(pools.release)
         pools.wait(config.faults.placement_seconds, not is_embedded)
         for spec in placement.worker_groups.values():

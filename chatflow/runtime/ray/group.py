@@ -22,7 +22,7 @@ from chatflow.runtime.ray.actor import Identity, RankActor
 from chatflow.runtime.ray.cluster import allocator_settings
 from chatflow.runtime.ray.environment import divide_variables
 from chatflow.runtime.ray.heartbeat import Watch
-from chatflow.runtime.ray.pools import GPU_SHARE, Pools
+from chatflow.runtime.ray.pools import GPU_SHARE, Pools, beside_driver
 from chatflow.runtime.ray.wire import pack_request
 from chatflow.runtime.ray.worker_warnings import log_warnings
 from chatflow.runtime.stalls import warn_of_stall
@@ -83,8 +83,7 @@ class ActorGroup:
         spec, config, slot = self._spec, self._config, self._spec.slots[rank]
         on_gpu = bool(spec.pool) and self._pools.on_gpus
         options: dict[str, Any] = {"num_cpus": 0, "num_gpus": GPU_SHARE if on_gpu else 0}
-        if spec.pool:
-            options["scheduling_strategy"] = self._pools.strategy(spec.pool, slot)
+        options["scheduling_strategy"] = self._pools.strategy(spec.pool, slot) if spec.pool else beside_driver()
         options["name"] = f"chatflow/{spec.id}/{rank}/{key}"
         env = allocator_settings() if spec.pool and not on_gpu else {}
         for name, model in config.models.items():

@@ -7,32 +7,58 @@ from collections.abc import Mapping
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from chatflow.config.schema import Config
 from chatflow.records.errors import Refused
 from chatflow.runtime.gpus import gpu_memory
 from chatflow.schedule.placement import WorkerGroupSpec, splits_tensor_group
 from chatflow.schedule.routes import Spot
 
 GPU_SHARE = 0.01  # the bundle reserves the GPU; a share only makes Ray show it to the process
+NODE_GROUP = "ray.io/node-group"  # Ray sets this label from the name of a KubeRay group, on the head too
 
 
 def cluster_gpus() -> int:
     return int(ray.cluster_resources().get("GPU", 0))
 
 
+def beside_driver() -> NodeAffinitySchedulingStrategy:
+    """For a worker without a device. It asks for no resources, so Ray would choose any node, even another job's."""
+    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+
+
+def node_groups(config: Config) -> dict[str, str]:
+    """The node group of each pool that names one. A cluster without any node groups places pools anywhere."""
+    named = {name: pool.node_group for name, pool in config.pools.items() if pool.node_group}
+    if named and not any(NODE_GROUP in node["Labels"] for node in ray.nodes()):
+        message = "pools.%s.node_group: no node of this cluster has the label %s, so the pools may be on any nodes"
+        logging.getLogger("chatflow").warning(message, next(iter(named)), NODE_GROUP)
+        return {}
+    return named
+
+
 class Pools:
     """The placement groups of a run's pools, and the node that each of their devices is on."""
 
-    def __init__(self, sizes: Mapping[str, int], on_gpus: bool) -> None:
+    def __init__(self, sizes: Mapping[str, int], on_gpus: bool, tied_to: Mapping[str, str] | None = None) -> None:
+        """`tied_to` has the node group of each pool that must stay in one."""
         self.on_gpus = on_gpus
         self._sizes = sizes
         self._resource = "GPU" if on_gpus else "CPU"
-        self._groups: dict[str, PlacementGroup] = {
-            name: placement_group([{self._resource: 1}] * size, "PACK") for name, size in sizes.items()
+        self._tied_to = {name: group for name, group in (tied_to or {}).items() if name in sizes}
+        # Tied pools come first, so that the others do not take their nodes.
+        self._groups = {
+            name: self._reserve(name) for name in (*self._tied_to, *(n for n in sizes if n not in self._tied_to))
         }
         self._bundles: dict[str, list[int]] = {}
         self._nodes: dict[str, list[str]] = {}
+
+    def _reserve(self, pool: str) -> PlacementGroup:
+        size = self._sizes[pool]
+        selectors = [{NODE_GROUP: self._tied_to[pool]}] * size if pool in self._tied_to else []
+        group: PlacementGroup = placement_group([{self._resource: 1}] * size, "PACK", bundle_label_selector=selectors)
+        return group
 
     def wait(self, seconds: float, can_grow: bool) -> None:
         """Waits until every pool is placed. Ray itself would wait for ever."""
@@ -59,9 +85,20 @@ class Pools:
         pools = ", ".join(f"{name}: {size}" for name, size in self._sizes.items())
         total = ray.cluster_resources().get(self._resource, 0)
         free = ray.available_resources().get(self._resource, 0)
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+
+        def supply(group: str) -> float:
+            return sum(
+                node["Resources"].get(self._resource, 0) for node in nodes if node["Labels"].get(NODE_GROUP) == group
+            )
+
+        ties = "".join(
+            f"; {name} must be in the node group {group}, which has {supply(group):g}"
+            for name, group in self._tied_to.items()
+        )
         return (
             f"the run needs {sum(self._sizes.values())} {self._resource}s ({pools}), "
-            f"and the cluster has {total:g}, of which {free:g} are free"
+            f"and the cluster has {total:g}, of which {free:g} are free{ties}"
         )
 
     def strategy(self, pool: str, slot: int) -> PlacementGroupSchedulingStrategy:
