@@ -75,7 +75,7 @@ def _split(url: str) -> tuple[str, str, str, str]:
     # In "hdfs://host:8020/a@b", the colon starts a port. A bucket has none.
     login = None if kind not in _BUCKETS and _HOST_AND_PORT.match(rest) else _LOGIN.match(rest)
     if not login and kind not in _STORES:  # a user name without a password is a token, but Azure's is a container
-        login = re.match(r"([^/?#]*)@", rest)
+        login = re.match(r"([^/?#]+)@", rest)
     rest = rest[login.end() :] if login else rest
     address = re.split(r"\?" if kind in _STORES else "[?#]", rest, maxsplit=1)[0]
     return scheme, login[1] if login else "", address, rest[len(address) :]

@@ -11,7 +11,7 @@ from chatflow.config.secret_text import REFERENCE, hide_secrets
 
 # The sections whose keys the user chooses. A raw config may have one function in place of a list of them.
 _FREE_FORM = re.compile(
-    r"params\b|models\.[^.]+\.(?:env|params|deepspeed|calls\.[^.]+\.engine_args|functions\.(?:\d+\.)?params)\b"
+    r"(?:params|models\.[^.]+\.(?:env|params|deepspeed|calls\.[^.]+\.engine_args|functions\.(?:\d+\.)?params))(?=\.|$)"
 )
 _ADDRESS = re.compile(r"output_dir|models\.[^.]+\.functions(?:\.\d+)?(?:\.function)?")
 _ORDINARY_VARIABLE = re.compile(
@@ -140,4 +140,4 @@ def _suspicion(names: list[str], value: str) -> Suspicion:
     section = words_of(around[-1] if around else name)[-1:]
     if section in (["env"], ["environ"], ["headers"]) and (around or name == "env"):
         return own if _ORDINARY_VARIABLE.fullmatch(name) else Suspicion.SOME
-    return Suspicion.SOME if any(suspicion_of(outer) is Suspicion.SOME for outer in around) else own
+    return Suspicion.SOME if Suspicion.SOME in map(suspicion_of, around) else own

@@ -15,6 +15,7 @@ from chatflow.config.secret_text import REFERENCE
 from chatflow.records.errors import Refused
 
 Message = Callable[[Key, str], str]
+_LONGEST_URL = 8192
 _NO_SERVER = "http://unset.invalid"  # stands for an address that is not known, and that nothing will call
 
 
@@ -87,6 +88,8 @@ def _expansion(found: re.Match[str]) -> str:
     if not found[1]:
         return "$"
     value = os.environ[found[1]]
+    if len(found.string) > _LONGEST_URL:
+        return value
     before, after = (REFERENCE.sub("x", text) for text in (found.string[: found.start()], found.string[found.end() :]))
     in_login = re.fullmatch(rf"{SCHEME}[^/?#@]*", before) and re.match(r"[^/?#]*@", after)
     in_option = re.fullmatch(r"\S*[?&][\w.-]+=", before) and re.match(rf"{SCHEME}|\$\{{", found.string)

@@ -241,7 +241,7 @@ class RewardFunctionConfig(Section):
     """Runs the function in a pool of this many processes on each op worker, one call in each at a time. A timeout
     then kills the call, and a crash fails only that call. By default it runs in the op worker itself."""
     params: dict[str, Any] = {}
-    """Further keyword arguments of the function."""
+    """Further keyword arguments of the function. Write a secret as `${env:NAME}`."""
 
 
 class ModelConfig(Section):
@@ -283,7 +283,7 @@ class ModelConfig(Section):
     functions: Annotated[tuple[RewardFunctionConfig, ...], _entries("function")] = ()
     """Reward functions. An entry is a mapping, or just its `function`."""
     env: dict[str, str] = {}
-    """Environment variables of the model's processes, such as NCCL settings."""
+    """Environment variables of the model's processes, such as NCCL settings. Write a secret as `${env:NAME}`."""
     params: dict[str, Any] = {}
     """Settings for a custom role, which reads them as `self.config.params`."""
 

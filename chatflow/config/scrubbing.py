@@ -116,6 +116,8 @@ def _parts(secret: str) -> Iterator[str]:
     yield secret
     yield secret.strip()
     if "://" in secret:
+        if found := re.fullmatch(r"(https?://)(?:[^/@]*@)?([^/]*(/[^?#]{7,}))(?:[?#].*)?", secret):
+            yield from (found[1] + found[2], found[3])  # as messages name a server, and as it sees a request
         for inner in secrets_in(secret).keys() - {secret}:
             yield from _parts(inner) if "://" not in inner else [inner]
     elif re.match(r"(?i)(bearer|basic|token) ", secret):

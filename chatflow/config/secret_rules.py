@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from enum import Enum
+from functools import lru_cache
 
 MASK = "<masked>"
 Hide = Callable[[str], str]
@@ -16,24 +17,28 @@ def _set(words: str) -> frozenset[str]:
 _CERTAIN = re.compile(
     r"secret|passw|passphrase|credential|authorization|cookie|connection_?str"
     r"|(?:api|access|private|account|license|subscription)_?key|(?:api|access|auth|hf|hub|refresh|session)_?token(?!i)"
-    r"|(?:^|_)(?:auth|bearer|creds?|jwt|oauth|sas)(?:_|$)|(?:^|_)(?:dsn|login|pass|pat|pw|pwd|sig|signature)$"
+    r"|(?:^|_)(?:auth|bearer|creds?|jwt|oauth|sas)(?:_|$)|(?:^|_)(?:dsn|login|pass|pat|pw|pwd)$"
 )
 _KEY_WORDS = _set("key keys token tokens")
+_SIGNATURES = _set("sig signature")  # of a request, or of a function
 # `api_key_env` and `token_file` say where a secret is, and `auth_type` of what kind.
 _ABOUT_A_SECRET = _set("dir endpoint env field file len length method mode name path scheme type uri url var variable")
 # `answer_key` names a column, and `eos_token` belongs to a vocabulary.
 _OF_DATA = _set(
     "answer begin bos cache chosen cls column completion content data end eos eot field gold group image input label "
-    "mask messages metric output pad primary prompt question reference rejected response result reward score sep "
-    "solution sort special start step stop target text think truth unk"
+    "mask messages metric negative no output pad positive primary prompt question reference rejected response result "
+    "reward score sep solution sort special start step stop target text think truth unk yes"
 )
 _DIGESTS = _set("checksum commit digest fingerprint hash id md5 rev revision seed sha sha1 sha256 version")
 ISSUED = re.compile(
     r"(?<![A-Za-z0-9])(?:(?:sk|pk|rk|xai|glpat|xox[a-z])-[\w-]{16,}|(?:hf|gh[oprsu]|gsk)_[A-Za-z0-9]{20,}"
-    r"|github_pat_\w{20,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]{8,2000}\.[\w-]{8,}\.[\w-]*)"
+    r"|github_pat_\w{20,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|(?<![_-])eyJ[\w-]{8,2000}\.[\w-]{8,}\.[\w-]*)"
 )
 """The forms in which well-known services issue their keys."""
-_WORD = re.compile(r"(?:[a-z]{1,14}|[A-Z]{1,6}|[A-Z]?[a-z]{1,12}(?:[A-Z][a-z]{2,12}){0,3})?(?:\d{1,4}[A-Za-z]?)?")
+_WORD = re.compile(
+    r"(?:[a-z]{1,14}|[A-Z]{1,6}|[A-Z]?[a-z]{1,12}(?:[A-Z][a-z]{2,12}){0,3})(?:\d{1,2}[A-Za-z]?|\d{3})?"
+    r"|(?:\d{1,4}[A-Za-z]?|20\d\d[01]\d[0-3]\d)?"  # a number, a size or a date
+)
 _PLAIN = re.compile(r"|[-+]?\d{1,7}(?:[.,:]\d{1,7})*(?:e-?\d+)?[A-Za-z]{0,3}|[A-Z]?[a-z]{1,10}|[A-Z]{1,8}|[~.]{0,2}/.*")
 
 
@@ -41,6 +46,7 @@ class Suspicion(Enum):
     """What a setting's name says of its value."""
 
     NONE = "a secret only if it looks like one"
+    SLIGHT = "a secret if it is one long word that no person would choose"
     SOME = "a secret unless it is a number, a word or a path"
     CERTAIN = "a secret whatever it looks like"
 
@@ -54,15 +60,25 @@ def words_of(name: str) -> list[str]:
     return re.findall(r"[a-z]+\d*", re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name[-200:]).lower())
 
 
+@lru_cache(1024)
 def suspicion_of(name: str) -> Suspicion:
     words = [word.rstrip("0123456789") for word in words_of(name)]
     if not words or words[-1] in _ABOUT_A_SECRET:
         return Suspicion.NONE
     if _CERTAIN.search("_".join(words)):
         return Suspicion.CERTAIN
-    if _KEY_WORDS.isdisjoint(words) or not _OF_DATA.isdisjoint(words):
-        return Suspicion.NONE
+    if _KEY_WORDS.isdisjoint(words):
+        return Suspicion.SLIGHT if words[-1] in _SIGNATURES else Suspicion.NONE
+    if not _OF_DATA.isdisjoint(words):
+        return Suspicion.SLIGHT
     return Suspicion.CERTAIN if words[-1] in ("key", "token") and words != ["key"] else Suspicion.SOME
+
+
+def is_suspect(value: str, suspicion: Suspicion) -> bool:
+    """Whether all of `value` may be a secret, under a name that makes it less than certain."""
+    if suspicion is Suspicion.SLIGHT:
+        return bool(re.fullmatch(r"[\w.+/=~-]{8,}", value, re.ASCII)) and not is_wordlike(value.replace("/", "-"))
+    return suspicion is Suspicion.SOME and not is_plain(value)
 
 
 def is_plain(value: str) -> bool:

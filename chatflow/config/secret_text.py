@@ -3,7 +3,7 @@
 import re
 
 from chatflow.config.addresses import SCHEME, hide_credentials
-from chatflow.config.secret_rules import ISSUED, MASK, Hide, Suspicion, is_plain, is_random, is_wordlike, suspicion_of
+from chatflow.config.secret_rules import ISSUED, MASK, Hide, Suspicion, is_random, is_suspect, is_wordlike, suspicion_of
 
 REFERENCE = re.compile(r"(?<!\$)\$\{env:([A-Za-z_][A-Za-z0-9_]*)\}")
 
@@ -12,9 +12,8 @@ REFERENCE = re.compile(r"(?<!\$)\$\{env:([A-Za-z_][A-Za-z0-9_]*)\}")
 _FIRST_MARK, _MOST_MARKS = 0xF0000, 0xFFFE
 _MARK = "[\U000f0000-\U000ffffd]"
 _URL = re.compile(rf"{SCHEME}[^\s\"'<>]+")
-_ASSIGNMENT = re.compile(
-    r"""(?<![\w.-])(?P<name>[\w.-]{1,200})(?P<sign>=["']?|["']?: ?["']?| )(?=(?P<value>[^\s"',;&]{1,4096}))"""
-)
+_ASSIGNMENT = re.compile(r"""(?<![\w.-])(?P<name>[\w.-]{1,200})(?P<sign>=["']?|["']?: ?["']?| )""")
+_VALUE = re.compile(r"""[^\s"',;&{\[][^\s"',;&]{0,4096}""")
 _AFTER_A_SCHEME = re.compile(rf"(?<=\bBearer )(?:[\w.~+/=-]|{_MARK}){{8,}}|(?<=\bBasic )[A-Za-z0-9+/]{{7,}}=+")
 
 
@@ -43,9 +42,9 @@ def hide_secrets(text: str, hide: Hide, suspicion: Suspicion = Suspicion.NONE, n
     marked = re.sub(f"{REFERENCE.pattern}|{MASK}|{_MARK}", lambda found: to_mark(found[0]), text)
     if suspicion is Suspicion.CERTAIN and marked and not re.fullmatch(r"<[^<>]{1,30}>|\W{1,4}", marked):
         marked = hide_literal(marked)
-    elif re.fullmatch(rf"(?:{SCHEME}|{_MARK}[/?:])\S*|{SCHEME}[^\s/]*:[^/\n]*@\S*", marked):
+    elif re.fullmatch(rf"(?:{SCHEME}|{_MARK}[/?:])\S*|{SCHEME}[^\s/:]*:[^/\n@]*@\S*", marked):
         marked = hide_credentials(marked, hide_literal)
-    elif (suspicion is Suspicion.SOME and not is_plain(marked)) or is_random(marked, name):
+    elif is_suspect(marked, suspicion) or is_random(marked, name):
         marked = hide_literal(marked)
     else:
         marked = _URL.sub(lambda url: _in_prose(url[0], hide_literal), marked)
@@ -64,11 +63,11 @@ def _hide_assigned(text: str, hide: Hide) -> str:
     """Covers `PASSWORD=x`, `--api-key x` and `"token": "x"`. In prose, such as `the secret: a word`, words stay."""
     pieces, end = [], 0
     for found in _ASSIGNMENT.finditer(text):
-        name, sign, value = found.group("name", "sign", "value")
+        name, sign = found.group("name", "sign")
         if found.start() < end or (sign == " " and not name.startswith("--")):
             continue
-        is_prose = sign.startswith(":") and is_wordlike(value.rstrip("?!)"))
-        if not is_prose and value[0] not in "{[" and suspicion_of(name) is Suspicion.CERTAIN:
-            pieces += [text[end : found.end()], hide(value)]
-            end = found.end("value")
+        value = suspicion_of(name) is Suspicion.CERTAIN and _VALUE.match(text, found.end())
+        if value and not (sign.startswith(":") and is_wordlike(value[0].rstrip("?!)"))):
+            pieces += [text[end : found.end()], hide(value[0])]
+            end = value.end()
     return "".join([*pieces, text[end:]])

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from chatflow.config.schema import ModelConfig
+from chatflow.config.scrubbing import scrub
 from chatflow.data.batch import Batch, concatenate, ids_of
 from chatflow.flow.call import Call, running
 from chatflow.flow.graph import Ref
@@ -259,4 +260,4 @@ def _with_lower(settings: ModelConfig, budgets: Mapping[str, int]) -> ModelConfi
 
 def _header(batch: Batch, call: Call, started: float, result: Any = None) -> Header:
     seconds, cause = time.perf_counter() - started, next(iter(call.unscored_causes), "")
-    return Header(ids_of(batch), token_counts(batch), call.metrics, seconds, result, unscored_cause=cause)
+    return Header(ids_of(batch), token_counts(batch), call.metrics, seconds, result, unscored_cause=scrub(cause))

@@ -13,6 +13,8 @@ from pathlib import Path
 from chatflow.config.addresses import is_uri
 from chatflow.config.schema import Config
 from chatflow.config.scrubbing import scrub
+from chatflow.config.secret_rules import mask
+from chatflow.config.secret_text import hide_secrets
 from chatflow.records.errors import Refused
 from chatflow.tracking.process import end_client, start_client
 
@@ -81,7 +83,7 @@ def _verdict(client: "subprocess.Popen[bytes]", deadline: float) -> tuple[str, s
     if not answer:
         return "wrong", f"its client ended with status {client.returncode}; install it again"
     verdict, problem = json.loads(answer)
-    return verdict, problem
+    return verdict, hide_secrets(problem, mask)
 
 
 def _require_writable(config: Config, name: str) -> None:

@@ -3,6 +3,7 @@
 import base64
 import json
 import logging
+import random
 import traceback
 from urllib.parse import quote, unquote, urlsplit
 
@@ -37,6 +38,7 @@ def config(tmp_path):
         *((PARAMS, {name: "hunter"}) for name in ("api_key", "apiKey", "token", "judge_key", "password", "auth")),
         *((PARAMS, {name: "hunter"}) for name in ("client_secret", "OPENAI_API_KEY_2", "aws_access_key_id", "pwd")),
         (PARAMS, {"key": "hunter-22x"}),
+        (PARAMS, {"reward_key": "hunter-7f3a9b", "signature": "hunter7f3a9b"}),
         (PARAMS, {"keys": ["hunter-22x"]}),
         (PARAMS, {"judges": [{"client": {"credentials": {"a": "hunter"}}}]}),
         (PARAMS, {"headers": {"Authorization": "Bearer hunter", "X-Own": "hunter-22x"}}),
@@ -77,6 +79,8 @@ def test_a_value_that_may_be_a_secret_is_masked(key, value):
         (PARAMS, {"rubric": "Keep the secret: never say it. *** Key: be brief", "pass_rate": 0.5, "keyword": "x9y8"}),
         (PARAMS, {"headers": {"Content-Type": "application/json", "Authorization": "Bearer ${env:KEY}"}}),
         (SERVER, "https://judge.example:8443/v1/models/Qwen2.5-7B-Instruct/get_reward?api-version=2024-02-01&n=2"),
+        (PARAMS, {"signature": "def f(x): ...", "yes_token": "Yes", "url": "http://a/gpt-4o-20240806/top100"}),
+        (("params beyond the flow's signature",), ["extra_7f3a9b"]),
         (SERVER, "http://[::1]:5000/tokenize/score"),
         (SERVER, "http://me:${env:PASSWORD}@host/${env:PART}/a?key=${env:KEY}"),
         (("output_dir",), "s3://bucket/run-7f3a9b2c4d?region=eu-west-1&endpoint_override=127.0.0.1:9000&scheme=http"),
@@ -86,6 +90,23 @@ def test_a_value_that_may_be_a_secret_is_masked(key, value):
 )
 def test_an_ordinary_setting_stays(key, value):
     assert hidden(value, key=key) == value
+
+
+def test_any_text_is_masked_without_an_error_and_a_login_never_survives():
+    pieces = [*"/:@?&=#% \n[]{}$'a1", "://", "http://", "s3://", "${env:A}", "<masked>", "key", "Bearer ", "\U000f0000"]
+    draw = random.Random(0)
+    for _ in range(2000):
+        text = "".join(draw.choices(pieces, k=draw.randrange(12)))
+        for key in (SERVER, (*PARAMS, "a"), (*ENV, "A"), (*PARAMS, "token")):
+            shown = hidden(text, key=key)
+            assert shown == text or "<masked>" in shown
+            assert CANARY not in hidden(f"https://me:{CANARY}@host/{text}", key=key), text
+
+
+def test_a_referenced_url_is_scrubbed_as_a_server_sees_it(config, monkeypatch):
+    monkeypatch.setenv("URL", "http://me:pw@host/swordfish/a?n=1")
+    load_config(config("${env:URL}"))
+    assert scrub("http://host/swordfish/a has no /swordfish/a") == "${env:URL} has no ${env:URL}"
 
 
 def test_references_are_resolved_and_stored_as_written(config, tmp_path, monkeypatch):
