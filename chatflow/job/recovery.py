@@ -58,7 +58,9 @@ class Recovery:
         self._restarts = 0
 
     def _replace(self, lost: WorkerLost) -> None:
-        if not isinstance(lost, OutOfMemory):  # that one has lowered a budget, which cannot go on for ever
+        if isinstance(lost, OutOfMemory):  # it has lowered a budget, which cannot go on for ever
+            self._incident.add((lost.group_id, lost.starting))  # its partner in a weight sync may be lost with it
+        else:
             self._count_restart(lost)
         self.executor.replace(lost.group_id)
         self._pristine.add(lost.group_id)

@@ -16,6 +16,8 @@ from chatflow.runtime.messages import Program
 from chatflow.schedule.tasks import TaskId
 from chatflow.storage.folder import Folder, Missing
 
+BUDGETED_TASKS = TaskKind.GENERATE, TaskKind.TRAIN, TaskKind.CALL
+"""The tasks of a model whose memory depends on its budgets."""
 _log = logging.getLogger("chatflow")
 
 
@@ -122,6 +124,4 @@ def _suspect(kind: TaskKind | None, budgets: Mapping[str, int]) -> Shortage:
     """The budget that is likeliest to be at fault in a task of this kind. Sampling has two, and gives up the larger."""
     if kind is TaskKind.GENERATE and budgets["kv_cache_tokens"] > budgets["micro_batch_tokens"]:
         return Shortage("kv_cache_tokens")
-    if kind in (TaskKind.GENERATE, TaskKind.TRAIN, TaskKind.CALL):
-        return Shortage("micro_batch_tokens")
-    return OWN_STATE
+    return Shortage("micro_batch_tokens") if kind in BUDGETED_TASKS else OWN_STATE

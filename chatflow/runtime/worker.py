@@ -21,11 +21,12 @@ from chatflow.flow.call import Call, running
 from chatflow.flow.graph import Ref
 from chatflow.flow.role import RankContext, Role
 from chatflow.models.file_maps import own_mapped
+from chatflow.models.memory import blaming
 from chatflow.parallel.mesh import Mesh
 from chatflow.records.events import TaskKind
 from chatflow.records.groups import GroupId
 from chatflow.records.header import SHARED, Header
-from chatflow.records.shortage import LoweredBudget, Shortage
+from chatflow.records.shortage import OWN_STATE, LoweredBudget, Shortage
 from chatflow.roles.base import NetworkRole
 from chatflow.roles.call_sampling import model_token_limit
 from chatflow.roles.loaded_model import LoadedModel
@@ -232,7 +233,7 @@ class Worker:
     def ensure(self, direction: Direction) -> None:
         """Makes a move that the driver did not order: off the device while another model loads, and back for a task."""
         if self._offloaded != (direction is TaskKind.OFFLOAD):
-            with self._calling(Call(direction, 0, progress=self._progress)):
+            with blaming(lambda: OWN_STATE), self._calling(Call(direction, 0, progress=self._progress)):
                 self.move(direction)
 
     @contextmanager

@@ -5,6 +5,7 @@ import json
 import logging
 import random
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from chatflow.rollout.builtin import paged, sampling
 from chatflow.rollout.builtin.kv_cache import KVCache
 from scripts.harness.runs import assert_identical_run, assert_same_run, assert_same_samples, merge, metrics
 from scripts.harness.tiny import save_tiny_lm
-from tests.engines import Echo
+from tests.engines import Echo, save_lm
 from tests.job.cramped_roles import run_out
 
 ROLES = Path(__file__).with_name("cramped_roles.py")
@@ -200,6 +201,28 @@ def negated(logprobs):
     return -logprobs
 
 
+def test_vllm_starts_again_with_a_cache_that_still_holds_the_longest_row(shelf, tmp_path, log):
+    """Against the stand-in, which here has room for 1,000 tokens of 1 KiB."""
+    shutil.copy(ROLES.parents[1] / "rollout/vllm_stand_in.py", module := tmp_path / "vllm.py")
+    check = 'if arguments["kv_cache_memory_bytes"] > 1000 * 1024:\n            raise RuntimeError("CUDA out of memory")'
+    module.write_text(module.read_text().replace("import torch", f"{check}\n        import torch"))
+
+    def run(context):
+        actor = {
+            "path": save_lm(tmp_path / f"lm{context}", max_position_embeddings=context),
+            "calls": {"generate": {"engine": "vllm"}},
+            "kv_cache_tokens": 1000,
+            "env": {"CHATFLOW_VLLM_PYTHON": "", "PYTHONPATH": str(tmp_path)},
+        }
+        models = {"actor": actor, "ref": None}
+        cf.run(shelf.grpo(tmp_path / str(context), steps=1, models=models, params={"kl_coef": 0}), local=True)
+
+    run(context=300)
+    assert lowerings(log()) == [("actor.kv_cache_tokens", 1000, 500), ("actor.kv_cache_tokens", 500, 300)]
+    with pytest.raises(cf.RunFailed, match=r"vLLM with a KV cache of 1000 tokens does not fit.*length of a row"):
+        run(context=2000)
+
+
 @cf.loss(per="group")
 def whole_groups(logprobs):
     run_out()
@@ -231,9 +254,10 @@ def test_what_no_budget_can_shrink_ends_the_run_and_leaves_no_budget_low(shelf, 
 @pytest.mark.ray
 @pytest.mark.usefixtures("shared_ray")
 def test_one_rank_of_two_runs_out_while_its_peer_waits_in_a_collective(shelf, tmp_path, straight, log):
+    """Workers are slow to start, so the actor's limit is one that a single replacement meets."""
     models = {
         "actor": cramped("Policy", 32, "backward", rank=1, since=2) | {"parallel": {"zero": 2}},
-        "ref": cramped("Policy", 32, "score", rank=1),
+        "ref": cramped("Policy", 32, "score") | {"devices": [1, 2]},
     }
     cf.run(shelf.grpo(tmp_path, models=models, pools={"main": {"devices": 2}}, checkpoint={"every": 1}, **NO_RESTARTS))
     assert {key for key, _, _ in lowerings(log())} == {"actor.micro_batch_tokens", "ref.micro_batch_tokens"}

@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Protocol, Self
 
@@ -17,7 +17,7 @@ from chatflow.models.fused import fused
 from chatflow.models.language import LanguageModel
 from chatflow.models.memory import blaming, until_it_fits
 from chatflow.models.quiet import quietly
-from chatflow.records.shortage import Shortage
+from chatflow.records.shortage import OWN_STATE, Shortage
 from chatflow.rollout.builtin.layout import upload
 from chatflow.rollout.builtin.padded import PaddedDecoder
 from chatflow.rollout.builtin.paged import PagedDecoder
@@ -114,8 +114,11 @@ class BuiltinEngine(SamplingEngine):
         # Inference mode is faster, but a model on the padded path may keep a tensor that training then needs.
         mode = torch.inference_mode() if self._model.packed else torch.no_grad()
         head = self._model.model.get_output_embeddings()  # which is outside the body, and on the last stage only
-        with self._whole_weights(), mode, quietly(), self._model.body.running(), fused(head) if head else nullcontext():
-            yield
+        with ExitStack() as stack:
+            with blaming(lambda: OWN_STATE):
+                stack.enter_context(self._whole_weights())
+            with mode, quietly(), self._model.body.running(), fused(head) if head else nullcontext():
+                yield
 
     def decode(self, rows: Sequence[Rollout], go_on: GoOn) -> None:
         """After a lack of memory the rows keep their tokens, and only the cache is computed again, as if preempted."""

@@ -16,7 +16,7 @@ from chatflow.config.timeouts import collective_seconds, heartbeat_seconds
 from chatflow.records.errors import Refused, RunFailed, WorkerLost
 from chatflow.records.groups import GroupId
 from chatflow.runtime.failures import memory_advice
-from chatflow.runtime.lowered_budgets import LoweredBudgets
+from chatflow.runtime.lowered_budgets import BUDGETED_TASKS, LoweredBudgets
 from chatflow.runtime.messages import Failure, Program, RankOutput, RankRequest
 from chatflow.runtime.ray.actor import Identity, RankActor
 from chatflow.runtime.ray.cluster import allocator_settings
@@ -188,9 +188,10 @@ class ActorGroup:
             advice = memory_advice(self._spec.model, self._program.kind_of(call.task))
             if isinstance(cause, OutOfMemoryError) or "running low on memory" in str(cause):
                 message = f"Ray ended {who} in {call.what}, as its node ran out of memory"
-                if self._spec.model:
+                if self._spec.model and self._program.kind_of(call.task) in BUDGETED_TASKS:
                     raise self._budgets.after_failure(self._program, name, call.task, None, f"{message}.") from None
-                raise RunFailed(f"{message}: {advice}") from None
+                advice = f"To use less memory, {advice}. "  # Ray need not have chosen the process at fault
+                raise WorkerLost(message, name, starting=call.task is None, advice=advice) from None
             if isinstance(cause, ObjectLostError):
                 raise WorkerLost(f"an input of {call.what} was lost with its node", name, inputs_lost=True) from None
             if isinstance(cause, RayActorError) and not getattr(cause, "actor_init_failed", False):
