@@ -92,7 +92,9 @@ def _advice(kind: str, leader: TaskEvent | None, run: StoredRun, timing: RunTimi
             verb = "Raise"
             if budget == "auto":  # on GPUs the run has already taken what there is
                 verb, budget = "On CPUs, raise", ModelConfig.model_fields["kv_cache_tokens"].default
-            if isinstance(budget, int | float) and 2 * tokens > budget:  # prompts take room there too
+            if f"{model}.kv_cache_tokens" in run.lowered:
+                yield f"The run lowered `{model}.kv_cache_tokens` for a lack of memory, so fewer rows sample at once."
+            elif isinstance(budget, int | float) and 2 * tokens > budget:  # prompts take room there too
                 yield f"{verb} {now(f'{model}.kv_cache_tokens')} to sample more rows at once."
             faster = next(name for name, engine in ENGINES.items() if engine.holds_weights)
             yield f"On GPUs, try `{model}.calls.generate.engine: {faster}`."
@@ -103,7 +105,10 @@ def _advice(kind: str, leader: TaskEvent | None, run: StoredRun, timing: RunTimi
             yield f"Raise {now('schedule.chunks')}, so that it starts on the first samples while the rest are drawn."
         if settings.get(f"{model}.activation_checkpointing") and kind == kinds.TRAINING:
             yield f"If memory allows, turn off `{model}.activation_checkpointing`."
-        yield f"On GPUs, raise {now(f'{model}.micro_batch_tokens')} as far as memory allows."
+        if f"{model}.micro_batch_tokens" in run.lowered:
+            yield f"The run lowered `{model}.micro_batch_tokens` for a lack of memory, so its passes are smaller."
+        else:
+            yield f"On GPUs, raise {now(f'{model}.micro_batch_tokens')} as far as memory allows."
         yield "For more devices, `chatflow plan` finds a layout."
     elif kind == kinds.FUNCTIONS:
         parts = f"lower `schedule.prompts_per_call` for `{node}`" if streams else now("schedule.chunks")

@@ -15,6 +15,7 @@ from chatflow.records.events import TaskEvent
 from chatflow.records.run_files import CONFIG, GRAPH, RUN
 from chatflow.report.logs import metrics_log, recent_tasks, tasks_log
 from chatflow.report.outline import Box
+from chatflow.storage.budget_file import read_budgets
 from chatflow.storage.folder import Folder, Missing
 from chatflow.storage.jsonl import first_problem
 from chatflow.storage.run_status import DamagedStatus, has_run_files, read_status
@@ -38,6 +39,7 @@ class StoredRun:
     boxes: list[Box]  # none in a folder without graph.json
     metrics: list[Metrics]
     tasks: list[TaskEvent]  # the newest
+    lowered: frozenset[str] = frozenset()  # the dotted keys of the budgets that it lowered for a lack of memory
 
     def series(self, key: str) -> list[tuple[int, float]]:
         """A metric in each step that has it."""
@@ -86,7 +88,9 @@ def read_run(
     settings, boxes = unless_damaged(read_settings, {}), unless_damaged(read_boxes, [])
     if metrics is None:
         metrics = list(metrics_log(folder, warn).rows(ended=finished))
-    return StoredRun(folder, finished, settings, boxes, metrics, recent_tasks(tasks_log(folder, warn), ended=finished))
+    tasks, budgets = recent_tasks(tasks_log(folder, warn), ended=finished), read_budgets(folder) or {}
+    lowered = frozenset(f"models.{name}.{key}" for name in budgets for key in budgets[name])
+    return StoredRun(folder, finished, settings, boxes, metrics, tasks, lowered)
 
 
 def read_boxes(folder: Folder) -> list[Box]:

@@ -1,11 +1,10 @@
 """The driver's record of the budgets that a run has lowered for a lack of memory, which its folder keeps."""
 
-import json
 import logging
 from collections.abc import Mapping
-from typing import get_args
+from typing import Literal, get_args
 
-from chatflow.config.schema import Config, ModelConfig
+from chatflow.config.schema import Config
 from chatflow.records.errors import OutOfMemory, RunFailed
 from chatflow.records.events import TaskKind
 from chatflow.records.groups import GroupId
@@ -14,7 +13,8 @@ from chatflow.records.shortage import OWN_STATE, BudgetKey, LoweredBudget, Short
 from chatflow.runtime.failures import describe_shortage
 from chatflow.runtime.messages import Program
 from chatflow.schedule.tasks import TaskId
-from chatflow.storage.folder import Folder, Missing
+from chatflow.storage.budget_file import StoredBudget, StoredBudgets, read_budgets, write_budgets
+from chatflow.storage.folder import Folder
 
 BUDGETED_TASKS = TaskKind.GENERATE, TaskKind.TRAIN, TaskKind.CALL
 """The tasks of a model whose memory depends on its budgets."""
@@ -27,19 +27,19 @@ class LoweredBudgets:
     def __init__(self, config: Config, folder: Folder | None = None) -> None:
         """`config` is the user's, in which a budget may be `auto`. Without a `folder`, nothing is remembered."""
         self._config, self._folder = config, folder
-        self._lowered: dict[str, dict[str, int]] = {}
+        self._lowered: dict[str, dict[BudgetKey, int]] = {}
         # For each model, the step and node that last ran out of memory, and its lowered budgets before that.
-        self._before: dict[str, tuple[tuple[int, str] | None, dict[str, int]]] = {}
+        self._before: dict[str, tuple[tuple[int, str] | None, dict[BudgetKey, int]]] = {}
         if folder:
             self._read(folder)
 
     def of(self, model: str | None) -> Mapping[str, int]:
         """The model's lowered budgets, by their keys. A worker takes those that are below its own."""
-        return dict(self._lowered.get(model or "", {}))
+        return dict(self._lowered.get(model or "", {}).items())
 
     def note(self, group_id: GroupId, task: TaskId | None, lowered: LoweredBudget) -> None:
         """Stores a lower budget and warns of it, unless another rank has already gone as low."""
-        model, known = group_id.model, self.of(group_id.model)
+        model, known = group_id.model, self._lowered.get(group_id.model, {})
         old = min(lowered.old, known.get(lowered.key, lowered.old))
         if lowered.new >= old:
             return
@@ -75,49 +75,35 @@ class LoweredBudgets:
         return RunFailed(f"{message}\n{describe_shortage(name, model, shortage, kind)}")
 
     def _read(self, folder: Folder) -> None:
-        try:
-            stored = json.loads(folder.read(BUDGETS))
-            entries = [
-                (name, key, entry["configured"], entry["lowered"])
-                for name, budgets in stored.items()
-                for key, entry in budgets.items()
-            ]
-            if not all(key in get_args(BudgetKey) and type(value) is int and value > 0 for _, key, _, value in entries):
-                raise ValueError("an entry is not a budget")
-        except Missing:
-            return
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        if (stored := read_budgets(folder)) is None:
             _log.warning("%s is damaged, so the run goes on with the budgets of its config.", folder / BUDGETS)
-            entries = []
-        for name, key, configured, value in entries:
-            if name in self._config.models and configured == _configured(self._config.models[name], key):
-                self._lowered.setdefault(name, {})[key] = value
-                _log.info("models.%s.%s stays at %d, since the run ran out of memory with more.", name, key, value)
-        self._write()
+        for name, budgets in (stored or {}).items():
+            for key, budget in budgets.items():
+                if name in self._config.models and budget.configured == self._configured(name, key):
+                    self._lowered.setdefault(name, {})[key] = budget.lowered
+                    message = "models.%s.%s stays at %d, since the run ran out of memory with more."
+                    _log.info(message, name, key, budget.lowered)
+        if stored != self._stored():
+            self._write()
 
     def _write(self) -> None:
-        if self._folder is None:
-            return
-        stored = {
-            name: {
-                key: {"configured": _configured(self._config.models[name], key), "lowered": value}
-                for key, value in budgets.items()
-            }
+        if self._folder:
+            write_budgets(self._folder, self._stored())
+
+    def _stored(self) -> StoredBudgets:
+        return {
+            name: {key: StoredBudget(configured=self._configured(name, key), lowered=budgets[key]) for key in budgets}
             for name, budgets in self._lowered.items()
             if budgets
         }
-        if stored:
-            self._folder.write(BUDGETS, json.dumps(stored, indent=1).encode())
-        else:
-            self._folder.remove(BUDGETS)
+
+    def _configured(self, name: str, key: BudgetKey) -> int | Literal["auto"]:
+        model = self._config.models[name]
+        return "auto" if model.is_auto(key) else int(getattr(model, key))
 
 
 def _work(task: TaskId | None) -> tuple[int, str] | None:
     return (task.step, task.node) if task else None
-
-
-def _configured(model: ModelConfig, key: str) -> int | str:
-    return "auto" if model.is_auto(key) else getattr(model, key)
 
 
 def _suspect(kind: TaskKind | None, budgets: Mapping[str, int]) -> Shortage:

@@ -14,8 +14,10 @@ import torch
 
 import chatflow as cf
 from chatflow import losses, ops
+from chatflow.report.stored import read_run
 from chatflow.rollout.builtin import paged, sampling
 from chatflow.rollout.builtin.kv_cache import KVCache
+from chatflow.storage.folder import Folder
 from scripts.harness.runs import assert_identical_run, assert_same_run, assert_same_samples, merge, metrics
 from scripts.harness.tiny import save_tiny_lm
 from tests.engines import Echo, save_lm
@@ -77,6 +79,7 @@ def test_each_role_lowers_its_budget_in_place_and_the_run_is_the_undisturbed_one
     text = log()
     assert {key for key, _, _ in lowerings(text)} == {f"{name}.micro_batch_tokens" for name in models}
     assert "starts again" not in text
+    assert read_run(Folder(str(tmp_path / "run"))).lowered == {f"models.{name}.micro_batch_tokens" for name in models}
     for tokens, new in re.findall(r"a micro-batch of (\d+) tokens.* to (\d+)", text):
         assert int(tokens) // 2 <= int(new) < int(tokens)  # straight to the first half that changes it
 
