@@ -27,6 +27,7 @@ class Rollout:
 
     def __init__(self, request: SampleRequest, params: SamplingParams, engine: "SamplingEngine") -> None:
         self.params, self.stream, self._model = params, random_stream(request.seed), engine.name
+        self.seed = request.seed
         self.stream_is_ahead = False
         """Whether `stream` may have been drawn from for a token that was never added, as in a step that failed."""
         self._set_prompt(request.prompt)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from chatflow.rollout.engine import Rollout
+from chatflow.rollout.request import random_stream
 
 _SMALLEST = 1e-30  # probabilities are divided by the noise
 # The constants of SplitMix64, as signed integers: its increment, and the shift and multiplier of each round.
@@ -28,7 +29,7 @@ def exponential_noise(rows: Sequence[Rollout], width: int, device: torch.device)
 
 def _rewind(row: Rollout, width: int) -> None:
     """Puts the row's stream where it was after the latest token that the row took."""
-    row.stream, row.stream_is_ahead = np.random.default_rng(row.stream.bit_generator.seed_seq), False
+    row.stream, row.stream_is_ahead = random_stream(row.seed), False
     for _ in row.logprobs:
         row.stream.standard_exponential(width)
 
