@@ -16,6 +16,7 @@ import chatflow as cf
 from chatflow.config.load import load_config
 from chatflow.parallel.mesh import Mesh
 from chatflow.records.groups import GroupId
+from chatflow.records.header import Header
 from chatflow.runtime import worker
 from chatflow.runtime.allocator import TUNABLES, collecting_seldom
 from chatflow.runtime.messages import Program
@@ -84,7 +85,7 @@ def test_only_a_frozen_model_with_neighbours_trims_after_a_task(shelf, tmp_path,
     config, calls = load_config(shelf.grpo(tmp_path)), []
     config.models[model] = config.models[model].model_copy(update={"role": f"{__file__}:Idle"})
     monkeypatch.setattr(worker, "trim_heap", lambda: calls.append(model))
-    monkeypatch.setattr(worker.Worker, "_run", lambda *_: None)
+    monkeypatch.setattr(worker.Worker, "_run", lambda *_: (Header(()), None))
     mesh = Mesh(torch.device("cpu"))
     rank = worker.Worker(Program(config, {}, int), GroupId(model), mesh, int, loading_with=colocated)
     rank.run(SimpleNamespace(task=SimpleNamespace(step=1), slice=None), [])

@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -62,7 +63,7 @@ def test_in_process_the_world_is_the_gpus_even_if_a_role_without_a_device_starts
     """The first mesh opens the process group for all, and on gloo a GPU's tensors would go through the host."""
     asked = []
     monkeypatch.setattr(local, "local_device", lambda _: torch.device("cuda", 0))
-    monkeypatch.setattr(local, "Worker", lambda *_: None)
+    monkeypatch.setattr(local, "Worker", lambda *_, **__: mock.Mock())
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: bool(asked))
     monkeypatch.setattr(torch.distributed, "init_process_group", lambda backend, **_: asked.append(backend))
