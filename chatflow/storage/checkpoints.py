@@ -8,6 +8,8 @@ and the commit is the one atomic write of `step-N/manifest.json`, which points a
 import json
 import logging
 import re
+import threading
+import time
 import uuid
 import zlib
 from collections.abc import Callable, Mapping
@@ -16,12 +18,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from chatflow.records.errors import Refused, RunFailed
+from chatflow.storage.disk import BLOCK_BYTES
 from chatflow.storage.folder import FileRecord, Folder, Missing
+from chatflow.storage.threads import in_parallel
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
 _ATTEMPT = re.compile(r"(?:\.attempt|files)-([0-9]+)-[0-9a-f]+")
+_REPORT_EVERY_SECONDS = 15.0
 
 _log = logging.getLogger(__name__)
 
@@ -198,11 +203,40 @@ def _checksum(manifest: Mapping[str, Any]) -> int:
 
 
 def _check_files(folder: Folder, records: Mapping[str, FileRecord], *, read: bool) -> None:
+    """Compares the sizes with one listing, and with `read` the checksums too, several files at a time."""
+    sizes = folder.sizes()
     for name, record in records.items():
+        if name not in sizes:
+            # A network file system may answer a listing from its cache, and so miss another node's new file.
+            try:
+                sizes[name] = folder.size(name)
+            except Missing:
+                raise _Damaged(f"{name} is missing") from None
+        if sizes[name] != record["size"]:
+            raise _Damaged(f"{name} has {sizes[name]} bytes and should have {record['size']}")
+    if read:
+        _check_checksums(folder, records)
+
+
+def _check_checksums(folder: Folder, records: Mapping[str, FileRecord]) -> None:
+    total = sum(record["size"] for record in records.values())
+    done, reported, counting = 0, time.monotonic(), threading.Lock()
+
+    def check(name: str) -> None:
+        left = records[name]["size"]
+
+        def count_block() -> None:
+            nonlocal done, left, reported
+            with counting:
+                done, left = done + min(left, BLOCK_BYTES), max(left - BLOCK_BYTES, 0)
+                if time.monotonic() - reported >= _REPORT_EVERY_SECONDS:
+                    reported = time.monotonic()
+                    _log.info("Checking %s: %.0f%% of %.1f GB.", folder, 100 * done / total, total / 1e9)
+
         try:
-            if (size := folder.size(name)) != record["size"]:
-                raise _Damaged(f"{name} has {size} bytes and should have {record['size']}")
-            if read and folder.record(name) != record:
+            if folder.record(name, count_block) != records[name]:
                 raise _Damaged(f"{name} fails its checksum")
         except Missing:
             raise _Damaged(f"{name} is missing") from None
+
+    in_parallel(check, records)

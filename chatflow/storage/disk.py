@@ -6,7 +6,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 BLOCK_BYTES = 16 << 20
@@ -65,6 +65,18 @@ def staged(target: Path, on_progress: Callable[[], object]) -> Iterator[Path]:
         swap_in(stage, target)
     finally:
         shutil.rmtree(stage, ignore_errors=True)
+
+
+def sizes(tree: Path) -> dict[str, int]:
+    found: dict[str, int] = {}
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(tree) as entries:
+        for entry in entries:
+            if entry.is_dir():
+                found.update({f"{entry.name}/{name}": size for name, size in sizes(Path(entry)).items()})
+            else:
+                with suppress(FileNotFoundError):
+                    found[entry.name] = entry.stat().st_size
+    return found
 
 
 def temporary(target: Path) -> Path:

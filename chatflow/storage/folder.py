@@ -11,15 +11,18 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, TypedDict
+from typing import BinaryIO, TypedDict, TypeVar
 from urllib.parse import unquote
 
 from chatflow.config.addresses import is_uri, scrubbed, without_credentials
 from chatflow.records.errors import RunFailed
 from chatflow.storage import disk
-from chatflow.storage.object_store import ObjectStore
+from chatflow.storage.buckets.base import Unavailable
+from chatflow.storage.object_store import Fence, ObjectStore
+from chatflow.storage.threads import stop_if_cancelled
 
 _MARK = "exclusive"
+_Result = TypeVar("_Result")
 
 
 class Missing(RunFailed, FileNotFoundError):
@@ -38,9 +41,10 @@ def no_progress() -> None:
 
 
 class Folder:
-    """A local or shared folder, or a URI that `pyarrow.fs` knows. It need not exist, and it pickles.
+    """A local or shared folder, or one in S3, Google Cloud Storage or Azure. It need not exist, and it pickles.
 
     Names may hold slashes. A failure is a `RunFailed` that names the place, and `str()` has no credentials.
+    Every method waits out an object store's outage.
     """
 
     def __init__(self, uri: str | os.PathLike[str]) -> None:
@@ -85,11 +89,14 @@ class Folder:
     def open(self, name: str) -> Iterator[BinaryIO]:
         """A seekable file to read. Raises `Missing` where there is none."""
         store = self._store
-        with self._at(name, "read") as path, store.files.open_input_file(path) if store else open(path, "rb") as file:
+        with self._at(name, "read") as path, store.open(path) if store else open(path, "rb") as file:
             yield file
 
     def read(self, name: str) -> bytes:
         """A whole file. Raises `Missing` where there is none."""
+        if self._store:
+            with self._at(name, "read") as path:
+                return self._store.read(path)
         with self.open(name) as file:
             return file.read()
 
@@ -100,38 +107,35 @@ class Folder:
             while block := file.read(disk.BLOCK_BYTES):
                 size, crc32 = size + len(block), zlib.crc32(block, crc32)
                 on_progress()
+                stop_if_cancelled()
         return {"size": size, "crc32": crc32}
 
     def size(self, name: str) -> int:
         """A file's length in bytes. Raises `Missing` where there is none."""
+        if self._store:
+            with self._at(name, "read") as path:
+                return self._store.size(path)
         with self.open(name) as file:
             return file.seek(0, os.SEEK_END)
+
+    def sizes(self) -> dict[str, int]:
+        """The length of each file at any depth, by its name. An object store gives them all in one listing."""
+        with self._at("", "list") as path:
+            return self._store.sizes(path) if self._store else disk.sizes(Path(path))
 
     def write(self, name: str, data: bytes | memoryview, on_progress: Callable[[], object] = no_progress) -> None:
         """Replaces a file durably. A reader sees the old content or the new, never a part."""
         with self._at(name, "write") as path:
             if self._store:
-                # One call, because closing a stream that was interrupted half way would publish the half.
-                with self._store.files.open_output_stream(path, compression=None) as stream:
-                    stream.write(data)
-                on_progress()
-                return
+                return self._store.write(path, [data], on_progress)
             disk.replace_file(Path(path), data, on_progress)
 
     def write_blocks(self, name: str, blocks: Iterable[bytes]) -> None:
         """As `write`, for a file that is too large to hold in memory."""
         with self._at(name, "write") as path:
-            if self._store is None:
-                return disk.replace_file_by_blocks(Path(path), blocks)
-            # A stream that is interrupted publishes what it has, so the file gets its name by a copy in the store.
-            # The scratch name is always the same, so that the next write replaces what a kill has left.
-            parent, _, base = path.rpartition("/")
-            scratch = f"{parent}/.{base}.{0:032x}.tmp"
-            with self._store.files.open_output_stream(scratch, compression=None) as stream:
-                for block in blocks:
-                    stream.write(block)
-            self._store.files.copy_file(scratch, path)
-            self._store.files.delete_file(scratch)
+            if self._store:
+                return self._store.write(path, blocks, no_progress)
+            disk.replace_file_by_blocks(Path(path), blocks)
 
     def truncate(self, name: str, size: int) -> None:
         """Cuts a local file back to `size` bytes."""
@@ -139,12 +143,21 @@ class Folder:
         with self._at(name, "write") as path:
             os.truncate(path, size)
 
+    def ride_out(self, attempt: Callable[[], _Result], patience: float | None = None) -> _Result:
+        """Calls `attempt`, and in an outage repeats all of it, where otherwise each request is repeated alone."""
+        return self._store.ride_out(attempt, patience) if self._store else attempt()
+
+    def set_fence(self, fence: Fence | None) -> None:
+        """Has `fence` checked before each change in an object store, here and in every folder reached with `/`."""
+        if self._store:
+            self._store.fence = fence
+
     @contextmanager
     def exclusive(self, patience: float) -> Iterator[None]:
         """A lock on this folder across hosts, for a short section. A rival's lock is broken after `patience` seconds.
 
-        pyarrow has no conditional write. So each contender writes a marker file and then lists the folder: of two
-        that overlap, at least one sees the other's marker, removes its own and tries again.
+        Not every storage has a conditional write. So each contender writes a marker file and then lists the folder:
+        of two that overlap, at least one sees the other's marker, removes its own and tries again.
         """
         mark = disk.temporary(Path(_MARK)).name
         first_seen: dict[str, float] = {}
@@ -175,7 +188,7 @@ class Folder:
     def exists(self, name: str = "") -> bool:
         with self._at(name, "look for") as path:
             if self._store:
-                return bool(self._store.files.get_file_info(path).type.name != "NotFound")
+                return self._store.exists(path)
             with suppress(FileNotFoundError, NotADirectoryError):
                 return bool(os.stat(path))
             return False
@@ -187,12 +200,9 @@ class Folder:
     def remove(self, name: str) -> None:
         """Removes a file or a tree, if it exists."""
         with self._at(name, "remove") as path, suppress(FileNotFoundError):
-            if self._store is None:
-                disk.remove(Path(path))
-            elif self._store.files.get_file_info(path).type.name == "Directory":
-                self._store.files.delete_dir(path)
-            else:
-                self._store.files.delete_file(path)
+            if self._store:
+                return self._store.remove(path)
+            disk.remove(Path(path))
 
     def rename(self, name: str, new_name: str) -> None:
         """Moves a tree within a local folder, in place of any `new_name`."""
@@ -203,6 +213,8 @@ class Folder:
     def tidy(self) -> None:
         """Clears up after writers that were killed in this folder. Call it only while none is at work."""
         if self._store:
+            for name in filter(disk.TEMPORARY.fullmatch, self._entries()):
+                self.remove(name)
             return
         with self._at("", "tidy") as path:
             for name in self._entries():
@@ -236,6 +248,9 @@ class Folder:
         place = self / name
         try:
             yield self._store.locate(place._path) if self._store else place._path
+        except Unavailable as error:
+            reason = scrubbed(str(error), self._store.uri if self._store else "")
+            raise Unavailable(f"cannot {verb} {place}: {reason}", answered=error.answered) from None
         except RunFailed:
             raise
         except OSError as error:

@@ -2,16 +2,20 @@
 
 A successor never compares clocks with the holder: it watches the file, and takes over when that has
 not changed for a whole lease, or at once when it can see that the holder's process is gone.
+
+In an outage of an object store neither can reach the file. That time does not count as silence, and the holder
+changes nothing afterwards until it has renewed the lease.
 """
 
 import json
 import logging
+import math
 import os
 import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -24,6 +28,7 @@ from chatflow.storage.folder import Folder, Missing
 LEASE_FILE = ".claim.json"  # part of the run folder's format, so that jobs of different releases exclude each other
 LEASE_SECONDS = 30.0
 _BEATS_PER_LEASE = 15
+_RELEASE_SECONDS = 5.0  # how long a job that is done waits for a store that is away
 
 _RELEASED = "it was released"
 _log = logging.getLogger(__name__)
@@ -55,32 +60,50 @@ class Lease:
         """Whether the job lost the folder, as opposed to holding it still or having released it."""
         return self._lost not in (None, _RELEASED)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker's copy of the run folder gets a fence that only reads the lease."""
+        return _WorkerFence, (self._run, {self._me["id"], self._displaced}, self._lease)
+
     def check(self) -> None:
         """Raises `RunFailed` if the folder is no longer this job's. Does no I/O while the lease is fresh."""
         if _now() - self._renewed > self._lease / 2:
-            self._renew()
+            self._run.ride_out(self._renew)
         if self._lost:
-            raise RunFailed(
-                f"this job lost its lease on {self._run}: {self._lost}; it stops so as not to spoil the run"
-            )
+            raise _lost(self._run, self._lost)
 
     def _acquire(self) -> None:
         while True:
-            holder = self._read()
-            if holder is not None and not self._wait_for_expiry(holder):
-                continue
-            with self._run.exclusive(patience=self._lease):
-                if self._read() == holder:
-                    self._displaced = holder.get("id") if holder else None
-                    self._renewed = _now()
-                    self._run.write(LEASE_FILE, self._next_beat())
-                    return
+            holder = _read(self._run)
+            if (holder is None or self._wait_for_expiry(holder)) and self._take_from(holder):
+                return self.check()  # an outage may have delayed the write
+
+    def _take_from(self, holder: dict[str, Any] | None) -> bool:
+        """Writes this job's lease if the file still has `holder`'s."""
+        self._renewed = _now()
+        self._displaced = holder.get("id") if holder else None
+
+        def replace() -> bool:
+            current = _read(self._run)
+            if current == holder and not (may_live and self._was_cut_off(self._renewed)):
+                self._run.write(LEASE_FILE, self._next_beat())
+                return True
+            return current is not None and current.get("id") == self._me["id"]  # a write whose answer was lost
+
+        with self._run.exclusive(patience=self._lease):
+            may_live = holder is not None and not _has_exited(holder)
+            if may_live:
+                time.sleep(2 * self._beat)  # the marker shows that writes succeed, so a live holder renews now
+            return self._run.ride_out(replace)
+
+    def _was_cut_off(self, since: float) -> bool:
+        """Whether a few requests took so long that the store may have been away for the holder too."""
+        return not self._run.is_local and _now() - since > max(self._lease / 2, 2.0)
 
     def _wait_for_expiry(self, holder: dict[str, Any]) -> bool:
-        """Waits until `holder` is dead (True) or has released the lease (False). Raises `Refused` if it renews."""
+        """Whether `holder` is dead or stays silent, up to two beats before its lease ends. Refuses if it renews."""
         lease = holder.get("lease_seconds", self._lease)
         start, told = time.monotonic(), False
-        while not _has_exited(holder) and (waited := time.monotonic() - start) < lease:
+        while not _has_exited(holder) and (waited := time.monotonic() - start) < lease - 2 * self._beat:
             if waited > 2 * self._beat and not told:
                 _log.warning(
                     "%s is leased by %s, which is silent; taking over in %.0f s unless it answers",
@@ -88,13 +111,17 @@ class Lease:
                 )
                 told = True
             time.sleep(self._beat / 8)
-            if (current := self._read()) is None:
+            asked = _now()
+            if (current := _read(self._run)) is None:
                 return False
             if current != holder:
                 raise self._refusal(current)
+            if self._was_cut_off(asked):
+                return False
         return True
 
     def _renew(self) -> None:
+        """After a failure this is repeated as a whole, since the lease may have changed hands since its read."""
         with self._renewing:
             start = _now()
             if not self._still_mine(self._displaced):
@@ -110,42 +137,46 @@ class Lease:
     def _still_mine(self, overruled: str | None) -> bool:
         """Reads the lease file. A late heartbeat of the job with the id `overruled` does not count as a takeover."""
         if self._lost is None:
-            holder = self._read()
-            if holder is None:
-                self._lost = f"{LEASE_FILE} was removed"
-            elif holder.get("id", "") not in (self._me["id"], overruled):
-                self._lost = f"{_describe(holder)} took it over"
+            self._lost = _how_lost(self._run, {self._me["id"], overruled})
         return self._lost is None
 
     def _keep_beating(self, stop: threading.Event) -> None:
         while not stop.wait(self._beat) and self._lost is None:
             with suppress(RunFailed):  # if the storage stays away, `check` reports it
-                self._renew()
+                self._run.ride_out(self._renew, patience=0)
 
     def _release(self) -> None:
-        with self._renewing, suppress(RunFailed):  # a lease left behind expires
+        def remove() -> None:
             if self._still_mine(self._displaced):
                 self._run.remove(LEASE_FILE)
+
+        with self._renewing:
+            with suppress(RunFailed):  # a lease left behind expires
+                self._run.ride_out(remove, _RELEASE_SECONDS)
             self._lost = self._lost or _RELEASED
 
     def _next_beat(self) -> bytes:
         self._me["beat"] += 1
         return json.dumps(self._me).encode()
 
-    def _read(self) -> dict[str, Any] | None:
-        """The lease as stored: None if there is none, and empty if it is unreadable."""
-        try:
-            holder = json.loads(self._run.read(LEASE_FILE))
-        except Missing:
-            return None
-        except ValueError:
-            return {}
-        return holder if isinstance(holder, dict) else {}
-
     def _refusal(self, holder: dict[str, Any]) -> Refused:
         return Refused(
             f"output_dir: {self._run} is in use by {_describe(holder)}; stop that job, or choose another output_dir"
         )
+
+
+class _WorkerFence:
+    """Keeps a worker from changing a run folder whose lease its job has lost."""
+
+    def __init__(self, run: Folder, ids: Container[str | None], lease_seconds: float) -> None:
+        self._run, self._ids, self._fresh_seconds = run, ids, lease_seconds / _BEATS_PER_LEASE
+        self._checked = -math.inf
+
+    def check(self) -> None:
+        if (now := _now()) - self._checked > self._fresh_seconds:
+            if how := _how_lost(self._run, self._ids):
+                raise _lost(self._run, how)
+            self._checked = now
 
 
 @contextmanager
@@ -158,11 +189,35 @@ def lease(run: Folder, lease_seconds: float = LEASE_SECONDS) -> Iterator[Lease]:
         raise Refused(f"output_dir: {error}") from None
     stop = threading.Event()
     threading.Thread(target=held._keep_beating, args=(stop,), name="chatflow-lease", daemon=True).start()
+    run.set_fence(held)
     try:
         yield held
     finally:
+        run.set_fence(None)
         stop.set()
         held._release()
+
+
+def _read(run: Folder) -> dict[str, Any] | None:
+    """The lease as stored: None if there is none, and empty if it is unreadable."""
+    try:
+        holder = json.loads(run.read(LEASE_FILE))
+    except Missing:
+        return None
+    except ValueError:
+        return {}
+    return holder if isinstance(holder, dict) else {}
+
+
+def _how_lost(run: Folder, ids: Container[str | None]) -> str | None:
+    """Reads the lease file, and says what became of it unless it has one of `ids`."""
+    if (holder := _read(run)) is None:
+        return f"{LEASE_FILE} was removed"
+    return None if holder.get("id", "") in ids else f"{_describe(holder)} took it over"
+
+
+def _lost(run: Folder, how: str) -> RunFailed:
+    return RunFailed(f"this job lost its lease on {run}: {how}; it stops so as not to spoil the run")
 
 
 def _now() -> float:

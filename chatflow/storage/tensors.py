@@ -12,6 +12,7 @@ import torch
 from chatflow.records.errors import RunFailed
 from chatflow.storage.disk import BLOCK_BYTES
 from chatflow.storage.folder import FileRecord, Folder, no_progress
+from chatflow.storage.threads import THREADS
 
 SHARD_BYTES = 128 << 20
 _MAX_HEADER_SIZE = 1 << 19  # characters: safetensors refuses a huge header, which many small tensors would make
@@ -158,8 +159,9 @@ class StoredState(Mapping[str, Any]):
             if tensor.numel():
                 file.seek(start + entry["data_offsets"][0])
                 buffer = tensor.view(-1).view(torch.uint8).numpy()
-                for offset in range(0, len(buffer), BLOCK_BYTES):
-                    block = buffer[offset : offset + BLOCK_BYTES]
+                step = BLOCK_BYTES * (1 if self._folder.is_local else THREADS)  # a store splits a read among threads
+                for offset in range(0, len(buffer), step):
+                    block = buffer[offset : offset + step]
                     if file.readinto(block) != len(block):  # type: ignore[attr-defined]
                         raise RunFailed(f'cannot read "{key}": {self._folder / shard} is cut short')
                     self._on_progress()

@@ -3,19 +3,21 @@ import torch
 from safetensors.torch import load
 
 import chatflow as cf
+from chatflow.cli.main import main
 from chatflow.storage.folder import Folder
 from scripts.harness.runs import weights
 
 
-def test_a_run_in_an_object_store_resumes_to_the_straight_runs_result(shelf, tmp_path, s3_uri):
+def test_a_run_in_an_object_store_resumes_to_the_straight_runs_result(shelf, tmp_path, store_uri):
     cf.run(shelf.grpo(tmp_path, steps=3), local=True)
-    cf.run(shelf.grpo(s3_uri, steps=2), local=True)
-    rows = cf.run(shelf.grpo(s3_uri, steps=3), local=True)
+    cf.run(shelf.grpo(store_uri, steps=2), local=True)
+    rows = cf.run(shelf.grpo(store_uri, steps=3), local=True)
 
-    stored = Folder(s3_uri)
+    stored = Folder(store_uri)
     assert [row["step"] for row in rows] == [1, 2, 3]
     assert stored.read("samples/step-000003.jsonl") == (tmp_path / "samples/step-000003.jsonl").read_bytes()
     expected = weights(tmp_path / "export/actor")
     torch.testing.assert_close(load(stored.read("export/actor/model.safetensors")), expected, rtol=0, atol=0)
+    assert main(["report", store_uri]) == 0 and b"<html" in stored.read("report.html")
     with pytest.raises(cf.Refused, match="seed was 0"):
-        cf.run(shelf.grpo(s3_uri, steps=4, seed=1), local=True)
+        cf.run(shelf.grpo(store_uri, steps=4, seed=1), local=True)

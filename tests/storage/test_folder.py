@@ -26,50 +26,60 @@ def files_limited_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-def test_files_are_written_listed_and_removed(folder):
-    assert not folder.exists() and folder.names() == []
-    folder.write("a b/c.gz", b"old")
-    folder.write("a b/c.gz", b"not compressed")
-    folder.write("empty", b"")
-    assert folder.exists() and folder.exists("a b") and not folder.exists("a")
-    assert folder.names() == ["a b", "empty"]
-    assert (folder / "a b").read("c.gz") == b"not compressed" and folder.read("empty") == b""
-    assert folder.record("a b/c.gz") == {"size": 14, "crc32": zlib.crc32(b"not compressed")}
-    assert folder.size("a b/c.gz") == 14
+def test_files_are_written_listed_and_removed(any_folder):
+    assert not any_folder.exists() and any_folder.names() == []
+    any_folder.write("a b/c.gz", b"old")
+    any_folder.write("a b/c.gz", b"not compressed")
+    any_folder.write("empty", b"")
+    assert any_folder.exists() and any_folder.exists("a b") and not any_folder.exists("a")
+    assert any_folder.names() == ["a b", "empty"]
+    assert (any_folder / "a b").read("c.gz") == b"not compressed" and any_folder.read("empty") == b""
+    assert any_folder.record("a b/c.gz") == {"size": 14, "crc32": zlib.crc32(b"not compressed")}
+    assert any_folder.size("a b/c.gz") == 14 and any_folder.size("empty") == 0 and any_folder.exists("empty")
+    assert any_folder.sizes() == {"a b/c.gz": 14, "empty": 0} and (any_folder / "a").sizes() == {}
+    with pytest.raises(Missing):
+        any_folder.read("a b")
     for name in ("a b", "empty", "never there"):
-        folder.remove(name)
-    assert folder.names() == []
+        any_folder.remove(name)
+    assert any_folder.names() == []
 
 
-def test_a_missing_file_is_told_from_other_failures(folder):
+def test_a_name_may_hold_any_character(any_folder):
+    name = "é+%41 #?&=:@'/ü~*"
+    any_folder.write(name, b"1")
+    assert any_folder.read(name) == b"1" and any_folder.sizes() == {name: 1}
+    assert any_folder.names() == [name.partition("/")[0]]
+
+
+def test_a_missing_file_is_told_from_other_failures(any_folder):
     with pytest.raises(Missing, match=r"cannot read .*/nothing"):
-        folder.read("nothing")
+        any_folder.read("nothing")
 
 
-def test_append_makes_and_extends_a_file(folder):
-    folder.append("logs/metrics.jsonl", b"1\n")
-    folder.append("logs/metrics.jsonl", b"2\n")
-    assert folder.read("logs/metrics.jsonl") == b"1\n2\n"
+def test_append_makes_and_extends_a_file(any_folder):
+    any_folder.append("logs/metrics.jsonl", b"1\n")
+    any_folder.append("logs/metrics.jsonl", b"2\n")
+    assert any_folder.read("logs/metrics.jsonl") == b"1\n2\n"
 
 
-def test_a_used_handle_pickles(folder):
-    folder.write("a/b", b"1")
-    copy = pickle.loads(pickle.dumps(folder / "a"))
-    assert copy == folder / "a" and copy.read("b") == b"1"
+def test_a_used_handle_pickles(any_folder):
+    any_folder.write("a/b", b"1")
+    copy = pickle.loads(pickle.dumps(any_folder / "a"))
+    assert copy == any_folder / "a" and copy.read("b") == b"1"
 
 
-def test_a_staged_folder_replaces_the_old_one_whole_or_not_at_all(folder):
-    folder.write("export/actor/stale", b"old")
-    with pytest.raises(KeyError), folder.staged("export/actor") as stage:
+def test_a_staged_folder_replaces_the_old_one_whole_or_not_at_all(any_folder):
+    any_folder.write("export/actor/stale", b"old")
+    with pytest.raises(KeyError), any_folder.staged("export/actor") as stage:
         (stage / "half").write_bytes(b"")
         raise KeyError
-    assert (folder / "export/actor").names() == ["stale"]
-    with folder.staged("export/actor") as stage:
+    assert (any_folder / "export/actor").names() == ["stale"]
+    with any_folder.staged("export/actor") as stage:
         (stage / "inner").mkdir()
         (stage / "inner/weights").write_bytes(b"new")
-        assert (folder / "export").names() == ["actor"] and folder.read("export/actor/stale") == b"old"
-    assert (folder / "export/actor").names() == ["inner"]
-    assert folder.read("export/actor/inner/weights") == b"new"
+        assert (any_folder / "export").names() == ["actor"] and any_folder.read("export/actor/stale") == b"old"
+    assert (any_folder / "export/actor").names() == ["inner"]
+    assert any_folder.read("export/actor/inner/weights") == b"new"
 
 
 def test_a_failed_write_names_the_place_and_leaves_the_old_content(tmp_path):
@@ -135,15 +145,15 @@ def test_credentials_in_a_uri_are_used_and_never_shown(s3_uri):
             assert not isinstance(caught.value, Missing) and "wrong-word" not in shown and key not in shown
 
 
-def test_an_exclusive_section_loses_no_update(folder):
+def test_an_exclusive_section_loses_no_update(any_folder):
     def increment(_):
-        with folder.exclusive(patience=60):
-            folder.write("count", b"%d" % (int(folder.read("count")) + 1))
+        with any_folder.exclusive(patience=60):
+            any_folder.write("count", b"%d" % (int(any_folder.read("count")) + 1))
 
-    folder.write("count", b"0")
+    any_folder.write("count", b"0")
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(increment, range(9)))
-    assert folder.read("count") == b"9" and folder.names() == ["count"]
+    assert any_folder.read("count") == b"9" and any_folder.names() == ["count"]
 
 
 def test_a_turn_that_is_never_given_back_lapses(tmp_path):

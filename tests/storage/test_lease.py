@@ -47,14 +47,14 @@ def other_job(folder, lease):
             job.kill()
 
 
-def test_a_second_job_is_refused_until_the_first_lets_go(folder):
-    with lease(folder, 3) as held:
-        assert folder.names() == [LEASE_FILE]
-        with pytest.raises(Refused, match=f"in use by process {os.getpid()} on "), lease(folder, 3):
+def test_a_second_job_is_refused_until_the_first_lets_go(any_folder):
+    with lease(any_folder, 3) as held:
+        assert any_folder.names() == [LEASE_FILE]
+        with pytest.raises(Refused, match=f"in use by process {os.getpid()} on "), lease(any_folder, 3):
             pass
         held.check()
-    assert folder.names() == []
-    with lease(folder, 3) as held:
+    assert any_folder.names() == []
+    with lease(any_folder, 3) as held:
         held.check()
 
 
@@ -107,13 +107,13 @@ def test_a_frozen_job_that_nobody_succeeded_carries_on(tmp_path):
         assert job.returncode == 0
 
 
-def test_one_of_several_jobs_that_start_together_wins(folder):
+def test_one_of_several_jobs_that_start_together_wins(any_folder):
     start = threading.Barrier(4)
 
     def wins(stack):
         start.wait()
         try:
-            return bool(stack.enter_context(lease(folder, 3)))
+            return bool(stack.enter_context(lease(any_folder, 3)))
         except Refused:
             return False
 
