@@ -15,8 +15,8 @@ from contextlib import contextmanager
 import pytest
 
 from chatflow.storage.folder import Folder
+from scripts.harness.s3 import free_ports
 from tests.proxy import Proxy
-from tests.s3 import free_ports
 
 STORES = ["s3", "gcs", "azure"]
 AZURE_ACCOUNT, AZURE_KEY = "madeup", base64.b64encode(b"a made-up key, for tests?>>>").decode()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from chatflow.records.errors import Stopped
+from chatflow.storage import outages
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -26,6 +27,7 @@ class StopRequest:
 
     def _handle(self, *_: object) -> None:
         if self.requested or not self.can_save:
+            outages.interrupted.set()
             raise KeyboardInterrupt  # which passes through Ray's waits and every `except Exception`
         self.requested = True
         with suppress(OSError):
@@ -44,6 +46,7 @@ def stop_requests() -> Iterator[StopRequest]:
             "The same command goes on from the last checkpoint, or without one starts again."
         ) from None
     finally:
+        outages.interrupted.clear()
         if threading.current_thread() is threading.main_thread():
             for number, handler in before.items():
                 signal.signal(number, handler or signal.SIG_DFL)
