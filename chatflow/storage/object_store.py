@@ -120,7 +120,7 @@ class ObjectStore:
         if key:
             with suppress(FileNotFoundError):
                 return self.size(key) >= 0
-        return not key or any(page.objects or page.folders for page in self._pages(key, recursive=False, limit=1))
+        return self._is_folder(key) or not key
 
     def names(self, key: str) -> list[str]:
         """The files and folders directly in a folder. The store does not walk what lies deeper."""
@@ -159,12 +159,12 @@ class ObjectStore:
 
     def remove(self, key: str) -> None:
         """Removes an object, or a folder with all that it holds."""
-        keys = self._tree(key).keys()
-        # Some servers have real folders, which outlast their files and can be removed only when they are empty.
-        folders = {each[: end + 1] for each in keys for end in range(len(key), len(each)) if each[end] == "/"}
-        in_parallel(self._delete, [each for each in keys if each not in folders and f"{each}/" not in folders])
-        for folder in sorted(folders, reverse=True):
-            self._delete(folder[:-1] if folder[:-1] in keys else folder)
+        if self._is_folder(key):
+            keys = self._tree(key)
+            # In an Azure account with a hierarchical namespace, a folder is listed like an empty file.
+            parents = {each.rpartition("/")[0] for each in keys}
+            in_parallel(self._delete, [each for each in keys if each not in parents and not each.endswith("/")])
+            self._remove_folders(key)
         if key:
             self._delete(key)
 
@@ -185,6 +185,18 @@ class ObjectStore:
     def _delete(self, key: str) -> None:
         with suppress(FileNotFoundError):
             self._change(lambda: self._bucket.delete(key))
+
+    def _is_folder(self, key: str) -> bool:
+        return any(page.objects or page.folders for page in self._pages(key, recursive=False, limit=1))
+
+    def _remove_folders(self, key: str) -> None:
+        """Removes what outlasts a folder's files: markers, and the real folders that some servers have."""
+        pages = list(self._pages(key, recursive=False))
+        for folder in (each for page in pages for each in page.folders):
+            self._remove_folders(folder[:-1])
+            self._delete(folder[:-1])
+        if key:
+            self._delete(f"{key}/")
 
     def _write_parts(self, key: str, parts: Iterable[bytes], on_progress: Callable[[], object]) -> None:
         bucket, finished = self._bucket, False

@@ -44,6 +44,14 @@ def test_files_are_written_listed_and_removed(any_folder):
     assert any_folder.names() == []
 
 
+def test_a_tree_is_removed_with_the_folders_that_were_emptied_before(any_folder):
+    for name in ("a/b/c/d", "ab"):
+        any_folder.write(name, b"1")
+    any_folder.remove("a/b/c/d")
+    any_folder.remove("a")
+    assert any_folder.names() == ["ab"]
+
+
 def test_a_name_may_hold_any_character(any_folder):
     name = "é+%41 #?&=:@'/ü~*"
     any_folder.write(name, b"1")
