@@ -88,7 +88,7 @@ def test_only_a_frozen_model_with_neighbours_trims_after_a_task(shelf, tmp_path,
     monkeypatch.setattr(worker.Worker, "_run", lambda *_: (Header(()), None))
     mesh = Mesh(torch.device("cpu"))
     rank = worker.Worker(Program(config, {}, int), GroupId(model), mesh, int, loading_with=colocated)
-    rank.run(SimpleNamespace(task=SimpleNamespace(step=1), slice=None), [])
+    rank.run(SimpleNamespace(task=SimpleNamespace(step=1), slice=None, budgets={}), [])
     assert len(calls) == trims
 
 
