@@ -48,7 +48,7 @@ def run(
             from chatflow.compiler.preflight import preflight
             from chatflow.job.run import run_job
 
-            job = preflight(settings, compute_flow)
+            job = preflight(settings, compute_flow, to_run=True)
         for warning in job.warnings:
             logging.getLogger("chatflow").warning("%s", warning)
         with progress(settings.steps) as on_step:

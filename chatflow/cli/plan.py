@@ -65,7 +65,13 @@ def execute(args: argparse.Namespace) -> None:
     best = outcome.best
     if args.output:
         # The prompt limit that the checks filled in follows the model and max_new_tokens, as before.
-        _write("-o", args.output, dump_config(redacted(best.config.model_copy(update={"data": config.data}))).encode())
+        # A hub model's revision stays as it was written too.
+        models = {
+            name: model.model_copy(update={"revision": config.models[name].revision})
+            for name, model in best.config.models.items()
+        }
+        planned = best.config.model_copy(update={"data": config.data, "models": models})
+        _write("-o", args.output, dump_config(redacted(planned)).encode())
         for key in secret_keys(config):
             warn(f"{key}: {args.output} has this secret masked; pass it to the run, or write ${{env:NAME}} for it")
     if args.trace:

@@ -1,6 +1,6 @@
 """Checks all that can be checked without Ray or weights, and traces the flow."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from chatflow.compiler.checks.model_files import file_warnings
 from chatflow.compiler.checks.placement import check_calls, check_placement
 from chatflow.compiler.checks.sizes import check_sizes
 from chatflow.compiler.flows import Flow, built_in_flows, find_flow
+from chatflow.compiler.hub_models import HubModels, pin_models
 from chatflow.compiler.prompt_limit import with_prompt_limit
 from chatflow.compiler.released_runs import as_released, trace_as_released
 from chatflow.compiler.reward_data import check_reward_data
@@ -27,6 +28,7 @@ from chatflow.records.groups import GroupId
 from chatflow.roles.base import NetworkRole
 from chatflow.roles.registry import role_class
 from chatflow.storage.folder import Folder
+from chatflow.storage.hub import model_folder
 from chatflow.tokenization.template import check_variables
 from chatflow.tokenization.tokenizer import Tokenizer
 from chatflow.tracking.setup import check_trackers
@@ -36,7 +38,7 @@ from chatflow.tracking.setup import check_trackers
 class JobSpec:
     """A job that has passed every check that needs neither Ray nor weights: its config, flow, models and data."""
 
-    config: Config  # with the prompt limit filled in
+    config: Config  # with the prompt limit and the hub models' commits filled in
     flow: Flow
     params: Mapping[str, Any]  # with the flow's defaults
     graph: Graph
@@ -46,12 +48,20 @@ class JobSpec:
     train: DataSplit
     eval: DataSplit | None
     warnings: list[str]
+    hub: HubModels
 
 
-def preflight(config: Config, flow: Flow | None = None, run: Folder | None = None) -> JobSpec:
-    """`run` is the folder of the config's stored run, if that is not its `output_dir`."""
+def preflight(config: Config, flow: Flow | None = None, run: Folder | None = None, *, to_run: bool = False) -> JobSpec:
+    """`run` is the folder of the config's stored run, if that is not its `output_dir`.
+
+    Only for a job that is `to_run` is an `output_dir` on an object store asked for the commits of its hub models.
+    """
+
+    def stored_run() -> Folder | None:
+        return run or (Folder(config.output_dir) if to_run or "://" not in config.output_dir else None)
+
     try:
-        return _checked(config, flow, None)
+        return _checked(config, flow, None, stored_run)
     except Refused as error:
         if (released := as_released(config, run or config.output_dir)) is None:
             raise
@@ -59,11 +69,13 @@ def preflight(config: Config, flow: Flow | None = None, run: Folder | None = Non
             "the first release began this run, on data that is now refused, so its rows are still read and encoded "
             f"as that release did. A new run would be refused: {error}"
         )
-    job = _checked(released[0], flow, released[1])
+    job = _checked(released[0], flow, released[1], stored_run)
     return replace(job, warnings=[warning, *job.warnings])
 
 
-def _checked(config: Config, flow: Flow | None, released_train: Dataset | None) -> JobSpec:
+def _checked(
+    config: Config, flow: Flow | None, released_train: Dataset | None, run: Callable[[], Folder | None]
+) -> JobSpec:
     check_trackers(config)
     check_variables(config.data.chat_template_kwargs, "data.chat_template_kwargs")
     roles = {name: (role_class(name, model), model) for name, model in config.models.items()}
@@ -85,7 +97,9 @@ def _checked(config: Config, flow: Flow | None, released_train: Dataset | None) 
     _check_recorded(config, graph)
     reward_warnings = check_reward_data(config, graph, used, datasets)
 
-    paths = {name: path for name in used if issubclass(used[name], NetworkRole) and (path := config.models[name].path)}
+    config, hub, hub_warnings = pin_models(config, used, run)
+    networks = [name for name in used if issubclass(used[name], NetworkRole) and config.models[name].path]
+    paths = {name: model_folder(config.models[name]) for name in networks}
     model_info = {name: read_model_info(path, f"models.{name}.path") for name, path in paths.items()}
     for name in model_info:
         models.check_network(name, config.models[name], used[name], model_info[name])
@@ -98,10 +112,10 @@ def _checked(config: Config, flow: Flow | None, released_train: Dataset | None) 
     splits = [check_split(dataset, config, graph, tokenizers, model_info) for dataset in datasets]
 
     warnings = models.idle_models(config, graph, used) + [note for split in splits for note in split.notes]
-    warnings += [*file_warnings(config, graph, used, model_info), *reward_warnings]
+    warnings += [*file_warnings(config, graph, used, model_info), *reward_warnings, *hub_warnings]
     params = check_params(flow, config.params)
     evaluation = splits[1] if held_out else None
-    return JobSpec(config, flow, params, graph, used, model_info, tokenizers, splits[0], evaluation, warnings)
+    return JobSpec(config, flow, params, graph, used, model_info, tokenizers, splits[0], evaluation, warnings, hub)
 
 
 def _check_recorded(config: Config, graph: Graph) -> None:

@@ -249,6 +249,9 @@ class ModelConfig(Section):
     """The kind of model: `policy`, `critic`, `reward`, or a custom role as `FILE.py:CLASS`."""
     path: str | None = None
     """The model to load, as a hub name or a folder."""
+    revision: Annotated[str, Field(pattern=r"^\w[\w.+-]*(/\w[\w.+-]*)*$")] | None = None
+    """The branch, tag or commit of a hub model. The default is `main`. A run keeps the commit that this was at its
+    start."""
     pool: Name | None = None
     """The pool on which it runs. The default is `main`, but a model without a `path` then gets no device."""
     devices: tuple[Natural, Count] | None = None

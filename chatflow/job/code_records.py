@@ -4,11 +4,13 @@ import logging
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.source import load_object
 from chatflow.flow.graph import Ref, replace_leaves
+from chatflow.job.fingerprint import secret_masks
 from chatflow.job.live_code import WHOLE, describe
 
 CodeRecord = dict[str, dict[str, str]]
@@ -66,9 +68,11 @@ def _named_code(job: JobSpec) -> Iterator[tuple[str, Any, bool]]:
     config = job.config
     if (config.compute_flow is None or _names_module(config.compute_flow)) and _is_users(job.flow):
         yield "compute_flow", job.flow, False
+        masks = secret_masks(job)
         for node in job.graph.nodes.values():
             given = {name: value for name, value in node.kwargs.items() if name != "env"}
             arguments = replace_leaves((node.args, given), Ref, lambda ref: ref.node)
+            arguments = replace_leaves(arguments, str, partial(_masked, masks))
             op = (node.function, node.scope) if _is_users(node.function) else None
             yield _IN_FLOW + node.name, (op, arguments), False
             if env := node.kwargs.get("env"):
@@ -80,6 +84,12 @@ def _named_code(job: JobSpec) -> Iterator[tuple[str, Any, bool]]:
             key = f"models.{name}.{part}"
             if _names_module(reference) and not reference.startswith("chatflow."):
                 yield key, load_object(reference, key), False
+
+
+def _masked(masks: Mapping[str, str], text: str) -> str:
+    for secret, mask in masks.items():
+        text = text.replace(secret, mask)
+    return text
 
 
 def _names_module(reference: str) -> bool:

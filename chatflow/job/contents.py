@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from chatflow.compiler.hub_models import HubModels
 from chatflow.compiler.preflight import JobSpec
 from chatflow.job.code_records import PYTHON, CodeRecord, code_differences, record_code
 from chatflow.job.file_records import file_differences, read_model_files
@@ -17,21 +18,25 @@ from chatflow.storage.run_status import DamagedStatus, read_status
 
 @dataclass(frozen=True)
 class JobContents:
-    """The checksums of a job's model files, and the digests of the code that it names by module."""
+    """The checksums of a job's model files, the commits of its hub models, and the digests of its code."""
 
     files: Mapping[str, ModelFiles]
     code: CodeRecord
+    hub: HubModels
+    hub_record: Mapping[str, Any]
 
     @classmethod
     def read(cls, job: JobSpec, folder: Folder) -> "JobContents":
         stored: dict[str, Any] = {}
         with suppress(DamagedStatus):  # `RunFolder` says what is wrong with the file
             stored = _checked((status := read_status(folder)) and status.contents)
-        return cls(read_model_files(job, stored.get("files", {})), record_code(job))
+        return cls(
+            read_model_files(job, stored.get("files", {})), record_code(job), job.hub, job.hub.stored(stored.get("hub"))
+        )
 
     def stored(self) -> dict[str, Any]:
         files = {name: each.contents for name, each in self.files.items()}
-        return {"files": files, "python": PYTHON, "code": self.code}
+        return {"files": files, "python": PYTHON, "code": self.code, "hub": self.hub_record}
 
     def differences(self, contents: Any, before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
         """Every change since a run stored `contents` and the identity `before`. `now` is this job's identity."""
@@ -49,6 +54,7 @@ class JobContents:
             covered += ["compute_flow was "] * now["compute_flow"].startswith(FUNCTION_FLOW)
         yield from (change for change in differences(before, now) if not change.startswith(tuple(covered)))
         yield from file_differences(files, self.files)
+        yield from self.hub.differences(stored.get("hub"))
         yield from code_differences(code, self.code)
 
 

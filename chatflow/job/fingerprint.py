@@ -34,7 +34,7 @@ def identify(job: JobSpec) -> dict[str, Any]:
     The job's config is the redacted one, and the result holds no secret.
     """
     config = job.config
-    masks = _secret_params(job, concealed({"params": _params(job)}, config.params)["params"])
+    masks = secret_masks(job)
     identity = config.model_dump(mode="json", exclude=_FREE_IN_RUN) | {
         "compute_flow": _by_content(config.compute_flow) if config.compute_flow else _flow_function(job, masks),
         "params": dict(job.params),
@@ -54,6 +54,11 @@ def without_secrets(stored: dict[str, Any], now: dict[str, Any], job: JobSpec) -
     if as_stored and stored.get("compute_flow") == _flow_function(job, as_stored):
         result["compute_flow"] = now["compute_flow"]
     return result
+
+
+def secret_masks(job: JobSpec) -> dict[str, str]:
+    """Each of the flow's parameters that holds a secret, with the text that stands for it."""
+    return _secret_params(job, concealed({"params": _params(job)}, job.config.params)["params"])
 
 
 def _params(job: JobSpec) -> Any:

@@ -8,10 +8,15 @@ from pathlib import Path
 from chatflow.job.code_digest import file_digest
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.storage.folder import Folder
+from chatflow.storage.hub import Pins, remember_pins
 
 
-def check_node(folder: Folder, token: str, code: Mapping[str, str]) -> None:
-    """Refuses a node that lacks the run's folder, or on which a file of `code` has another digest."""
+def check_node(folder: Folder, token: str, code: Mapping[str, str], pins: Pins) -> None:
+    """Refuses a node that lacks the run's folder, or on which a file of `code` has another digest.
+
+    The worker then loads hub models from `pins`.
+    """
+    remember_pins(pins)
     check_storage(folder, token)
     for file, digest in code.items():
         if not Path(file).is_file():

@@ -53,7 +53,9 @@ def build_program(job: JobSpec, config: Config, graph: Graph, folder: Folder, to
         functions += [arg for node in job.graph.nodes.values() for arg in node.args if callable(arg)]
         by_value = sorted({name for each in functions if _is_users_module(name := getattr(each, "__module__", ""))})
     places = zip(code_files(job.config), code_files(config), strict=True)
-    preamble = partial(check_node, folder, token, {there: file_digest(Path(here)) for here, there in places})
+    preamble = partial(
+        check_node, folder, token, {there: file_digest(Path(here)) for here, there in places}, job.hub.pins
+    )
     return Program(config, graph.nodes, preamble, files, by_value, secrets=secrets_of(job.config))
 
 

@@ -14,7 +14,9 @@ from transformers.pytorch_utils import Conv1D
 from chatflow.models.adapted import PEFT_PREFIX, adapter_weights
 from chatflow.models.lora import adapted_layers, own_heads
 from chatflow.models.merging import write_merged
-from chatflow.storage.adapter_folder import ADAPTER_WEIGHTS, EXPORTED_ADAPTER, AdapterFolder
+from chatflow.storage.adapter_folder import EXPORTED_ADAPTER, AdapterFolder
+from chatflow.storage.hub import name_and_revision
+from chatflow.storage.model_layout import ADAPTER_WEIGHTS
 
 Factors = tuple[Tensor, Tensor, float]
 """A layer's matrices A and B, and the scale of their product."""
@@ -47,10 +49,11 @@ def save_adapter(model: Any, weights: Mapping[str, Tensor], folder: Path, start:
     settings.inference_mode, settings.modules_to_save = True, heads or None
     if start and (earlier := _plain_factors(start, model, heads)):
         factors = earlier | {name: _summed(own, earlier.get(name)) for name, own in factors.items()}
-        settings.base_model_name_or_path, settings.revision = _absolute(start.base), start.revision
+        base, commit = name_and_revision(start.base)
+        settings.base_model_name_or_path, settings.revision = _absolute(base), commit or start.revision
     elif start:
         write_merged(start, folder)
-        settings.base_model_name_or_path = None
+        settings.base_model_name_or_path = settings.revision = None
     settings.target_modules = set(factors)
     tensors = {name: weight for name, weight in weights.items() if _is_in(name, heads)}
     for name, (down, up, scale) in factors.items():

@@ -17,6 +17,7 @@ from chatflow.models.info import read_config
 from chatflow.models.quiet import quietly
 from chatflow.parallel.forwards import Replacer, replaced_forwards
 from chatflow.records.errors import Refused, suggest
+from chatflow.storage.hub import model_folder, name_and_revision
 
 _BASE, _A, _B = ".base_layer.weight", ".lora_A.default.weight", ".lora_B.default.weight"
 
@@ -36,7 +37,7 @@ def check_lora(model: ModelConfig, key: str) -> None:
         raise Refused(f"{key}.lora: this needs: pip install peft") from ModuleNotFoundError(name="peft")
     if model.lora.targets is not None:
         with quietly(), torch.device("meta"):
-            body = AutoModel.from_config(read_config(model.path, f"{key}.path"))
+            body = AutoModel.from_config(read_config(model_folder(model), f"{key}.path"))
         _targets(body, body.base_model_prefix, model.lora, key)
 
 
@@ -59,6 +60,7 @@ def add_adapters(model: Any, config: LoraConfig, seed: int, key: str) -> None:
             peft.inject_adapter_in_model(settings, model)
     except ValueError as error:
         raise Refused(f"{key}.lora.targets: {error}; list the layers to adapt") from None
+    settings.base_model_name_or_path, settings.revision = name_and_revision(model.name_or_path)
     for head in own_heads(model):
         model.get_submodule(head).float().requires_grad_()
     for name, layer in adapted_layers(model).items():

@@ -24,7 +24,9 @@ from chatflow.models.quantization import dequantizing
 from chatflow.models.quiet import quietly
 from chatflow.models.weight_files import copy_processor, write_weights
 from chatflow.records.errors import Refused
-from chatflow.storage.adapter_folder import ADAPTER_CONFIG, AdapterFolder, find_adapter, model_file
+from chatflow.storage.adapter_folder import AdapterFolder, find_adapter, model_file
+from chatflow.storage.hub import fetch_weights
+from chatflow.storage.model_layout import ADAPTER_CONFIG
 
 _POLL_SECONDS = 0.05
 _MOST_CHANGE = 1e-2  # of the logits by a merge, relative to their size. Rounding gives about 1e-6
@@ -38,6 +40,7 @@ def plain_folder(path: str) -> Iterator[str]:
     model, and the last one to leave removes it. Weights that were mapped from its files stay valid after that.
     """
     adapter = find_adapter(path)
+    fetch_weights(adapter.base if adapter else path)
     if adapter is None or stays_attached(adapter):
         yield path
         return

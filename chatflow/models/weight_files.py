@@ -11,10 +11,11 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from chatflow.storage.adapter_folder import find_adapter, model_file
+from chatflow.storage.hub import name_and_revision
+from chatflow.storage.model_layout import PROCESSOR_FILES
 from chatflow.storage.tensors import ShardWriter
 
 FILE_BYTES = 4 * 2**30
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _DIGEST_BLOCKS, _DIGEST_BLOCK_BYTES = 16, 1 << 16
 
 
@@ -29,7 +30,8 @@ def weights_digest(folder: Path) -> str:
     """
     digest = hashlib.sha256()
     if (adapter := find_adapter(str(folder))) and adapter.base != adapter.path:
-        base = weights_digest(Path(adapter.base)) if Path(adapter.base).is_dir() else adapter.base
+        named, _ = name_and_revision(adapter.base)
+        base = weights_digest(Path(named)) if Path(named).is_dir() else named
         digest.update(json.dumps(adapter.settings | {"base_model_name_or_path": base}, sort_keys=True).encode())
     for path in weight_files(folder):
         with path.open("rb") as file:
@@ -42,7 +44,7 @@ def weights_digest(folder: Path) -> str:
 def copy_processor(path: str, folder: Path) -> None:
     """Copies the settings with which the multimodal model at `path`, or else its base, reads images and audio."""
     adapter = find_adapter(path)
-    for name in _PROCESSOR_FILES:
+    for name in PROCESSOR_FILES:
         if file := model_file(path, name) or (adapter and model_file(adapter.base, name, adapter.revision)):
             shutil.copyfile(file, folder / name)
 

@@ -25,6 +25,7 @@ from chatflow.roles.protocols import NamedWeights
 from chatflow.roles.sequences import sample_ids, sequence_record
 from chatflow.roles.trainer import Counters, Trainer
 from chatflow.storage.adapter_folder import EXPORTED_ADAPTER
+from chatflow.storage.hub import model_folder
 from chatflow.tokenization.examples import encode_row
 from chatflow.tokenization.tokenizer import Tokenizer
 
@@ -41,7 +42,7 @@ class NetworkRole(Role):
     _merge_adapter = True
 
     def setup(self) -> None:
-        path = str(self.config.path)
+        path = model_folder(self.config)
         if self.config.optimizer:  # its export needs the tokenizer, whose files may be out of reach by then
             self.tokenizer = Tokenizer.load(path, self.run_config.data)
         self.counters, self._kl_controller = Counters(), KLController()
@@ -52,7 +53,7 @@ class NetworkRole(Role):
     def tokenizer(self) -> Tokenizer:
         """A frozen model loads it when it is first used. A reference never does, which saves tens of megabytes."""
         self.rank_context.check_files()
-        return Tokenizer.load(str(self.config.path), self.run_config.data)
+        return Tokenizer.load(model_folder(self.config), self.run_config.data)
 
     def _load(self) -> None:
         given: LoadedModel | None = self.rank_context.model

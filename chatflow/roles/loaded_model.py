@@ -18,6 +18,7 @@ from chatflow.records.errors import Refused
 from chatflow.records.shortage import OWN_STATE, SHORTER_ROWS, Shortage
 from chatflow.roles.protocols import NamedWeights
 from chatflow.storage.adapter_folder import AdapterFolder, find_adapter
+from chatflow.storage.hub import model_folder
 from chatflow.training.accumulate import forward_only
 from chatflow.training.backend import Backend, TrainBackend
 from chatflow.training.backends import start_train_backend
@@ -77,7 +78,7 @@ class LoadedModel:
         config, key = run.models[name], f"models.{name}"
         dtype: torch.dtype = getattr(torch, config.compute_dtype(mesh.device.type == "cuda"))
         network = read(
-            str(config.path),
+            model_folder(config),
             device=mesh.device,
             dtype=torch.float32 if config.optimizer and not config.lora else dtype,
             activation_checkpointing=config.activation_checkpointing,
@@ -85,7 +86,7 @@ class LoadedModel:
             compute_dtype=dtype,
             merge_adapter=merge_adapter,
         )
-        start = None if hasattr(network.model, "peft_config") else find_adapter(str(config.path))
+        start = None if hasattr(network.model, "peft_config") else find_adapter(model_folder(config))
         if mesh.replica.size > 1 and not network.packed:
             raise Refused(
                 f"{key}.parallel: tp and pp need packed rows, and this model failed its probe on {mesh.device} for "

@@ -25,6 +25,7 @@ from chatflow.roles.base import NetworkRole
 from chatflow.roles.loaded_model import NetworkLoader
 from chatflow.roles.objective import Counts, Objective
 from chatflow.roles.sequences import is_sequences
+from chatflow.storage.hub import model_folder
 from chatflow.tokenization.examples import encode_text
 from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer
 
@@ -37,7 +38,7 @@ class Reward(NetworkRole):
 
     def setup(self) -> None:
         super().setup()
-        model_info = read_model_info(str(self.config.path), f"models.{self.name}.path")
+        model_info = read_model_info(model_folder(self.config), f"models.{self.name}.path")
         self._context = int(min(model_info.context or math.inf, self.tokenizer.hf.model_max_length))
         if self.config.optimizer:
             # Examples close with an end token. With the export's tokenizer, so do the texts that it scores.
@@ -49,7 +50,7 @@ class Reward(NetworkRole):
     def _network_loader(self) -> NetworkLoader:
         from chatflow.models.scoring import Classifier  # seconds, which the driver need not spend
 
-        model_info = read_model_info(str(self.config.path), f"models.{self.name}.path")
+        model_info = read_model_info(model_folder(self.config), f"models.{self.name}.path")
         new_head = self.config.optimizer is not None and not model_info.is_classifier
         return partial(Classifier.load, seed=self.run_config.seed, new_head=new_head)
 

@@ -116,7 +116,7 @@ class EngineSetup:
     """The policy's, under `models`."""
     mesh: Mesh
     model: SampledModel | None
-    """None for an engine that `holds_weights`, and reads the first ones from `config.path`."""
+    """None for an engine that `holds_weights`, and reads the first ones from `config.path` at `config.revision`."""
     max_new_tokens: int | None = None
     """The greatest limit that a call of this policy has, where that is known. It may be above the run's."""
 

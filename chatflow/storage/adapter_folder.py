@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from chatflow.records.errors import Refused
+from chatflow.storage.hub import is_hub_name, pinned_folder, snapshot_in
+from chatflow.storage.model_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, json_object
 
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 EXPORTED_ADAPTER = "adapter"
 """The folder, inside the export of a model with `lora`, that holds its adapter."""
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model")
@@ -22,7 +22,7 @@ class AdapterFolder:
     path: str
     settings: dict[str, Any]  # the content of adapter_config.json
     base: str
-    """The folder or hub name of the weights that it adapts. That is `path` for an adapter beside weights."""
+    """The folder, snapshot or hub name of the weights that it adapts. That is `path` for an adapter beside weights."""
     revision: str | None = None  # of a base on the hub
 
     def weights_file(self) -> str:
@@ -57,8 +57,18 @@ def find_adapter(path: str) -> AdapterFolder | None:
         raise Refused(f"{file} names no peft_type; save the adapter again with peft, or remove the file")
     if _holds_model(Path(path)):
         return AdapterFolder(path, settings, path)
-    base = _base_of(path, settings.get("base_model_name_or_path"))
+    base = _base_of(path, settings.get("base_model_name_or_path"), settings.get("revision"))
     return AdapterFolder(path, settings, base, None if Path(base).is_dir() else settings.get("revision"))
+
+
+def hub_base(path: str) -> tuple[str, str | None] | None:
+    """The repository and the revision of the model that an adapter in the folder `path` adapts, if it is on the hub."""
+    if not Path(path, ADAPTER_CONFIG).is_file() or _holds_model(Path(path)):
+        return None
+    settings = json_object(Path(path, ADAPTER_CONFIG))
+    named = settings.get("base_model_name_or_path")
+    on_hub = isinstance(named, str) and is_hub_name(named) and not Path(path, named).is_dir()
+    return (str(named), settings.get("revision")) if on_hub else None
 
 
 def model_file(path: str, name: str, revision: str | None = None) -> str | None:
@@ -82,16 +92,18 @@ def _hub_file(repository: str, name: str, revision: str | None) -> str | None:
 
 
 def _holds_model(folder: Path) -> bool:
+    if snapshot_in(str(folder)):  # an adapter on the hub adapts the model that it names
+        return False
     weights = (*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin"))
     return (folder / "config.json").is_file() and any(file.name not in ADAPTER_WEIGHTS for file in weights)
 
 
-def _base_of(path: str, named: Any) -> str:
+def _base_of(path: str, named: Any, revision: str | None) -> str:
     advice = f"set base_model_name_or_path in its {ADAPTER_CONFIG} to the model that it was trained on"
     if not named or not isinstance(named, str):
         raise Refused(f"{path} is a PEFT adapter that names no base model; {advice}")
     folders = (Path(named).expanduser(), Path(path, named))
-    base = next((str(folder) for folder in folders if folder.is_dir()), named)
+    base = next((str(folder) for folder in folders if folder.is_dir()), None) or pinned_folder(named, revision)
     if not Path(base).is_dir() and base.startswith(("/", ".", "~")):
         raise Refused(f"{path} is a PEFT adapter whose base model, {named}, is not on this machine; {advice}")
     if model_file(base, ADAPTER_CONFIG) and not _holds_model(Path(base)):

@@ -4,8 +4,7 @@ import json
 import os
 import socket
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,20 +12,24 @@ from typing import Any
 
 from chatflow.records.errors import Refused
 from chatflow.records.run_files import RUN
-from chatflow.storage.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_adapter
+from chatflow.storage.adapter_folder import find_adapter
 from chatflow.storage.checksums import Checksum, checksums, text_checksum
+from chatflow.storage.hub import snapshot_in
+from chatflow.storage.model_layout import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    GENERATION_CONFIG,
+    SETTINGS,
+    chosen_weights,
+    json_object,
+    listing,
+    small_files,
+    tokenizer_files,
+)
 
 Contents = dict[str, str]
 """A checksum for each file, or for each setting in a file of settings, which is then named `FILE: KEY`."""
 
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_GENERATION = "generation_config.json"
-_SETTINGS = ("config.json", _GENERATION, ADAPTER_CONFIG, "tokenizer_config.json", "special_tokens_map.json")
-_TOKENIZER = (
-    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "*vocab*.json", "*vocab.txt", "merges.txt"),
-    *("*.model", "tokenizer.model.v[0-9]", "*.spm", "*.tiktoken", "tekken.json", "bpe.codes", "dict.txt"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
-)
 # These say where or by what a file was written. An adapter's base counts by its own files.
 _PROVENANCE = {"transformers_version", "peft_version", "_name_or_path", "name_or_path", "base_model_name_or_path"}
 _PROVENANCE |= {"is_local", "local_files_only"}
@@ -115,7 +118,7 @@ def changes(before: Contents, now: Contents) -> str:
 
     def describe(file: str) -> str:
         how = "has changed" if file in had and file in has else "is new" if file in has else "is missing"
-        if keys[file] and (how == "has changed" or file.endswith(_GENERATION)):
+        if keys[file] and (how == "has changed" or file.endswith(GENERATION_CONFIG)):
             how = f"has changed in {_some(keys[file], ', ')}"
         return f"{file}{_kind(file)} {how}"
 
@@ -133,42 +136,18 @@ def files_of(path: str, custom: bool) -> dict[str, Path]:
             raise
         adapter = None  # the role has its own way of finding a base
     if adapter and adapter.base != path:
-        if (base := Path(adapter.base)).is_dir():
+        if (base := Path(adapter.base)).is_dir() and not snapshot_in(adapter.base):  # which counts by its commit
             names = set(_loaded_files(base)) - {ADAPTER_CONFIG, *ADAPTER_WEIGHTS}
             files |= {_OF_BASE + name: base / name for name in sorted(names)}
         if (source := adapter.tokenizer_source()[0]) not in (path, adapter.base):
-            files |= {_OF_EXPORT + name: Path(source, name) for name in tokenizer_files(_listing(Path(source)))}
+            files |= {_OF_EXPORT + name: Path(source, name) for name in tokenizer_files(listing(Path(source)))}
     return files
 
 
-def tokenizer_files(names: Collection[str]) -> list[str]:
-    depth = {pattern: pattern.count("/") for pattern in _TOKENIZER}
-    return [name for name in names if any(name.count("/") == depth[p] and fnmatchcase(name, p) for p in _TOKENIZER)]
-
-
-def settings_files(names: Collection[str]) -> list[str]:
-    return [name for name in names if name in _SETTINGS]
-
-
-def chosen_weights(names: Collection[str], read: Callable[[str], Path]) -> list[str]:
-    """The weight files that transformers and peft would choose among `names`. `read` gives a small file's place."""
-    chosen = [name for name in ADAPTER_WEIGHTS if name in names][:1]
-    named = _json_object(read("config.json")).get("transformers_weights") if "config.json" in names else None
-    for name in [name for name in (named, *_WEIGHTS) if isinstance(name, str) and name in names][:1]:
-        shards = _json_object(read(name)).get("weight_map") if name.endswith(".json") else None
-        chosen += [name, *sorted(set(map(str, shards.values())) if isinstance(shards, dict) else ())]
-    return chosen
-
-
 def _loaded_files(folder: Path) -> list[str]:
-    names = _listing(folder)
-    loaded = [*settings_files(names), *tokenizer_files(names), *chosen_weights(names, folder.joinpath)]
+    names = listing(folder)
+    loaded = [*small_files(names), *chosen_weights(names, folder.joinpath)]
     return [name for name in loaded if (folder / name).is_file()]
-
-
-def _listing(folder: Path) -> list[str]:
-    files = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
-    return sorted(file.relative_to(folder).as_posix() for file in files if file.is_file())
 
 
 def _data_files(folder: Path) -> Iterator[str]:
@@ -185,18 +164,11 @@ def _data_files(folder: Path) -> Iterator[str]:
 
 def _settings(file: Path, custom: bool) -> dict[str, Any] | None:
     """The settings in `file` that count, or None for a file that counts by its bytes."""
-    if file.name not in _SETTINGS or not (settings := _json_object(file)):
+    if file.name not in SETTINGS or not (settings := json_object(file)):
         return None
-    if file.name == _GENERATION and not custom:  # the run's own sampling settings replace all the others
+    if file.name == GENERATION_CONFIG and not custom:  # the run's own sampling settings replace all the others
         return {key: value for key, value in settings.items() if key == "eos_token_id" and value is not None}
     return {key: value for key, value in settings.items() if key not in _PROVENANCE}
-
-
-def _json_object(file: Path) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(file.read_text(encoding="utf-8-sig")), dict):
-            return value
-    return {}
 
 
 def _value_checksum(value: Any) -> str:

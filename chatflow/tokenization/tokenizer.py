@@ -12,6 +12,7 @@ from chatflow.config.schema import DataConfig, ReleasedDataConfig
 from chatflow.data.names import is_sequence
 from chatflow.records.errors import Refused
 from chatflow.storage.adapter_folder import find_adapter, model_file
+from chatflow.storage.hub import snapshot_in
 from chatflow.tokenization import long_text, truncation
 from chatflow.tokenization.plain_text import MARK, ControlTokens
 from chatflow.tokenization.template import QUESTION, ChatTemplate
@@ -54,7 +55,7 @@ class Tokenizer:
         adapter = find_adapter(path)
         source, revision = adapter.tokenizer_source() if adapter else (path, None)
         try:
-            hf = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
+            hf = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False, **_as_on_hub(source))
         except Exception as error:  # transformers raises many kinds, for names, networks and files alike
             custom = "it needs custom code (trust_remote_code), which chatflow does not run; choose another checkpoint"
             cause = custom if "trust_remote_code" in str(error) else error
@@ -283,6 +284,17 @@ def _chat_opening(template: ChatTemplate) -> str:
     """The markup with which the template begins a chat, such as `[INST]`, less any start token."""
     opening = template.probe([QUESTION]).partition(QUESTION["content"])[0]
     return opening.removeprefix(template.hf.bos_token or "").strip()
+
+
+def _as_on_hub(folder: str) -> dict[str, Any]:
+    """The option that tells transformers a snapshot's repository, by whose name it corrects some tokenizers."""
+    from transformers import AutoConfig
+
+    if (snapshot := snapshot_in(folder)) is None or "config.json" not in snapshot.files:
+        return {}
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.name_or_path = snapshot.repository
+    return {"config": config}
 
 
 def _model_stop_ids(path: str, revision: str | None = None) -> list[int]:

@@ -21,6 +21,7 @@ from chatflow.models.merging import plain_folder
 from chatflow.models.pretrained import quietly, read_config
 from chatflow.models.quantization import dequantizing
 from chatflow.models.rows import TokenRow
+from chatflow.storage.hub import model_folder
 from chatflow.verify.networks import NetworkKind
 
 _BATCH_TOKENS = 768  # padding included. The logits of all of them are held at once
@@ -36,7 +37,7 @@ class PlainNetwork:
     ) -> None:
         self.kind, self.dtype = kind, dtype
         self._settings, self._temperature, self._device = settings, temperature, device
-        with quietly(), plain_folder(str(settings.path)) as folder:
+        with quietly(), plain_folder(model_folder(settings)) as folder:
             config = dequantizing(read_config(folder))
             new_head = settings.optimizer and not any("Classification" in name for name in config.architectures or ())
             if kind is NetworkKind.CRITIC or (kind is NetworkKind.CLASSIFIER and new_head):

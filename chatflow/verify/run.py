@@ -9,8 +9,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import try_to_load_from_cache
-
 from chatflow.compiler.checks.models import require_weights
 from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.flows import calls
@@ -21,11 +19,10 @@ from chatflow.job.executors import start_executor, storage_token
 from chatflow.job.shipping import build_program, portable
 from chatflow.records.errors import Refused
 from chatflow.roles.call_sampling import call_token_limit
-from chatflow.roles.registry import role_class
 from chatflow.runtime.gpus import local_device
 from chatflow.storage.folder import Folder
+from chatflow.storage.hub import Pins, remember_pins
 from chatflow.verify.findings import Finding, Verdict
-from chatflow.verify.networks import network_kind
 from chatflow.verify.observer import RoleObserver
 from chatflow.verify.recording import STEPS, RecordedRun, record_steps
 from chatflow.verify.reference import Reference
@@ -53,9 +50,7 @@ def verify_job(
                 recording = record_steps(job, execution, executor, prompts_per_step(config, executor.placement, given))
                 del executor  # in this process it holds the models, whose memory the reference needs
         _log.info("Comparing with the reference.")
-        compare = partial(
-            _compare, config if on_cluster else _from_hub_cache(config), _served(execution.train, job.graph), recording
-        )
+        compare = partial(_compare, config, job.hub.pins, _served(execution.train, job.graph), recording)
         if on_cluster:
             from chatflow.runtime.ray.remote_call import call_on_one_device  # an in-process run imports no Ray
 
@@ -69,19 +64,9 @@ def verify_job(
     return Verdict(names, findings, [f"{size}.", *notes, *recording.notes])
 
 
-def _compare(config: Config, nodes: Sequence[tuple[Node, Node]], recording: RecordedRun) -> list[Finding]:
+def _compare(config: Config, pins: Pins, nodes: Sequence[tuple[Node, Node]], recording: RecordedRun) -> list[Finding]:
+    remember_pins(pins)
     return list(Reference(config, nodes, recording, local_device(config)).compare())
-
-
-def _from_hub_cache(config: Config) -> Config:
-    """Has the reference read the very files that the run has just loaded, without asking the hub for each again."""
-    models = dict(config.models)
-    for name, model in models.items():
-        if model.path and network_kind(role_class(name, model)) and not Path(model.path).exists():
-            cached = try_to_load_from_cache(model.path, "config.json")
-            if isinstance(cached, str):
-                models[name] = model.model_copy(update={"path": str(Path(cached).parent)})
-    return config.model_copy(update={"models": models})
 
 
 def _served(routed: Sequence[Node], flow: Graph) -> list[tuple[Node, Node]]:

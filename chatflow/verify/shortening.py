@@ -16,6 +16,7 @@ from chatflow.models.quantization import dequantizing
 from chatflow.records.errors import Refused
 from chatflow.roles.call_sampling import own_token_limit
 from chatflow.schedule.placement import Placement
+from chatflow.storage.hub import model_folder
 from chatflow.tokenization.tokenizer import Tokenizer
 from chatflow.training.imports import as_if_absent
 
@@ -78,15 +79,15 @@ def with_cut_models(job: JobSpec, scratch: Path, layers: int | None) -> tuple[Jo
     folders: dict[str, Path] = {}
     models, model_info, notes = dict(config.models), dict(job.model_info), []
     for name, whole in job.model_info.items():
-        path, kept = str(models[name].path), layers or max(_fitting_layers(whole), 2, stages)
+        path, kept = model_folder(models[name]), layers or max(_fitting_layers(whole), 2, stages)
         if kept >= whole.shape.layers:
             continue
         if path not in folders:
-            logging.getLogger("chatflow").info("Cutting %s to its first %d layers.", path, kept)
+            logging.getLogger("chatflow").info("Cutting %s to its first %d layers.", models[name].path, kept)
             with plain_folder(path) as source:
                 folders[path] = _write_cut_model(source, whole, kept, scratch / "models" / name)
             Tokenizer.load(path).save(folders[path])
-        models[name] = models[name].model_copy(update={"path": str(folders[path])})
+        models[name] = models[name].model_copy(update={"path": str(folders[path]), "revision": None})
         model_info[name] = read_model_info(str(folders[path]), f"models.{name}.path")
         notes.append(f"{name} was cut to the first {kept} of its {whole.shape.layers} layers, on both sides.")
     return replace(job, config=config.model_copy(update={"models": models}), model_info=model_info), notes

@@ -9,8 +9,9 @@ from chatflow import losses, ops
 
 class Judge(cf.Role):
     def setup(self):
-        self.tokenizer = AutoTokenizer.from_pretrained(self.config.path)
-        self.model = AutoModelForCausalLM.from_pretrained(self.config.path, dtype=torch.float32)
+        path, revision = self.config.path, self.config.revision
+        self.tokenizer = AutoTokenizer.from_pretrained(path, revision=revision)
+        self.model = AutoModelForCausalLM.from_pretrained(path, revision=revision, dtype=torch.float32)
         self.model.to(self.mesh.device)
         self.answers = [self.encode(word)[0] for word in ("Yes", "No")]
         chat = [{"role": "user", "content": "MESSAGE"}]

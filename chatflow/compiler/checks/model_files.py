@@ -12,11 +12,12 @@ from chatflow.records.errors import Refused
 from chatflow.roles.policy import Policy
 from chatflow.roles.reward import Reward
 from chatflow.storage.adapter_folder import find_adapter
+from chatflow.storage.hub import model_folder
 
 
 def check_files(key: str, model: ModelConfig, model_info: ModelInfo) -> None:
     """`key` is the model's."""
-    if adapter := find_adapter(str(model.path)):  # first, since it is an adapter's base that may be quantized
+    if adapter := find_adapter(model_folder(model)):  # first, since it is an adapter's base that may be quantized
         from chatflow.models.adapted import check_adapter  # seconds
 
         try:

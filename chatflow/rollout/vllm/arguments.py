@@ -7,6 +7,7 @@ from chatflow.config.schema import Config, ModelConfig
 from chatflow.models.info import context_length, read_config
 from chatflow.records.errors import Refused
 from chatflow.records.shortage import Shortage
+from chatflow.storage.hub import model_folder
 
 _FROM_THE_CONFIG = {
     "model": "the model's path",
@@ -65,7 +66,7 @@ def vllm_arguments(
 ) -> dict[str, Any]:
     """`max_new_tokens` is the greatest limit that a call of the model has. The default is the run's."""
     assert model.path
-    config, given, on_gpu = read_config(model.path), model.calls["generate"].engine_args, device == "cuda"
+    config, given, on_gpu = read_config(model_folder(model)), model.calls["generate"].engine_args, device == "cuda"
     dtype = model.compute_dtype(on_gpu)
     tokens = cache_tokens(run, model.kv_cache_tokens, max_new_tokens or run.sampling.max_new_tokens)
     defaults: dict[str, Any] = {
@@ -81,7 +82,7 @@ def vllm_arguments(
         # With a size, the share is only what must be free at the start, and a trainer may hold the rest.
         defaults |= {"kv_cache_memory_bytes": (tokens + _SPARE_TOKENS) * size, "gpu_memory_utilization": 0.01}
     chosen: dict[str, Any] = {
-        "model": model.path,
+        "model": model_folder(model),
         "dtype": dtype,
         "device": device,
         "max_model_len": min(context_length(config) or tokens, tokens),
