@@ -56,7 +56,7 @@ class Pools:
 
     def _reserve(self, pool: str) -> PlacementGroup:
         size = self._sizes[pool]
-        selectors = [{NODE_GROUP: self._tied_to[pool]}] * size if pool in self._tied_to else []
+        selectors = [{NODE_GROUP: self._tied_to[pool]}] * size if pool in self._tied_to else None
         group: PlacementGroup = placement_group([{self._resource: 1}] * size, "PACK", bundle_label_selector=selectors)
         return group
 
