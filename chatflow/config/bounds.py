@@ -16,6 +16,7 @@ MAX_SAMPLES = 4_000_000  # that one call of `generate` makes for all the steps i
 MAX_STALENESS = 1_000
 MAX_DEVICES = 65_536
 MAX_PROCESSES = 4_096
+MAX_POOL_PROCESSES = 65_536  # of one reward function, on all op workers
 MAX_LORA_RANK = 16_384
 MAX_DIGITS = 100  # of any count, so that a product of counts is still a finite float
 
@@ -44,6 +45,9 @@ def _counts(config: Config) -> Iterator[tuple[Key, int, int, str]]:
     for name, model in config.models.items():
         if model.lora:
             yield ("models", name, "lora", "rank"), model.lora.rank, MAX_LORA_RANK, "for an adapter's rank"
+        for index, function in enumerate(model.functions):
+            processes, unit = (function.processes or 0) * schedule.op_workers, "processes on all op workers together"
+            yield ("models", name, "functions", index, "processes"), processes, MAX_POOL_PROCESSES, unit
         places = [(("models", name, "calls", method), call) for method, call in model.calls.items()]
         for key, placed in [(("models", name), model), *places]:
             if placed.devices:

@@ -124,7 +124,7 @@ class _Builder:
     def __init__(self, place: Callable[[int], str], folder: Path) -> None:
         self.place, self.folder = place, folder
         self.origins: dict[Key, Origin] = {}
-        self.count = self.characters = 0
+        self.count = self.characters = self.entries = 0
 
     def build(self, node: yaml.Node, key: Key, named_at: yaml.Node) -> Any:
         """The value of `node`. Its origin is the line of `named_at`, which in a mapping is the node of its key."""
@@ -161,6 +161,8 @@ class _Builder:
         place = self._visit(node, depth)
         if not isinstance(node, yaml.MappingNode):
             raise Refused(f'{place}: "<<" merges mappings only')
+        self.entries += len(node.value)  # which may replace each other in a merge, and so never be built
+        _check_limits(depth, self.entries // 10, place)
         lines: dict[str, int] = {}
         for name, value in node.value:
             at = self.place(name.start_mark.line + 1)

@@ -1,10 +1,11 @@
 """Turns a YAML file or a mapping, with overrides, into a Config, and a Config back into YAML."""
 
 import io
+import itertools
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from chatflow.config.text import decoded_lines
 from chatflow.config.validation import validate
 from chatflow.config.yaml_writer import to_yaml
 from chatflow.records.errors import Refused
+
+MAX_PYTHON_VALUES = 500_000  # of a config that is a mapping, in which an object counts each time that it occurs
 
 
 def load_config(
@@ -117,16 +120,18 @@ def _read(path: Path) -> Document:
     return document
 
 
-def _plain(value: Any, key: Key) -> Any:
+def _plain(value: Any, key: Key, counter: Iterator[int] | None = None) -> Any:
     """A copy of `value` in the types that YAML can hold."""
+    if next(counter := counter or itertools.count()) > MAX_PYTHON_VALUES:
+        raise Refused(f"{dotted(key[:2])}: more than {MAX_PYTHON_VALUES:,} values; move data to a file of its own")
     if len(key) > MAX_DEPTH:
         raise Refused(f"{dotted(key[:4])}: nested more than {MAX_DEPTH} levels deep; flatten it")
     if isinstance(value, BaseModel):
         value = value.model_dump()
     if isinstance(value, Mapping):
-        return {name: _plain(item, (*key, name)) for name, item in value.items()}
+        return {name: _plain(item, (*key, name), counter) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, (*key, index)) for index, item in enumerate(value)]
+        return [_plain(item, (*key, index), counter) for index, item in enumerate(value)]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if getattr(value, "shape", None) == ():  # a NumPy or torch scalar
@@ -147,8 +152,11 @@ def _override(document: Document, override: str) -> None:
     key: Key = ()
     for depth, part in enumerate(parts):
         step: str | int = part
-        if isinstance(section, list):
-            if not part.isdecimal() or int(part) >= len(section):
+        is_number = part.isdecimal() and len(part) < 20
+        if isinstance(section, dict) and is_number and int(part) in section:
+            step = int(part)  # a parameter's own mapping may have integer keys
+        elif isinstance(section, list):
+            if not is_number or int(part) >= len(section):
                 raise Refused(f"{place}: {dotted(key)} is a list of {len(section)}; name an entry from 0")
             step = int(part)
         elif not isinstance(section, dict):

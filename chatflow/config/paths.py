@@ -102,7 +102,7 @@ def _resolve(value: str, kind: Kind, folder: Path, must_exist: bool) -> str:
         return pattern
     owner, slash, _ = value.partition("/")
     hub_shaped = kind != "code" and _HUB_NAME.fullmatch(value) and not _FILE_NAME.search(value)
-    if hub_shaped and (not (folder / owner).is_dir() if slash else kind == "model"):
+    if hub_shaped and (not os.path.isdir(folder / owner) if slash else kind == "model"):
         return value
     if must_exist:
         raise Refused(f"there is no {'folder' if kind == 'model' else 'file'} {path}; {_hint(written, path)}")

@@ -44,13 +44,13 @@ def validate(document: Document) -> Config:
     # Each mistake is reported once. Pydantic also reports a misspelt key as missing under its right name, and
     # reports a union once for each of its types.
     misspelt = {error["loc"][:-1] for error in errors if error["type"] == "extra_forbidden"}
-    messages: dict[Key, str] = {}
+    mistakes: dict[Key, ErrorDetails] = {}
     for error in errors:
         if error["type"] != "missing" or error["loc"][:-1] not in misspelt:
-            key = _locate(document, error)[0]
-            messages.setdefault(key, document.message(key, _describe(error)))
-    outer = {key[:depth] for key in messages for depth in range(len(key))}
-    raise Refused("\n".join([message for key, message in messages.items() if key not in outer][:10]))
+            mistakes.setdefault(_locate(document, error)[0], error)
+    outer = {key[:depth] for key in mistakes for depth in range(len(key))}
+    shown = [key for key in mistakes if key not in outer][:10]
+    raise Refused("\n".join(document.message(key, _describe(mistakes[key])) for key in shown))
 
 
 def _refuse_ambiguous_parameters(document: Document) -> None:

@@ -24,14 +24,14 @@ from chatflow.data.messages import MEDIA
 from chatflow.data.names import RESERVED, free_names
 from chatflow.data.order import epoch_order
 from chatflow.data.released import RELEASED_COLUMNS, differs, released_row
-from chatflow.data.rows import RowNormaliser
+from chatflow.data.rows import MAX_COLUMNS, TOO_WIDE, RowNormaliser
 from chatflow.data.sources import SourcePart, source_parts
-from chatflow.data.text_files import MAX_ROW, too_long
+from chatflow.data.text_files import MAX_ROW, skip_blank, too_long
 from chatflow.data.totals import total_word
 from chatflow.data.values import BadRow, DataRow
 from chatflow.records.errors import Refused, suggest
 
-MAX_COLUMNS = 1000
+MAX_NESTING = 254  # levels, counting the row itself, which is as deep as `to_json` goes
 _CLOSING_ROWS = 5
 
 _Normalise = Callable[[Any], DataRow | None]
@@ -240,21 +240,22 @@ class Dataset:
                 raise Refused(f"{prefix}{number}: this row is nested too deeply; flatten it") from None
             if type(row) is not dict:
                 if row is None:
-                    part.skipped["blank row"] += 1
+                    skip_blank(part.skipped, prefix, number)
                     continue
                 self._has_dual_rows = True
             try:
                 # A pickle's bytes depend on object identity, so it cannot serve as the fingerprint.
                 content, stored = to_json(row, bytes_mode="hex", fallback=str), pickle.dumps(row)
             except (ValueError, RecursionError) as error:
-                cause = "half of a \\u surrogate pair" if "surrogate" in str(error) else "too deep a nesting"
+                too_deep = f"too deep a nesting, of over {MAX_NESTING} levels"
+                cause = "half of a \\u surrogate pair" if "surrogate" in str(error) else too_deep
                 raise Refused(f"{prefix}{number}: this row holds {cause}; correct or remove it") from None
             if not part.has_lines and len(stored) > MAX_ROW:
                 raise too_long(f"{prefix}{number}")
             if not row.keys() <= names.keys():
                 names.update(zip(row, itertools.repeat(None)))
                 if len(names) > MAX_COLUMNS:
-                    raise Refused(f"{prefix}{number}: over {MAX_COLUMNS} columns; nest the rest inside one")
+                    raise Refused(f"{prefix}{number}: {TOO_WIDE}")
             self._digest.update(content)
             try:
                 offset += self._file.write(stored)

@@ -230,7 +230,7 @@ class RowReader:
             if not isinstance(turn, list | tuple) or [type(text) for text in turn] != [str, str]:
                 raise BadRow(f'"history" must be a list of [question, answer] pairs, but is {shown(history)}')
             messages += [user(turn[0]), assistant(turn[1])]
-        return messages
+        return read_messages(messages, "history", self._warn)
 
     def _openai_pair(self) -> None:
         request = parsed(self.row["input"])

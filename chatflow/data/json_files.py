@@ -8,7 +8,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from chatflow.data.messages import is_chat
-from chatflow.data.text_files import MAX_ROW, NumberedRows, TextFile, too_long
+from chatflow.data.text_files import (
+    MAX_BLANK_ROWS,
+    MAX_ROW,
+    MAX_ROW_LINES,
+    NumberedRows,
+    TextFile,
+    check_row_size,
+    skip_blank,
+    too_long,
+    too_many_blank,
+)
 from chatflow.records.errors import Refused
 
 _SPACE = re.compile(r"\s*")
@@ -19,7 +29,7 @@ def json_rows(file: TextFile) -> NumberedRows:
     head = []
     for line in file.lines:
         head.append(line)
-        if line.strip() or len(head) > 1000:
+        if line.strip() or len(head) > 1000 or len(line) > 1000:
             break
     file.lines = itertools.chain(head, file.lines)
     first = head[-1].strip() if head else ""
@@ -78,7 +88,7 @@ def _json_lines(file: TextFile) -> NumberedRows:
             raise too_long(f"{file.name}:{number}")
         line = line.strip()
         if not line or line == "\x1a":
-            file.skipped["blank row"] += 1
+            skip_blank(file.skipped, f"{file.name}:", number)
             continue
         try:
             row, end = decode(line)
@@ -121,10 +131,12 @@ class _JsonStream:
     def _fill(self) -> bool:
         """Drops the text that is already parsed and reads more. Returns False at the end of the file."""
         pieces, size = [self.text[self.at :]], 0
-        for line in self.file.lines:
+        # Doubling, so that a long row is parsed few times, but no further than shows that it is too long.
+        wanted = max(1 << 16, min(len(pieces[0]), MAX_ROW - len(pieces[0])))
+        for line in itertools.islice(self.file.lines, MAX_ROW_LINES // 4):
             pieces.append(line)
             size += len(line)
-            if size > max(1 << 16, len(pieces[0])):  # doubling, so that a long row is parsed few times
+            if size > wanted:
                 break
         if size:
             self.text, self.at = "".join(pieces), 0
@@ -136,7 +148,10 @@ class _JsonStream:
 
     def _peek(self) -> str:
         """Skips white space, and returns the next character, or "" at the end of the file."""
+        first_line = self.line
         while True:
+            if self.line - first_line > MAX_BLANK_ROWS:
+                raise too_many_blank(self._place())
             space = _SPACE.match(self.text, self.at)
             self._advance(space.end() if space else self.at)
             if self.at < len(self.text) or not self._fill():
@@ -154,8 +169,8 @@ class _JsonStream:
             except json.JSONDecodeError as error:
                 # An error in the buffer's last line may only mean that the rest of the row is not read yet.
                 cut = self.text.find("\n", error.pos) < 0
-                if cut and len(self.text) - self.at > MAX_ROW:
-                    raise too_long(self._place()) from None
+                if cut:
+                    check_row_size(self._place(), len(self.text) - self.at, self.text.count("\n", self.at))
                 if cut and self._fill():
                     continue
                 raise _bad_json(self._place(self.text.count("\n", self.at, error.pos)), error) from None

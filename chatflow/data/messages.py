@@ -13,6 +13,7 @@ MEDIA = frozenset(
 )
 """The names of the columns, and of the fields in messages, that hold what a text model cannot read."""
 
+MAX_MESSAGES = 20_000  # in one column of a row
 _ROLES = frozenset(("system", "developer", "user", "assistant", "tool"))
 _SPEAKERS = {
     **{role: role for role in (*_ROLES, "function_call", "ipython")},
@@ -45,6 +46,8 @@ def read_messages(value: Any, column: str, warn: Warn) -> Messages:
     """The messages in `value`, which is a list of them, a single one, or the JSON text of either."""
     if type(value) is not list or not value:
         value = _listed(value, column)
+    if len(value) > MAX_MESSAGES:
+        raise BadRow(f'"{column}" has {len(value):,} messages, over the limit of {MAX_MESSAGES:,}; split or remove it')
     messages: Messages = []
     for message in value:
         if not (

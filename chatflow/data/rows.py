@@ -17,6 +17,8 @@ from chatflow.data.values import BadRow, DataRow, Messages, Warn, is_blank, is_e
 _STANDARD = frozenset((*STARTS, *COMPLETIONS, "rejected", "label", "instruction", "prompt_index"))
 _CONTAINER_IMAGE = re.compile(r"[a-z0-9][\w./-]*(?::\d+/[\w./-]+)?(?:@sha256)?:\w[\w.-]*")
 _MAX_HEADERS = 1000
+MAX_COLUMNS = 1000
+TOO_WIDE = f"over {MAX_COLUMNS} columns; nest the rest inside one"
 
 
 @dataclass
@@ -56,6 +58,10 @@ class RowNormaliser:
     def normalise(self, raw: Any) -> DataRow | None:
         """The row with its `prompt` and any `completion`, `chosen`, `rejected` and `tools`; None if it is blank."""
         row = raw if type(raw) is dict else as_row(raw)
+        if not row:
+            return None
+        if len(row) > MAX_COLUMNS and len(row) > 2 * MAX_COLUMNS + len(self._mapping.columns):
+            raise BadRow(TOO_WIDE)  # without looking at each name. The dataset counts the columns that are kept
         names = tuple(row)
         if twins := _twins(names):  # as Arrow makes of rows with `Prompt` and others with `prompt`
             row = {name: value for name, value in row.items() if value is not None or name not in twins}

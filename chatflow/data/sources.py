@@ -1,20 +1,19 @@
 """Finds what a source names (files, a folder or a hub dataset), and streams its raw rows."""
 
 import glob
-import gzip
-import itertools
 import os
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, cast
 
 from chatflow.config.schema import SourceConfig
 from chatflow.config.text import decoded_lines
+from chatflow.data.arrow_files import BATCH_ROWS, batch_rows, parquet_rows
 from chatflow.data.arrow_rows import ArrowRows
+from chatflow.data.compression import decompressed
 from chatflow.data.json_files import json_rows
 from chatflow.data.tables import table_rows
 from chatflow.data.text_files import MAX_ROW, NumberedRows, TextFile, text_rows
@@ -30,7 +29,6 @@ _FORMATS = {
     ".tsv": "tsv",
     ".txt": "text",
 }
-_BATCH_ROWS = 256
 
 
 @dataclass
@@ -98,13 +96,11 @@ def _file_rows(
 ) -> NumberedRows:
     try:
         with open(name, "rb") as raw:
-            # The content shows gzip. pyarrow's streams go by the name, which downloads often leave wrong, and
-            # cannot seek, which the decoder and Parquet need.
-            file = cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            file = decompressed(raw, name)
             magic = file.read(4)
             file.seek(0)
             if kind == "parquet":
-                yield from _parquet_rows(file, name, arrow)
+                yield from parquet_rows(file, name, arrow)
                 return
             if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
                 raise Refused(f"{name}: this is a spreadsheet or a zip archive; export or unpack it as CSV")
@@ -118,25 +114,6 @@ def _file_rows(
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or f"{error}; is it damaged or cut short?"
         raise Refused(f"{name}: cannot read the file: {cause}") from None
-
-
-def _parquet_rows(file: IO[bytes], name: str, arrow: ArrowRows | None) -> NumberedRows:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        yield from _arrow_rows(table.iter_batches(_BATCH_ROWS, use_threads=False), arrow)
-    except (pyarrow.ArrowException, ValueError, KeyError) as error:
-        raise Refused(f"{name}: not a readable Parquet file: {error}") from None
-
-
-def _arrow_rows(batches: Iterator[Any], arrow: ArrowRows | None) -> NumberedRows:
-    def rows(batch: Any) -> Iterable[Any]:
-        raw: list[Any] = batch.to_pylist(maps_as_pydicts="strict")
-        return map(arrow.restore, raw) if arrow and arrow.begin(batch.schema) else raw
-
-    return enumerate(itertools.chain.from_iterable(map(rows, batches)), 1)
 
 
 def _dataset_part(source: SourceConfig, key: str, held_out: bool, arrow: ArrowRows | None) -> SourcePart:
@@ -160,5 +137,6 @@ def _dataset_part(source: SourceConfig, key: str, held_out: bool, arrow: ArrowRo
         loaded = loaded[split]
     elif saved and split:
         raise Refused(f"{key}: {path} holds a single split; remove the split key")
-    batches = loaded.with_format("arrow").iter(_BATCH_ROWS)
-    return SourcePart(f"{path} ({split})" if split else path, _arrow_rows(batches, arrow), has_lines=False)
+    batches = loaded.with_format("arrow").iter(BATCH_ROWS)
+    name = f"{path} ({split})" if split else path
+    return SourcePart(name, batch_rows(batches, name, arrow), has_lines=False)

@@ -8,11 +8,23 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from chatflow.data.text_files import MAX_ROW, NumberedRows, TextFile, bounded_lines, too_long
+from chatflow.data.rows import TOO_WIDE
+from chatflow.data.text_files import (
+    MAX_ROW,
+    MAX_ROW_LINES,
+    NumberedRows,
+    TextFile,
+    bounded_lines,
+    check_row_size,
+    skip_blank,
+    too_long,
+)
 from chatflow.data.values import parsed
 from chatflow.records.errors import Refused
 
 _HEADER_LINES = 50  # how far down a table's header may be
+_HEADER_CHARACTERS = 1 << 20  # of a line, in which the name of the prompt's column is looked for
+_HEADER_CELLS = 20_000  # a spreadsheet may export 16,384 columns, most of them empty
 _CHAT_CELL = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _FIELD_LIMIT_LOCK = threading.Lock()
 
@@ -20,20 +32,31 @@ _FIELD_LIMIT_LOCK = threading.Lock()
 def table_rows(file: TextFile, quoted: bool) -> NumberedRows:
     """The rows of a CSV or TSV file, with lower-case column names. A cell is text, unless it holds a chat."""
     lines = bounded_lines(file)
-    head = list(itertools.islice(lines, _HEADER_LINES))
+    head = _head(lines)
     start, delimiter = _find_header(file, head)
     file.skipped["line above the header"] += start
+    number = start + 1  # the line on which the row that is being read begins
+
+    def within_limits() -> Iterator[str]:
+        size = 0
+        for at, line in enumerate(itertools.chain(head[start:], lines), start + 1):
+            size = len(line) if at == number else size + len(line)
+            if size > MAX_ROW or at - number >= MAX_ROW_LINES:
+                check_row_size(f"{file.name}:{number}", size, at - number + 1)
+            yield line
+
     reader = csv.reader(
-        itertools.chain(head[start:], lines),
+        within_limits(),
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         # If the header has a space after a delimiter, such spaces in the rows are no part of the cells either.
         skipinitialspace=delimiter != "\t" and f"{delimiter} " in head[start],
         strict=True,
     )
-    number = start + 1
     try:
         header = _next_cells(reader) or []
+        if len(header) > _HEADER_CELLS:
+            raise Refused(f"{file.name}:{number}: {TOO_WIDE}")
         names = [cell.strip().lower() for cell in header]
         if twice := [name for name, count in Counter(names).items() if name and count > 1]:
             raise Refused(f'{file.name}:{number}: two columns are named "{twice[0]}"; rename one')
@@ -41,7 +64,7 @@ def table_rows(file: TextFile, quoted: bool) -> NumberedRows:
         number = start + reader.line_num + 1
         while (cells := _next_cells(reader)) is not None:
             if not "".join(cells).strip("\x1a \t\xa0"):
-                file.skipped["blank row"] += 1
+                skip_blank(file.skipped, f"{file.name}:", number)
             elif cells == header and width > 1:
                 file.skipped["repeated header"] += 1
             elif len(cells) < width or (len(cells) > len(names) and any(cells[len(names) :])):
@@ -59,6 +82,16 @@ def table_rows(file: TextFile, quoted: bool) -> NumberedRows:
             f"{file.name}:{number}: a quoted cell in this row does not end properly; double each quotation "
             "mark inside a cell, or set data.quoted to false if the file does not quote its cells"
         ) from None
+
+
+def _head(lines: Iterator[str]) -> list[str]:
+    """The first lines, among which the header is looked for. They end early if they are very long."""
+    head, size = [], 0
+    for line in itertools.islice(lines, _HEADER_LINES):
+        head.append(line)
+        if (size := size + len(line)) > MAX_ROW // 2:
+            break
+    return head
 
 
 def _next_cells(reader: Iterator[list[str]]) -> list[str] | None:
@@ -87,7 +120,7 @@ def _find_header(file: TextFile, head: list[str]) -> tuple[int, str]:
     best: tuple[int, str] | None = None
     best_rank = len(file.prompt_columns)
     for index, line in enumerate(head):
-        splits = {mark: _split(line, mark) for mark in ",\t;|"}
+        splits = {mark: _split(line[:_HEADER_CHARACTERS], mark) for mark in ",\t;|"}
         for mark, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
             names = [cell.strip().lower() for cell in cells]
             rank = min((file.prompt_columns.index(name) for name in names if name in file.prompt_columns), default=None)

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ Message = dict[str, Any]
 Messages = list[Message]
 Warn = Callable[[str], None]
 """Takes a warning about the row that is being read. The dataset reports each text once, with its first row."""
+MAX_LITERAL_PARTS = 250_000  # Python's parser takes about a kilobyte for each
 JSON_CONTENT = "content_is_json"
 """The field that marks a tool's result which the data gave as an object or a list. Its `content` is the JSON text."""
 
@@ -37,10 +39,17 @@ def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
+def _python_literal(text: str) -> Any:
+    if len(text) > MAX_LITERAL_PARTS and sum(map(text.count, ",[{(+-")) > MAX_LITERAL_PARTS:
+        raise ValueError("too many parts to parse")
+    with warnings.catch_warnings(action="ignore"):  # of escapes such as \d, which Python keeps as they are
+        return ast.literal_eval(text)
+
+
 def parsed(value: Any) -> Any:
     """The list or object that `value` spells, as JSON or, as pandas writes it, in Python's notation. Else `value`."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _python_literal):
             try:
                 return parse(value.strip())
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from chatflow.config.bounds import MAX_DEVICES
 from chatflow.records.errors import Refused, suggest
 
 _LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
@@ -59,6 +60,8 @@ class Options:
                     raise Refused(f"--{field.replace('_', '-')}: Kubernetes would not accept {value!r}; {fix}")
         if self.devices_per_node is not None and self.devices_per_node < 1:
             raise Refused(f"--devices-per-node: must be at least 1, but is {self.devices_per_node}")
+        if (self.devices_per_node or 1) > MAX_DEVICES:
+            raise Refused(f"--devices-per-node: over the limit of {MAX_DEVICES:,} devices; lower it")
         self.head_labels()
 
     def check_pools(self, pools: Collection[str]) -> None:
