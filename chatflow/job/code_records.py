@@ -4,13 +4,13 @@ import logging
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from chatflow.compiler.preflight import JobSpec
+from chatflow.config.redaction import is_server
 from chatflow.config.source import load_object
 from chatflow.flow.graph import Ref, replace_leaves
-from chatflow.job.fingerprint import secret_masks
+from chatflow.job.fingerprint import masked_params
 from chatflow.job.live_code import WHOLE, describe
 
 CodeRecord = dict[str, dict[str, str]]
@@ -54,10 +54,10 @@ def code_differences(stored: Mapping[str, Mapping[str, str]], now: CodeRecord) -
 
 
 def _described(job: JobSpec) -> CodeRecord:
-    record = {}
+    record, secrets = {}, masked_params(job)
     for key, value, docstrings in _named_code(job):
         try:
-            record[key] = describe(value, docstrings=docstrings)
+            record[key] = describe(value, docstrings=docstrings, secrets=secrets)
         except Exception as error:  # the user's objects may fail in any way when they are looked at
             _log.warning("%s: a resume will not notice changes to this code (%s)", key, type(error).__name__)
     return record
@@ -68,11 +68,9 @@ def _named_code(job: JobSpec) -> Iterator[tuple[str, Any, bool]]:
     config = job.config
     if (config.compute_flow is None or _names_module(config.compute_flow)) and _is_users(job.flow):
         yield "compute_flow", job.flow, False
-        masks = secret_masks(job)
         for node in job.graph.nodes.values():
             given = {name: value for name, value in node.kwargs.items() if name != "env"}
             arguments = replace_leaves((node.args, given), Ref, lambda ref: ref.node)
-            arguments = replace_leaves(arguments, str, partial(_masked, masks))
             op = (node.function, node.scope) if _is_users(node.function) else None
             yield _IN_FLOW + node.name, (op, arguments), False
             if env := node.kwargs.get("env"):
@@ -86,14 +84,8 @@ def _named_code(job: JobSpec) -> Iterator[tuple[str, Any, bool]]:
                 yield key, load_object(reference, key), False
 
 
-def _masked(masks: Mapping[str, str], text: str) -> str:
-    for secret, mask in masks.items():
-        text = text.replace(secret, mask)
-    return text
-
-
 def _names_module(reference: str) -> bool:
-    return ":" in reference and "://" not in reference and not reference.rpartition(":")[0].endswith(".py")
+    return ":" in reference and not is_server(reference) and not reference.rpartition(":")[0].endswith(".py")
 
 
 def _is_users(function: Any) -> bool:

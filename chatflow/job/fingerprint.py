@@ -12,7 +12,7 @@ from chatflow import losses
 from chatflow.algorithms import reward_model
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.keys import SPEED_ONLY
-from chatflow.config.redaction import hidden, is_server
+from chatflow.config.redaction import as_written, hidden, is_server
 from chatflow.config.schema import CallConfig, Config, ReadingConfig
 from chatflow.flow.graph import Node, Ref, replace_leaves
 from chatflow.job.code_digest import file_digest, functions_digest
@@ -34,7 +34,7 @@ def identify(job: JobSpec) -> dict[str, Any]:
     The job's config is the redacted one, and the result holds no secret.
     """
     config = job.config
-    masks = secret_masks(job)
+    masks = masked_params(job)
     identity = config.model_dump(mode="json", exclude=_FREE_IN_RUN) | {
         "compute_flow": _by_content(config.compute_flow) if config.compute_flow else _flow_function(job, masks),
         "params": dict(job.params),
@@ -56,9 +56,13 @@ def without_secrets(stored: dict[str, Any], now: dict[str, Any], job: JobSpec) -
     return result
 
 
-def secret_masks(job: JobSpec) -> dict[str, str]:
-    """Each of the flow's parameters that holds a secret, with the text that stands for it."""
-    return _secret_params(job, concealed({"params": _params(job)}, job.config.params)["params"])
+def masked_params(job: JobSpec) -> dict[str, str]:
+    """Each text among the flow's parameters that holds a secret, with its masked form."""
+    return _secret_params(job, _concealed_params(job))
+
+
+def _concealed_params(job: JobSpec) -> Any:
+    return concealed({"params": _params(job)}, as_written(job.config)["params"])["params"]
 
 
 def _params(job: JobSpec) -> Any:
@@ -67,7 +71,7 @@ def _params(job: JobSpec) -> Any:
 
 def _secret_params(job: JobSpec, others: Any) -> dict[str, str]:
     """Each of the flow's parameters that holds a secret, with the text that `others` have in its place."""
-    return replacements(params := _params(job), concealed({"params": params}, job.config.params)["params"], others)
+    return replacements(_params(job), _concealed_params(job), others)
 
 
 def stored_rows(identity: dict[str, Any]) -> str:

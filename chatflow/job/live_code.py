@@ -33,31 +33,38 @@ WHOLE = ""
 
 _DEEPEST = 100
 _MOST_SETTINGS = 100  # a larger mapping is data, which is not searched for secrets
+_DISTINCT = 8  # a shorter secret may be part of any text
 _STATE = "state"
 _PLAIN_BASES = ("builtins", "abc", "typing", "chatflow", "pydantic")
 
 
-def describe(value: Any, *, docstrings: bool = False) -> dict[str, str]:
+def describe(
+    value: Any, *, docstrings: bool = False, secrets: Mapping[str, str] = MappingProxyType({})
+) -> dict[str, str]:
     """Digests of `value`, and of each function and variable of the user's that it reaches.
 
     What a library made, such as a client, counts by its type alone. So does what the code itself changes.
     With `docstrings`, those and annotations count too, since a model reads them in a tool's description.
+    Each of the texts in `secrets` counts as what it maps to.
     """
     package = str(getattr(value, "__module__", "")).partition(".")[0]
     named = {package} - {"chatflow", *sys.stdlib_module_names}  # the user's own, wherever it is installed
-    survey = _Description(named, CodeState(), set(), docstrings)
+    survey = _Description(named, CodeState(), set(), docstrings, secrets)
     survey.of(value)
     names = {name for function in survey.functions for name in bytecode.names_used(function.__code__)}
-    description = _Description(named, CodeState(survey.functions), names, docstrings)
+    description = _Description(named, CodeState(survey.functions), names, docstrings, secrets)
     return {WHOLE: _digest([description.of(value)])} | {name: _digest(each) for name, each in description.parts.items()}
 
 
 class _Description:
     """One walk over the objects that a value reaches."""
 
-    def __init__(self, packages: Collection[str], state: CodeState, names: set[str], docstrings: bool) -> None:
+    def __init__(
+        self, packages: Collection[str], state: CodeState, names: set[str], docstrings: bool, secrets: Mapping[str, str]
+    ) -> None:
         """`names` are those that the code uses, to which the walk adds."""
         self._packages, self._state, self._names, self._docstrings = packages, state, names, docstrings
+        self._secrets = secrets
         self.functions: list[FunctionType] = []
         self.parts: dict[str, list[str]] = {}
         self._seen: dict[int, tuple[Any, str]] = {}  # it holds each object, so that no other gets its id
@@ -69,6 +76,9 @@ class _Description:
         if isinstance(value, enum.Enum):
             return f"{value.name} {self.of(value.value)}"
         if isinstance(value, str):
+            for secret, masked in self._secrets.items():
+                if secret == value or len(secret) >= _DISTINCT:
+                    value = value.replace(secret, masked)
             return repr(comparable_text(value, name) if name else str(value))
         if value is None or isinstance(value, Number | np.bool_ | bytes | range | slice | date | timedelta):
             return hex(value) if type(value) is int else f"{value!r}"

@@ -74,9 +74,11 @@ def planted(shelf, tmp_path, monkeypatch, server):
         "client": {"note": "x ${env:NOTE}", "password": canary("deep")},
         "max_tokens": 7,
     }
+    monkeypatch.setenv("URL", url.replace("7f3a9b", "9b3a7f"))
     functions = [
         {"function": f"{tmp_path}/code.py:judge", "params": params},
         {"function": url + "&n=${env:NOTE}", "weight": 0, "retries": 0, "on_error": "unscored"},
+        {"function": "${env:URL}", "name": "other", "weight": 0, "retries": 0, "on_error": "unscored"},
     ]
     env = {"OWN": canary("env"), "BY_NAME": "${env:NOTE}", "NCCL_DEBUG": "INFO"}
     return shelf.grpo(
@@ -163,6 +165,9 @@ def test_a_secret_that_the_first_release_stored_may_change_and_is_removed(shelf,
         as_released.setattr(fingerprint, "concealed", lambda identity, _: identity)
         as_released.setattr(run, "redacted", lambda config: config)
         job(canary("old"), steps=1)
+    status = json.loads((tmp_path / "run/run.json").read_text())
+    del status["contents"]  # which that release did not record
+    (tmp_path / "run/run.json").write_text(json.dumps(status))
     assert {path.name for path in leaks(tmp_path)} >= {"run.json", "config.yaml"}
     with pytest.raises(cf.Refused, match=r"otherwise:\n  params.url was 'http://judge/v1' and is now 'http://b/v1'\nC"):
         job(canary("new"), "http://b/v1", steps=steps)
@@ -170,7 +175,9 @@ def test_a_secret_that_the_first_release_stored_may_change_and_is_removed(shelf,
     assert not leaks(tmp_path)
     monkeypatch.setenv("TOKEN", canary("newest"))
     job("${env:TOKEN}", f"http://{canary('login')}@judge/v1", steps=3)
-    assert len(metrics(tmp_path / "run")) == 3 and not leaks(tmp_path)
+    monkeypatch.setenv("TOKEN", canary("last"))
+    job("${env:TOKEN}", steps=4)
+    assert len(metrics(tmp_path / "run")) == 4 and not leaks(tmp_path)
 
 
 def test_an_environments_error_is_stored_without_its_secret(shelf, tmp_path):
