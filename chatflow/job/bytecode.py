@@ -63,6 +63,32 @@ def globals_read(code: CodeType) -> list[str]:
     return sorted({each.argval for each in loads})
 
 
+def parts_read(code: CodeType, variable: str) -> set[Step] | None:
+    """The attributes and constant keys through which alone the code uses a variable. None if it uses all of it."""
+    steps: set[Step] = set()
+    for part in nested(code):
+        kept = [each for each in dis.get_instructions(part) if each.opname not in _SILENT]
+        for at, each in enumerate(kept):
+            if each.opname not in (*_GLOBAL_LOADS, "LOAD_DEREF", "LOAD_CLASSDEREF") or each.argval != variable:
+                continue
+            first, second, third = (kept[min(at + ahead, len(kept) - 1)] for ahead in (1, 2, 3))
+            if first.opname == "LOAD_CONST" and (second.opname == "BINARY_SUBSCR" or second.argrepr == "[]"):
+                steps.add(("item", first.argval))
+            elif first.opname not in _ATTRIBUTE_LOADS:
+                return None
+            elif first.argval == "get" and second.opname == "LOAD_CONST" and _call_follows(third, kept[at + 4 :]):
+                steps.add(("item", second.argval))
+            else:
+                steps.add(("attribute", first.argval))
+    return steps or None
+
+
+def _call_follows(following: dis.Instruction, rest: list[dis.Instruction]) -> bool:
+    """Whether a call follows, with at most a constant before it."""
+    call = rest[0] if following.opname == "LOAD_CONST" and rest else following
+    return call.opname == "CALL"
+
+
 def names_used(code: CodeType) -> set[str]:
     """Every global, attribute and text in the code, any of which it may look up on an object."""
     return {name for part in nested(code) for name in (*part.co_names, *part.co_consts) if isinstance(name, str)}

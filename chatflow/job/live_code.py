@@ -16,7 +16,7 @@ from datetime import date, timedelta
 from numbers import Number
 from pathlib import Path, PurePath
 from string import Template
-from types import FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -26,14 +26,14 @@ from chatflow.flow.declare import LossSpec
 from chatflow.job import bytecode
 from chatflow.job.code_digest import file_digest, is_installed
 from chatflow.job.code_state import CodeState, cells, defaults
-from chatflow.job.volatile import Variation, comparable_text, variations
+from chatflow.job.volatile import IN_SET_ORDER, comparable_text, variations
 
 WHOLE = ""
 """The name under which a description has the digest of everything. The others only say where a change is."""
 
 _DEEPEST = 100
-_MOST_SETTINGS = 100  # a larger mapping is data, which is not searched for secrets
 _DISTINCT = 8  # a shorter secret may be part of any text
+_MOST_SETTINGS = 100  # a larger container is data, which is not searched for secrets
 _STATE = "state"
 _PLAIN_BASES = ("builtins", "abc", "typing", "chatflow", "pydantic")
 
@@ -68,8 +68,9 @@ class _Description:
         self.functions: list[FunctionType] = []
         self.parts: dict[str, list[str]] = {}
         self._seen: dict[int, tuple[Any, str]] = {}  # it holds each object, so that no other gets its id
-        self._variations: dict[int, Mapping[str, Variation]] = {}
+        self._variations: dict[int, Mapping[str, str]] = {}
         self._depth = 0
+        self._in_data = False
 
     def of(self, value: Any, name: str = "") -> str:
         """A text that stands for `value`, which is held under `name`."""
@@ -79,28 +80,29 @@ class _Description:
             for secret, masked in self._secrets.items():
                 if secret == value or len(secret) >= _DISTINCT:
                     value = value.replace(secret, masked)
-            return repr(comparable_text(value, name) if name else str(value))
+            return repr(comparable_text(value, name) if name and not self._in_data else str(value))
         if value is None or isinstance(value, Number | np.bool_ | bytes | range | slice | date | timedelta):
             return hex(value) if type(value) is int else f"{value!r}"
         if self._state.is_changed(value):
             return _STATE
         if id(value) not in self._seen and self._depth < _DEEPEST:
             self._seen[id(value)] = value, _name(value)  # what a cycle finds
+            outer = self._depth, self._in_data
             self._depth += 1
+            self._in_data |= isinstance(value, dict | list | tuple | set | frozenset) and len(value) > _MOST_SETTINGS
             self._seen[id(value)] = value, _digest(self._contents(value, name))
-            self._depth -= 1
+            self._depth, self._in_data = outer
         return self._seen[id(value)][1] if id(value) in self._seen else _name(value)
 
     def _contents(self, value: Any, name: str) -> Iterator[str]:
         yield _name(value)
         if isinstance(value, dict | MappingProxyType):
-            small = len(value) <= _MOST_SETTINGS
             items = [(self.of(key), key, item) for key, item in list(value.items())]
             for text, key, item in sorted(items, key=lambda each: each[0]):
                 if not self._state.is_rebound(value, key):
-                    yield f"{text} {self.of(item, key if small and isinstance(key, str) else '')}"
+                    yield f"{text} {self.of(item, key if isinstance(key, str) else '')}"
         elif isinstance(value, list | tuple | deque | set | frozenset):
-            texts = [self.of(item, name if len(value) <= _MOST_SETTINGS else "") for item in list(value)]
+            texts = [self.of(item, name) for item in list(value)]
             yield from sorted(texts) if isinstance(value, set | frozenset) else texts
         elif isinstance(value, np.ndarray | torch.Tensor):
             yield from self._array(value)
@@ -110,8 +112,26 @@ class _Description:
             yield from self._class(value)
         elif not isinstance(value, ModuleType):  # the function that reads a module says which of its names
             yield from (self.of(part, name) for part in _wrapped(value))
-        if not isinstance(value, type) and (self._is_users(type(value)) or type(value) in (SimpleNamespace, Namespace)):
+        if self._has_own_attributes(value):
             yield from self._instance(value)
+
+    def _has_own_attributes(self, value: Any) -> bool:
+        if (kind := type(value)) in (dict, list, tuple) or isinstance(value, type):
+            return False
+        return kind in (SimpleNamespace, Namespace) or self._is_users(kind)
+
+    def _narrowed(self, value: Any, code: CodeType | None, variable: str) -> Any:
+        """The entries of some settings that `code` reads, so that it does not depend on the others, such as `steps`."""
+        is_mapping = type(value) is dict
+        if code is None or not (is_mapping or self._has_own_attributes(value)) or self._state.is_changed(value):
+            return value
+        entries, steps = value if is_mapping else getattr(value, "__dict__", {}), bytecode.parts_read(code, variable)
+        if not steps or not all(
+            kind == "item" if is_mapping else kind != "item" and key in entries for kind, key in steps
+        ):
+            return value
+        keys = {key for _, key in steps if not self._state.is_rebound(value, key)} - self._state.attributes(type(value))
+        return {key: entries[key] for key in keys if key in entries}
 
     def _array(self, value: Any) -> Iterator[str]:
         yield f"{value.dtype} {tuple(value.shape)}"
@@ -139,7 +159,7 @@ class _Description:
         for name, value in sorted(defaults(function).items(), key=lambda item: item[0]):
             yield self._variable(f"the default of {name} in {label}", None, name, value, used)
         yield from self._closure(function, label)
-        yield from self._globals(namespace, bytecode.globals_read(code), used, ())
+        yield from self._globals(namespace, bytecode.globals_read(code), used, (), code)
         yield from self._attributes(function, vars(function), label)
         for imported, taken in bytecode.imports(code):
             for file in self._users_files(imported, taken, namespace.get("__package__")):
@@ -152,19 +172,29 @@ class _Description:
                 value = cell.cell_contents
             except ValueError:  # it has no value yet
                 continue
-            yield self._variable(f"the value of {name} in {label}", cell, name, value, used)
+            yield self._variable(
+                f"the value of {name} in {label}", cell, name, self._narrowed(value, function.__code__, name), used
+            )
 
     def _globals(
-        self, namespace: dict[str, Any], names: Iterable[str], used: set[str], within: tuple[ModuleType, ...]
+        self,
+        namespace: dict[str, Any],
+        names: Iterable[str],
+        used: set[str],
+        within: tuple[ModuleType, ...],
+        code: CodeType | None = None,
     ) -> Iterator[str]:
         if id(namespace) not in self._variations:
             self._variations[id(namespace)] = variations(namespace)
         for name in names:
             variation = self._variations[id(namespace)].get(name)
-            if name in namespace and variation != "value" and not name.startswith("__"):
-                value = _unordered(namespace[name]) if variation else namespace[name]
-                if not (self._state.is_rebound(namespace, name) or self._state.is_changed(namespace[name])):
-                    yield self._variable(f"the value of {name}", namespace, name, value, used, within)
+            if name not in namespace or name.startswith("__") or self._state.is_changed(value := namespace[name]):
+                continue
+            if variation:
+                value = _unordered(value) if variation == IN_SET_ORDER else variation
+            yield self._variable(
+                f"the value of {name}", namespace, name, self._narrowed(value, code, name), used, within
+            )
 
     def _variable(
         self, label: str, holder: Any, name: str, value: Any, used: set[str], within: tuple[ModuleType, ...] = ()
@@ -244,7 +274,7 @@ class _Description:
 
 
 def _wrapped(value: Any) -> list[Any]:
-    """What counts of an object of Python's own, or of a library's wrapper around a function."""
+    """What counts of an object of Python's own, of a table, or of a library's wrapper around a function."""
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, MethodType):
@@ -255,6 +285,8 @@ def _wrapped(value: Any) -> list[Any]:
         return [value.fget if isinstance(value, property) else value.func]
     if isinstance(value, re.Pattern):
         return [value.pattern, value.flags]
+    if type(value).__name__ in ("DataFrame", "Series") and type(value).__module__.startswith("pandas"):
+        return [value.to_dict()]
     if isinstance(value, Template):
         return [value.template]
     if isinstance(value, PurePath):

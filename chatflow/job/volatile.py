@@ -1,21 +1,23 @@
 """Tells the values in a user's code that may differ between two processes which train alike."""
 
 import ast
+import hashlib
 import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePath
-from typing import Any, Literal
+from typing import Any
 
 from chatflow.config.secret_rules import MASK, Suspicion, is_plain, mask, suspicion_of
 from chatflow.config.secret_text import hide_secrets
 
-Variation = Literal["value", "order"]
+IN_SET_ORDER = "in the order of a set"
 
 _OF_THE_MOMENT = {
     *("time", "time_ns", "monotonic", "perf_counter", "now", "utcnow", "today", "uuid1", "uuid4", "token_hex"),
     *("getpid", "gethostname", "cpu_count", "mkdtemp", "mkstemp", "TemporaryDirectory", "NamedTemporaryFile"),
+    *("getcwd", "cwd"),
 }
 _LONGEST_SECRET = 4096
 
@@ -35,9 +37,13 @@ def comparable_text(text: str, name: str) -> str:
     return text if is_word else MASK
 
 
-def variations(namespace: Mapping[str, Any]) -> dict[str, Variation]:
-    """The globals whose source takes them from the clock or the like, and those that it takes from a set's order."""
-    found: dict[str, Variation] = {}
+def variations(namespace: Mapping[str, Any]) -> dict[str, str]:
+    """The globals whose value is not all that their source says.
+
+    One that comes from the clock, the module's place or the like has a digest of its source to stand for it, and one
+    that was made from a set has `IN_SET_ORDER`.
+    """
+    found: dict[str, str] = {}
     for name, value in _assignments(namespace):
         parts = list(ast.walk(value))
         calls = (part.func for part in parts if isinstance(part, ast.Call))
@@ -47,10 +53,11 @@ def variations(namespace: Mapping[str, Any]) -> dict[str, Variation]:
         from_set = from_set or any(isinstance(namespace.get(each), set | frozenset) for each in read)
         inherited = {found.get(each) for each in read}
         found.pop(name, None)
-        if called & _OF_THE_MOMENT or "value" in inherited:
-            found[name] = "value"
-        elif (from_set or "order" in inherited) and "sorted" not in called:
-            found[name] = "order"
+        if called & _OF_THE_MOMENT or "__file__" in read or inherited - {None, IN_SET_ORDER}:
+            reads_file = called & {"open", "load", "loads", "read_text", "read_bytes", "read_csv"}
+            found |= {} if reads_file else {name: hashlib.sha256(ast.unparse(value).encode()).hexdigest()[:12]}
+        elif (from_set or IN_SET_ORDER in inherited) and "sorted" not in called:
+            found[name] = IN_SET_ORDER
     return found
 
 
