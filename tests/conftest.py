@@ -49,6 +49,12 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason=f"not installed: {', '.join(missing)}"))
 
 
+@pytest.fixture
+def large_disk(monkeypatch):
+    """So that whether `check` warns of a large model does not depend on this machine's disk."""
+    monkeypatch.setattr("chatflow.planner.disk_space.free_bytes", lambda folder: 10**15)
+
+
 @pytest.fixture(scope="session")
 def shelf(tmp_path_factory):
     """Tiny models, prompts and a reward function, with builders of configs that use them."""

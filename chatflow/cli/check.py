@@ -1,6 +1,7 @@
 """`chatflow check`: what a run would do."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from chatflow.cli.examples import describe_examples, first_examples, first_prompt
@@ -12,7 +13,8 @@ from chatflow.compiler.unread_columns import unread_columns
 from chatflow.config.redaction import redacted
 from chatflow.config.schema import Config
 from chatflow.flow.graph import MethodKind
-from chatflow.planner.display import device_range, gigabytes
+from chatflow.planner.disk_space import disk_estimate, disk_warning, free_bytes
+from chatflow.planner.display import device_range, disk_size, gigabytes
 from chatflow.planner.estimator import Load
 from chatflow.planner.workloads import memory_estimate
 from chatflow.records.groups import GroupId
@@ -23,7 +25,9 @@ from chatflow.storage.folder import Folder
 
 def summarise(job: JobSpec) -> dict[str, Any]:
     config, graph = job.config, job.graph
-    worker_groups = ExecutionGraph(job, config, Folder(config.output_dir)).worker_groups
+    folder = Folder(config.output_dir)
+    execution = ExecutionGraph(job, config, folder)
+    worker_groups, disk = execution.worker_groups, disk_estimate(job, execution)
     functions = [GroupId(name) for name in job.roles if not config.models[name].path]
     prompts, rows = config.data.prompts_per_step, len(job.train.dataset) - len(job.train.dropped)
     estimate = memory_estimate(job)
@@ -47,7 +51,12 @@ def summarise(job: JobSpec) -> dict[str, Any]:
         "data": {name: _split(job, split) for name, split in (("train", job.train), ("eval", job.eval)) if split},
         "memory": memory_rows(estimate.loads, estimate.devices),
         "budgets": {"gpu_bytes": round(cluster.memory) if cluster.on_gpu else None, "models": estimate.budgets},
-        "warnings": [*job.warnings, *([estimate.warning] if estimate.warning else [])],
+        "disk": {
+            **{f"{part}_bytes": size for part, size in asdict(disk).items()},
+            "total_bytes": disk.total,
+            "free_bytes": free_bytes(folder),
+        },
+        "warnings": [*job.warnings, *filter(None, [estimate.warning, disk_warning(disk, folder)])],
     }
 
 
@@ -68,6 +77,20 @@ def describe_memory(rows: Sequence[dict[str, Any]]) -> list[str]:
         models = ", ".join(f"{group_id} {gigabytes(size)}" for group_id, size in row["models"].items())
         lines.append(f"  {row['devices']}: {gigabytes(row['peak_bytes'])} (at their own peaks: {models})")
     return lines
+
+
+def _describe_disk(disk: dict[str, Any]) -> list[str]:
+    free = "" if disk["free_bytes"] is None else f", with {disk_size(disk['free_bytes'])} free"
+    notes = {
+        "checkpoints": " (those kept, and the one being written)",
+        "exports": "",
+        "samples": " (if every completion runs to its limit)",
+        "logs": "",
+    }
+    return [
+        f"Disk, estimated: {disk_size(disk['total_bytes'])}{free}",
+        *(f"  {part}: {disk_size(disk[f'{part}_bytes'])}{note}" for part, note in notes.items()),
+    ]
 
 
 def _placement(config: Config, group_id: GroupId) -> dict[str, Any]:
@@ -111,6 +134,7 @@ def describe(summary: dict[str, Any]) -> str:
     lines.append(f"Budgets, on GPUs of {gigabytes(gpu_bytes)}" if gpu_bytes else "Budgets, on CPUs")
     for name, budgets in summary["budgets"]["models"].items():
         lines.append(f"  {name}: " + ", ".join(f"{key} {tokens}" for key, tokens in budgets.items()))
+    lines += _describe_disk(summary["disk"])
     batch = summary["batch"]
     samples = f", {batch['samples_per_step']} samples" if batch["samples_per_step"] else ""
     lines += ["A step", f"  {batch['prompts_per_step']} prompts{samples}; the run makes {batch['epochs']:.3g} epochs"]

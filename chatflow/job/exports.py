@@ -9,17 +9,6 @@ from chatflow.storage.folder import Folder, Missing
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def file_sizes(tree: Folder) -> dict[str, int]:
-    """The size of every file in a tree, by its path there."""
-    sizes = {}
-    for name in tree.names():
-        try:
-            sizes[name] = tree.size(name)
-        except Missing:  # it is a folder
-            sizes |= {f"{name}/{inner}": size for inner, size in file_sizes(tree / name).items()}
-    return sizes
-
-
 def what_is_lost(export: Folder, recorded: Mapping[str, int] | None, is_network: bool) -> str | None:
     """Says what one model's export lacks, if anything. `recorded` has its files, if the run's release noted them.
 
@@ -31,7 +20,7 @@ def what_is_lost(export: Folder, recorded: Mapping[str, int] | None, is_network:
         expected = _files_of_a_network(export) if is_network else []
     else:
         expected = list(recorded)
-    sizes = file_sizes(export)
+    sizes = export.sizes()
     for name in expected:
         if name not in sizes:
             return f"{export} lacks {name}" if sizes else f"{export} is missing"

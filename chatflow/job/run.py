@@ -21,6 +21,7 @@ from chatflow.job.run_log import RunLog
 from chatflow.job.shipping import build_program, job_directory, portable
 from chatflow.job.signals import StopRequest, stop_requests
 from chatflow.job.template_date import with_template_date
+from chatflow.planner.disk_space import disk_estimate, disk_warning
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.records.run_files import RUN
 from chatflow.runtime.fork_server import ForkServer
@@ -67,6 +68,8 @@ def run_job(
             log.open(folder, held)
         if has_begun:
             require_trackers(job.config, has_begun=True)
+        if warning := disk_warning(disk_estimate(job, execution), folder):
+            _log.warning("%s", warning)
         _log.info("Loading %s.", ", ".join(job.roles) or "the flow")
         with storage_token(folder) as token, discounting_changes(job, run.contents.code):
             program = build_program(job, config, execution.graph, folder, token)

@@ -11,7 +11,7 @@ from chatflow.compiler.released_runs import has_trained
 from chatflow.config.load import dump_config
 from chatflow.data.dataset import ReleasedDataset
 from chatflow.job.contents import JobContents
-from chatflow.job.exports import file_sizes, what_is_lost
+from chatflow.job.exports import what_is_lost
 from chatflow.job.fingerprint import identify, stored_rows, with_later_settings, without_secrets
 from chatflow.job.released_tokens import token_warning
 from chatflow.job.sample_retention import SampleRetention
@@ -30,7 +30,6 @@ from chatflow.records.run_files import (
     RUN,
     SAMPLES,
 )
-from chatflow.report.logs import recent_tasks
 from chatflow.report.outline import outline
 from chatflow.report.stored import DamagedFile, read_boxes, read_settings
 from chatflow.storage.checkpoints import Checkpoint, Checkpoints
@@ -148,7 +147,7 @@ class RunFolder:
             self._write_config()
         self._samples.rewind(self.finished_step)
         self.logs.join()
-        recent_tasks(self.logs.tasks, ended=True)  # for its warnings of damaged lines
+        self.logs.check_ended(self.finished_step)
 
     def resume_point(self) -> Checkpoint | None:
         """Where a new job begins. Refuses to go back to the start over a run that had got somewhere safe."""
@@ -188,6 +187,8 @@ class RunFolder:
         step = checkpoint.step if checkpoint else None
         if (self.finished_step or self._status.committed_step) != step:
             self._write_status(finished_step=None, committed_step=step)
+        if step is None and (row := self.last_row()) and row["step"]:
+            _log.warning("no checkpoint holds the run's %d steps, so their metrics and samples are lost", row["step"])
         last = -1 if step is None else step
         self.logs.rewind(last, may_lack_row=bool(checkpoint and checkpoint.state.get("before_evaluation")))
         self._samples.rewind(last)
@@ -234,7 +235,7 @@ class RunFolder:
 
     def finish(self) -> None:
         exports = self.folder / EXPORT
-        files = {model: file_sizes(exports / model) for model in exports.names() if model in self._job.roles}
+        files = {model: (exports / model).sizes() for model in exports.names() if model in self._job.roles}
         self._write_status(finished_step=self._job.config.steps, exports=files)
 
     def metrics(self) -> list[Metrics]:

@@ -43,14 +43,14 @@ class StepLogs:
     def rewind(self, step: int, may_lack_row: bool = False) -> None:
         """Removes the rows after `step`, and warns if the metrics end sooner. `may_lack_row` excuses its own row."""
         cut_after(self.tasks, step)
-        reached = cut_after(self.metrics, step)
-        if (reached or 0) < (step - 1 if may_lack_row else step):
-            _log.warning(
-                "%s has no row after step %d, although the run goes on after step %d; the rows between stay missing",
-                *(self.metrics.file, reached or 0, step),
-            )
+        self._expect_row(step - 1 if may_lack_row else step, cut_after(self.metrics, step))
         for log in (self.metrics, self.tasks):
             log.file.create()
+
+    def check_ended(self, step: int) -> None:
+        """Warns of damage at the end of the logs of a run that finished with `step`."""
+        recent_tasks(self.tasks, ended=True)
+        self._expect_row(step, max(map(self.metrics.step_of, self.latest_metrics(1)), default=None))
 
     def saved_steps(self) -> set[int]:
         """The steps whose checkpoint was written or restored, going by the logs alone. It reads all metrics."""
@@ -68,6 +68,11 @@ class StepLogs:
 
     def write_trace(self) -> None:
         self._folder.write_blocks(TRACE, chrome_trace(recent_tasks(self.tasks)))
+
+    def _expect_row(self, step: int, reached: int | None) -> None:
+        if (reached or 0) < step:
+            message = "%s has no row after step %d, although the run has reached step %d; those rows stay missing"
+            _log.warning(message, self.metrics.file, reached or 0, step)
 
 
 def cut_after(log: StepLog[Row], step: int) -> int | None:

@@ -24,7 +24,7 @@ def _stored_day(folder: Folder) -> date | None:
     """From `run.json`, or else from `config.yaml`. `RunFolder` says what is wrong with those files."""
     with suppress(Refused, ValueError, KeyError, TypeError):
         status = read_status(folder)
-        return status and date.fromisoformat(status.identity["data"]["template_date"])
+        return date.fromisoformat(status.identity["data"]["template_date"]) if status else None
     with suppress(Refused, ValueError, KeyError):
         return date.fromisoformat(str(read_settings(folder)["data.template_date"]))
     return None

@@ -84,22 +84,23 @@ def _describe(run: StoredRun) -> dict[str, Any]:
         "finished": run.finished,
         "warnings": [asdict(finding) for finding in warnings(run)],
         "bottlenecks": [asdict(finding) for finding in bottlenecks(run, timing)] if timing else [],
-        "curves": {key: points for key in keys if (points := _curve(run.series(key)))},
+        "curves": {key: points for key in keys if (points := _curve(*run.column(key)))},
         "timing": timing and _timing(timing),
         "graph": svg(run.boxes, _notes(timing.tasks) if timing else None) if run.boxes else None,
         "samples": excerpts(run.folder),
     }
 
 
-def _curve(series: Sequence[tuple[int, float]]) -> list[list[float]]:
+def _curve(steps: Sequence[int], values: Sequence[float]) -> list[list[float]]:
     """Points of `[step, value]`. In a long run they are `[last step, mean, least, most]`, so that spikes show."""
-    series = [point for point in series if abs(point[1]) < 1e300]  # so that sums and rounding stay finite
-    size = max(math.ceil(len(series) / _POINTS), 1)
+    size = max(math.ceil(len(values) / _POINTS), 1)
     points = []
-    for start in range(0, len(series), size):
-        steps, values = zip(*series[start : start + size], strict=True)
-        figures = values if size == 1 else (fmean(values), min(values), max(values))
-        points.append([steps[-1], *(float(f"{figure:.5g}") for figure in figures)])
+    for start in range(0, len(values), size):
+        part = values[start : start + size]
+        figures = part if size == 1 else (sum(part) / len(part), min(part), max(part))
+        rounded = [float(f"{figure:.5g}") for figure in figures]
+        if all(map(math.isfinite, rounded)):
+            points.append([steps[start + len(part) - 1], *rounded])
     return points
 
 

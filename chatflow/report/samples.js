@@ -45,6 +45,6 @@ function samplesOf({ samples }) {
       html("label", {}, "Reward from", least), html("label", {}, "to", most), html("label", {}, "Text", words)),
     list,
     html("p.soft.small", {}, `The page holds ${figure(samples.rows.length)} samples from ${steps.length} of `,
-      `${figure(samples.steps)} steps. The run's samples folder has them all.`),
+      `${figure(samples.steps)} steps. The run's samples folder has all that were kept.`),
   ];
 }

@@ -1,9 +1,10 @@
 """Reads a run folder as it stands: finished, in progress, damaged in part, or written by an earlier release."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, compress
 from typing import Any, TypeVar
 
 import yaml
@@ -43,25 +44,25 @@ class StoredRun:
 
     def series(self, key: str) -> list[tuple[int, float]]:
         """A metric in each step that has it."""
-        return [
-            (step, value)
-            for step, row in zip(self._steps, self.metrics, strict=True)
-            if (value := row.get(key)) is not None
-        ]
+        return list(zip(*self.column(key), strict=True))
+
+    def column(self, key: str) -> tuple[Sequence[Any], Sequence[Any]]:
+        """As `series`, but the steps and the values apart, which is faster in a long run."""
+        steps, values = self._columns.get("step", ()), self._columns.get(key)
+        if values is None:
+            return (), ()
+        if None not in values:
+            return steps, values
+        present = [value is not None for value in values]
+        return list(compress(steps, present)), list(compress(values, present))
 
     def metric_names(self) -> list[str]:
-        return [key for key in self._keys if key != "step"]
+        return [key for key in self._columns if key != "step"]
 
     @cached_property
-    def _steps(self) -> list[int]:
-        return [int(row["step"] or 0) for row in self.metrics]
-
-    @cached_property
-    def _keys(self) -> Metrics:
-        keys: Metrics = {}
-        for row in self.metrics:
-            keys |= row
-        return keys
+    def _columns(self) -> dict[str, tuple[float | None, ...]]:
+        keys = dict.fromkeys(chain.from_iterable(self.metrics))
+        return dict(zip(keys, zip(*(list(map(row.get, keys)) for row in self.metrics), strict=True), strict=True))
 
 
 def read_run(
@@ -85,7 +86,8 @@ def read_run(
             raise Refused(f"{damage}, or this is no run's folder; name the output_dir of a run") from None
         warn(f"{damage}, so the run is shown as not finished")
         finished = False
-    settings, boxes = unless_damaged(read_settings, {}), unless_damaged(read_boxes, [])
+    settings: dict[str, Any] = unless_damaged(read_settings, {})
+    boxes: list[Box] = unless_damaged(read_boxes, [])
     if metrics is None:
         metrics = list(metrics_log(folder, warn).rows(ended=finished))
     tasks, budgets = recent_tasks(tasks_log(folder, warn), ended=finished), read_budgets(folder) or {}

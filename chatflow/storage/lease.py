@@ -28,6 +28,7 @@ from chatflow.storage.folder import Folder, Missing
 LEASE_FILE = ".claim.json"  # part of the run folder's format, so that jobs of different releases exclude each other
 LEASE_SECONDS = 30.0
 _BEATS_PER_LEASE = 15
+_LONGEST_SECONDS = 3600  # a lease file that claims more is damaged
 _RELEASE_SECONDS = 5.0  # how long a job that is done waits for a store that is away
 
 _RELEASED = "it was released"
@@ -102,7 +103,9 @@ class Lease:
     def _wait_for_expiry(self, holder: dict[str, Any]) -> bool:
         """Whether `holder` is dead or stays silent, up to two beats before its lease ends. Refuses if it renews."""
         lease = holder.get("lease_seconds", self._lease)
-        start, told = time.monotonic(), False
+        start, told = time.monotonic(), not holder
+        if not holder:
+            _log.warning("%s is damaged; taking over in %.0f s unless a job renews it", self._run / LEASE_FILE, lease)
         while not _has_exited(holder) and (waited := time.monotonic() - start) < lease - 2 * self._beat:
             if waited > 2 * self._beat and not told:
                 _log.warning(
@@ -204,15 +207,24 @@ def _read(run: Folder) -> dict[str, Any] | None:
         holder = json.loads(run.read(LEASE_FILE))
     except Missing:
         return None
-    except ValueError:
+    except (ValueError, RecursionError):
         return {}
-    return holder if isinstance(holder, dict) else {}
+    return holder if _is_well_formed(holder) else {}
+
+
+def _is_well_formed(holder: Any) -> bool:
+    match holder:
+        case {"id": str(), "pid": int(pid), "lease_seconds": int(seconds) | float(seconds)}:
+            return 0 < pid < 2**31 and 0 < seconds <= _LONGEST_SECONDS
+    return False
 
 
 def _how_lost(run: Folder, ids: Container[str | None]) -> str | None:
     """Reads the lease file, and says what became of it unless it has one of `ids`."""
     if (holder := _read(run)) is None:
         return f"{LEASE_FILE} was removed"
+    if not holder:  # damage, which the next beat mends. A rival's write is atomic, and so always readable
+        return None
     return None if holder.get("id", "") in ids else f"{_describe(holder)} took it over"
 
 

@@ -2,13 +2,14 @@
 
 import json
 import logging
+import re
 import subprocess
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from chatflow.config.addresses import without_credentials
@@ -16,7 +17,7 @@ from chatflow.config.redaction import redacted
 from chatflow.config.schema import Config
 from chatflow.config.scrubbing import scrub
 from chatflow.config.timeouts import LONGEST_WAIT
-from chatflow.storage.folder import Folder
+from chatflow.storage.folder import Folder, Missing
 from chatflow.tracking.metrics import Metrics
 from chatflow.tracking.process import end_client, start_client
 from chatflow.tracking.setup import check_trackers
@@ -61,12 +62,20 @@ def tracking(config: Config) -> Iterator[Callable[[Metrics], None]]:
             tracker.wait(deadline)
 
 
+def _run_id(folder: Folder) -> str:
+    """The id that the folder has, or else a new one, which is stored."""
+    with suppress(Missing):
+        if re.fullmatch(rb"[0-9a-f]{32}", stored := folder.read(_ID).strip()):
+            return stored.decode()
+        _log.warning("%s is damaged, so the trackers get a new run, which lacks the earlier steps", folder / _ID)
+    folder.write(_ID, (new := uuid.uuid4().hex).encode())
+    return new
+
+
 def _describe_run(config: Config) -> dict[str, Any]:
     folder, settings = Folder(config.output_dir), config.tracking
-    if not folder.exists(_ID):
-        folder.write(_ID, uuid.uuid4().hex.encode())
     return {
-        "id": folder.read(_ID).decode().strip(),
+        "id": _run_id(folder),
         "project": settings.project,
         "name": run_name(config),
         "folder": settings.folder or (str(folder) if folder.is_local else None),

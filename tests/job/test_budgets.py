@@ -59,7 +59,7 @@ def test_auto_survives_every_copy_of_a_config(shelf, tmp_path):
     assert load_config(config, ["models.actor.kv_cache_tokens=auto"]).models["actor"].is_auto("kv_cache_tokens")
 
 
-def test_check_and_plan_show_the_budgets_that_a_run_chooses(tmp_path, monkeypatch, h100, capsys):
+def test_check_and_plan_show_the_budgets_that_a_run_chooses(tmp_path, monkeypatch, h100, capsys, large_disk):
     config = llama_config(tmp_path, "1b")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)

@@ -33,7 +33,7 @@ def plan(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
-def test_plan_shows_a_table_and_writes_a_config_and_a_trace(tmp_path, capsys):
+def test_plan_shows_a_table_and_writes_a_config_and_a_trace(tmp_path, capsys, large_disk):
     config, out, trace = saved(tmp_path, llama_config(tmp_path, "1b")), tmp_path / "plan.yaml", tmp_path / "trace.json"
     cluster = ["--nodes", "2", "--devices-per-node", "2", "--device", "h200", "--seconds", "0.3"]
     assert main(["plan", config, *cluster, "-o", str(out), "--trace", str(trace)]) == 0
@@ -151,7 +151,7 @@ def test_a_run_calibrates_a_slow_reward_function_and_the_lengths(shelf, tmp_path
 
     (run / "tasks.jsonl").write_text('{"step": 1}\n')
     assert main(["plan", *map(str, flags)]) == 2
-    assert "tasks.jsonl, line 1: not as chatflow wrote it" in capsys.readouterr().err
+    assert "tasks.jsonl, line 1: damaged" in capsys.readouterr().err
 
 
 def test_offline_flows_take_their_lengths_from_the_data(shelf, tmp_path, capsys):

@@ -76,9 +76,21 @@ def test_a_silent_lease_from_another_host_expires_whatever_its_clock_said(folder
     assert "on far" in caplog.text and "silent" in caplog.text
 
 
-def test_an_unreadable_lease_expires(tmp_path):
-    (tmp_path / LEASE_FILE).write_bytes(b"")
+@pytest.mark.parametrize("fields", [None, {"lease_seconds": "x"}, {"lease_seconds": 1e99}, {"pid": []}, {"id": {}}])
+def test_a_damaged_lease_is_named_and_expires(tmp_path, caplog, fields):
     with lease(Folder(tmp_path), 0.2):
+        whole = json.loads((tmp_path / LEASE_FILE).read_text())
+    (tmp_path / LEASE_FILE).write_text(json.dumps(whole | fields) if fields else "")
+    with lease(Folder(tmp_path), 0.2):
+        assert json.loads((tmp_path / LEASE_FILE).read_text())["pid"] == os.getpid()
+    assert f"{LEASE_FILE} is damaged" in caplog.text
+
+
+def test_a_holder_mends_its_damaged_lease(tmp_path):
+    with lease(Folder(tmp_path), 3000) as held:
+        (tmp_path / LEASE_FILE).write_text("{")
+        held._renew()
+        held.check()
         assert json.loads((tmp_path / LEASE_FILE).read_text())["pid"] == os.getpid()
 
 

@@ -16,9 +16,10 @@ import pytest
 
 import chatflow as cf
 from chatflow.config.load import load_config
+from chatflow.storage.folder import Folder
 from chatflow.tracking import setup, tracker_clients
 from chatflow.tracking.tracker_clients import MLflowKeys, probe
-from chatflow.tracking.trackers import tracking
+from chatflow.tracking.trackers import _run_id, tracking
 from scripts.harness.runs import metrics, read_rows
 
 ALL = ["tensorboard", "wandb", "mlflow"]
@@ -312,3 +313,10 @@ def test_a_silent_server_stops_only_a_new_run(shelf, tmp_path, monkeypatch, capl
         setup.require_trackers(config, has_begun=False)
     setup.require_trackers(config, has_begun=True)
     assert "mlflow does not answer" in caplog.text and psutil.Process().children() == before
+
+
+@pytest.mark.parametrize("stored", [b"", b"0123abc", b"\xb0" + b"0" * 31])
+def test_a_damaged_run_id_is_named_and_replaced_once(tmp_path, caplog, stored):
+    (tmp_path / "tracker-id").write_bytes(stored)
+    assert _run_id(Folder(tmp_path)) == _run_id(Folder(tmp_path)) == (tmp_path / "tracker-id").read_text()
+    assert len((tmp_path / "tracker-id").read_text()) == 32 and caplog.text.count("tracker-id is damaged") == 1
