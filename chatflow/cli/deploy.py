@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from chatflow.cli.display import messages, warn
+from chatflow.config.scrubbing import scrub
 
 
 def add_kuberay_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,10 +34,29 @@ def kuberay(args: argparse.Namespace) -> None:
     _print_job(rayjob, args)
 
 
+def add_slurm_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--nodes", type=int, metavar="N", help="default: the fewest that hold the config's pools")
+    add("--devices-per-node", type=int, metavar="M", help="the most devices on one node; default: 8")
+    add("--cpu", action="store_true", help="ask for no GPUs")
+    add("--name", help="of the job")
+    add("--time", help="the time limit of each start, as sbatch reads it; default: the partition's")
+    add("--partition")
+    add("--account")
+    add("--save-seconds", type=int, metavar="S", help="how long before the time limit the run is told to save")
+    add("--max-requeues", type=int, metavar="N", help="default: 20")
+
+
+def slurm(args: argparse.Namespace) -> None:
+    from chatflow.deploy.slurm import sbatch_script
+
+    _print_job(sbatch_script, args)
+
+
 def _print_job(write: Callable[..., tuple[str, list[str]]], args: argparse.Namespace) -> None:
     flags = {name: value for name, value in vars(args).items() if name not in ("action", "config", "overrides")}
     given = {name: value for name, value in flags.items() if value is not None}
     with redirect_stdout(sys.stderr), messages():  # notices, and what the user's files print, must not spoil the job
         text, warnings = write(Path(args.config), args.overrides, **given)
-    warn(*warnings)
+    warn(*map(scrub, warnings))
     print(text, end="")

@@ -92,6 +92,7 @@ def build_parser() -> argparse.ArgumentParser:
     deploy.add_kuberay_arguments(
         command("kuberay", deploy.kuberay, "print a RayJob that runs the config on Kubernetes")
     )
+    deploy.add_slurm_arguments(command("slurm", deploy.slurm, "print an sbatch script that runs the config"))
     return parser
 
 

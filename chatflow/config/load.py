@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from chatflow.config.document import MAX_BYTES, MAX_DEPTH, Document, Key, Origin, dotted, parse
 from chatflow.config.paths import with_absolute_paths
-from chatflow.config.redaction import as_written, leaves, takes_references
+from chatflow.config.redaction import as_written, leaves, literal_secrets, takes_references
 from chatflow.config.references import require_values, resolved, secrets_of
 from chatflow.config.schema import Config, RewardFunctionConfig, SourceConfig
 from chatflow.config.scrubbing import remember
@@ -168,12 +168,26 @@ def _override(document: Document, override: str) -> None:
             section[step] = {}
             document.origins[key] = Origin(place, Path.cwd())
         section = section[step]
-    if re.match(r"""\s*[^\s[{"'].*(:\s|:$|\s#)""", text, re.DOTALL):
-        text = json.dumps(text, ensure_ascii=False)  # prose with ": " or " #", whose quotes the shell removed
-    parsed = parse(text, lambda _: place, Path.cwd(), key)
+    parsed = _parse_value(text, place, key)
     section[key[-1]] = parsed.value
     kept = {known: origin for known, origin in document.origins.items() if known[: len(key)] != key}
     document.origins = kept | parsed.origins
+
+
+def _parse_value(text: str, place: str, key: Key) -> Document:
+    if re.match(r"""\s*[^\s[{"'].*(:\s|:$|\s#)""", text, re.DOTALL):
+        text = json.dumps(text, ensure_ascii=False)  # prose with ": " or " #", whose quotes the shell removed
+    return parse(text, lambda _: place, Path.cwd(), key)
+
+
+def secret_overrides(overrides: Sequence[str]) -> list[str]:
+    """The keys of those overrides that hold a secret, and not a reference to one. `load_config` has accepted all."""
+    found = []
+    for name, _, text in (override.partition("=") for override in overrides):
+        key: Key = tuple(int(part) if part.isdecimal() else part for part in name.strip().split("."))
+        if literal_secrets(_parse_value(text, "", key).value, key):
+            found.append(dotted(key))
+    return found
 
 
 def _quotable(name: str, text: str) -> str:

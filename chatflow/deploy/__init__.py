@@ -1,1 +1,1 @@
-"""Describes a run to Kubernetes."""
+"""Describes a run to Kubernetes or to Slurm."""

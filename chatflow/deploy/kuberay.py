@@ -18,7 +18,7 @@ from chatflow.config.secret_text import REFERENCE
 from chatflow.config.yaml_writer import to_yaml
 from chatflow.deploy.config_map import CONFIG_MAP_BYTES, VOLUME_MOUNT, pack, refuse_absent
 from chatflow.deploy.kuberay_options import Options
-from chatflow.deploy.machines import GIB, GPUS_PER_NODE, Machine, devices_per_machine
+from chatflow.deploy.machines import GIB, GPUS_PER_NODE, Machine, devices_per_machine, group_name, job_name
 from chatflow.deploy.needs import build_command, needs
 from chatflow.deploy.pods import Pods
 from chatflow.records.errors import Refused
@@ -72,8 +72,8 @@ def rayjob(config_path: Path, overrides: Sequence[str] = (), **given: Any) -> tu
     warnings += [*checked.warnings, *sizing.warnings]
     if on_gpus and not options.rdma and sum(pools[pool] // each.devices for pool, each in workers.items()) > 1:
         warnings.append("without --rdma, NCCL uses TCP between pods, which is far slower")
-    for index, (pool, settings) in enumerate(values["pools"].items()):
-        settings["node_group"] = re.sub("[^a-z0-9]+", "-", f"{pool.lower()[:20]}-{index}") if pool in pools else None
+    for pool, settings in values["pools"].items():
+        settings["node_group"] = group_name(config, pool) if pool in pools else None
     files["config.yaml"] = dump_config(in_pod := Config.model_validate(values)).encode()
 
     claim, outputs = options.volume_claim, [in_pod.output_dir, in_pod.tracking.folder or ""]
@@ -83,7 +83,7 @@ def rayjob(config_path: Path, overrides: Sequence[str] = (), **given: Any) -> tu
             f'the namespace needs a ReadWriteMany PersistentVolumeClaim "{claim}" for {VOLUME_MOUNT}; '
             "create it, or name another with --volume-claim"
         )
-    metadata = {"name": options.name or _name_for(written.output_dir)}
+    metadata = {"name": options.name or job_name(written.output_dir)}
     metadata |= {"namespace": options.namespace} if options.namespace else {}
     config_map, mounts = _config_map(metadata, files)
     pods, head = Pods(options, config_map["metadata"]["name"], mounts, claim, variables), sizing.head()
@@ -135,11 +135,6 @@ def _start_params(machine: Machine, on_gpus: bool) -> dict[str, str]:
     return {
         key: str(value) for key, value in (offered | {"object-store-memory": machine.object_store_gib * GIB}).items()
     }
-
-
-def _name_for(output_dir: str) -> str:
-    last = without_credentials(output_dir).partition("?")[0].rstrip("/").rpartition("/")[2]
-    return re.sub("[^a-z0-9]+", "-", f"chatflow-{last.lower()}")[:47].rstrip("-")
 
 
 def _on_volume(output_dir: str) -> str:

@@ -1,8 +1,12 @@
-"""Divides a pool into equal machines, which are pods on Kubernetes and nodes under Slurm."""
+"""Divides a pool into equal machines, which are pods on Kubernetes and nodes under Slurm, and names them."""
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
+from chatflow.config.addresses import without_credentials
+from chatflow.config.schema import Config
 from chatflow.records.errors import Refused
 from chatflow.schedule.placement import Placement, WorkerGroupSpec, splits_tensor_group
 
@@ -39,6 +43,52 @@ def devices_per_machine(placement: Placement, pool: str, most: int) -> int:
         f"into equal nodes of at most {most} that each hold whole tensor groups of {widest.tp}; "
         f"lower tp, or set --devices-per-node {shares[-1]}"
     )
+
+
+def nodes_of(placement: Placement, most: int, count: int | None) -> list[dict[str, int]]:
+    """Each node's devices by pool, on `count` nodes of at most `most` devices, or on as few as there can be."""
+    fewest = _packed(placement, most)
+    if count is None:
+        return fewest
+    layouts = {}  # by their number of nodes, the one whose fullest node has the fewest devices
+    with suppress(Refused):  # from the size on at which a tensor group no longer fits
+        size = most
+        while size:
+            nodes = _packed(placement, size)
+            layouts[len(nodes)] = nodes
+            size = max(sum(node.values()) for node in nodes) - 1
+    if count not in layouts:
+        pools = ", ".join(f"{pool}: {devices}" for pool, devices in placement.pools.items())
+        raise Refused(
+            f"--nodes: the pools ({pools}) cannot be divided evenly, with whole tensor groups, over {count} node(s) "
+            f"of at most {most} devices; choose from {', '.join(map(str, sorted(layouts)))}, or change the pools "
+            "or --devices-per-node"
+        )
+    return layouts[count]
+
+
+def _packed(placement: Placement, most: int) -> list[dict[str, int]]:
+    """A pool that spans nodes has them to itself. The others may share one, so Ray can split none of them."""
+    own: list[dict[str, int]] = []
+    shared: list[dict[str, int]] = []
+    for pool, devices in sorted(placement.pools.items(), key=lambda each: -each[1]):
+        if (share := devices_per_machine(placement, pool, most)) < devices:
+            own += [{pool: share} for _ in range(devices // share)]
+        elif node := next((node for node in shared if sum(node.values()) + devices <= most), None):
+            node[pool] = devices
+        else:
+            shared.append({pool: devices})
+    return own + shared
+
+
+def job_name(output_dir: str) -> str:
+    last = without_credentials(output_dir).partition("?")[0].rstrip("/").rpartition("/")[2]
+    return re.sub("[^a-z0-9]+", "-", f"chatflow-{last.lower()}")[:47].rstrip("-")
+
+
+def group_name(config: Config, pool: str) -> str:
+    """The node group of a pool's machines. Its number keeps apart pools that differ only in case."""
+    return re.sub("[^a-z0-9]+", "-", f"{pool.lower()[:20]}-{list(config.pools).index(pool)}")
 
 
 def in_pool(placement: Placement, pool: str) -> list[WorkerGroupSpec]:

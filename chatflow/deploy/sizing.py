@@ -68,6 +68,10 @@ class Sizing:
         machines = [self._machine(pool, range(start, start + devices)) for start in starts]
         return Machine(*map(max, zip(*machines, strict=True)))
 
+    def checkpoint_bytes(self) -> float:
+        """Of the trained weights in float32, with AdamW's two moments."""
+        return sum(12 * network.trained * network.tp * network.pp for network in self._networks.values())
+
     def _machine(self, pool: str, slots: range) -> Machine:
         ranks = {spec: sum(slot in slots for slot in spec.slots) for spec in in_pool(self._placement, pool)}
         specs = [spec for spec, count in ranks.items() if count]

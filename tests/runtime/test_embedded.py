@@ -36,7 +36,7 @@ def names_by_file():
 @pytest.mark.parametrize(
     ("pattern", "allowed"),
     [
-        (r"^ray(\.\w+)*\._[a-z]", {"runtime/ray/embedded.py"}),
+        (r"^ray(\.\w+)*\._[a-z]", {"runtime/ray/embedded.py", "runtime/ray/node.py"}),
         (r"internal_kv", {"runtime/ray/key_value.py"}),
         (r"^(unittest|mock)\b", set()),
         (rf"^{EMBEDDED}\b", {"runtime/ray/cluster.py"}),

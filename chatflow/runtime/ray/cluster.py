@@ -13,6 +13,8 @@ from chatflow.runtime.allocator import INHERITS_TUNABLES, TUNABLES
 from chatflow.runtime.cores import usable_cores
 from chatflow.runtime.fork_server import ForkServer
 
+NODE_GROUP = "ray.io/node-group"  # Ray sets this label from the name of a KubeRay group, on the head too
+
 
 @contextmanager
 def connect(cpu_devices: int, fork_server: ForkServer | None = None) -> Iterator[bool]:

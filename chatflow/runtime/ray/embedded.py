@@ -1,7 +1,7 @@
 """Starts an embedded Ray: a one-node cluster that this process owns, which stays on the loopback and contacts no one.
 
-Ray has no public switch for some of that, so this module patches Ray's private modules while a node starts. It is
-the only one that imports them, and only an embedded start imports it. If a release of Ray renames what is patched,
+Ray has no public switch for some of that, so this module patches Ray's private modules while a node starts. Only
+an embedded start imports it. If a release of Ray renames what is patched,
 the start fails before any process of Ray's exists.
 """
 

@@ -12,11 +12,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from chatflow.config.schema import Config
 from chatflow.records.errors import Refused
 from chatflow.runtime.gpus import gpu_memory
+from chatflow.runtime.ray.cluster import NODE_GROUP
 from chatflow.schedule.placement import WorkerGroupSpec, splits_tensor_group
 from chatflow.schedule.routes import Spot
 
 GPU_SHARE = 0.01  # the bundle reserves the GPU; a share only makes Ray show it to the process
-NODE_GROUP = "ray.io/node-group"  # Ray sets this label from the name of a KubeRay group, on the head too
 
 
 def cluster_gpus() -> int:
