@@ -20,7 +20,7 @@ import torch
 
 from scripts.harness.runs import Shelf
 
-pytest_plugins = ["tests.s3", "tests.stores"]
+pytest_plugins = ["tests.hub", "tests.s3", "tests.stores"]
 
 # Tiny models gain nothing from threads, and a worker on Ray that shares its cores has one too.
 torch.set_num_threads(1)

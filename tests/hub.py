@@ -3,10 +3,16 @@
 import hashlib
 import json
 import re
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from chatflow.storage import hub as pinning
 
 
 class MockHub(ThreadingHTTPServer):
@@ -14,7 +20,7 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.refs, self.requests = {}, {}, []
-        self.api_status = 200
+        self.api_status = self.file_status = 200
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def push(self, repository, folder, ref="main"):
@@ -33,6 +39,31 @@ class MockHub(ThreadingHTTPServer):
         return [path for method, path in self.requests if method == "GET" and "/resolve/" in path]
 
 
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    def only_loopback(host, *rest, look_up=socket.getaddrinfo, **options):
+        assert host == "127.0.0.1"
+        return look_up(host, *rest, **options)
+
+    server = MockHub()
+    settings = {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("HF_TOKEN", "hf_madeUpForTheLoopback")
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+    monkeypatch.setattr(pinning, "_pins", {})
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
@@ -49,6 +80,8 @@ class _Handler(BaseHTTPRequestHandler):
         if api:
             info = {"id": found[1], "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             return self._send(200, body=json.dumps(info).encode())
+        if hub.file_status != 200:
+            return self._send(hub.file_status, {"X-Error-Code": "GatedRepo"})
         if (body := files.get(found[3])) is None:
             return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         return self._send(200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}, body)

@@ -7,10 +7,12 @@ check that does not depend on those is still made.
 import glob
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
+
+from huggingface_hub.errors import RevisionNotFoundError
 
 from chatflow.compiler.checks import models
 from chatflow.compiler.checks.graph import check_graph
@@ -18,8 +20,10 @@ from chatflow.compiler.checks.placement import check_calls, check_placement
 from chatflow.compiler.checks.sizes import check_sizes
 from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.flows import find_flow
+from chatflow.compiler.hub_models import pin_models
 from chatflow.compiler.preflight import JobSpec, preflight
 from chatflow.compiler.reward_data import check_reward_data
+from chatflow.config.bounds import MAX_DEVICES
 from chatflow.config.paths import input_paths
 from chatflow.config.schema import Config, PoolConfig
 from chatflow.data.dataset import Dataset, read_dataset
@@ -31,7 +35,9 @@ from chatflow.records.groups import GroupId
 from chatflow.roles.base import NetworkRole
 from chatflow.roles.registry import role_class
 from chatflow.schedule.placement import DEFAULT_POOL, Placement, place, settings_of, worker_group_of
+from chatflow.storage.adapter_folder import find_adapter
 from chatflow.storage.folder import Folder
+from chatflow.storage.hub import model_folder
 from chatflow.tokenization.template import check_variables
 from chatflow.tracking.setup import check_tracking_folder
 
@@ -45,6 +51,7 @@ class CheckedJob:
     config: Config
     placement: Placement
     model_info: Mapping[str, ModelInfo | None]  # of the Hugging Face networks; None for one that cannot be read here
+    adapters: Collection[str]  # those of them that are adapters, to be merged into their bases
     job: JobSpec | None  # only if every check could be made
     warnings: list[str]
 
@@ -61,13 +68,19 @@ def with_devices(config: Config, cpu: bool, default_devices: int, warnings: list
         settings = [settings_of(config, group_id) for group_id in _all_worker_groups(config)]
         unit = math.lcm(*(each.parallel.tp * each.parallel.pp for each in settings if not each.devices))
         least = max([1, *(each.devices[1] for each in settings if each.devices)])
-        pools = {DEFAULT_POOL: PoolConfig(devices=max(unit * math.ceil(least / unit), default_devices))}
+        if (devices := max(unit * math.ceil(least / unit), default_devices)) > MAX_DEVICES:
+            raise Refused(f"pools: {devices:,} devices are over the limit of {MAX_DEVICES:,}; ask for fewer")
+        pools = {DEFAULT_POOL: PoolConfig(devices=devices)}
     return config.model_copy(update={"device": "cpu" if cpu or config.device == "cpu" else "cuda", "pools": pools})
 
 
 def check_job(config: Config, *, same_packages: bool) -> CheckedJob:
     """`config` has its pools. With `same_packages`, the job will run in this machine's Python environment."""
     check_tracking_folder(config)
+    try:
+        folder = Folder(config.output_dir)  # it opens nothing
+    except Refused as error:
+        raise Refused(f"output_dir: {error}") from None
     # A tracker's client and its login are for the job's environment to supply.
     config = config.model_copy(update={"tracking": config.tracking.model_copy(update={"trackers": ()})})
     checks = _Checks(config, same_packages)
@@ -75,12 +88,14 @@ def check_job(config: Config, *, same_packages: bool) -> CheckedJob:
     if not checks.skipped:
         with checks.unless_lacking():
             job = preflight(config)
-            worker_groups = ExecutionGraph(job, config, Folder(os.curdir)).worker_groups
-            return CheckedJob(config, place(config, worker_groups, 1), job.model_info, job, job.warnings)
+            worker_groups = ExecutionGraph(job, config, folder).worker_groups
+            return CheckedJob(
+                config, place(config, worker_groups, 1), job.model_info, checks.adapters, job, job.warnings
+            )
     worker_groups = checks.without_all_inputs(model_info, datasets)
     reasons = "".join(f"\n  {reason}" for reason in dict.fromkeys(checks.skipped))
     warnings = [f"this machine lacks what some checks need, so the cluster may still refuse the run:{reasons}"]
-    return CheckedJob(config, place(config, worker_groups, 1), model_info, None, warnings)
+    return CheckedJob(config, place(config, worker_groups, 1), model_info, checks.adapters, None, warnings)
 
 
 def any_model(config: Config, size: int = 16) -> ModelInfo:
@@ -110,6 +125,7 @@ class _Checks:
 
     def __init__(self, config: Config, same_packages: bool) -> None:
         self._config, self._same_packages = config, same_packages
+        self.adapters: list[str] = []
         paths = input_paths(config)
         self._absent = {
             key: path for key, path in paths.items() if not os.path.exists(path) and not glob.glob(path, recursive=True)
@@ -123,7 +139,7 @@ class _Checks:
             yield
         except Refused as error:
             causes = list(_causes(error))
-            if not any(self._lacks_package(cause) or (from_hub and isinstance(cause, OSError)) for cause in causes):
+            if not (any(map(self._lacks_package, causes)) or (from_hub and _is_out_of_reach(causes))):
                 raise
             module = next((cause.name for cause in causes if isinstance(cause, ModuleNotFoundError)), None)
             key, _, reason = str(error).partition(": ")
@@ -154,9 +170,19 @@ class _Checks:
             if model.path and issubclass(roles.get(name, NetworkRole), NetworkRole):
                 found[name] = None
                 if self._has(key := f"models.{name}.path"):
-                    with self.unless_lacking(from_hub=not os.path.isabs(model.path)):
-                        found[name] = read_model_info(model.path, key)
+                    found[name] = self._read_model(name, key)
         return found
+
+    def _read_model(self, name: str, key: str) -> ModelInfo | None:
+        folder = None
+        with self.unless_lacking(from_hub=True):
+            self._config = pin_models(self._config, {name: NetworkRole}, lambda: None)[0]
+            folder = model_folder(self._config.models[name])
+        if folder:
+            self.adapters += [name] if find_adapter(folder) else []
+            with self.unless_lacking():
+                return read_model_info(folder, key)
+        return None
 
     def remote_data(self) -> dict[str, Dataset | None]:
         """The splits that need the hub or are not here. The others can be read for sure, and need not be read twice."""
@@ -210,6 +236,13 @@ class _Checks:
         known = {name: info or any_model(config) for name, info in model_info.items()}
         check_placement(config, worker_groups, known, None)
         return worker_groups
+
+
+def _is_out_of_reach(causes: Sequence[BaseException]) -> bool:
+    """Whether the hub did not answer or did not let this machine in. To a stranger, a private model does not exist."""
+    if any(isinstance(cause, RevisionNotFoundError) for cause in causes):
+        return False
+    return any(isinstance(each, OSError) or type(each).__module__.startswith("httpx") for each in causes)
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:

@@ -1,8 +1,8 @@
 """Says how many cores and how much memory and disk each of a job's machines needs."""
 
 import math
-import os
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from chatflow.config.addresses import is_uri
@@ -16,7 +16,7 @@ from chatflow.planner.network import NetworkShare
 from chatflow.planner.workloads import allocate, budgeted, lacking, workload_of
 from chatflow.records.groups import GroupId
 from chatflow.schedule.placement import WorkerGroupSpec, own_engine, settings_of
-from chatflow.storage.adapter_folder import find_adapter
+from chatflow.storage.hub import is_hub_name
 
 _MARGIN = 1.25  # on the planner's estimates. Ray ends a worker once 95% of its node's memory is in use
 _RAY_BYTES = 2 * GIB  # a raylet and its agents
@@ -30,7 +30,7 @@ class Sizing:
     """The planner's estimates for one job, added up for each machine."""
 
     def __init__(self, checked: CheckedJob) -> None:
-        self._config, self._placement = checked.config, checked.placement
+        self._config, self._placement, self._adapters = checked.config, checked.placement, checked.adapters
         self._on_gpu = checked.config.device == "cuda"
         self._specs = [spec for spec in checked.placement.worker_groups.values() if spec.pool]
         self._known = {name: info for name, info in checked.model_info.items() if info}
@@ -64,30 +64,32 @@ class Sizing:
 
     def worker(self, pool: str, devices: int) -> Machine:
         """The most that any machine needs which holds so many adjacent devices of the pool."""
-        starts = range(0, self._placement.pools[pool], devices)
-        machines = [self._machine(pool, range(start, start + devices)) for start in starts]
+        specs = in_pool(self._placement, pool)
+        counts = [Counter(slot // devices for slot in spec.slots) for spec in specs]
+        kinds = {tuple(count[index] for count in counts) for index in range(self._placement.pools[pool] // devices)}
+        machines = [self._machine(devices, list(zip(specs, kind, strict=True))) for kind in kinds]
         return Machine(*map(max, zip(*machines, strict=True)))
 
     def checkpoint_bytes(self) -> float:
         """Of the trained weights in float32, with AdamW's two moments."""
         return sum(12 * network.trained * network.tp * network.pp for network in self._networks.values())
 
-    def _machine(self, pool: str, slots: range) -> Machine:
-        ranks = {spec: sum(slot in slots for slot in spec.slots) for spec in in_pool(self._placement, pool)}
-        specs = [spec for spec, count in ranks.items() if count]
+    def _machine(self, devices: int, ranks: Sequence[tuple[WorkerGroupSpec, int]]) -> Machine:
+        """`ranks` says how many of each worker group's the machine has."""
+        specs = [spec for spec, count in ranks if count]
         # Any machine of the pool may get rank 0, which writes the export.
         trained = [net for spec in specs if (net := self._networks.get(spec.id)) and net.trained]
         exports = [4 * network.parameters for network in trained]
-        held = sum(ranks[spec] * self._rank_bytes(spec) for spec in specs)
+        held = sum(count * self._rank_bytes(spec) for spec, count in ranks)
         held += sum(min(2 * size, hosts.EXPORT_BYTES) for size in exports)
-        store = max(len(slots) // 2, 1)
+        store = max(devices // 2, 1)
         staged = sum(exports) if is_uri(self._config.output_dir) else 0
         disk = _MARGIN * (self._model_files(specs) + staged) + _LOG_BYTES
-        cores = 2 * len(slots)
+        cores = 2 * devices
         if self._on_gpu:  # colocated ranks take turns, but NCCL and an engine keep threads of their own
-            cores = max(4 * len(slots), sum(ranks.values()))
+            cores = max(4 * devices, sum(count for _, count in ranks))
         memory_gib = math.ceil((_MARGIN * held + _RAY_BYTES) / GIB) + store
-        return Machine(len(slots), cores, memory_gib, store, math.ceil(disk / GIB))
+        return Machine(devices, cores, memory_gib, store, math.ceil(disk / GIB))
 
     def _rank_bytes(self, spec: WorkerGroupSpec) -> float:
         network = self._networks.get(spec.id)
@@ -107,8 +109,8 @@ class Sizing:
         sizes: dict[str, float] = {}
         for spec in specs:
             if (network := self._networks.get(spec.id)) and (path := network.settings.path):
-                merged = spec.id.model in self._known and find_adapter(path) is not None
-                downloaded = merged or _is_hub_name(path)
+                merged = spec.id.model in self._adapters
+                downloaded = merged or is_hub_name(path)
                 sizes[path] = network.parameters * (downloaded * network.model_info.stored_itemsize + merged * 4)
         return sum(sizes.values())
 
@@ -141,7 +143,3 @@ class Sizing:
             return any(staying.get(each, 0) + working.get(each, 0) > _ASSUMED_GPU_BYTES for each in staying | working)
 
         return any_model(self._config, max(bisect_left(range(1, _LARGEST), True, key=overflows), 1))
-
-
-def _is_hub_name(path: str) -> bool:
-    return not os.path.isabs(path)  # a loaded config's folders are absolute

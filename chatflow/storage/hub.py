@@ -167,7 +167,7 @@ def _download(snapshot: Snapshot, names: Sequence[str]) -> None:
             raise Refused(
                 f"cannot download {name} of {snapshot}: {_cause(error)}\n"
                 "Check that this node reaches the hub, has room in HF_HOME, and has HF_TOKEN for a gated model."
-            )
+            ) from error
 
 
 @contextmanager

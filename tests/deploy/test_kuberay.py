@@ -201,6 +201,7 @@ def test_what_cannot_travel_is_warned_of(project, shelf, tmp_path):
         {"volume_claim": "a/b"},
         {"hub_secret": "hf_abc"},
         {"devices_per_node": 0},
+        {"devices_per_node": 10**9},
         {"env_secret": "A"},
         {"service_account": "a/"},
         {"pull_secret": ["good", "b c"]},
@@ -244,6 +245,7 @@ def test_code_that_could_not_run_there_is_refused(project, code, problem):
         (["models.reward.functions=chatflow.absent:f"], "chatflow.absent"),
         (["data.train=promts.jsonl"], "there is no .*promts.jsonl"),
         (["data.template='{question}'"], "question"),
+        (["output_dir=hdfs://127.0.0.1:9/run"], "output_dir: .* does not support hdfs"),
         (["models.ref.path=./tools"], "has no config.json"),
         (["tracking.trackers=tensorboard", "output_dir=s3://bucket/run"], "tracking.folder"),
     ],
@@ -258,6 +260,21 @@ def test_with_every_input_here_every_check_is_made(project, shelf):
     assert not [warning for warning in manifest(*models)[1] if "may still refuse" in warning or "as if" in warning]
     with pytest.raises(Refused, match="max_prompt_tokens"):
         manifest(*models, "data.max_prompt_tokens=2")
+
+
+def test_a_gated_model_is_warned_of_and_a_wrong_revision_is_refused(project, shelf, hub):
+    def is_unchecked(*overrides):
+        return any("may still refuse" in warning for warning in manifest(*overrides)[1])
+
+    assert is_unchecked()  # the hub hides a private model
+    hub.push("owner/model", shelf.lm)
+    hub.file_status = 401
+    assert is_unchecked()
+    hub.file_status = 200
+    assert not is_unchecked()
+    with pytest.raises(Refused, match='has no revision "v9"'):
+        manifest("models.ref.revision=v9")
+    assert not [path for path in hub.downloads if path.endswith(".safetensors")]
 
 
 def test_a_package_that_only_the_image_has_is_no_reason_to_refuse(project, shelf, monkeypatch):

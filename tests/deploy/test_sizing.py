@@ -26,7 +26,7 @@ def recipe(tmp_path, monkeypatch):
         inputs = [f"data.train={rows}", f"data.eval={rows}"]
         if readable:
             llama_config(tmp_path, size)
-            monkeypatch.setattr(sizing, "_is_hub_name", lambda path: True)
+            monkeypatch.setattr(sizing, "is_hub_name", lambda path: True)
             inputs += [f"models.{name}.path={tmp_path}/lm" for name in ("actor", "ref")]
         return rayjob(path, [*inputs, *overrides], image="chatflow")
 

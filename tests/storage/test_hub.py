@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,32 +16,6 @@ from chatflow.config.load import load_config
 from chatflow.storage import hub as pinning
 from chatflow.tokenization.tokenizer import Tokenizer
 from scripts.harness.runs import assert_identical_run
-from tests.hub import MockHub
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    def only_loopback(host, *rest, look_up=socket.getaddrinfo, **options):
-        assert host == "127.0.0.1"
-        return look_up(host, *rest, **options)
-
-    server = MockHub()
-    settings = {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setenv("HF_TOKEN", "hf_madeUpForTheLoopback")
-    monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
-    monkeypatch.setattr(pinning, "_pins", {})
-    yield server
-    server.shutdown()
-    server.server_close()
 
 
 def test_a_resume_keeps_its_commit_after_a_push(shelf, hub, tmp_path):
