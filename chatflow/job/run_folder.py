@@ -60,7 +60,7 @@ class RunFolder:
         self._identity = identify(job)
         self.contents = JobContents.read(job, folder)
         self.checkpoints = Checkpoints(folder, job.config.checkpoint.keep)
-        self.logs, self._samples = StepLogs(folder), SampleRetention(folder / SAMPLES, job)
+        self.logs, self._samples = StepLogs(folder), SampleRetention(folder / SAMPLES, job, allow_changes)
         self._status = RunStatus(format=FORMAT, finished_step=None, committed_step=None)
         try:
             if stored := read_status(folder):
@@ -145,7 +145,7 @@ class RunFolder:
         self._lease.check()
         if self._stored_settings().get("steps") != self.finished_step:
             self._write_config()
-        self._samples.rewind(self.finished_step)
+        self._samples.rewind(self.finished_step, self._recorded_step())
         self.logs.join()
         self.logs.check_ended(self.finished_step)
 
@@ -190,8 +190,8 @@ class RunFolder:
         if step is None and (row := self.last_row()) and row["step"]:
             _log.warning("no checkpoint holds the run's %d steps, so their metrics and samples are lost", row["step"])
         last = -1 if step is None else step
+        self._samples.rewind(last, self._recorded_step())  # first, since it goes by the metrics
         self.logs.rewind(last, may_lack_row=bool(checkpoint and checkpoint.state.get("before_evaluation")))
-        self._samples.rewind(last)
         for place in (self.folder, self.folder / EXPORT):
             place.tidy()
         self.checkpoints.discard_unfinished()
@@ -241,6 +241,9 @@ class RunFolder:
     def metrics(self) -> list[Metrics]:
         """Every row, which takes longer the longer the run is."""
         return list(self.logs.metrics.rows(ended=self.finished_step is not None))
+
+    def _recorded_step(self) -> int | None:
+        return self.logs.metrics.step_of(row) if (row := self.last_row()) else None
 
     def _write_status(self, **changes: Any) -> None:
         self._lease.check()

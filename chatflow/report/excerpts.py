@@ -7,21 +7,23 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
+from chatflow.records.events import TaskKind
 from chatflow.records.run_files import SAMPLES
-from chatflow.storage.folder import Folder
-from chatflow.storage.sample_files import files_by_step, read_samples
+from chatflow.report.stored import StoredRun
+from chatflow.storage.sample_files import file_name, files_by_step, read_samples
 
 _FILES, _ROWS = 40, 64
 _READ_BYTES, _SHOWN_BYTES = 8 << 20, 64 << 10  # of one file
 _LETTERS, _FACTS = 2400, 16
+_LISTED_STEPS = 1000  # which an object store lists in one request
 _NOT_FACTS = {"step", "prompt", "completion", "reward", "reward_parts"}
 T = TypeVar("T")
 
 
-def excerpts(run: Folder) -> dict[str, Any]:
+def excerpts(run: StoredRun) -> dict[str, Any]:
     """From files spread over the run, samples spread from the lowest reward to the highest."""
-    folder = run / SAMPLES
-    files = files_by_step(folder)
+    folder = run.folder / SAMPLES
+    files = _expected_files(run) or files_by_step(folder)
     shown, kind = [], TypeAdapter(dict[str, Any])
     for step in spread(list(files), _FILES * len(files) // max(sum(map(len, files.values())), 1)):
         for name in files[step]:
@@ -32,6 +34,20 @@ def excerpts(run: Folder) -> dict[str, Any]:
                 count = count * 3 // 4
             shown += spread(rows, count)
     return {"rows": shown, "steps": len(files)}
+
+
+def _expected_files(run: StoredRun) -> dict[int, list[str]]:
+    """The files by step, as the metrics and the config imply them, where an object store would be slow to list them."""
+    every, prefix = run.settings.get("samples.every", 1), f"time/{TaskKind.SAMPLES}:"
+    if run.folder.is_local or run.settings.get("samples.keep") or not (isinstance(every, int) and every > 0):
+        return {}
+    writers = [key for key in run.metric_names() if key.startswith(prefix)]
+    steps = {step for key in writers for step in run.column(key)[0] if step % every == 0}
+    if len(steps) <= _LISTED_STEPS:
+        return {}
+    # The metrics do not say which of several samplers is the first, whose files have no suffix.
+    suffixes = ["", *(f"-{key.removeprefix(prefix)}" for key in writers if len(writers) > 1)]
+    return {step: [file_name(step, suffix) for suffix in suffixes] for step in sorted(steps)}
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:

@@ -87,7 +87,7 @@ def _describe(run: StoredRun) -> dict[str, Any]:
         "curves": {key: points for key in keys if (points := _curve(*run.column(key)))},
         "timing": timing and _timing(timing),
         "graph": svg(run.boxes, _notes(timing.tasks) if timing else None) if run.boxes else None,
-        "samples": excerpts(run.folder),
+        "samples": excerpts(run),
     }
 
 

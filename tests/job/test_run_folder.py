@@ -9,9 +9,13 @@ import yaml
 
 import chatflow as cf
 from chatflow.cli.main import main
+from chatflow.compiler.preflight import preflight
+from chatflow.config.load import load_config
 from chatflow.job import step_logs
+from chatflow.job.sample_retention import SampleRetention
 from chatflow.job.step_logs import StepLogs
-from chatflow.report import logs, timeline
+from chatflow.report import excerpts, logs, timeline
+from chatflow.report.stored import StoredRun
 from chatflow.storage.append_log import AppendLog
 from chatflow.storage.folder import Folder
 from scripts.harness.runs import metrics, read_rows, samples, write_rows
@@ -225,6 +229,20 @@ def test_logs_and_exports_in_an_object_store_are_whole_however_a_job_ends(train,
     AppendLog(store, "metrics.jsonl").append(b'{"step": 7, "live": 0.5}\n')  # as a job that is under way does
     assert main(["report", s3_uri]) == 0
     assert b'"live":[[7,0.5]]' in store.read("report.html")
+
+
+def test_samples_in_an_object_store_are_rewound_and_shown_without_a_listing(shelf, s3_uri, monkeypatch):
+    store, job = Folder(s3_uri), preflight(load_config(shelf.grpo(s3_uri)))
+    for step in range(1, 6):  # the last two were in flight
+        store.write(f"samples/step-00000{step}.jsonl", b'{"prompt": "p"}\n')
+    rows = [{"step": step, "time/samples:actor.generate": 0.1} for step in (1, 2)]
+    with monkeypatch.context() as patch:
+        patch.setattr(Folder, "names", lambda self: pytest.fail("listed"))
+        patch.setattr(excerpts, "_LISTED_STEPS", 1)
+        SampleRetention(store / "samples", job, may_differ=False).rewind(2, recorded=3)
+        shown = excerpts.excerpts(StoredRun(store, False, {}, [], rows, []))
+    assert (store / "samples").names() == ["step-000001.jsonl", "step-000002.jsonl"]
+    assert [row["step"] for row in shown["rows"]] == [1, 2]
 
 
 def test_fewer_samples_are_whole_groups_and_change_nothing_else(shelf, tmp_path):
