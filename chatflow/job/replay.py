@@ -130,7 +130,6 @@ def _for_one_process(config: Config, debugging: bool) -> Config:
     for model in values["models"].values():
         model["calls"] = {}
         for entry in model["functions"] if debugging else ():
-            entry.update(
-                timeout=None, concurrency=None, processes=None
-            )  # a debugger takes its time, and has one prompt
+            # A debugger takes its time, and has one prompt, in this process.
+            entry.update(timeout=None, concurrency=None, processes=None)
     return Config.model_validate(values)

@@ -1,6 +1,7 @@
 """What the driver learns of a call: a small header, and never the payload."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -13,7 +14,7 @@ RowId = tuple[int, ...]
 SHARED: tuple[RowId, ...] = ((),)
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen, which is slow to make: the driver makes several for each rank and task
 class MetricSum:
     """A metric's sum and count, which add up over ranks and chunks where means would not."""
 
@@ -29,12 +30,17 @@ class MetricSum:
 
 
 def add_metric_sums(into: dict[str, MetricSum], more: Iterable[tuple[str, MetricSum]]) -> None:
+    by_name: dict[str, list[MetricSum]] = defaultdict(list)
     for name, metric_sum in more:
-        known = into.get(name, MetricSum(0.0, 0))
-        into[name] = MetricSum(known.total + metric_sum.total, known.count + metric_sum.count, metric_sum.reduce)
+        by_name[name].append(metric_sum)
+    for name, sums in by_name.items():
+        total, count = (known.total, known.count) if (known := into.get(name)) else (0.0, 0)
+        for each in sums:
+            total, count = total + each.total, count + each.count
+        into[name] = MetricSum(total, count, sums[-1].reduce)
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen, for the same reason
 class Header:
     """The small part of a rank's output, which the driver reads: its rows' ids and lengths, and its metrics."""
 

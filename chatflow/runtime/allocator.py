@@ -56,7 +56,10 @@ def trim_heap() -> None:
 
 @contextmanager
 def collecting_seldom() -> Iterator[None]:
-    """Runs the garbage collector less often. A large import spends an eighth of its time in it, and frees little."""
+    """Runs the garbage collector less often, for work that makes many objects and little garbage.
+
+    A large import spends an eighth of its time in the collector, and a driver of a thousand ranks over a third.
+    """
     thresholds = gc.get_threshold()
     gc.set_threshold(100_000, *thresholds[1:])
     try:

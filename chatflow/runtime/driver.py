@@ -11,6 +11,7 @@ from chatflow.data.batch import Batch, ids_of
 from chatflow.flow.graph import BATCH, Graph, Node
 from chatflow.records.groups import GroupId
 from chatflow.records.header import Header
+from chatflow.runtime.allocator import collecting_seldom
 from chatflow.runtime.messages import Executor, RankOutput, RankRequest, Request, Slice
 from chatflow.runtime.step_state import StepRecord, StepState
 from chatflow.schedule.dispatch import Dispatcher, Launch
@@ -72,8 +73,9 @@ class Driver:
 
     def dispatch(self) -> None:
         """Starts every task that can start."""
-        for launch in self._dispatcher.launches():
-            self._submit(launch)
+        with collecting_seldom():
+            for launch in self._dispatcher.launches():
+                self._submit(launch)
 
     def advance(self, seconds: float) -> None:
         """Starts what it can, then waits up to `seconds` for tasks to end."""
@@ -105,7 +107,7 @@ class Driver:
 
     def _supply(self, step: int, source: str, batch: Batch) -> None:
         rounds = self._steps[step].outputs[source]
-        rounds[len(rounds)] = [RankOutput(Header(ids_of(batch)), self._executor.put(batch))]
+        rounds.add(len(rounds.chunks), [RankOutput(Header(ids_of(batch)), self._executor.put(batch))])
 
     def _submit(self, launch: Launch) -> None:
         task, spec, since, replicated = launch.task, launch.worker_group, time.time(), True
@@ -167,7 +169,8 @@ class Driver:
         """Lets the step go on with the groups that `passed`, or else starts another round of the nodes before."""
         assert node.gate
         state = self._steps[task.step]
-        rounds, wanted = len(state.outputs[BATCH]), len(state.outputs[BATCH][0][0].header.ids)
+        drawn = state.outputs[BATCH].chunks
+        rounds, wanted = len(drawn), len(drawn[0][0].header.ids)
         if not node.gate.wants_more(len(passed), wanted, rounds):
             cause = next(iter(state.record.unscored_causes.values()), "")
             state.record.metrics[node.name] = node.gate.close(task.step, len(passed), wanted, rounds, cause)

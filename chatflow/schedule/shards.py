@@ -1,12 +1,12 @@
 """Spreads a call's rows over its ranks, from headers alone."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from itertools import groupby, pairwise
+from itertools import accumulate, groupby, pairwise, repeat
+from operator import itemgetter
 
 from chatflow.flow.graph import Scope
 from chatflow.records.header import SHARED, RowId
-
-Unit = list[RowId]  # rows that stay together
 
 
 def shard_rows(
@@ -22,18 +22,19 @@ def shard_rows(
         return [[ids] for _ in range(ranks)]
     if ranks == mini_batches == 1:
         return [[ids]]
-    units = [list(rows) for _, rows in groupby(ids, key=lambda row: row[:1] if scope == "group" else row)]
-    ends = [len(units) * index // mini_batches for index in range(mini_batches + 1)]
-    cuts = [_balance(units[start:stop], tokens, ranks) for start, stop in pairwise(ends)]
-    return [[cut[rank] for cut in cuts] for rank in range(ranks)]
+    # Where each run of rows that stay together begins, and then the end of the last.
+    starts: Sequence[int] = range(len(ids) + 1)
+    if scope == "group":
+        starts = [0, *accumulate(len(list(rows)) for _, rows in groupby(ids, key=itemgetter(slice(1))))]
+    before = [0, *accumulate(map(tokens.get, ids, repeat(1)))]  # the tokens before each row
+    ends = [(len(starts) - 1) * index // mini_batches for index in range(mini_batches + 1)]
+    cuts = [_balance(starts[first : last + 1], before, ranks) for first, last in pairwise(ends)]
+    return [[ids[cut[rank] : cut[rank + 1]] for cut in cuts] for rank in range(ranks)]
 
 
-def _balance(units: Sequence[Unit], tokens: Mapping[RowId, int], ranks: int) -> list[list[RowId]]:
-    costs = [sum(tokens.get(row, 1) for row in unit) for unit in units]
-    total, before = sum(costs), 0
-    shards: list[list[RowId]] = [[] for _ in range(ranks)]
-    for unit, cost in zip(units, costs, strict=True):
-        # The rank whose share of the tokens holds this unit's midpoint.
-        shards[(2 * before + cost) * ranks // (2 * total + 1)] += unit
-        before += cost
-    return shards
+def _balance(starts: Sequence[int], before: Sequence[int], ranks: int) -> list[int]:
+    """Where each rank's rows begin, and then the end. A run goes to the rank whose share holds its middle token."""
+    first, last = before[starts[0]], before[starts[-1]]
+    middles = [before[start] + before[stop] - 2 * first for start, stop in pairwise(starts)]  # doubled, to stay whole
+    span = 2 * (last - first) + 1
+    return [starts[bisect_left(middles, -(-rank * span // ranks))] for rank in range(ranks + 1)]

@@ -1,5 +1,6 @@
 """Runs a worker group's partial rollouts in short time slices, between which weights change and prompts arrive."""
 
+import heapq
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -64,12 +65,12 @@ class Slices:
 
     def assign(self, task: TaskId, prompts: Sequence[RowId], samples: int) -> list[list[RowId]]:
         """Each replica's share. A prompt goes to the one with the fewest unfinished rows."""
-        loads = [report.unfinished for report in self._reports]
+        loads = sorted((report.unfinished, replica) for replica, report in enumerate(self._reports))  # a heap
         shares: list[list[RowId]] = [[] for _ in loads]
         for prompt in sorted(prompts):
-            replica = loads.index(min(loads))
+            load, replica = loads[0]
             shares[replica].append(prompt)
-            loads[replica] += samples
+            heapq.heapreplace(loads, (load + samples, replica))
         self._owed[task] = {replica for replica, share in enumerate(shares) if share}
         return shares
 

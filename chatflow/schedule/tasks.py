@@ -1,5 +1,6 @@
 """Lowers the nodes of one step after another into tasks, with their dependencies and devices."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -78,11 +79,12 @@ class Lowering:
                 continue
             sizes[node.name] = max((sizes.get(name, 0) for name in node.inputs), default=0)
             waits = {task.id for name in node.after for task in made.get(name, [])} | self._conflicts(step, node)
+            devices = frozenset(device for group_id in node.access for device in self._devices[group_id])
             made[node.name] = [
                 Task(
                     TaskId(step, node.name, chunk),
                     frozenset(waits | _producers(node, groups, made)),
-                    frozenset(device for group_id in node.access for device in self._devices[group_id]),
+                    devices,
                     (step, self._level[node.name], self._order[node.name], chunk),
                     groups,
                     "open" if node.sliced else "whole",
@@ -168,7 +170,15 @@ def repeat(tasks: Sequence[Task], number: int, prompts: int) -> list[Task]:
 
 
 def _producers(node: Node, groups: range | None, made: Mapping[str, list[Task]]) -> set[TaskId]:
-    return {task.id for name in node.inputs for task in made.get(name, []) if overlap(task.groups, groups)}
+    return {task.id for name in node.inputs for task in _overlapping(made.get(name, []), groups)}
+
+
+def _overlapping(chunks: list[Task], groups: range | None) -> list[Task]:
+    """Those of a node's chunks, which are in the order of their prompts, that have any of `groups`."""
+    if groups is None or len(chunks) < 2:
+        return [task for task in chunks if overlap(task.groups, groups)]
+    first = bisect_right(chunks, groups.start, key=lambda task: (task.groups or groups).stop)
+    return chunks[first : bisect_left(chunks, groups.stop, key=lambda task: (task.groups or groups).start)]
 
 
 def overlap(first: range | None, second: range | None) -> bool:

@@ -3,8 +3,9 @@ import pytest
 import torch
 
 from chatflow.data.batch import Batch, columns_of, ids_of
-from chatflow.runtime.messages import Request
-from chatflow.runtime.ray.wire import is_small, pack, pack_request, unpack, unpack_request
+from chatflow.records.header import Header, MetricSum
+from chatflow.runtime.messages import RankOutput, Request
+from chatflow.runtime.ray.wire import is_small, pack, pack_output, pack_request, unpack, unpack_output, unpack_request
 from chatflow.schedule.tasks import TaskId
 
 
@@ -51,3 +52,9 @@ def test_a_requests_payloads_keep_their_places():
     pickled, *references = pack_request(request, [b"first", reference, b"third"])
     assert references == [reference]
     assert unpack_request(pickled, [b"fetched"]) == (request, [b"first", b"fetched", b"third"])
+
+
+def test_an_answer_arrives_with_every_field_of_its_header():
+    header = Header(((0, 1),), (7,), {"loss": MetricSum(1.5, 2, "sum")}, 0.25, ["file"], "seen", "no reward")
+    assert unpack_output(pack_output(header, b"small"), "reference") == RankOutput(header, b"small")
+    assert unpack_output(pack_output(header, None), "reference") == RankOutput(header, "reference")

@@ -1,3 +1,5 @@
+import random
+
 from chatflow.schedule.routes import Route, plan_routes
 
 
@@ -9,3 +11,15 @@ def test_a_sender_on_the_same_node_is_preferred_and_the_load_is_spread():
 
 def test_ranks_that_share_a_device_never_meet_in_a_device_group():
     assert plan_routes([("a", "0")], [("a", "0"), ("a", "1")]) == [Route(0, (1,), False), Route(0, (0,), True)]
+
+
+def test_each_receiver_gets_the_nearest_sender_that_is_least_busy():
+    for seed in range(200):
+        rng = random.Random(seed)
+        spots = [(str(device // 3), str(device)) for device in range(15)]
+        senders, receivers = rng.sample(spots, rng.randint(1, 6)), rng.sample(spots, rng.randint(1, 15))
+        chosen = {rank: route.sender for route in plan_routes(senders, receivers) for rank in route.receivers}
+        for rank, (node, device) in enumerate(receivers):
+            earlier = [chosen[other] for other in range(rank)]
+            costs = [(spot[1] != device, spot[0] != node, earlier.count(at)) for at, spot in enumerate(senders)]
+            assert chosen[rank] == costs.index(min(costs))

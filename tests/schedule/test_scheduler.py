@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -143,3 +144,16 @@ def test_a_further_round_takes_new_groups_and_waits_only_for_itself():
     again = repeat(Lowering(Graph(nodes), {}, ScheduleConfig(chunks=2)).lower(1, nodes, {BATCH: 4}), 2, 4)
     assert [task.groups for task in again] == [range(8, 10), range(10, 12)] * 2
     assert [task.needs for task in again] == [set(), set(), {again[0].id}, {again[1].id}]
+
+
+def test_a_task_waits_for_one_that_is_held_and_no_longer_for_one_that_is_cancelled():
+    first, later = task("first", "0", 0), replace(task("later", "0", 1), id=TaskId(2, "later"))
+    scheduler = Scheduler([])
+    scheduler.admit([replace(task("last", "1", 2), needs=frozenset([first.id, later.id])), later])
+    scheduler.hold([first])
+    scheduler.release(1)
+    assert started(scheduler) == ["first"]
+    scheduler.cancel_after(1)
+    assert started(scheduler) == [] and not scheduler.has_work(2)
+    scheduler.finish(first.id)
+    assert started(scheduler) == ["last"]

@@ -20,9 +20,9 @@ from chatflow.records.events import TaskKind
 from chatflow.records.groups import GroupId
 from chatflow.runtime.allocator import BOUNDED_CACHES
 from chatflow.runtime.cores import usable_cores
-from chatflow.runtime.messages import Failure, Program, RankOutput
+from chatflow.runtime.messages import Failure, Program
 from chatflow.runtime.ray.heartbeat import Heartbeat
-from chatflow.runtime.ray.wire import is_small, pack, unpack, unpack_request
+from chatflow.runtime.ray.wire import is_small, pack, pack_output, unpack, unpack_request
 from chatflow.runtime.ray.worker_warnings import Collector, sends_warnings
 from chatflow.schedule.offload_tracker import Direction
 from chatflow.schedule.placement import WorkerGroupSpec
@@ -182,12 +182,12 @@ class RankActor:
 
     @sends_warnings
     def _attempt(self, task: TaskId, work: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any]:
-        """An answer and a payload. The answer is a failure, or a pickled `RankOutput`, which holds a small payload."""
+        """An answer and a payload. The answer is a failure, or a packed `RankOutput`, which holds a small payload."""
         self._heartbeat.progress()
         try:
             header, batch = work()
             inside, apart = (payload, None) if is_small(payload := pack(batch)) else (None, payload)
-            return pickle.dumps(RankOutput(header, inside)), apart
+            return pack_output(header, inside), apart
         except (Exception, SystemExit) as error:
             return self._failure(error, self._program.kind_of(task)), None
 

@@ -1,5 +1,6 @@
 """The Ray executor: an actor group for each worker group, in the placement groups of its pool."""
 
+import gc
 import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from chatflow.config.schema import Config
 from chatflow.config.timeouts import collective_seconds
 from chatflow.records.errors import Refused
 from chatflow.records.groups import GroupId
+from chatflow.runtime.allocator import collecting_seldom
 from chatflow.runtime.fork_server import ForkServer
 from chatflow.runtime.lowered_budgets import LoweredBudgets
 from chatflow.runtime.messages import Program, RankOutput, RankRequest
@@ -28,6 +30,8 @@ from chatflow.schedule.offload_tracker import Direction
 from chatflow.schedule.placement import Placement
 from chatflow.schedule.routes import plan_routes
 from chatflow.schedule.tasks import TaskId
+
+_FEW_RANKS = 16  # up to so many, every answer wakes the driver
 
 
 class _Held(NamedTuple):
@@ -48,10 +52,15 @@ class RayExecutor:
         self._groups: dict[GroupId, ActorGroup] = {}
         self._loads = LoadQueue(placement.worker_groups)
         self._held: list[_Held] = []
+        # Many ranks' headers bring on a full collection in every step, which would go through all of torch's objects.
+        has_many = any(len(spec.slots) > _FEW_RANKS for spec in placement.worker_groups.values())
+        self._has_frozen = has_many and not gc.get_freeze_count()
+        if self._has_frozen:
+            gc.freeze()
 
     @property
     def busy(self) -> bool:
-        return any(group.waiting for group in self._groups.values())
+        return not all(group.is_idle for group in self._groups.values())
 
     def put(self, batch: Any) -> Any:
         return payload if is_small(payload := pack(batch)) else ray.put(payload)
@@ -85,9 +94,7 @@ class RayExecutor:
 
     def _go_on_loading(self) -> None:
         """Some group is at work for as long as any has yet to load, so the executor stays busy."""
-        for action, group_id in self._loads.advance(
-            [name for name, group in self._groups.items() if not group.waiting]
-        ):
+        for action, group_id in self._loads.advance([name for name, group in self._groups.items() if group.is_idle]):
             if action == "load":
                 self._groups[group_id].load(self._loads.leaves_device(group_id))
             else:
@@ -99,11 +106,27 @@ class RayExecutor:
     def wait(self, seconds: float) -> list[tuple[TaskId, list[RankOutput]]]:
         for group in self._groups.values():
             group.check_health()
-        owners = {ref: group for group in self._groups.values() for ref in group.waiting}
-        ready = ray.wait(list(owners), timeout=seconds)[0] if owners else []
-        ended = [task for ref in ready if (task := owners[ref].receive(ref))]
+        with collecting_seldom():
+            ended = self._take_answers(seconds)
         self._go_on_loading()
         return ended
+
+    def _take_answers(self, seconds: float) -> list[tuple[TaskId, list[RankOutput]]]:
+        """Waits for an answer, and takes all that have come, up to the end of one task.
+
+        Going on past that end could raise another group's error, and so lose the task.
+        """
+        waiting = [(group, refs) for group in self._groups.values() if (refs := group.waiting)]
+        awaited = [ref for _, refs in waiting for ref in _worth_waking_for(refs)]
+        ready = ray.wait(awaited, timeout=seconds)[0] if awaited else []
+        everything = [ref for _, refs in waiting for ref in refs]
+        if len(everything) > (1 if ready else len(awaited)):
+            ready = ray.wait(everything, num_returns=len(everything), timeout=0)[0] or ready
+        arrived = set(ready)
+        for group, refs in waiting:
+            if (answers := [ref for ref in refs if ref in arrived]) and (ended := group.receive(answers)):
+                return [ended]
+        return []
 
     def replace(self, group_id: GroupId) -> None:
         if group_id in self._groups:
@@ -118,8 +141,19 @@ class RayExecutor:
         self._loads.add(group_id)
 
     def close(self) -> None:
+        if self._has_frozen:
+            gc.unfreeze()
         for group in self._groups.values():
             group.close()
+
+
+def _worth_waking_for(refs: list[Any]) -> list[Any]:
+    """The answers of one worker group that end a wait.
+
+    Each wait costs as much as there are answers to come, so waking for every one would be quadratic in the ranks.
+    By the time that one rank of many has answered, about half of them have. Another's error is seen at the timeout.
+    """
+    return refs if len(refs) <= _FEW_RANKS else [refs[len(refs) // 2]]
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """An actor group: the ranks of one worker group, which run one call at a time, all together."""
 
 import logging
-import pickle
 import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -23,7 +22,7 @@ from chatflow.runtime.ray.cluster import allocator_settings
 from chatflow.runtime.ray.environment import divide_variables
 from chatflow.runtime.ray.heartbeat import Watch
 from chatflow.runtime.ray.pools import GPU_SHARE, Pools, beside_driver
-from chatflow.runtime.ray.wire import pack_request
+from chatflow.runtime.ray.wire import pack_request, unpack_output
 from chatflow.runtime.ray.worker_warnings import log_warnings
 from chatflow.runtime.stalls import warn_of_stall
 from chatflow.runtime.weight_sync import Wiring
@@ -100,6 +99,10 @@ class ActorGroup:
     def waiting(self) -> list[Any]:
         return list(self._call.waiting) if self._call else []
 
+    @property
+    def is_idle(self) -> bool:
+        return self._call is None
+
     def load(self, then_offload: bool) -> None:
         """Ends the start-up. The group must be idle."""
         budgets = self._budgets.of(self._spec.model)
@@ -110,9 +113,13 @@ class ActorGroup:
         self._begin("an offload", [actor.offload.remote() for actor in self._actors])
 
     def submit(self, requests: Sequence[RankRequest]) -> None:
-        if budgets := self._budgets.of(self._spec.model):
-            requests = [(replace(request, budgets=budgets), inputs) for request, inputs in requests]
-        self._send(requests[0][0].task, RankActor.run, [pack_request(request, inputs) for request, inputs in requests])
+        budgets, packed = self._budgets.of(self._spec.model), list[list[Any]]()
+        for rank, (request, inputs) in enumerate(requests):
+            if rank and requests[rank] is requests[rank - 1]:  # as for the ranks of one replica
+                packed.append(packed[-1])
+            else:
+                packed.append(pack_request(replace(request, budgets=budgets) if budgets else request, inputs))
+        self._send(requests[0][0].task, RankActor.run, packed)
 
     def move(self, task: TaskId, direction: Direction) -> None:
         self._partner = None
@@ -133,8 +140,8 @@ class ActorGroup:
         if self._call:  # answering a check on its health, or ending its side of a sync
             self._queued.append(partial(self._send, task, method, arguments, reports))
             return
-        remotes = [getattr(actor, method.__name__).remote for actor in self._actors]
-        refs = [remote(*args) for remote, args in zip(remotes, arguments, strict=True)]
+        name = method.__name__
+        refs = [getattr(actor, name).remote(*args) for actor, args in zip(self._actors, arguments, strict=True)]
         self._begin(str(task), [answer for answer, _ in refs], task, [payload for _, payload in refs], reports)
 
     def notice_loss(self, lost: GroupId) -> None:
@@ -155,19 +162,23 @@ class ActorGroup:
         self._call = _Call(what, {ref: rank for rank, ref in enumerate(refs)}, task, payloads, reports)
         self._watch.reset()
 
-    def receive(self, ref: Any) -> tuple[TaskId, list[RankOutput]] | None:
-        """Takes one rank's answer. Returns the task once every rank has answered."""
+    def receive(self, refs: list[Any]) -> tuple[TaskId, list[RankOutput]] | None:
+        """Takes these answers, which have come. Returns the task once every rank has answered."""
         call = self._call
         assert call
-        rank = call.waiting.pop(ref)
-        answer = self._get(call, ref, rank)
-        if isinstance(answer, Failure):
-            self._fail(call, answer)
-        if call.task:
-            output: RankOutput = pickle.loads(answer)
-            for lowered in output.header.lowered:
-                self._budgets.note(self._spec.id, call.task, lowered)
-            call.outputs[rank] = output if output.payload else RankOutput(output.header, call.payloads[rank])
+        try:
+            answers = ray.get(refs)
+        except RayError:  # fetched again one by one, to learn whose it is
+            answers = None
+        for at, ref in enumerate(refs):
+            rank = call.waiting.pop(ref)
+            answer = log_warnings(answers[at], call.warnings) if answers else self._get(call, ref, rank)
+            if isinstance(answer, Failure):
+                self._fail(call, answer)
+            if call.task:
+                output = call.outputs[rank] = unpack_output(answer, call.payloads[rank])
+                for lowered in output.header.lowered:
+                    self._budgets.note(self._spec.id, call.task, lowered)
         if call.waiting:
             return None
         self._call = None
@@ -221,10 +232,11 @@ class ActorGroup:
         call, watch, faults = self._call, self._watch, self._config.faults
         if call is None:
             return
-        watch.look()
         name = self._spec.id
         if self._orphaned:
             raise WorkerLost(f"{name} lost {self._orphaned} in the middle of {call.what}", name)
+        if not watch.look():
+            return
         if absent := watch.silent_ranks(faults.placement_seconds, started=False):
             raise WorkerLost(
                 f"{name} rank {absent[0]} did not start in {faults.placement_seconds:g} s "

@@ -70,19 +70,20 @@ class Watch:
         for rank in self._ranks:
             rank.silent = 0.0
 
-    def look(self) -> None:
+    def look(self) -> bool:
+        """Reads the beats, if an interval has passed since it last did. Returns whether it has read them."""
         if (elapsed := time.monotonic() - self._looked) < self._interval:
-            return
+            return False
         self._looked += elapsed
         elapsed = min(elapsed, 2 * self._interval + 0.5)  # any more, and it was the driver that paused
         self.stalled += elapsed
-        for rank in self._ranks:
-            stored = key_value.get(rank.key)
+        for rank, stored in zip(self._ranks, key_value.get_all([rank.key for rank in self._ranks]), strict=True):
             beat = json.loads(stored) if stored else None
             rank.silent = rank.silent + elapsed if beat == rank.beat else 0.0
             if beat and (not rank.beat or beat["progress"] != rank.beat["progress"]):
                 self.stalled = 0.0
             rank.beat = beat
+        return True
 
     @property
     def started(self) -> bool:

@@ -3,6 +3,8 @@
 Ray offers it only through private functions, and this is the only module that calls them.
 """
 
+from collections.abc import Sequence
+
 from ray.experimental import internal_kv
 
 _NAMESPACE = b"chatflow"
@@ -12,9 +14,11 @@ def put(key: str, value: str) -> None:
     internal_kv._internal_kv_put(key, value, namespace=_NAMESPACE)
 
 
-def get(key: str) -> bytes | None:
-    value: bytes | None = internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
-    return value
+def get_all(keys: Sequence[str]) -> list[bytes | None]:
+    """Each key's value, or None, in one request."""
+    encoded = [key.encode() for key in keys]
+    found = internal_kv.internal_kv_get_gcs_client().internal_kv_multi_get(encoded, namespace=_NAMESPACE)
+    return [found.get(key) for key in encoded]
 
 
 def delete(key: str) -> None:

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from types import BuiltinFunctionType, FunctionType
 from typing import TYPE_CHECKING, Any
 
-from chatflow.runtime.messages import Request
+from chatflow.records.header import Header, MetricSum
+from chatflow.runtime.messages import RankOutput, Request
+from chatflow.schedule.tasks import TaskId
 
 if TYPE_CHECKING:
     from chatflow.data.batch import Batch
@@ -49,12 +51,32 @@ def is_small(payload: "bytes | Batch") -> bool:
 
 
 def pack_request(request: Request, payloads: Sequence[Any]) -> list[Any]:
-    """An actor call's arguments: the request with its small payloads, and then references to the others."""
+    """An actor call's arguments: the request with its small payloads, and then references to the others.
+
+    Requests and outputs travel as plain tuples. The driver handles one for each rank, and a class costs pickle more
+    than all the values do.
+    """
+    task, *fields = vars(request).values()
     inside = [payload if isinstance(payload, bytes) else None for payload in payloads]
-    return [pickle.dumps((request, inside)), *(payload for payload in payloads if not isinstance(payload, bytes))]
+    references = [payload for payload in payloads if not isinstance(payload, bytes)]
+    return [pickle.dumps((tuple(task), fields, inside)), *references]
 
 
 def unpack_request(pickled: bytes, fetched: Sequence[Any]) -> tuple[Request, list[Any]]:
-    request, inside = pickle.loads(pickled)
+    task, fields, inside = pickle.loads(pickled)
     others = iter(fetched)
-    return request, [payload or next(others) for payload in inside]
+    return Request(TaskId(*task), *fields), [payload or next(others) for payload in inside]
+
+
+def pack_output(header: Header, small_payload: Any) -> bytes:
+    """A rank's answer. `small_payload` is None if the payload travels apart."""
+    ids, tokens, metrics, *fields = vars(header).values()
+    sums = [(name, each.total, each.count, each.reduce) for name, each in metrics.items()]
+    return pickle.dumps((ids, tokens, sums, fields, small_payload))
+
+
+def unpack_output(pickled: bytes, reference: Any) -> RankOutput:
+    """`reference` is to the payload, for an answer that does not hold it."""
+    ids, tokens, sums, fields, small_payload = pickle.loads(pickled)
+    metrics = {name: MetricSum(total, count, reduce) for name, total, count, reduce in sums}
+    return RankOutput(Header(ids, tokens, metrics, *fields), small_payload or reference)
