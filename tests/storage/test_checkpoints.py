@@ -2,10 +2,12 @@ import errno
 import itertools
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
 import sys
+import threading
 import zlib
 from contextlib import contextmanager
 
@@ -15,6 +17,7 @@ from chatflow.records.errors import Refused, RunFailed
 from chatflow.storage import folder as storage
 from chatflow.storage.checkpoints import Checkpoints
 from chatflow.storage.folder import Folder
+from tests.stores import proxied
 
 
 def save(checkpoints, step, data=b"weights"):
@@ -87,6 +90,30 @@ def test_a_damaged_checkpoint_is_reported_passed_over_and_later_replaced(folder,
     save(checkpoints, 2, b"again")
     assert latest(folder).folder.read("actor/file") == b"again"
     assert len((folder / "checkpoints").names()) == (2 if folder.is_local else 4)
+
+
+def test_a_commit_checks_all_sizes_with_one_listing(s3_uri):
+    with proxied(s3_uri) as (proxy, uri):
+        checkpoints = Checkpoints(Folder(uri), keep=1)
+        place, names = checkpoints.begin(1), ["a", "b", "c"]
+        for name in names:
+            place.write(f"actor/{name}", b"1")
+        proxy.requests.clear()
+        checkpoints.commit(1, place, {"actor": {name: {"size": 1, "crc32": 0} for name in names}}, {})
+    assert sum(place.name in path for _, path, _ in proxy.requests) == 1
+
+
+def test_a_resume_reads_files_side_by_side_and_reports_its_progress(tmp_path, monkeypatch, caplog):
+    checkpoints, together, record = Checkpoints(Folder(tmp_path), keep=1), threading.Barrier(2), Folder.record
+    place = checkpoints.begin(1)
+    for name in "ab":
+        place.write(f"actor/{name}", b"1")
+    checkpoints.commit(1, place, {"actor": {name: place.record(f"actor/{name}") for name in "ab"}}, {})
+    monkeypatch.setattr(Folder, "record", lambda *args: (together.wait(30), record(*args))[1])
+    monkeypatch.setattr("chatflow.storage.checkpoints._REPORT_EVERY_SECONDS", 0)
+    with caplog.at_level("INFO", "chatflow"):
+        assert latest(Folder(tmp_path)).step == 1
+    assert re.findall(r"Checking .*step-1: (\d+)%", caplog.text) == ["50", "100"]
 
 
 def test_damaged_checkpoints_do_not_count_towards_keep(folder):

@@ -5,6 +5,7 @@ import json
 import pickle
 import random
 import re
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,8 @@ from urllib.parse import quote
 import pytest
 
 from chatflow.flow.call import Call, running
-from chatflow.records.errors import Refused, RunFailed
+from chatflow.job.signals import stop_requests
+from chatflow.records.errors import Refused, RunFailed, Stopped
 from chatflow.storage import object_store, outages
 from chatflow.storage.folder import Folder, Missing
 from chatflow.storage.lease import LEASE_FILE, lease
@@ -230,6 +232,21 @@ def test_an_outage_that_lasts_is_waited_for_only_once(store_uri):
         assert len(tries) == 1 and not isinstance(caught.value, Missing)
 
 
+def test_a_signal_that_stops_at_once_ends_the_wait_of_every_thread(gcs_uri):
+    with proxied(f"{gcs_uri}&retry_limit_seconds=30") as (proxy, uri), ThreadPoolExecutor(1) as pool:
+        tries = []
+        proxy.fault = lambda *_: tries.append(1) or 503
+        with pytest.raises(Stopped), stop_requests():
+            write = pool.submit(Folder(uri).write, "run.log", b"1")
+            wait_until(lambda: tries)
+            try:
+                signal.raise_signal(signal.SIGINT)
+            finally:
+                before = len(tries)
+                assert "503" in str(write.exception()) and len(tries) <= before + 1
+    assert not outages.interrupted.is_set()
+
+
 def test_an_address_that_never_answers_is_soon_given_up(store_uri, monkeypatch):
     monkeypatch.setattr(outages, "FIRST_CONTACT_SECONDS", 0.05)
     with proxied(store_uri) as (_, uri):
@@ -249,6 +266,26 @@ def test_a_denial_and_a_missing_bucket_are_not_repeated(store_uri, caplog):
         with pytest.raises(RunFailed, match=r"answered 403.*the credentials"):
             Folder(uri).write("file", b"1")
     assert len(denied) == 1 and "unavailable" not in caplog.text
+
+
+def test_gcs_waits_for_a_token_and_not_for_credentials_that_are_refused(gcs_uri, monkeypatch):
+    import google.auth
+    from google.auth.credentials import Credentials
+    from google.auth.exceptions import RefreshError, TransportError
+
+    class MadeUp(Credentials):
+        def refresh(self, request):
+            if errors:
+                raise errors.pop()
+            self.token = "made-up"
+
+    monkeypatch.setattr(google.auth, "default", lambda scopes: (MadeUp(), None))
+    folder = Folder(gcs_uri.replace("anonymous@", ""))
+    errors = [TransportError("reset"), RefreshError("busy", retryable=True), RefreshError("invalid_grant")]
+    with pytest.raises(RunFailed, match=r"the credentials were refused \(invalid_grant"):
+        folder.names()
+    assert len(errors) == 2
+    assert folder.names() == [] and not errors
 
 
 def test_azure_takes_a_key_or_a_signature_and_shows_neither(azure_uri, monkeypatch):

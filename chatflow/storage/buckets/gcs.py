@@ -14,6 +14,7 @@ from google.auth.transport.requests import AuthorizedSession
 
 from chatflow.storage.buckets import base
 from chatflow.storage.buckets.base import Address, Chunk, Page, Unavailable
+from chatflow.storage.threads import in_parallel
 
 _OPTIONS = ("scheme", "endpoint_override", "location", "project_id")  # the last two concern only new buckets
 _SCOPE = "https://www.googleapis.com/auth/devstorage.read_write"
@@ -81,10 +82,12 @@ class GcsBucket:
         self._compose(key, parts)
 
     def discard_upload(self, key: str, upload: str, *, finished: bool) -> None:
+        def delete(part: str) -> None:
+            with suppress(FileNotFoundError):
+                self.delete(part)
+
         while parts := self.page(upload, recursive=True, limit=1000, token=None).objects:
-            for part in parts:
-                with suppress(FileNotFoundError):
-                    self.delete(part)
+            in_parallel(delete, parts)
 
     def _compose(self, key: str, sources: Sequence[str]) -> str:
         body = {"sourceObjects": [{"name": name} for name in sources], "destination": {"contentType": _BINARY}}
