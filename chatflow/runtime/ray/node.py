@@ -26,6 +26,7 @@ import psutil
 from ray._private import services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port
 
 from chatflow.runtime.ray.cluster import NODE_GROUP
 
@@ -39,10 +40,16 @@ _AGENT_PORTS = ("dashboard_agent_listen_port", "metrics_agent_port", "metrics_ex
 
 
 class _NodeWithoutDashboard(Node):
-    """A Ray node that lacks the dashboard process, for which Ray has no switch."""
+    """A Ray node that lacks the dashboard process, and does not wait for its agents. Ray has no switch for either."""
 
     def start_api_server(self, *args: Any, **kwargs: Any) -> None:
         """Starts nothing."""
+
+    def start_raylet(self, *args: Any, **kwargs: Any) -> None:
+        """A raylet ends unless it knows its agents' ports within 15 s. This is the one that Ray does not tell it."""
+        port = self._ray_params.dashboard_agent_listen_port
+        persist_port(self.get_session_dir_path(), self.node_id, DASHBOARD_AGENT_LISTEN_PORT_NAME, port)
+        super().start_raylet(*args, **kwargs)
 
 
 def main() -> int:
@@ -101,7 +108,7 @@ def _start(args: argparse.Namespace, folder: str) -> Node:
 
 
 def _agent_ports() -> dict[str, int]:
-    """Left to choose their own, the agents must report them within seconds of their start, or the raylet ends."""
+    """Free ports for the agents, so that the raylet need not wait for them to start and choose their own."""
     with ExitStack() as stack:
         return {
             name: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for name in _AGENT_PORTS
