@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 
 from chatflow.config.document import Document, Key
-from chatflow.config.schema import Config
+from chatflow.config.schema import CallConfig, Config, ModelConfig
 from chatflow.records.errors import Refused
 
 MAX_PROMPTS = 1_000_000  # in a step
@@ -48,8 +48,9 @@ def _counts(config: Config) -> Iterator[tuple[Key, int, int, str]]:
         for index, function in enumerate(model.functions):
             processes, unit = (function.processes or 0) * schedule.op_workers, "processes on all op workers together"
             yield ("models", name, "functions", index, "processes"), processes, MAX_POOL_PROCESSES, unit
-        places = [(("models", name, "calls", method), call) for method, call in model.calls.items()]
-        for key, placed in [(("models", name), model), *places]:
+        places: dict[Key, ModelConfig | CallConfig] = {("models", name): model}
+        places.update({("models", name, "calls", method): call for method, call in model.calls.items()})
+        for key, placed in places.items():
             if placed.devices:
                 yield (*key, "devices"), max(placed.devices), MAX_DEVICES, "devices"
             if layout := placed.parallel:

@@ -26,12 +26,13 @@ from chatflow.data.order import epoch_order
 from chatflow.data.released import RELEASED_COLUMNS, differs, released_row
 from chatflow.data.rows import MAX_COLUMNS, TOO_WIDE, RowNormaliser
 from chatflow.data.sources import SourcePart, source_parts
-from chatflow.data.text_files import MAX_ROW, skip_blank, too_long
+from chatflow.data.text_files import MAX_ROW, too_long
 from chatflow.data.totals import total_word
 from chatflow.data.values import BadRow, DataRow
 from chatflow.records.errors import Refused, suggest
 
 MAX_NESTING = 254  # levels, counting the row itself, which is as deep as `to_json` goes
+MAX_EMPTY_ROWS = 250_000  # of one file, whose values are all null or blank
 _CLOSING_ROWS = 5
 
 _Normalise = Callable[[Any], DataRow | None]
@@ -230,7 +231,7 @@ class Dataset:
     def _store(self, part: SourcePart, normalise: _Normalise) -> None:
         prefix = f"{part.name}:" if part.has_lines else f"{part.name}, row "
         self._parts.append((len(self), prefix))
-        offset, names = self._offsets[-1], self._names
+        offset, names, empty = self._offsets[-1], self._names, 0
         for number, raw in part.rows:
             try:
                 row = normalise(raw)
@@ -240,7 +241,9 @@ class Dataset:
                 raise Refused(f"{prefix}{number}: this row is nested too deeply; flatten it") from None
             if type(row) is not dict:
                 if row is None:
-                    skip_blank(part.skipped, prefix, number)
+                    part.skipped["blank row"] += 1
+                    if (empty := empty + 1) > MAX_EMPTY_ROWS:
+                        raise Refused(f"{prefix}{number}: over the limit of {MAX_EMPTY_ROWS:,} empty rows; remove them")
                     continue
                 self._has_dual_rows = True
             try:

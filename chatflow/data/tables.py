@@ -35,14 +35,20 @@ def table_rows(file: TextFile, quoted: bool) -> NumberedRows:
     head = _head(lines)
     start, delimiter = _find_header(file, head)
     file.skipped["line above the header"] += start
-    number = start + 1  # the line on which the row that is being read begins
+    number = last = start + 1  # the first line of the row that is being read, and the last line that was read
+    prefix, blanks = f"{file.name}:", f"{delimiter} \n"
 
     def within_limits() -> Iterator[str]:
+        nonlocal number, last
         size = 0
-        for at, line in enumerate(itertools.chain(head[start:], lines), start + 1):
-            size = len(line) if at == number else size + len(line)
-            if size > MAX_ROW or at - number >= MAX_ROW_LINES:
-                check_row_size(f"{file.name}:{number}", size, at - number + 1)
+        for last, line in enumerate(itertools.chain(head[start:], lines), start + 1):
+            if last == number and not line.strip(blanks):  # which is faster than parsing it
+                skip_blank(file.skipped, prefix, number)
+                number += 1
+                continue
+            size = len(line) if last == number else size + len(line)
+            if size > MAX_ROW or last - number >= MAX_ROW_LINES:
+                check_row_size(f"{prefix}{number}", size, last - number + 1)
             yield line
 
     reader = csv.reader(
@@ -61,10 +67,10 @@ def table_rows(file: TextFile, quoted: bool) -> NumberedRows:
         if twice := [name for name, count in Counter(names).items() if name and count > 1]:
             raise Refused(f'{file.name}:{number}: two columns are named "{twice[0]}"; rename one')
         width = max(index for index, name in enumerate(names) if name) + 1
-        number = start + reader.line_num + 1
+        number = last + 1
         while (cells := _next_cells(reader)) is not None:
             if not "".join(cells).strip("\x1a \t\xa0"):
-                skip_blank(file.skipped, f"{file.name}:", number)
+                skip_blank(file.skipped, prefix, number)
             elif cells == header and width > 1:
                 file.skipped["repeated header"] += 1
             elif len(cells) < width or (len(cells) > len(names) and any(cells[len(names) :])):
@@ -74,7 +80,7 @@ def table_rows(file: TextFile, quoted: bool) -> NumberedRows:
                 )
             else:
                 yield number, _table_row(names, cells)
-            number = start + reader.line_num + 1
+            number = last + 1
     except csv.Error as error:
         if "field limit" in str(error):
             raise too_long(f"{file.name}:{number}") from None

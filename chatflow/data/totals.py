@@ -24,6 +24,6 @@ def total_word(row: DataRow, fields: Collection[str]) -> str | None:
     """The word, such as "Total", that is all of a row's prompt, or of one of the template's `fields` in it."""
     prompt = row["prompt"]
     cells = [value for name, value in row.items() if name.strip().lower() in fields]
-    cells.append(prompt[-1]["content"] if isinstance(prompt, list) else prompt or row.get("completion"))
+    cells.append(prompt[-1]["content"] if prompt and isinstance(prompt, list) else prompt or row.get("completion"))
     texts = (cell.strip() for cell in cells if isinstance(cell, str))
     return next((text for text in texts if len(text) <= _LONGEST and _TOTAL.fullmatch(text)), None)

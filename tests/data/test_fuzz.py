@@ -159,6 +159,12 @@ def test_a_row_that_never_ends_is_refused(tmp_path, monkeypatch, name, start, li
         read(tmp_path / name, start + line * 1000)
 
 
+def test_empty_rows_are_limited(dataset_of, monkeypatch):
+    monkeypatch.setattr("chatflow.data.dataset.MAX_EMPTY_ROWS", 3)
+    with pytest.raises(Refused, match=r"a\.jsonl:4: over the limit of 3 empty rows"):
+        dataset_of(*[{}, {"prompt": None}] * 3)
+
+
 def test_messages_are_limited(dataset_of):
     with pytest.raises(Refused, match=r'a\.jsonl:1: "messages" has 20,002 messages, over the limit'):
         dataset_of({"messages": [user("q"), assistant("a")] * 10_001})
