@@ -49,7 +49,7 @@ def variations(namespace: Mapping[str, Any]) -> dict[str, str]:
         calls = (part.func for part in parts if isinstance(part, ast.Call))
         called = {getattr(function, "attr", None) or getattr(function, "id", None) for function in calls}
         read = {part.id for part in parts if isinstance(part, ast.Name)}
-        from_set = any(isinstance(part, ast.Set | ast.SetComp) for part in parts) or called & {"set", "frozenset"}
+        from_set = any(isinstance(part, ast.Set | ast.SetComp) for part in parts) or bool(called & {"set", "frozenset"})
         from_set = from_set or any(isinstance(namespace.get(each), set | frozenset) for each in read)
         inherited = {found.get(each) for each in read}
         found.pop(name, None)
