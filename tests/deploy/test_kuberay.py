@@ -248,7 +248,6 @@ def test_code_that_could_not_run_there_is_refused(project, code, problem):
         (["output_dir=hdfs://127.0.0.1:9/run"], "output_dir: .* does not support hdfs"),
         (["models.ref.path=./tools"], "has no config.json"),
         (["tracking.trackers=tensorboard", "output_dir=s3://bucket/run"], "tracking.folder"),
-        (["output_dir=hdfs://127.0.0.1:1/run"], "does not support hdfs://"),
     ],
 )
 def test_what_the_pod_would_refuse_is_refused_although_the_model_cannot_be_read(project, overrides, problem):
