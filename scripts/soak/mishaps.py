@@ -58,7 +58,8 @@ def damaged_checkpoint(job, switches):
     newest = max(
         (name for name in checkpoints.names() if name.startswith("files-")), key=lambda name: int(name.split("-")[1])
     )
-    _flip_a_bit(checkpoints / newest / "actor", "tensors-0.safetensors", -1)
+    files = checkpoints / newest / "actor"
+    _flip_a_bit(files, next(name for name in files.names() if name.endswith(".safetensors")), -1)
     job.start()
 
 
