@@ -26,10 +26,9 @@ FP32, BF16 = torch.float32, torch.bfloat16
 DEEP = {"num_hidden_layers": 16, "intermediate_size": 256}
 TRAINED = {"optimizer": SGD, "dtype": "bfloat16"}
 # Role, files, settings, and the bytes for each weight that one of two ranks has to hold, besides the optimizer's.
-# On a CPU, a whole weight that needs no cast stays in its file.
 LOADS = {
-    "policy": ("policy", "llama", TRAINED, 0),
-    "critic at stage 2": ("critic", "gemma2", TRAINED | {"parallel": {"zero": 2}}, 0),
+    "policy": ("policy", "llama", TRAINED, 2),
+    "critic at stage 2": ("critic", "gemma2", TRAINED | {"parallel": {"zero": 2}}, 2),
     "policy at stage 3": ("policy", "gemma2", TRAINED | {"parallel": {"zero": 3}}, 1),
     "float32 at stage 3": ("policy", "gemma2", {"optimizer": SGD, "parallel": {"zero": 3}}, 2),
     "classifier at stage 3": ("reward", "bert", TRAINED | {"parallel": {"zero": 3}}, 1),
