@@ -70,7 +70,7 @@ class Document:
 
 
 def dotted(key: Key) -> str:
-    return ".".join(map(str, key))
+    return ".".join(str(part) or '""' for part in key)
 
 
 def parse(text: str, place: Callable[[int], str], folder: Path, root: Key = ()) -> Document:

@@ -114,6 +114,8 @@ def _describe(error: ErrorDetails) -> str:
         if name.isdecimal():
             return "unknown key; write a number with a decimal point, not a comma"
         return f"unknown key; {suggest(name.lower(), _keys_at(error['loc'][:-1]))}"
+    if kind == "invalid_key":
+        return f"the key {value!r:.80}: must be text; put it in quotes"
     if kind == "missing":
         return "this key is required; add it"
     found = "nothing" if value is None else _quotable(value, error["loc"])

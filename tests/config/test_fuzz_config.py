@@ -115,3 +115,9 @@ def test_repeats_count_towards_the_limits(tmp_path, monkeypatch):
     (tmp_path / "config.yaml").write_text(f"a: &a {{{keys}}}\nb: {{<<: [{'*a, ' * 500}]}}")
     with pytest.raises(Refused, match=r"config\.yaml:1: more than 20,000 values"):
         load_config(tmp_path / "config.yaml")
+
+
+@pytest.mark.parametrize(("key", "message"), [("", '"": unknown key'), (None, "the key None: must be text")])
+def test_a_key_that_is_no_name_is_shown(key, message):
+    with pytest.raises(Refused, match=f"^{message}"):
+        load_config(VALUES | {key: 1}, must_exist=False)
