@@ -5,7 +5,7 @@ from typing import Any
 
 from chatflow.deploy.config_map import VOLUME_MOUNT
 from chatflow.deploy.kuberay_options import Options
-from chatflow.deploy.sizing import Machine
+from chatflow.deploy.machines import Machine
 
 _USER = 1000  # as in the Dockerfile
 _GPU = "nvidia.com/gpu"

@@ -81,8 +81,10 @@ class _Description:
                 if secret == value or len(secret) >= _DISTINCT:
                     value = value.replace(secret, masked)
             return repr(comparable_text(value, name) if name and not self._in_data else str(value))
+        if type(value) is int:
+            return hex(value)  # repr refuses one of thousands of digits
         if value is None or isinstance(value, Number | np.bool_ | bytes | range | slice | date | timedelta):
-            return hex(value) if type(value) is int else f"{value!r}"
+            return repr(value)
         if self._state.is_changed(value):
             return _STATE
         if id(value) not in self._seen and self._depth < _DEEPEST:

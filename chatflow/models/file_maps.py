@@ -63,7 +63,7 @@ def move_to_own_file(tensor: Tensor) -> bool:
 
     It returns False, and leaves the tensor as it is, if the folder for temporary files has no room.
     """
-    data = memoryview(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy())
+    data = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data
     try:
         with tempfile.TemporaryFile() as file:
             for start in range(0, len(data), _WRITE_BYTES):

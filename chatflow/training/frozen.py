@@ -42,7 +42,7 @@ class FrozenBackend(Weights):
 
 def _lookup_tables(module: nn.Module, dtype: torch.dtype) -> list[Tensor]:
     """The large embeddings that need no conversion and that no head shares. A run reads only its tokens' rows."""
-    uses = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+    uses: Counter[Tensor] = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
     tables = [part.weight for part in module.modules() if isinstance(part, nn.Embedding) and uses[part.weight] == 1]
     return [
         table for table in tables if table.dtype == dtype and table.nbytes >= LARGE_TABLE_BYTES and is_borrowed(table)

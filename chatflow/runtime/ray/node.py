@@ -26,7 +26,7 @@ import psutil
 from ray._private import services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port
+from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port  # type: ignore[attr-defined]
 
 from chatflow.runtime.ray.cluster import NODE_GROUP
 
@@ -48,7 +48,8 @@ class _NodeWithoutDashboard(Node):
     def start_raylet(self, *args: Any, **kwargs: Any) -> None:
         """A raylet ends unless it knows its agents' ports within 15 s. This is the one that Ray does not tell it."""
         port = self._ray_params.dashboard_agent_listen_port
-        persist_port(self.get_session_dir_path(), self.node_id, DASHBOARD_AGENT_LISTEN_PORT_NAME, port)
+        session = self.get_session_dir_path()  # type: ignore[no-untyped-call]
+        persist_port(session, self.node_id, DASHBOARD_AGENT_LISTEN_PORT_NAME, port)
         super().start_raylet(*args, **kwargs)
 
 
