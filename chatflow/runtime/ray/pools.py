@@ -25,7 +25,8 @@ def cluster_gpus() -> int:
 
 def beside_driver() -> NodeAffinitySchedulingStrategy:
     """For a worker without a device. It asks for no resources, so Ray would choose any node, even another job's."""
-    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    # Ray ignores a soft affinity of such an actor. The node cannot be lost without the driver.
+    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
 
 
 def node_groups(config: Config) -> dict[str, str]:
