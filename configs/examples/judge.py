@@ -9,10 +9,9 @@ from chatflow import losses, ops
 
 class Judge(cf.Role):
     def setup(self):
-        path, revision = self.config.path, self.config.revision
-        self.tokenizer = AutoTokenizer.from_pretrained(path, revision=revision)
-        self.model = AutoModelForCausalLM.from_pretrained(path, revision=revision, dtype=torch.float32)
-        self.model.to(self.mesh.device)
+        source = {"pretrained_model_name_or_path": self.config.path, "revision": self.config.revision}
+        self.tokenizer = AutoTokenizer.from_pretrained(**source)
+        self.model = AutoModelForCausalLM.from_pretrained(**source, dtype=torch.float32).to(self.mesh.device)
         self.answers = [self.encode(word)[0] for word in ("Yes", "No")]
         chat = [{"role": "user", "content": "MESSAGE"}]
         markup = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)

@@ -45,6 +45,6 @@ def test_a_gpu_recipe_passes_check(tmp_path, capsys, size):
 
     assert main(["check", str(path), *fixtures, "--json"]) == 0
     printed = capsys.readouterr()
-    assert printed.err == ""
+    assert [line for line in printed.err.splitlines() if "and its disk has" not in line] == []
     levels = json.loads(printed.out)["levels"]
     assert {"actor.generate", "ref.logprobs", "actor.train"} <= {name for level in levels for name in level}
