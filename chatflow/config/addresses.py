@@ -15,7 +15,10 @@ _STORES = (*_BUCKETS, "hdfs", "viewfs", "file")
 _ORDINARY_OPTION = re.compile(
     r"(api[-_])?version|model|format|lang|task|region|scheme|endpoint(_override)?|allow_\w+|tls_\w+|\w+_seconds"
     r"|location|project_id|(blob|dfs)_storage_\w+|credential_kind|(tenant|client)_id|user|kerb_ticket"
+    r"|mode|metric|dataset|split"
 )
+# What ends a name such as `v1alpha1`, `aime2024` or `getRewardV2`.
+_EDITION = re.compile(r"(?<=\d)(?:alpha|beta)\d?$|(?<=[a-z])(?:20\d\d|V\d)$")
 _BEFORE_A_TOKEN = ("hook", "hooks", "webhook", "webhooks")
 
 
@@ -97,4 +100,4 @@ def _is_token(part: str, before: str) -> bool:
         return bool(part)
     words = words_of(part)
     is_labelled = len(words) > 1 and not {"token", "secret", "key"}.isdisjoint(words) and len(part) > 15
-    return is_labelled or not is_wordlike(re.sub(r"[{}]", "", part)) or bool(ISSUED.search(part))
+    return is_labelled or not is_wordlike(_EDITION.sub("", re.sub(r"[{}]", "", part))) or bool(ISSUED.search(part))

@@ -14,12 +14,14 @@ _FREE_FORM = re.compile(
     r"(?:params|models\.[^.]+\.(?:env|params|deepspeed|calls\.[^.]+\.engine_args|functions\.(?:\d+\.)?params))(?=\.|$)"
 )
 _ADDRESS = re.compile(r"output_dir|models\.[^.]+\.functions(?:\.\d+)?(?:\.function)?")
+_FLAG = re.compile(r"--[\w-]+")
 _ORDINARY_VARIABLE = re.compile(
     r"(?:NCCL|RCCL|GLOO|UCX|FI|NVSHMEM|NVTE|NVIDIA|CUDA|CUBLAS|CUDNN|HIP|ROCR|HSA|TORCH[A-Z]*|PYTORCH|TRITON|OMP|MKL|KMP"
-    r"|OPENBLAS|ONEDNN|DNNL|MALLOC|GLIBC|LD|LC|VLLM|DS|DEEPSPEED|RAY|HF|TRANSFORMERS|TOKENIZERS|XDG|WANDB)_\w+"
-    r"|PYTHON\w+|PATH|LANG|TZ|(?i:no_proxy|accept|content-type|user-agent)"
+    r"|OPENBLAS|ONEDNN|DNNL|MALLOC|GLIBC|LD|LC|VLLM|DS|DEEPSPEED|RAY|HF|TRANSFORMERS|TOKENIZERS|XDG|WANDB"
+    r"|XLA|JAX|TF|OMPI|PMIX)_\w+|PYTHON\w+|CC|CXX|PATH|LANG|TZ|(?i:no_proxy|accept|content-type|user-agent)"
 )
 _DESCRIBING = {"model", "region", "level", "mode", "version", "format", "type", "backend", "host", "dir", "path"}
+_DESCRIBING |= {"name", "profile", "project"}
 
 
 def redacted(config: Config) -> Config:
@@ -40,7 +42,9 @@ def as_written(config: Config) -> dict[str, Any]:
 
 def secret_keys(config: Config) -> list[str]:
     """The keys at which the config holds a secret itself, and not a reference to one."""
-    return [dotted(key) for key, value in leaves(as_written(config)) if _hidden_leaf(key, value, mask) != value]
+    values = as_written(config)
+    shown = dict(leaves(hidden(values)))
+    return [dotted(key) for key, value in leaves(values) if shown[key] != value]
 
 
 def by_reference(config: Config) -> tuple[Config, dict[str, str]]:
@@ -49,9 +53,11 @@ def by_reference(config: Config) -> tuple[Config, dict[str, str]]:
     The mapping has every variable that the result needs, with the first key that names it.
     """
     variables: dict[str, str] = {}
+    values = as_written(config)
+    masked = dict(leaves(hidden(values)))
 
     def refer(key: Key, value: Any) -> Any:
-        shown = _hidden_leaf(key, value, mask)
+        shown = masked[key]
         if not (isinstance(shown, str) and takes_references(key)):
             return value
         if MASK in shown:
@@ -63,12 +69,17 @@ def by_reference(config: Config) -> tuple[Config, dict[str, str]]:
             variables.setdefault(name, dotted(key))
         return value
 
-    return Config.model_validate(map_leaves(as_written(config), refer)), variables
+    return Config.model_validate(map_leaves(values, refer)), variables
 
 
 def hidden(values: Any, hide: Hide = mask, key: Key = ()) -> Any:
     """A copy of `values` with `hide` applied to each secret. They are shaped like the config at `key`, valid or not."""
-    return map_leaves(values, lambda inner, value: _hidden_leaf(inner, value, hide), key)
+    flags = {
+        (*inner[:-1], inner[-1] + 1): value
+        for inner, value in leaves(values, key)
+        if inner and isinstance(inner[-1], int) and isinstance(value, str) and _FLAG.fullmatch(value)
+    }
+    return map_leaves(values, lambda inner, value: _hidden_leaf(inner, value, hide, flags.get(inner)), key)
 
 
 def literal_secrets(values: Any, key: Key = ()) -> dict[str, str]:
@@ -108,7 +119,8 @@ def map_leaves(value: Any, change: Callable[[Key, Any], Any], key: Key = ()) -> 
     return change(key, value)
 
 
-def _hidden_leaf(key: Key, value: Any, hide: Hide) -> Any:
+def _hidden_leaf(key: Key, value: Any, hide: Hide, flag: str | None) -> Any:
+    """`flag` is the entry before this one in a list such as `["--api-key", "..."]`, and so its name."""
     is_long_number = type(value) is int and abs(value) > 999  # as a PIN is
     if not (isinstance(value, str) or is_long_number):
         return value
@@ -117,6 +129,7 @@ def _hidden_leaf(key: Key, value: Any, hide: Hide) -> Any:
         is_url = isinstance(value, str) and (is_address(key) or key[-1:] == ("path",))
         return hide_secrets(value, hide) if is_url and ("://" in value or value.startswith("${")) else value
     names = [part for part in key[section[0].count(".") :] if isinstance(part, str)]
+    names += [flag] if flag and not str(value).startswith("--") else []
     suspicion = _suspicion(names, str(value))
     if is_long_number:
         counts_tokens = not {"token", "tokens"}.isdisjoint(words_of(names[-1])) and abs(value) < 10**7
@@ -130,14 +143,24 @@ def _suspicion(names: list[str], value: str) -> Suspicion:
     own = suspicion_of(name)
     if own is Suspicion.CERTAIN:
         is_switch = value.lower() in ("0", "1", "true", "false")  # as in HF_HUB_DISABLE_IMPLICIT_TOKEN
-        return Suspicion.NONE if is_switch else own
+        is_file = re.fullmatch(r"~?/[\w./-]+\.(?:json|pem)", value)  # as in GOOGLE_APPLICATION_CREDENTIALS
+        return Suspicion.NONE if is_switch or is_file else own
     describes = not _DESCRIBING.isdisjoint(words_of(name)[-1:]) and all(map(is_wordlike, value.split("/")))
     if describes:
         return Suspicion.NONE
     if any(suspicion_of(outer) is Suspicion.CERTAIN for outer in around):
         return Suspicion.CERTAIN
     # Any variable or header may be a credential, whatever it is called.
-    section = words_of(around[-1] if around else name)[-1:]
-    if section in (["env"], ["environ"], ["headers"]) and (around or name == "env"):
-        return own if _ORDINARY_VARIABLE.fullmatch(name) else Suspicion.SOME
+    if _is_variable_or_header(names):
+        if _ORDINARY_VARIABLE.fullmatch(name):
+            return own
+        return Suspicion.CERTAIN if words_of(name)[-1:] in (["key"], ["token"]) else Suspicion.SOME
     return Suspicion.SOME if Suspicion.SOME in map(suspicion_of, around) else own
+
+
+def _is_variable_or_header(names: list[str]) -> bool:
+    """In `params`, an `env` may also hold the settings of an episode's environment, whose names are not in capitals."""
+    last_words = [word for name in names[-2:] for word in words_of(name)[-1:]]
+    if names[0] == "env" or "headers" in last_words:
+        return True
+    return len(names) > 1 and words_of(names[-2])[-1:] in (["env"], ["environ"]) and names[-1].isupper()

@@ -15,9 +15,9 @@ def _set(words: str) -> frozenset[str]:
 
 
 _CERTAIN = re.compile(
-    r"secret|passw|passphrase|credential|authorization|cookie|connection_?str"
+    r"secret|passw|passphrase|passcode|credential|authorization|cookie|connection_?str"
     r"|(?:api|access|private|account|license|subscription)_?key|(?:api|access|auth|hf|hub|refresh|session)_?token(?!i)"
-    r"|(?:^|_)(?:auth|bearer|creds?|jwt|oauth|sas)(?:_|$)|(?:^|_)(?:dsn|login|pass|pat|pw|pwd)$"
+    r"|(?:^|_)(?:auth|bearer|creds?|jwt|oauth|sas)(?:_|$)|(?:^|_)(?:dsn|hmac|login|(?:pg)?pass|pat|pin|pw|pwd)$"
 )
 _KEY_WORDS = _set("key keys token tokens")
 _SIGNATURES = _set("sig signature")  # of a request, or of a function
@@ -27,8 +27,11 @@ _ABOUT_A_SECRET = _set("dir endpoint env field file len length method mode name 
 _OF_DATA = _set(
     "answer begin bos cache chosen cls column completion content data end eos eot field gold group image input label "
     "mask messages metric negative no output pad positive primary prompt question reference rejected response result "
-    "reward score sep solution sort special start step stop target text think truth unk yes"
+    "reward score sep solution sort special start step stop target text think truth unk yes "
+    "banned delimiter dict expected forbidden json loss penalty phrases required separator split weighting"
 )
+# These outweigh the words above, as in `reward_server_key`.
+_OF_A_SERVICE = _set("api client judge server service")
 _DIGESTS = _set("checksum commit digest fingerprint hash id md5 rev revision seed sha sha1 sha256 version")
 ISSUED = re.compile(
     r"(?<![A-Za-z0-9])(?:(?:sk|pk|rk|xai|glpat|xox[a-z])-[\w-]{16,}|(?:hf|gh[oprsu]|gsk)_[A-Za-z0-9]{20,}"
@@ -68,8 +71,9 @@ def suspicion_of(name: str) -> Suspicion:
     if _CERTAIN.search("_".join(words)):
         return Suspicion.CERTAIN
     if _KEY_WORDS.isdisjoint(words):
-        return Suspicion.SLIGHT if words[-1] in _SIGNATURES else Suspicion.NONE
-    if not _OF_DATA.isdisjoint(words):
+        is_run_together = words[-1].endswith(("key", "token"))  # as `openaikey` is
+        return Suspicion.SLIGHT if words[-1] in _SIGNATURES or is_run_together else Suspicion.NONE
+    if not _OF_DATA.isdisjoint(words) and _OF_A_SERVICE.isdisjoint(words[-2:]):
         return Suspicion.SLIGHT
     return Suspicion.CERTAIN if words[-1] in ("key", "token") and words != ["key"] else Suspicion.SOME
 
@@ -77,13 +81,28 @@ def suspicion_of(name: str) -> Suspicion:
 def is_suspect(value: str, suspicion: Suspicion) -> bool:
     """Whether all of `value` may be a secret, under a name that makes it less than certain."""
     if suspicion is Suspicion.SLIGHT:
-        return bool(re.fullmatch(r"[\w.+/=~-]{8,}", value, re.ASCII)) and not is_wordlike(value.replace("/", "-"))
-    return suspicion is Suspicion.SOME and not is_plain(value)
+        is_one_word = bool(re.fullmatch(r"[\w.+/=~-]{8,}", value, re.ASCII))
+        return is_one_word and (_calls_itself_secret(value) or not is_wordlike(value.replace("/", "-")))
+    return suspicion is Suspicion.SOME and not is_plain(value) and not _is_column(value)
+
+
+def _calls_itself_secret(value: str) -> bool:
+    return bool(re.search("(?i)s[e3]cr[e3]t|passw|^sk-", value))
+
+
+def _is_column(value: str) -> bool:
+    """Whether `value` is a name such as `ground_truth` or `final_answer`."""
+    is_name = re.fullmatch("[a-z]{1,12}(?:_[a-z]{1,12}){1,2}", value) and suspicion_of(value) is Suspicion.NONE
+    return bool(is_name) and not _OF_DATA.isdisjoint(value.split("_"))
+
+
+def is_special_token(value: str) -> bool:
+    return bool(re.fullmatch(r"<[^<>]{1,30}>|\[/?[A-Z_]{1,30}\]|\W{1,4}", value))
 
 
 def is_plain(value: str) -> bool:
     """Whether `value` is a number, one short word, a path or a special token, as settings are."""
-    return bool(_PLAIN.fullmatch(value) or re.fullmatch(r"<[^<>]{1,30}>|\W{1,4}", value)) and not is_random(value)
+    return bool(_PLAIN.fullmatch(value) or is_special_token(value)) and not is_random(value)
 
 
 def is_wordlike(text: str) -> bool:

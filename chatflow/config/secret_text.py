@@ -3,7 +3,17 @@
 import re
 
 from chatflow.config.addresses import SCHEME, hide_credentials
-from chatflow.config.secret_rules import ISSUED, MASK, Hide, Suspicion, is_random, is_suspect, is_wordlike, suspicion_of
+from chatflow.config.secret_rules import (
+    ISSUED,
+    MASK,
+    Hide,
+    Suspicion,
+    is_random,
+    is_special_token,
+    is_suspect,
+    is_wordlike,
+    suspicion_of,
+)
 
 REFERENCE = re.compile(r"(?<!\$)\$\{env:([A-Za-z_][A-Za-z0-9_]*)\}")
 
@@ -15,6 +25,12 @@ _URL = re.compile(rf"{SCHEME}[^\s\"'<>]+")
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])(?P<name>[\w.-]{1,200})(?P<sign>=["']?|["']?: ?["']?| )""")
 _VALUE = re.compile(r"""[^\s"',;&{\[][^\s"',;&]{0,4096}""")
 _AFTER_A_SCHEME = re.compile(rf"(?<=\bBearer )(?:[\w.~+/=-]|{_MARK}){{8,}}|(?<=\bBasic )[A-Za-z0-9+/]{{7,}}=+")
+_PRIVATE_KEY = re.compile(r"(?s)-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----.*")
+# As a proxy's address is often written: `me:password@host:3128`, or `host.example/score?key=...`.
+_URL_WITHOUT_SCHEME = re.compile(
+    r"[\w.-]+:[^\s@]+@(?!sha\d+:)[\w-]+(?:(?:\.[\w-]+)*:\d+|(?:\.[\w-]+)+)(?:/\S*)?"
+    r"|[\w-]+(?:(?:\.[\w-]+)*:\d+|(?:\.[\w-]+)+)/[\w./-]*\?[\w-]+=\S*"
+)
 
 
 def hide_secrets(text: str, hide: Hide, suspicion: Suspicion = Suspicion.NONE, name: str = "") -> str:
@@ -40,15 +56,17 @@ def hide_secrets(text: str, hide: Hide, suspicion: Suspicion = Suspicion.NONE, n
         return "".join(pieces)
 
     marked = re.sub(f"{REFERENCE.pattern}|{MASK}|{_MARK}", lambda found: to_mark(found[0]), text)
-    if suspicion is Suspicion.CERTAIN and marked and not re.fullmatch(r"<[^<>]{1,30}>|\W{1,4}", marked):
+    if suspicion is Suspicion.CERTAIN and marked and not is_special_token(marked):
         marked = hide_literal(marked)
     elif re.fullmatch(rf"(?:{SCHEME}|{_MARK}[/?:])\S*|{SCHEME}[^\s/:]*:[^/\n@]*@\S*", marked):
         marked = hide_credentials(marked, hide_literal)
     elif is_suspect(marked, suspicion) or is_random(marked, name):
         marked = hide_literal(marked)
+    elif _URL_WITHOUT_SCHEME.fullmatch(marked):
+        marked = hide_credentials(marked, hide_literal)
     else:
         marked = _URL.sub(lambda url: _in_prose(url[0], hide_literal), marked)
-        for pattern in (_AFTER_A_SCHEME, ISSUED):
+        for pattern in (_PRIVATE_KEY, _AFTER_A_SCHEME, ISSUED):
             marked = pattern.sub(lambda found: hide_literal(found[0]), marked)
         marked = _hide_assigned(marked, hide_literal)
     return re.sub(_MARK, lambda mark: marks[ord(mark[0]) - _FIRST_MARK], marked) if len(marks) < _MOST_MARKS else MASK
