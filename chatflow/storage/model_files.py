@@ -35,7 +35,7 @@ _PROVENANCE = {"transformers_version", "peft_version", "_name_or_path", "name_or
 _PROVENANCE |= {"is_local", "local_files_only"}
 _NOT_DATA = (
     *("readme*", "licen[cs]e*", "notice*", "*.md", "*.png", "*.jpg", "*.pdf"),
-    *("*.py", "*.ipynb", "*.yaml", "*.yml", "*.log", "*.jsonl", "*.lock"),
+    *("*.py", "*.ipynb", "*.yaml", "*.yml", "*.log", "*.out", "*.err", "*.tfevents.*", "*.jsonl", "*.lock"),
 )
 _OF_BASE, _OF_EXPORT = "the base model's ", "../"
 _MOST_NAMED = 5

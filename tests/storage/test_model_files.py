@@ -92,6 +92,8 @@ def test_a_custom_role_may_read_any_file_and_add_its_own(tmp_path):
     recorded.checked(path, "key", int)
     assert ModelFiles.read(path, True, {}).without_later_files(path, recorded.contents).contents == recorded.contents
     assert changed_by(tmp_path, {"tables/bias.npy": "2"}, custom=True) == "tables/bias.npy has changed"
+    write(tmp_path, {"slurm-1.out": "a"})
+    assert changed_by(tmp_path, {"slurm-1.out": "ab"}, custom=True) == ""
 
 
 def test_a_worker_reads_a_large_file_only_if_it_was_touched_or_is_a_copy(tmp_path, monkeypatch):
