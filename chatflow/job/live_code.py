@@ -26,7 +26,7 @@ from chatflow.flow.declare import LossSpec
 from chatflow.job import bytecode
 from chatflow.job.code_digest import file_digest, is_installed
 from chatflow.job.code_state import CodeState, cells, defaults
-from chatflow.job.volatile import IN_SET_ORDER, comparable_text, variations
+from chatflow.job.volatile import IN_SET_ORDER, Variation, comparable_text, variations
 
 WHOLE = ""
 """The name under which a description has the digest of everything. The others only say where a change is."""
@@ -53,6 +53,8 @@ def describe(
     survey.of(value)
     names = {name for function in survey.functions for name in bytecode.names_used(function.__code__)}
     description = _Description(named, CodeState(survey.functions), names, docstrings, secrets)
+    files = {Path(function.__code__.co_filename) for function in survey.functions}
+    description.folders = {str(folder) for file in files if file.is_absolute() for folder in file.parents[:-1]}
     return {WHOLE: _digest([description.of(value)])} | {name: _digest(each) for name, each in description.parts.items()}
 
 
@@ -66,9 +68,10 @@ class _Description:
         self._packages, self._state, self._names, self._docstrings = packages, state, names, docstrings
         self._secrets = secrets
         self.functions: list[FunctionType] = []
+        self.folders: set[str] = set()  # those that hold the code, and so change when it is moved
         self.parts: dict[str, list[str]] = {}
         self._seen: dict[int, tuple[Any, str]] = {}  # it holds each object, so that no other gets its id
-        self._variations: dict[int, Mapping[str, str]] = {}
+        self._variations: dict[int, Mapping[str, Variation]] = {}
         self._depth = 0
         self._in_data = False
 
@@ -76,6 +79,8 @@ class _Description:
         """A text that stands for `value`, which is held under `name`."""
         if isinstance(value, enum.Enum):
             return f"{value.name} {self.of(value.value)}"
+        if isinstance(value, str | PurePath) and str(value) in self.folders:
+            return "a folder of the code"
         if isinstance(value, str):
             for secret, masked in self._secrets.items():
                 if secret == value or len(secret) >= _DISTINCT:
@@ -169,11 +174,15 @@ class _Description:
 
     def _closure(self, function: FunctionType, label: str) -> Iterator[str]:
         used = bytecode.names_used(function.__code__)
+        namespace, scopes = function.__globals__, label.split("<locals>.")[:-1]
+        is_users = self._is_users_module(str(namespace.get("__name__")), namespace.get("__file__"))
         for name, cell in cells(function).items():
             try:
                 value = cell.cell_contents
             except ValueError:  # it has no value yet
                 continue
+            for depth in range(len(scopes) if is_users else 0):
+                value = self._steady(value, namespace, "<locals>.".join([*scopes[: depth + 1], name]))
             yield self._variable(
                 f"the value of {name} in {label}", cell, name, self._narrowed(value, function.__code__, name), used
             )
@@ -186,17 +195,27 @@ class _Description:
         within: tuple[ModuleType, ...],
         code: CodeType | None = None,
     ) -> Iterator[str]:
-        if id(namespace) not in self._variations:
-            self._variations[id(namespace)] = variations(namespace)
         for name in names:
-            variation = self._variations[id(namespace)].get(name)
             if name not in namespace or name.startswith("__") or self._state.is_changed(value := namespace[name]):
                 continue
-            if variation:
-                value = _unordered(value) if variation == IN_SET_ORDER else variation
+            value = self._steady(value, namespace, name)
             yield self._variable(
                 f"the value of {name}", namespace, name, self._narrowed(value, code, name), used, within
             )
+
+    def _steady(self, value: Any, namespace: dict[str, Any], name: str) -> Any:
+        """What counts of the variable with this qualified name, if its value differs from one process to the next."""
+        if id(namespace) not in self._variations:
+            self._variations[id(namespace)] = variations(namespace)
+        if not (variation := self._variations[id(namespace)].get(name)) or self._state.is_changed(value):
+            return value
+        if variation.source == IN_SET_ORDER:
+            return _unordered(value)
+        if "." in name:  # its expression may read arguments, which are gone, so a larger object counts as it is
+            return variation.source if isinstance(value, str | Number | date | PurePath) else value
+        read = {each: namespace.get(each) for each in variation.reads if not self._state.is_rebound(namespace, each)}
+        given = {each: part for each, part in read.items() if isinstance(part, str | Number | type | FunctionType)}
+        return variation.source, given
 
     def _variable(
         self, label: str, holder: Any, name: str, value: Any, used: set[str], within: tuple[ModuleType, ...] = ()
@@ -245,6 +264,9 @@ class _Description:
             is_cached = isinstance(inspect.getattr_static(kind, name, None), functools.cached_property)
             is_state = name in changed or (is_cached and holder is not kind) or self._state.is_rebound(holder, name)
             if not (is_pythons or is_state or name in ("loss_spec", "method_spec")):
+                for base in filter(self._is_users, kind.__mro__):
+                    if module := sys.modules.get(base.__module__):
+                        value = self._steady(value, vars(module), f"{base.__qualname__}.{name}")
                 yield self._variable(f"the value of {owner}.{name}", holder, name, value, set())
 
     def _part(self, label: str, text: str) -> str:

@@ -2,6 +2,7 @@
 
 import sys
 import types
+from pathlib import Path
 
 import pytest
 
@@ -122,6 +123,36 @@ def test_values_from_the_clock_or_from_a_sets_order_are_known_by_their_source(ce
     assert first == reordered != other
 
 
+OF_THE_MOMENT = {
+    "attribute": "class R:\n def __init__(self):\n  self.id = uuid.uuid4().hex; self.log = self.id + '.log'\n"
+    "  self.w = @@\nreward = R()",
+    "field": "@dataclasses.dataclass\nclass R:\n w: int\n"
+    " at: int = dataclasses.field(default_factory=time.time_ns)\nreward = R(@@)",
+    "closure": "def make(w):\n start = time.time_ns()\n return lambda x: (start, w)\nreward = make(@@)",
+    "tuple": "try: import no_such\nexcept ImportError: AT, W = time.time_ns(), @@\ndef reward(x): return AT, W",
+    "argument": "W = @@\nS = dict(w=W, at=time.time_ns())\ndef reward(x): return S",
+    "class": "class R:\n def __init__(s, at): s.at = at\n def f(s): return @@\nr = R(time.time_ns())\n"
+    "def reward(x): return r.f()",
+}
+
+
+@pytest.mark.parametrize("kind", OF_THE_MOMENT)
+def test_beside_a_value_from_the_clock_an_edit_still_counts(cell, kind):
+    sources = ("import time, uuid\n" + OF_THE_MOMENT[kind].replace("@@", value) for value in "112")
+    first, again, edited = (describe(cell(source, _ih=[source]))[WHOLE] for source in sources)
+    assert first == again != edited
+
+
+def test_a_value_from_the_clock_may_be_imported(cell, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "clock.py").write_text("import time\nSTART = time.time_ns()")
+    source, digests = "from clock import START as AT\ndef reward(x): return AT", []
+    for _ in range(2):
+        digests.append(describe(cell(source, _ih=[source])))
+        del sys.modules["clock"]
+    assert digests[0] == digests[1]
+
+
 def test_a_tools_docstring_counts_because_the_model_reads_it(cell):
     source = "def tool(x: int):\n '''Adds @@.'''\nclass reward(cf.Env):\n tools = [tool]"
     first, second = (describe(cell(source.replace("@@", value)), docstrings=True) for value in "12")
@@ -137,3 +168,11 @@ def test_another_module_of_the_users_counts(cell, tmp_path, monkeypatch, source)
         digests.append(describe(cell(source))[WHOLE])
         sys.modules.pop("aid", None)
     assert digests[0] == digests[1] != digests[2]
+
+
+def test_the_codes_folder_may_be_renamed(cell):
+    def described(folder):
+        source = "def reward(x, root=ROOT, text=str(ROOT)): return root"
+        return describe(cell(compile(source, f"/{folder}/src/train.py", "exec"), ROOT=Path("/", folder)))
+
+    assert described("project") == described("renamed")
