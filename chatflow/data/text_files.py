@@ -44,9 +44,9 @@ def too_many_blank(place: str) -> Refused:
 
 
 def skip_blank(skipped: Counter[str], prefix: str, number: int) -> None:
-    """Counts the blank row at the place `prefix` and `number`."""
-    skipped["blank row"] += 1
-    if skipped["blank row"] > MAX_BLANK_ROWS:
+    """Counts the blank row at the place `prefix` and `number`. A file may have one after every line."""
+    skipped["blank row"] = blank = skipped["blank row"] + 1
+    if blank > MAX_BLANK_ROWS + (number - blank):
         raise too_many_blank(f"{prefix}{number}")
 
 

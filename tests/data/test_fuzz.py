@@ -151,6 +151,13 @@ def test_blank_rows_are_limited(tmp_path, monkeypatch, name):
         read(tmp_path / name, start + b"\n" * 100_000)
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt"])
+def test_a_double_spaced_file_may_have_any_length(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("chatflow.data.text_files.MAX_BLANK_ROWS", 10)
+    header = b"prompt\n\n" if name == "a.csv" else b""
+    assert len(read(tmp_path / name, header + b'"p"\n\n' * 50)) == 50
+
+
 @pytest.mark.parametrize(("name", "start", "line"), [("a.csv", b"prompt,n\n", b'"x\n",'), ("a.json", b"[\n[", b"1,\n")])
 def test_a_row_that_never_ends_is_refused(tmp_path, monkeypatch, name, start, line):
     for module in ("text_files", "json_files", "tables"):
