@@ -12,6 +12,7 @@ from chatflow.config.scrubbing import scrub
 from chatflow.records.errors import ChatflowError, Stopped
 from chatflow.records.run_files import LOG
 from chatflow.records.text import as_text
+from chatflow.storage import outages
 from chatflow.storage.append_log import AppendLog
 from chatflow.storage.folder import Folder
 from chatflow.storage.lease import Lease
@@ -85,6 +86,8 @@ def run_log() -> Iterator[RunLog]:
     try:
         yield log
     except ChatflowError as error:
+        if isinstance(error.__context__, KeyboardInterrupt):  # stopped at once, so the log waits out no outage either
+            outages.interrupted.set()
         log.add("info" if isinstance(error, Stopped) else "error", str(error))
         raise
     except Exception:
@@ -92,4 +95,7 @@ def run_log() -> Iterator[RunLog]:
         raise
     finally:
         logger.removeHandler(log)
-        log.finish()
+        try:
+            log.finish()
+        finally:
+            outages.interrupted.clear()

@@ -15,6 +15,7 @@ from urllib.parse import quote
 import pytest
 
 from chatflow.flow.call import Call, running
+from chatflow.job.run_log import run_log
 from chatflow.job.signals import stop_requests
 from chatflow.records.errors import Refused, RunFailed, Stopped
 from chatflow.storage import object_store, outages
@@ -245,6 +246,17 @@ def test_a_signal_that_stops_at_once_ends_the_wait_of_every_thread(gcs_uri):
                 before = len(tries)
                 assert "503" in str(write.exception()) and len(tries) <= before + 1
     assert not outages.interrupted.is_set()
+
+
+def test_the_log_of_a_job_that_was_stopped_at_once_does_not_wait_for_the_store(gcs_uri):
+    with proxied(f"{gcs_uri}&retry_limit_seconds=3") as (proxy, uri):
+        folder, tries = Folder(uri), []
+        with pytest.raises(Stopped), run_log() as log, stop_requests(), lease(folder) as held:
+            log.open(folder, held)
+            proxy.fault = lambda _, path: tries.append(path) or 503
+            signal.raise_signal(signal.SIGINT)
+    # One request each: to write the last entry, to try that again as the log closes, and to join its parts.
+    assert 1 <= sum("run.log" in path for path in tries) <= 3 and not outages.interrupted.is_set()
 
 
 def test_an_address_that_never_answers_is_soon_given_up(store_uri, monkeypatch):
