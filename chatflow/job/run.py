@@ -64,10 +64,10 @@ def run_job(
                 _log.info("The run in %s is already complete. To train, raise steps or set another output_dir.", folder)
                 return run.metrics()
         checkpoint = run.resume_point()
-        if checkpoint:  # a new run's folder stays empty until the run has begun
-            log.open(folder, held)
         if has_begun:
             require_trackers(job.config, has_begun=True)
+        if checkpoint:  # a new run's folder stays empty until the run has begun
+            log.open(folder, held)
         if warning := disk_warning(disk_estimate(job, execution), folder):
             _log.warning("%s", warning)
         _log.info("Loading %s.", ", ".join(job.roles) or "the flow")
