@@ -216,6 +216,8 @@ class RunFolder:
         self, step: int, attempt: Folder, files: Mapping[str, Any], state: Mapping[str, Any], prune: bool = True
     ) -> None:
         self._lease.check()
+        if self.finished_step:  # a step that is evaluated is saved before its row is recorded
+            self._write_status(finished_step=None)
         self.checkpoints.commit(step, attempt, files, state, prune)
         self._write_status(committed_step=step)
 
@@ -234,6 +236,7 @@ class RunFolder:
         self.logs.write_trace()
 
     def finish(self) -> None:
+        self._samples.prune()  # a job that resumes from the last step ends no step
         exports = self.folder / EXPORT
         files = {model: (exports / model).sizes() for model in exports.names() if model in self._job.roles}
         self._write_status(finished_step=self._job.config.steps, exports=files)

@@ -41,7 +41,11 @@ class SampleRetention:
             return
         if (names := self._names(step)) and settings.is_due(step, self._config.steps):
             self._kept[step] = names
-        while len(self._kept) > settings.keep:
+        self.prune()
+
+    def prune(self) -> None:
+        """Removes the oldest steps' files that are beyond `samples.keep`."""
+        while len(self._kept) > (self._config.samples.keep or 0):
             self._remove(self._kept.pop(next(iter(self._kept))))
 
     def _names(self, step: int) -> list[str]:

@@ -12,6 +12,7 @@ from chatflow.cli.main import main
 from chatflow.compiler.preflight import preflight
 from chatflow.config.load import load_config
 from chatflow.job import step_logs
+from chatflow.job.loop import MainLoop
 from chatflow.job.sample_retention import SampleRetention
 from chatflow.job.step_logs import StepLogs
 from chatflow.report import excerpts, logs, timeline
@@ -151,6 +152,20 @@ def test_a_finished_run_stays_finished_until_it_has_trained_a_further_step(train
     assert train(steps=4) == [1, 2, 3, 4]
 
 
+def test_a_run_is_no_longer_finished_once_it_has_saved_a_further_step(shelf, run, monkeypatch):
+    def killed(*_):
+        raise SystemExit
+
+    config = shelf.grpo(run, data={"eval": shelf.prompts}, eval={"max_prompts": 1}, checkpoint={"keep": 1})
+    cf.run(config | {"steps": 1}, local=True)
+    monkeypatch.setattr(MainLoop, "_evaluate", killed)  # the step's row is not written yet
+    with pytest.raises(SystemExit):
+        cf.run(config | {"steps": 2}, local=True)
+    with pytest.raises(cf.Refused, match="has reached step 2"):
+        cf.run(config | {"steps": 1}, local=True)
+    assert samples(run, 2)
+
+
 @pytest.mark.parametrize("lost", ["", "counter/inner/notes.txt", "counter/count.safetensors"])
 def test_a_lost_export_is_written_again(train, run, capsys, lost):
     train()
@@ -255,6 +270,13 @@ def test_fewer_samples_are_whole_groups_and_change_nothing_else(shelf, tmp_path)
     rows = cf.run(shelf.grpo(tmp_path / "few", steps=5, samples=settings), local=True)
     assert untimed(rows) == untimed(expected)
     assert samples(tmp_path / "few") == [row for step in (4, 5) for row in samples(tmp_path / "all", step)[: 2 * 3]]
+
+
+def test_a_job_that_has_only_the_export_left_to_do_removes_the_samples_beyond_keep(shelf, run):
+    cf.run(shelf.grpo(run), local=True)
+    (run / "run.json").write_text(json.dumps(status(run) | {"finished_step": None}))
+    cf.run(shelf.grpo(run, samples={"keep": 1}), local=True)
+    assert os.listdir(run / "samples") == ["step-000002.jsonl"]
 
 
 def write_steps(run, steps):
