@@ -40,9 +40,13 @@ class Nodes:
         with private_start():
             self.cluster.add_node(num_cpus=num_cpus, object_store_memory=100_000_000, **options)
 
-    def workers(self, worker_group):
-        """The pid and node id of each living rank."""
-        actors = self.cluster.global_state.actor_table(None, actor_state_name="ALIVE").values()
+    def workers(self, worker_group, driver_pid=None):
+        """The pid and node id of each living rank, of any job or of that driver's."""
+        state = self.cluster.global_state
+        actors = state.actor_table(None, actor_state_name="ALIVE").values()
+        if driver_pid:
+            jobs = {job["JobID"] for job in state.job_table() if job["DriverPid"] == driver_pid}
+            actors = [actor for actor in actors if actor["JobID"] in jobs]
         named = sorted((actor["Name"], actor["Pid"], actor["Address"]["NodeID"]) for actor in actors)
         return [(pid, node) for name, pid, node in named if name.startswith(f"chatflow/{worker_group}/")]
 

@@ -26,6 +26,7 @@ from scripts.harness.s3 import made_up_keys, options_for, running_s3
 from scripts.soak.job import Job
 from scripts.soak.mishaps import LOGGED, MISHAPS
 from scripts.soak.relay import Relay
+from scripts.soak.turns import Turns
 
 TASK = Path(__file__).with_name("task.py")
 MOST_CHANGE, MOST_SLOWDOWN = 0.1, 2.0
@@ -35,10 +36,8 @@ ROUNDS = 3
 
 
 class Soak:
-    def __init__(self, folder, nodes, relay):
-        self.folder, self.nodes, self.relay, self.shelf = folder, nodes, relay, Shelf(folder)
-        self.switches = folder / "switches"
-        self.switches.mkdir()
+    def __init__(self, folder, nodes, store_port):
+        self.folder, self.nodes, self.store_port, self.shelf = folder, nodes, store_port, Shelf(folder)
         self.failures = []
 
     def check(self, holds, line):
@@ -52,12 +51,13 @@ class Soak:
             )
             for key in ("train", "eval")
         }
-        params = {"switches": str(self.switches)}
+        (switches := self.folder / f"{name}-switches").mkdir()
+        params, relay = {"switches": str(switches)}, Relay(self.store_port)
         policy = {"role": f"{TASK}:CountingPolicy", "path": self.shelf.lm, "params": params}
         config = {
             "compute_flow": f"{TASK}:compute_flow",
             "steps": steps,
-            "output_dir": f"s3://runs/{name}?{options_for(self.relay.port)}",
+            "output_dir": f"s3://runs/{name}?{options_for(relay.port)}",
             "data": data | {"prompts_per_step": 2},
             "sampling": {"max_new_tokens": 4},
             "eval": {"every": 20, "max_prompts": 4},
@@ -71,25 +71,29 @@ class Soak:
             "tracking": {"trackers": ["tensorboard"], "folder": str(self.folder / f"{name}-tracker")},
             "faults": {"hang_seconds": 10},
         }
-        return Job(self.nodes, config, self.folder / name, self.relay)
+        return Job(self.nodes, config, self.folder / name, relay)
 
-    def run(self, job, mishaps=()):
+    def run(self, job, mishaps=(), turns=None):
         began, steps = time.monotonic(), job.config["steps"]
         run_log = AppendLog(Folder(job.config["output_dir"]), "run.log")
         job.start()
         for (tenth, part), mishap in zip(itertools.product(range(10), MISHAPS_AT), mishaps, strict=False):
-            job.wait_for(round((tenth + part) * steps / 10))
+            (turns or job).wait_for(round((tenth + part) * steps / 10))
             job.disturbed_in, logged, struck = job.step, run_log.size(), time.monotonic()
-            mishap(job, self.switches)
+            mishap(job, self.folder / f"{job.file.stem}-switches")
             job.wait_for(job.disturbed_in + 25)
             gained = b"".join(line for _, line in run_log.lines(logged)).decode()
             line = f"step {job.disturbed_in}: {mishap.__name__.replace('_', ' ')}, {time.monotonic() - struck:.0f} s"
             self.check(LOGGED[mishap] in gained, line)
+        if turns:
+            turns.wait_for(steps)
+            turns.close()
         job.expect(job.wait_for(None) == 0, "it failed")
         print(f"{job.file.stem}: {steps:,} steps in {time.monotonic() - began:.0f} s", flush=True)
         return job
 
-    def compare_tenths(self, job, judged=lambda figure: True):
+    def compare_tenths(self, job):
+        """Times are shown and not judged, since the machine drifts."""
         steps = job.config["steps"]
         print(f"{job.file.stem:24}{'2nd tenth':>10}{'last':>10}{'ratio':>7}   every tenth's ratio")
         for figure, readings in job.readings.items():
@@ -99,7 +103,7 @@ class Soak:
             ratios = [mean / means[1] for mean in means]
             line = f"{figure:24}{means[1]:10.1f}{means[9]:10.1f}{ratios[9]:7.2f}   "
             line += " ".join(f"{ratio:.2f}" for ratio in ratios)
-            self.check(abs(ratios[9] - 1) <= MOST_CHANGE or "fixed loop" in figure or not judged(figure), line)
+            self.check(abs(ratios[9] - 1) <= MOST_CHANGE or figure.startswith("ms "), line)
 
     def compare_results(self, job, straight):
         def result(run):
@@ -129,15 +133,24 @@ class Soak:
             at = f"{early:.1f} s at step {short.config['steps']:,}, and {late:.1f} s at {long.config['steps']:,}"
             self.check(late <= MOST_SLOWDOWN * early, f"{what}: {at}: {late / early:.2f} times")
 
+    def measured_run(self, name, steps, mishaps=()):
+        job = self.stand_ins(name, steps)
+        turns = Turns(job, self.stand_ins(f"{name}-twin", steps))
+        self.compare_tenths(self.run(job, mishaps, turns))
+        early, late, ratio = turns.ms_a_step()
+        line = f"{'ms a step, in turns':24}{early:10.1f}{late:10.1f}{ratio:7.2f}   of {len(turns.seconds)} turns"
+        self.check(abs(ratio - 1) <= MOST_CHANGE, line)
+        return job
+
     def with_stand_ins(self, steps):
         # Mishaps replace processes, which would hide a leak. So the undisturbed run is measured too.
-        self.compare_tenths(straight := self.run(self.stand_ins("undisturbed", steps)))
-        self.compare_tenths(disturbed := self.run(self.stand_ins("disturbed", steps), itertools.cycle(MISHAPS)))
+        straight = self.measured_run("undisturbed", steps)
+        disturbed = self.measured_run("disturbed", steps, itertools.cycle(MISHAPS))
         self.compare_results(disturbed, straight)
         self.compare_commands(self.run(self.stand_ins("short", steps // 10)), disturbed)
 
     def with_real_models(self, steps):
-        """Tiny PPO. Its time a step is shown and not judged, since its completions' lengths change as it learns."""
+        """Tiny PPO, for its memory."""
         adamw = {"optimizer": {"name": "adamw", "lr": 1e-4, "max_grad_norm": 1.0}}
         config = self.shelf.ppo(
             self.folder / "real",
@@ -146,8 +159,7 @@ class Soak:
             data={"eval": self.shelf.prompts},
             eval={"every": 20},
         )
-        job = self.run(Job(self.nodes, config, self.folder / "real"))
-        self.compare_tenths(job, judged=lambda figure: figure != "ms a step")
+        self.compare_tenths(self.run(Job(self.nodes, config, self.folder / "real")))
 
 
 def main():
@@ -164,8 +176,8 @@ def main():
     print(f"Runs and logs are in {folder}, which stays if anything fails.", flush=True)
     (folder / "store").mkdir()
     with made_up_keys(), running_s3(folder / "store") as port, running_nodes(0) as nodes:
-        nodes.add(num_cpus=2)
-        soak = Soak(folder, nodes, Relay(port))
+        nodes.add(num_cpus=4)  # for a run and its twin
+        soak = Soak(folder, nodes, port)
         if "stand-ins" in args.parts:
             soak.with_stand_ins(args.steps)
         if "real" in args.parts:

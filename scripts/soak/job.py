@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -28,6 +29,7 @@ class Job:
         self.readings = defaultdict(list)
         self.step = self.disturbed_in = 0
         self.first_step_seconds = None
+        self._paused_at = self._paused_seconds = 0.0
 
     def start(self, *overrides):
         env = os.environ | {"RAY_ADDRESS": self.nodes.cluster.address, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -47,12 +49,21 @@ class Job:
         self.expect(step is None or self.step >= step, f"it ended before step {step}")
         return self.driver.wait() if step is None else None
 
+    def pause(self):
+        """Freezes the driver, and the clock of its readings."""
+        self._paused_at = time.monotonic()
+        self.driver.send_signal(signal.SIGSTOP)
+
+    def go_on(self):
+        self._paused_seconds += time.monotonic() - self._paused_at
+        self.driver.send_signal(signal.SIGCONT)
+
     def expect(self, holds, problem):
         if not holds:
             sys.exit(f"{self.log.read_text()[-6000:]}\n{self.file.stem}, in step {self.step}: {problem}")
 
     def workers(self, group):
-        return [psutil.Process(pid) for pid, _ in self.nodes.workers(group)]
+        return [psutil.Process(pid) for pid, _ in self.nodes.workers(group, self.driver.pid)]
 
     def _read(self, launched):
         marks, self.first_step_seconds = [], None  # the step, the time and the bytes written at each reading
@@ -64,7 +75,7 @@ class Job:
                 self.step = step = int(found[1])
                 self.first_step_seconds = self.first_step_seconds or time.monotonic() - launched
                 if step % _STEPS_A_READING == 0:
-                    marks = [*marks[-1:], (step, time.monotonic(), self._written())]
+                    marks = [*marks[-1:], (step, time.monotonic() - self._paused_seconds, self._written())]
                     if step > self.disturbed_in + _SETTLING_STEPS and marks[0][0] == step - _STEPS_A_READING:
                         with suppress(psutil.Error):
                             self._measure(step, *marks)
