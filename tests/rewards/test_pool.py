@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 from contextlib import ExitStack, closing, suppress
 from math import nan
 
@@ -20,6 +19,7 @@ from chatflow.records.errors import Refused, RunFailed
 from chatflow.rewards.functions import RewardFunctions
 from scripts.harness.runs import metrics
 from tests.rewards.rows import ROWS, same, sampled
+from tests.waiting import wait_until
 
 # Starts a process that leaves its session and its parent, and notes that one's pid and its own in the file $PIDS.
 SPAWN = """
@@ -51,13 +51,6 @@ def alive(pids):
         with suppress(psutil.NoSuchProcess):
             found += [pid] if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE else []
     return found
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @pytest.mark.parametrize(
@@ -206,7 +199,7 @@ def test_nothing_outlives_a_script_without_a_main_guard_that_is_killed(rewards, 
     )
     with subprocess.Popen([sys.executable, "script.py"], cwd=tmp_path) as script:
         try:
-            wait_until(lambda: len(noted(tmp_path)) == 2)
+            wait_until(lambda: len(noted(tmp_path)) == 2, seconds=60)
             descendants = [each.pid for each in psutil.Process(script.pid).children(recursive=True)]
             for child in psutil.Process(script.pid).children() if with_children else ():
                 os.kill(script.pid, signal.SIGSTOP)
@@ -214,7 +207,7 @@ def test_nothing_outlives_a_script_without_a_main_guard_that_is_killed(rewards, 
         finally:
             script.kill()
     assert set(noted(tmp_path)) < set(descendants)
-    wait_until(lambda: not alive(descendants))
+    wait_until(lambda: not alive(descendants), seconds=60)
 
 
 def test_a_run_resumes_with_a_pool_to_the_same_rewards_and_leaves_no_process(shelf, tmp_path):

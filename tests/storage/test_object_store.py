@@ -22,6 +22,7 @@ from chatflow.storage import object_store, outages
 from chatflow.storage.folder import Folder, Missing
 from chatflow.storage.lease import LEASE_FILE, lease
 from tests.stores import AZURE_ACCOUNT, AZURE_KEY, proxied
+from tests.waiting import wait_until
 
 PART = 1000
 
@@ -66,13 +67,6 @@ def first_meet(count, applies):
                 return 400
 
     return fault
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_a_large_file_travels_in_parts_side_by_side(through_proxy, large):
