@@ -51,13 +51,13 @@ def running_call() -> Call | None:
 
 def show_progress() -> None:
     """Says that the running call is not hung. Outside a run it does nothing."""
-    if call := _running.get(None):
+    if call := running_call():
         call.progress()
 
 
 def add_metrics(metrics: Mapping[str, MetricSum]) -> None:
     """Adds what was logged in another process to the running call's metrics. Outside a run it does nothing."""
-    if call := _running.get(None):
+    if call := running_call():
         add_metric_sums(call.metrics, metrics.items())
 
 
@@ -67,7 +67,7 @@ def log(name: str, value: Any, *, reduce: Literal["mean", "sum"] = "mean") -> No
     Call it in an op, a loss or a role's method. The metric is `MODEL/name` or `OP/name`, reduced over
     all values from all ranks. Outside a run it does nothing.
     """
-    call = _running.get(None)
+    call = running_call()
     if active_trace():
         raise FlowError("cf.log belongs in an op, a loss or a role's method: a flow runs once, before any data")
     if call is None:

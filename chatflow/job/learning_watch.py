@@ -26,14 +26,14 @@ class LearningWatch:
 
     def observe(self, row: Metrics) -> None:
         step = self._add(row)
-        if (gap := row.get("logprob_gap") or 0) > LARGE_GAP and self._is_news("logprob_gap", step):
+        if (gap := row.get("logprob_gap") or 0) > LARGE_GAP and self._should_warn("logprob_gap", step):
             _log.warning(
                 "logprob_gap is %.3g in step %d: the sampler and the trainer disagree on the same tokens, "
                 "which biases the update. Try dtype: float32 for the policy.",
                 *(gap, step),
             )
         for key, found in warnings_by_metric(self).items():
-            if len(self._curves[key]) >= _LEAST_STEPS and self._is_news(key, step):
+            if len(self._curves[key]) >= _LEAST_STEPS and self._should_warn(key, step):
                 _log.warning("in step %d: %s\n  %s", step, found.headline, found.advice)
 
     def metric_names(self) -> list[str]:
@@ -50,6 +50,7 @@ class LearningWatch:
                 del self._curves[key][FIRST_STEPS:-LATEST_STEPS]
         return step
 
-    def _is_news(self, key: str, step: int) -> bool:
+    def _should_warn(self, key: str, step: int) -> bool:
+        """Notes that the metric shows trouble in `step`. True unless it also did in one of the last `_QUIET_STEPS`."""
         last_seen, self._last_seen[key] = self._last_seen.get(key), step
         return last_seen is None or step - last_seen > _QUIET_STEPS

@@ -86,19 +86,22 @@ class MainLoop:
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         """Loads the models, and ends the checkpoint's step if its evaluation was cut short."""
-        step, row = checkpoint.step, checkpoint.state.get("before_evaluation")
-        self._run_alone(step, self._execution.restore, checkpoint.folder)
+        self._run_alone(checkpoint.step, self._execution.restore, checkpoint.folder)
         self._cursor.restore(checkpoint.state["data"])
         self._unscored.restore(checkpoint.state.get("unscored"))
-        recorded = self._run.last_row()
-        has_row = recorded is not None and recorded["step"] == step
-        if row and not (has_row and any(key.startswith(EVAL) for key in recorded or ())):
-            if has_row:
-                self._run.drop_row(step)
-            held_out = self._held_out()
-            self._driver.admit(step, self._execution.evaluate if held_out else [], held_out, {})
-            self._previous_end = time.monotonic() - row["step_seconds"]
-            self._evaluate(step, row)
+        if trained := checkpoint.state.get("before_evaluation"):
+            self._resume_evaluation(checkpoint.step, trained)
+
+    def _resume_evaluation(self, step: int, trained: Metrics) -> None:
+        """Evaluates a saved step, unless the metrics have its evaluation. `trained` is the step's row without that."""
+        if (recorded := self._run.last_row()) and recorded["step"] == step:
+            if any(key.startswith(EVAL) for key in recorded):
+                return
+            self._run.drop_row(step)
+        held_out = self._held_out()
+        self._driver.admit(step, self._execution.evaluate if held_out else [], held_out, {})
+        self._previous_end = time.monotonic() - (trained["step_seconds"] or 0.0)
+        self._evaluate(step, trained)
 
     def _admit(self, step: int) -> None:
         """Gives the driver a step's prompts and nodes: the flow's, and when they are due, evaluation and saving."""
@@ -114,7 +117,7 @@ class MainLoop:
         if step and config.checkpoint.every and (is_last or step % config.checkpoint.every == 0):
             folder = self._saving_to[step] = self._run.checkpoints.begin(step)
             nodes += execution.save
-        # The evaluation waits for the save, so that nothing that befalls it can lose the checkpoint.
+        # The evaluation waits for the save, so that a failure in it cannot lose the checkpoint.
         held = {node.name for node in execution.evaluate if folder}
         self._driver.admit(step, nodes, sources, {node.name: {"folder": folder} for node in execution.save}, held)
 
@@ -184,7 +187,7 @@ class MainLoop:
     def _commit(self, step: int, folder: Folder, record: StepRecord, position: Mapping[str, Any], **more: Any) -> None:
         """Makes what the step's save tasks wrote into `folder` the newest checkpoint.
 
-        One from a step without any reward does not displace those that were trained with one.
+        If no sample of the step was scored, older checkpoints are not pruned.
         """
         files = {node.owner: record.results[node.name] for node in self._execution.save}
         streak = self._unscored.state()
