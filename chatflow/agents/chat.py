@@ -1,0 +1,82 @@
+"""The contract between the endpoint, which speaks the providers' APIs, and the episode that answers its requests."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where an agent reaches the policy during one episode. Give these to any client of OpenAI's or Anthropic's API."""
+
+    base_url: str
+    """For OpenAI's clients. It ends in `/v1`."""
+    anthropic_base_url: str
+    api_key: str
+    """The episode's own random key, which ends with it."""
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    """A request for the policy's next turn, in one form for all APIs."""
+
+    messages: list[Message]
+    """Each has a `role` (system, user, assistant or tool) and a string `content`. A system message may stand anywhere.
+
+    An assistant's may have `reasoning_content`, and `tool_calls` as
+    `{"id": ..., "type": "function", "function": {"name": ..., "arguments": {...}}}`. A tool's has `tool_call_id`.
+    If the last message is the assistant's, the turn continues it.
+    """
+    tools: tuple[Message, ...] = ()
+    """As `{"type": "function", "function": {"name": ..., "description": ..., "parameters": {...}}}`."""
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    may_call_tools: bool = True
+    """If False, the tools are still in the prompt, and a call that the model writes is returned as text."""
+
+
+class Call(NamedTuple):
+    """A tool call in a reply."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class ChatReply:
+    """One sampled turn, as the agent is to see it."""
+
+    id: str
+    """Letters and digits that identify the turn within its episode, and are the same in every run."""
+    content: str
+    reasoning: str
+    calls: tuple[Call, ...]
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    stop_string: str | None
+    """The request's stop string that ended the turn, which `content` does not hold."""
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class BadRequest(Exception):
+    """A request that cannot be honoured. The agent gets status 400, which clients do not retry."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        """`code` is OpenAI's where it has one, such as `context_length_exceeded`, since frameworks look for it."""
+        super().__init__(message)
+        self.param, self.code = param, code
+
+
+class ChatSession(Protocol):
+    """One episode, as the endpoint sees it. All its methods are called on the endpoint's event loop."""
+
+    async def complete(self, request: ChatRequest) -> ChatReply:
+        """Samples a turn. Each call is a new sample, also for an equal request. Raises `BadRequest`."""
+
+    def delivered(self, reply: ChatReply) -> None:
+        """Says that the agent was sent this reply. Only then is its turn trained. A second call changes nothing."""
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        """The length of the context that `complete` would sample from. Raises `BadRequest`."""
