@@ -10,6 +10,7 @@ from chatflow.compiler.flows import calls, training_samplers
 from chatflow.compiler.preflight import JobSpec
 from chatflow.compiler.splits import DataSplit
 from chatflow.compiler.unread_columns import unread_columns
+from chatflow.config.degrees import DEGREES
 from chatflow.config.redaction import redacted
 from chatflow.config.schema import Config
 from chatflow.flow.graph import MethodKind
@@ -124,9 +125,7 @@ def describe(summary: dict[str, Any]) -> str:
     ]
     for name, where in summary["placement"].items():
         devices = f"devices {where['devices'][0]} to {where['devices'][-1]}" if where["devices"] else "all devices"
-        layout = "".join(
-            f", {key} {where[key]}" for key, plain in (("tp", 1), ("pp", 1), ("zero", 0)) if where[key] > plain
-        )
+        layout = "".join(f", {key} {where[key]}" for key in (*DEGREES, "zero") if where[key] > (key in DEGREES))
         lines.append(f"  {name}: " + (f"pool {where['pool']}, {devices}{layout}" if where["pool"] else "no device"))
     for name, functions in summary["functions"].items():
         lines += [f"Functions of {name}", *(f"  {as_text(function)}" for function in functions)]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
+from chatflow.config.degrees import DEGREES, degrees_of, device_unit
 from chatflow.config.document import Document, Key
 from chatflow.config.schema import CallConfig, Config, ModelConfig
 from chatflow.records.errors import Refused
@@ -55,8 +56,8 @@ def _counts(config: Config) -> Iterator[tuple[Key, int, int, str]]:
             if placed.devices:
                 yield (*key, "devices"), max(placed.devices), MAX_DEVICES, "devices"
             if layout := placed.parallel:
-                larger = "tp" if layout.tp >= layout.pp else "pp"
-                yield (*key, "parallel", larger), layout.tp * layout.pp, MAX_DEVICES, "devices for tp times pp"
+                larger = max(DEGREES, key=degrees_of(layout).__getitem__)
+                yield (*key, "parallel", larger), device_unit(layout), MAX_DEVICES, "devices for tp × pp × cp × ep"
 
 
 def _overlong_numbers(value: object, key: Key) -> Iterator[Key]:

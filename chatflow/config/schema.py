@@ -216,8 +216,12 @@ class ParallelConfig(Section):
     """The number of tensor-parallel ranks."""
     pp: Count = 1
     """The number of pipeline stages."""
+    cp: Count = 1
+    """The number of context-parallel ranks, which share each micro-batch's tokens."""
+    ep: Count = 1
+    """The number of data-parallel replicas among which the experts of a mixture are divided."""
     zero: Annotated[int, Field(ge=0, le=3, strict=True)] = 0
-    """The ZeRO stage of a trained model, over its data-parallel ranks."""
+    """The ZeRO stage of a trained model, over its data-parallel and context-parallel ranks."""
 
 
 class CallConfig(Section):

@@ -24,6 +24,7 @@ from chatflow.compiler.hub_models import pin_models
 from chatflow.compiler.preflight import JobSpec, preflight
 from chatflow.compiler.reward_data import check_reward_data
 from chatflow.config.bounds import MAX_DEVICES
+from chatflow.config.degrees import device_unit
 from chatflow.config.paths import input_paths
 from chatflow.config.schema import Config, PoolConfig
 from chatflow.data.dataset import Dataset, read_dataset
@@ -66,7 +67,7 @@ def with_devices(config: Config, cpu: bool, default_devices: int, warnings: list
     pools = config.pools
     if not pools:
         settings = [settings_of(config, group_id) for group_id in _all_worker_groups(config)]
-        unit = math.lcm(*(each.parallel.tp * each.parallel.pp for each in settings if not each.devices))
+        unit = math.lcm(*(device_unit(each.parallel) for each in settings if not each.devices))
         least = max([1, *(each.devices[1] for each in settings if each.devices)])
         if (devices := max(unit * math.ceil(least / unit), default_devices)) > MAX_DEVICES:
             raise Refused(f"pools: {devices:,} devices are over the limit of {MAX_DEVICES:,}; ask for fewer")

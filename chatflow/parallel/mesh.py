@@ -71,11 +71,12 @@ class _Unconnected(Axis):
 
 @dataclass(frozen=True)
 class Mesh:
-    """One rank's view of its worker group: its device, and its data, pipeline and tensor parallel groups.
+    """One rank's view of its worker group: its device, and the ranks that it meets along each axis.
 
     Every method is a collective: all ranks call it, in the same order. On one rank it costs nothing.
 
-    Ranks are ordered `(dp_rank * pp + pp_rank) * tp + tp_rank`.
+    Ranks are ordered `((dp_rank * pp + pp_rank) * cp + cp_rank) * tp + tp_rank`, and `ep` adjacent replicas divide the
+    experts: `ep_rank` is `dp_rank % ep`.
     """
 
     device: torch.device
@@ -90,11 +91,26 @@ class Mesh:
     ends: Axis = Axis()
     """The pipeline's last and first stage, which both hold a tied embedding. Others are alone."""
     replica: Axis = Axis()
-    """The ranks that hold one copy of the model between them."""
+    """The tp × pp × cp ranks that get the same rows."""
     replica_cpu: Axis = Axis()
     """The same ranks on gloo."""
     on_loopback: bool = True
     """Whether this rank meets others on the loopback, so that no other node can be part of the run."""
+    context: Axis = Axis()
+    """The ranks of a replica that hold the same weights, and each run a share of a micro-batch's tokens."""
+    model: Axis = Axis()
+    """The tp × pp ranks that hold one copy of the model between them."""
+    model_cpu: Axis = Axis()
+    """The same ranks on gloo."""
+    copies: Axis = Axis()
+    """The dp × cp ranks that hold the same weights, experts aside. They sum their gradients, and ZeRO shards over
+    them."""
+    copies_cpu: Axis = Axis()
+    """The same ranks on gloo."""
+    expert: Axis = Axis()
+    """The data-parallel ranks that hold each expert once between them, and exchange tokens."""
+    expert_data: Axis = Axis()
+    """The dp / ep × cp ranks that hold the same experts. Without `ep` they are the `copies`."""
 
     @property
     def dp_rank(self) -> int:
@@ -120,10 +136,29 @@ class Mesh:
     def pp_size(self) -> int:
         return self.pipeline.size
 
+    @property
+    def cp_rank(self) -> int:
+        return self.context.index
+
+    @property
+    def cp_size(self) -> int:
+        return self.context.size
+
+    @property
+    def ep_rank(self) -> int:
+        return self.expert.index
+
+    @property
+    def ep_size(self) -> int:
+        return self.expert.size
+
     def as_replica(self, index: int, count: int) -> "Mesh":
         """This mesh of one replica, numbered as one of `count`. Only the collectives within it work."""
         data = _Unconnected(tuple(range(self.rank, count * self.size, self.size)), index)
-        return replace(self, rank=index * self.size + self.rank, size=count * self.size, data=data)
+        ranks = tuple(first + rank for first in range(0, count * self.size, self.size) for rank in self.context.ranks)
+        copies = _Unconnected(ranks, index * self.cp_size + self.cp_rank)
+        rank, size = index * self.size + self.rank, count * self.size
+        return replace(self, rank=rank, size=size, data=data, copies=copies, copies_cpu=copies, expert_data=copies)
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """Each value summed over the data-parallel ranks, in float64."""

@@ -52,10 +52,13 @@ def join(
     rendezvous: Rendezvous | None = None,
     tp: int = 1,
     pp: int = 1,
+    cp: int = 1,
+    ep: int = 1,
 ) -> Mesh:
     """Makes this process one of `size` ranks, and waits for the others. Rank 0 passes what it opened."""
-    if size % (tp * pp):
-        raise ValueError(f"{size} ranks are no whole number of replicas of tp {tp} × pp {pp}")
+    if size % (ep * pp * cp * tp):
+        split = f"tp {tp} × pp {pp}" + f" × cp {cp}" * (cp > 1) + f", in groups of ep {ep}" * (ep > 1)
+        raise ValueError(f"{size} ranks are no whole number of replicas of {split}")
     host, port = address
     if size == 1:
         # NCCL chooses its interface once in a process, and this one may yet sync weights with another node.
@@ -73,13 +76,13 @@ def join(
         timeout=timeout,
         device_id=device if on_gpu else None,
     )
-    mesh = _lay_out(device, rank, torch.arange(size).view(-1, pp, tp), timeout)
+    mesh = _lay_out(device, rank, torch.arange(size).view(-1, ep, pp, cp, tp), timeout)
     mesh.barrier()
     return replace(mesh, on_loopback=_is_loopback(host))
 
 
 def _lay_out(device: torch.device, rank: int, grid: torch.Tensor, timeout: timedelta) -> Mesh:
-    """Makes the groups of a [dp, pp, tp] grid of ranks. Every rank takes part in making every group."""
+    """Makes the groups of a [dp / ep, ep, pp, cp, tp] grid of ranks. Every rank takes part in making every group."""
 
     @functools.cache
     def group(ranks: tuple[int, ...], backend: str | None) -> dist.ProcessGroup | None:
@@ -90,24 +93,36 @@ def _lay_out(device: torch.device, rank: int, grid: torch.Tensor, timeout: timed
 
     def axis(lines: torch.Tensor, backend: str | None = None, *, even_alone: bool = False) -> Axis:
         own = Axis((rank,))
-        for ranks in map(tuple, lines.flatten(0, -2).tolist() if even_alone or lines.shape[-1] > 1 else ()):
+        for ranks in map(tuple, lines.tolist() if even_alone or lines.shape[-1] > 1 else ()):
             made = group(ranks, backend)
             if rank in ranks:
                 own = Axis(ranks, ranks.index(rank), made)
         return own
 
-    copies, pipelines = grid.permute(1, 2, 0), grid.transpose(1, 2)
+    def along(*dimensions: int) -> torch.Tensor:
+        """[lines, ranks]: the ranks that differ only in these dimensions."""
+        last = tuple(range(-len(dimensions), 0))
+        return grid.movedim(dimensions, last).flatten(last[0]).flatten(0, -2)
+
+    outer, ep, pp, cp, tp = range(grid.ndim)
     return Mesh(
         device,
         rank,
         grid.numel(),
-        side=axis(copies, "gloo").group,
-        data=axis(copies, even_alone=True),  # DeepSpeed wants a group
-        tensor=axis(grid),
-        pipeline=axis(pipelines),
-        ends=axis(pipelines[..., sorted({0, grid.shape[1] - 1})]),
-        replica=axis(grid.flatten(1)),
-        replica_cpu=axis(grid.flatten(1), "gloo"),
+        side=axis(along(outer, ep), "gloo").group,
+        data=axis(along(outer, ep)),
+        tensor=axis(along(tp)),
+        pipeline=axis(along(pp)),
+        ends=axis(along(pp)[:, sorted({0, grid.shape[pp] - 1})]),
+        replica=axis(along(pp, cp, tp)),
+        replica_cpu=axis(along(pp, cp, tp), "gloo"),
+        context=axis(along(cp)),
+        model=axis(along(pp, tp)),
+        model_cpu=axis(along(pp, tp), "gloo"),
+        copies=axis(along(outer, ep, cp), even_alone=True),  # DeepSpeed wants a group
+        copies_cpu=axis(along(outer, ep, cp), "gloo"),
+        expert=axis(along(ep)),
+        expert_data=axis(along(outer, cp), even_alone=True),
     )
 
 

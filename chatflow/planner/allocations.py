@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
+from chatflow.config.degrees import degrees_of, replica_size
 from chatflow.config.schema import CallConfig, Config, ParallelConfig, PoolConfig
 from chatflow.records.groups import GroupId
 from chatflow.schedule.placement import DEFAULT_POOL, Device, place, pool_of, settings_of
@@ -18,6 +19,8 @@ class Allocation(NamedTuple):
     pp: int = 1
     zero: int = 0
     offload: bool = False
+    cp: int = 1
+    ep: int = 1
 
     @property
     def size(self) -> int:
@@ -25,7 +28,7 @@ class Allocation(NamedTuple):
 
     @property
     def replicas(self) -> int:
-        return self.size // (self.tp * self.pp)
+        return self.size // replica_size(self)
 
 
 class Budgets(NamedTuple):
@@ -54,7 +57,9 @@ def allocations_of(
     for spec in placement.worker_groups.values():
         if spec.pool:
             start, zero = offsets[spec.pool] + spec.slots[0], settings_of(config, spec.id).parallel.zero
-            allocations[spec.id] = Allocation(start, start + len(spec.slots), spec.tp, spec.pp, zero, spec.offloads)
+            allocations[spec.id] = Allocation(
+                start, start + len(spec.slots), spec.tp, spec.pp, zero, spec.offloads, spec.cp, spec.ep
+            )
     return allocations, [Device(pool, slot) for pool, size in sizes.items() for slot in range(size)]
 
 
@@ -62,7 +67,7 @@ def configured(config: Config, allocations: Allocations, budgets: Mapping[str, B
     """`config` with this placement, in one pool. An engine and its arguments stay."""
 
     def where(allocation: Allocation) -> dict[str, object]:
-        parallel = ParallelConfig(tp=allocation.tp, pp=allocation.pp, zero=allocation.zero)
+        parallel = ParallelConfig(**degrees_of(allocation), zero=allocation.zero)
         return {"pool": None, "devices": (allocation.start, allocation.stop), "parallel": parallel}
 
     models = {}

@@ -14,6 +14,7 @@ from chatflow.compiler.checks.placement import check_placement
 from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.flows import calls, training_samplers
 from chatflow.compiler.preflight import JobSpec
+from chatflow.config.degrees import device_unit
 from chatflow.config.schema import Config
 from chatflow.flow.graph import BATCH, MethodKind, Node
 from chatflow.models.prefixes import common_prefix
@@ -181,7 +182,7 @@ def memory_estimate(job: JobSpec) -> MemoryEstimate:
         advice = f"Set device: cuda if it is meant for GPUs elsewhere; {advice}"
     # Without pools, the fewest devices that every layout and range has room in.
     settings = [settings_of(config, group_id) for group_id in _execution(job, config).worker_groups]
-    unit = math.lcm(*(each.parallel.tp * each.parallel.pp for each in settings if not each.devices))
+    unit = math.lcm(*(device_unit(each.parallel) for each in settings if not each.devices))
     least = max([cluster.size, *(each.devices[1] for each in settings if each.devices)])
     at, estimator = allocate(job, unit * math.ceil(least / unit)), Estimator(workload_of(job), cluster)
     at = budgeted(at, estimator)

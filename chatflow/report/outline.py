@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import networkx as nx
 
+from chatflow.config.degrees import degrees_of
 from chatflow.config.schema import Config
 from chatflow.flow.graph import Graph, MethodKind, Node
 from chatflow.schedule.placement import own_engine, pool_of, settings_of, worker_group_of
@@ -44,8 +45,7 @@ def _location(node: Node, config: Config) -> tuple[str | None, str]:
     devices = "all devices" if not stop else f"device {start}" if stop == start + 1 else f"devices {start}-{stop - 1}"
     engine = own_engine(config, group_id)
     traits = {
-        f"tp {layout.tp}": layout.tp > 1,
-        f"pp {layout.pp}": layout.pp > 1,
+        **{f"{key} {degree}": degree > 1 for key, degree in degrees_of(layout).items()},
         f"ZeRO {layout.zero}": layout.zero > 0 and settings.optimizer is not None,
         engine.label if engine else "": engine is not None,
         "op worker": node.method_kind is MethodKind.SCORE and bool(settings.functions),

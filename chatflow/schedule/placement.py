@@ -4,6 +4,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from chatflow.config.degrees import degrees_of, replica_size
 from chatflow.config.engines import ENGINES, EngineSpec
 from chatflow.config.keys import FROZEN
 from chatflow.config.schema import Config, ModelConfig
@@ -34,11 +35,13 @@ class WorkerGroupSpec:
     pp: int = 1
     offloads: bool = False  # leaves its devices' memory to the worker groups that share them
     replicas_apart: bool = False  # each data-parallel replica is a world of its own, and can be replaced alone
+    cp: int = 1
+    ep: int = 1
 
     @property
     def ranks_per_replica(self) -> int:
         """A data-parallel replica's ranks are adjacent and get the same rows. The first one's result counts."""
-        return self.tp * self.pp
+        return replica_size(self)
 
     @property
     def replicas(self) -> int:
@@ -78,7 +81,7 @@ def worker_group_of(config: Config, model: str, method: str | None) -> GroupId:
         return GroupId(model)
 
     def location(settings: ModelConfig) -> object:
-        return pool_of(settings), settings.devices, settings.parallel.tp, settings.parallel.pp
+        return pool_of(settings), settings.devices, degrees_of(settings.parallel)
 
     replica = GroupId(model, method)
     apart = location(settings_of(config, replica)) != location(own) or own_engine(config, replica)
@@ -93,7 +96,9 @@ def settings_of(config: Config, group_id: GroupId) -> ModelConfig:
     call = own.calls[group_id.method]
     moved = call.pool not in (None, pool_of(own))
     location = {"pool": call.pool or own.pool, "devices": call.devices or (None if moved else own.devices)}
-    return own.model_copy(update=location | FROZEN | {"parallel": call.parallel or own.parallel})
+    # An engine with weights of its own takes neither of these, and has more replicas in their place.
+    inherited = own.parallel.model_copy(update={"cp": 1, "ep": 1}) if own_engine(config, group_id) else own.parallel
+    return own.model_copy(update=location | FROZEN | {"parallel": call.parallel or inherited})
 
 
 def own_engine(config: Config, group_id: GroupId) -> EngineSpec | None:
@@ -123,8 +128,12 @@ def place(
             specs.append(WorkerGroupSpec(group_id, group_id.model, pool, offloads=offloads))
         else:
             slots, layout = tuple(range(*settings.devices or (sizes[pool],))), settings.parallel
-            apart = group_id in replicas_apart
-            specs.append(WorkerGroupSpec(group_id, group_id.model, pool, slots, layout.tp, layout.pp, offloads, apart))
+            apart = group_id in replicas_apart and layout.ep == 1  # replicas that divide the experts talk
+            specs.append(
+                WorkerGroupSpec(
+                    group_id, group_id.model, pool, slots, offloads=offloads, replicas_apart=apart, **degrees_of(layout)
+                )
+            )
     op_workers = 1 if one_rank else config.schedule.op_workers
     specs += [WorkerGroupSpec(GroupId.op_worker(index)) for index in range(op_workers)]
     return Placement({spec.pool: sizes[spec.pool] for spec in specs if spec.pool}, {spec.id: spec for spec in specs})

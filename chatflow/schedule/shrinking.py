@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeVar
 
+from chatflow.config.degrees import device_unit
 from chatflow.config.schema import CallConfig, Config, ModelConfig
 from chatflow.records.groups import GroupId
 from chatflow.schedule.placement import pool_of, settings_of
@@ -53,12 +54,12 @@ def smallest(config: Config) -> Config:
 
 
 def _users(config: Config, pool: str) -> Iterator[tuple[range, int]]:
-    """The devices of each model and separately placed method in the pool, and those of one of its replicas."""
+    """The devices of each model and separately placed method in the pool, and the fewest on which it runs."""
     for name, model in config.models.items():
         for method in ("", *model.calls):
             if pool_of(settings := settings_of(config, GroupId(name, method))) == pool:
                 devices = range(*settings.devices or (config.pools[pool].devices,))
-                yield devices, settings.parallel.tp * settings.parallel.pp
+                yield devices, device_unit(settings.parallel)
 
 
 def _stretches(config: Config, pool: str) -> list[_Stretch]:

@@ -23,10 +23,10 @@ class FrozenBackend(Weights):
     def __init__(self, module: nn.Module, mesh: Mesh, dtype: torch.dtype) -> None:
         self._module, sharding = module, Sharding(module, mesh)
         self.can_repeat_inference = mesh.replica.size == 1
-        whole_on_cpu = mesh.device.type == "cpu" and mesh.replica.size == 1
+        whole_on_cpu = mesh.device.type == "cpu" and mesh.model.size == 1
         on_disk = {table for table in _lookup_tables(module, dtype) if whole_on_cpu and move_to_own_file(table)}
         others = [parameter for parameter in module.parameters() if parameter not in on_disk]
-        materialize_as_planned(others, mesh.device, dtype, copy=mesh.replica.size > 1)
+        materialize_as_planned(others, mesh.device, dtype, copy=mesh.model.size > 1)
         super().__init__(sharding, FrozenShards(module, mesh), dtype)
 
     def forward(self, *arguments: Any) -> Any:
@@ -74,7 +74,7 @@ class FrozenShards:
         if parameter not in self._masters:
             return parameter.detach().float()
         share = self._masters[parameter].to(self._mesh.device)
-        return self._mesh.data.concatenate(share, parameter.numel(), 0).view(parameter.shape)
+        return self._mesh.copies.concatenate(share, parameter.numel(), 0).view(parameter.shape)
 
     def writing(self) -> AbstractContextManager[None]:
         return torch.no_grad()
@@ -82,17 +82,17 @@ class FrozenShards:
     def write(self, parameter: nn.Parameter, value: Tensor, moment: str | None = None) -> None:
         parameter.copy_(value)
         if value.itemsize > parameter.itemsize and not torch.equal(parameter.to(value), value):
-            self._masters[parameter] = value.flatten()[self._mesh.data.share(value.numel())].to("cpu", copy=True)
+            self._masters[parameter] = value.flatten()[self._mesh.copies.share(value.numel())].to("cpu", copy=True)
         else:
             self._masters.pop(parameter, None)
 
     def span(self, parameter: nn.Parameter) -> slice:
-        return self._mesh.data.share(parameter.numel())
+        return self._mesh.copies.share(parameter.numel())
 
     def read_span(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
         master = self._masters.get(parameter)
         return parameter.detach().flatten()[self.span(parameter)] if master is None else master
 
     def write_span(self, parameter: nn.Parameter, values: Tensor, moment: str | None = None) -> None:
-        joined = self._mesh.data.concatenate(values.to(self._mesh.device), parameter.numel(), 0)
+        joined = self._mesh.copies.concatenate(values.to(self._mesh.device), parameter.numel(), 0)
         self.write(parameter, joined.view(parameter.shape))

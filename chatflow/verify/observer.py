@@ -130,7 +130,7 @@ class RoleObserver:
         assert self._kind
         rows, mesh = arguments[0], self._role.mesh
         if output.requires_grad:  # the engine multiplies a loss by the ranks that it then averages over
-            output.register_hook(partial(self._kind.with_probe, size=PROBE * mesh.dp_size))
+            output.register_hook(partial(self._kind.with_probe, size=PROBE * mesh.copies.size))
         if mesh.replica.index == 0:
             outputs = map(torch.clone, self._kind.split(output.detach().float().cpu(), rows))
             (self._trained_outputs if torch.is_grad_enabled() else self._seen.outputs).extend(

@@ -58,10 +58,10 @@ def run_ranks(function, size, *args, **kwargs):
     return run_groups(function, [size], *args, **kwargs)[0]
 
 
-def run_groups(function, sizes, *args, timeout=None, tp=1, pp=1, device="cpu", one_gpu=False, **kwargs):
+def run_groups(function, sizes, *args, timeout=None, tp=1, pp=1, cp=1, ep=1, device="cpu", one_gpu=False, **kwargs):
     """The same in several worlds that start at once: for each of `sizes`, its ranks' results.
 
-    `function`, `tp` and `pp` may be lists, with one for each world. With `one_gpu`, all ranks see the same GPU.
+    `function` and the degrees may be lists, with one for each world. With `one_gpu`, all ranks see the same GPU.
     """
     if device == "cpu":
         context, gpus = multiprocessing.get_context("forkserver"), itertools.repeat(None)
@@ -72,11 +72,14 @@ def run_groups(function, sizes, *args, timeout=None, tp=1, pp=1, device="cpu", o
         gpus = iter(visible.split(",")) if visible else map(str, itertools.count())
         gpus = itertools.repeat(next(gpus)) if one_gpu else gpus
     timeout = timeout or (120 if device == "cpu" else 300)  # a new process has its imports to do
-    functions, tps, pps = (each if isinstance(each, list) else [each] * len(sizes) for each in (function, tp, pp))
+    functions, *degrees = (
+        each if isinstance(each, list) else [each] * len(sizes) for each in (function, tp, pp, cp, ep)
+    )
     ranks, processes = {}, []
     try:
         for group, size in enumerate(sizes):
-            call = pickle.dumps((functions[group], args, kwargs, {"tp": tps[group], "pp": pps[group]}))
+            layout = {key: each[group] for key, each in zip(("tp", "pp", "cp", "ep"), degrees, strict=True)}
+            call = pickle.dumps((functions[group], args, kwargs, layout))
             for rank in range(size):
                 ours, theirs = context.Pipe()
                 place = (theirs, rank, size, next(gpus), timeout, call)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from chatflow.compiler.checks.layouts import check_layout
+from chatflow.config.degrees import device_unit
 from chatflow.config.engines import DEFAULT_ENGINE, ENGINES
 from chatflow.config.schema import Config
 from chatflow.flow.graph import Graph
@@ -62,8 +63,8 @@ def check_placement(
                 )
         if model in model_info:
             check_layout(key, settings, model_info[model], count)
-        elif layout.tp * layout.pp > 1:
-            raise Refused(f"{key}.parallel: only the built-in roles' networks have tp and pp; remove them")
+        elif device_unit(layout) > 1:
+            raise Refused(f"{key}.parallel: only the built-in roles' networks have tp, pp, cp and ep; remove them")
 
 
 def check_elastic_pools(config: Config) -> list[str]:
@@ -81,7 +82,7 @@ def check_elastic_pools(config: Config) -> list[str]:
             way_out = f"lower it to {smaller[0]}" if smaller else "remove it, or give the models more replicas"
             raise Refused(
                 f"{key}: at no size from {pool.min_devices} to {pool.devices - 1} does each model keep a whole number "
-                f"of replicas, of tp × pp devices, in its range of the pool; {way_out}"
+                f"of tp × pp × cp × ep devices in its range of the pool; {way_out}"
             )
         if config.checkpoint.every is None:
             warnings.append(f"{key}: without checkpoints, a run starts again if this pool shrinks, and never grows")

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
+from chatflow.config.degrees import degrees_of
 from chatflow.config.objects import remember_objects
 from chatflow.config.scrubbing import remember, remember_environment
 from chatflow.config.source import import_file
@@ -161,8 +162,7 @@ class RankActor:
             device=require_gpu() if me.on_gpu else torch.device("cpu"),
             timeout_seconds=me.collective_seconds,
             rendezvous=self._rendezvous,
-            tp=spec.tp,
-            pp=spec.pp,
+            **degrees_of(spec),
         )
         return mesh.as_replica(me.rank // len(world), spec.replicas) if len(world) < len(spec.slots) else mesh
 

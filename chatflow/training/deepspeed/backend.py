@@ -53,7 +53,7 @@ class DeepSpeedBackend(Weights):
         if not self._trained:
             raise Refused(f"{type(module).__name__} has no weights to train; remove the model's optimizer")
         self.module = module
-        self.zero_stage = running_stage(zero, mesh.dp_size, dtype == torch.float32, settings)
+        self.zero_stage = running_stage(zero, mesh.copies.size, dtype == torch.float32, settings)
         self.can_repeat_inference = mesh.replica.size == 1 and self.zero_stage < 3
         # With ZeRO offload, DeepSpeed keeps gradients in buckets and host buffers that `zero_grad` does not clear.
         self.can_repeat_update = mesh.size == 1 and not offloads(settings)
@@ -65,7 +65,7 @@ class DeepSpeedBackend(Weights):
         exact = {parameter: parameter.detach().cpu() for parameter in rounded}
         self._counted = _mark_for_norm(sharding)
         for parameter in module.parameters() if self.zero_stage < 3 else ():
-            materialize(parameter, mesh.device, dtype, copy=mesh.replica.size > 1)
+            materialize(parameter, mesh.device, dtype, copy=mesh.model.size > 1)
         self._optimizer = build_optimizer(module, optimizer)
         self._deepspeed = start_deepspeed(
             module,
@@ -80,13 +80,13 @@ class DeepSpeedBackend(Weights):
         # Its hooks tie it to the weights in ways that the garbage collector cannot see.
         weakref.finalize(self, _destroy, self._deepspeed).atexit = False
         # DeepSpeed would all-reduce among one replica too. With ZeRO offload, that step also moves the gradients.
-        self._deepspeed.enable_backward_allreduce = self.zero_stage > 0 and (mesh.dp_size > 1 or offloads(settings))
+        self._deepspeed.enable_backward_allreduce = self.zero_stage > 0 and (mesh.copies.size > 1 or offloads(settings))
         self._shards: ZeroShards
         super().__init__(sharding, ZeroShards(self._deepspeed, self.zero_stage, mesh), dtype)
         with self._shards.writing():
             for parameter, weight in exact.items():
                 weight = weight.to(mesh.device, torch.float32, copy=True).contiguous()
-                self._shards.write(parameter, mesh.data.broadcast(weight))
+                self._shards.write(parameter, mesh.copies.broadcast(weight))
                 show_progress()
 
     @classmethod
@@ -96,7 +96,7 @@ class DeepSpeedBackend(Weights):
         """`key` is where `config` stands, for errors."""
         assert config.optimizer
         zero, settings = config.parallel.zero, config.deepspeed
-        if running_stage(zero, mesh.dp_size, dtype == torch.float32, settings) == 3 and not module.one_pass:
+        if running_stage(zero, mesh.copies.size, dtype == torch.float32, settings) == 3 and not module.one_pass:
             raise Refused(
                 f"{key}.parallel.zero: this model runs once for each row, and under stage 3 all ranks must "
                 "run it equally often; use stage 2"
@@ -147,7 +147,7 @@ class DeepSpeedBackend(Weights):
         if dummy and not self._dummy_hooks:
             # Not the loss times zero: that leaves a NaN a NaN, in the loss or inside the module.
             self._dummy_hooks = [parameter.register_hook(torch.zeros_like) for parameter in self._trained]
-        scale = self._mesh.dp_size if self.pipeline_stage.last else 1  # DeepSpeed averages over ranks
+        scale = self._mesh.copies.size if self.pipeline_stage.last else 1  # DeepSpeed averages over ranks
         self._deepspeed.backward(loss * scale)
 
     def step(self, lr: float) -> Update:
@@ -182,12 +182,12 @@ class DeepSpeedBackend(Weights):
     def _step_replicated(self) -> float:
         """Stage 0, where DeepSpeed would not look for a non-finite gradient, and would clip in two passes."""
         self._fill_gradients()
-        if self._mesh.dp_size > 1:
+        if self._mesh.copies.size > 1:
             self._deepspeed.buffered_allreduce_fallback(elements_per_buffer=BUCKET_ELEMENTS)
         norm = _norm([self._shards.gradient(parameter) for parameter in self._counted])
-        if self._mesh.replica.size > 1:
+        if self._mesh.model.size > 1:
             square = torch.tensor(norm, dtype=torch.float64, device="cpu").square()
-            norm = float(self._mesh.replica_cpu.all_reduce(square).sqrt())
+            norm = float(self._mesh.model_cpu.all_reduce(square).sqrt())
         if not math.isfinite(norm):
             self._deepspeed.zero_grad()
             return norm

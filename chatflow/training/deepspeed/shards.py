@@ -54,7 +54,7 @@ class ZeroShards:
         if self._stage < 3 or self.whole:
             return parameter.detach()
         sharded: Any = parameter
-        shares = self._mesh.data.gather(sharded.ds_tensor.detach().to(self._mesh.device))
+        shares = self._mesh.copies.gather(sharded.ds_tensor.detach().to(self._mesh.device))
         return shares.flatten()[: sharded.ds_numel].view(sharded.ds_shape)
 
     def gradient(self, parameter: nn.Parameter) -> Tensor:
@@ -71,7 +71,7 @@ class ZeroShards:
             return self.computing(parameter).float()
         if self._stage == 0:
             value: Tensor = self._optimizer.state[parameter][moment] if moment else parameter
-        elif self._mesh.dp_size == 1:  # DeepSpeed's getters of whole tensors would still run a collective
+        elif self._mesh.copies.size == 1:  # DeepSpeed's getters of whole tensors would still run a collective
             value = self._only_share(parameter, moment)
         elif moment:
             value = utils.safe_get_full_optimizer_state(parameter, moment)
@@ -104,12 +104,12 @@ class ZeroShards:
             utils.safe_set_full_fp32_param(parameter, value.contiguous())
 
     def span(self, parameter: Any) -> slice:
-        """ZeRO's own partition. Of what ZeRO leaves whole, each data-parallel rank has an equal share."""
+        """ZeRO's own partition. Of what ZeRO leaves whole, each rank that holds it has an equal share."""
         if self._stage == 3:
-            length, rank = len(parameter.ds_tensor), self._mesh.dp_rank
+            length, rank = len(parameter.ds_tensor), self._mesh.copies.index
             return slice(min(length * rank, parameter.ds_numel), min(length * (rank + 1), parameter.ds_numel))
         if not self._has_master(parameter):
-            return self._mesh.data.share(parameter.numel())
+            return self._mesh.copies.share(parameter.numel())
         if parameter._hp_mapping is None:
             return slice(0, 0)
         address = parameter._hp_mapping.lp_fragment_address
@@ -133,14 +133,14 @@ class ZeroShards:
         if self._stage == 3:
             return self._write_share(parameter, values, moment)
         if not self._has_master(parameter):
-            joined = mesh.data.concatenate(values.to(mesh.device), parameter.numel(), 0)
+            joined = mesh.copies.concatenate(values.to(mesh.device), parameter.numel(), 0)
             return self.write(parameter, joined.view(parameter.shape), moment)
         if len(values):
             self.read_span(parameter, moment).copy_(values)
         if not moment:  # each rank computes with the whole weight. Adding -0.0 leaves every number as it is
             joined = torch.full([parameter.numel()], -0.0, dtype=torch.float32, device=mesh.device)
             joined[self.span(parameter)] = values
-            parameter.copy_(mesh.data.all_reduce(joined).view(parameter.shape))
+            parameter.copy_(mesh.copies.all_reduce(joined).view(parameter.shape))
 
     def _has_master(self, parameter: nn.Parameter) -> bool:
         return self._stage > 0 and parameter.requires_grad

@@ -72,7 +72,7 @@ def start_deepspeed(
         "timers": {"throughput": {"enabled": False}},  # it waits for the GPU at every pass
     }
     settings = merge(settings, extra)
-    unit = deepspeed.utils.groups.mpu = _parallelism_unit(mesh) if mesh.replica.size > 1 else None
+    unit = deepspeed.utils.groups.mpu = _parallelism_unit(mesh) if mesh.model.size > 1 else None
     if stage == 3:
         for layer in module.modules():
             if type(layer) is nn.Linear and replaced_by(layer) is None:
@@ -136,15 +136,15 @@ def _partition(module: nn.Module, settings: dict[str, Any], unit: Any, mesh: Mes
     first: Any
     first, *others = module.parameters()
     materialize(first, mesh.device, dtype, copy=True)
-    zero.Init(nn.ParameterList([first]), mesh.data.group, config_dict_or_path=settings, dtype=dtype, mpu=unit)
+    zero.Init(nn.ParameterList([first]), mesh.copies.group, config_dict_or_path=settings, dtype=dtype, mpu=unit)
     for parameter in others:
         materialize(parameter, mesh.device, dtype, copy=True)
         first.convert_to_zero_parameters(param_list=[parameter])
 
 
 def _parallelism_unit(mesh: Mesh) -> SimpleNamespace:
-    """The mesh as DeepSpeed reads one: it shards over the data axis, and sums norms over a replica."""
-    axes = {"data": mesh.data, "model": mesh.replica, "tensor_model": mesh.tensor}
+    """The mesh as DeepSpeed reads one: it shards over the copies of a weight, and sums norms over one model."""
+    axes = {"data": mesh.copies, "model": mesh.model, "tensor_model": mesh.tensor}
     answers: dict[str, Any] = {}
     for name, axis in axes.items():
         answers[f"get_{name}_parallel_rank"] = lambda axis=axis: axis.index
