@@ -39,11 +39,13 @@ def paged_attention(
     scale: float,
     window: int | None,
     softcap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Each token's attention to its sequence so far, as [tokens, heads, value width] in the query's dtype.
 
     `query` is [tokens, heads, width]. `keys` and `values` are [blocks, KV heads, block size, their width], and already
     hold the new tokens. `window` counts the query's own token. Only the slots that some query sees are read.
+    `sinks` is [heads]: the score of one more key, whose value is 0.
 
     A CUDA graph can capture the call, because the launches depend on shapes alone. A model whose width is a multiple
     of 16 compiles three kernels, whatever its batches: for decode steps, to merge their splits, and for longer spans.
@@ -74,6 +76,7 @@ def paged_attention(
             query,
             keys,
             values,
+            query if sinks is None else sinks.contiguous(),
             output,
             part_sums,
             part_softmaxes,
@@ -90,6 +93,7 @@ def paged_attention(
             scale / softcap if softcap else scale * math.log2(math.e),
             (softcap or 0.0) * math.log2(math.e),
             CAPPED=bool(softcap),
+            SINKS=sinks is not None,
             DECODING=decoding,
             KV_HEADS=kv_heads,
             GROUP=group,
@@ -161,12 +165,22 @@ def _first_tile(query_starts: tl.tensor, span: tl.tensor, GROUP: tl.constexpr, R
 
 # Triton would otherwise compile again whenever one of these became 1, or a multiple of 16.
 @triton.jit(
-    do_not_specialize=["blocks", "prompt_lengths", "lengths", "query_starts", "table_stride", "spans", "window"]
+    do_not_specialize=[
+        "sinks",
+        "blocks",
+        "prompt_lengths",
+        "lengths",
+        "query_starts",
+        "table_stride",
+        "spans",
+        "window",
+    ]
 )
 def _attend(
     query: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     output: tl.tensor,
     part_sums: tl.tensor,
     part_softmaxes: tl.tensor,
@@ -182,6 +196,7 @@ def _attend(
     scale: tl.tensor,
     softcap: tl.tensor,
     CAPPED: tl.constexpr,
+    SINKS: tl.constexpr,
     DECODING: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -238,6 +253,9 @@ def _attend(
 
     peak = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row that has seen no key yet makes no NaN
     mass = tl.zeros([ROWS], tl.float32)
+    if SINKS:  # the first split counts it
+        peak = tl.load(sinks + heads).to(tl.float32) * 1.4426950408889634  # in base 2
+        mass += tl.where(split == 0, 1.0, 0.0)
     sums = tl.zeros([ROWS, PADDED_VALUE_WIDTH], tl.float32)
     for first_key in range(start, stop, KEYS):
         positions = first_key + tl.arange(0, KEYS)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,6 +27,8 @@ class AttentionOptions:
     window: int | None = None
     """A query sees this many tokens, itself included."""
     softcap: float | None = None
+    sinks: Tensor | None = field(default=None, compare=False)
+    """[query heads]: the score of one more key, which every query sees and whose value is 0."""
 
 
 Attend = Callable[[Tensor, Tensor, Tensor, AttentionOptions], Tensor]
@@ -94,6 +96,7 @@ def _attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     chatflow_attend: Attend | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
@@ -104,7 +107,7 @@ def _attention(
     if unknown := [name for name, given in others.items() if given is not None and name not in _INERT]:
         raise Unsupported(f"its attention takes {', '.join(unknown)}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return chatflow_attend(query, key, value, AttentionOptions(scale, attention_mask.window, softcap)), None
+    return chatflow_attend(query, key, value, AttentionOptions(scale, attention_mask.window, softcap, s_aux)), None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention)

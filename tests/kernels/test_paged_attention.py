@@ -31,7 +31,7 @@ class Shape(NamedTuple):
     block_size: int = 4
 
 
-def make_case(shape, spans, seed=0, table_width=0, window=None, softcap=None, offset=0.0):
+def make_case(shape, spans, seed=0, table_width=0, window=None, softcap=None, offset=0.0, sinks=None):
     """The kernel's arguments and the right result. Each span is (prompt length, length, size).
 
     Blocks are shuffled, and every slot that no query sees holds NaN.
@@ -60,7 +60,8 @@ def make_case(shape, spans, seed=0, table_width=0, window=None, softcap=None, of
             seen = slice(0 if window is None else max(position + 1 - window, 0), position + 1)
             scores = torch.einsum("hc,khc->hk", query[token].double(), key[seen]) * scale
             scores = scores if softcap is None else softcap * (scores / softcap).tanh()
-            expected.append(torch.einsum("hk,khc->hc", scores.softmax(1), value[seen]))
+            weights = scores.softmax(1) if sinks is None else torch.cat([scores, sinks[:, None]], 1).softmax(1)[:, :-1]
+            expected.append(torch.einsum("hk,khc->hc", weights, value[seen]))
         queries.append(query)
         tables.append(table)
     table_width = max(table_width, *map(len, tables))
@@ -71,7 +72,7 @@ def make_case(shape, spans, seed=0, table_width=0, window=None, softcap=None, of
     query = torch.cat(queries)
     if seed % 2:
         query = query.transpose(0, 1).contiguous().transpose(0, 1)
-    return (query, keys, values, layout, scale, window, softcap), torch.stack(expected)
+    return (query, keys, values, layout, scale, window, softcap, sinks), torch.stack(expected)
 
 
 def assert_close(actual, expected, dtype):
@@ -98,6 +99,13 @@ def test_long_sequences_are_split_and_merged_the_same_way_each_time(run, window)
     first = run(attention, *arguments)
     assert_close(first, expected, torch.float32)
     assert torch.equal(first, run(attention, *arguments))
+
+
+@pytest.mark.parametrize(("size", "table_width"), [(1, 0), (1, 100), (7, 0)])
+def test_a_sink_takes_its_share_once_however_the_keys_are_split(run, size, table_width):
+    spans, sinks = [(30, 140, size), (2, 7, size)], torch.linspace(-2, 8, 3)
+    arguments, expected = make_case(Shape(kv_heads=1), spans, table_width=table_width, sinks=sinks)
+    assert_close(run(attention, *arguments), expected, torch.float32)
 
 
 @pytest.mark.parametrize("size", [1, 5])
@@ -151,9 +159,10 @@ def test_what_the_kernel_cannot_take_is_refused():
     ],
 )
 def test_a_model_compiles_three_kernels_that_fit_the_gpu(capability, shape, softcap):
+    sinks = torch.zeros(shape.kv_heads * shape.group, dtype=shape.dtype) if capability == 86 else None
     with compiled_for(capability) as kernels:
         for count, size, table_width, window in itertools.product([1, 16], [1, 3], [1, 64, 67], [None, 1, 512]):
-            attention(*make_case(shape, [(3, 3, size)] * count, count, table_width, window, softcap)[0])
+            attention(*make_case(shape, [(3, 3, size)] * count, count, table_width, window, softcap, sinks=sinks)[0])
     distinct = {kernel.hash: kernel for kernel in kernels}.values()
     assert sorted(kernel.name for kernel in distinct) == ["_attend", "_attend", "_merge"]
     for kernel in distinct:

@@ -1,5 +1,6 @@
 """One tiny architecture for each way in which a model can differ, by the path that it must take."""
 
+from scripts.harness.families import LATENT_ATTENTION, ROUTED_EXPERTS
 from scripts.harness.tiny import save_tiny_lm
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -20,12 +21,13 @@ PACKED = {
     "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.5, "residual_multiplier": 0.7},
     "phi": {},  # a head with a bias
     "mixtral": EXPERTS,
+    "gpt_oss": {**EXPERTS, "head_dim": 8, "sliding_window": 5},  # attention sinks
+    "deepseek_v3": ROUTED_EXPERTS | LATENT_ATTENTION,  # values narrower than keys
 }
 PADDED = {
     "bloom": {},  # ALiBi
     "mamba": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "gpt_oss": {**EXPERTS, "head_dim": 8, "sliding_window": 5},  # attention sinks
     "llama4_text": {**EXPERTS, "head_dim": 8, "intermediate_size_mlp": 48, "attention_chunk_size": 10},
     "longrope": {"arch": "phi3", "rope_parameters": LONGROPE, "original_max_position_embeddings": 12},
     "roberta": {"is_decoder": True},  # a head of several layers, and positions that skip the pad id

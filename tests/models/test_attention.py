@@ -14,6 +14,7 @@ from chatflow.models.language import LanguageModel
 from chatflow.models.packed import attention
 from chatflow.models.packed.attention import PackedAttention, attend_after
 from chatflow.models.packed.packing import pack
+from scripts.harness.families import save_family
 from scripts.harness.tiny import save_tiny_lm
 from tests.models.operations import Operations
 from tests.models.reference import (
@@ -139,6 +140,23 @@ def test_random_prefix_trees_are_computed_once_and_match_plain_transformers(
         assert fed[seed:] == [distinct_prefixes(rows)]
         assert_close(ours, theirs)
         assert_same_gradients(model.model, plain)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("kernel", [False, True])
+def test_sinks_and_narrow_values_get_their_gradients_when_attention_is_recomputed(
+    tmp_path, monkeypatch, family, kernel
+):
+    path = save_family(tmp_path, family, num_hidden_layers=2, layer_types=None)
+    model, plain = LanguageModel.load(path, **CPU, activation_checkpointing=True), plain_lm(path)
+    calls = use_kernel(monkeypatch) if kernel else []
+    monkeypatch.setattr(attention, "_KEYS_IN_A_CALL", 40)
+    ours, theirs = model(tree_rows(0), 1.0)[0], plain_scores(plain, tree_rows(0))[0]
+    weighted(ours).backward()
+    weighted(theirs).backward()
+    assert model.packed and bool(calls) == (kernel and family == "deepseek_v3")
+    assert_close(ours, theirs)
+    assert_same_gradients(model.model, plain)
 
 
 def test_one_call_of_the_kernel_gets_a_bounded_number_of_keys(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -49,19 +50,24 @@ class PackedAttention:
         self._device, self._checkpointed = device, checkpointed
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        if (lacking := key.shape[3] - value.shape[3]) > 0:  # latent attention; the kernels take one width
+            return self(query, key, functional.pad(value, (0, lacking)), options)[..., :-lacking]
         attend = self._by_span
         if options.softcap is None and key.shape == value.shape:
-            if _has_varlen_kernel(query):
+            if _has_varlen_kernel(query) and options.sinks is None:
                 attend = self._varlen
             elif query.is_cpu and (options.window is None or options.window >= self._longest):
-                inputs = query, key, value, self._flash_calls, options.scale
+                inputs = query, key, value, options.sinks, self._flash_calls, options.scale
                 output: Tensor = _TreeAttention.apply(*inputs)  # type: ignore[no-untyped-call]
                 return output
         trained = any(x.requires_grad for x in (query, key, value))
         if self._checkpointed and trained and sum(self._seen) > _KEYS_IN_A_CALL:
             # A recomputed layer would hold all its copies at once. A reentrant checkpoint runs attention once more in
             # its own backward pass, outside the layer's checkpoint, where each copy lasts for one call.
-            output = checkpoint(attend, query, key, value, options, False, use_reentrant=True, preserve_rng_state=False)
+            def again(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+                return attend(query, key, value, replace(options, sinks=sinks), False)
+
+            output = checkpoint(again, query, key, value, options.sinks, use_reentrant=True, preserve_rng_state=False)
             return output
         return attend(query, key, value, options, self._checkpointed)
 
@@ -81,7 +87,7 @@ class PackedAttention:
     def _by_span(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, checkpointed: bool
     ) -> Tensor:
-        """Any device, window or soft cap, at the price of one call and one copy of its prefix for each span."""
+        """Any device, window, soft cap or sinks, at the price of one call and one copy of its prefix for each span."""
         lengths = [len(span.places) for span in self._spans]
 
         def split(whole: Tensor) -> Sequence[Tensor]:
@@ -161,10 +167,31 @@ def attend_after(query: Tensor, key: Tensor, value: Tensor, options: AttentionOp
     seen = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=key.device).tril(past)
     if options.window is not None:
         seen = seen.triu(past - options.window + 1)
-    if options.softcap is None:
-        return functional.scaled_dot_product_attention(query, key, value, seen, scale=options.scale).transpose(1, 2)
-    logits = torch.tanh(float32_product(query[0], key[0].mT)[None] * (options.scale / options.softcap))
-    return (torch.where(seen, logits * options.softcap, -torch.inf).softmax(-1).to(value.dtype) @ value).transpose(1, 2)
+    if options.softcap is not None:
+        logits = torch.tanh(float32_product(query[0], key[0].mT)[None] * (options.scale / options.softcap))
+        weights = attention_weights(torch.where(seen, logits * options.softcap, -torch.inf), options.sinks)
+        return (weights.to(value.dtype) @ value).transpose(1, 2)
+    if options.sinks is not None:
+        return _attend_with_sinks(query, key, value, seen, options.sinks, options.scale).transpose(1, 2)
+    return functional.scaled_dot_product_attention(query, key, value, seen, scale=options.scale).transpose(1, 2)
+
+
+def attention_weights(logits: Tensor, sinks: Tensor | None) -> Tensor:
+    """The softmax of [rows, heads, ..., keys], less the share that each head's sink takes."""
+    if sinks is None:
+        return logits.softmax(-1)
+    of_heads = sinks.view(-1, *[1] * (logits.ndim - 2))
+    return (logits - torch.logaddexp(logits.logsumexp(-1, keepdim=True), of_heads.float())).exp()
+
+
+def _attend_with_sinks(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, sinks: Tensor, scale: float) -> Tensor:
+    """SDPA, which holds no scores, over one more key. That key meets the sinks in channels that the others lack."""
+    channels = 8  # the fused kernels take widths that are multiples of 8
+    query = torch.cat([query, sinks.to(query.dtype).view(1, -1, 1, 1).expand(*query.shape[:3], channels)], 3)
+    key, value = (functional.pad(x, (0, channels, 0, 1)) for x in (key, value))
+    key[:, :, -1, -1] = 1 / scale
+    seen = functional.pad(seen, (0, 1), value=True)
+    return functional.scaled_dot_product_attention(query, key, value, seen, scale=scale)[..., :-channels]
 
 
 def _has_varlen_kernel(query: Tensor) -> bool:
@@ -209,7 +236,9 @@ class _TreeAttention(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: _FlashCalls, scale: float) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, calls: _FlashCalls, scale: float
+    ) -> Tensor:
         flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
         q, k, v = map(_tokens_first, (query, key, value))
         # The parts are joined in float32, because bfloat16 rounds a share above 0.998 to 1.
@@ -223,15 +252,18 @@ class _TreeAttention(torch.autograd.Function):
             own, own_total = _batch(output, branches), _batch(total, branches)
             own.lerp_(past.float(), (past_total - own_total).sigmoid_()[..., None])
             own_total.copy_(torch.logaddexp(own_total, past_total))
+        if sinks is not None:
+            output.mul_((total - sinks).sigmoid_()[..., None])
+            total = torch.logaddexp(total, sinks.float())
         output = output.to(q.dtype)
-        ctx.save_for_backward(q, k, v, output, total)
+        ctx.save_for_backward(q, k, v, output, total, sinks)
         ctx.calls, ctx.scale = calls, scale
         return output[None]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-        q, k, v, output, total = ctx.saved_tensors
+        q, k, v, output, total, sinks = ctx.saved_tensors
         upstream = upstream[0].contiguous()
         grads = [x.new_empty(x.shape, dtype=torch.float32) for x in (q, k, v)]
         for span, rows in ctx.calls.runs:
@@ -244,4 +276,7 @@ class _TreeAttention(torch.autograd.Function):
             parts = flash_backward(*crossed, 0.0, False, scale=ctx.scale)
             for grad, span, part in zip(grads, (branches, trunk, trunk), parts, strict=True):
                 _batch(grad, span).add_(part)
-        return *(grad.to(q.dtype).transpose(0, 1)[None] for grad in grads), None, None
+        of_sinks = None
+        if sinks is not None:
+            of_sinks = -((sinks - total).exp() * (upstream.float() * output).sum(2)).sum(0).to(sinks.dtype)
+        return *(grad.to(q.dtype).transpose(0, 1)[None] for grad in grads), of_sinks, None, None

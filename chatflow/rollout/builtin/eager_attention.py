@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from chatflow.models.hooks import AttentionOptions
-from chatflow.models.packed.attention import attend_after
+from chatflow.models.packed.attention import attend_after, attention_weights
 from chatflow.models.precision import float32_product
 from chatflow.rollout.builtin.kv_cache import CachedAttend
 from chatflow.rollout.builtin.layout import PassLayout, upload
@@ -116,7 +116,7 @@ class _DecodeGroup:
         if options.softcap is not None:
             logits, scale = logits.mul_(scale / options.softcap).tanh_(), options.softcap
         logits = self._bias(options.window).add(logits.view(rows, heads, -1), alpha=scale)
-        weights = logits.softmax(2).to(values.dtype).view(rows * heads, -1)
+        weights = attention_weights(logits, options.sinks).to(values.dtype).view(rows * heads, -1)
         mixed = functional.embedding_bag(
             index.value_slots, values.view(-1, values.shape[3]), mode="sum", per_sample_weights=weights
         )

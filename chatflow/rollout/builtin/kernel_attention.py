@@ -1,6 +1,7 @@
 """Attention over the paged KV cache by the Triton kernel, for the layers on which that has passed its self-check."""
 
 from array import array
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class LayerShape(NamedTuple):
     key_block: torch.Size
     value_block: torch.Size
     options: AttentionOptions
+    has_sinks: bool
 
 
 def kernel_attention(
@@ -41,12 +43,16 @@ def kernel_attention(
     from chatflow.kernels.paged_attention import paged_attention  # imports Triton, which only GPUs have
 
     queries = query[0].transpose(0, 1)
-    return paged_attention(queries, keys, values, tables, options.scale, options.window, options.softcap)[None]
+    scoring = options.scale, options.window, options.softcap, options.sinks
+    return paged_attention(queries, keys, values, tables, *scoring)[None]
 
 
 def kernel_is_right(query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> bool:
     """Whether the kernel agrees with the eager path for a layer like this one. It is checked once in a process."""
-    return _check(LayerShape(query.device, query.dtype, query.shape[1], keys.shape[1:], values.shape[1:], options))
+    sizes = query.shape[1], keys.shape[1:], values.shape[1:]
+    return _check(
+        LayerShape(query.device, query.dtype, *sizes, replace(options, sinks=None), options.sinks is not None)
+    )
 
 
 @cache
@@ -60,6 +66,8 @@ def _check(layer: LayerShape) -> bool:
         return torch.from_numpy(numbers.standard_normal(shape, np.float32)).to(layer.device, layer.dtype)
 
     keys, values = noise(blocks, *layer.key_block), noise(blocks, *layer.value_block)
+    if layer.has_sinks:  # about as heavy as all of a row's keys
+        options = replace(options, sinks=5 + noise(layer.query_heads))
     passes = []
     for shapes in _CHECKED_PASSES:
         tables = numbers.permutation(blocks).reshape(-1, table_width).tolist()
