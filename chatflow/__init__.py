@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from chatflow.agents.command import Command
     from chatflow.cli.api import run
     from chatflow.envs.env import Env
     from chatflow.flow.call import log, stop
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from chatflow.roles.reward import Reward
 
 __all__ = [
+    "Command",
     "Critic",
     "Env",
     "Policy",
@@ -39,6 +41,7 @@ __all__ = [
 
 # Imported on first use, so that `chatflow --help` and a worker's start pay for nothing they do not need.
 _HOMES = {
+    "chatflow.agents.command": ["Command"],
     "chatflow.cli.api": ["run"],
     "chatflow.flow.call": ["log", "stop"],
     "chatflow.flow.declare": ["loss", "op"],

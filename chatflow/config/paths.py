@@ -20,6 +20,12 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_NAME = re.compile(r"\.(jsonl?|ndjson|parquet|pq|[ct]sv|txt|gz|arrow|xlsx?|zip|safetensors)$", re.I)
 
 
+def job_directory() -> Path | None:
+    """The temporary copy of its working directory that a Ray job runs in, if this is one."""
+    here = Path.cwd().resolve()
+    return next((path for path in (here, *here.parents) if path.parent.name == "working_dir_files"), None)
+
+
 def input_paths(config: Config) -> dict[str, str]:
     """The local files, folders and globs that a loaded config reads, by key."""
     found = {}

@@ -9,6 +9,7 @@ from pathlib import Path
 from chatflow.compiler.checks.models import require_weights
 from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.preflight import JobSpec
+from chatflow.config.paths import job_directory
 from chatflow.config.redaction import redacted
 from chatflow.config.schema import Config
 from chatflow.job.code_records import discounting_changes
@@ -19,7 +20,7 @@ from chatflow.job.loop import MainLoop
 from chatflow.job.recovery import Recovery, RollBack
 from chatflow.job.run_folder import RunFolder, refuse_foreign
 from chatflow.job.run_log import RunLog
-from chatflow.job.shipping import build_program, job_directory, portable
+from chatflow.job.shipping import build_program, portable
 from chatflow.job.signals import StopRequest, stop_requests
 from chatflow.job.template_date import with_template_date
 from chatflow.planner.disk_space import disk_estimate, disk_warning

@@ -7,6 +7,7 @@ from typing import Any
 
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.objects import is_in_memory
+from chatflow.config.paths import job_directory
 from chatflow.config.pickling import is_users_module, pickle_whole
 from chatflow.config.placeholders import code_references
 from chatflow.config.references import secrets_of
@@ -17,12 +18,6 @@ from chatflow.job.code_digest import code_files, file_digest
 from chatflow.job.node_checks import check_node
 from chatflow.runtime.messages import Program
 from chatflow.storage.folder import Folder
-
-
-def job_directory() -> Path | None:
-    """The temporary copy of its working directory that a Ray job runs in, if this is one."""
-    here = Path.cwd().resolve()
-    return next((path for path in (here, *here.parents) if path.parent.name == "working_dir_files"), None)
 
 
 def portable(config: Config) -> Config:

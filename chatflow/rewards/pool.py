@@ -1,7 +1,7 @@
 """A pool of processes for one reward function, in which a timeout kills the call and everything that it started.
 
 The standard library's pools do not fit: they cannot end one call, and their processes either run the user's main
-script again or are forks of a process with threads. These are new interpreters, which `keeper` starts.
+script again or are forks of a process with threads. These are new interpreters, which `pool_main` starts.
 """
 
 import json
@@ -18,8 +18,9 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from chatflow.keeper import killing_signal
 from chatflow.records.errors import RunFailed
-from chatflow.rewards import keeper
+from chatflow.rewards import pool_main
 from chatflow.rewards.pool_process import FailedInPool, Reply, Request, Setup, receive, send
 from chatflow.user_code import TimedOut
 
@@ -127,7 +128,7 @@ class _Process:
         arguments = [str(os.getpid()), str(theirs.fileno()), json.dumps([str(entry) for entry in sys.path])]
         with theirs:
             self._keeper = subprocess.Popen(
-                [sys.executable, "-u", "-P", keeper.__file__, *arguments],
+                [sys.executable, "-u", "-P", pool_main.__file__, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=_descriptor(sys.stdout),
                 stderr=_descriptor(sys.stderr),
@@ -192,9 +193,7 @@ def _descriptor(stream: Any) -> int | None:
 def _cause_of_death(status: int | None) -> str:
     if status is None:
         return "closed its process's connection"
-    try:
-        killer = signal.Signals(-status if status < 0 else status - keeper.KILLED_BY)
-    except ValueError:
+    if (killer := killing_signal(status)) is None:
         return f"ended its process with status {status}"
     hint = ", as the system does when memory runs out" if killer is signal.SIGKILL else ""
     return f"lost its process to {killer.name}{hint}"
