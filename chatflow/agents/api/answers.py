@@ -1,0 +1,72 @@
+"""The answers of one episode, kept so that a client's retry does not sample a turn twice."""
+
+import asyncio
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from chatflow.agents.api.exchange import Exchange
+from chatflow.agents.chat import ChatReply, ChatSession
+
+
+class Sampled(NamedTuple):
+    replies: list[ChatReply]
+    body: bytes
+    content_type: str
+
+
+@dataclass(eq=False)
+class Answer:
+    """The answer to one request and its retries. Sampling goes on if the client leaves, since it may come back."""
+
+    task: asyncio.Task[Sampled]
+    retries: int
+    """The retry count of the latest request for it."""
+    waiting: int = 0
+    """How many connections wait for it."""
+    sent: bool = False
+
+
+class Answers:
+    """Answers by the digest of their request. Equal requests that are not retries each have their own."""
+
+    def __init__(self, session: ChatSession) -> None:
+        self._session = session
+        self._by_digest: defaultdict[bytes, list[Answer]] = defaultdict(list)
+
+    def begin(self, digest: bytes, retries: int, exchange: Exchange) -> Answer:
+        answer = Answer(asyncio.create_task(self._sample(exchange)), retries)
+        # A failure that no client waits for would otherwise be logged as never retrieved.
+        answer.task.add_done_callback(lambda task: task.cancelled() or task.exception())
+        self._by_digest[digest].append(answer)
+        return answer
+
+    def retried(self, digest: bytes, retries: int) -> Answer | None:
+        """The answer that a retry asks for, if its first attempt arrived.
+
+        Nothing says which of several equal requests is retried. So each retry takes an answer whose client has left
+        if there is one, and otherwise the latest of those that were retried least.
+        """
+        if not retries or digest not in self._by_digest:
+            return None
+        answers = reversed(self._by_digest[digest])
+        answer = min(answers, key=lambda each: (each.sent or each.waiting > 0, each.retries))
+        answer.retries = retries
+        return answer
+
+    def cancel(self) -> None:
+        for answers in self._by_digest.values():
+            for answer in answers:
+                answer.task.cancel()
+
+    async def _sample(self, exchange: Exchange) -> Sampled:
+        if exchange.choices == 1:
+            replies = [await self._session.complete(exchange.request)]
+        else:
+            turns = [asyncio.create_task(self._session.complete(exchange.request)) for _ in range(exchange.choices)]
+            try:
+                replies = await asyncio.gather(*turns)
+            finally:
+                for turn in turns:
+                    turn.cancel()
+        return Sampled(replies, exchange.body(replies), "text/event-stream" if exchange.events else "application/json")
