@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,13 +14,16 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from chatflow.models.eager import exact_attention
 from chatflow.models.fused import fused
-from chatflow.models.hooks import routed_attention, run_packed
+from chatflow.models.hooks import Attend, routed_attention, run_packed
 from chatflow.models.info import context_length
 from chatflow.models.packed.attention import PackedAttention
+from chatflow.models.packed.context_attention import ContextAttention
 from chatflow.models.packed.packing import pack
 from chatflow.models.precision import float32_output
 from chatflow.models.rows import Reads, TokenRow
+from chatflow.parallel.context import ReadShare, TokenShare
 from chatflow.parallel.forwards import Replacer, current_forward, replaced_forwards
+from chatflow.parallel.mesh import Axis
 from chatflow.records.errors import Refused
 
 
@@ -61,6 +64,8 @@ class Body:
     output: str = "last_hidden_state"
     sends_forward: bool = False
     """A pipeline stage before the last gives the state of every packed token."""
+    context: Axis = field(default_factory=Axis)
+    """The ranks that share the packed tokens. Each gives the states of its own, as `read_share` tells."""
 
     def states(self, rows: Sequence[TokenRow], reads: Reads) -> Tensor:
         """[reads, width]: the output at each row's `reads`, which ascend."""
@@ -72,6 +77,10 @@ class Body:
             )
         with self.running():
             return self._packed(rows, reads) if self.packed else self._padded(rows, reads)
+
+    def read_share(self, rows: Sequence[TokenRow], reads: Reads) -> ReadShare:
+        """Which of the states at `reads` this rank's `states` gives."""
+        return ReadShare(self.context, pack(rows, reads).reads) if self.context.size > 1 else ReadShare()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -102,10 +111,14 @@ class Body:
 
     def _packed(self, rows: Sequence[TokenRow], reads: Reads) -> Tensor:
         packing, device = pack(rows, reads), self.module.device
-        tokens, positions, wanted = (
-            torch.from_numpy(array).to(device) for array in (packing.tokens, packing.positions, packing.reads)
-        )
-        states = run_packed(self.module, tokens, positions, PackedAttention(packing, device, self.checkpointing))
+        arrays = packing.tokens, packing.positions, packing.reads
+        attend: Attend = PackedAttention(packing, device, self.checkpointing)
+        if self.context.size > 1:
+            share = TokenShare(len(packing.tokens), self.context, device)
+            arrays = share.own(packing.tokens), share.own(packing.positions), share.own_places(packing.reads)
+            attend = ContextAttention(attend, share)
+        tokens, positions, wanted = (torch.from_numpy(array).to(device) for array in arrays)
+        states = run_packed(self.module, tokens, positions, attend)
         return states if self.sends_forward else states.index_select(0, wanted)
 
     def _padded(self, rows: Sequence[TokenRow], reads: Reads) -> Tensor:

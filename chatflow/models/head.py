@@ -41,6 +41,10 @@ class Head:
         """With blocks that are large enough to occupy a GPU, one of which is kept (256 MiB)."""
         return replace(self, block_logits=2**26, kept_logits=2**26)
 
+    def for_share_of_tokens(self, ranks: int) -> Self:
+        """For one of so many context-parallel ranks, which hold as many logits together as one rank would."""
+        return replace(self, block_logits=self.block_logits // ranks, kept_logits=self.kept_logits // ranks)
+
     def logits(self, linear: Any, states: Tensor) -> Tensor:
         """[tokens, vocabulary], without gradients."""
         with float32_output(linear):

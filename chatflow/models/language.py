@@ -18,6 +18,7 @@ from chatflow.models.probe import choose_body, find_head, padded_body
 from chatflow.models.quiet import quietly
 from chatflow.models.rows import TokenRow
 from chatflow.models.tied_embedding import TiedGradient
+from chatflow.parallel.context import ReadShare
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.pipeline import Stage
 
@@ -68,7 +69,7 @@ class LanguageModel(Pretrained):
     def set_parallelism(self, mesh: Mesh, stage: Stage) -> None:
         super().set_parallelism(mesh, stage)
         assert self.head
-        self.head = replace(self.head, axis=mesh.tensor)
+        self.head = replace(self.head, axis=mesh.tensor).for_share_of_tokens(mesh.cp_size)
 
     def forward(self, rows: Sequence[TokenRow], temperature: float, entropy: Entropy = "none") -> Tensor:
         """[2, tokens]: the log-prob of each scored token and, if asked for, the entropy of its distribution.
@@ -78,16 +79,18 @@ class LanguageModel(Pretrained):
         """
         if self.head is None:
             logits = self.states(rows)
-            return score_logits(logits, _targets(rows, logits.device), temperature, entropy, rows[0].top)
+            return score_logits(logits, _targets(rows, ReadShare(), logits.device), temperature, entropy, rows[0].top)
         linear = self.model.get_output_embeddings()
         tied = TiedGradient(self.model.get_input_embeddings(), linear)
         with tied.embedding():
             states = self.states(rows)
-        return self.head.score(linear, states, _targets(rows, states.device), temperature, entropy, tied, rows[0].top)
+        share = self.read_share(rows)
+        targets = _targets(rows, share, states.device)
+        return share.joined(self.head.score(linear, states, targets, temperature, entropy, tied, rows[0].top), 1)
 
 
-def _targets(rows: Sequence[TokenRow], device: torch.device) -> Tensor:
+def _targets(rows: Sequence[TokenRow], share: ReadShare, device: torch.device) -> Tensor:
     targets = np.concatenate([row.tokens[row.mask] for row in rows])
     if further := [row.ids for row in rows if row.ids is not None]:
         targets = np.column_stack([targets, np.concatenate(further)])
-    return torch.from_numpy(targets).to(device)
+    return torch.from_numpy(share.own(targets)).to(device)

@@ -24,6 +24,7 @@ from chatflow.models.probe import find_obstacle, probing
 from chatflow.models.quantization import dequantizing, quantization_settings
 from chatflow.models.quiet import quietly
 from chatflow.models.rows import Reads, TokenRow
+from chatflow.parallel.context import ReadShare
 from chatflow.parallel.forwards import Replacer, replace_forward
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.pipeline import Stage
@@ -130,7 +131,7 @@ class Pretrained(nn.Module):
 
     def set_parallelism(self, mesh: Mesh, stage: Stage) -> None:
         """Follows the cutting of the transformers model. A stage before the last has no head to run."""
-        self.mesh, self.stage = mesh, stage
+        self.mesh, self.stage, self.body = mesh, stage, replace(self.body, context=mesh.context)
         if not stage.last:
             self.body = replace(self.body, sends_forward=True)
             replace_forward(self, self.states, Replacer.PIPELINE_STAGE)
@@ -138,6 +139,10 @@ class Pretrained(nn.Module):
     def states(self, rows: Sequence[TokenRow], *_head_options: Any) -> Tensor:
         """What the head reads. It is the whole `forward` of a pipeline's stage before the last."""
         return self.body.states(rows, self.reads(rows))
+
+    def read_share(self, rows: Sequence[TokenRow]) -> ReadShare:
+        """Which of the head's inputs `states` gives on this rank, and how its outputs are joined."""
+        return self.body.read_share(rows, self.reads(rows))
 
     def reads(self, rows: Sequence[TokenRow]) -> Reads:
         """The positions of each row at which the head runs."""

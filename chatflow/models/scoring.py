@@ -70,7 +70,7 @@ class ValueModel(Pretrained):
         """The value of the state before each scored token."""
         with float32_output(self.model.score):
             values: Tensor = self.model.score(self.states(rows))
-        return values[:, 0].float()
+        return self.read_share(rows).joined(values[:, 0].float())
 
 
 class Classifier(Pretrained):
@@ -123,7 +123,7 @@ class Classifier(Pretrained):
         if self.packed:
             with float32_output(self.model.score):
                 logits: Tensor = self.model.score(self.states(rows))
-            return logits.float()
+            return self.read_share(rows).joined(logits.float())
         return self._padded(rows) if self.one_pass else torch.cat([self._padded([row]) for row in rows])
 
     def reads(self, rows: Sequence[TokenRow]) -> Reads:

@@ -82,6 +82,12 @@ def use_kernel(monkeypatch, version="2.13"):
     return calls
 
 
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Without the CUDA kernel, attention then takes one call for each span."""
+    monkeypatch.setattr(attention, "_has_cpu_kernel", lambda _: False)
+
+
 def one_tree(prompt, samples, length=2):
     """Attention over samples of one prompt, and the tokens that it packs."""
     rows = [row(range(prompt), [i] * length) for i in range(samples)]
@@ -123,7 +129,7 @@ def test_the_layout_for_the_cuda_kernel_is_right_by_the_kernels_definition(
 def test_random_prefix_trees_are_computed_once_and_match_plain_transformers(
     tmp_path, monkeypatch, arch, kernel, checkpointing
 ):
-    """Without the kernel, Llama takes the CPU's flash kernel, and a window or a soft cap one call for each span."""
+    """Without the kernel, a soft cap takes one call for each span, and the others the CPU's flash kernel."""
     path = save_tiny_lm(tmp_path, arch)
     model, plain = LanguageModel.load(path, **CPU, activation_checkpointing=checkpointing), plain_lm(path)
     fed = count_fed_tokens(model.model)
@@ -132,6 +138,7 @@ def test_random_prefix_trees_are_computed_once_and_match_plain_transformers(
         use_kernel(monkeypatch, kernel)
     for seed in range(4):
         monkeypatch.setattr(attention, "_KEYS_IN_A_CALL", 2**16 if seed % 2 else 40)
+        monkeypatch.setattr(attention, "_QUERIES_IN_A_BAND", [1, 3, 7, 256][seed])
         rows = tree_rows(seed)
         model.zero_grad(), plain.zero_grad()
         ours, theirs = model(rows, 1.0)[0], plain_scores(plain, rows)[0]
@@ -173,8 +180,7 @@ def test_one_call_of_the_kernel_gets_a_bounded_number_of_keys(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("version", ["2.11", "2.13", None])
-def test_a_shared_prompts_keys_are_held_once_for_the_backward_pass(monkeypatch, version):
-    """Without the kernel, a window sends attention through one call for each span."""
+def test_a_shared_prompts_keys_are_held_once_for_the_backward_pass(monkeypatch, as_on_a_gpu, version):
     if version:
         use_kernel(monkeypatch, version)
     attend, tokens = one_tree(prompt=64, samples=16)
@@ -187,8 +193,7 @@ def test_a_shared_prompts_keys_are_held_once_for_the_backward_pass(monkeypatch, 
 
 
 @pytest.mark.parametrize("kernel", [True, False])
-def test_a_recomputed_layer_does_not_hold_a_copy_of_a_prefix_for_each_row(tmp_path, monkeypatch, kernel):
-    """Without the kernel, Mistral's window sends attention through one call for each span."""
+def test_a_recomputed_layer_does_not_hold_a_copy_of_a_prefix_for_each_row(tmp_path, monkeypatch, as_on_a_gpu, kernel):
     model = LanguageModel.load(save_tiny_lm(tmp_path, "mistral"), **CPU, activation_checkpointing=True)
     if kernel:
         use_kernel(monkeypatch)
@@ -222,7 +227,7 @@ def test_checkpointing_keeps_nothing_of_attention(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kernel", [True, False])
-def test_the_samples_gradients_of_a_shared_prompt_are_summed_in_float32(monkeypatch, kernel):
+def test_the_samples_gradients_of_a_shared_prompt_are_summed_in_float32(monkeypatch, as_on_a_gpu, kernel):
     if kernel:
         use_kernel(monkeypatch)
     attend, tokens = one_tree(prompt=8, samples=256, length=1)

@@ -19,6 +19,7 @@ from chatflow.models.packed.packing import Packing, Span
 from chatflow.models.precision import float32_product
 
 _KEYS_IN_A_CALL = 2**16  # of the CUDA kernel, unless one span has more; this bounds the copies of shared prefixes
+_QUERIES_IN_A_BAND = 256  # of a sliding window on a CPU; this bounds the mask, and the scores that it discards
 
 
 class _VarlenCall(NamedTuple):
@@ -31,11 +32,27 @@ class _VarlenCall(NamedTuple):
     key_starts: Tensor
 
 
+class _Crossing(NamedTuple):
+    """Queries with some of the keys that they see. Each query sees at least one of them."""
+
+    queries: slice
+    keys: slice
+    band: range | None = None
+    """Query i sees key j if this has i - j. Without it, every query sees every key."""
+
+    def mask(self, like: Tensor) -> Tensor | None:
+        if self.band is None:
+            return None
+        shape = self.queries.stop - self.queries.start, self.keys.stop - self.keys.start
+        seen = like.new_ones(shape, dtype=torch.bool).tril_(-self.band.start).triu_(1 - self.band.stop)
+        return like.new_full(shape, -torch.inf).masked_fill_(seen, 0)
+
+
 class _FlashCalls(NamedTuple):
     """The places in a packing that each call of the CPU's flash kernel takes."""
 
     runs: list[tuple[slice, int]]
-    crossings: list[tuple[slice, slice]]
+    crossings: list[_Crossing]
 
 
 class PackedAttention:
@@ -56,8 +73,10 @@ class PackedAttention:
         if options.softcap is None and key.shape == value.shape:
             if _has_varlen_kernel(query) and options.sinks is None:
                 attend = self._varlen
-            elif query.is_cpu and (options.window is None or options.window >= self._longest):
-                inputs = query, key, value, options.sinks, self._flash_calls, options.scale
+            elif _has_cpu_kernel(query):
+                slides = options.window is not None and options.window < self._longest
+                calls = _FlashCalls([], list(self._bands(options.window or 0))) if slides else self._flash_calls
+                inputs = query, key, value, options.sinks, calls, options.scale
                 output: Tensor = _TreeAttention.apply(*inputs)  # type: ignore[no-untyped-call]
                 return output
         trained = any(x.requires_grad for x in (query, key, value))
@@ -83,6 +102,23 @@ class PackedAttention:
     @cached_property
     def _flash_calls(self) -> _FlashCalls:
         return _FlashCalls(list(_runs(self._spans)), list(_crossings(self._spans)))
+
+    def _bands(self, window: int) -> Iterator[_Crossing]:
+        """A sliding window as blocks of queries, each with the keys that it reaches in one span of its path."""
+        for index, span in enumerate(self._spans):
+            for offset in range(0, len(span.places), _QUERIES_IN_A_BAND):
+                queries, earlier = span.places[offset : offset + _QUERIES_IN_A_BAND], -len(span.places)
+                for at, length in reversed(self._path(index)):
+                    earlier += length
+                    distance = earlier + offset  # from the first key of this part of the path to the first query
+                    keys = range(max(distance - window + 1, 0), min(distance + len(queries), length))
+                    if not keys:
+                        break
+                    reaching, start = queries[: keys.stop - 1 + window - distance], self._spans[at].places.start
+                    band = range(keys.start - distance, keys.start - distance + window)
+                    yield _Crossing(
+                        slice(reaching.start, reaching.stop), slice(start + keys.start, start + keys.stop), band
+                    )
 
     def _by_span(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, checkpointed: bool
@@ -194,6 +230,10 @@ def _attend_with_sinks(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, 
     return functional.scaled_dot_product_attention(query, key, value, seen, scale=scale)[..., :-channels]
 
 
+def _has_cpu_kernel(query: Tensor) -> bool:
+    return query.is_cpu
+
+
 def _has_varlen_kernel(query: Tensor) -> bool:
     return (
         query.is_cuda
@@ -210,7 +250,7 @@ def _runs(spans: Sequence[Span]) -> Iterator[tuple[slice, int]]:
         yield slice(run[0].start, run[-1].stop), len(run)
 
 
-def _crossings(spans: Sequence[Span]) -> Iterator[tuple[slice, slice]]:
+def _crossings(spans: Sequence[Span]) -> Iterator[_Crossing]:
     """For each fork: the spans that begin there with all their descendants, and the part of the parent before it."""
     ends = [span.places.stop for span in spans]  # of each span's last descendant
     forks: dict[tuple[int, int], slice] = {}
@@ -221,7 +261,7 @@ def _crossings(spans: Sequence[Span]) -> Iterator[tuple[slice, slice]]:
             forks[span.parent, span.fork] = slice(span.places.start, later.stop if later else ends[index])
     for (parent, fork), branches in forks.items():
         start = spans[parent].places.start
-        yield branches, slice(start, start + fork)
+        yield _Crossing(branches, slice(start, start + fork))
 
 
 def _batch(tensor: Tensor, span: slice, rows: int = 1) -> Tensor:
@@ -232,6 +272,7 @@ def _batch(tensor: Tensor, span: slice, rows: int = 1) -> Tensor:
 class _TreeAttention(torch.autograd.Function):
     """The CPU's flash kernel on views: spans over themselves, then all that follows a fork over what precedes it.
 
+    A sliding window has only crossings, whose masks are made again in the backward pass.
     The kernel's backward pass, given the joined output and sum, gives each part's share of the gradient.
     """
 
@@ -243,12 +284,17 @@ class _TreeAttention(torch.autograd.Function):
         q, k, v = map(_tokens_first, (query, key, value))
         # The parts are joined in float32, because bfloat16 rounds a share above 0.998 to 1.
         output, total = (q.new_empty(shape, dtype=torch.float32) for shape in (q.shape, q.shape[:2]))
+        if not calls.runs:
+            output, total = output.zero_(), total.fill_(-torch.inf)
         for span, rows in calls.runs:
             own, own_total = flash(*(_batch(x, span, rows) for x in (q, k, v)), 0.0, True, scale=scale)
             _batch(output, span, rows).copy_(own)
             _batch(total, span, rows).copy_(own_total)
-        for branches, trunk in calls.crossings:
-            past, past_total = flash(_batch(q, branches), _batch(k, trunk), _batch(v, trunk), scale=scale)
+        for crossing in calls.crossings:
+            branches, trunk, mask = crossing.queries, crossing.keys, crossing.mask(q)
+            past, past_total = flash(
+                _batch(q, branches), _batch(k, trunk), _batch(v, trunk), attn_mask=mask, scale=scale
+            )
             own, own_total = _batch(output, branches), _batch(total, branches)
             own.lerp_(past.float(), (past_total - own_total).sigmoid_()[..., None])
             own_total.copy_(torch.logaddexp(own_total, past_total))
@@ -265,15 +311,16 @@ class _TreeAttention(torch.autograd.Function):
         flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
         q, k, v, output, total, sinks = ctx.saved_tensors
         upstream = upstream[0].contiguous()
-        grads = [x.new_empty(x.shape, dtype=torch.float32) for x in (q, k, v)]
+        grads = [(x.new_empty if ctx.calls.runs else x.new_zeros)(x.shape, dtype=torch.float32) for x in (q, k, v)]
         for span, rows in ctx.calls.runs:
             views = (_batch(x, span, rows) for x in (upstream, q, k, v, output, total))
             for grad, part in zip(grads, flash_backward(*views, 0.0, True, scale=ctx.scale), strict=True):
                 _batch(grad, span, rows).copy_(part)
-        for branches, trunk in ctx.calls.crossings:
+        for crossing in ctx.calls.crossings:
+            branches, trunk = crossing.queries, crossing.keys
             spans = (branches, branches, trunk, trunk, branches, branches)
             crossed = map(_batch, (upstream, q, k, v, output, total), spans)
-            parts = flash_backward(*crossed, 0.0, False, scale=ctx.scale)
+            parts = flash_backward(*crossed, 0.0, False, attn_mask=crossing.mask(q), scale=ctx.scale)
             for grad, span, part in zip(grads, (branches, trunk, trunk), parts, strict=True):
                 _batch(grad, span).add_(part)
         of_sinks = None
