@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from chatflow.agents.command import Command
     from chatflow.cli.api import run
     from chatflow.envs.env import Env
+    from chatflow.envs.tools import Tool
     from chatflow.flow.call import log, stop
     from chatflow.flow.declare import loss, op
     from chatflow.flow.role import Role, method
@@ -27,6 +28,7 @@ __all__ = [
     "Role",
     "Rows",
     "RunFailed",
+    "Tool",
     "after",
     "keep_groups",
     "log",
@@ -53,6 +55,7 @@ _HOMES = {
     "chatflow.roles.policy": ["Policy"],
     "chatflow.roles.reward": ["Reward"],
     "chatflow.envs.env": ["Env"],
+    "chatflow.envs.tools": ["Tool"],
 }
 
 

@@ -177,6 +177,38 @@ async def in_thread(call: Callable[[], T], abandoned: AbandonedThreads | None) -
             abandoned.add(result)
 
 
+class OwnThread:
+    """A thread that runs calls one after another. It starts with the first, and ends once it is released."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._last: Future[Any] | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._last is not None and not self._last.done()
+
+    async def run(self, call: Callable[[], T], abandoned: AbandonedThreads) -> T:
+        """As `in_thread`."""
+        if self._last is None:
+            threading.Thread(target=self._serve, name="chatflow-user-code", daemon=True).start()
+        job, result = _as_job(call)
+        self._last = result
+        self._jobs.put(job)
+        try:
+            return await asyncio.wrap_future(result)
+        finally:
+            if not result.cancel():
+                abandoned.add(result)
+
+    def release(self) -> None:
+        self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job()
+
+
 def _as_job(call: Callable[[], T], reraise: tuple[type[BaseException], ...] = ()) -> tuple[Job, Future[T]]:
     """A job that any thread can run, and its result."""
     future: Future[T] = Future()

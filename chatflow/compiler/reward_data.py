@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from chatflow.algorithms import kto, reward_model
 from chatflow.config.schema import Config
 from chatflow.data.dataset import Dataset
+from chatflow.envs import snapshots
+from chatflow.envs.env import Env
 from chatflow.flow.graph import Graph
 from chatflow.records.errors import Refused
 from chatflow.rewards import maths
@@ -25,7 +27,7 @@ def check_reward_data(config: Config, graph: Graph, models: Iterable[str], datas
         raise Refused("data.prompts_per_step: kto's baseline pairs a prompt with another's completion; use 2 or more")
     for dataset in datasets:
         for each in functions:
-            each.check(dataset.columns)
+            each.check([*dataset.columns, *episode_columns(graph)])
         if has_math:
             warnings += _unreadable_references(dataset)
         if "margin" in dataset.columns and any(node.function is reward_model.margins for node in graph.nodes.values()):
@@ -36,6 +38,12 @@ def check_reward_data(config: Config, graph: Graph, models: Iterable[str], datas
             for index, row in enumerate(dataset.scan(["label"])):
                 kto.read_label(row["label"], dataset.where(index))
     return warnings
+
+
+def episode_columns(graph: Graph) -> list[str]:
+    """The column that gives reward functions `environments`, if an `env` of the flow may be one of TRL's."""
+    envs = [env for node in graph.nodes.values() if (env := node.kwargs.get("env")) is not None]
+    return [] if all(isinstance(env, type) and issubclass(env, Env) for env in envs) else [snapshots.COLUMN]
 
 
 def _unreadable_references(dataset: Dataset) -> Iterator[str]:

@@ -6,7 +6,8 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from chatflow.envs.episode import SUBPROCESS_ADVICE, Episode, EpisodeContext, EpisodeResult, SampledTurn
+from chatflow.envs.context import SUBPROCESS_ADVICE, EpisodeContext
+from chatflow.envs.episode import Episode, EpisodeResult, SampledTurn
 from chatflow.records.errors import RunFailed
 
 _BURST_SECONDS = 0.002  # the wait for further events: they come in bursts, and splitting one costs a forward pass

@@ -21,6 +21,7 @@ from chatflow.config.schema import FaultConfig, ModelConfig, RewardFunctionConfi
 from chatflow.config.scrubbing import scrub
 from chatflow.config.source import load_object, user_traceback
 from chatflow.data.names import aside
+from chatflow.envs import snapshots
 from chatflow.flow.call import add_metrics, log, stop
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.records.scores import WITHIN_RANGE, is_out_of_range
@@ -40,6 +41,7 @@ from chatflow.rewards.signatures import (
     Signature,
     argument_values,
     data_columns,
+    environment_of,
 )
 from chatflow.user_code import AbandonedThreads, CallRunner, EventLoop, RunsOn, TimedOut
 
@@ -296,8 +298,11 @@ class _Function:
                 if len(failed) == known:  # no row is to blame alone
                     fail(batch, error)
 
+        if getters.get("environments") is environment_of:  # an episode that failed has left none
+            failed |= {index for index, row in enumerate(rows) if not row[snapshots.COLUMN]}
+        batches = _batches(rows, self._batch_size or len(rows))
         try:
-            run(_batches(rows, self._batch_size or len(rows)))
+            run([kept for batch in batches if (kept := [index for index in batch if index not in failed])])
         except BaseException:
             self.close()  # other calls may be under way
             raise

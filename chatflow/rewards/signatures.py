@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from chatflow.data.names import FIELDS, aside, set_aside
+from chatflow.envs import snapshots
 from chatflow.records.errors import Refused, suggest
 from chatflow.records.scores import WITHIN_RANGE, is_out_of_range, quoted
 
@@ -94,12 +95,12 @@ class Signature:
 
     def bind(self, columns: Mapping[str, str]) -> dict[str, Getter]:
         """Returns, for each argument, a function that takes its value from a row. `columns` is from `data_columns`."""
-        data = {name: _column(stored) for name, stored in columns.items() if name != "prompt"}
+        data = {name: _column(stored) for name, stored in columns.items() if name not in ("prompt", snapshots.COLUMN)}
         # A column whose name the convention has taken is offered as `data_NAME`.
         taken = {*self._own, *RUN_ARGUMENTS, *self._bound} - {*FIELDS, "prompt_index"}
         data |= {new: data[old] for old, new in aside(data, taken).items()}
         data = {name: getter for name, getter in data.items() if name not in self._bound}
-        offered = data | self._own
+        offered = ({"environments": environment_of} if snapshots.COLUMN in columns else {}) | data | self._own
         getters = offered.copy() if self._takes_all else {}
         folded = {name.lower(): getter for name, getter in data.items()}
         # verl passes its four arguments by keyword, so a function may take any of them through **kwargs.
@@ -116,6 +117,11 @@ class Signature:
                 getter = _column("extra_info")
             if getter is not None:
                 getters[name] = getter
+            elif name == "environments" and name in required and name not in self._params:
+                raise Refused(
+                    f'{self._what} needs "environments", which only the episodes of an environment class of TRL have; '
+                    "pass one as generate(env=...). For a cf.Env, take env_reward or env_transcript"
+                )
             elif name in required and name not in (*self._params, *RUN_ARGUMENTS):
                 raise Refused(
                     f'{self._what} needs "{name}", which is no column of the data; {suggest(name, offered)} '
@@ -183,6 +189,10 @@ def argument_values(getters: Mapping[str, Getter], rows: Sequence[Row]) -> dict[
 def data_columns(names: Collection[str]) -> dict[str, str]:
     """The names under which a function can ask for the columns of a sampled row, each with the row's name for it."""
     return {name: name for name in names if name not in SAMPLED} | set_aside(names)
+
+
+def environment_of(row: Row) -> Any:
+    return snapshots.restore_snapshot(row[snapshots.COLUMN])
 
 
 def ground_truth(row: Row) -> Any:

@@ -4,9 +4,11 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from chatflow.envs import snapshots
+from chatflow.envs.adapters.trl import is_trl_class, tool_names
 from chatflow.envs.env import Env
 from chatflow.envs.episode import EpisodeResult
-from chatflow.envs.tools import describe
+from chatflow.envs.tools import ToolServer, describe, entries_of
 from chatflow.flow.call import current_call, log
 from chatflow.flow.placeholder import Placeholder
 from chatflow.records.errors import Refused
@@ -15,17 +17,27 @@ from chatflow.records.header import add_metric_sums
 
 def check_env(env: Any) -> None:
     """Raises ValueError if `env` or its tools are invalid, as far as that shows without making an environment."""
-    if isinstance(env, Placeholder) or not (issubclass(env, Env) if isinstance(env, type) else callable(env)):
+    if isinstance(env, dict) and env and all(isinstance(name, str) for name in env):
+        for each in env.values():
+            _check_factory(each)
+    else:
+        _check_factory(env)
+
+
+def _check_factory(env: Any) -> None:
+    is_trl = isinstance(env, type) and not issubclass(env, Env) and is_trl_class(env)
+    if isinstance(env, Placeholder) or not (is_trl or issubclass(env, Env) if isinstance(env, type) else callable(env)):
         raise ValueError(
-            "each sample gets an environment of its own, so env must be a subclass of cf.Env, or a function that "
-            f"makes one, not {env!r:.80}"
+            "each sample gets an environment of its own, so env must be a subclass of cf.Env, a class with a reset "
+            f"method as for TRL, or a function that makes one, not {env!r:.80}"
         )
-    if isinstance(tools := getattr(env, "tools", ()), property):
+    tools = [getattr(env, name) for name in tool_names(env)] if is_trl else getattr(env, "tools", ())
+    if isinstance(tools, property):
         return
-    if not isinstance(tools, Sequence):
+    if not isinstance(tools, Sequence | ToolServer):
         raise ValueError(f"{env.__name__}.tools must be a list of functions")
     try:
-        describe(tools)
+        describe([each for each in entries_of(tools) if not isinstance(each, ToolServer)])
     except Refused as error:
         raise ValueError(str(error)) from None
 
@@ -44,7 +56,7 @@ def episode_fields(result: EpisodeResult) -> dict[str, Any]:
         "env_reward": result.reward,
         "env_transcript": result.transcript,
         "env_error": result.error,
-    }
+    } | ({} if result.snapshot is None else {snapshots.COLUMN: result.snapshot})
 
 
 def warn_of_failures(records: Sequence[Mapping[str, Any]]) -> None:

@@ -14,8 +14,9 @@ import numpy as np
 from chatflow.config.schema import Config
 from chatflow.data.batch import Batch, from_records, ids_of, records_of
 from chatflow.data.names import aside, is_sequence
-from chatflow.envs.env import Env
-from chatflow.envs.episode import Episode, EpisodeContext, EpisodeResult
+from chatflow.envs.context import EpisodeContext
+from chatflow.envs.episode import Episode, EpisodeResult
+from chatflow.envs.instance import EnvSource
 from chatflow.flow.call import current_call, log, show_progress
 from chatflow.parallel.mesh import Axis
 from chatflow.records.errors import Refused
@@ -67,6 +68,8 @@ class Generator:
 
     def generate(self, *args: Any, **kwargs: Any) -> Batch:
         """Takes the arguments of `Policy.generate`."""
+        if self._has_episodes:
+            self._episode_context.pause()
         with closing(self._new_queue()) as queue:
             queued = self._enqueue(queue, None, *args, **kwargs)
             queue.advance(math.inf, self._counters.version)
@@ -78,6 +81,8 @@ class Generator:
 
     def advance(self, seconds: float) -> None:
         if seconds > 0:
+            if self._has_episodes:
+                self._episode_context.resume()
             self._partial = self._partial or self._new_queue()
             self._partial.advance(seconds, self._counters.version)
 
@@ -92,6 +97,11 @@ class Generator:
         if self._partial:
             self._partial.close()
         self._partial, self._begun = None, {}
+
+    def close(self) -> None:
+        """At the run's end, ends the episodes that are left and waits for their environments to close."""
+        if self._has_episodes:
+            self._episode_context.close()
 
     def reset_cache(self) -> None:
         """Drops the KV cache of partial rollouts, so that it is computed again with the newest weights."""
@@ -143,6 +153,10 @@ class Generator:
     def _episode_context(self) -> EpisodeContext:
         return EpisodeContext(self.run_config, self._tokenizer)
 
+    @property
+    def _has_episodes(self) -> bool:
+        return "_episode_context" in vars(self)
+
     def _enqueue(
         self,
         queue: RolloutQueue,
@@ -153,7 +167,7 @@ class Generator:
         *,
         prompt: Any = None,
         temperature: float | None = None,
-        env: Callable[[], Env] | None = None,
+        env: EnvSource | None = None,
         **settings: Any,
     ) -> _Queued:
         call, run = current_call(), self.run_config

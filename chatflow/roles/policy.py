@@ -11,7 +11,7 @@ from torch import Tensor
 from chatflow.config.engines import DEFAULT_ENGINE, ENGINES
 from chatflow.config.schema import ModelConfig
 from chatflow.data.batch import Batch
-from chatflow.envs.env import Env
+from chatflow.envs.instance import EnvSource
 from chatflow.flow.call import current_call, log
 from chatflow.flow.graph import MethodKind
 from chatflow.flow.role import method
@@ -73,7 +73,7 @@ class Policy(NetworkRole):
         *,
         prompt: Any = None,
         temperature: float | None = None,
-        env: Callable[[], Env] | None = None,
+        env: EnvSource | None = None,
         max_new_tokens: int | None = None,
         stop: str | Sequence[str] | None = None,
         top_p: float | None = None,

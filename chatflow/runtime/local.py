@@ -165,8 +165,9 @@ class LocalExecutor:
             self._offload([group_id] if sharing else [])
 
     def close(self) -> None:
-        """Ends the background writes and the processes of reward functions, which on Ray end with their worker."""
+        """Ends the episodes, the background writes and the processes of reward functions."""
         for worker in self._workers.values():
+            worker.end_episodes()
             worker.writer.cancel(patience=_CLOSE_SECONDS)
         for node in self._program.nodes.values():
             if isinstance(node.function, FunctionScorer):

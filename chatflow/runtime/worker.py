@@ -251,6 +251,10 @@ class Worker:
         if isinstance(self.role, Policy):
             self.role.generator.engine.check_alive()
 
+    def end_episodes(self) -> None:
+        if isinstance(self.role, Policy):
+            self.role.generator.close()
+
     def ensure(self, direction: Direction) -> None:
         """Makes a move that the driver did not order: off the device while another model loads, and back for a task."""
         if self._offloaded != (direction is TaskKind.OFFLOAD):

@@ -1,12 +1,14 @@
 """Plays an episode without a model: its turns are given as text."""
 
 import asyncio
+import json
 from dataclasses import dataclass, field
 from functools import cache
 
 import chatflow as cf
 from chatflow.config.schema import Config
-from chatflow.envs.episode import Episode, EpisodeContext, SampledTurn
+from chatflow.envs.context import EpisodeContext
+from chatflow.envs.episode import Episode, SampledTurn
 from chatflow.flow.call import Call
 from chatflow.tokenization.tokenizer import Tokenizer
 from tests.chats import chat_tokenizer, message
@@ -78,6 +80,11 @@ def echo(text: str, times: int = 1):
         times: Any.
     """
     return text * times
+
+
+def call(name, /, **arguments):
+    """A turn that calls a tool, in Hermes' format."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call><|im_end|>"
 
 
 class Desk(cf.Env):

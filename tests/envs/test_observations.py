@@ -120,6 +120,20 @@ def test_by_default_the_longest_results_are_cut_so_that_the_next_turn_fits(templ
     assert 0 <= spare < 60
 
 
+@pytest.mark.parametrize("prompt", ["Go.", [{"role": "user", "content": "Go."}]])
+def test_an_observation_too_long_for_the_context_is_cut_and_the_episode_goes_on(prompt):
+    class Verbose(cf.Env):
+        def step(self, text):
+            return (None, -1.0) if "Done" in text else ("row " * 10**5, 0.0)
+
+    turns = "All.<|im_end|>", "Done.<|im_end|>"
+    played = play("qwen3", *turns, env=Verbose, row={"prompt": prompt}, context=400, max_new_tokens=50)
+    kept, _, note = played.result.transcript[1]["content"].rpartition("\n")
+    assert kept.startswith("row row") and note == f"[cut: {4 * 10**5 - len(kept)} more characters]"
+    assert (played.result.reward, played.count("observations_cut")) == (-1, 1)
+    assert 330 < len(played.ids) - len(played.sampled[1]) <= 350
+
+
 def test_a_result_that_fits_is_whole_and_a_tool_cannot_change_the_transcript():
     def empty(items: list):
         """Empties.

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from chatflow.compiler.evaluation import evaluated_nodes
 from chatflow.compiler.held_out import held_out_sets
 from chatflow.compiler.held_out_columns import columns_read, source_columns
+from chatflow.compiler.reward_data import episode_columns
 from chatflow.compiler.routing import has_functions
 from chatflow.compiler.sample_sources import sample_sources
 from chatflow.compiler.unread_columns import TRUTHS, unread_columns
@@ -70,7 +71,9 @@ def _unmet_needs(job: "JobSpec", nodes: Sequence[Node], columns: set[str]) -> It
             yield f'{reader} reads the column "{min(missing)}", and this source has only {", ".join(sorted(columns))}'
     for name in dict.fromkeys(node.owner for node in nodes if has_functions(node, job.config)):
         try:
-            RewardFunctions(job.config.models[name], f"models.{name}").check(sorted(columns))
+            RewardFunctions(job.config.models[name], f"models.{name}").check(
+                [*sorted(columns), *episode_columns(job.graph)]
+            )
         except Refused as error:
             yield str(error).partition(" (data.columns:")[0]
 

@@ -196,6 +196,10 @@ class RankActor:
     def _perform(self, task: TaskId, work: Callable[[], None]) -> tuple[Any, Any]:
         return self._attempt(task, lambda: self._worker.perform(task, work))
 
+    def end_episodes(self) -> None:
+        if hasattr(self, "_worker"):
+            self._worker.end_episodes()
+
     def ping(self) -> Failure | None:
         try:
             if hasattr(self, "_worker"):

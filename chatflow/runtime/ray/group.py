@@ -33,6 +33,7 @@ from chatflow.schedule.tasks import TaskId
 
 _RemoteRank = ray.remote(max_restarts=0, max_task_retries=0, enable_task_events=False)(RankActor)  # type: ignore[call-overload]
 _PEER_SECONDS = 3.0  # for a dead rank's notice to follow the error that it caused in its peers
+_END_EPISODES_SECONDS = 12.0  # a little longer than a worker waits for its environments to close
 
 
 @dataclass
@@ -74,6 +75,10 @@ class ActorGroup:
         self._call: _Call | None = None
         self._addresses: dict[int, Any] = {}  # by the first rank of each world
         self._unloaded = set(range(len(keys)))
+        self._plays_episodes = any(
+            node.model == spec.model and any(node.kwargs.get(name) is not None for name in ("env", "agent"))
+            for node in program.nodes.values()
+        )
         self._begin("start-up", [self._start(rank) for rank in range(len(keys))])
 
     @property
@@ -327,6 +332,9 @@ class ActorGroup:
             call.warned = True
 
     def close(self) -> None:
+        if self._plays_episodes and not self._unloaded:
+            ended = [actor.end_episodes.remote() for actor in self._actors]
+            ray.wait(ended, num_returns=len(ended), timeout=_END_EPISODES_SECONDS)
         for actor in self._actors:
             ray.kill(actor)
         self._watch.clear()

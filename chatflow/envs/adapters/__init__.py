@@ -1,0 +1,1 @@
+"""Presents environments and tool servers that were written for other systems as a `cf.Env`."""

@@ -1,0 +1,20 @@
+"""What an episode asks of an adapter, beyond what it asks of any environment."""
+
+from chatflow.envs.env import Env
+
+
+class Adapter(Env):
+    """An environment that stands for another system's.
+
+    Its methods and tools are async, and are awaited off the episode's clock. They put what should count on it
+    themselves, through `current_calls`.
+    """
+
+    is_over = False
+    """Whether a tool call has ended the episode."""
+    snapshot: str | None = None
+    """After `close`, what reward functions get as `environments`. It is empty if the episode failed."""
+
+    async def final_reward(self) -> float:
+        """What is added to the turns' rewards, however the turns ended. NaN leaves the episode unscored."""
+        return 0.0

@@ -1,0 +1,178 @@
+"""One episode's environment, from its construction to its `close`."""
+
+import asyncio
+import copy
+import inspect
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from chatflow.config.scrubbing import scrub
+from chatflow.envs.adapters.base import Adapter
+from chatflow.envs.adapters.trl import TrlEnv, factory_for, is_trl_class
+from chatflow.envs.arguments import valid_text
+from chatflow.envs.call_formats import ToolCall
+from chatflow.envs.calls import CodeRaised, EnvCalls, EpisodeFailed
+from chatflow.envs.env import Env
+from chatflow.envs.returns import read_start, read_step
+from chatflow.envs.tools import Tool, ToolFailed, ToolServer, describe, entries_of, functions_of
+from chatflow.flow.call import log
+from chatflow.records.errors import Refused, suggest
+from chatflow.tokenization.tokenizer import Prompt
+
+EnvSource = Callable[[], Any] | Mapping[str, Callable[[], Any]]
+"""What `generate` takes as `env`: what makes an environment, or several such by the names in a row's `environment`."""
+_OVERDUE_SECONDS = 5.0  # the longest that an ended episode waits for a call that it has given up on, to close after it
+
+
+class EnvInstance:
+    """The environment of one episode. A failure of its code raises `EpisodeFailed`."""
+
+    _env: Env
+
+    def __init__(self, source: EnvSource, calls: EnvCalls) -> None:
+        self._source, self.calls = source, calls
+        self._served: dict[ToolServer, list[Tool]] = {}
+        self.snapshot: str | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return isinstance(self._env, Adapter) and self._env.is_over
+
+    async def start(self, row: dict[str, Any], seed: int) -> Prompt | None:
+        """Makes the environment and starts it. Returns the prompt that replaces the row's, if any."""
+        await self._make(row)
+        env = self._env
+        env.seed = seed
+        prompt = read_start(await self._call(env.start, row))
+        for entry in entries_of(env.tools):
+            if isinstance(entry, ToolServer):
+                self._served[entry] = await entry.open(self.calls)
+        if not self._has_sync_code():
+            self.calls.release_thread()
+        return prompt
+
+    def describe_tools(self) -> list[dict[str, Any]]:
+        return describe(self._tools())
+
+    async def step(self, text: str) -> tuple[str | None, float]:
+        return read_step(await self._call(self._env.step, text))
+
+    async def use_tool(self, call: ToolCall) -> str:
+        """Calls a tool, and returns its result. A failure is most often the model's mistake, so the model reads it."""
+        tools, failed = functions_of(self._tools()), True
+        if call.error is not None:
+            content = f"Error: the tool call cannot be read: {call.error}"
+        elif call.name not in tools:
+            content = f'Error: there is no tool "{call.name}"; {suggest(call.name, tools)}'
+        else:
+            try:
+                # A copy, so that a tool which changes an argument does not change the transcript.
+                result = await self._call(tools[call.name], **copy.deepcopy(call.arguments))
+                content = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+                failed = False
+            except CodeRaised as raised:
+                content = _error_text(raised.__cause__)
+            except EpisodeFailed:
+                raise
+            except Exception as error:  # of an adapter's tool, or of a result that JSON cannot hold
+                content = _error_text(error)
+        log("tool_calls", 1, reduce="sum")
+        log("tool_errors", failed, reduce="sum")
+        return valid_text(content)
+
+    async def final_reward(self) -> float:
+        return await self._env.final_reward() if isinstance(self._env, Adapter) else 0.0
+
+    async def close(self) -> None:
+        """Closes the environment. If its thread is stuck in a call, that is left for when the call returns."""
+        shared = self.calls.shared
+        patience = min(_OVERDUE_SECONDS, shared.config.episodes.max_seconds) if self.calls.is_busy else None
+        closing = shared.finish(self._close())
+        await asyncio.wait([closing], timeout=patience)
+        if not (closing.done() or self.calls.is_busy):
+            await asyncio.wait([closing])
+
+    async def _make(self, row: Mapping[str, Any]) -> None:
+        source = self._source
+        factory = factory_for(source, row) if isinstance(source, Mapping) else source
+
+        def keep(made: Any) -> None:
+            if not (isinstance(made, Env) or is_trl_class(type(made))):
+                raise _NoEnv(
+                    f"generate: env made {made!r:.80}; pass a subclass of cf.Env, a class with a reset method as for "
+                    "TRL, or a function that makes one"
+                )
+            self._env = made if isinstance(made, Env) else TrlEnv(made, isinstance(source, Mapping))
+
+        def make() -> Any:
+            # Kept on the thread, so that one which is made after its episode's timeout is closed too.
+            return made if inspect.isawaitable(made := factory()) else keep(made)
+
+        make.__name__ = getattr(factory, "__name__", "its environment")
+        try:
+            if (awaited := await self.calls.run(make)) is not None or not hasattr(self, "_env"):
+                keep(awaited)
+        except _NoEnv as error:
+            raise Refused(str(error)) from None
+
+    async def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self._env, Adapter):
+            return await function(*args, **kwargs)
+        return await self.calls.run(function, *args, **kwargs)
+
+    def _tools(self) -> list[Callable[..., Any] | Tool]:
+        """They are read anew each time, since an environment may change them as it goes."""
+        entries = entries_of(self._env.tools)
+        lists = (self._served.get(each, []) if isinstance(each, ToolServer) else [each] for each in entries)
+        return [tool for tools in lists for tool in tools]
+
+    def _has_sync_code(self) -> bool:
+        functions = [each.function if isinstance(each, Tool) else each for each in self._tools()]
+        functions += [self._env.step] if type(self._env).step is not Env.step else []
+        functions += filter(None, [_closer(self._env)])
+        return isinstance(self._env, TrlEnv) or not all(map(inspect.iscoroutinefunction, functions))
+
+    async def _close(self) -> None:
+        await self.calls.wait_for_thread()
+        env = getattr(self, "_env", None)
+        if env is not None and (closer := _closer(env)):
+            await self._try_to_close(self._call(closer))
+        for resource in self.calls.resources.values():
+            await self._try_to_close(self.calls.run(resource.close))
+        self.snapshot = env.snapshot if isinstance(env, Adapter) else None
+        self.calls.release_thread()
+
+    async def _try_to_close(self, closing: Awaitable[Any]) -> None:
+        self.calls.restart_clock()
+        try:
+            await closing
+        except EpisodeFailed as failure:
+            self.calls.shared.note_close_error(scrub(str(failure)))
+
+
+class _NoEnv(EpisodeFailed):
+    """What `env` made is no environment."""
+
+
+def _closer(env: Env) -> Callable[[], Any] | None:
+    """The environment's `close`, unless the name means something else to it: a value, a tool or a move."""
+    found = inspect.getattr_static(env, "close")
+    if found is Env.close or not (callable(found) or isinstance(found, classmethod)):
+        return None
+    with suppress(Exception):  # of a `tools` property, after a `start` that failed
+        tools = [each.function if isinstance(each, Tool) else each for each in entries_of(env.tools)]
+        if any(getattr(each, "func", each) in (env.close, found) for each in tools):
+            return None
+    try:
+        inspect.signature(env.close).bind()
+    except TypeError:
+        return None
+    except ValueError:  # it has no signature, as when it is a connection's own method
+        pass
+    return env.close
+
+
+def _error_text(error: BaseException | None) -> str:
+    return scrub(f"Error: {error}" if isinstance(error, ToolFailed) else f"Error: {type(error).__name__}: {error}")

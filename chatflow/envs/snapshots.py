@@ -1,0 +1,60 @@
+"""Copies a TRL environment as its episode left it, for reward functions that take `environments` in another process."""
+
+import base64
+import io
+import pickle
+from typing import Any
+
+import cloudpickle
+
+COLUMN = "_environment"
+"""Where a sequence holds its episode's snapshot."""
+MAX_ATTRIBUTE_BYTES = 1 << 20
+
+
+class _Bounded(io.BytesIO):
+    def write(self, data: Any, /) -> int:
+        if self.tell() + memoryview(data).nbytes > MAX_ATTRIBUTE_BYTES:
+            raise OverflowError(f"it is over {MAX_ATTRIBUTE_BYTES >> 20} MiB")
+        return super().write(data)
+
+
+def take_snapshot(instance: Any) -> str:
+    """The class, and each attribute that can be pickled and is small. A connection or a dataset is left out."""
+    kept, left_out = {}, {}
+    state = object.__getstate__(instance)  # the instance's dict, or that and its slots
+    for part in state if isinstance(state, tuple) else [state]:
+        for name, value in (part or {}).items():
+            try:
+                kept[name] = _pickled(value)
+            except Exception as error:  # pickling raises whatever an object's own code does
+                left_out[name] = str(error)
+    try:
+        kind = _pickled(type(instance))
+    except Exception:  # a method reads what cannot be sent. The attributes alone serve most reward functions
+        kind = pickle.dumps(object)
+    return base64.b64encode(pickle.dumps((kind, kept, left_out))).decode()
+
+
+def restore_snapshot(snapshot: str) -> Any:
+    """An instance of a subclass that explains a missing attribute, and whose `__del__` frees nothing a second time."""
+    pickled_kind, kept, left_out = pickle.loads(base64.b64decode(snapshot))
+    kind = pickle.loads(pickled_kind)
+
+    def missing(self: Any, name: str) -> Any:
+        if name in left_out:
+            raise RuntimeError(
+                f"a reward function gets a copy of each environment, and this one lacks {name}: {left_out[name]}. "
+                "Compute the reward in the environment's get_reward method, which has the original"
+            )
+        return object.__getattribute__(self, name)
+
+    copy: Any = object.__new__(type(kind.__name__, (kind,), {"__getattr__": missing, "__del__": lambda self: None}))
+    for name, value in kept.items():
+        object.__setattr__(copy, name, pickle.loads(value))
+    return copy
+
+
+def _pickled(value: Any) -> bytes:
+    cloudpickle.dump(value, file := _Bounded())
+    return file.getvalue()
