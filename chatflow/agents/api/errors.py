@@ -16,10 +16,10 @@ class Refusal(Exception):
 
 
 def error_response(anthropic: bool, status: int, message: str, code: str | None, param: str | None) -> web.Response:
+    if code == "context_length_exceeded":
+        message = f"prompt is too long: {message}"  # LangChain and others look for these words, not for the code.
     body: Json
     if anthropic:
-        if code == "context_length_exceeded":
-            message = f"prompt is too long: {message}"  # This API has no codes, so frameworks look for these words.
         kind = ANTHROPIC_TYPES.get(status, "invalid_request_error")
         body = {"type": "error", "error": {"type": kind, "message": message}}
     else:
