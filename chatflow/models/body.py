@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from chatflow.models.delta_net import delta_net_forwards
 from chatflow.models.eager import exact_attention
 from chatflow.models.fused import fused
 from chatflow.models.hooks import Attend, routed_attention, run_packed
-from chatflow.models.info import context_length
+from chatflow.models.info import context_length, is_hybrid
 from chatflow.models.packed.attention import PackedAttention
 from chatflow.models.packed.context_attention import ContextAttention
 from chatflow.models.packed.packing import pack
+from chatflow.models.packed.recurrence import PackedRecurrence
 from chatflow.models.precision import float32_output
 from chatflow.models.rows import Reads, TokenRow
 from chatflow.parallel.context import ReadShare, TokenShare
@@ -106,7 +108,8 @@ class Body:
     @contextmanager
     def _adapted(self, root: nn.Module) -> Iterator[None]:
         attention = routed_attention if self.packed else exact_attention
-        with attention(self.module), fused(root):
+        recurrent = delta_net_forwards(root) if self.packed and is_hybrid(self.module.config) else {}
+        with attention(self.module), fused(root), replaced_forwards(recurrent, Replacer.PACKED_RECURRENCE):
             yield
 
     def _packed(self, rows: Sequence[TokenRow], reads: Reads) -> Tensor:
@@ -118,7 +121,8 @@ class Body:
             arrays = share.own(packing.tokens), share.own(packing.positions), share.own_places(packing.reads)
             attend = ContextAttention(attend, share)
         tokens, positions, wanted = (torch.from_numpy(array).to(device) for array in arrays)
-        states = run_packed(self.module, tokens, positions, attend)
+        recurrence = PackedRecurrence(packing, device) if is_hybrid(self.module.config) else None
+        states = run_packed(self.module, tokens, positions, attend, recurrence)
         return states if self.sends_forward else states.index_select(0, wanted)
 
     def _padded(self, rows: Sequence[TokenRow], reads: Reads) -> Tensor:

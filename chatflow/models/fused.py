@@ -136,6 +136,10 @@ def rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
         return LlamaRMSNorm.forward(module, hidden_states)  # type: ignore[no-any-return]
     if not _is_cpu_float32(hidden_states):
         return functional.rms_norm(hidden_states, weight.shape, weight, epsilon)
+    return cpu_rms_norm(hidden_states, weight, epsilon)
+
+
+def cpu_rms_norm(hidden_states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     if not torch.is_grad_enabled():
         return (hidden_states * _inverse_rms(hidden_states, epsilon)).mul_(weight)
     output: Tensor = _RMSNorm.apply(hidden_states, weight, epsilon)  # type: ignore[no-untyped-call]

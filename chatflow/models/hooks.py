@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
+
+from chatflow.kernels.delta_rule import DeltaInputs
 
 _IMPLEMENTATION = "chatflow"
 # Arguments that reach an attention function without changing what it computes. The window is read from
@@ -35,6 +37,16 @@ Attend = Callable[[Tensor, Tensor, Tensor, AttentionOptions], Tensor]
 """Query, key and value as [1, heads, tokens, width] -> [1, tokens, heads, width]."""
 
 
+class Recurrence(Protocol):
+    """The two parts of a Gated DeltaNet layer in which tokens meet. Each such layer calls both, in this order."""
+
+    def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Convolves each channel of [tokens, channels] with the earlier tokens of its row, by [channels, taps]."""
+
+    def delta_rule(self, inputs: DeltaInputs) -> Tensor:
+        """What each token reads from the state of its row, as [tokens, value heads, value width]."""
+
+
 @dataclass(frozen=True)
 class CausalMask:
     """Stands in for a mask tensor. A model that tries to edit it fails, and so takes the padded path."""
@@ -42,15 +54,24 @@ class CausalMask:
     window: int | None
 
 
-def run_packed(body: Any, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-    """The last hidden states of a flat run of tokens. Call it under `routed_attention`."""
+def run_packed(
+    body: Any, tokens: Tensor, positions: Tensor, attend: Attend, recurrence: Recurrence | None = None
+) -> Tensor:
+    """The last hidden states of a flat run of tokens. Call it under `routed_attention`.
+
+    A hybrid also needs a `recurrence`, and the stand-ins of `delta_net_forwards`.
+    """
+    # Without a mask, transformers would search the positions for packed rows, with a host sync.
+    arguments: dict[str, Any] = {"attention_mask": torch.ones_like(tokens[None], dtype=torch.bool)}
+    if recurrence:  # a hybrid would search that mask for padding, so it is given each layer's
+        masks = {"full_attention": CausalMask(None), "linear_attention": None}
+        arguments = {"attention_mask": masks, "chatflow_recurrence": recurrence}
     output = body(
         input_ids=tokens[None],
         position_ids=positions[None],
-        # Without a mask, transformers would search the positions for packed rows, with a host sync.
-        attention_mask=torch.ones_like(tokens[None], dtype=torch.bool),
         use_cache=False,
         chatflow_attend=attend,
+        **arguments,
     )
     states: Tensor = output.last_hidden_state[0]
     return states
@@ -98,6 +119,7 @@ def _attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     chatflow_attend: Attend | None = None,
+    chatflow_recurrence: Recurrence | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     if isinstance(attention_mask, str):

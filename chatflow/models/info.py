@@ -31,6 +31,25 @@ class Shape:
     positions: int = 0  # learned ones
     experts: int = 1
     active_experts: int = 1
+    linear_layers: int = 0
+    """How many of the layers have Gated DeltaNet in place of attention."""
+    linear_key_width: int = 0
+    linear_value_width: int = 0
+    linear_head_width: int = 0  # of a key
+    linear_taps: int = 0  # of the convolution
+
+    @property
+    def attention_layers(self) -> int:
+        return self.layers - self.linear_layers
+
+    def state_bytes(self, itemsize: int) -> int:
+        """What a hybrid keeps of a sequence of any length: matrices in float32, and the convolutions' last inputs."""
+        inputs = (self.linear_taps - 1) * (2 * self.linear_key_width + self.linear_value_width)
+        return self.linear_layers * (4 * self.linear_head_width * self.linear_value_width + itemsize * inputs)
+
+    def state_tokens(self, itemsize: int) -> int:
+        """How many tokens' keys and values take as much memory as that."""
+        return -(-self.state_bytes(itemsize) // max(2 * max(self.attention_layers, 1) * self.key_width * itemsize, 1))
 
     def layer_weights(self, experts: int) -> int:
         attention = 2 * (self.query_width + self.key_width)
@@ -78,6 +97,11 @@ class ModelInfo:
     """The bytes of a weight in the model's files."""
 
 
+def is_hybrid(config: Any) -> bool:
+    """Whether some of a model's layers keep a state of fixed size, by linear attention, in place of keys and values."""
+    return "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
+
+
 def context_length(config: Any) -> int | None:
     """The most tokens that a row may have, where the model has such a limit."""
     text = config.get_text_config()
@@ -107,6 +131,7 @@ def shape_of(config: Any) -> Shape:
     head_width = size("head_dim", default=width // heads)
     experts = size("num_local_experts", "num_experts", "n_routed_experts", default=1)
     mlp_names = ("moe_intermediate_size",) * (experts > 1) + ("intermediate_size", "n_inner", "hidden_dim", "ffn_dim")
+    key_head = size("linear_key_head_dim", default=0) if is_hybrid(config) else 0
     return Shape(
         layers=size("num_hidden_layers", default=1),
         width=width,
@@ -119,6 +144,11 @@ def shape_of(config: Any) -> Shape:
         positions=0 if getattr(config, "rope_parameters", None) else size("max_position_embeddings", default=0),
         experts=experts,
         active_experts=min(size("num_experts_per_tok", default=1), experts),
+        linear_layers=list(config.layer_types).count("linear_attention") if key_head else 0,
+        linear_key_width=key_head * size("linear_num_key_heads", default=0),
+        linear_value_width=size("linear_value_head_dim", default=0) * size("linear_num_value_heads", default=0),
+        linear_head_width=key_head,
+        linear_taps=size("linear_conv_kernel_dim", default=0),
     )
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from chatflow.models.body import Body, layers, rope_switch
+from chatflow.models.delta_net import delta_nets
 from chatflow.models.head import Head
 from chatflow.models.hooks import Unsupported
 from chatflow.models.info import context_length, why_unshardable
@@ -106,10 +107,11 @@ def find_obstacle(body: Body) -> str | None:
     """Why the packed path cannot reproduce this model, or None if it can."""
     module = body.module
     config = module.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if kinds:
+    recurrent = delta_nets(module)
+    known = {"full_attention", "linear_attention" if recurrent else "sliding_attention"}
+    if kinds := set(getattr(config, "layer_types", None) or ()) - known:
         return f"it has layers of type {', '.join(sorted(kinds))}"
-    if any(isinstance(part, nn.Conv1d) for part in module.modules()):
+    if sum(isinstance(part, nn.Conv1d) for part in module.modules()) > len(recurrent):
         return "it has convolutional layers"
     if not module._can_set_attn_implementation():
         return "its attention cannot be replaced"
@@ -127,7 +129,9 @@ def find_obstacle(body: Body) -> str | None:
         if is_device_failure(error):
             raise
         return f"it fails on packed rows ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
-    return None if agree(ours, theirs, module.dtype) else "packed rows change its output"
+    # On a GPU, transformers' Gated DeltaNet may call fla's kernels, which round their operands in any dtype.
+    rounding = torch.bfloat16 if recurrent and module.device.type != "cpu" else module.dtype
+    return None if agree(ours, theirs, rounding) else "packed rows change its output"
 
 
 @torch.no_grad()

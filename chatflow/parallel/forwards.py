@@ -26,6 +26,7 @@ class Replacer(Enum):
     # These last for one call.
     ACTIVATION_CHECKPOINTING = auto()
     FUSED_KERNEL = auto()
+    PACKED_RECURRENCE = auto()  # keeps the rows of a pass apart in a Gated DeltaNet layer
     FLOAT32_OUTPUT = auto()
     BLOCKWISE_HEAD = auto()  # gives log-probs without holding all logits
     FIRST_TOKEN_ONLY = auto()

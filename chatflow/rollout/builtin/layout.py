@@ -22,6 +22,9 @@ class Span(NamedTuple):
     prompt_length: int
     blocks: "array[int]"
     """The sequence's blocks, as `BlockTables` lays them out."""
+    prompt_slot: int = 0
+    slot: int = 0
+    """In a hybrid: where the recurrent state after the prompt is, and where that of this sequence is."""
 
 
 def prefill_passes(spans: Sequence[Span], budget: int) -> Iterator[tuple[list[Span], int]]:
@@ -59,7 +62,7 @@ class PassLayout:
 
     def __init__(self, spans: Sequence[Span], block_size: int, table_width: int | None = None) -> None:
         self.block_size = block_size
-        tokens, starts, prompt_lengths, blocks = zip(*spans, strict=True)
+        tokens, starts, prompt_lengths, blocks, *_ = zip(*spans, strict=True)
         self.sizes, counts = (np.fromiter(map(len, each), np.int64, len(spans)) for each in (tokens, blocks))
         self.prompt_lengths, self.lengths = np.array(prompt_lengths), np.array(starts) + self.sizes
         self.tokens = np.fromiter(itertools.chain.from_iterable(tokens), np.int64)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from chatflow import kernels
-from chatflow.models.hooks import AttentionOptions, run_packed
+from chatflow.models.hooks import AttentionOptions, Recurrence, run_packed
+from chatflow.models.info import is_hybrid
 from chatflow.models.language import LanguageModel
 from chatflow.rollout.builtin.cuda_graphs import DecodeGraphs
 from chatflow.rollout.builtin.eager_attention import eager_attention
@@ -18,6 +19,7 @@ from chatflow.rollout.builtin.kernel_attention import kernel_attention, kernel_i
 from chatflow.rollout.builtin.kv_cache import CachedAttend, KVCache
 from chatflow.rollout.builtin.layout import PassInputs, PassLayout, Span, prefill_passes, upload
 from chatflow.rollout.builtin.scheduler import CachedPrompt, Scheduled
+from chatflow.rollout.builtin.state_cache import CachedRecurrence, StateCache
 
 _GROWTH = 1.5  # of the cache at once, because growing copies it
 
@@ -33,15 +35,16 @@ class ModelRunner:
         self, model: LanguageModel, block_size: int, prefill_tokens: int, on_progress: Callable[[], None]
     ) -> None:
         self._model, self.prefill_tokens, self._on_progress = model, prefill_tokens, on_progress
-        self._block_size = block_size
+        self._block_size, self._hybrid = block_size, is_hybrid(model.model.config)
         # Collectives inside a graph would need all ranks to agree on each recording and each failure.
-        can_graph = has_kernels(model.model.device) and model.mesh.replica.size == 1
+        # A graph's check runs a step twice, which would put each token into a recurrent state twice.
+        can_graph = has_kernels(model.model.device) and not self._hybrid and model.mesh.replica.size == 1
         self._graphs = DecodeGraphs(self._static_forward, model.model.device) if can_graph else None
         self.reset()
 
     def reset(self) -> None:
         """Frees the cache."""
-        self.cache = KVCache(self._block_size)
+        self.cache, self.states = KVCache(self._block_size), StateCache()
         self.prefilling = 0
         """The tokens of the prefill pass that is under way, or that has failed."""
         self._prompt_states: WeakKeyDictionary[CachedPrompt, Tensor] = WeakKeyDictionary()
@@ -72,6 +75,11 @@ class ModelRunner:
             ahead = most if self._graphs else min(most, int(_GROWTH * self.cache.blocks))
             self._drop_graphs()
             self.cache.grow(max(ahead if needed <= most else int(_GROWTH * needed), needed) + padding)
+
+    def reserve_states(self, needed: int, most: int) -> None:
+        """Likewise for the slots of a hybrid's recurrent states."""
+        if needed > self.states.slots:
+            self.states.grow(max(min(most, int(_GROWTH * self.states.slots)), needed))
 
     def run(self, step: Scheduled) -> Tensor:
         """The logits of the step's rows. Only a pipeline's last stage has any."""
@@ -115,7 +123,8 @@ class ModelRunner:
             self.disable_graphs()  # the eager path's shapes vary
             return eager()(query, keys, values, options)
 
-        states = self._forward(inputs, by_kernel_if_right if has_kernels(device) else eager())
+        recurrence = CachedRecurrence(self.states, spans, device) if self._hybrid else None
+        states = self._forward(inputs, by_kernel_if_right if has_kernels(device) else eager(), recurrence)
         if not self._model.stage.last:
             self._model.stage.send_forward(states)
         self._on_progress()
@@ -125,7 +134,6 @@ class ModelRunner:
         """A prefill has come before, so the kernel has passed its check for every layer."""
         return self._forward(inputs, partial(kernel_attention, inputs.tables))
 
-    def _forward(self, inputs: PassInputs, attend: CachedAttend) -> Tensor:
-        return run_packed(
-            self._model.body.module, inputs.tokens, inputs.positions, self.cache.attention(inputs, attend)
-        )
+    def _forward(self, inputs: PassInputs, attend: CachedAttend, recurrence: Recurrence | None = None) -> Tensor:
+        attention = self.cache.attention(inputs, attend)
+        return run_packed(self._model.body.module, inputs.tokens, inputs.positions, attention, recurrence)

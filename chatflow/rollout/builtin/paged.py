@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 
 from torch import Tensor
 
+from chatflow.models.info import shape_of
 from chatflow.models.language import LanguageModel
 from chatflow.models.memory import is_out_of_memory
 from chatflow.parallel.forwards import Forwards, Replacer, replaced_forwards
@@ -31,6 +32,8 @@ class PagedDecoder:
     ) -> None:
         self._model, self._cache_tokens = model, cache_tokens
         self._block_size = _BLOCK_SIZE_ON_GPUS if has_kernels(model.model.device) else _BLOCK_SIZE
+        shape = shape_of(model.model.config.get_text_config())  # of the whole model, so that all its ranks agree
+        self._state_tokens = shape.state_tokens(model.model.dtype.itemsize)
         self.runner = ModelRunner(model, self._block_size, prefill_tokens, on_progress)
         self._has_room_to_prepack = True
         self.reset()
@@ -46,9 +49,10 @@ class PagedDecoder:
     def at_fault(self) -> Shortage:
         """Outside a prefill pass it is the cache, whose size also bounds the rows that decode together."""
         blocks, cache, running = self.scheduler.blocks, self.runner.cache, self.scheduler.running
-        cached = min(max(cache.blocks, blocks.extent), blocks.capacity) * self._block_size
+        held = max(cache.blocks, blocks.extent) + blocks.slots * blocks.state_blocks
+        cached = min(held, blocks.capacity) * self._block_size
         can_shrink = len(running) > 1 or cached > (blocks.capacity - blocks.available) * self._block_size
-        prefill = 0 if cache.allocating else self.runner.prefilling
+        prefill = 0 if cache.allocating or self.runner.states.allocating else self.runner.prefilling
         if prefill > 1 and not (can_shrink and cached > _CACHE_DWARFS_PREFILL * prefill):
             return Shortage("micro_batch_tokens", f"a prefill pass of {prefill} tokens", prefill)
         if can_shrink:
@@ -57,7 +61,8 @@ class PagedDecoder:
         return Shortage(None, f"sampling one row of {longest} tokens", ways_out=(SHORTER_ROWS,))
 
     def _free_cache(self) -> None:
-        self.scheduler = DecodeScheduler(BlockManager(self._cache_tokens, self._block_size), self._model.stage.count)
+        blocks = BlockManager(self._cache_tokens, self._block_size, self._state_tokens)
+        self.scheduler = DecodeScheduler(blocks, self._model.stage.count)
         self.runner.reset()
         self._most_blocks: dict[Hashable, int] = {}  # for each queue, an upper bound on its rows' blocks
 
@@ -94,6 +99,8 @@ class PagedDecoder:
             return None
         most = max(sum(self._most_blocks.values()), blocks.extent)  # finished rows' prompts may have held blocks too
         self.runner.reserve(blocks.extent, min(most, blocks.capacity))
+        if blocks.state_blocks:
+            self.runner.reserve_states(blocks.slots, blocks.capacity // blocks.state_blocks)
         return rows, self.runner.run(step)
 
 

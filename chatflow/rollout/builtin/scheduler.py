@@ -29,6 +29,8 @@ class CachedPrompt:
 
     tokens: NDArray[np.int64]
     blocks: "array[int]"
+    slot: int
+    """Of the recurrent state after its last token, from which each of its rows starts."""
     rows: int = 0
     """How many running rows have it."""
 
@@ -41,6 +43,8 @@ class _Running:
     prompt: CachedPrompt
     blocks: "array[int]"
     """The prompt's, and then its own."""
+    slot: int
+    """Of its recurrent state, which has seen the prompt and the `computed` tokens."""
     room: int = 0
     """How many tokens its own blocks hold."""
     computed: int = 0
@@ -135,7 +139,7 @@ class DecodeScheduler:
             step.fresh[row] = state.prompt
             return
         new, prompt_length = row.tokens[state.computed :], len(row.prompt)
-        span = Span(new, prompt_length + state.computed, prompt_length, state.blocks)
+        span = Span(new, prompt_length + state.computed, prompt_length, state.blocks, state.prompt.slot, state.slot)
         (step.decode if len(new) == 1 else step.extend)[row] = span
         state.computed = len(row.tokens)
 
@@ -170,10 +174,12 @@ class DecodeScheduler:
             if not row.remaining_tokens:  # it was preempted in flight, and that step ended its turn
                 self.waiting.popleft()
                 continue
-            prompt = self._hold_prompt(row, reserved + self._expected_blocks(row, 0, usual), step)
+            needed = self._expected_blocks(row, 0, usual) + self.blocks.state_blocks
+            prompt = self._hold_prompt(row, reserved + needed, step)
             if prompt is None:
                 return
-            self.running[self.waiting.popleft()] = state = _Running(self._queue, prompt, prompt.blocks[:])
+            state = _Running(self._queue, prompt, prompt.blocks[:], self.blocks.allocate_slot())
+            self.running[self.waiting.popleft()] = state
             self._grow(row)
             self._add(row, step)
             sampling.append(row)
@@ -198,13 +204,14 @@ class DecodeScheduler:
             return None
         held = blocks.hold_prefix(row.prompt[:-1])  # the last token is computed in any case, for its hidden state
         missing, known = blocks.blocks_for(len(row.prompt)) - len(held), len(held) * blocks.block_size
-        if not self._make_room(missing + spare, _PREEMPT_AFTER_STEPS) and self.running:
+        if not self._make_room(missing + blocks.state_blocks + spare, _PREEMPT_AFTER_STEPS) and self.running:
             blocks.release(held)
             return None
         held += [blocks.allocate() for _ in range(missing)]
         blocks.share(row.prompt, held)
-        self._prompts[key] = prompt = CachedPrompt(row.prompt, array("i", held), rows=1)
-        step.prompts[prompt] = Span(row.prompt[known:].tolist(), known, len(row.prompt), prompt.blocks)
+        self._prompts[key] = prompt = CachedPrompt(row.prompt, array("i", held), blocks.allocate_slot(), rows=1)
+        new = row.prompt[known:].tolist()
+        step.prompts[prompt] = Span(new, known, len(row.prompt), prompt.blocks, slot=prompt.slot)
         return prompt
 
     def _make_room(self, needed: int, paused_for: int) -> bool:
@@ -228,6 +235,7 @@ class DecodeScheduler:
     def _free(self, row: Rollout) -> None:
         state = self.running.pop(row)
         self.blocks.release(state.blocks[len(state.prompt.blocks) :])
+        self.blocks.release_slot(state.slot)
         self._release_prompt(row.prompt_key)
 
     def _release_prompt(self, key: bytes) -> None:
@@ -238,4 +246,6 @@ class DecodeScheduler:
 
     def _free_prompt(self, key: bytes) -> None:
         del self._idle_prompts[key]
-        self.blocks.release(self._prompts.pop(key).blocks)
+        prompt = self._prompts.pop(key)
+        self.blocks.release(prompt.blocks)
+        self.blocks.release_slot(prompt.slot)
