@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from chatflow.config.schema import SamplesConfig
 from chatflow.data.batch import Batch, group_runs, ids_of, records_of
+from chatflow.data.branches import BRANCHES, Branches, without_branches
 from chatflow.flow.call import current_call, log
 from chatflow.storage.folder import Folder
 from chatflow.storage.jsonl import encode_rows
@@ -115,10 +116,33 @@ def _encoded(seqs: Batch, reward: Any, returned: Mapping[str, Any], count: int) 
         | _episode(row)
         for row, score in zip(rows, rewards, strict=True)
     ]
+    taken = {"branch_index"} if any(isinstance(row.get(BRANCHES), Branches) for row in rows) else set()
     for name, column in extra.items():
         for sample, value in zip(samples, column, strict=True):
-            sample[f"returned_{name}" if name in sample else name] = value
-    return encode_rows(samples)
+            sample[f"returned_{name}" if name in sample or name in taken else name] = value
+    return encode_rows([each for row, sample in zip(rows, samples, strict=True) for each in _by_branch(row, sample)])
+
+
+def _by_branch(row: Mapping[str, Any], sample: dict[str, Any]) -> list[dict[str, Any]]:
+    """A sample's rows in the file. An agent's episode has one for each branch, and one if it had no turn."""
+    if not isinstance(row.get(BRANCHES), Branches):
+        return [sample]
+    return [
+        sample
+        | {
+            "branch_index": index,
+            "prompt": branch.prompt,
+            "completion": branch.text,
+            "prompt_ids": branch.tokens[: branch.prompt_length],
+            "completion_ids": branch.tokens[branch.prompt_length :],
+            "completion_mask": branch.mask[branch.prompt_length :].astype(int),
+            "logprobs": branch.logprobs,
+            "token_versions": branch.versions,
+            "env_transcript": branch.transcript,
+            "finish_reason": branch.finish_reason,
+        }
+        for index, branch in enumerate(row[BRANCHES].each)
+    ] or [sample | {"branch_index": 0}]
 
 
 def _episode(row: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,7 +156,7 @@ def _plain(column: Any, rows: int) -> list[Any]:
     if isinstance(column, ByName):
         return column.merged(rows)
     if isinstance(column, Batch):
-        return records_of(column)
+        return list(map(without_branches, records_of(column)))
     if hasattr(column, "tolist"):
         column = column.tolist()
     return column if isinstance(column, list) else [math.nan if column is None else column] * rows

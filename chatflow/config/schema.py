@@ -153,7 +153,15 @@ class EpisodeConfig(Section):
     max_tokens: Count | None = None
     """The most tokens after the prompt, including observations. By default, an episode may fill the context."""
     max_seconds: Positive = 300.0
-    """How long one episode may wait for its environment, in all."""
+    """How long one episode may wait for its environment, or its agent may take between turns, in all."""
+    max_live: Count | None = None
+    """The most episodes that run at once, which the data-parallel replicas divide among them, with at least one
+    each. The others wait, and that does not count as their time. By default all start at once."""
+    max_branches: Count = 256
+    """The most branches of an agent's episode."""
+    history: Literal["extend", "template"] = "extend"
+    """What an agent's request is answered from. With `extend`, earlier turns stay as they were sampled. With
+    `template`, the model reads what the chat template writes, and the episode forks where that differs."""
     concurrency: Count = 64
     """How many calls of synchronous environments one data-parallel replica runs at once."""
     max_result_tokens: Count | None = None

@@ -2,13 +2,16 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from chatflow.envs.context import SUBPROCESS_ADVICE, EpisodeContext
-from chatflow.envs.episode import Episode, EpisodeResult, SampledTurn
+from chatflow.config.schema import Config
+from chatflow.envs.branches import BranchTurn
+from chatflow.envs.episode import EpisodeResult, SampledTurn
 from chatflow.records.errors import RunFailed
+from chatflow.user_code import EventLoop
 
 _BURST_SECONDS = 0.002  # the wait for further events: they come in bursts, and splitting one costs a forward pass
 _ANSWER_SECONDS = 1.0  # an event loop that takes longer to answer a ping counts as blocked
@@ -21,15 +24,35 @@ class TurnRequest(NamedTuple):
     max_tokens: int
 
 
-EpisodeEvent = TurnRequest | EpisodeResult
+EpisodeEvent = TurnRequest | BranchTurn | EpisodeResult
 """A request for the model's next turn, or the result of an episode that has ended."""
+
+
+class EpisodeHost(Protocol):
+    """What a replica's episodes of one kind share."""
+
+    config: Config
+    loop: EventLoop
+    blocker: str
+    """Whose code runs on the loop, for the error when it blocks that."""
+    blocking_advice: str
+
+
+class PlayedEpisode(Protocol):
+    """An episode with an environment or with an agent."""
+
+    @property
+    def shared(self) -> EpisodeHost: ...
+
+    async def play(self, sample: Any, context: int | None, max_new_tokens: int) -> EpisodeResult:
+        """`sample` takes the fields of a `TurnRequest`, or one `BranchTurn`, and gives the model's turn."""
 
 
 class SampledRow(Protocol):
     """The part of a `Rollout` that the bridge reads."""
 
     tokens: list[int]
-    logprobs: list[float]
+    turn_length: int
     remaining_tokens: int
     stopped: bool
 
@@ -47,23 +70,18 @@ class EnvBridge(Generic[R]):
     go on while nothing samples, until they need the model's next turn.
     """
 
-    def __init__(self, context: int | None) -> None:
-        self._context = context
-        self._unstarted: dict[R, Episode] = {}
+    def __init__(self, context: int | None, max_live: int | None, branch: Callable[[R, int], R]) -> None:
+        """At most `max_live` episodes run at once. `branch` gives an episode's rollout of some number."""
+        self._context, self._max_live, self._branch = context, max_live, branch
+        self._unstarted: dict[R, PlayedEpisode] = {}
         self._playing: dict[R, Future[EpisodeResult]] = {}
-        # For each turn in progress: how many tokens the row had sampled before it, and the future for its own.
-        self._turns: dict[R, tuple[int, Future[SampledTurn]]] = {}
+        # The future for each turn in progress, by its episode's row and, if that may fork, its rollout's number.
+        self._turns: dict[tuple[R, int | None], Future[SampledTurn]] = {}
         # A request with the future for its tokens, or None with the future of an episode that has ended.
-        self._events: SimpleQueue[tuple[R, TurnRequest | None, Future[Any]]] = SimpleQueue()
-        self._shared: EpisodeContext | None = None
-        self._ping: Future[None] | None = None
-        self._pinged = 0.0
-        self._blocking: tuple[asyncio.Task[Any] | None, float] = (
-            None,
-            0.0,
-        )  # what keeps the ping waiting, and since when
+        self._events: SimpleQueue[tuple[R, TurnRequest | BranchTurn | None, Future[Any]]] = SimpleQueue()
+        self._watches: dict[EpisodeHost, _LoopWatch] = {}
 
-    def add(self, row: R, episode: Episode) -> None:
+    def add(self, row: R, episode: PlayedEpisode) -> None:
         self._unstarted[row] = episode
 
     def has_events(self) -> bool:
@@ -71,60 +89,77 @@ class EnvBridge(Generic[R]):
 
     def take_events(self, seconds: float) -> list[tuple[R, EpisodeEvent]]:
         """Starts new episodes, and returns all pending events. If there are none, it waits up to `seconds`."""
-        for row, episode in self._unstarted.items():
-            self._start(row, episode)
-        self._unstarted = {}
         events: list[tuple[R, EpisodeEvent]] = []
         while True:
+            while self._unstarted and len(self._playing) != self._max_live:
+                self._start(row := next(iter(self._unstarted)), self._unstarted.pop(row))
             try:
                 row, turn, future = self._events.get(timeout=_BURST_SECONDS if events else seconds)
             except Empty:
                 return events
-            if turn:
-                self._turns[row] = len(row.logprobs), future
+            if turn is None:
+                self._turns = {key: waiting for key, waiting in self._turns.items() if key[0] is not row}
+            elif future.set_running_or_notify_cancel():  # the turn is sampled even if nothing waits for it any more
+                self._turns[row, turn.rollout if isinstance(turn, BranchTurn) else None] = future
             events.append((row, turn or self._playing.pop(row).result()))
 
     def return_finished_turns(self) -> None:
         """Sends the tokens of each turn that has ended to its episode."""
-        for row in [row for row in self._turns if not row.remaining_tokens]:
-            before, future = self._turns.pop(row)
-            future.set_result(SampledTurn(row.tokens[before - len(row.logprobs) :], row.stopped))
+        for first, number in list(self._turns):
+            row = first if number is None else self._branch(first, number)
+            if not row.remaining_tokens:
+                turn = SampledTurn(row.tokens[len(row.tokens) - row.turn_length :], row.stopped)
+                self._turns.pop((first, number)).set_result(turn)
 
     def is_responsive(self) -> bool:
-        """False while an environment blocks the event loop. No timeout can end that, so the worker is hung.
+        """False while a user's code blocks an event loop. No timeout can end that, so the worker is hung.
 
-        Raises `RunFailed` once one call has blocked the loop for `faults.hang_seconds` beyond `episodes.max_seconds`.
+        Raises `RunFailed` once one call has blocked a loop for `faults.hang_seconds` beyond `episodes.max_seconds`.
         """
-        if self._shared and self._ping and not self._ping.done():
-            self._require_movement(self._shared)
-            return time.monotonic() - self._pinged < _ANSWER_SECONDS
-        self._pinged, self._blocking = time.monotonic(), (None, 0.0)
-        self._ping = self._shared.loop.submit(lambda: asyncio.sleep(0)) if self._shared and self._playing else None
-        return True
-
-    def _require_movement(self, shared: EpisodeContext) -> None:
-        task, (known, since) = shared.loop.running_task(), self._blocking
-        limit = shared.config.episodes.max_seconds + shared.config.faults.hang_seconds
-        if task is None or task is not known:
-            self._blocking = task, time.monotonic()
-        elif time.monotonic() - since > limit:
-            raise RunFailed(
-                f"an environment's async code has run for {limit:g} s (episodes.max_seconds plus faults.hang_seconds) "
-                f"without an await, which holds up every episode and which no timeout can end. It is in:\n"
-                f"{shared.loop.stack()}\nDeclare that method or tool without async, so that it gets a thread. "
-                f"{SUBPROCESS_ADVICE}"
-            )
+        answers = [watch.is_responsive(bool(self._playing)) for watch in self._watches.values()]
+        return all(answers)
 
     def close(self) -> None:
         for future in self._playing.values():
             future.cancel()
 
-    def _start(self, row: R, episode: Episode) -> None:
-        async def sample(tokens: list[int], max_tokens: int) -> SampledTurn:
+    def _start(self, row: R, episode: PlayedEpisode) -> None:
+        async def sample(first: list[int] | BranchTurn, max_tokens: int = 0) -> SampledTurn:
             sampled: Future[SampledTurn] = Future()
-            self._events.put((row, TurnRequest(tokens, max_tokens), sampled))
+            self._events.put((row, first if isinstance(first, BranchTurn) else TurnRequest(first, max_tokens), sampled))
             return await asyncio.wrap_future(sampled)
 
-        self._shared = episode.shared
-        self._playing[row] = episode.shared.loop.submit(lambda: episode.play(sample, self._context, row.max_new_tokens))
+        shared = episode.shared
+        self._watches.setdefault(shared, _LoopWatch(shared))
+        self._playing[row] = shared.loop.submit(lambda: episode.play(sample, self._context, row.max_new_tokens))
         self._playing[row].add_done_callback(lambda future: self._events.put((row, None, future)))
+
+
+class _LoopWatch:
+    """Pings the event loop of some episodes, to find code that blocks it."""
+
+    def __init__(self, shared: EpisodeHost) -> None:
+        self._shared = shared
+        self._ping: Future[None] | None = None
+        self._pinged = 0.0
+        self._blocking: tuple[asyncio.Task[Any] | None, float] = None, 0.0  # what keeps the ping waiting, since when
+
+    def is_responsive(self, in_use: bool) -> bool:
+        if self._ping and not self._ping.done():
+            self._require_movement()
+            return time.monotonic() - self._pinged < _ANSWER_SECONDS
+        self._pinged, self._blocking = time.monotonic(), (None, 0.0)
+        self._ping = self._shared.loop.submit(lambda: asyncio.sleep(0)) if in_use else None
+        return True
+
+    def _require_movement(self) -> None:
+        shared, (known, since) = self._shared, self._blocking
+        task, limit = shared.loop.running_task(), shared.config.episodes.max_seconds + shared.config.faults.hang_seconds
+        if task is None or task is not known:
+            self._blocking = task, time.monotonic()
+        elif time.monotonic() - since > limit:
+            raise RunFailed(
+                f"{shared.blocker} async code has run for {limit:g} s (episodes.max_seconds plus faults.hang_seconds) "
+                f"without an await, which holds up every episode and which no timeout can end. It is in:\n"
+                f"{shared.loop.stack()}\n{shared.blocking_advice}"
+            )

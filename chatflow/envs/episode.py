@@ -51,6 +51,10 @@ class EpisodeResult:
     snapshot: str | None = None
     """A copy of a TRL environment, for reward functions that take `environments`."""
 
+    @property
+    def turns(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.transcript)
+
 
 class Episode:
     """One sample's conversation between the model and a new `Env`, which `play` runs to its end."""

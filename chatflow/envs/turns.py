@@ -32,6 +32,9 @@ class Turn(NamedTuple):
     """The turn as a message of the transcript. Its `tool_calls` are the calls that could be read."""
     calls: list[ToolCall]
     """All its calls in order, including broken ones."""
+    words: str
+    """What it says outside its reasoning and its readable calls."""
+    reasoning: str = ""
 
 
 class TurnReader:
@@ -43,7 +46,7 @@ class TurnReader:
         self._added: dict[int, str] = {index: token.content for index, token in added.items() if token.content.strip()}
         hidden = [token.content for index, token in added.items() if token.special or index in stop_ids]
         self._hidden = re.compile("|".join(map(re.escape, sorted(hidden, key=len, reverse=True))) or "(?!)")
-        self._reasoning_key, reasoning = self._probe_reasoning()
+        self.reasoning_key, reasoning = self._probe_reasoning()
         signs = "\n".join([template.source, self._written(_EASY), *self._added.values()])
         formats = [form for form in FORMATS if re.search(form.sign, signs)]
         unescaped = [LFM_UNESCAPED if form is LFM else form for form in formats]
@@ -67,7 +70,7 @@ class TurnReader:
             template.probe(_calls_and_results(count, ids=True)) != template.probe(_calls_and_results(count, ids=False))
             for count in (1, 2)
         )
-        both = {**CALLING, "content": "ANSWERED", self._reasoning_key or "": _THOUGHT}
+        both = {**CALLING, "content": "ANSWERED", self.reasoning_key or "": _THOUGHT}
         self._takes_words_and_reasoning = not self.writes_calls or bool(template.probe([QUESTION, both]))
 
     @staticmethod
@@ -94,7 +97,7 @@ class TurnReader:
             lead = tokenizer.decode(before[-64:], special=True)
             if turn := self._read_by_tokenizer(text, scan, lead, tools, tokens[-1] in tokenizer.stop_ids):
                 return turn
-        return Turn(text, self._message(text, scan), _limited(scan.calls))
+        return Turn(text, self._message(text, scan), _limited(scan.calls), *self._words_and_reasoning(text, scan))
 
     def closing_length(self, value: str) -> int | None:
         """How many characters close a turn's calls after the last argument, a string `value`. None is unknown."""
@@ -116,21 +119,27 @@ class TurnReader:
         plain = {"role": "assistant", "content": text}
         if not scan.has("reasoning", "calls", "broken", "framing"):
             return plain
-        key = self._reasoning_key
+        key = self.reasoning_key
+        content, reasoning = self._words_and_reasoning(text, scan, apart=key is not None)
+        message = self._assembled(content, reasoning, scan.calls)
+        if scan.calls or text not in (scan.text, self._without_end(scan.text)):
+            return message
+        same = self._template.probe([QUESTION, plain]) == self._template.probe([QUESTION, message])
+        return plain if same or scan.unclosed or not key else message
+
+    def _words_and_reasoning(self, text: str, scan: Scan, apart: bool = True) -> tuple[str, str]:
+        """Broken calls count as words, and so does the reasoning unless it is wanted `apart`."""
+        if not scan.has("reasoning", "calls", "broken", "framing"):
+            return text, ""
         pieces = []
         for part in scan.parts:
             piece = scan.text[part.start : part.end]
             if part.kind == "words":
                 pieces.append(self._hidden.sub("", piece))
-            elif part.kind == "broken" or (part.kind == "reasoning" and not key):
+            elif part.kind == "broken" or (part.kind == "reasoning" and not apart):
                 pieces.append(self._without_end(piece) if part is scan.parts[-1] else piece)
-        content = "".join(pieces).strip()
         thoughts = (self._hidden.sub("", part.inner).strip() for part in scan.parts)
-        message = self._assembled(content, "\n".join(filter(None, thoughts)) if key else "", scan.calls)
-        if scan.calls or text not in (scan.text, self._without_end(scan.text)):
-            return message
-        same = self._template.probe([QUESTION, plain]) == self._template.probe([QUESTION, message])
-        return plain if same or scan.unclosed or not key else message
+        return "".join(pieces).strip(), "\n".join(filter(None, thoughts)) if apart else ""
 
     def _without_end(self, text: str) -> str:
         stops = (self._added.get(index, "") for index in self._stop_ids)
@@ -142,7 +151,7 @@ class TurnReader:
             content, reasoning = "", f"{reasoning}\n{content}"
         message: dict[str, Any] = {"role": "assistant", "content": content}
         if reasoning:
-            message[self._reasoning_key or REASONING_FIELDS[0]] = reasoning
+            message[self.reasoning_key or REASONING_FIELDS[0]] = reasoning
         if readable:
             message["tool_calls"] = [call_entry(call.name, call.arguments) for call in readable]
         return message
@@ -159,7 +168,7 @@ class TurnReader:
             if calls and not finished:  # transformers would take the beginning of a call for all of it
                 raise ValueError("the turn was cut off")
         except Exception as error:  # a response template's parsers may raise anything
-            return Turn(text, {"role": "assistant", "content": text}, [ToolCall("", {}, str(error)[:200])])
+            return Turn(text, {"role": "assistant", "content": text}, [ToolCall("", {}, str(error)[:200])], text)
         own = [str(parsed[key]) for key in REASONING_FIELDS if parsed.get(key)]
         if not calls and not own:
             return None
@@ -168,7 +177,7 @@ class TurnReader:
             words = Scanner([HERMES]).scan(content, _parameters(tools))
             calls, content = words.calls, self._message(content, words)["content"]
         reasoning = "\n".join([*(part.inner.strip() for part in thought), *own])
-        return Turn(text, self._assembled(content, reasoning, calls), _limited(calls))
+        return Turn(text, self._assembled(content, reasoning, calls), _limited(calls), content, reasoning)
 
     def _token_starts(self, tokenizer: Tokenizer, tokens: Sequence[int], before: Sequence[int], text: str) -> list[int]:
         """Where in `text`, which `tokens` decode to, the tokens of markup begin. Empty if that cannot be told."""

@@ -75,6 +75,8 @@ def _named_code(job: JobSpec) -> Iterator[tuple[str, Any, bool]]:
             yield _IN_FLOW + node.name, (op, arguments), False
             if env := node.kwargs.get("env"):
                 yield f"{_IN_FLOW}the env of {node.name}", env, True
+            if callable(agent := node.kwargs.get("agent")):
+                yield f"{_IN_FLOW}the agent of {node.name}", agent, True
     for name in job.roles:
         model = config.models[name]
         references = {f"functions.{index}": entry.function for index, entry in enumerate(model.functions)}

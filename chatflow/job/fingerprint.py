@@ -42,6 +42,7 @@ def identify(job: JobSpec) -> dict[str, Any]:
         "params": dict(job.params),
         "params beyond the flow's signature": sorted(job.params.keys() - inspect.signature(job.flow).parameters),
         "data": config.data.model_dump(exclude=_FREE_IN_DATA) | {"train": f"rows {job.train.dataset.fingerprint}"},
+        "episodes": config.episodes.model_dump(mode="json", exclude={"max_live"}),
         "schedule": {"max_staleness": config.schedule.max_staleness},
         "models": {name: _model(config, name) for name in job.roles},
     }
@@ -84,7 +85,8 @@ def stored_rows(identity: dict[str, Any]) -> str:
 def with_later_settings(stored: dict[str, Any]) -> dict[str, Any]:
     """A stored identity, with the settings that its release lacked at the values that it behaved by."""
     later: dict[str, dict[str, Any]]
-    later = {"data": {"chat_template_kwargs": {}}, "sampling": {"stop": []}, "episodes": {"max_result_tokens": None}}
+    later = {"data": {"chat_template_kwargs": {}}, "sampling": {"stop": []}}
+    later["episodes"] = {"max_result_tokens": None, "history": "extend"}
     return stored | {section: keys | stored[section] for section, keys in later.items() if section in stored}
 
 

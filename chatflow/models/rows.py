@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,8 @@ class TokenRow:
     """[scored tokens, k]: further ids whose log-probs a language model is to give, at each scored token's position."""
     top: int = 0
     """How many of the likeliest tokens a language model is to give there."""
+    branches: tuple["TokenRow", ...] = ()
+    """For an episode that forked, the rows that stand for it. A network takes only what `unbranched` makes of them."""
 
     def __post_init__(self) -> None:
         if self.tokens.ndim != 1 or self.tokens.shape != self.mask.shape or not len(self.tokens):
@@ -45,6 +47,19 @@ class TokenRow:
     def predictors(self) -> NDArray[np.int64]:
         """The position before each scored token."""
         return np.flatnonzero(self.mask) - 1
+
+
+def unbranched(rows: Sequence[TokenRow]) -> list[TokenRow]:
+    """The rows with each episode that forked as its branches. Their scored tokens are in the episode's order."""
+    return [each for row in rows for each in (_branches(row) if row.branches else [row])]
+
+
+def _branches(row: TokenRow) -> list[TokenRow]:
+    if row.ids is None:
+        return [replace(branch, top=row.top) for branch in row.branches]
+    ends = np.cumsum([branch.mask.sum() for branch in row.branches])
+    pairs = zip(row.branches, np.split(row.ids, ends[:-1]), strict=True)
+    return [replace(branch, top=row.top, ids=ids) for branch, ids in pairs]
 
 
 def needed_tokens(rows: Sequence[TokenRow], reads: Reads) -> list[Tokens]:

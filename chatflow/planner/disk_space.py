@@ -18,6 +18,7 @@ from chatflow.planner.workload import completion_limit
 from chatflow.records.errors import RunFailed
 from chatflow.report.logs import RECENT_STEPS
 from chatflow.report.timeline import MOST_SPANS
+from chatflow.roles.call_sampling import plays_episodes
 from chatflow.roles.policy import Policy
 from chatflow.storage.folder import Folder
 
@@ -144,7 +145,7 @@ def _group_bytes(job: JobSpec, sampler: Node, split: DataSplit) -> float:
     completion = completion_limit(job.config, sampler)
     if info and info.context:
         completion = min(completion, info.context)
-    sampled_token = token + _LOGPROB + (_EPISODE_TOKEN if sampler.kwargs.get("env") else 0)
+    sampled_token = token + _LOGPROB + (_EPISODE_TOKEN if plays_episodes(sampler) else 0)
     count = sampler.samples if isinstance(sampler.samples, int) else 1
     return count * (_SAMPLE_ROW + prompt * token + completion * sampled_token)
 

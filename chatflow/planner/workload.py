@@ -9,7 +9,7 @@ from chatflow.config.schema import Config
 from chatflow.flow.graph import MethodKind, Node
 from chatflow.models.info import ModelInfo
 from chatflow.records.groups import GroupId
-from chatflow.roles.call_sampling import call_token_limit
+from chatflow.roles.call_sampling import call_token_limit, plays_episodes
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Workload:
 def completion_limit(config: Config, sampler: Node) -> int:
     """Without a limit of their own, episodes are taken to be all their turns at full length."""
     tokens, episodes = call_token_limit(config, sampler), config.episodes
-    return (episodes.max_tokens or episodes.max_turns * tokens) if sampler.kwargs.get("env") else tokens
+    return (episodes.max_tokens or episodes.max_turns * tokens) if plays_episodes(sampler) else tokens
 
 
 def replica_rows(node: Node, rows: RowShape, prompts: int, replicas: int) -> int:

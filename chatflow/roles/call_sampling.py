@@ -48,6 +48,11 @@ def check_call_settings(arguments: Mapping[str, Any]) -> None:
             raise ValueError(f"{name} must be {expected}, not {value!r:.80}")
 
 
+def plays_episodes(sampler: Node) -> bool:
+    """Whether a call of `generate` has an environment or an agent."""
+    return any(sampler.kwargs.get(name) is not None for name in ("env", "agent"))
+
+
 def own_token_limit(sampler: Node) -> int | None:
     """The `max_new_tokens` that a call of `generate` gives, if it gives one."""
     value = sampler.kwargs.get("max_new_tokens") if sampler.method_kind is MethodKind.GENERATE else None

@@ -1,5 +1,6 @@
 """A policy's part in episodes: it checks the environment before the run, and records each episode's result."""
 
+import inspect
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -42,10 +43,22 @@ def _check_factory(env: Any) -> None:
         raise ValueError(str(error)) from None
 
 
+def check_agent(agent: Any, env: Any) -> None:
+    """Raises ValueError if `agent` cannot be called as one."""
+    if env is not None:
+        raise ValueError("give agent or env, not both: an agent runs its own tools and gives the reward")
+    if isinstance(agent, Placeholder | type) or not callable(agent):
+        raise ValueError(f"agent must be a function of (row, endpoint), or a cf.Command, not {agent!r:.80}")
+    try:
+        inspect.signature(agent).bind("row", "endpoint")
+    except TypeError as error:
+        raise ValueError(f"the agent is called as agent(row, endpoint), which this one rejects: {error}") from None
+
+
 def episode_fields(result: EpisodeResult) -> dict[str, Any]:
     """Logs an episode's metrics, and returns the columns that it adds to its sequence or replaces there."""
     add_metric_sums(current_call().metrics, result.metrics.items())
-    log("turns", sum(message["role"] == "assistant" for message in result.transcript))
+    log("turns", result.turns)
     log("env_reward", result.reward)
     for reason in ("max_turns", "timeout", "error"):
         log(f"episodes_{reason}", result.finish_reason == reason, reduce="sum")

@@ -11,9 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from chatflow.agents.episode import Agent, AgentEpisode
+from chatflow.agents.host import AgentHost
 from chatflow.config.schema import Config
 from chatflow.data.batch import Batch, from_records, ids_of, records_of
+from chatflow.data.branches import without_branches
 from chatflow.data.names import aside, is_sequence
+from chatflow.envs.branches import BranchedResult
+from chatflow.envs.bridge import PlayedEpisode
 from chatflow.envs.context import EpisodeContext
 from chatflow.envs.episode import Episode, EpisodeResult
 from chatflow.envs.instance import EnvSource
@@ -21,6 +26,7 @@ from chatflow.flow.call import current_call, log, show_progress
 from chatflow.parallel.mesh import Axis
 from chatflow.records.errors import Refused
 from chatflow.records.header import RowId
+from chatflow.roles.branches import branched_record
 from chatflow.roles.call_sampling import check_call_settings
 from chatflow.roles.episodes import episode_fields, warn_of_failures
 from chatflow.roles.sequences import sample_ids, sequence_record
@@ -30,6 +36,8 @@ from chatflow.rollout.queue import RolloutQueue
 from chatflow.rollout.request import SampleRequest, SamplingParams
 from chatflow.rollout.stop_strings import StopStrings, TokenBytes
 from chatflow.tokenization.tokenizer import FarTooLong, Prompt, Tokenizer
+
+_STOP_SETS_KEPT = 1024
 
 
 @dataclass(frozen=True)
@@ -58,13 +66,18 @@ class Generator:
         engine: SamplingEngine,
         replica: Axis,
         counters: Counters,
+        replicas: int = 1,
     ) -> None:
-        """`tokenizer` is first called to sample. `replica` is the CPU group of the ranks that sample together."""
+        """`tokenizer` is first called to sample. `replica` is the CPU group of the ranks that sample together.
+
+        It is one of so many `replicas`, which divide `episodes.max_live` among them.
+        """
         self.run_config, self.engine = run, engine
         self._name, self._get_tokenizer, self._replica, self._counters = name, tokenizer, replica, counters
         self._partial: RolloutQueue | None = None
         self._begun: dict[Hashable, _Queued] = {}
         self._stop_strings: dict[tuple[str, ...], StopStrings] = {}
+        self._max_live = run.episodes.max_live and max(run.episodes.max_live // replicas, 1)
 
     def generate(self, *args: Any, **kwargs: Any) -> Batch:
         """Takes the arguments of `Policy.generate`."""
@@ -135,6 +148,8 @@ class Generator:
         """Equal strings give one object, so that calls with equal settings draw their tokens together."""
         strings = (given,) if isinstance(given, str) else tuple(given)
         if strings and strings not in self._stop_strings:
+            if len(self._stop_strings) >= _STOP_SETS_KEPT:  # agents may ask for any
+                self._stop_strings.clear()
             self._stop_strings[strings] = StopStrings(strings, self._token_bytes)
         return self._stop_strings.get(strings)
 
@@ -147,7 +162,7 @@ class Generator:
         return TokenBytes(self._tokenizer)
 
     def _new_queue(self) -> RolloutQueue:
-        return RolloutQueue(self.engine.for_queue(), self._replica, show_progress)
+        return RolloutQueue(self.engine.for_queue(), self._replica, show_progress, self._max_live, self._stop)
 
     @cached_property
     def _episode_context(self) -> EpisodeContext:
@@ -156,6 +171,14 @@ class Generator:
     @property
     def _has_episodes(self) -> bool:
         return "_episode_context" in vars(self)
+
+    @cached_property
+    def _agent_host(self) -> AgentHost:
+        if not self._tokenizer.hf.chat_template:
+            raise Refused(
+                f"{self._name}: an agent sends messages, and this model has no chat template; use a chat model"
+            )
+        return AgentHost(self.run_config, self._tokenizer)
 
     def _enqueue(
         self,
@@ -168,6 +191,7 @@ class Generator:
         prompt: Any = None,
         temperature: float | None = None,
         env: EnvSource | None = None,
+        agent: Agent | None = None,
         **settings: Any,
     ) -> _Queued:
         call, run = current_call(), self.run_config
@@ -178,7 +202,7 @@ class Generator:
         sources = [row if prompt is None else row | {"prompt": each} for row, each in zip(rows, prompts, strict=True)]
         rollouts: list[Rollout] = []
         truncated: list[bool] = []
-        episodes, caller = {}, zlib.crc32(call.name.encode())
+        episodes, caller = dict[Rollout, PlayedEpisode](), zlib.crc32(call.name.encode())
         for row, source, row_id in zip(rows, sources, ids_of(batch), strict=True):
             ids, was_cut = self._encode_prompt(row, source["prompt"], prompt is not None, params.max_new_tokens)
             tokens = np.array(ids, dtype=np.int64)
@@ -187,11 +211,14 @@ class Generator:
             moved = {} if is_sequence(source) else aside(source, ["sample_index"])
             for index in range(n):
                 rollouts.append(Rollout(SampleRequest(tokens, (*seed, index)), params, queue.engine))
-                if env is not None:
-                    given = {moved.get(name, name): source[name] for name in source if name != "_epoch"}
-                    given["sample_index"] = index
-                    env_seed = zlib.crc32(repr(seed).encode())
-                    built_from = None if prompt is None else row
+                if env is None and agent is None:
+                    continue
+                given = {moved.get(name, name): value for name, value in without_branches(source).items()}
+                given = {name: value for name, value in given.items() if name != "_epoch"} | {"sample_index": index}
+                if agent is not None:
+                    episodes[rollouts[-1]] = AgentEpisode(self._agent_host, agent, given, call)
+                elif env is not None:
+                    env_seed, built_from = zlib.crc32(repr(seed).encode()), None if prompt is None else row
                     episodes[rollouts[-1]] = Episode(self._episode_context, env, given, env_seed, call, built_from)
         queue.add(key, rollouts, episodes)
         return _Queued(ids_of(batch), sources, n, rollouts, truncated)
@@ -223,7 +250,8 @@ class Generator:
         warn_of_failures(records)
         self._report_truncation(queued.truncated)
         if results:
-            self._episode_context.abandoned.report()
+            by_agents = any(isinstance(result, BranchedResult) for result in results.values())
+            (self._agent_host if by_agents else self._episode_context).abandoned.report()
         return from_records(sample_ids(queued.ids, queued.n), records)
 
     def _report_truncation(self, truncated: list[bool]) -> None:
@@ -239,21 +267,21 @@ class Generator:
     def _record(
         self, source: Mapping[str, Any], index: int, row: Rollout, result: EpisodeResult | None
     ) -> dict[Any, Any]:
-        logprobs = np.array(row.logprobs, np.float32)
-        record = sequence_record(
-            source,
-            row.whole(),
-            np.array([False] * len(row.prompt) + row.sampled),
-            self._tokenizer,
-            sample_index=index,
-            logprobs=logprobs,
-            finish_reason="stop" if row.stopped else "length",
-            policy_version=min(row.versions, default=self._counters.version),
-            token_versions=np.array(row.versions, np.int64),
-            sampled_by=self._name,
-        )
+        fields = {
+            "sample_index": index,
+            "logprobs": np.array(row.logprobs, np.float32),
+            "finish_reason": "stop" if row.stopped else "length",
+            "policy_version": min(row.versions, default=self._counters.version),
+            "token_versions": np.array(row.versions, np.int64),
+            "sampled_by": self._name,
+        }
+        if isinstance(result, BranchedResult):
+            record = branched_record(source, row, result, self._tokenizer, **fields)
+        else:
+            mask = np.array([False] * len(row.prompt) + row.sampled)
+            record = sequence_record(source, row.whole(), mask, self._tokenizer, **fields)
         record |= episode_fields(result) if result else {}
-        log("entropy", -logprobs)
-        log("completion_length", len(logprobs))
+        log("entropy", -record["logprobs"])
+        log("completion_length", len(record["logprobs"]))
         log("cut_off", record["finish_reason"] == "length")
         return record

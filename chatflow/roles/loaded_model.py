@@ -13,7 +13,7 @@ from torch import Tensor
 from chatflow.config.schema import Config
 from chatflow.models.export_format import ExportFormat
 from chatflow.models.memory import until_it_fits
-from chatflow.models.rows import TokenRow, micro_batches, pass_tokens
+from chatflow.models.rows import TokenRow, micro_batches, pass_tokens, unbranched
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.parts import Parts, Shapes
 from chatflow.records.errors import Refused
@@ -125,9 +125,11 @@ class LoadedModel:
 
     def micro_batches(self, rows: Sequence[TokenRow], together: Sequence[int] | None = None) -> list[list[int]]:
         """The positions of `rows` in each forward pass. Neighbours with equal `together` keys are not parted."""
-        packed = self.network.packed
-        reads = self.network.reads(rows) if packed else None
-        return micro_batches(rows, self.micro_batch_tokens, together, packed=packed, reads=reads)
+        packed, (plain, owners) = self.network.packed, _with_owners(rows)
+        keys = [together[at] for at in owners] if together else owners
+        reads = self.network.reads(plain) if packed else None
+        batches = micro_batches(plain, self.micro_batch_tokens, keys, packed=packed, reads=reads)
+        return [list(dict.fromkeys(owners[at] for at in batch)) for batch in batches]
 
     def at_fault(
         self,
@@ -142,15 +144,18 @@ class LoadedModel:
         """
         found = []
         for batch in (batches[index] for index in under_way):
-            own, keys = [rows[at] for at in batch], [together[at] if together else at for at in batch]
+            own, owners = _with_owners([rows[at] for at in batch])
+            keys = [together[batch[at]] if together else at for at in owners]
             packed = self.network.packed
             tokens = pass_tokens(own, keys, packed=packed, reads=self.network.reads(own) if packed else None)
             if len(set(keys)) > 1:
                 found.append(Shortage("micro_batch_tokens", f"a micro-batch of {tokens} tokens", tokens))
-            elif len(own) > 1:
-                what = f"a group of {len(own)} rows and {tokens} tokens, which its loss keeps whole,"
+            elif len(batch) > 1:
+                what = f"a group of {len(batch)} rows and {tokens} tokens, which its loss keeps whole,"
                 ways = SHORTER_ROWS, "sample fewer rows for a prompt"
                 found.append(Shortage(None, what, tokens, ways_out=ways))
+            elif len(own) > 1:
+                found.append(Shortage("micro_batch_tokens", f"an episode of {tokens} tokens", tokens))
             else:
                 found.append(
                     Shortage(None, f"one row of {len(own[0].tokens)} tokens", tokens, ways_out=(SHORTER_ROWS,))
@@ -164,6 +169,9 @@ class LoadedModel:
 
         `values` turns the network's output for a micro-batch into one dimension, where each row has its `lengths`.
         """
+        if any(row.branches for row in rows):  # without gradients, an episode's branches need not share a pass
+            parts = [part for row, size in zip(rows, lengths, strict=True) for part in _branch_lengths(row, size)]
+            return list(torch.cat(self.infer(unbranched(rows), parts, values, *options)).split(list(lengths)))
 
         def passes() -> tuple[list[list[int]], list[Any]]:
             batches = self.micro_batches(rows)
@@ -229,3 +237,14 @@ class LoadedModel:
         else:
             for _ in self.backend.weights():  # gathering a weight takes every rank
                 pass
+
+
+def _with_owners(rows: Sequence[TokenRow]) -> tuple[list[TokenRow], list[int]]:
+    """The `unbranched` rows, and the position in `rows` of each."""
+    return unbranched(rows), [at for at, row in enumerate(rows) for _ in row.branches or [row]]
+
+
+def _branch_lengths(row: TokenRow, length: int) -> list[int]:
+    """How a row's `length` values, of which each scored token has as many, fall to its branches."""
+    scored = [int(branch.mask.sum()) for branch in row.branches]
+    return [length * count // sum(scored) for count in scored] or [length]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from chatflow.agents.episode import Agent
 from chatflow.config.engines import DEFAULT_ENGINE, ENGINES
 from chatflow.config.schema import ModelConfig
 from chatflow.data.batch import Batch
@@ -19,7 +20,7 @@ from chatflow.flow.trace import MethodSpec
 from chatflow.records.errors import RunFailed
 from chatflow.roles.base import NetworkRole
 from chatflow.roles.call_sampling import check_call_settings
-from chatflow.roles.episodes import check_env
+from chatflow.roles.episodes import check_agent, check_env
 from chatflow.roles.generator import Generator
 from chatflow.roles.loaded_model import NetworkLoader
 from chatflow.roles.policy_objective import PolicyObjective, log_gap
@@ -57,7 +58,13 @@ class Policy(NetworkRole):
         is_idle = self.rank_context.model or self.rank_context.export_format
         started = SamplingEngine() if is_idle else engine_class(engine).start(setup)
         self.generator = Generator(
-            self.name, self.run_config, lambda: self.tokenizer, started, self.mesh.replica_cpu, self.counters
+            self.name,
+            self.run_config,
+            lambda: self.tokenizer,
+            started,
+            self.mesh.replica_cpu,
+            self.counters,
+            self.mesh.dp_size,
         )
 
     def _network_loader(self) -> NetworkLoader:
@@ -78,16 +85,20 @@ class Policy(NetworkRole):
         stop: str | Sequence[str] | None = None,
         top_p: float | None = None,
         top_k: int | None = None,
+        agent: Agent | None = None,
     ) -> Batch:
         """`n` completions of each row's prompt, or of `prompt`. A `temperature` of 0 is greedy.
 
-        With `env`, a subclass of `cf.Env`, each is an episode of several turns.
+        With `env`, a subclass of `cf.Env`, each is an episode of several turns. With `agent`, a function or a
+        `cf.Command`, each is an episode in which that agent calls the policy through an endpoint.
 
         `max_new_tokens`, `stop`, `top_p` and `top_k` replace the run's `sampling` settings for this call.
         `stop=[]`, `top_p=1` and `top_k=0` switch those off.
         """
         settings = {"max_new_tokens": max_new_tokens, "stop": stop, "top_p": top_p, "top_k": top_k}
-        return self.generator.generate(batch, n, prompt=prompt, temperature=temperature, env=env, **settings)
+        return self.generator.generate(
+            batch, n, prompt=prompt, temperature=temperature, env=env, agent=agent, **settings
+        )
 
     @method(kind=MethodKind.LOGPROBS)
     def logprobs(self, seqs: Batch) -> list[Tensor]:
@@ -223,6 +234,8 @@ class Policy(NetworkRole):
             # An argument that an override declares may mean something else. It is checked if it is passed on.
             own = () if cls.generate is Policy.generate else inspect.signature(cls.generate).parameters
             check_call_settings({name: value for name, value in arguments.items() if name not in own})
+            if arguments.get("agent") is not None and "agent" not in own:
+                check_agent(arguments["agent"], arguments.get("env"))
         if spec.kind is MethodKind.TOP_LOGPROBS and (type(k := arguments.get("k", 1)) is not int or k < 1):
             raise ValueError(f"k must be a whole number from 1, not {k!r}")
         return super().plan_call(spec, arguments, config)

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -92,6 +93,10 @@ class _RewardObjective(Objective):
     def __init__(self, loss: Callable[..., Tensor], seqs: Batch, inputs: Mapping[str, Any], label: int | None) -> None:
         super().__init__(loss, seqs, inputs)
         self._label = label
+
+    def network_rows(self, seqs: Batch) -> list[TokenRow]:
+        """An episode that forked has one reward, that of its last branch."""
+        return [replace(row, branches=()) for row in super().network_rows(seqs)]
 
     def share(self, output: Tensor, positions: Sequence[int], counts: Counts) -> Tensor:
         return self.evaluate(_rewards(output, self._label), positions, counts)

@@ -1,5 +1,6 @@
 """The columns of a batch of sequences, whether sampled or read from the data."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chatflow.data.batch import Batch
+from chatflow.data.branches import BRANCHES, Branch, branches_in, without_branches
 from chatflow.data.names import FIELDS, aside, is_sequence
+from chatflow.models.prefixes import common_prefix, prefix_order
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import RunFailed
 from chatflow.records.header import RowId
@@ -28,7 +31,7 @@ def sequence_record(
     prompt, completion = tokens[:start].tolist(), tokens[start:end].tolist()
     renames = {} if is_sequence(source) else aside(source)
     return {
-        **{renames.get(name, name): value for name, value in source.items()},
+        **{renames.get(name, name): value for name, value in without_branches(source).items()},
         **dict.fromkeys(FIELDS),
         "tokens": tokens,
         "mask": mask,
@@ -44,7 +47,16 @@ def sequence_record(
 
 def token_counts(batch: Batch) -> tuple[int, ...]:
     """The length of each sequence, by which the driver balances ranks. Other batches have none."""
-    return tuple(map(len, batch["tokens"])) if is_sequences(batch) else ()
+    if not is_sequences(batch):
+        return ()
+    rows = zip(batch["tokens"], _forked(batch), strict=True)
+    return tuple(_distinct_tokens(branches) if branches else len(tokens) for tokens, branches in rows)
+
+
+def _distinct_tokens(branches: Sequence[Branch]) -> int:
+    """The tokens of the branches' prefix tree."""
+    ordered = [branches[at].tokens for at in prefix_order([branch.tokens for branch in branches])]
+    return sum(map(len, ordered)) - sum(itertools.starmap(common_prefix, itertools.pairwise(ordered)))
 
 
 def is_sequences(value: Any) -> bool:
@@ -59,4 +71,14 @@ def token_rows(seqs: Any) -> list[TokenRow]:
         return []
     if not isinstance(seqs, Batch) or "mask" not in seqs:
         raise RunFailed("this method takes sequences: pass it the result of `generate` or `encode`")
-    return [TokenRow(*row) for row in zip(seqs["tokens"], seqs["mask"], strict=True)]
+    rows = zip(seqs["tokens"], seqs["mask"], _forked(seqs), strict=True)
+    return [
+        TokenRow(tokens, mask, branches=tuple(TokenRow(branch.tokens, branch.mask) for branch in branches))
+        for tokens, mask, branches in rows
+    ]
+
+
+def _forked(seqs: Batch) -> list[tuple[Branch, ...]]:
+    """Each row's branches, if it has more than one."""
+    found = map(branches_in, seqs[BRANCHES] if BRANCHES in seqs else [None] * len(seqs))
+    return [branches if len(branches) > 1 else () for branches in found]

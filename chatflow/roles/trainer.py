@@ -12,7 +12,7 @@ from chatflow.config.schema import Config
 from chatflow.data.batch import Batch, ids_of
 from chatflow.flow.call import current_call, log
 from chatflow.models.memory import blaming, until_it_fits
-from chatflow.models.rows import TokenRow
+from chatflow.models.rows import TokenRow, unbranched
 from chatflow.records.errors import RunFailed
 from chatflow.roles.loaded_model import DUMMY_ROWS, LoadedModel
 from chatflow.roles.objective import Counts, Objective
@@ -104,7 +104,9 @@ class Trainer:
         """A mini-batch's `rows`, which have these `positions` in the call, as the current budget divides them."""
         options, parts = objective.network_options, self._model.micro_batches(rows, groups)
         batches = [
-            RowMicroBatch(([rows[at] for at in part], *options), objective, [positions[at] for at in part], counts)
+            RowMicroBatch(
+                (unbranched([rows[at] for at in part]), *options), objective, [positions[at] for at in part], counts
+            )
             for part in parts
         ]
         dummy = RowMicroBatch((DUMMY_ROWS, *options), objective, [], counts)

@@ -4,7 +4,7 @@ import math
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol, Self
 
@@ -14,11 +14,12 @@ from torch import Tensor
 
 from chatflow.config.engines import EngineSpec
 from chatflow.config.schema import Config, ModelConfig
+from chatflow.envs.branches import BranchTurn
 from chatflow.parallel.direct import Receiver
 from chatflow.parallel.mesh import Mesh
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.rollout.request import Completion, SampleRequest, SamplingParams, random_stream, token_limit
-from chatflow.rollout.stop_strings import StopMatcher
+from chatflow.rollout.stop_strings import StopMatcher, StopStrings
 
 GoOn = Callable[[], bool] | None
 
@@ -28,7 +29,8 @@ class Rollout:
 
     def __init__(self, request: SampleRequest, params: SamplingParams, engine: "SamplingEngine") -> None:
         self.params, self.stream, self._model = params, random_stream(request.seed), engine.name
-        self.seed = request.seed
+        self.seed, self.seeded_at = request.seed, 0
+        """What `stream` began from, and how many tokens had been sampled by then."""
         self.stream_is_ahead = False
         """Whether `stream` may have been drawn from for a token that was never added, as in a step that failed."""
         self._set_prompt(request.prompt)
@@ -42,6 +44,39 @@ class Rollout:
         self._reset_turn(token_limit(request, params, engine.context, engine.name))
         self.in_episode = False
         """Whether another turn may follow this one."""
+        self.branches: list[Rollout] = []
+        """The rollouts that sample for an agent's episode. Its own row then samples nothing."""
+        self.forked_from: tuple[Rollout, int] | None = None
+        """A rollout with the same prompt, and how many of its `tokens` this one began with."""
+
+    def begin_branch_turn(self, turn: BranchTurn, stop: StopStrings | None, engine: "SamplingEngine") -> None:
+        """Begins a turn of this row's agent, on one of its `branches` or on a new one. `stop` is the turn's."""
+        if turn.rollout == len(self.branches):
+            source, length = (self.branches[turn.fork[0]], turn.fork[1]) if turn.fork else (self, 0)
+            self.branches.append(Rollout(SampleRequest(source.prompt, self.seed), self.params, engine))
+            self.branches[-1].in_episode = True
+            if turn.fork:
+                self.branches[-1]._copy_beginning(source, length - len(source.prompt))
+        row = self.branches[turn.rollout]
+        row.params = replace(self.params, stop=stop)
+        row._reseed((*self.seed, turn.seed))
+        row.begin_turn(turn.tokens, turn.max_tokens)
+
+    def end_episode(self) -> None:
+        """Ends the row's episode, and any turn that its agent did not wait for."""
+        for row in (self, *self.branches):
+            row.remaining_tokens, row.in_episode = 0, False
+
+    def _copy_beginning(self, source: "Rollout", count: int) -> None:
+        self.forked_from = source, count
+        self.tokens, self.sampled = source.tokens[:count], source.sampled[:count]
+        drawn = sum(self.sampled)
+        self.logprobs, self.versions = source.logprobs[:drawn], source.versions[:drawn]
+
+    def _reseed(self, seed: tuple[int, ...]) -> None:
+        self.seed, self.seeded_at, self.stream_is_ahead = seed, len(self.logprobs), False
+        self.stream = random_stream(seed)
+        vars(self).pop("counter_key", None)
 
     def begin_turn(self, tokens: list[int], remaining_tokens: int) -> None:
         """Takes an episode's prompt, or after a turn, an observation."""

@@ -8,10 +8,12 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from chatflow.envs.bridge import EnvBridge, EpisodeEvent
-from chatflow.envs.episode import Episode, EpisodeResult
+from chatflow.envs.branches import BranchTurn
+from chatflow.envs.bridge import EnvBridge, EpisodeEvent, PlayedEpisode
+from chatflow.envs.episode import EpisodeResult
 from chatflow.parallel.mesh import Axis
 from chatflow.rollout.engine import Rollout, SamplingEngine, longest_first
+from chatflow.rollout.stop_strings import StopStrings
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.05  # the longest wait for environments before the deadline is checked and progress is reported
@@ -24,13 +26,22 @@ class RolloutQueue:
     ends, and broadcasts both to the others.
     """
 
-    def __init__(self, engine: SamplingEngine, replica: Axis, on_progress: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        engine: SamplingEngine,
+        replica: Axis,
+        on_progress: Callable[[], None],
+        max_live: int | None = None,
+        stop_strings: Callable[[tuple[str, ...]], StopStrings | None] = lambda _: None,
+    ) -> None:
+        """At most `max_live` episodes run at once. `stop_strings` prepares those that an agent asks for."""
         self.engine, self._replica, self._on_progress = engine, replica, on_progress
+        self._stop_strings = stop_strings
         self._batches: dict[Hashable, list[Rollout]] = {}
-        self._bridge = EnvBridge[Rollout](engine.context)
+        self._bridge = EnvBridge[Rollout](engine.context, max_live, lambda row, number: row.branches[number])
         self._results: dict[Rollout, EpisodeResult] = {}
 
-    def add(self, key: Hashable, rows: Sequence[Rollout], episodes: Mapping[Rollout, Episode]) -> None:
+    def add(self, key: Hashable, rows: Sequence[Rollout], episodes: Mapping[Rollout, PlayedEpisode]) -> None:
         self._batches[key] = longest_first(rows)
         for row, episode in episodes.items():
             row.remaining_tokens, row.in_episode = 0, True
@@ -62,7 +73,7 @@ class RolloutQueue:
                 episodic = any(row.in_episode for row in rows)
                 if episodic:
                     self._apply_events(rows, 0 if busy else _POLL_SECONDS)
-                    if not (rows := [row for row in rows if not row.finished]):
+                    if not (rows := [each for row in rows if not row.finished for each in (row, *row.branches)]):
                         break
                 self.engine.decode(rows, go_on if episodic or seconds < math.inf else None)
                 self._bridge.return_finished_turns()
@@ -84,7 +95,12 @@ class RolloutQueue:
             events = [(position[row], event) for row, event in self._bridge.take_events(seconds)]
         for at, event in self._broadcast(events):
             if isinstance(event, EpisodeResult):
-                rows[at].in_episode, self._results[rows[at]] = False, event
+                rows[at].end_episode()
+                self._results[rows[at]] = event
+            elif isinstance(event, BranchTurn):
+                own = rows[at].params.stop
+                stop = self._stop_strings((*(own.strings if own else ()), *event.stop))
+                rows[at].begin_branch_turn(event, stop, self.engine)
             else:
                 rows[at].begin_turn(*event)
         if self._bridge.is_responsive():

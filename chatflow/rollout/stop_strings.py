@@ -46,7 +46,7 @@ class StopStrings:
     """
 
     def __init__(self, strings: Sequence[str], token_bytes: TokenBytes) -> None:
-        self.token_bytes = token_bytes
+        self.strings, self.token_bytes = tuple(strings), token_bytes
         self.in_text: list[bytes] = []
         self.in_raw_text: list[bytes] = []
         for string in strings:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from chatflow.data.batch import Batch
+from chatflow.models.rows import unbranched
 from chatflow.roles.sequences import token_rows
 from chatflow.verify.distances import TOLERANCES, gradient_distance, output_distance, value_distance, weights_distance
 from chatflow.verify.findings import Comparison
@@ -44,9 +45,10 @@ _ROUNDINGS = 12
 
 def compare_samples(network: PlainNetwork, seqs: Batch, trainers: Sequence[RowOutput]) -> Iterator[Comparison]:
     """The sampler's log-probs of the tokens that it drew. `trainers` are the run's own, by the same weights."""
-    logprobs = (torch.tensor(each) for each in seqs["logprobs"])
-    outputs = (torch.stack([each, torch.zeros_like(each)]) for each in logprobs)
-    sampled = list(map(RowOutput, token_rows(seqs), outputs))
+    rows = unbranched(token_rows(seqs))
+    logprobs = torch.cat([torch.zeros(0), *map(torch.tensor, seqs["logprobs"])])
+    outputs = NetworkKind.POLICY.split(torch.stack([logprobs, torch.zeros_like(logprobs)]), rows)
+    sampled = list(map(RowOutput, rows, outputs))
     yield (plain := compare_outputs(network, sampled, causes=_SAMPLER))
     # Where rounding moves a model far, only the trainer rounds as the sampler does, and those two must still agree.
     by_row, tolerance = {tokens_key(each.row): each.output for each in trainers}, TOLERANCES[network.dtype].outputs

@@ -52,6 +52,11 @@ class BlockManager:
         self._holders[block] = 1
         return block
 
+    def hold(self, blocks: Iterable[int]) -> None:
+        """Adds a holder to blocks that are in use."""
+        for block in blocks:
+            self._holders[block] += 1
+
     def release(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             self._holders[block] -= 1

@@ -30,7 +30,7 @@ def exponential_noise(rows: Sequence[Rollout], width: int, device: torch.device)
 def _rewind(row: Rollout, width: int) -> None:
     """Puts the row's stream where it was after the latest token that the row took."""
     row.stream, row.stream_is_ahead = random_stream(row.seed), False
-    for _ in row.logprobs:
+    for _ in row.logprobs[row.seeded_at :]:
         row.stream.standard_exponential(width)
 
 

@@ -180,10 +180,23 @@ class DecodeScheduler:
                 return
             state = _Running(self._queue, prompt, prompt.blocks[:], self.blocks.allocate_slot())
             self.running[self.waiting.popleft()] = state
+            if not self.blocks.state_blocks:  # a recurrent state cannot be cut back to where a row forked
+                self._share_forked_blocks(row, state)
             self._grow(row)
             self._add(row, step)
             sampling.append(row)
             reserved += self._expected_blocks(row, state.room, usual)
+
+    def _share_forked_blocks(self, row: Rollout, state: _Running) -> None:
+        """Gives a fork the full blocks of the tokens that it took over, if their rollout still holds them."""
+        if not row.forked_from or (source := self.running.get(row.forked_from[0])) is None:
+            return
+        # The last token is computed in any case, for its hidden state.
+        count = min(row.forked_from[1], source.computed, len(row.tokens) - 1) // self.blocks.block_size
+        shared = source.blocks[len(state.blocks) : len(state.blocks) + count]
+        self.blocks.hold(shared)
+        state.blocks.extend(shared)
+        state.room = state.computed = count * self.blocks.block_size
 
     def _expected_blocks(self, row: Rollout, room: int, usual_length: int) -> int:
         """How many more blocks a row that has `room` for its tokens is expected to need in this turn."""

@@ -1,0 +1,66 @@
+"""What all of a replica's agents share: the endpoint, and the event loops on which it and they run."""
+
+import asyncio
+import weakref
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
+
+from chatflow.agents.chat import ChatSession, Endpoint
+from chatflow.config.schema import Config
+from chatflow.tokenization.tokenizer import Tokenizer
+from chatflow.user_code import AbandonedThreads, EventLoop
+
+if TYPE_CHECKING:
+    from chatflow.agents.api.server import EndpointServer
+
+T = TypeVar("T")
+_COMMAND_ADVICE = "Run an agent that may not end as a cf.Command, whose process can be stopped."
+
+
+class AgentHost:
+    """The host of one replica's agents. Its endpoint starts with the first episode, and ends with this object.
+
+    The endpoint has an event loop of its own, so it answers also while an agent blocks theirs, as an `async def` that
+    calls a synchronous client does.
+    """
+
+    blocker = "an agent's"
+    blocking_advice = _COMMAND_ADVICE
+
+    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
+        self.config, self.tokenizer = config, tokenizer
+        self.loop, self._serving = EventLoop("chatflow-agents"), EventLoop("chatflow-endpoint")
+        self.abandoned = AbandonedThreads("The agent", _COMMAND_ADVICE, config.faults.max_abandoned_threads)
+
+    @asynccontextmanager
+    async def serving(self, session: ChatSession) -> AsyncIterator[Endpoint]:
+        """Inside, the endpoint answers the session's key. Afterwards it no longer touches the session."""
+        server = self._server
+        endpoint = await self._on_endpoint_loop(lambda: server.open(session))
+        try:
+            yield endpoint
+        finally:
+            await asyncio.shield(self._on_endpoint_loop(lambda: server.end(endpoint)))
+
+    def _on_endpoint_loop(self, function: Callable[[], T]) -> asyncio.Future[T]:
+        async def call() -> T:
+            return function()
+
+        return asyncio.wrap_future(self._serving.submit(call))
+
+    @cached_property
+    def _server(self) -> "EndpointServer":
+        from chatflow.agents.api.server import EndpointServer  # with aiohttp, which other runs need not load
+
+        server = EndpointServer()
+        self._serving.submit(server.start).result()
+        weakref.finalize(self, _stop, self._serving, server).atexit = False
+        return server
+
+
+def _stop(loop: EventLoop, server: "EndpointServer") -> None:
+    """The loop ends with its object, which is therefore kept until the server has stopped."""
+    kept = [loop]
+    loop.submit(server.stop).add_done_callback(lambda _: kept.clear())
