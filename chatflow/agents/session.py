@@ -51,9 +51,8 @@ class AgentSession:
         context = self._builder.build(request, messages, place)
         limit, parent = self._admit(request, context), context.extends
         begun = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
-        what = digest(
-            place.key, parent and parent.id, context.added, begun, limit, request.stop, request.may_call_tools
-        )
+        settings = limit, request.stop, request.may_call_tools
+        what = digest(place.key, parent and parent.id, context.added, begun, settings)
         equal = self._equal.setdefault(what, [])
         goes_on = parent is not None and self._tips[parent.rollout] is parent
         node = Node(
@@ -162,7 +161,7 @@ class AgentSession:
         return node.reply
 
     def _stop_string(self, request: ChatRequest, tokens: list[int], before: list[int]) -> str | None:
-        """The first of the request's stop strings that the turn holds. One of special tokens is only in the raw text."""
+        """The first of the request's stop strings in the turn. One with a special token is only in the raw text."""
         for special in (False, True) if request.stop else ():
             text = self._tokenizer.decode(tokens, special, before)
             wanted = (stop for stop in request.stop if not special or self._tokenizer.controls.pattern.search(stop))

@@ -175,9 +175,7 @@ class Generator:
     @cached_property
     def _agent_host(self) -> AgentHost:
         if not self._tokenizer.hf.chat_template:
-            raise Refused(
-                f"{self._name}: an agent sends messages, and this model has no chat template; use a chat model"
-            )
+            raise Refused(f"{self._name}: an agent needs a chat template, and this model has none; use a chat model")
         return AgentHost(self.run_config, self._tokenizer)
 
     def _enqueue(

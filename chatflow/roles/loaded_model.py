@@ -59,6 +59,9 @@ class LoadedModel:
     Every method is a collective, and gives the same result in every layout.
     """
 
+    splits_episodes = True
+    """Whether an episode's branches may be trained in several passes."""
+
     def __init__(
         self,
         network: "Pretrained",

@@ -6,6 +6,7 @@ carries its own part of that gradient back. The update is the same, for the pric
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ import torch
 from torch import Tensor
 
 from chatflow.models.rows import TokenRow
+from chatflow.records.shortage import Shortage
+from chatflow.roles.loaded_model import LoadedModel
+from chatflow.training.accumulate import AtFault, MicroBatch, forward_only
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,45 @@ class SplitPass:
         return (output * self.gradient).sum()
 
 
-def output_gradients(
+def split_large(
+    model: LoadedModel,
+    batches: Sequence[MicroBatch],
+    has_branches: Sequence[bool],
+    dummy: MicroBatch,
+    at_fault: AtFault,
+) -> tuple[list[MicroBatch], AtFault]:
+    """The micro-batches, with each that `has_branches` and is over the budget as several. All ranks call it together.
+
+    In an evaluation those are left out, since their loss has then been computed and logged.
+    """
+    rows: list[TokenRow] = []  # of all that are split
+    kept, split = list[int](), list[tuple[MicroBatch, range, list[list[int]]]]()
+    for index, batch in enumerate(batches):
+        own = batch.arguments[0]
+        if has_branches[index] and len(passes := model.micro_batches(own)) > 1:
+            split.append((batch, range(len(rows), len(rows) + len(own)), passes))
+            rows += own
+        else:
+            kept.append(index)
+    parts = [[span[at] for at in each] for _, span, passes in split for each in passes]
+    arguments = [([rows[at] for at in part], *dummy.arguments[1:]) for part in parts]
+    of_parts = partial(model.at_fault, rows, None, parts)
+    outputs = iter(forward_only(model.backend, arguments, dummy.arguments, of_parts))
+
+    gradients: list[Tensor | None] = [] if model.backend.pipeline_stage.last else [None] * len(parts)
+    for batch, _, passes in split if model.backend.pipeline_stage.last else ():
+        gradients += _output_gradients(batch.arguments[0], passes, [next(outputs) for _ in passes], batch.loss)
+
+    def at_fault_now(under_way: Sequence[int]) -> Shortage:
+        if later := [index - len(kept) for index in under_way if index >= len(kept)]:
+            return of_parts(later)
+        return at_fault([kept[index] for index in under_way])
+
+    again = list(map(SplitPass, arguments, gradients)) if torch.is_grad_enabled() else []
+    return [*(batches[index] for index in kept), *again], at_fault_now
+
+
+def _output_gradients(
     rows: Sequence[TokenRow],
     passes: Sequence[Sequence[int]],
     outputs: Sequence[Tensor],

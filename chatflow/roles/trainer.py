@@ -16,7 +16,8 @@ from chatflow.models.rows import TokenRow, unbranched
 from chatflow.records.errors import RunFailed
 from chatflow.roles.loaded_model import DUMMY_ROWS, LoadedModel
 from chatflow.roles.objective import Counts, Objective
-from chatflow.training.accumulate import AtFault, forward_only, optimizer_step
+from chatflow.roles.split_passes import split_large
+from chatflow.training.accumulate import AtFault, MicroBatch, forward_only, optimizer_step
 from chatflow.training.backend import Update
 from chatflow.training.rates import learning_rate
 
@@ -49,7 +50,7 @@ class RowMicroBatch:
 class _MicroBatches(NamedTuple):
     """One mini-batch, divided."""
 
-    batches: list[RowMicroBatch]
+    batches: Sequence[MicroBatch]
     dummy: RowMicroBatch
     at_fault: AtFault
 
@@ -76,12 +77,13 @@ class Trainer:
 
             # The loss is divided by the count of the whole update, over all replicas.
             own = objective.counts(positions)
-            counts = dict(zip(own, model.mesh.sum(list(own.values())), strict=True))
+            forked, *totals = model.mesh.sum([sum(bool(rows[at].branches) for at in positions), *own.values()])
+            counts = dict(zip(own, totals, strict=True))
             if not counts[objective.spec.per]:
                 continue
 
             groups = [ids[at][0] for at in positions] if objective.spec.scope == "group" else None
-            cut = partial(self._cut, [rows[at] for at in positions], groups, positions, objective, counts)
+            cut = partial(self._cut, [rows[at] for at in positions], groups, positions, objective, counts, forked > 0)
             if call.evaluating:
                 until_it_fits(partial(self._evaluate, cut), model.backend.can_repeat_inference)
                 continue
@@ -100,9 +102,14 @@ class Trainer:
         positions: Sequence[int],
         objective: Objective,
         counts: Counts,
+        forked: bool,
     ) -> _MicroBatches:
-        """A mini-batch's `rows`, which have these `positions` in the call, as the current budget divides them."""
-        options, parts = objective.network_options, self._model.micro_batches(rows, groups)
+        """A mini-batch's `rows`, which have these `positions` in the call, as the current budget divides them.
+
+        `forked` says whether any rank has an episode with several branches.
+        """
+        model, options = self._model, objective.network_options
+        parts = model.micro_batches(rows, groups)
         batches = [
             RowMicroBatch(
                 (unbranched([rows[at] for at in part]), *options), objective, [positions[at] for at in part], counts
@@ -110,7 +117,12 @@ class Trainer:
             for part in parts
         ]
         dummy = RowMicroBatch((DUMMY_ROWS, *options), objective, [], counts)
-        return _MicroBatches(batches, dummy, partial(self._model.at_fault, rows, groups, parts))
+        at_fault = partial(model.at_fault, rows, groups, parts)
+        if not (forked and model.splits_episodes):
+            return _MicroBatches(batches, dummy, at_fault)
+        has_branches = [any(rows[at].branches for at in part) for part in parts]
+        split, at_fault_now = split_large(model, batches, has_branches, dummy, at_fault)
+        return _MicroBatches(split, dummy, at_fault_now)
 
     def _update(self, cut: Callable[[], _MicroBatches], rate: float) -> Update:
         assert self._model.train_backend

@@ -54,7 +54,9 @@ class Playback:
         """A model that can only make passes. The reference never has it load, save or sample."""
         network: Any = SimpleNamespace(packed=False)
         backend: Any = self
-        return LoadedModel(network, backend, backend, mesh, dtype, micro_batch_tokens)
+        model = LoadedModel(network, backend, backend, mesh, dtype, micro_batch_tokens)
+        model.splits_episodes = False  # so that a run which splits them is compared with one that does not
+        return model
 
     def rewind(self, observations: Sequence[Observation]) -> None:
         """Begins a call of which the ranks observed this."""
