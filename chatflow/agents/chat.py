@@ -1,5 +1,6 @@
 """The contract between the endpoint, which speaks the providers' APIs, and the episode that answers its requests."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -15,6 +16,13 @@ class Endpoint:
     anthropic_base_url: str
     api_key: str
     """The episode's own random key, which ends with it."""
+
+
+def proxy_exemption(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables by which clients reach the endpoint without any proxy that `env` names."""
+    listed = f"{env.get('no_proxy', '')},{env.get('NO_PROXY', '')}".replace(",", " ").split()
+    hosts = dict.fromkeys([*listed, "localhost", "127.0.0.1"])
+    return dict.fromkeys(("no_proxy", "NO_PROXY"), "*" if "*" in hosts else ",".join(hosts))
 
 
 @dataclass(frozen=True)

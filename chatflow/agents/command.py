@@ -18,10 +18,9 @@ from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any
-from urllib.parse import urlsplit
 
 from chatflow import keeper
-from chatflow.agents.chat import Endpoint
+from chatflow.agents.chat import Endpoint, proxy_exemption
 from chatflow.config.paths import job_directory
 from chatflow.config.scrubbing import scrub
 from chatflow.records.errors import Refused
@@ -222,9 +221,7 @@ def _environment(own: Mapping[str, str], endpoint: Endpoint) -> dict[str, str]:
     env |= dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), endpoint.api_key)
     env |= dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), endpoint.base_url)
     env |= dict.fromkeys(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE", "ANTHROPIC_API_URL"), endpoint.anthropic_base_url)
-    listed = f"{env.get('no_proxy', '')},{env.get('NO_PROXY', '')}".replace(",", " ").split()
-    hosts = dict.fromkeys([*listed, "localhost", str(urlsplit(endpoint.base_url).hostname)])
-    return env | dict.fromkeys(("no_proxy", "NO_PROXY"), "*" if "*" in hosts else ",".join(hosts))
+    return env | proxy_exemption(env)
 
 
 def _plain(value: Any) -> Any:

@@ -12,7 +12,8 @@ from functools import partial
 from typing import Any
 
 from chatflow.agents.chat import Endpoint
-from chatflow.agents.host import AgentHost
+from chatflow.agents.command import CommandFailed
+from chatflow.agents.host import AgentHost, end_agents
 from chatflow.agents.session import AgentSession
 from chatflow.config.scrubbing import scrub
 from chatflow.config.source import user_traceback
@@ -24,8 +25,6 @@ from chatflow.user_code import Raised, in_thread, with_timeout
 
 Agent = Callable[[dict[str, Any], Endpoint], Any]
 """Plays one episode on a row of the data, and returns its reward, or None to leave it unscored. It may be async."""
-
-_ENDING_SECONDS = 10.0  # for a cancelled agent to clean up
 
 
 class AgentEpisode:
@@ -45,15 +44,15 @@ class AgentEpisode:
         result = BranchedResult(self._row["prompt"], reward=math.nan)
         with running(replace(self._call, metrics=result.metrics, stop_reasons=None)):  # so that an agent can log
             async with self.shared.serving(session) as endpoint:
-                agent = asyncio.create_task(with_timeout(partial(self._run, session, endpoint), None))
+                agent = self.shared.start_agent(with_timeout(partial(self._run, session, endpoint), None))
                 try:
                     in_time = await self._wait(agent, session)
                 finally:
-                    agent.cancel()
-                    await asyncio.wait([agent], timeout=_ENDING_SECONDS)
+                    await end_agents([agent])
             self._record_turns(session, result)
         if in_time:
             self._record_reward(agent, result)
+            result.error = result.error and result.error.replace(endpoint.api_key, "<the episode's key>")
         else:
             result.finish_reason = "timeout"
             result.error = (
@@ -94,7 +93,10 @@ class AgentEpisode:
         try:
             returned = agent.result()
         except Raised as raised:
-            error = user_traceback(raised.error)
+            cause = raised.error
+            error = str(cause) if isinstance(cause, CommandFailed) else user_traceback(cause)
+        except asyncio.CancelledError:
+            error = "the agent's task was cancelled"
         else:
             with suppress(Exception):  # whatever the result's own methods raise
                 reward = math.nan if returned is None else float(returned.__float__())

@@ -1,13 +1,15 @@
 """What all of a replica's agents share: the endpoint, and the event loops on which it and they run."""
 
 import asyncio
+import os
 import weakref
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine
+from contextlib import asynccontextmanager, suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.request import getproxies
 
-from chatflow.agents.chat import ChatSession, Endpoint
+from chatflow.agents.chat import ChatSession, Endpoint, proxy_exemption
 from chatflow.config.schema import Config
 from chatflow.tokenization.tokenizer import Tokenizer
 from chatflow.user_code import AbandonedThreads, EventLoop
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from chatflow.agents.api.server import EndpointServer
 
 T = TypeVar("T")
+_ENDING_SECONDS = 10.0  # for a cancelled agent to clean up
 _COMMAND_ADVICE = "Run an agent that may not end as a cf.Command, whose process can be stopped."
 
 
@@ -33,6 +36,22 @@ class AgentHost:
         self.config, self.tokenizer = config, tokenizer
         self.loop, self._serving = EventLoop("chatflow-agents"), EventLoop("chatflow-endpoint")
         self.abandoned = AbandonedThreads("The agent", _COMMAND_ADVICE, config.faults.max_abandoned_threads)
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def start_agent(self, agent: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Runs an agent as a task, which `close` waits for."""
+        self._running.add(task := asyncio.create_task(agent))
+        task.add_done_callback(self._running.discard)
+        return task
+
+    def close(self) -> None:
+        """Cancels the agents that are left at the run's end, waits for them to clean up, and stops the endpoint."""
+        with suppress(TimeoutError):
+            if self._running:
+                self.loop.submit(lambda: end_agents(self._running)).result(2 * _ENDING_SECONDS)
+            if "_server" in vars(self):
+                self._serving.submit(vars(self).pop("_server").stop).result(_ENDING_SECONDS)
+                self._stop_when_freed.detach()
 
     @asynccontextmanager
     async def serving(self, session: ChatSession) -> AsyncIterator[Endpoint]:
@@ -56,8 +75,20 @@ class AgentHost:
 
         server = EndpointServer()
         self._serving.submit(server.start).result()
-        weakref.finalize(self, _stop, self._serving, server).atexit = False
+        self._stop_when_freed = weakref.finalize(self, _stop, self._serving, server)
+        self._stop_when_freed.atexit = False
+        if getproxies().keys() - {"no"}:  # a client would send its requests for the loopback there too
+            os.environ.update(proxy_exemption(os.environ))
         return server
+
+
+async def end_agents(agents: Collection[asyncio.Task[Any]]) -> None:
+    """Cancels each agent once, and waits for a while. One that ignores that is left behind, without its key."""
+    for task in agents:
+        if not task.cancelling():
+            task.cancel()
+    if agents:
+        await asyncio.wait(agents, timeout=_ENDING_SECONDS)
 
 
 def _stop(loop: EventLoop, server: "EndpointServer") -> None:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from chatflow.compiler.checks import models
+from chatflow.compiler.checks.agents import check_agents
 from chatflow.compiler.checks.evaluation import check_evaluation
 from chatflow.compiler.checks.graph import check_graph
 from chatflow.compiler.checks.model_files import file_warnings
@@ -113,13 +114,14 @@ def _checked(
     pool_warnings = check_elastic_pools(config)
     tokenizers = _load_tokenizers(paths, config)
     models.check_vocabularies(graph, model_info, tokenizers)
+    agent_warnings = check_agents(config, graph, tokenizers)
     config = with_prompt_limit(config, graph, model_info)
     splits = [check_split(dataset, config, graph, tokenizers, model_info) for dataset in datasets]
     config = with_steps(config, graph, splits[0])
 
     warnings = models.idle_models(config, graph, used) + [note for split in splits for note in split.notes]
     warnings += [*file_warnings(config, graph, used, model_info), *reward_warnings, *hub_warnings, *pool_warnings]
-    warnings += epoch_warnings(config, graph)
+    warnings += [*epoch_warnings(config, graph), *agent_warnings]
     warnings += implausible_settings(config, graph, len(train) - len(splits[0].dropped))
     params = check_params(flow, config.params)
     evaluation = splits[1] if held_out else None

@@ -20,6 +20,9 @@ CLOSE_SECONDS = 10.0
 class EpisodeContext:
     """The objects that all of a replica's episodes share: config, tokenizer, event loop and the limits on threads."""
 
+    blocker = "an environment's"
+    blocking_advice = f"Declare that method or tool without async, so that it gets a thread. {SUBPROCESS_ADVICE}"
+
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self.config, self.tokenizer = config, tokenizer
         self.loop = EventLoop("chatflow-episodes")

@@ -115,6 +115,8 @@ class Generator:
         """At the run's end, ends the episodes that are left and waits for their environments to close."""
         if self._has_episodes:
             self._episode_context.close()
+        if "_agent_host" in vars(self):
+            self._agent_host.close()
 
     def reset_cache(self) -> None:
         """Drops the KV cache of partial rollouts, so that it is computed again with the newest weights."""
@@ -174,8 +176,6 @@ class Generator:
 
     @cached_property
     def _agent_host(self) -> AgentHost:
-        if not self._tokenizer.hf.chat_template:
-            raise Refused(f"{self._name}: an agent needs a chat template, and this model has none; use a chat model")
         return AgentHost(self.run_config, self._tokenizer)
 
     def _enqueue(
