@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import sys
 import threading
 import urllib.request
@@ -78,7 +77,7 @@ def test_a_failure_ends_only_its_own_episode_unscored(shelf, tmp_path):
     assert (rows[0]["completion_ids"], rows[0]["branch_index"], metrics["actor/episodes_error"]) == ([], 0, 4)
 
 
-def test_a_function_that_spins_is_reported_with_the_advice_to_use_a_command(shelf, tmp_path, caplog):
+def test_a_function_that_spins_is_reported_with_the_advice_to_use_a_command(shelf, tmp_path, capsys):
     released = threading.Event()
 
     def spins(row, endpoint):
@@ -91,9 +90,11 @@ def test_a_function_that_spins_is_reported_with_the_advice_to_use_a_command(shel
 
     limits = {"episodes": {"max_seconds": 0.5}, "faults": {"hang_seconds": 1}}
     try:
-        with caplog.at_level(logging.WARNING):
-            run(shelf, tmp_path / "sync", spins, **limits)
-        assert [row["reward"] for row in samples(tmp_path / "sync")] == [1, None] and "cf.Command" in caplog.text
+        run(shelf, tmp_path / "sync", spins, **limits)
+        assert [row["reward"] for row in samples(tmp_path / "sync")] == [
+            1,
+            None,
+        ] and "cf.Command" in capsys.readouterr().err
         threading.Timer(4, released.set).start()  # or the run's end would wait for the loop
         with pytest.raises(cf.RunFailed, match=r"(?s)an agent's async code.*in spins.*cf\.Command"):
             run(shelf, tmp_path / "async", spins_on_the_loop, **limits)
@@ -106,7 +107,8 @@ import json, os, sys, urllib.request
 row = json.load(sys.stdin)
 body = json.dumps({"model": "any", "messages": [{"role": "user", "content": row["prompt"]}]}).encode()
 headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"], "Content-Type": "application/json"}
-answer = urllib.request.urlopen(urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers))
+request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)
+answer = urllib.request.urlopen(request)
 while row["sample_index"] == 2:
     pass
 assert row["sample_index"] != 3
@@ -223,7 +225,7 @@ def test_a_flow_sees_one_row_with_the_last_branch_s_text_and_every_branch_s_toke
         finals[row["sample_index"]] = (await ask(endpoint, [user(f"so: {summary['content']}")]))["content"] or ""
         return 1
 
-    @cf.op
+    @cf.op(scope="batch")
     def look(seqs):
         seen.extend(zip(seqs.text, seqs.env_transcript, seqs.tokens, seqs.logprobs, seqs.length, strict=True))
 
@@ -265,5 +267,5 @@ def test_a_model_without_a_chat_template_is_refused(shelf, tmp_path):
 
 def test_a_resume_notices_another_agent(shelf, tmp_path):
     run(shelf, tmp_path, awaiting)
-    with pytest.raises(cf.Refused, match="changed|is now"):
+    with pytest.raises(cf.Refused, match=r"changed|is now"):
         run(shelf, tmp_path, synchronous, steps=2)

@@ -134,7 +134,7 @@ def undisturbed(shelf, tmp_path_factory):
         {},
         {"episodes": {"max_live": 1}},
         {"schedule": {"chunks": 2}},
-        {"models": {"actor": {"kv_cache_tokens": 96, "micro_batch_tokens": 48}}},
+        {"models": {"actor": {"kv_cache_tokens": 700, "micro_batch_tokens": 160}}},
     ],
     ids=["other pauses", "one at a time", "chunks", "preempted, and trained in several passes"],
 )
