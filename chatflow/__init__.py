@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from chatflow.agents.command import Command
     from chatflow.cli.api import run
+    from chatflow.envs.adapters.mcp import MCP
+    from chatflow.envs.adapters.openenv import OpenEnv
     from chatflow.envs.env import Env
     from chatflow.envs.tools import Tool
     from chatflow.flow.call import log, stop
@@ -19,9 +21,11 @@ if TYPE_CHECKING:
     from chatflow.roles.reward import Reward
 
 __all__ = [
+    "MCP",
     "Command",
     "Critic",
     "Env",
+    "OpenEnv",
     "Policy",
     "Refused",
     "Reward",
@@ -54,6 +58,8 @@ _HOMES = {
     "chatflow.roles.objective": ["Rows"],
     "chatflow.roles.policy": ["Policy"],
     "chatflow.roles.reward": ["Reward"],
+    "chatflow.envs.adapters.mcp": ["MCP"],
+    "chatflow.envs.adapters.openenv": ["OpenEnv"],
     "chatflow.envs.env": ["Env"],
     "chatflow.envs.tools": ["Tool"],
 }

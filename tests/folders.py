@@ -50,3 +50,19 @@ def report(*runs):
 
 def data_of(html):
     return json.loads(re.search(r'id="data">(.*?)</script>', html)[1])
+
+
+def agent_rows(prompt_index, sample_index, reward, branches=3):
+    """The rows of an agent's episode: a tool call and an answer, another answer, and then sub-agents."""
+    asked = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"Halve {prompt_index}."}]
+    call = {"type": "function", "function": {"name": "halve", "arguments": {"number": prompt_index}}}
+    used = [{"role": "assistant", "content": "", "reasoning_content": "A tool.", "tool_calls": [call]}]
+    used.append({"role": "tool", "name": "halve", "content": "<b>half</b>"})
+    paths = [(asked, [*used, {"role": "assistant", "content": text}]) for text in ("First.", "Second.")]
+    for index in range(2, branches):
+        paths.append(([{"role": "user", "content": f"Check {index}."}], [{"role": "assistant", "content": "Fine."}]))
+    episode = {"prompt_index": prompt_index, "sample_index": sample_index, "reward": reward, "env_reward": reward}
+    return [
+        episode | {"branch_index": index, "prompt": prompt, "env_transcript": transcript}
+        for index, (prompt, transcript) in enumerate(paths[:branches])
+    ]

@@ -76,7 +76,7 @@ class EnvInstance:
                 content = _error_text(raised.__cause__)
             except EpisodeFailed:
                 raise
-            except Exception as error:  # of an adapter's tool, or of a result that JSON cannot hold
+            except Exception as error:  # of a result that JSON cannot hold
                 content = _error_text(error)
         log("tool_calls", 1, reduce="sum")
         log("tool_errors", failed, reduce="sum")
@@ -118,9 +118,14 @@ class EnvInstance:
             raise Refused(str(error)) from None
 
     async def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(self._env, Adapter):
+        if not isinstance(self._env, Adapter):
+            return await self.calls.run(function, *args, **kwargs)
+        try:
             return await function(*args, **kwargs)
-        return await self.calls.run(function, *args, **kwargs)
+        except (EpisodeFailed, Refused):
+            raise
+        except Exception as error:  # over whatever a server has sent
+            raise CodeRaised(f"{type(error).__name__}: {error}") from error
 
     def _tools(self) -> list[Callable[..., Any] | Tool]:
         """They are read anew each time, since an environment may change them as it goes."""

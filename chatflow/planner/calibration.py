@@ -4,8 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-
-from pydantic import BaseModel, TypeAdapter
+from typing import Any
 
 from chatflow.planner.allocations import Allocations, Budgets
 from chatflow.planner.estimator import Estimator
@@ -14,14 +13,10 @@ from chatflow.records.events import TaskKind
 from chatflow.records.run_files import SAMPLES, TASKS
 from chatflow.report.logs import recent_tasks, tasks_log
 from chatflow.storage.folder import Folder
-from chatflow.storage.sample_files import files_by_step, read_samples, suffix_of
+from chatflow.storage.sample_files import files_by_step, stream_samples, suffix_of
 
 _SAMPLED_STEPS = 4
 _BESIDE_STEPS = TaskKind.RESTORE, TaskKind.SAVE, TaskKind.EXPORT
-
-
-class _Sample(BaseModel):
-    completion_ids: list[int]
 
 
 @dataclass(frozen=True)
@@ -53,11 +48,16 @@ def measure_run(folder: Folder) -> Measured:
     files = files_by_step(folder / SAMPLES)
     for step in [step for step in files if steps[0] <= step <= steps[-1]][-_SAMPLED_STEPS:]:
         for name in files[step]:
-            samples = read_samples(folder / SAMPLES, name, TypeAdapter(_Sample))
-            completions[suffix_of(name).removeprefix("-")] += [max(len(each.completion_ids), 1) for each in samples]
+            samples = stream_samples(folder / SAMPLES, name)
+            completions[suffix_of(name).removeprefix("-")] += [max(_length(rows), 1) for rows, _ in samples]
     seconds = statistics.median(ends[step] - ends[step - 1] for step in steps)
     devices = frozenset(device for event in work if event.on_device for device in event.devices)
     return Measured(seconds, busy, devices, {name: lengths for name, lengths in completions.items() if lengths})
+
+
+def _length(rows: list[dict[str, Any]]) -> int:
+    """The tokens after a sample's prompt. Further branches add those that were sampled in them."""
+    return len(rows[0].get("completion_ids") or ()) + sum(sum(row.get("completion_mask") or ()) for row in rows[1:])
 
 
 def scales(

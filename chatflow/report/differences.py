@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from chatflow.config.schema import Config
 from chatflow.config.secret_rules import MASK
-from chatflow.report.sample_text import shorten
 from chatflow.report.stored import StoredRun
+from chatflow.report.texts import shorten
 
 _LETTERS, _CONTEXT = 400, 40
 # The places at which a run's identity has a digest of what the config only names.

@@ -9,7 +9,7 @@ from chatflow.records.events import TaskKind
 from chatflow.records.run_files import SAMPLES
 from chatflow.report.held_out import held_out_sets
 from chatflow.report.picking import coarse_to_fine
-from chatflow.report.sample_text import ROW, excerpt, size_in_page
+from chatflow.report.sample_text import excerpt, size_in_page
 from chatflow.report.stored import StoredRun
 from chatflow.storage.folder import Folder
 from chatflow.storage.sample_files import file_name, files_by_step, stream_samples, suffix_of
@@ -75,8 +75,8 @@ def _read_files(folder: Folder, files: dict[int, str], share: float) -> list[dic
 def _read_file(folder: Folder, name: str, step: int, room: float) -> tuple[dict[str, Any], int]:
     """What the page holds of a file, and the file's size. Each scored row has its `rank`, from 1 for the lowest."""
     rows, size = [], 0
-    for row, line_bytes in stream_samples(folder, name, ROW):
-        rows.append(excerpt(row))
+    for sample, line_bytes in stream_samples(folder, name):
+        rows.append(excerpt(sample))
         size += line_bytes
     scored = sorted((row for row in rows if row["reward"] is not None), key=lambda row: row["reward"])
     for rank, row in enumerate(scored, 1):

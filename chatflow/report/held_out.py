@@ -9,10 +9,12 @@ from statistics import fmean
 from typing import Any
 
 from chatflow.records.run_files import COMPLETIONS
-from chatflow.report.sample_text import ROW, excerpt
+from chatflow.report.sample_text import excerpt
 from chatflow.report.stored import StoredRun
 from chatflow.storage.folder import Folder
 from chatflow.storage.sample_files import files_by_step, stream_samples, suffix_of
+
+_Key = tuple[int, bytes]
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,19 @@ def held_out_sets(run: StoredRun) -> dict[str, HeldOutSet]:
 
 def prompt_results(held_out: HeldOutSet, step: int) -> list[PromptResult]:
     """Of the flow's first sampler, whose reward is the headline. They are in the order of the set."""
-    by_prompt = defaultdict(list)
-    for row, _ in stream_samples(held_out.run / held_out.path, min(held_out.files[step], key=suffix_of), ROW):
-        index, text = row.get("prompt_index"), json.dumps(row.get("prompt"), sort_keys=True)
-        by_prompt[index if isinstance(index, int) else 0, blake2b(text.encode(), digest_size=16).digest()].append(
-            excerpt(row)
-        )
-    return [_result(*key, by_prompt[key]) for key in sorted(by_prompt)]
+    by_prompt, digests = defaultdict(list), dict[_Key, bytes]()
+    for rows, _ in stream_samples(held_out.run / held_out.path, min(held_out.files[step], key=suffix_of)):
+        index, text = rows[0].get("prompt_index"), json.dumps(rows[0].get("prompt"), sort_keys=True)
+        digest = blake2b(text.encode(), digest_size=16).digest()
+        # An agent's `prompt` is its first request, which may differ among a row's samples, or never have been made.
+        is_agent = "branch_index" in rows[0] and "env_transcript" in rows[0]
+        key = index if isinstance(index, int) else 0, b"" if is_agent else digest
+        if key not in digests or (
+            rows[0].get("env_transcript") and not any("turns" in each for each in by_prompt[key])
+        ):
+            digests[key] = digest
+        by_prompt[key].append(excerpt(rows))
+    return [_result(key[0], digests[key], by_prompt[key]) for key in sorted(by_prompt)]
 
 
 def _result(index: int, digest: bytes, samples: list[dict[str, Any]]) -> PromptResult:

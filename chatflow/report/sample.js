@@ -2,10 +2,28 @@
 const score = (value) => (value === null ? "none" : figure(value, 4));
 const promptOf = (text) => html("p.prompt", {}, visible(text));
 
-function answerOf(row) {
-  const labelled = (kind, label, text) => html(`p.${kind}`, {}, label && html("b.soft", {}, visible(`${label}: `)), visible(text));
+const labelled = (kind, label, text) => html(`p.${kind}`, {}, label && html("b.soft", {}, visible(`${label}: `)), visible(text));
+const turnsOf = (turns) => turns.map(([kind, speaker, text]) => labelled(`turn.${kind}`, speaker, text));
+
+// Each further branch shows only what follows the messages that it shares with an earlier one.
+function branchesOf({ turns, branches, branch_count: count }) {
+  const branch = (title, shown) => html("details.branch", { open: "" }, html("summary.small", {}, title), turnsOf(shown));
+  const origin = ({ source, shared }) => (shared ? `after the first ${shared > 1 ? counted(shared, "message") : "message"} of branch ${source}` : "a new conversation");
   return [
-    row.turns?.map(([role, text]) => labelled(role === "assistant" ? "turn.completion" : "turn.soft", role, text)),
+    branch(`Branch 0, the first of ${whole(count)}`, turns),
+    branches.map((each, at) => {
+      const lacking = each.index - (branches[at - 1]?.index ?? 0) - 1;
+      return [
+        lacking > 0 && html("p.turn.note", {}, `[… ${whole(lacking)} more ${lacking > 1 ? "branches" : "branch"} …]`),
+        branch(`Branch ${each.index}, ${origin(each)}`, each.turns),
+      ];
+    }),
+  ];
+}
+
+function answerOf(row) {
+  return [
+    row.branches ? branchesOf(row) : row.turns && turnsOf(row.turns),
     !row.turns && html("p.completion", {}, visible(row.completion)),
     Object.entries(row.reasons).map(([name, text]) => labelled("reason", name, text)),
   ];
@@ -31,4 +49,5 @@ function sample(row, file) {
     html("div", {}, promptOf(row.prompt), answerOf(row), factsOf(row, { step: file.step, ...row.facts })));
 }
 
-const searchedText = (row) => [row.prompt, row.completion, ...(row.turns?.map((turn) => turn[1]) ?? []), ...Object.values(row.reasons)].join("\n").toLowerCase();
+const turnTexts = (row) => [row, ...(row.branches ?? [])].flatMap((each) => each.turns ?? []).map(([kind, speaker, text]) => (kind === "call" ? `${speaker} ${text}` : text));
+const searchedText = (row) => [row.prompt, row.completion, ...turnTexts(row), ...Object.values(row.reasons)].join("\n").toLowerCase();

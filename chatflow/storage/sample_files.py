@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 from pydantic import TypeAdapter
 
@@ -14,7 +14,7 @@ from chatflow.storage.jsonl import RowReader
 
 _NAME = re.compile(r"step-([0-9]+)(.*)\.jsonl")
 _BLOCK_BYTES = 8 << 20
-T = TypeVar("T")
+_ROW = TypeAdapter(dict[str, Any])
 
 
 def file_name(step: int, suffix: str) -> str:
@@ -35,16 +35,30 @@ def files_by_step(samples: Folder) -> dict[int, list[str]]:
     return dict(sorted(files.items()))
 
 
-def read_samples(samples: Folder, name: str, kind: TypeAdapter[T]) -> list[T]:
-    return [row for row, _ in stream_samples(samples, name, kind)]
+def stream_samples(samples: Folder, name: str) -> Iterator[tuple[list[dict[str, Any]], int]]:
+    """Each sample's rows, with the bytes of their lines. Only an agent's episode has several, one for each branch.
 
-
-def stream_samples(samples: Folder, name: str, kind: TypeAdapter[T]) -> Iterator[tuple[T, int]]:
-    """Each row with the bytes of its line. A file that the run has just removed has none."""
+    A file that the run has just removed has none.
+    """
+    rows, size = list[dict[str, Any]](), 0
     with suppress(Missing), samples.open(name) as file:
-        for _, line, row in RowReader(samples / name).parse(_lines(file), kind, ended=True):
-            if row is not None:
-                yield row, len(line)
+        for _, line, row in RowReader(samples / name).parse(_lines(file), _ROW, ended=True):
+            if row is None:
+                continue
+            if rows and not _is_next_branch(rows[-1], row):
+                yield rows, size
+                rows, size = [], 0
+            rows.append(row)
+            size += len(line)
+    if rows:
+        yield rows, size
+
+
+def _is_next_branch(last: dict[str, Any], row: dict[str, Any]) -> bool:
+    """A prompt may come twice in a step, so its numbers alone do not tell one episode from the next."""
+    before, index = last.get("branch_index"), row.get("branch_index")
+    is_later = isinstance(before, int) and isinstance(index, int) and index > before
+    return is_later and all(last.get(key) == row.get(key) for key in ("prompt_index", "sample_index"))
 
 
 def _lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:

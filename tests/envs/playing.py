@@ -122,7 +122,9 @@ class Played:
         return self.tokenizer.hf.decode(self.fed[index])
 
 
-def play(tokenizer, *turns, env=Desk, row=(), built_from=None, context=None, max_new_tokens=10**7, **limits):
+def play(
+    tokenizer, *turns, env=Desk, row=(), built_from=None, context=None, max_new_tokens=10**7, before_turn=None, **limits
+):
     """`tokenizer` may be a template's name. A turn is text, with its end token if it has one, or else ids."""
     tokenizer = tokenizer_for(tokenizer) if isinstance(tokenizer, str) else tokenizer
     models, limits = {"it": {"role": "policy", "path": "-"}}, {"max_turns": len(turns)} | limits
@@ -130,6 +132,8 @@ def play(tokenizer, *turns, env=Desk, row=(), built_from=None, context=None, max
     played = Played(tokenizer)
 
     async def sample(tokens, limit):
+        if before_turn:
+            await before_turn()
         turn = turns[len(played.fed)]
         ids = (tokenizer.hf.encode(turn, add_special_tokens=False) if isinstance(turn, str) else turn)[:limit]
         played.fed.append(tokens)

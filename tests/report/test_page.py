@@ -14,7 +14,7 @@ from chatflow.cli.main import main
 from chatflow.storage.folder import Folder
 from scripts.harness.runs import PROMPTS, metrics, samples, write_rows
 from tests.browser import CHROMIUM, chromium
-from tests.folders import data_of, mark_as_fork, report, task, write_held_out, write_run
+from tests.folders import agent_rows, data_of, mark_as_fork, report, task, write_held_out, write_run
 
 STORED = Path(__file__).parents[1] / "released/format-1/run"
 MARKUP = '</script><!--<script>window.ran = 1</script><img src="x.png" onerror="window.ran = 1"> &amp; $data `x`'
@@ -343,6 +343,26 @@ def test_a_fork_is_compared_with_its_parent_on_each_set(tab, tmp_path, capsys):
     assert "hunter22" not in page.read_text() and tab.problems() == []
 
 
+def test_an_episode_is_one_conversation_whose_branches_show_only_their_own_messages(tab, tmp_path):
+    write_run(tmp_path, [{"reward": 1}], samples=[[*agent_rows(8, 0, 1.0), *agent_rows(8, 1, 0.0, 30)]])
+    tab.open(report(tmp_path))
+    assert tab.each(".rank") == ["highest of 2", "lowest of 2"]
+    assert tab.each(".sample:first-child .branch", LINES) == [
+        [
+            "Branch 0, the first of 3",
+            "assistant: reasoning_content: A tool.",
+            'calls halve: {"number": 8}',
+            "tool halve: <b>half</b>",
+            "assistant: First.",
+        ],
+        ["Branch 1, after the first 4 messages of branch 0", "assistant: Second."],
+        ["Branch 2, a new conversation", "user: Check 2.", "assistant: Fine."],
+    ]
+    assert tab.each(".note") == ["[… 18 more branches …]"]
+    tab.enter("#words", "check 29")
+    assert tab.each(".reward") == ["0"] and tab.problems() == []
+
+
 def test_prompts_completions_reasons_and_names_stay_text(tab, tmp_path):
     chat = [{"role": "user", "content": MARKUP}]
     scoring = {"reward": None, "reward_parts": {MARKUP: 1, "judge": None}, "reward_reasons": {MARKUP: MARKUP}}
@@ -358,7 +378,7 @@ def test_prompts_completions_reasons_and_names_stay_text(tab, tmp_path):
     tab.open(report(*paths))
     assert tab.each(".prompt") == [MARKUP, f"user: {MARKUP}", "p"]
     assert tab.each(".sample .completion")[0] == rf"{MARKUP}\u001b\u202e"
-    assert tab.each(".turn") == ['assistant: calls {"name": "<i>", "arguments": {}}', f"tool <i>: {MARKUP}"]
+    assert tab.each(".turn") == ["calls <i>: {}", f"tool <i>: {MARKUP}"]
     (reason,) = tab.each(".reason")
     assert reason.endswith(f": {MARKUP}") and tab.each(".part")[1] == "judge none"
     assert tab.each("#differences td") == [f"params.{MARKUP}", f"{MARKUP}0", f"{MARKUP}1"]

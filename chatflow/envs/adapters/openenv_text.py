@@ -1,0 +1,64 @@
+"""Turns a model's text into an OpenEnv action, and an observation into text."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
+from re import finditer
+from typing import Any
+
+from chatflow.envs.arguments import checked, read_json, typed
+
+_MOST_OBJECTS = 100  # openings that are tried in one turn
+
+
+class ActionReader:
+    """The reader of a turn, by the JSON Schema of a server's action."""
+
+    def __init__(self, schema: Mapping[str, Any]) -> None:
+        self._schema = schema
+        self._fields = {name: each for name, each in schema.get("properties", {}).items() if name != "metadata"}
+        needed = schema.get("required") or list(self._fields)
+        self._only: str | None = needed[0] if len(needed) == 1 else None
+
+    @property
+    def may_be_tool_call(self) -> bool:
+        """Whether the action is one of the two for tools, or the base class that stands for both."""
+        kinds = {self._fields.get("type", {}).get(key) for key in ("const", "default")}
+        return not self._fields or not kinds.isdisjoint(("call_tool", "list_tools"))
+
+    @property
+    def instruction(self) -> str:
+        """What the model must be told, if plain text will not do."""
+        if self._only or not self._fields:
+            return ""
+        shown = {"properties": self._fields} | {k: self._schema[k] for k in ("required", "$defs") if k in self._schema}
+        return f"Answer with a JSON object of this schema: {json.dumps(shown, ensure_ascii=False)}"
+
+    def read(self, text: str) -> dict[str, Any] | None:
+        """The turn's last JSON object with a field of the action, or else the turn as the only required field."""
+        text = text.rpartition("</think>")[2].strip()
+        action, end = None, 0
+        for opening in islice(finditer(r'\{\s*["}]', text), _MOST_OBJECTS):
+            with suppress(ValueError):
+                if opening.start() >= end:
+                    value, end = read_json(text, opening.start())
+                    action = checked(value) if self._is_action(value, end - opening.start() == len(text)) else action
+        if action is None and self._only:
+            return {self._only: typed(text, self._fields.get(self._only, {}))}
+        return action
+
+    def _is_action(self, value: Mapping[str, Any], is_whole_turn: bool) -> bool:
+        if self._only:  # the text may be code or prose that merely holds an object
+            return self._only in value and (is_whole_turn or value.keys() <= self._fields.keys())
+        return is_whole_turn or not self._fields.keys().isdisjoint(value)
+
+
+def observation_text(observation: Any) -> str:
+    """A lone field of text as it is, and anything else as JSON. Metadata is not shown: it may hold the answer."""
+    if not isinstance(observation, Mapping):
+        return observation if isinstance(observation, str) else json.dumps(observation, ensure_ascii=False)
+    shown = {name: value for name, value in observation.items() if name != "metadata" and value is not None}
+    if len(shown) == 1 and isinstance(only := next(iter(shown.values())), str):
+        return only
+    return json.dumps(shown, ensure_ascii=False) if shown else ""
