@@ -72,7 +72,7 @@ def _is_taken(output: Folder, name: str) -> bool:
 
 
 def _check_model_folder(run: Folder, config: Config, name: str, role: type[Role]) -> None:
-    """The export takes its config and tokenizer from the model's folder, and under LoRA its base weights too."""
+    """The export takes its config, its tokenizer and the weights that were not trained from the model's folder."""
     model, key = config.models[name], f"models.{name}.path"
     if not (issubclass(role, NetworkRole) and model.path and Path(model.path).is_absolute()):
         return
@@ -86,7 +86,8 @@ def _check_model_folder(run: Folder, config: Config, name: str, role: type[Role]
     if recorded and (changed := changes_in_folder(recorded, model.path, custom=model.role not in BUILT_IN)):
         if model.lora:
             raise Refused(f"{key}: {changed} since the run, and its adapters fit only the model as it was; {advice}")
-        _log.warning("%s: %s since the run. The export has that folder's config and tokenizer", key, changed)
+        taken = "config and tokenizer, and any weights of it that were not trained"
+        _log.warning("%s: %s since the run. The export has that folder's %s", key, changed, taken)
 
 
 def _on_one_rank(config: Config) -> Config:

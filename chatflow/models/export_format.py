@@ -38,19 +38,6 @@ class ExportFormat:
             yield name, rounded
 
 
-def can_stream(model: Any) -> bool:
-    """False where only `save_pretrained` knows what the files hold."""
-    return not (getattr(model, "hf_quantizer", None) or getattr(model, "_hf_peft_config_loaded", False))
-
-
-def with_buffers(model: Any, parameters: Pairs) -> Iterator[tuple[str, Tensor]]:
-    """The parameters, and then the buffers that belong in a model's files."""
-    yield from parameters
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if not isinstance(tensor, torch.nn.Parameter):
-            yield name, tensor.detach().to("cpu", copy=True)
-
-
 def as_in_files(model: Any, pairs: Pairs) -> Iterator[tuple[str, Tensor]]:
     """Undoes what transformers renamed, fused or split as it loaded. That may join weights, but only of one layer."""
     from transformers.core_model_loading import revert_weight_conversion

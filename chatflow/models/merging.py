@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import itertools
 import math
 import os
 import shutil
@@ -18,10 +19,10 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from chatflow.flow.call import show_progress
-from chatflow.models.adapted import adapted_model, attach, stays_attached, unmergeable
-from chatflow.models.info import other_towers
+from chatflow.models.adapted import adapted_model, attach, base_config, stays_attached, unmergeable
 from chatflow.models.quantization import dequantizing
 from chatflow.models.quiet import quietly
+from chatflow.models.source import Source
 from chatflow.models.weight_files import copy_processor, write_weights
 from chatflow.records.errors import Refused
 from chatflow.storage.adapter_folder import AdapterFolder, find_adapter, model_file
@@ -63,24 +64,24 @@ def plain_folder(path: str) -> Iterator[str]:
 
 
 def write_merged(adapter: AdapterFolder, folder: Path) -> None:
-    """Writes the adapted model as plain float32 weights. Those that neither base nor adapter has are left out."""
-    from transformers.core_model_loading import revert_weight_conversion
-
+    """Writes the adapted model in its base's class, as plain weights. Those that neither of them has are left out."""
     with quietly(), torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # peft's, about tied weights, which are seen to here
         torch.default_generator.manual_seed(0)  # every node merges alike, whatever an adapter's start draws
         model = _merged(_base_model(adapter), adapter)
+        source = Source.of(model)
         unique = {id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
         state = {name: tensor.detach() for name, tensor in unique.values() if _is_given(name, tensor, adapter)}
         # Not save_pretrained, which writes nothing on any rank but the first.
-        stored = revert_weight_conversion(model, state)
-        write_weights(folder, ((name, _counted(tensor)) for name, tensor in stored.items()))
+        in_order = ((name, state[name]) for name in reversed(state))
+        stored = itertools.chain(source.as_stored(model, in_order), source.untrained())
+        write_weights(folder, ((name, _counted(tensor)) for name, tensor in stored))
         model.config.architectures = [type(model).__name__]
-        model.config.save_pretrained(folder)
+        source.config(model.config).save_pretrained(folder)
     own = model_file(adapter.path, "generation_config.json")
     if defaults := own or model_file(adapter.base, "generation_config.json", adapter.revision):
         shutil.copyfile(defaults, folder / "generation_config.json")
-    if other_towers(model.config):
+    if source.has_towers:
         copy_processor(adapter.path, folder)
 
 
@@ -106,6 +107,7 @@ def _base_model(adapter: AdapterFolder) -> Any:
         except (OSError, ValueError, ImportError) as error:
             cause = str(error).splitlines()[0]
             raise Refused(f"{adapter.path}: cannot load the adapter's base model, {adapter.base}: {cause}") from error
+        Source(model, source, base_config(adapter), as_loaded=False).note_on(model)
     absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     for name, parameter in model.float().named_parameters():
         if name in absent:
@@ -138,6 +140,8 @@ def _merged(model: Any, adapter: AdapterFolder) -> Any:
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         if tied := torch.equal(head.weight, embedding.weight):
             head.weight = embedding.weight
+        else:
+            model.all_tied_weights_keys = {}
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied
     if expected is not None and (_logits(model) - expected).norm() > _MOST_CHANGE * expected.norm():
         raise unmergeable(adapter, "the model gives other logits once peft has merged it")

@@ -1,6 +1,7 @@
 """Reads and writes Hugging Face model folders."""
 
 import copy
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -9,14 +10,13 @@ from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
 
 from chatflow.models import weight_files
 from chatflow.models.adapter_export import save_adapter
 from chatflow.models.body import Body, layers
-from chatflow.models.export_format import ExportFormat, as_in_files, can_stream, with_buffers
+from chatflow.models.export_format import ExportFormat, Pairs
 from chatflow.models.file_maps import is_borrowed, note_mapped
-from chatflow.models.info import context_length, other_towers, read_config, why_unshardable
+from chatflow.models.info import context_length, read_config, why_unshardable
 from chatflow.models.lazy import keep_dtypes, map_weights, materialize_as_planned
 from chatflow.models.lora import merged
 from chatflow.models.merging import plain_folder
@@ -24,6 +24,7 @@ from chatflow.models.probe import find_obstacle, probing
 from chatflow.models.quantization import dequantizing, quantization_settings
 from chatflow.models.quiet import quietly
 from chatflow.models.rows import Reads, TokenRow
+from chatflow.models.source import Source
 from chatflow.parallel.context import ReadShare
 from chatflow.parallel.forwards import Replacer, replace_forward
 from chatflow.parallel.mesh import Mesh
@@ -51,8 +52,9 @@ def read_model(
     Without `merge_adapter`, transformers attaches an adapter that lies beside the weights.
     """
     with plain_folder(path) if merge_adapter else nullcontext(path) as folder:
+        stored = config
         if folder != path:
-            config = _as_merged(config, read_config(folder))
+            config = _as_merged(config, stored := read_config(folder))
         options = {"config": dequantizing(config), "ignore_mismatched_sizes": True}
         try:
             if quantization_settings(config):  # the quantizer chooses each weight's dtype
@@ -63,6 +65,7 @@ def read_model(
                 model, report = map_weights(model_class, folder, dtype, **options)
         except (OSError, ValueError, ImportError) as error:
             raise Refused(f"{path}: cannot load the model: {str(error).strip().splitlines()[0]}") from error
+        Source(model, folder, stored).note_on(model)
     for part in model.modules() if folder != path else ():
         if getattr(part, "name_or_path", None) == folder:  # messages name the user's folder
             part.name_or_path = part.config.name_or_path = path
@@ -77,6 +80,8 @@ def read_model(
 
 def _as_merged(config: Any, merged_config: Any) -> Any:
     """The merged model's config, with the labels that the caller chose. A merge may untie the embeddings."""
+    if merged_config.model_type != config.model_type:  # the adapter is of a multimodal model's text-only class
+        merged_config = merged_config.get_text_config()
     for name in ("id2label", "label2id", "problem_type"):
         setattr(merged_config, name, getattr(config, name))
     return merged_config
@@ -163,10 +168,10 @@ class Pretrained(nn.Module):
         """Writes a folder that transformers loads, from the whole model's `named_parameters`.
 
         `start` is the adapter that was merged into the model as it loaded. Without a `form`, the weights keep
-        their dtype, and an architecture that is not known by name is held whole.
+        their dtype. The files are laid out as those that the model was loaded from, and have their untrained weights.
         """
         if torch.distributed.is_initialized() and torch.distributed.get_rank():
-            raise RuntimeError("only rank 0 can export, because transformers writes nothing on other ranks")
+            raise RuntimeError("only rank 0 can export, or the ranks would write the same files")
         config = copy.deepcopy(self.model.config)
         config.architectures = [type(self.model).__name__]
         trained = {name for name, parameter in self.model.named_parameters() if parameter.requires_grad}
@@ -180,40 +185,25 @@ class Pretrained(nn.Module):
                     adapters[name] = weight
                 yield name, weight
 
-        # transformers loads sampling defaults that it refuses to save, such as top_k without do_sample.
         defaults = getattr(self.model, "generation_config", None)
         with quietly():
-            if form and can_stream(self.model):
-                pairs = with_buffers(self.model, form.cast(self.model, merged(self.model, stream())))
-                named = as_in_files(self.model, pairs) if why_unshardable(config) else pairs
-                weight_files.write_weights(folder, named, form.file_bytes)
-            elif why_unshardable(config):
-                pairs = merged(self.model, self._state(dict(stream())))
-                self._save(folder, dict(form.cast(self.model, pairs) if form else pairs), defaults)
-            else:
-                weight_files.write_weights(folder, merged(self.model, stream()))
+            self._write(folder, merged(self.model, stream()), form)
             if form:
                 config.dtype = form.dtype
             if not any(".modules_to_save." in name for name in trained):  # only an attached adapter has those
                 save_adapter(self.model, adapters, folder, start)
-            if other_towers(config):
+            source = Source.of(self.model)
+            if source.has_towers:
                 weight_files.copy_processor(self.model.name_or_path, folder)
-            config.save_pretrained(folder)
+            source.config(config).save_pretrained(folder)
             if defaults is not None and self.model.can_generate():
+                # Not `save_pretrained`, which refuses some that transformers loads, such as top_k without do_sample.
                 defaults.to_json_file(folder / "generation_config.json")
 
-    def _state(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """Going by identity gives a tied weight under each of its names, and keeps the buffers."""
-        given = {id(parameter): weights[name] for name, parameter in self.model.named_parameters()}
-        for name, tensor in self.model.state_dict(keep_vars=True).items():
-            yield name, given[id(tensor)] if id(tensor) in given else tensor.detach().cpu()
-
-    def _save(self, folder: Path, state: dict[str, Tensor], defaults: Any) -> None:
-        """By transformers, which knows how each architecture's files differ from its modules."""
-        try:
-            if defaults is not None:
-                self.model.generation_config = GenerationConfig()
-            self.model.save_pretrained(folder, state_dict=state, max_shard_size=weight_files.FILE_BYTES)
-        finally:
-            if defaults is not None:
-                self.model.generation_config = defaults
+    def _write(self, folder: Path, weights: Pairs, form: ExportFormat | None) -> None:
+        """Holds one layer and one file at a time."""
+        model, source = self.model, Source.of(self.model)
+        own = itertools.chain(form.cast(model, weights) if form else weights, source.buffers())
+        form = form or ExportFormat(torch.float32, weight_files.FILE_BYTES)
+        stored = itertools.chain(source.as_stored(model, own), form.cast(model, source.untrained()))
+        weight_files.write_weights(folder, stored, form.file_bytes)

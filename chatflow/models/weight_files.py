@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from chatflow.flow.call import show_progress
 from chatflow.storage.adapter_folder import find_adapter, model_file
 from chatflow.storage.hub import name_and_revision
 from chatflow.storage.model_layout import PROCESSOR_FILES
@@ -58,6 +59,7 @@ def write_weights(folder: Path, pairs: Iterable[tuple[str, Tensor]], file_bytes:
     def write_part(weights: dict[str, Tensor]) -> None:
         save_file(weights, folder / f"{len(contents)}.part", metadata={"format": "pt"})
         contents.append(list(weights))
+        show_progress()
 
     shards = ShardWriter(write_part, file_bytes or FILE_BYTES, copy=False)
     for name, weight in pairs:

@@ -113,7 +113,7 @@ def pinned_folder(path: str, revision: str | None) -> str:
     """The folder of the snapshot that stands for `path`, with its small files, or else `path` itself."""
     if (snapshot := _pins.get((path, revision))) is None or Path(path).is_dir():
         return path
-    _download(snapshot, [*small_files(snapshot.files), *(name for name in PROCESSOR_FILES if name in snapshot.files)])
+    _download(snapshot, sorted({*small_files(snapshot.files), *set(PROCESSOR_FILES).intersection(snapshot.files)}))
     return str(snapshot.folder)
 
 

@@ -11,7 +11,10 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 GENERATION_CONFIG = "generation_config.json"
 SETTINGS = ("config.json", GENERATION_CONFIG, ADAPTER_CONFIG, "tokenizer_config.json", "special_tokens_map.json")
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+PROCESSOR_FILES = (
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    "chat_template.json",  # where older processors keep a template of their own
+)
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _TOKENIZER = (
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "*vocab*.json", "*vocab.txt", "merges.txt"),
@@ -20,7 +23,7 @@ _TOKENIZER = (
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 USUAL_FILES = (
-    *(*SETTINGS, *_WEIGHTS, *ADAPTER_WEIGHTS, *PROCESSOR_FILES, "chat_template.jinja", "chat_template.json"),
+    *(*SETTINGS, *_WEIGHTS, *ADAPTER_WEIGHTS, *PROCESSOR_FILES, "chat_template.jinja"),
     *("tokenizer.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tekken.json", "bpe.codes"),
     *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model"),
 )

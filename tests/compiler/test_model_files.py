@@ -163,19 +163,11 @@ def test_a_router_loss_that_training_leaves_out_is_warned_of(tmp_path, checked, 
     assert all(named in line for line in found)
 
 
-@pytest.mark.parametrize(
-    ("kind", "architecture", "exported"),
-    [
-        ("qwen3_5", "Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"),
-        ("llama4", "Llama4ForConditionalGeneration", "Llama4ForCausalLM"),
-        ("gemma3", "Gemma3ForConditionalGeneration", None),
-    ],
-)
-def test_an_export_as_another_class_is_warned_of(tmp_path, checked, kind, architecture, exported):
-    path = save_config(tmp_path / "model", kind, architecture)
-    *actor, critic = checked(actor=path, ref=path, critic=path).splitlines()
+@pytest.mark.parametrize("kind", ["qwen3_5", "gemma3"])
+def test_an_export_as_another_class_is_warned_of(tmp_path, checked, kind):
+    path = save_config(tmp_path / "model", kind, f"{kind.capitalize()}ForConditionalGeneration")
+    (critic,) = checked(actor=path, ref=path, critic=path).splitlines()
     assert critic.startswith("models.critic.path") and "vision" in critic
-    assert [exported in line and "vision" in line for line in actor] == ([True] if exported else [])
 
 
 def test_a_multimodal_model_that_cannot_run_on_text_is_refused_as_such(tmp_path, checked):

@@ -194,7 +194,11 @@ def test_an_export_shows_progress_between_its_files(mesh, folder, tmp_path, monk
     monkeypatch.setattr(weight_files, "FILE_BYTES", 50_000)
     role, written, synced = DrivenRole(mesh, "policy", str(folder / "small-gpt2")).role, [], []
     monkeypatch.setattr(os, "fsync", lambda _: synced.append(len(written)))
-    with running(Call("export", 1, progress=lambda: written.append(len(list(tmp_path.rglob("*.safetensors")))))):
+
+    def count_files():
+        written.append(sum(file.suffix in (".part", ".safetensors") for file in tmp_path.rglob("*")))
+
+    with running(Call("export", 1, progress=count_files)):
         system_tasks.export(role, Folder(tmp_path))
     assert written[-1] > 2 and set(written) == set(range(written[-1] + 1))
     assert len(set(synced)) > written[-1]

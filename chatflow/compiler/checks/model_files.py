@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from chatflow.config.schema import Config, ModelConfig
 from chatflow.flow.graph import Graph
 from chatflow.flow.role import Role
-from chatflow.models.classes import causal_class_name
 from chatflow.models.configs import NO_CUSTOM_CODE
 from chatflow.models.info import ModelInfo
 from chatflow.records.errors import Refused
@@ -57,17 +56,14 @@ def file_warnings(
                 f"{key}: its config asks for an auxiliary loss that balances the experts' routers "
                 f"({info.router_loss}), and the model is trained without it"
             )
-        if info.towers and (exported := _exported_as_another(roles[name], info)):
+        if info.towers and not _keeps_class(roles[name], info):
             yield (
                 f"{key}: this {info.architecture} also has {' and '.join(info.towers)} weights, and is trained on text "
-                f"only and exported as {exported}"
+                "only and exported as a sequence classifier, which may lack them"
             )
 
 
-def _exported_as_another(role: type[Role], info: ModelInfo) -> str | None:
-    """What the export of a multimodal checkpoint is, if it is not of the checkpoint's class."""
-    if issubclass(role, Policy):
-        causal = causal_class_name(info.model_type)
-        return None if causal == info.architecture else f"a {causal}, without them"
-    keeps_class = str(info.architecture).endswith("ForSequenceClassification") and issubclass(role, Reward)
-    return None if keeps_class else "a sequence classifier, which may lack them"
+def _keeps_class(role: type[Role], info: ModelInfo) -> bool:
+    """Whether the export of a multimodal checkpoint is of the checkpoint's class."""
+    is_classifier = str(info.architecture).endswith("ForSequenceClassification")
+    return issubclass(role, Policy) or (is_classifier and issubclass(role, Reward))
