@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from chatflow.cli.check import describe_memory, memory_rows
+from chatflow.config.degrees import DEGREES
 from chatflow.flow.graph import MethodKind
 from chatflow.planner.display import device_range, gigabytes
 from chatflow.planner.planning import PlanResult, Prediction
@@ -42,7 +43,7 @@ def _calls(best: Prediction) -> list[dict[str, Any]]:
             own, network = budgets[group_id.model], estimator.network(group_id, allocation)
             size = estimator.held(group_id, allocation) + estimator.call_bytes(routed, name, network, own)
             call |= {"devices": device_range(devices, *allocation[:2]), "bytes": round(size), "dp": allocation.replicas}
-            call |= {key: getattr(allocation, key) for key in ("tp", "pp", "zero", "offload")}
+            call |= {key: getattr(allocation, key) for key in (*DEGREES, "zero", "offload")}
         calls.append(call)
     return calls
 
@@ -52,9 +53,7 @@ def describe(summary: dict[str, Any], best: Prediction) -> str:
     marks = {call["name"]: mark for call, mark in zip(calls, string.ascii_letters * len(calls), strict=False)}
     table = [("", "call", "devices", "layout", "seconds", "memory")]
     for call in calls:
-        layout = [
-            f"{key} {call[key]}" for key in ("dp", "tp", "pp", "zero") if call.get(key, 0) > (key in ("tp", "pp"))
-        ]
+        layout = [f"{key} {call[key]}" for key in ("dp", *DEGREES, "zero") if call.get(key, 0) > (key in DEGREES)]
         layout += ["offload"] * call.get("offload", 0)
         size = gigabytes(call["bytes"]) if call.get("bytes") else ""
         cells = call["name"], call["devices"] or "none", ", ".join(layout), f"{call['seconds']:.2f}", size

@@ -9,7 +9,7 @@ import math
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from huggingface_hub.errors import RevisionNotFoundError
@@ -109,6 +109,8 @@ def any_model(config: Config, size: int = 16) -> ModelInfo:
     heads, width = math.lcm(*(each.tp for each in layouts)), wider * (1024 if config.device == "cpu" else 4096)
     layers = max([size // wider**2, *(each.pp for each in layouts)])
     shape = Shape(layers, width, width, width // 4, width * 7 // 2, vocabulary=128256)
+    if (experts := math.lcm(*(each.ep for each in layouts))) > 1:  # the same weights, as a mixture
+        shape = replace(shape, experts=experts, mlp_width=max(shape.mlp_width // experts, 1))
     return ModelInfo("llama", None, None, (), True, False, shape, layers, heads, heads, stored_itemsize=2)
 
 

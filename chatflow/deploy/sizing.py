@@ -88,7 +88,7 @@ class Sizing:
 
     def checkpoint_bytes(self) -> float:
         """Of the trained weights in float32, with AdamW's two moments."""
-        return sum(12 * network.trained * network.tp * network.pp for network in self._networks.values())
+        return sum(12 * network.trained_in_stage * network.tp * network.pp for network in self._networks.values())
 
     def _machine(self, devices: int, ranks: Sequence[tuple[WorkerGroupSpec, int]]) -> Machine:
         """`ranks` says how many of each worker group's the machine has."""
@@ -142,7 +142,7 @@ class Sizing:
         for spec in self._specs:
             if info := model_info.get(spec.id.model):
                 settings, engine = settings_of(self._config, spec.id), own_engine(self._config, spec.id)
-                layout = spec.replicas, spec.tp, spec.pp, settings.parallel.zero
+                layout = spec.replicas, spec.tp, spec.pp, settings.parallel.zero, spec.cp, spec.ep
                 # The head over the vocabulary is counted for every model that could have one in its files.
                 networks[spec.id] = NetworkShare(info, settings, self._on_gpu, info.is_causal, engine, *layout)
         return networks

@@ -31,6 +31,11 @@ class Shape:
     positions: int = 0  # learned ones
     experts: int = 1
     active_experts: int = 1
+    expert_layer_share: float = 1.0
+    """The fraction of a mixture's layers that have experts."""
+    first_expert_layer: int = 0
+    shared_mlp_width: float = 0
+    """Of a mixture's MLPs that every token takes, which are shared experts and dense layers, on average in a layer."""
     linear_layers: int = 0
     """How many of the layers have Gated DeltaNet in place of attention."""
     linear_key_width: int = 0
@@ -53,7 +58,11 @@ class Shape:
 
     def layer_weights(self, experts: int) -> int:
         attention = 2 * (self.query_width + self.key_width)
-        return self.width * (attention + (3 if self.gated else 2) * self.mlp_width * experts + 2)
+        return round(self.width * (attention + (3 if self.gated else 2) * self.inner_width(experts) + 2))
+
+    def inner_width(self, experts: int) -> float:
+        """Of an average layer's MLPs together, with so many of its experts."""
+        return self.mlp_width * experts * self.expert_layer_share + self.shared_mlp_width
 
     def parameters(self, head: bool = True) -> int:
         """`head` is the one over the vocabulary. Biases are left out."""
@@ -128,28 +137,42 @@ def shape_of(config: Any) -> Shape:
         return next((value for value in values if isinstance(value, int) and value > 0), default)
 
     width, heads = size("hidden_size", "d_model", default=1), size("num_attention_heads", default=1)
-    head_width = size("head_dim", default=width // heads)
+    head_width = size("qk_head_dim", "head_dim", default=width // heads)
     experts = size("num_local_experts", "num_experts", "n_routed_experts", default=1)
     mlp_names = ("moe_intermediate_size",) * (experts > 1) + ("intermediate_size", "n_inner", "hidden_dim", "ffn_dim")
+    layers, mlp_width = size("num_hidden_layers", default=1), size(*mlp_names, default=4 * width)
+    with_experts = _expert_layers(config, layers) if experts > 1 else range(layers)
+    sparse = len(with_experts) / layers
+    shared = size("shared_expert_intermediate_size", default=size("n_shared_experts", default=0) * mlp_width)
     key_head = size("linear_key_head_dim", default=0) if is_hybrid(config) else 0
     return Shape(
-        layers=size("num_hidden_layers", default=1),
+        layers=layers,
         width=width,
         query_width=heads * head_width,
         key_width=size("num_key_value_heads", default=heads) * head_width,
-        mlp_width=size(*mlp_names, default=4 * width),
+        mlp_width=mlp_width,
         vocabulary=size("vocab_size", default=1),
         gated=getattr(config, "hidden_act", None) in ("silu", "swish") or "gemma" in config.model_type,
         tied=bool(getattr(config, "tie_word_embeddings", False)),
         positions=0 if getattr(config, "rope_parameters", None) else size("max_position_embeddings", default=0),
         experts=experts,
         active_experts=min(size("num_experts_per_tok", default=1), experts),
+        expert_layer_share=sparse,
+        first_expert_layer=min(with_experts, default=0),
+        shared_mlp_width=(experts > 1) * (sparse * shared + (1 - sparse) * size("intermediate_size", default=0)),
         linear_layers=list(config.layer_types).count("linear_attention") if key_head else 0,
         linear_key_width=key_head * size("linear_num_key_heads", default=0),
         linear_value_width=size("linear_value_head_dim", default=0) * size("linear_num_value_heads", default=0),
         linear_head_width=key_head,
         linear_taps=size("linear_conv_kernel_dim", default=0),
     )
+
+
+def _expert_layers(config: Any, layers: int) -> list[int]:
+    """Which of a mixture's layers have experts."""
+    first, step = getattr(config, "first_k_dense_replace", 0) or 0, getattr(config, "decoder_sparse_step", 1) or 1
+    dense = getattr(config, "mlp_only_layers", None) or ()
+    return [layer for layer in range(first, layers) if layer not in dense and not (layer + 1) % step]
 
 
 def embedding_rows(config: Any) -> int | None:

@@ -113,7 +113,9 @@ class Estimator:
 
     def network(self, group_id: GroupId, allocation: Allocation) -> NetworkShare | None:
         """None for a role of the user's."""
-        return self._network(group_id, allocation.replicas, allocation.tp, allocation.pp, allocation.zero)
+        return self._network(
+            group_id, allocation.replicas, allocation.tp, allocation.pp, allocation.zero, allocation.cp, allocation.ep
+        )
 
     def _build(self, group_id: GroupId, *layout: int) -> NetworkShare | None:
         name = group_id.model

@@ -2,6 +2,7 @@
 
 import math
 
+from chatflow.config.degrees import replica_size
 from chatflow.models.weight_files import FILE_BYTES
 from chatflow.planner import memory
 from chatflow.planner.devices import GB
@@ -35,7 +36,7 @@ def host_copy_bytes(network: NetworkShare) -> float:
     moments = 2 if optimizer and optimizer.name == "adamw" else 0
     lora = network.settings.lora and optimizer
     weights = network.trained * network.tp * network.pp if lora else network.parameters
-    ranks = network.dp * network.tp * network.pp
+    ranks = network.dp * replica_size(network)
     return 4 * (1 + moments) * weights / ranks * (_UNEVEN if ranks > 1 else 1)
 
 

@@ -20,7 +20,7 @@ class ModelState(NamedTuple):
     optimizer: float  # with the master weights
 
 
-def model_state(parameters: float, ranks: int, stage: int, each: ModelState) -> ModelState:
+def model_state(parameters: float, ranks: float, stage: int, each: ModelState) -> ModelState:
     """ZeRO's accounting, from the bytes of `each` parameter: stages 1, 2 and 3 each shard one more part."""
     return ModelState(
         *(size * parameters / (ranks if stage >= least else 1) for size, least in zip(each, (3, 2, 1), strict=True))
@@ -49,8 +49,10 @@ def _whole_state(network: NetworkShare) -> ModelState:
     optimizer, size = network.settings.optimizer, network.itemsize
     moments = 8 if optimizer and optimizer.name == "adamw" else 0
     each = ModelState(size, 4, moments + (4 if network.zero_stage else 0))  # gradients add up in float32
-    trained = model_state(network.trained, network.dp, network.zero_stage, each)
-    return trained._replace(weights=model_state(network.weights, network.dp, network.zero_stage, each).weights)
+    # Fewer ranks share the state of an expert than that of another weight.
+    ranks = network.copies * (network.trained / network.trained_in_stage if network.divided else 1)
+    trained = model_state(network.trained, ranks, network.zero_stage, each)
+    return trained._replace(weights=model_state(network.weights, ranks, network.zero_stage, each).weights)
 
 
 def _state(network: NetworkShare) -> ModelState:
@@ -69,22 +71,23 @@ def pass_bytes(
     """Scoring or training `count` rows of the greatest length."""
     shape, size = network.model_info.shape, network.itemsize
     passes, tokens = network.passes(rows, count, budgets.micro_batch_tokens, together, most=True)
-    tokens /= passes
-    logits = min(tokens, math.ceil(count / passes) * rows.completions.most) * network.head / shape.width
-    head = Head().for_gpu() if network.on_gpu else Head()
+    tokens /= passes * network.cp
+    logits = min(tokens, math.ceil(count / passes) * rows.completions.most / network.cp) * network.head / shape.width
+    head = (Head().for_gpu() if network.on_gpu else Head()).for_share_of_tokens(network.cp)
     total = 12 * min(logits, head.block_logits)
     if network.zero_stage == 3:  # the largest weight, and a layer with the one that is fetched ahead
-        total += size * (network.table + 2 * shape.layer_weights(shape.experts) / network.tp)
+        total += size * (network.table + 2 * network.layer_weights(shape.experts))
+    total += tokens * _exchanged_bytes(network)
     if not trains:
         return total + tokens * _layer_bytes(network)
-    kept = size * shape.width if budgets.activation_checkpointing else _kept_bytes(network)
+    kept = size * shape.width if budgets.activation_checkpointing else _kept_bytes(network) + _exchanged_bytes(network)
     total += tokens * (min(passes, network.pp) * network.layers * kept + _layer_bytes(network))
     total += 4 * min(logits, head.kept_logits)
     if not network.settings.lora:  # the embedding's gradient, before it joins the sum
         total += size * network.table * (passes > 1 or (shape.tied and network.head > 0))
     if network.zero_stage == 0 or (network.zero_stage == 1 and size == 2):  # autograd's own gradients
         total += size * network.trained
-    if network.dp > 1:
+    if network.copies > 1:
         total += 4 * min(network.trained, BUCKET_ELEMENTS)
     return total
 
@@ -116,7 +119,16 @@ def _kept_bytes(network: NetworkShare) -> float:
 def _layer_bytes(network: NetworkShare) -> float:
     """The activations of one token in a layer, at their peak."""
     shape = network.model_info.shape
-    inner = (
-        2 * (shape.query_width + shape.key_width) + (4 if shape.gated else 2) * shape.mlp_width * shape.active_experts
+    inner = 2 * shape.query_width + (4 if shape.gated else 2) * shape.inner_width(shape.active_experts)
+    routed = 2 * shape.width * shape.active_experts * shape.expert_layer_share  # each expert's input and output
+    return network.itemsize * (
+        4 * shape.width + inner / network.tp + 2 * network.key_width + routed * (shape.experts > 1)
     )
-    return network.itemsize * (4 * shape.width + inner / network.tp)
+
+
+def _exchanged_bytes(network: NetworkShare) -> float:
+    """What cp adds to a layer for each of a rank's tokens: attention's output again, and repeated key-value heads."""
+    if network.cp == 1:
+        return 0
+    repeated = network.context_key_width - network.key_width
+    return network.itemsize * (network.model_info.shape.query_width / network.tp + 2 * repeated)

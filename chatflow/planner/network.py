@@ -24,6 +24,13 @@ class NetworkShare:
     tp: int
     pp: int
     zero: int
+    cp: int = 1
+    ep: int = 1
+
+    @property
+    def copies(self) -> int:
+        """The ranks that sum a weight's gradient, and over which ZeRO shards it. An expert has a `ep`-th as many."""
+        return self.dp * self.cp
 
     @cached_property
     def itemsize(self) -> int:
@@ -33,7 +40,7 @@ class NetworkShare:
     def zero_stage(self) -> int:
         if not self.settings.optimizer:
             return 0
-        return running_stage(self.zero, self.dp, self.itemsize == 4, self.settings.deepspeed)
+        return running_stage(self.zero, self.copies, self.itemsize == 4, self.settings.deepspeed)
 
     @cached_property
     def layers(self) -> int:
@@ -54,11 +61,44 @@ class NetworkShare:
         return self.model_info.shape.parameters(head=self.head > 0)
 
     @cached_property
-    def weights(self) -> float:
+    def key_width(self) -> float:
+        """Of this rank's keys. It has a whole head even where tp exceeds the key-value heads."""
+        return self.model_info.shape.key_width / min(self.tp, self.model_info.key_heads or self.tp)
+
+    @cached_property
+    def context_key_width(self) -> float:
+        """Of the keys that this rank sends to its context-parallel ranks together, each of which needs a whole head."""
+        shape, ranks = self.model_info.shape, self.tp * self.cp
+        return self.cp * shape.key_width / min(ranks, self.model_info.key_heads or ranks)
+
+    def layer_weights(self, experts: int) -> float:
+        """This rank's part of a layer with so many experts."""
         shape = self.model_info.shape
-        if self.pp == 1:
-            return self.parameters / self.tp
-        return self.layers * shape.layer_weights(shape.experts) / self.tp + self.table
+        return shape.layer_weights(experts) / self.tp + 2 * shape.width * (self.key_width - shape.key_width / self.tp)
+
+    @cached_property
+    def own_experts(self) -> int:
+        """Of each layer. A dense model has one."""
+        return self.model_info.shape.experts // self.ep
+
+    @cached_property
+    def weights(self) -> float:
+        shape, layers = self.model_info.shape, self.layers * self.layer_weights(self.own_experts)
+        if self.pp > 1:
+            return layers + self.table
+        return layers + (self.parameters - shape.layers * shape.layer_weights(shape.experts)) / self.tp
+
+    @cached_property
+    def divided(self) -> float:
+        """Those of the `trained` weights that belong to experts which `ep` divides."""
+        if self.ep == 1 or self.settings.lora or not self.trained:
+            return 0
+        return self.layers * (self.layer_weights(self.own_experts) - self.layer_weights(0))
+
+    @cached_property
+    def trained_in_stage(self) -> float:
+        """The `trained` weights with those of the other ranks' experts. Divided by `copies`, it is ZeRO's share."""
+        return self.trained + self.divided * (self.ep - 1)
 
     @cached_property
     def trained(self) -> float:
@@ -72,7 +112,7 @@ class NetworkShare:
     @cached_property
     def cache_bytes(self) -> float:
         """One token's keys and values."""
-        return 2 * self.layers * self.model_info.shape.key_width * self.itemsize / self.tp
+        return 2 * self.layers * self.key_width * self.itemsize
 
     @cached_property
     def repacks(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from chatflow.config.degrees import degrees_of
 from chatflow.planner.allocations import Allocation, Allocations, Budgets
 from chatflow.planner.devices import Cluster
 from chatflow.planner.estimator import Estimator
@@ -197,7 +198,7 @@ class Search:
 def _merit(found: Found) -> tuple[float, int]:
     """Of two that are as fast, the one with fewer parts."""
     parts = sum(
-        1 + allocation.offload + (allocation.tp > 1) + (allocation.pp > 1) + allocation.zero
+        1 + allocation.offload + sum(degree > 1 for degree in degrees_of(allocation).values()) + allocation.zero
         for allocation in found.allocations.values()
     )
     return round(found.cost, 9), parts

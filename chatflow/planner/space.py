@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import combinations, product
 
+from chatflow.config.degrees import degrees_of, device_unit
 from chatflow.flow.graph import MethodKind
 from chatflow.planner.allocations import Allocation, Allocations, Budgets, budgets_of, configured
-from chatflow.planner.estimator import Estimator
+from chatflow.planner.estimator import PASSES, Estimator
 from chatflow.planner.memory import process_bytes
 from chatflow.planner.network import NetworkShare
 from chatflow.planner.workload import replica_rows
@@ -23,6 +24,7 @@ _LEANEST = Budgets(_MICRO_BATCHES[0], _CACHES[0], True)
 _TYPICAL = Budgets(1024, _CACHES[-1], False), Budgets(8192, _CACHES[-1], False)  # which layouts are ranked by
 _WORTH_A_CHANGE = 1.02  # a budget stays as configured unless another is this much faster
 _WORTH_OFFLOADING = 0.05  # of a device's memory
+_LEAST_SHARE_OF_A_ROW = 2048  # tokens on a context-parallel rank
 
 
 def device_ranges(nodes: int, per_node: int) -> list[DeviceRange]:
@@ -83,14 +85,22 @@ class Space:
             start, stop = model.devices or (0, pools[pool].devices if (pool := pool_of(model)) in pools else size)
             return [Allocation(0, min(stop - start, size))] if size == self.whole[1] else []
         shapes = [(tp, pp) for tp in _divisors(math.gcd(size, per_node)) for pp in _divisors(size // tp)]
-        allocations = [Allocation(0, size, tp, pp, zero) for (tp, pp), zero in product(shapes, range(4))]
+        experts, most_cp = estimator.workload.model_info[name].shape.experts, self._most_cp(group_id)
+        allocations = [
+            Allocation(0, size, tp, pp, zero, cp=cp, ep=ep)
+            for tp, pp in shapes
+            for cp in _divisors(size // (tp * pp))
+            if cp <= most_cp
+            for ep in _divisors(math.gcd(size // (tp * pp * cp), experts))
+            for zero in range(4)
+        ]
         rated = {}
         for allocation in allocations:
             network = estimator.network(group_id, allocation)
             if (
                 network
                 and network.zero_stage == allocation.zero
-                and self._permits(group_id, allocation.tp, allocation.pp, allocation.zero)
+                and self._permits(group_id, allocation._replace(stop=device_unit(allocation)))
             ):
                 rated[allocation] = self._rate(group_id, allocation)
         good = [allocation for allocation in rated if not rated[allocation][0]]
@@ -99,9 +109,17 @@ class Space:
             fed = fed or good or [min(rated, key=rated.__getitem__)]
         return sorted(fed, key=rated.__getitem__)
 
-    def _permitted(self, group_id: GroupId, tp: int, pp: int, zero: int) -> bool:
-        allocations = {GroupId(group_id.model): Allocation(0, 1), group_id: Allocation(0, tp * pp, tp, pp, zero)}
-        return self._estimator.workload.permits(configured(self._estimator.config, allocations, {}, tp * pp), group_id)
+    def _most_cp(self, group_id: GroupId) -> float:
+        """cp is tried only where a group scores or trains rows so long that each rank keeps many of their tokens."""
+        nodes, rows = self._routed.graph.nodes, self._estimator.rows
+        passed = [rows[name] for name in self._calls[group_id] if nodes[name].method_kind in PASSES]
+        return max([1, *((each.prompts.most + each.completions.most) / _LEAST_SHARE_OF_A_ROW for each in passed)])
+
+    def _permitted(self, group_id: GroupId, allocation: Allocation) -> bool:
+        allocations = {GroupId(group_id.model): Allocation(0, 1), group_id: allocation}
+        return self._estimator.workload.permits(
+            configured(self._estimator.config, allocations, {}, allocation.size), group_id
+        )
 
     def _has_rows(self, group_id: GroupId, replicas: int) -> bool:
         """Whether some call has work for every replica."""
@@ -161,7 +179,10 @@ class Space:
         for group_id in [*self.required, *self.optional]:
             if allocation := allocations.get(group_id):
                 model, engine = allocations[GroupId(group_id.model)], own_engine(self._estimator.config, group_id)
-                if group_id in self.required or allocation[:4] != model[:4]:
+                if group_id in self.required or (allocation[:2], degrees_of(allocation)) != (
+                    model[:2],
+                    degrees_of(model),
+                ):
                     normalized[group_id] = allocation._replace(offload=model.offload or engine is not None)
         return normalized
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from chatflow.config.degrees import device_unit, replica_size
 from chatflow.parallel.buckets import BUCKET_BYTES
 from chatflow.planner.allocations import Allocation, Budgets
 from chatflow.planner.devices import Cluster, Pace, Speeds
@@ -22,7 +23,7 @@ class CostModel:
 
     def scoring(self, network: NetworkShare, rows: RowShape, count: int, budgets: Budgets) -> float:
         passes, tokens = network.passes(rows, count, budgets.micro_batch_tokens, 1)
-        gather = self._among_replicas(network, network.itemsize * network.weights) if network.zero_stage == 3 else 0
+        gather = self._among_copies(network, network.itemsize * network.weights) if network.zero_stage == 3 else 0
         return self._pipeline(network, self._speeds.forward, rows, count, passes, tokens, 1) + passes * gather
 
     def update(self, network: NetworkShare, rows: RowShape, count: int, together: int, budgets: Budgets) -> float:
@@ -33,27 +34,34 @@ class CostModel:
         share = (3 - bool(network.settings.lora) + budgets.activation_checkpointing) / 3
         pace = Pace(share * speeds.train.layer, share * speeds.train.weight, share * speeds.train.product)
         seconds = self._pipeline(network, pace, rows, count, passes, tokens, 2 + budgets.activation_checkpointing)
+        if network.model_info.router_loss:  # a pass without gradients first finds the experts' load in the update
+            seconds += self._pipeline(network, speeds.forward, rows, count, passes, tokens, 1)
 
         gradients, weights = 4 * network.trained, network.itemsize * network.weights
         reductions = passes if stage >= 2 else 1
         sent = reductions * (1 if stage == 3 else 2) * gradients
         sent += 2 * passes * weights if stage == 3 else network.itemsize * network.trained * (stage > 0)
+        of_experts = sent * network.divided / network.trained if network.divided else 0
+        seconds += self._among_copies(network, sent - of_experts) + self._among_copies(
+            network, of_experts, network.ep
+        ) * bool(of_experts)
+        share_of_state = network.trained_in_stage / network.copies / max(network.trained, 1) if stage else 1
         # In units of the gradients: summing micro-batches, filling and emptying buckets, the norm, and the step.
         optimizer = network.settings.optimizer
         step = (8 if optimizer and optimizer.name == "adamw" else 4) + (8 if stage else 0)
-        traffic = 3 * (passes - 1) + 6 * reductions * (network.dp > 1) + step / (network.dp if stage else 1)
+        traffic = 3 * (passes - 1) + 6 * reductions * (network.copies > 1) + step * share_of_state
         if network.zero_offloads("optimizer"):
-            seconds += (gradients + weights) / network.dp / speeds.host
-        return seconds + self._among_replicas(network, sent) + traffic * gradients / speeds.memory
+            seconds += (gradients + weights) * share_of_state / speeds.host
+        return seconds + traffic * gradients / speeds.memory
 
     def sampling(self, network: NetworkShare, rows: RowShape, count: int, budgets: Budgets) -> float:
         speeds, shape, prompts = self._speeds, network.model_info.shape, math.ceil(count / rows.siblings)
         asked = RowShape(rows.prompts)
         prefill = network.passes(asked, prompts, budgets.micro_batch_tokens, 1)
-        seconds = self._pipeline(network, speeds.forward, asked, 0, *prefill, 1)
+        seconds = self._pipeline(network, speeds.forward, asked, 0, *prefill, 1, shares_tokens=False)
         seconds += network.repacks * speeds.repack * network.weights
         if network.zero_stage == 3:
-            seconds += self._among_replicas(network, network.itemsize * network.weights)
+            seconds += self._among_copies(network, network.itemsize * network.weights)
 
         own, prompt = rows.completions.mean, rows.prompts.mean
         at_once = min(max(budgets.kv_cache_tokens // (prompt / rows.siblings + own), 1), count)
@@ -64,13 +72,13 @@ class CostModel:
         pace = (
             speeds.decode if network.on_gpu or network.tp == 1 else replace(speeds.forward, layer=speeds.decode.layer)
         )
-        if network.on_gpu and (network.own_engine or network.tp * network.pp == 1):
+        if network.on_gpu and (network.own_engine or device_unit(network) == 1):
             pace = replace(pace, layer=_GRAPHED * pace.layer)
         seen = own / 2 + (prompt if network.on_gpu or network.own_engine else prompt / rows.siblings)
         layer, head = self._layer_and_head(network, pace, tokens, tokens, prompt + own / 2, 1)
         layer += tokens * seen * network.cache_bytes / network.layers / speeds.memory
         head += self._collective(tokens * shape.vocabulary * network.itemsize, network.tp, speeds.link)
-        head += speeds.latency * (network.tp * network.pp > 1)  # the drawn tokens go to every rank
+        head += speeds.latency * (replica_size(network) > 1)  # the drawn tokens go to every rank
         whole, slowest = self._stages(network, layer, head, tokens)
         return seconds + steps * max(whole, decode_batches * slowest)
 
@@ -82,9 +90,11 @@ class CostModel:
         seconds = self._collective(size, source.tp, speeds.link)
         if source.pp > 1:
             seconds += size / self._between_stages(source)
+        if source.ep > 1:
+            seconds += self._collective(size / source.tp / source.pp, source.ep, self._among_experts(source))
         if source.zero_stage == 3:
-            seconds += self._among_replicas(source, size / source.tp)
-        parts, part = (target.tp * target.pp, source.itemsize * target.weights) if target else (1, size)
+            seconds += self._among_copies(source, size / source.tp)
+        parts, part = (replica_size(target), source.itemsize * target.weights) if target else (1, size)
         # Filling buckets and loading. A part is also cut out, and put into a tensor of the whole shape.
         seconds += (2 * size + 2 * part + (size + 4 * part) * (parts > 1)) / speeds.memory
         if sender.start <= receiver.start and receiver.stop <= sender.stop:  # in and out of a shared buffer
@@ -99,18 +109,28 @@ class CostModel:
         return held / self._speeds.host if self._cluster.on_gpu else 0.0
 
     def _pipeline(
-        self, network: NetworkShare, pace: Pace, rows: RowShape, count: int, passes: int, tokens: float, directions: int
+        self,
+        network: NetworkShare,
+        pace: Pace,
+        rows: RowShape,
+        count: int,
+        passes: int,
+        tokens: float,
+        directions: int,
+        *,
+        shares_tokens: bool = True,
     ) -> float:
-        """The first micro-batch goes through all stages, and the others follow at the pace of the slowest."""
+        """The first micro-batch goes through all stages, and the others follow at the pace of the slowest.
+
+        In sampling, `shares_tokens` is false: each context-parallel rank runs all tokens.
+        """
         prompt, own = rows.prompts.mean, rows.completions.mean
         scored = min(count * own / tokens, 1) if tokens else 0
         context = prompt / 2 + scored * (prompt + own) / 2
-        tokens /= passes
-        whole, slowest = self._stages(
-            network,
-            *self._layer_and_head(network, pace, tokens, scored * tokens, context, directions),
-            directions * tokens,
-        )
+        tokens /= passes * (network.cp if shares_tokens else 1)
+        layer, head = self._layer_and_head(network, pace, tokens, scored * tokens, context, directions)
+        layer += directions * self._context_exchange(network, tokens) if shares_tokens else 0
+        whole, slowest = self._stages(network, layer, head, directions * tokens)
         return whole + (passes - 1) * slowest
 
     def _layer_and_head(
@@ -119,11 +139,25 @@ class CostModel:
         """A token attends to `context` others. Tensor parallelism sums twice a layer in each direction."""
         shape, tp = network.model_info.shape, network.tp
         slower = _FLOAT32_ON_GPUS if network.on_gpu and network.itemsize == 4 else 1
-        products = slower * tokens * (shape.layer_weights(shape.active_experts) + 2 * context * shape.query_width)
-        read = shape.layer_weights(min(shape.experts, math.ceil(tokens * shape.active_experts)))
+        products = (
+            slower * tokens * (network.layer_weights(shape.active_experts) + 2 * context * shape.query_width / tp)
+        )
+        read = network.layer_weights(min(network.own_experts, math.ceil(tokens * shape.active_experts)))
         summed = self._collective(2 * tokens * shape.width * network.itemsize, tp, self._speeds.link)
-        layer = pace.seconds(1, read / tp, products / tp) + 2 * directions * summed
+        # With ep, a token goes to each of its experts and back. The load is taken to be even.
+        routed = tokens * shape.active_experts * shape.width * network.itemsize
+        routing = shape.expert_layer_share * self._collective(routed, network.ep, self._among_experts(network))
+        layer = pace.seconds(1, read, products) + 2 * directions * (summed + routing)
         return layer, pace.seconds(0, network.head, slower * scored * network.head) if scored else 0.0
+
+    def _context_exchange(self, network: NetworkShare, tokens: float) -> float:
+        """The two all-to-alls around a layer's attention, for a rank's `tokens`."""
+        queries, bandwidth = (
+            network.model_info.shape.query_width / network.tp,
+            self._within(network, network.tp * network.cp),
+        )
+        sizes = queries + 2 * network.context_key_width, queries
+        return sum(self._collective(tokens * size * network.itemsize, network.cp, bandwidth) for size in sizes)
 
     def _stages(self, network: NetworkShare, layer: float, head: float, tokens: float) -> tuple[float, float]:
         """Seconds through all stages, and through the slowest. The last has the head and the fewest layers."""
@@ -133,16 +167,27 @@ class CostModel:
         return shape.layers * layer + head + (pp - 1) * hop, slowest
 
     def _between_stages(self, network: NetworkShare) -> float:
-        per_node, ranks = self._cluster.per_node, network.tp * network.pp
-        inside = per_node % ranks == 0 or ranks * network.dp <= per_node
+        return self._within(network, replica_size(network))
+
+    def _among_experts(self, network: NetworkShare) -> float:
+        return self._within(network, device_unit(network))
+
+    def _within(self, network: NetworkShare, ranks: int) -> float:
+        """The bandwidth within each run of so many adjacent ranks."""
+        per_node = self._cluster.per_node
+        inside = per_node % ranks == 0 or replica_size(network) * network.dp <= per_node
         return self._speeds.link if inside else self._speeds.network
 
-    def _among_replicas(self, network: NetworkShare, size: float) -> float:
-        """A ring that leaves a node does so through the adapters of all its ranks there."""
-        speeds, per_node, ranks = self._speeds, self._cluster.per_node, network.tp * network.pp
-        outside = speeds.network * max(per_node // ranks, 1) if ranks * network.dp > per_node else math.inf
-        return self._collective(size, network.dp, min(speeds.link, outside))
+    def _among_copies(self, network: NetworkShare, size: float, ep: int = 1) -> float:
+        """Among the ranks that hold the same weights, which with `ep` are experts.
+
+        A ring that leaves a node does so through the adapters of all its ranks there.
+        """
+        speeds, per_node, ranks = self._speeds, self._cluster.per_node, network.tp * network.pp * ep
+        spans_nodes = replica_size(network) * network.dp > per_node
+        outside = speeds.network * max(per_node // ranks, 1) if spans_nodes else math.inf
+        return self._collective(size, network.copies // ep, min(speeds.link, outside))
 
     def _collective(self, size: float, ranks: int, bandwidth: float) -> float:
-        """An all-gather that makes `size` bytes. An all-reduce is one of twice its size."""
+        """An all-gather that makes `size` bytes, or an all-to-all of so many. An all-reduce is twice the size."""
         return self._speeds.latency * math.log2(ranks) + size * (1 - 1 / ranks) / bandwidth

@@ -11,7 +11,7 @@ from chatflow.models.info import read_model_info
 from chatflow.models.memory import blamed, is_out_of_memory
 from chatflow.records.errors import ChatflowError, ProcessDied, Refused
 from chatflow.records.events import TaskKind
-from chatflow.records.shortage import Shortage
+from chatflow.records.shortage import SHORTER_ROWS, Shortage
 from chatflow.runtime.messages import Failure
 from chatflow.storage.checkpoints import Damaged
 
@@ -71,6 +71,8 @@ def describe_shortage(name: str, model: ModelConfig, shortage: Shortage, task: T
         problem = f"the state of {name} itself does not fit, and no budget can shrink it{_state_size(name, model)}"
     if model.optimizer and shortage.what and task is TaskKind.TRAIN and not model.activation_checkpointing:
         ways.append(f"set {key}.activation_checkpointing")
+    if shortage.what and SHORTER_ROWS in shortage.ways_out and task is TaskKind.TRAIN:
+        ways.append(f"share each row's tokens among devices by {key}.parallel.cp")
     if model.optimizer and model.parallel.zero < 3:
         ways.append(f"raise {key}.parallel.zero on several devices")
     if model.optimizer and not model.lora:

@@ -23,8 +23,9 @@ _SAMPLER = (
     "cache is wrong, or its weights are. Try the other engine, or dtype: float32 for this model."
 )
 _FORWARD = (
-    "The forward pass differs from transformers' own: rows of a pack may see each other, or the split over tp or pp, "
-    "or a kernel, may be wrong. Try micro_batch_tokens: 1, which packs no rows together, and then tp and pp of 1."
+    "The forward pass differs from transformers' own: rows of a pack may see each other, or the split over ranks, "
+    "or a kernel, may be wrong. Try micro_batch_tokens: 1, which packs no rows together, and then tp, pp, cp and ep "
+    "of 1."
 )
 _LOSS = (
     "The loss depends on which rows share a micro-batch: it takes a mean, a deviation or a maximum over them, draws "

@@ -80,6 +80,8 @@ def with_cut_models(job: JobSpec, scratch: Path, layers: int | None) -> tuple[Jo
     models, model_info, notes = dict(config.models), dict(job.model_info), []
     for name, whole in job.model_info.items():
         path, kept = model_folder(models[name]), layers or max(_fitting_layers(whole), 2, stages)
+        if kept <= whole.shape.first_expert_layer and any(layout.ep > 1 for layout in layouts):
+            kept = whole.shape.first_expert_layer + 1  # or there would be no experts to divide
         if kept >= whole.shape.layers:
             continue
         if path not in folders:

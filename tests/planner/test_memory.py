@@ -24,7 +24,9 @@ def test_model_state_has_the_figures_of_the_zero_paper():
     assert [round(size, 1) for size in sizes] == [120, 31.4, 16.6, 1.9]
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen3", "gemma2", "mixtral", "qwen3_moe", "phi", "opt"])
+@pytest.mark.parametrize(
+    "kind", ["gpt2", "llama", "qwen3", "gemma2", "mixtral", "qwen3_moe", "qwen2_moe", "phi", "opt"]
+)
 def test_a_shape_counts_the_parameters_that_transformers_builds(kind):
     config = AutoConfig.for_model(kind)
     with torch.device("meta"):
