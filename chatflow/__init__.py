@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from chatflow.flow.declare import loss, op
     from chatflow.flow.role import Role, method
     from chatflow.flow.statements import after, keep_groups, sync, when
-    from chatflow.records.errors import Refused, RunFailed
+    from chatflow.records.errors import Refused, RunFailed, SandboxFailed
     from chatflow.roles.critic import Critic
     from chatflow.roles.objective import Rows
     from chatflow.roles.policy import Policy
     from chatflow.roles.reward import Reward
+    from chatflow.sandbox.sandbox import Sandbox
 
 __all__ = [
     "MCP",
@@ -32,6 +33,8 @@ __all__ = [
     "Role",
     "Rows",
     "RunFailed",
+    "Sandbox",
+    "SandboxFailed",
     "Tool",
     "after",
     "keep_groups",
@@ -53,13 +56,14 @@ _HOMES = {
     "chatflow.flow.declare": ["loss", "op"],
     "chatflow.flow.role": ["Role", "method"],
     "chatflow.flow.statements": ["after", "keep_groups", "sync", "when"],
-    "chatflow.records.errors": ["Refused", "RunFailed"],
+    "chatflow.records.errors": ["Refused", "RunFailed", "SandboxFailed"],
     "chatflow.roles.critic": ["Critic"],
     "chatflow.roles.objective": ["Rows"],
     "chatflow.roles.policy": ["Policy"],
     "chatflow.roles.reward": ["Reward"],
     "chatflow.envs.adapters.mcp": ["MCP"],
     "chatflow.envs.adapters.openenv": ["OpenEnv"],
+    "chatflow.sandbox.sandbox": ["Sandbox"],
     "chatflow.envs.env": ["Env"],
     "chatflow.envs.tools": ["Tool"],
 }

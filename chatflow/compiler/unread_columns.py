@@ -37,6 +37,10 @@ def unread_columns(job: "JobSpec", dataset: Dataset, *, truths: bool = True) -> 
             names |= {column for column in dataset.columns if column.lower() in fields}
             names |= references if "ground_truth" in fields else set()
             continue
+        if entry.function == "code":
+            from chatflow.rewards.code_tests import COLUMNS
+
+            names |= {*COLUMNS}
         if "://" in entry.function or ":" not in entry.function:  # a server, or a built-in function
             names |= references
             continue

@@ -257,13 +257,14 @@ class LoraConfig(Section):
 
 class RewardFunctionConfig(Section):
     function: str
-    """`FILE.py:FUNCTION`, `MODULE:FUNCTION`, the URL of a reward server, or the built-in `math` or `judge`."""
+    """`FILE.py:FUNCTION`, `MODULE:FUNCTION`, the URL of a reward server, or the built-in `math`, `code` or `judge`."""
     name: Name | None = None
     """The name under which it is logged. The default is the function's name, or `server` for a URL."""
     weight: Annotated[float, Field(strict=True)] = 1.0
     """Its weight in the reward's sum. With 0 it is only logged."""
     timeout: Positive | None = None
-    """The seconds that one call may take. By default a function has no limit, a server has 60, and `judge` 120."""
+    """The seconds that one call may take. By default a function has no limit, a server has 60, and `judge` 120.
+    For `code` it is the sandbox's limit, 10 by default."""
     retries: Natural | None = None
     """How often a call is tried again after an exception or a timeout. The default is 0, 2 for a server, and
     6 for `judge`."""
@@ -272,8 +273,8 @@ class RewardFunctionConfig(Section):
     batch_size: Count | None = None
     """The most samples in one call or request. By default a batched function or a server gets a whole batch."""
     concurrency: Count | None = None
-    """How many calls or requests run at once. The default is 1, 32 for an async function, 16 for `judge`, or its
-    `processes`."""
+    """How many calls or requests run at once. The default is 1, 32 for an async function, 16 for `judge`, one for each
+    core up to 16 for `code`, or its `processes`."""
     processes: Annotated[int, Field(ge=1, le=MAX_PROCESSES, strict=True)] | None = None
     """Runs the function in a pool of this many processes on each op worker, one call in each at a time. A timeout
     then kills the call, and a crash fails only that call. By default it runs in the op worker itself."""

@@ -31,7 +31,7 @@ from chatflow.data.dataset import Dataset, read_dataset
 from chatflow.flow.role import Role
 from chatflow.flow.trace import trace_flow
 from chatflow.models.info import ModelInfo, Shape, read_model_info
-from chatflow.records.errors import Refused
+from chatflow.records.errors import Refused, SandboxFailed
 from chatflow.records.groups import GroupId
 from chatflow.roles.base import NetworkRole
 from chatflow.roles.registry import role_class
@@ -152,7 +152,7 @@ class _Checks:
 
     def _lacks_package(self, error: BaseException) -> bool:
         missing = isinstance(error, ModuleNotFoundError) and str(error.name).partition(".")[0] != "chatflow"
-        return missing and not self._same_packages
+        return (missing and not self._same_packages) or isinstance(error, SandboxFailed)  # a node's kernel may differ
 
     def _has(self, key: str) -> bool:
         """Whether the inputs at `key`, or below it, are here."""

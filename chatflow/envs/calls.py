@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from chatflow.config.source import user_traceback
 from chatflow.envs.context import EpisodeContext
+from chatflow.records.errors import SandboxFailed
 from chatflow.user_code import OwnThread, Raised, TimedOut, with_timeout
 
 _POLL_SECONDS = 0.05
@@ -71,6 +72,8 @@ class EnvCalls:
         except Raised as raised:
             if isinstance(raised.error, EpisodeFailed):
                 raise raised.error from raised.error.__cause__
+            if isinstance(raised.error, SandboxFailed):  # no mistake of the model's
+                raise EpisodeFailed(str(raised.error)) from raised.error
             raise CodeRaised(user_traceback(raised.error)) from raised.error
         finally:
             self._seconds_left -= time.monotonic() - started

@@ -57,6 +57,10 @@ class ProcessDied(RunFailed):
     """A process that a rank had started and depends on, such as vLLM's, was killed. The rank counts as lost."""
 
 
+class SandboxFailed(RunFailed):
+    """The sandbox could not run some code, through no fault of that code. In a run, the sample is left unscored."""
+
+
 class OutOfMemory(WorkerLost):
     """A worker ran out of memory, and a budget has been lowered. Replacing its worker group counts as no restart."""
 

@@ -87,11 +87,11 @@ def marked_answers(text: str, *, in_words: bool) -> list[Answer]:
 
 def final_answers(completion: str, *, in_words: bool) -> list[Answer]:
     """What `completion` marks as its answer outside its reasoning, or else the last sentence that may hold one."""
-    text = _without_reasoning(completion)
+    text = without_reasoning(completion)
     return marked_answers(text, in_words=in_words) or _last_sentence(text, in_words)
 
 
-def _without_reasoning(text: str) -> str:
+def without_reasoning(text: str) -> str:
     kept: list[str] = []
     start: int | None = 0  # None inside reasoning
     text = text.rpartition("assistantfinal")[2]  # gpt-oss's last channel, without its special tokens

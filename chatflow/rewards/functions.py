@@ -6,6 +6,7 @@ import inspect
 import itertools
 import logging
 import math
+import os
 import pickle
 import random
 from collections import defaultdict
@@ -23,7 +24,7 @@ from chatflow.config.source import load_object, user_traceback
 from chatflow.data.names import aside
 from chatflow.envs import snapshots
 from chatflow.flow.call import add_metrics, log, stop
-from chatflow.records.errors import Refused, RunFailed
+from chatflow.records.errors import Refused, RunFailed, SandboxFailed
 from chatflow.records.scores import WITHIN_RANGE, is_out_of_range
 from chatflow.rewards import maths
 from chatflow.rewards.endpoint import ServerError
@@ -48,7 +49,7 @@ from chatflow.user_code import AbandonedThreads, CallRunner, EventLoop, RunsOn, 
 CLASSIFIER = "classifier"
 _SERVER_TIMEOUT, _SERVER_RETRIES = 60.0, 2
 _JUDGE_TIMEOUT, _JUDGE_RETRIES, _JUDGE_CONCURRENCY = 120.0, 6, 16
-_ASYNC_CONCURRENCY = 32
+_ASYNC_CONCURRENCY, _CODE_CONCURRENCY = 32, 16
 _REFERENCE_WARNINGS = 5  # from one worker, so that a dataset full of them does not flood the log
 MAX_REASON = 16_000  # characters
 _USE_PROCESSES = "Set processes on its entry, as in {function: ..., processes: 4}, so that a timeout kills the call."
@@ -195,6 +196,13 @@ class _Function:
             self._retries = _JUDGE_RETRIES if entry.retries is None else entry.retries
             self._call = judge = Judge(entry.params, timeout, key)
             shown, params, concurrency = f"the judge at {judge.address}", {}, entry.concurrency or _JUDGE_CONCURRENCY
+        elif entry.function == "code":
+            from chatflow.rewards.code import CodeReward
+
+            # The sandbox keeps the time, since a timeout is the completion's failure and not the function's.
+            self._call = CodeReward(({"timeout": timeout} if timeout else {}) | entry.params, key)
+            timeout, params = None, {}
+            concurrency = entry.concurrency or min(len(os.sched_getaffinity(0)), _CODE_CONCURRENCY)
         elif entry.function == "math":
             if importlib.util.find_spec("math_verify") is None:
                 absent = ModuleNotFoundError(name="math_verify")
@@ -238,7 +246,7 @@ class _Function:
     def fail(self, rows: Sequence[Row], error: BaseException) -> str:
         """Raises `RunFailed`, unless the entry leaves such rows unscored. Then it returns the message."""
         message = self._failure(rows, error)
-        if self._entry.on_error != "stop":
+        if self._entry.on_error != "stop" or _kind(error) == SandboxFailed.__name__:
             return message
         if not (isinstance(error, BadResult) and len(rows) > 1):  # such a function would score no row at all
             message += "\nTo go on without such rows, set on_error: unscored."
@@ -383,6 +391,8 @@ class _Function:
             where += f" (completion {rows[0]['text'][:80]!r})"
         if isinstance(error, BadResult | Crashed | ServerError | TimedOut):
             return f"{self._what} failed on {where}: it {error}"
+        if isinstance(error, SandboxFailed):
+            return f"{self._what} failed on {where}: {error}"
         traceback = error.traceback if isinstance(error, FailedInPool) else user_traceback(error)
         return f"{self._what} failed on {where}:\n{traceback}"
 
@@ -391,6 +401,8 @@ def _pool_setup(entry: RewardFunctionConfig, key: str) -> Setup:
     """Refuses an entry that cannot run in another process."""
     if "://" in entry.function or entry.function == "judge":
         raise Refused(f"{key}.processes: a server runs its own code; set concurrency for more requests at once")
+    if entry.function == "code":
+        raise Refused(f"{key}.processes: each sample has a sandbox of its own; set concurrency for more at once")
     try:
         pickle.dumps(entry.params)
     except Exception as error:  # pickling raises whatever an object's own code does

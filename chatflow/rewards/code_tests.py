@@ -1,0 +1,280 @@
+"""Reads a row's tests, in the forms that datasets of code have, for the `code` reward."""
+
+import ast
+import builtins
+import importlib.util
+import json
+import re
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from chatflow.rewards.code_blocks import CODE_START
+from chatflow.rewards.signatures import ground_truth
+
+TEST_COLUMNS = (
+    *("tests", "test", "test_list", "test_cases", "test_code", "unit_tests", "input_output", "verification_info"),
+    *("public_tests", "private_tests", "generated_tests"),
+)
+COLUMNS = (*TEST_COLUMNS, "inputs", "outputs", "entry_point", "fn_name", "test_imports", "test_setup_code")
+"""All that are read, besides the prompt and the reference."""
+_INPUTS, _OUTPUTS = ("inputs", "input", "stdin"), ("outputs", "output", "expected_output", "stdout", "expected")
+_EXITS = ("exit", "quit", "sys.exit")
+_RUNNERS = ("unittest.main", "pytest.main")
+_FORMS = "give asserts or test functions as Python, or cases with input and output"
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+_parsing = threading.Lock()  # neither the filters of warnings nor, in some versions, the parser is safe for threads
+
+
+class BadTests(Exception):
+    """A row's tests cannot judge any completion."""
+
+
+@dataclass
+class Tests:
+    """A row's tests, ready for the sandbox."""
+
+    source: str = ""
+    """Python that runs after the solution, in its namespace."""
+    written: str = ""
+    """The same lines without what was added for the harness, to be quoted."""
+    names: set[str] = field(default_factory=set)
+    """What `source` expects the solution to define."""
+    to_run: list[tuple[str, bool]] = field(default_factory=list)
+    """The tests that `source` defines and does not call, each with whether it is a class."""
+    entry_point: str | None = None
+    imports: str = ""
+    """Python that runs before the solution."""
+    prompt_code: str = ""
+    """The code in the prompt that ends with the entry point's header, as in HumanEval."""
+    cases: list[tuple[str, str]] = field(default_factory=list)
+    """Each is a standard input, and the standard output that is expected."""
+
+
+def read_tests(row: Mapping[str, Any]) -> Tests | None:
+    """The tests in all of the row's test columns, or else in its reference. None if it has none. Raises `BadTests`."""
+    given = [row[name] for name in TEST_COLUMNS if row.get(name) not in (None, "", [])]
+    if row.get("inputs") and row.get("outputs"):
+        given.append({"inputs": row["inputs"], "outputs": row["outputs"]})
+    if not given and _may_be_tests(reference := ground_truth(row)):
+        given = [reference]
+    entry_point = row.get("entry_point") or None
+    found = list(_flattened(given, row.get("fn_name") or None))
+    sources = [each for each in found if isinstance(each, str)]
+    tests = Tests(cases=[each for each in found if isinstance(each, tuple)], imports=_lines(row.get("test_imports")))
+    if sources:
+        tests.entry_point = entry_point and str(entry_point)
+        with _parsing, warnings.catch_warnings(action="ignore"):
+            _parse(tests.imports)
+            _prepare(tests, [_lines(row.get("test_setup_code")), *sources])
+            tests.prompt_code = _prompt_code(row.get("prompt"), tests.entry_point)
+    return tests if found else None
+
+
+def _may_be_tests(reference: Any) -> bool:
+    """In a mixed dataset, the reference of another row may be an answer in maths."""
+    return bool(re.search(r"""assert|["'](inputs?|stdin)["']""", str(reference)))
+
+
+def _lines(value: Any) -> str:
+    return "\n".join(map(str, value)) if isinstance(value, list | tuple) else str(value or "")
+
+
+def _flattened(value: Any, function: str | None) -> Iterator[str | tuple[str, str]]:
+    """Pieces of Python, and cases for standard streams. Cases for a `function` become Python."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError):
+            value = json.loads(value)
+    if isinstance(value, str):
+        yield from [value] if value.strip() else []
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _flattened(each, function)
+    elif isinstance(value, Mapping):
+        yield from _from_mapping({key: item for key, item in value.items() if item is not None}, value, function)
+    elif value is not None:
+        raise BadTests(f"its tests hold {value!r:.80}; {_FORMS}")
+
+
+def _from_mapping(
+    filled: Mapping[str, Any], whole: Mapping[str, Any], function: str | None
+) -> Iterator[str | tuple[str, str]]:
+    """`filled` leaves out the keys that a table gives to every row, with None where the row has none."""
+    function = filled.get("fn_name") or function
+    if str(filled.get("language", "python")).lower() not in ("python", "python3"):
+        raise BadTests(f"its tests are for {filled['language']}, and only Python is run")
+    input_key = next((key for key in _INPUTS if key in filled), None)
+    output_key = next((key for keys in (filled, whole) for key in _OUTPUTS if key in keys), None)
+    if not (input_key and output_key):
+        nested = [filled[key] for key in (*TEST_COLUMNS, "assert_case", "functional") if key in filled]
+        if filled and not nested:
+            raise BadTests(f"its tests have the keys {', '.join(map(str, filled)):.200}; {_FORMS}")
+        yield from _flattened(nested, function)
+        return
+    inputs, outputs = whole[input_key], whole[output_key]
+    is_many = input_key == "inputs" or (not function and isinstance(inputs, list) and isinstance(outputs, list))
+    if not (is_many and isinstance(inputs, list) and isinstance(outputs, list)):
+        inputs, outputs = [inputs], [outputs]
+    if len(inputs) != len(outputs):
+        raise BadTests(f"its tests have {len(inputs)} inputs and {len(outputs)} outputs")
+    if not function and filled.get("testtype") == "functional":
+        raise BadTests("its cases call a function, but it has no fn_name")
+    for given, expected in zip(inputs, outputs, strict=True):
+        yield _call_as_python(function, given, expected) if function else (_as_stream(given), _as_stream(expected))
+
+
+def _as_stream(value: Any) -> str:
+    lines = value if isinstance(value, list) else [value]
+    if not all(isinstance(line, str | int | float) for line in lines):
+        raise BadTests(f"a case holds {value!r:.80}, which is no text; for a function's arguments, give its fn_name")
+    return "\n".join(map(str, lines))
+
+
+def _call_as_python(function: str, arguments: Any, expected: Any) -> str:
+    if isinstance(arguments, str):  # a line of JSON for each
+        with suppress(ValueError):
+            arguments, expected = [json.loads(line) for line in arguments.splitlines()], json.loads(str(expected))
+    if not str(function).isidentifier():
+        raise BadTests(f"its fn_name is {function!r:.80}, which is no name of a function")
+    arguments = arguments if isinstance(arguments, list) else [arguments]
+    callee = f"(Solution().{function} if 'Solution' in globals() else {function})"
+    return f"assert __matches__({callee}(*{arguments!r}), {expected!r})"
+
+
+def _parse(source: str) -> ast.Module:
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise BadTests(f"its tests are no Python ({error}): {source[:80]!r}") from None
+
+
+def _prepare(tests: Tests, sources: list[str]) -> None:
+    """Fills in `source`, `written`, `names` and `to_run`."""
+    try:
+        body = [statement for source in sources for statement in _parse(source).body]
+    except BadTests:  # the list may hold the lines of one program
+        body = _parse("\n".join(sources)).body
+    # A comparison on its own is meant as an assertion.
+    body = [ast.Assert(s.value) if isinstance(s, ast.Expr) and isinstance(s.value, ast.Compare) else s for s in body]
+    nodes = [node for statement in body for node in ast.walk(statement)]
+    used = {node.id for node in nodes if isinstance(node, ast.Name)}
+    defined = {each.name for each in body if isinstance(each, _Definition)}
+    if "check" in defined - used:
+        if not tests.entry_point:
+            raise BadTests("its tests define check and never call it; give the function to check as entry_point")
+        body += _parse(f"check({tests.entry_point})").body
+    tests.to_run = _name_tests(body, used, tests.entry_point)
+    _require_imports(body)
+    at_top = [node for each in body if not isinstance(each, _Definition) for node in ast.walk(each)]
+    can_fail = any(isinstance(node, ast.Assert | ast.Raise) for node in nodes) or any(
+        re.search("assert|raises|exit", _callee(node)) for node in nodes if isinstance(node, ast.Call)
+    )
+    if not (can_fail and (tests.to_run or any(isinstance(node, ast.Assert | ast.Call | ast.Raise) for node in at_top))):
+        raise BadTests(f"its tests assert nothing; {_FORMS}")
+    names = used - defined - set(_bound_names(nodes)) | set(re.findall(r"\w+", tests.entry_point or "")[:1])
+    names |= {_callee(node).removeprefix("solution.") for node in nodes if _callee(node).startswith("solution.")}
+    tests.names = (names - set(vars(builtins))) or names or {"solution"}  # a task may ask for a function `sum`
+    tests.written = ast.unparse(ast.Module(body, []))
+    rewritten = _Rewriter(renames_check="check" in defined).visit(ast.Module(body, []))
+    tests.source = ast.unparse(ast.fix_missing_locations(rewritten))
+
+
+def _callee(node: ast.AST) -> str:
+    is_named = isinstance(node, ast.Call) and isinstance(node.func, ast.Name | ast.Attribute)
+    return ast.unparse(node.func) if isinstance(node, ast.Call) and is_named else ""
+
+
+def _bound_names(nodes: list[ast.AST]) -> Iterator[str]:
+    """The tests' own variables, and what they import from anywhere but the solution."""
+    for node in nodes:
+        if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and node.module != "solution"):
+            yield from (alias.asname or alias.name for alias in node.names)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.arg):
+            yield node.arg
+
+
+def _is_test(node: ast.stmt) -> bool:
+    if isinstance(node, ast.ClassDef):
+        return (bool(node.bases) or node.name.startswith("Test")) and any(map(_is_test, node.body))
+    return isinstance(node, _Definition) and node.name.startswith("test")
+
+
+def _name_tests(body: list[ast.stmt], used: set[str], entry_point: str | None) -> list[tuple[str, bool]]:
+    """Gives `Tests.to_run`. Each entry of a list may call its function `test`, so those of one name are renamed."""
+    found: dict[str, bool] = {}
+    for node in body:
+        if not (isinstance(node, _Definition) and _is_test(node)):
+            continue
+        if not isinstance(node, ast.ClassDef):
+            if node.name in used:
+                continue
+            required = [each.arg for each in node.args.args[: len(node.args.args) - len(node.args.defaults)]]
+            if required and not node.decorator_list and not (required == ["candidate"] and entry_point):
+                raise BadTests(f"its {node.name} takes {required[0]}, but pytest's fixtures are not supported")
+        if node.name in found:
+            node.name += f"_{len(found)}"
+        found[node.name] = isinstance(node, ast.ClassDef)
+    return list(found.items())
+
+
+def _require_imports(body: list[ast.stmt]) -> None:
+    modules = [alias.name for node in body if isinstance(node, ast.Import) for alias in node.names]
+    for module in (*modules, *(node.module or "." for node in body if isinstance(node, ast.ImportFrom))):
+        top = module.partition(".")[0]
+        if top not in ("solution", "__main__") and not (top and importlib.util.find_spec(top)):
+            raise BadTests(f"its tests import {module}, which is not installed (a completion is the module solution)")
+
+
+class _Rewriter(ast.NodeTransformer):
+    """Adapts tests to `code_harness`, which defines the names with underscores."""
+
+    def __init__(self, renames_check: bool) -> None:
+        self._renames_check = renames_check  # since a solution may have a helper of that name
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        callee = _callee(node)
+        if callee in _RUNNERS:  # the harness runs the tests that these would find
+            return ast.Constant(None)
+        if callee in _EXITS:  # the tests may end themselves, and the solution may not
+            node.func = ast.Name("__end_tests__")
+        return node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        if any(isinstance(operator, ast.Eq | ast.NotEq | ast.In) for operator in node.ops):
+            node.left, *node.comparators = [
+                ast.Call(ast.Name("__genuine__"), [each], []) if isinstance(each, ast.Call | ast.Name) else each
+                for each in (node.left, *node.comparators)
+            ]
+        return node
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Name("__check__") if self._renames_check and node.id == "check" else node
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        node.name = "__check__" if self._renames_check and node.name == "check" and not node.col_offset else node.name
+        return self.generic_visit(node)
+
+
+def _prompt_code(prompt: Any, entry_point: str | None) -> str:
+    """The code around the entry point's header, which may stand between sentences or in a fence."""
+    if isinstance(prompt, list):
+        prompt = next((each.get("content") for each in reversed(prompt) if each.get("role") == "user"), None)
+    if not (entry_point and isinstance(prompt, str)):
+        return ""
+    header = re.compile(rf"^(?:async )?def {re.escape(entry_point)}\(", re.MULTILINE)
+    for part in reversed(re.split(r"^```.*\n?", prompt, flags=re.MULTILINE)):
+        if (found := header.search(part)) and (start := CODE_START.search(part)):
+            ends = [found.end() + each.start() for each in re.finditer(r"(?m)^\S", part[found.end() :])]
+            for code in (part[begin:end] for begin in (0, start.start()) for end in (None, *ends[:20])):
+                for ending in ("", "\n    pass"):
+                    with suppress(BadTests):
+                        _parse(code + ending)
+                        return code
+    return ""
