@@ -162,7 +162,7 @@ def _answer(model: str, replies: Sequence[ChatReply]) -> Json:
 
 def _events(message: Json) -> Iterator[str]:
     ending = {name: message[name] for name in ("stop_reason", "stop_sequence")}
-    start = message | dict.fromkeys(ending) | {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
+    start: Json = message | dict.fromkeys(ending) | {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
     yield named_event({"type": "message_start", "message": start})
     for index, block in enumerate(message["content"]):
         if block["type"] == "tool_use":

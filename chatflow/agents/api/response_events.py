@@ -12,13 +12,14 @@ def response_events(response: Json) -> Iterator[str]:
 
 
 def _events(response: Json) -> Iterator[tuple[str, Json]]:
-    begun = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    begun: Json = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
     yield "created", {"response": begun}
     yield "in_progress", {"response": begun}
     for index, item in enumerate(response["output"]):
         place = {"output_index": index, "item_id": item["id"]}
         is_call = item["type"] == "function_call"
-        empty = item | {"status": "in_progress"} | ({"arguments": ""} if is_call else {"content": []})
+        empty: Json = item | {"status": "in_progress"}
+        empty |= {"arguments": ""} if is_call else {"content": []}
         yield "output_item.added", {"output_index": index, "item": empty}
         if is_call:
             yield "function_call_arguments.delta", place | {"delta": item["arguments"]}

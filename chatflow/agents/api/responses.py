@@ -146,7 +146,7 @@ class Responses:
         (reply,) = replies
         outputs = list(_output_items(reply))
         cut_off = reply.finish_reason == "length"
-        response = echoed | {
+        response: Json = echoed | {
             "id": f"resp_{reply.id}",
             "object": "response",
             "created_at": int(time.time()),
