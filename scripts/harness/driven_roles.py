@@ -20,10 +20,10 @@ PROMPTS_BY_STEP = {1: range(5), 2: range(5, 6), 3: range(6, 10)}
 
 
 class DrivenRole:
-    def __init__(self, mesh, role, path, **settings):
+    def __init__(self, mesh, role, path, run=(), **settings):
         model = {"role": role, "path": path, "micro_batch_tokens": 24, "dtype": "float32", **settings}
         sampling = {"max_new_tokens": 6, "temperature": 0.8, "stop_ids": STOP_IDS}
-        config = Config(steps=9, output_dir="-", data={"train": "-"}, sampling=sampling, models={"it": model})
+        config = Config(steps=9, output_dir="-", data={"train": "-"}, sampling=sampling, models={"it": model}, **dict(run))
         self.role = role_class("it", config.models["it"])(RankContext("it", config, mesh))
         self.mesh, self.metrics, self.outputs = mesh, defaultdict(dict), {}
         with running(Call("setup", 0)):
