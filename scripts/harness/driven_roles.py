@@ -23,7 +23,9 @@ class DrivenRole:
     def __init__(self, mesh, role, path, run=(), **settings):
         model = {"role": role, "path": path, "micro_batch_tokens": 24, "dtype": "float32", **settings}
         sampling = {"max_new_tokens": 6, "temperature": 0.8, "stop_ids": STOP_IDS}
-        config = Config(steps=9, output_dir="-", data={"train": "-"}, sampling=sampling, models={"it": model}, **dict(run))
+        config = Config(
+            steps=9, output_dir="-", data={"train": "-"}, sampling=sampling, models={"it": model}, **dict(run)
+        )
         self.role = role_class("it", config.models["it"])(RankContext("it", config, mesh))
         self.mesh, self.metrics, self.outputs = mesh, defaultdict(dict), {}
         with running(Call("setup", 0)):

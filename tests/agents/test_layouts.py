@@ -18,7 +18,15 @@ from tests.agents.test_invariant import Wanderer
 
 def one_step(mesh, path, zero=0, budget=100, in_slices=False):
     """At the lower budget some episodes take several passes, and the replicas have different numbers of those."""
-    driven = DrivenRole(mesh, "policy", path, optimizer=SGD, parallel={"zero": zero}, micro_batch_tokens=budget, run={"episodes": {"max_turns": 64}})
+    driven = DrivenRole(
+        mesh,
+        "policy",
+        path,
+        optimizer=SGD,
+        parallel={"zero": zero},
+        micro_batch_tokens=budget,
+        run={"episodes": {"max_turns": 64}},
+    )
     before, prompts, agent = driven.weights(), driven.prompts(3), Wanderer(pauses=mesh.size)
     if in_slices:
         with running(Call("generate", 1)):  # whose name seeds the samples
