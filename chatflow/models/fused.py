@@ -102,7 +102,7 @@ def _rotary(own: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Ten
 
 
 def _is_swiglu(module: Any) -> bool:
-    """Tensor parallelism has its own `forward` for an MLP, which must stay."""
+    """An MLP whose `forward` something else has replaced keeps that."""
     return (
         type(module).__name__.endswith("MLP")
         and type(getattr(module, "act_fn", None)) in (SiLUActivation, nn.SiLU)

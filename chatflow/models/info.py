@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from chatflow.models.classes import causal_class_name
 from chatflow.models.configs import custom_class, stored_config
 from chatflow.models.quantization import Quantization, quantization_of
+from chatflow.models.splitting import Obstacles, obstacles_of
 from chatflow.records.errors import Refused
 from chatflow.storage.adapter_folder import find_adapter
 
-SHARDABLE = ("llama", "mistral", "qwen2", "qwen3")
-"""Model types whose layers are known by name, and which the packed path reproduces without a probe."""
+_KNOWN_BY_NAME = ("llama", "mistral", "qwen2", "qwen3")
 _ROUTER_LOSS = re.compile(r"router_\w*loss|aux_loss|moe_loss")
 
 
@@ -85,8 +86,7 @@ class ModelInfo:
     layers: int = 0
     heads: int = 0
     key_heads: int = 0
-    """These three are 0 for a model that tensor and pipeline parallelism do not cover."""
-    unshardable: str | None = None
+    obstacles: Obstacles = field(default_factory=Obstacles)
     architecture: str | None = None
     """The class that saved the checkpoint, or an adapter's base."""
     custom_class: str | None = None
@@ -118,24 +118,21 @@ def context_length(config: Any) -> int | None:
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
-def why_unshardable(config: Any) -> str | None:
-    """Why tensor and pipeline parallelism do not apply to a model, or None if they do."""
-    if config.model_type not in SHARDABLE:
-        return f"its type is {config.model_type}, and not one of {', '.join(SHARDABLE)}"
-    if getattr(config, "quantization_config", None):
-        return "it is quantized"
-    if config.rope_parameters.get("rope_type") == "longrope" or not getattr(config, "is_causal", True):
-        return "its rows cannot be packed"
-    return None
+def is_known_by_name(config: Any) -> bool:
+    """Whether the packed path is known to reproduce the model, so that only its kernels need a probe."""
+    if config.model_type not in _KNOWN_BY_NAME or getattr(config, "quantization_config", None):
+        return False
+    return config.rope_parameters.get("rope_type") != "longrope" and getattr(config, "is_causal", True)
+
+
+def _size(config: Any, *names: str, default: int) -> int:
+    values = (getattr(config, name, None) for name in names)
+    return next((value for value in values if isinstance(value, int) and value > 0), default)
 
 
 def shape_of(config: Any) -> Shape:
     """A size that an architecture does not name is taken to be a plain transformer's."""
-
-    def size(*names: str, default: int) -> int:
-        values = (getattr(config, name, None) for name in names)
-        return next((value for value in values if isinstance(value, int) and value > 0), default)
-
+    size = partial(_size, config)
     width, heads = size("hidden_size", "d_model", default=1), size("num_attention_heads", default=1)
     head_width = size("qk_head_dim", "head_dim", default=width // heads)
     experts = size("num_local_experts", "num_experts", "n_routed_experts", default=1)
@@ -234,7 +231,8 @@ def read_model_info(path: str, key: str) -> ModelInfo:
     config, stored = _read_configs(path, key)
     architectures = config.architectures or []
     encoder = any(name.endswith("ForMaskedLM") for name in architectures) or config.is_encoder_decoder
-    unshardable = why_unshardable(config)
+    text = config.get_text_config()
+    shape, heads = shape_of(text), _size(text, "num_attention_heads", default=1)
     return ModelInfo(
         config.model_type,
         context_length(config),
@@ -242,11 +240,11 @@ def read_model_info(path: str, key: str) -> ModelInfo:
         tuple(label for _, label in sorted((config.id2label or {}).items())),
         is_causal=causal_class_name(config.model_type) is not None and not encoder,
         is_classifier=any(name.endswith("ForSequenceClassification") for name in architectures),
-        shape=shape_of(config.get_text_config()),
-        layers=0 if unshardable else config.num_hidden_layers,
-        heads=0 if unshardable else config.num_attention_heads,
-        key_heads=0 if unshardable else config.num_key_value_heads,
-        unshardable=unshardable,
+        shape=shape,
+        layers=shape.layers,
+        heads=heads,
+        key_heads=_size(text, "num_key_value_heads", default=heads),
+        obstacles=obstacles_of(config),
         architecture=(stored.architectures or [None])[0],
         custom_class=custom_class(stored),
         towers=other_towers(stored),

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from chatflow.models.body import Body
 from chatflow.models.classes import causal_class
 from chatflow.models.head import Entropy, Head, score_logits
-from chatflow.models.info import read_config, why_unshardable
+from chatflow.models.info import is_known_by_name, read_config
 from chatflow.models.pretrained import Pretrained, finish_loading, read_model, refuse_absent
 from chatflow.models.probe import choose_body, find_head, padded_body
 from chatflow.models.quiet import quietly
@@ -56,7 +56,7 @@ class LanguageModel(Pretrained):
     @classmethod
     def _wrap(cls, model: Any, checkpointing: bool) -> Self:
         # An attached adapter may have wrapped the head of a family that is known by name.
-        known = not why_unshardable(model.config) and type(model.get_output_embeddings()) is nn.Linear
+        known = is_known_by_name(model.config) and type(model.get_output_embeddings()) is nn.Linear
         if head := Head() if known else find_head(model):
             body = choose_body(model)
         else:
@@ -68,8 +68,9 @@ class LanguageModel(Pretrained):
 
     def set_parallelism(self, mesh: Mesh, stage: Stage) -> None:
         super().set_parallelism(mesh, stage)
-        assert self.head
-        self.head = replace(self.head, axis=mesh.tensor).for_share_of_tokens(mesh.cp_size)
+        if self.head:
+            axis = mesh.tensor if self.splits_vocabulary else self.head.axis
+            self.head = replace(self.head, axis=axis).for_share_of_tokens(mesh.cp_size)
 
     def forward(self, rows: Sequence[TokenRow], temperature: float, entropy: Entropy = "none") -> Tensor:
         """[2, tokens]: the log-prob of each scored token and, if asked for, the entropy of its distribution.

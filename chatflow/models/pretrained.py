@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -16,7 +16,7 @@ from chatflow.models.adapter_export import save_adapter
 from chatflow.models.body import Body, layers
 from chatflow.models.export_format import ExportFormat, Pairs
 from chatflow.models.file_maps import is_borrowed, note_mapped
-from chatflow.models.info import context_length, read_config, why_unshardable
+from chatflow.models.info import context_length, is_known_by_name, read_config
 from chatflow.models.lazy import keep_dtypes, map_weights, materialize_as_planned
 from chatflow.models.lora import merged
 from chatflow.models.merging import plain_folder
@@ -25,6 +25,7 @@ from chatflow.models.quantization import dequantizing, quantization_settings
 from chatflow.models.quiet import quietly
 from chatflow.models.rows import Reads, TokenRow
 from chatflow.models.source import Source
+from chatflow.models.split_check import checked_split
 from chatflow.parallel.context import ReadShare
 from chatflow.parallel.forwards import Replacer, replace_forward
 from chatflow.parallel.mesh import Mesh
@@ -102,7 +103,7 @@ def finish_loading(
     With `lazily` the weights stay in the files, for the rank to take its part.
     """
     compute_dtype = compute_dtype or dtype
-    with probing(model, device, dtype if why_unshardable(model.config) else compute_dtype):
+    with probing(model, device, compute_dtype if is_known_by_name(model.config) else dtype):
         wrapped, probed_in = wrap(), model.dtype
     if wrapped.packed and probed_in != compute_dtype:
         with probing(model, device, compute_dtype):
@@ -121,6 +122,10 @@ def refuse_absent(path: str, names: list[str]) -> None:
         )
 
 
+def _is_lookup_table(embedding: nn.Module) -> bool:
+    return isinstance(embedding, nn.Embedding) and len(list(embedding.parameters())) == 1
+
+
 class Pretrained(nn.Module):
     """A transformers model that never uses dropout, and that can be written back."""
 
@@ -131,8 +136,14 @@ class Pretrained(nn.Module):
         super().__init__()
         self.model, self.body, self.packed = model, body, body.packed
         self.context = context_length(model.config)
+        self.splits_vocabulary = body.packed and _is_lookup_table(model.get_input_embeddings())
+        """Whether tensor parallelism cuts the embedding and the head. The padded path needs the model's own logits."""
         self.mesh = Mesh(model.device)
         self.stage = Stage(self.mesh.pipeline)
+
+    def checked_split(self, mesh: Mesh, stage: Stage) -> AbstractContextManager[None]:
+        """Surrounds the cutting of the transformers model, and refuses one that changes its output."""
+        return checked_split(self.model, self.packed, mesh, stage)
 
     def set_parallelism(self, mesh: Mesh, stage: Stage) -> None:
         """Follows the cutting of the transformers model. A stage before the last has no head to run."""

@@ -17,7 +17,7 @@ from chatflow.models.body import Body, layers, rope_switch
 from chatflow.models.delta_net import delta_nets
 from chatflow.models.head import Head
 from chatflow.models.hooks import Unsupported
-from chatflow.models.info import context_length, why_unshardable
+from chatflow.models.info import context_length, is_known_by_name
 from chatflow.models.lazy import streamed
 from chatflow.models.rows import TokenRow
 from chatflow.parallel.forwards import Replacer, replaced_forwards
@@ -40,7 +40,7 @@ def probing(model: Any, device: torch.device, dtype: torch.dtype) -> Iterator[No
     lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
     blocks = layers(model) or [block for members in lists for block in members]
     skipped = []
-    if not why_unshardable(model.config):
+    if is_known_by_name(model.config):
         seen = Counter[str]()
         for block, kind in zip(blocks, getattr(model.config, "layer_types", None) or [""] * len(blocks), strict=False):
             seen[kind] += 1

@@ -1,7 +1,7 @@
 """Which rank of a replica holds which part of each weight, and whole tensors to and from those parts."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,9 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from chatflow.parallel import tensor
-from chatflow.parallel.mesh import Mesh
+from chatflow.parallel.cuts import Box, Cut
+from chatflow.parallel.decoder import find_decoder
+from chatflow.parallel.mesh import Axis, Mesh
 from chatflow.parallel.parts import Region
 from chatflow.parallel.pipeline import Stage
+from chatflow.parallel.tensor_plan import plan_blocks
+from chatflow.records.errors import Refused
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,12 +27,14 @@ class Weight:
     trained: bool
     parameter: nn.Parameter | None
     """This rank's part, if its stage has the weight."""
-    dimension: int | None = None
-    """Along which tensor parallelism divides it."""
+    cuts: tuple[Cut, ...] = ()
+    """How the ranks of a stage divide it. Each cut is along another dimension."""
     holder: int = 0
     """The index on the pipeline's axis of a stage that has it."""
     tied: bool = False
     """Whether the pipeline's two ends each have a copy."""
+    cut_along: int | None = None
+    """The dimension along which tensor parallelism divides a layer's weight, in this layout or in another."""
 
 
 class Sharding:
@@ -40,35 +46,46 @@ class Sharding:
     def __init__(self, module: Any, mesh: Mesh) -> None:
         self._mesh = mesh
         self.stage = Stage(mesh.pipeline)
-        self.weights = [Weight(name, p.shape, p.requires_grad, p) for name, p in module.named_parameters()]
+        along = _tensor_dimensions(module)
+        self.weights = [
+            Weight(name, p.shape, p.requires_grad, p, cut_along=along.get(p)) for name, p in module.named_parameters()
+        ]
         """In the whole model's order. A tied weight comes once."""
         places = {weight.parameter: i for i, weight in enumerate(self.weights)}
         names = {name: places[p] for name, p in module.named_parameters(remove_duplicate=False)}
+        if mesh.model.size > 1:
+            with module.checked_split(mesh, self.stage):
+                self._split(module)
         if mesh.replica.size > 1:
-            self._shard_module(module)
+            module.set_parallelism(mesh, self.stage)
         self.by_name = {name: self.weights[place] for name, place in names.items()}
         """A tied weight comes under each of its names."""
 
     def shard(self, weight: Weight, whole: Tensor) -> Tensor:
-        """A view of this rank's part."""
-        if weight.dimension is None:
-            return whole
-        share = self._mesh.tensor.share(whole.shape[weight.dimension])
-        return whole.narrow(weight.dimension, share.start, share.stop - share.start)
+        """This rank's part. It is a view, unless the weight is fused from several."""
+        for cut in weight.cuts:
+            whole = cut.take(whole)
+        return whole
 
     def regions(self, weight: Weight) -> tuple[Region, ...] | None:
         """What this rank holds of a weight. None is all of it."""
         if weight.parameter is None:
             return ()
-        part = self.shard(weight, torch.empty(weight.shape, device="meta"))
-        return None if part.shape == weight.shape else (Region.of(part),)
+        views = [torch.empty(weight.shape, device="meta")]
+        for cut in weight.cuts:
+            views = [view.narrow(cut.dimension, each.start, len(each)) for view in views for each in cut.ranges()]
+        return None if sum(view.numel() for view in views) == weight.shape.numel() else tuple(map(Region.of, views))
 
-    def indices(self, weight: Weight) -> tuple[range, ...]:
-        """Those of this rank's part, along each dimension of the whole weight."""
-        every = [range(length) for length in weight.shape]
-        if weight.dimension is not None:
-            every[weight.dimension] = every[weight.dimension][self._mesh.tensor.share(weight.shape[weight.dimension])]
-        return tuple(every)
+    def shard_box(self, weight: Weight) -> Box:
+        """All indices of this rank's part, counted from 0."""
+        lengths = dict(enumerate(weight.shape)) | {cut.dimension: sum(map(len, cut.ranges())) for cut in weight.cuts}
+        return tuple(map(range, lengths.values()))
+
+    def locate(self, weight: Weight, pieces: Iterable[tuple[Box, Tensor]]) -> list[tuple[Box, Tensor]]:
+        """Boxes of this rank's part with their values, as boxes of the whole weight with views of those values."""
+        for cut in weight.cuts:
+            pieces = [located for box, values in pieces for located in cut.locate(box, values)]
+        return list(pieces)
 
     def whole(self, weight: Weight, read: Callable[[nn.Parameter], Tensor], dtype: torch.dtype) -> Tensor:
         """What `read` gives for each part, joined on every rank. A collective."""
@@ -77,37 +94,50 @@ class Sharding:
             whole = torch.empty(weight.shape, dtype=dtype, device=mesh.device)
         else:
             whole = read(weight.parameter).to(mesh.device, dtype).contiguous()
-            if weight.dimension is not None:
-                whole = mesh.tensor.concatenate(whole, weight.shape[weight.dimension], weight.dimension)
+            for cut in weight.cuts:
+                whole = cut.join(whole).contiguous()
         return mesh.pipeline.broadcast(whole, weight.holder)
 
     def is_first_holder(self, weight: Weight) -> bool:
         """Whether this rank's part is the one that counts, where several ranks of a replica have the same."""
         mesh = self._mesh
-        return weight.holder == mesh.pp_rank and (weight.dimension is not None or mesh.tp_rank == 0)
+        copies = next((cut.copies for cut in weight.cuts if cut.axis is mesh.tensor), mesh.tp_size)
+        return weight.holder == mesh.pp_rank and mesh.tp_rank % copies == 0
 
-    def _shard_module(self, module: Any) -> None:
+    def _split(self, module: Any) -> None:
         model, mesh = module.model, self._mesh
-        embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings()
-        tied = mesh.pp_size > 1 and head is not None and head.weight is embedding
-        if mesh.pp_size > 1:
-            self.stage.keep_own_layers(model)
+        decoder = find_decoder(model)
+        assert decoder
+        embedding, head = decoder.embedding, model.get_output_embeddings()
+        blocks = plan_blocks(decoder, mesh.tensor) if mesh.tp_size > 1 else []
+        cuts = {parameter: (cut,) for block in blocks for parameter, cut in block.cuts.items()}
+        if splits_vocabulary := mesh.tp_size > 1 and module.splits_vocabulary:
+            for parameter in (embedding.weight, *(() if head is None else head.parameters())):
+                cuts[parameter] = (Cut.even(0, len(parameter), mesh.tensor),)
+        tied = mesh.pp_size > 1 and head is not None and head.weight is embedding.weight
+        holders = self.stage.keep_own_modules(model, decoder) if mesh.pp_size > 1 else {}
         kept = set(module.parameters())
         for i, weight in enumerate(self.weights):
             parameter = weight.parameter
-            if layer := re.search(r"\.layers\.(\d+)\.", weight.name):
-                holder = self.stage.holder(int(layer[1]), model.config.num_hidden_layers)
-            else:
-                holder = mesh.pp_size - 1 if parameter is embedding else 0
+            assert parameter is not None
             self.weights[i] = weight = replace(
                 weight,
                 parameter=parameter if parameter in kept else None,
-                dimension=tensor.shard_dimension(weight.name) if mesh.tp_size > 1 else None,
-                holder=holder,
-                tied=tied and parameter is embedding,
+                cuts=cuts.get(parameter, ()),
+                holder=holders.get(parameter, 0),
+                tied=tied and parameter is embedding.weight,
             )
             if weight.parameter is not None:
-                weight.parameter.data = self.shard(weight, weight.parameter.data)
-        if mesh.tp_size > 1:
-            tensor.add_collectives(model.base_model, mesh.tensor)
-        module.set_parallelism(mesh, self.stage)
+                parameter.data = self.shard(weight, parameter.data)
+        for block in blocks:
+            tensor.add_collectives(block, mesh.tensor)
+        if splits_vocabulary and self.stage.first:
+            tensor.split_lookups(embedding, mesh.tensor)
+
+
+def _tensor_dimensions(module: Any) -> dict[nn.Parameter, int]:
+    with suppress(AttributeError, NotImplementedError, Refused):  # of a network that cannot be split
+        if decoder := find_decoder(module.model):
+            blocks = plan_blocks(decoder, Axis())
+            return {parameter: cut.dimension for block in blocks for parameter, cut in block.cuts.items()}
+    return {}

@@ -106,9 +106,9 @@ class LoadedModel:
             merge_adapter=merge_adapter,
         )
         start = None if hasattr(network.model, "peft_config") else find_adapter(model_folder(config))
-        if mesh.replica.size > 1 and not network.packed:
+        if mesh.pp_size * mesh.cp_size > 1 and not network.packed:
             raise Refused(
-                f"{key}.parallel: tp and pp need packed rows, and this model failed its probe on {mesh.device} for "
+                f"{key}.parallel: pp and cp need packed rows, and this model failed its probe on {mesh.device} for "
                 "the reason logged above; set both to 1"
             )
         if config.lora and config.optimizer:  # a frozen copy of the model is sent merged weights

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from chatflow.flow.call import show_progress
 from chatflow.parallel.pipeline import Stage
 from chatflow.parallel.sharding import Sharding, Weight
-from chatflow.parallel.tensor import shard_dimension
 from chatflow.records.errors import Refused, suggest
 from chatflow.storage.model_state import SliceReader
 from chatflow.storage.pieces import Box, Distribution, views_of_span
@@ -99,8 +98,7 @@ class Weights:
         for key, weight, moment in self._state_keys():
             own, gather = partial(self._own_pieces, weight, moment), partial(self._read, weight, moment)
             if stand_ins := current_stand_ins():
-                cut_along = shard_dimension(weight.name) if "." in weight.name else None
-                with stand_ins.lent(Distribution(weight.shape, torch.float32, own, gather, cut_along)) as tensor:
+                with stand_ins.lent(Distribution(weight.shape, torch.float32, own, gather, weight.cut_along)) as tensor:
                     yield key, tensor
             else:
                 yield key, gather()
@@ -128,7 +126,7 @@ class Weights:
                     _check_shape(key, reader.shape(key), weight.shape)
                     span = self._shards.span(weight.parameter)
                     values = torch.empty(span.stop - span.start, dtype=torch.float32, device="cpu")
-                    reader.read_into(key, views_of_span(self.sharding.indices(weight), span.start, values))
+                    reader.read_into(key, self._located(weight, span, values))
                     self._shards.write_span(weight.parameter, values, moment)
             if self._shards.moments:
                 step = state[_STEP]
@@ -165,7 +163,11 @@ class Weights:
         if (span := self._shards.span(weight.parameter)).start == span.stop:
             return []
         values = self._shards.read_span(weight.parameter, moment)
-        return views_of_span(self.sharding.indices(weight), span.start, values)
+        return self._located(weight, span, values)
+
+    def _located(self, weight: Weight, span: slice, values: Tensor) -> list[tuple[Box, Tensor]]:
+        """The values of a span of this rank's shard, as views that each fill a box of the whole weight."""
+        return self.sharding.locate(weight, views_of_span(self.sharding.shard_box(weight), span.start, values))
 
     def _own_shard(self, key: str, weight: Weight, whole: Tensor) -> Tensor:
         _check_shape(key, whole.shape, weight.shape)

@@ -15,6 +15,7 @@ from chatflow.roles.registry import role_class
 from scripts.harness.runs import PROMPTS, STOP_IDS
 
 SGD = {"name": "sgd", "lr": 0.1, "max_grad_norm": 0.5}
+TEMPERATURE = 0.8
 # Of two replicas, one has fewer prompts in step 1 and none in step 2.
 PROMPTS_BY_STEP = {1: range(5), 2: range(5, 6), 3: range(6, 10)}
 
@@ -22,7 +23,7 @@ PROMPTS_BY_STEP = {1: range(5), 2: range(5, 6), 3: range(6, 10)}
 class DrivenRole:
     def __init__(self, mesh, role, path, run=(), **settings):
         model = {"role": role, "path": path, "micro_batch_tokens": 24, "dtype": "float32", **settings}
-        sampling = {"max_new_tokens": 6, "temperature": 0.8, "stop_ids": STOP_IDS}
+        sampling = {"max_new_tokens": 6, "temperature": TEMPERATURE, "stop_ids": STOP_IDS}
         config = Config(
             steps=9, output_dir="-", data={"train": "-"}, sampling=sampling, models={"it": model}, **dict(run)
         )

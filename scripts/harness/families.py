@@ -146,7 +146,7 @@ def save_family(folder, name, seed=0, dtype=torch.float32, max_shard_size="50GB"
         torch.manual_seed(seed)
         model = _auto_class(config).from_config(config)
         for key, weight in model.state_dict().items():
-            _randomize(key, weight)
+            randomize(key, weight)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)
@@ -162,7 +162,7 @@ def _auto_class(config):
     return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
 
 
-def _randomize(name, weight):
+def randomize(name, weight):
     """transformers' own scale of 0.02 gives outputs so near uniform that they would hide a wrong path."""
     if not weight.is_floating_point():
         return

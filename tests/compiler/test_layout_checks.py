@@ -29,9 +29,10 @@ def zero(**settings):
 @pytest.mark.parametrize(
     ("parallel", "others", "message"),
     [
-        ({"tp": 3}, {}, r"parallel.tp: 3 ranks .* 12 attention heads and 4 key-value heads; choose from 1, 2, 4$"),
+        ({"tp": 3}, {}, r"parallel.tp: 3 ranks .* 12 attention heads and 4 key-value heads; choose from 1, 2, 4, 12$"),
         ({"pp": 4}, {}, "parallel.pp: 4 stages .* the model has 3"),
-        ({"pp": 2}, {"kind": "gemma2"}, "parallel.pp: .* its type is gemma2"),
+        ({"pp": 2}, {"kind": "stablelm"}, "parallel.pp: .* no parallel plan for its type, stablelm; set pp to 1"),
+        ({"tp": 2}, {"kind": "stablelm"}, "parallel.tp: .* no tensor-parallel plan .* set tp to 1"),
         ({"pp": 2, "zero": 2}, {}, "parallel.zero: stage 2 .* use 0 or 1"),
         ({"tp": 2, "pp": 2}, {"devices": 6}, "parallel: .* 4 devices, and it has 6"),
         ({}, {"deepspeed": {"gradient_clipping": None}}, "deepspeed.gradient_clipping: .* set the model's optimizer"),
@@ -56,6 +57,7 @@ def test_a_layout_that_cannot_work_is_refused_with_the_reason(tmp_path, parallel
     [
         ({"tp": 4, "pp": 3, "zero": 1}, {"devices": 24}),
         ({"tp": 2, "zero": 3}, zero(offload_optimizer=HOST, offload_param=HOST, overlap_comm=True)),
+        ({"tp": 12, "pp": 3}, {"kind": "gemma2"}),
         ({"zero": 3}, {"kind": "gemma2", "devices": 5}),
     ],
 )

@@ -2,6 +2,7 @@
 
 from chatflow.config.schema import ModelConfig
 from chatflow.models.info import ModelInfo
+from chatflow.models.splitting import shares_heads
 from chatflow.records.errors import Refused
 from chatflow.training.backends import check_backend_settings
 
@@ -12,15 +13,14 @@ def check_layout(key: str, model: ModelConfig, model_info: ModelInfo, devices: i
     check_backend_settings(key, model)
     if tp * pp == 1:
         return
-    if model_info.unshardable:
-        raise Refused(
-            f"{where}.{'tp' if tp > 1 else 'pp'}: {model.path} cannot be split over ranks, "
-            f"because {model_info.unshardable}; set tp and pp to 1, and shard a trained model with zero: 3"
-        )
-    if model_info.heads % tp or model_info.key_heads % tp:
-        fitting = [
-            n for n in range(1, model_info.key_heads + 1) if not (model_info.heads % n or model_info.key_heads % n)
-        ]
+    for name, degree, reason in (("tp", tp, model_info.obstacles.tp), ("pp", pp, model_info.obstacles.pp)):
+        if degree > 1 and reason:
+            raise Refused(
+                f"{where}.{name}: {model.path} cannot be split in this way, because {reason}; "
+                f"set {name} to 1, and shard a trained model with zero: 3"
+            )
+    if not shares_heads(tp, model_info.heads, model_info.key_heads):
+        fitting = [n for n in range(1, model_info.heads + 1) if shares_heads(n, model_info.heads, model_info.key_heads)]
         raise Refused(
             f"{where}.tp: {tp} ranks cannot evenly share the model's {model_info.heads} attention heads and "
             f"{model_info.key_heads} key-value heads; choose from {', '.join(map(str, fitting))}"

@@ -53,10 +53,8 @@ def _is_plain_linear(module: Any) -> bool:
 def _is_llama_layer(module: Any) -> bool:
     if f"{type(module).__module__}.{type(module).__name__}" not in _LLAMA_LAYERS:
         return False
-    if (
-        replaced_by(module.self_attn) is not None
-    ):  # `_LlamaLayer` would skip it, such as tensor parallelism's all-reduce
-        return False
+    if replaced_by(module.self_attn) is not None or module.self_attn._forward_hooks or module.mlp._forward_hooks:
+        return False  # `_LlamaLayer` would skip those, such as tensor parallelism's all-reduce
     return all(_is_plain_linear(part) for name, part in module.named_modules() if name.endswith("_proj"))
 
 

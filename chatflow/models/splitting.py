@@ -1,0 +1,63 @@
+"""What a model's config says about splitting the model over ranks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+_STYLES = frozenset(
+    {
+        *("colwise", "unit_colwise", "packed_colwise", "colwise_gather_output"),
+        *("rowwise", "packed_rowwise", "rowwise_split_input"),
+        # What has one of the others is either whole on every rank, or is cut by its structure.
+        *("replicate", "replicated_with_grad_allreduce", "local_params", "mla_kv_a_proj"),
+        *("embedding_rowwise", "embedding_colwise", "moe_tp_experts", "moe_identity_expert"),
+    }
+)
+"""The styles in transformers' tensor-parallel plans that `parallel/tensor_plan.py` follows."""
+_PACKED_LAYERS = frozenset({"full_attention", "sliding_attention"})
+
+
+@dataclass(frozen=True)
+class Obstacles:
+    """For each kind of parallelism, why a model cannot have it, or None. Each reason can follow "because"."""
+
+    tp: str | None = None
+    pp: str | None = None
+    cp: str | None = None
+    ep: str | None = None
+
+
+def obstacles_of(config: Any) -> Obstacles:
+    """What the config rules out. Whether the rest is right is checked as the model loads."""
+    if getattr(config, "quantization_config", None):
+        return Obstacles(tp="it is quantized", pp="it is quantized")
+    text = config.get_text_config()
+    return Obstacles(tp=_tensor_obstacle(text), pp=_pipeline_obstacle(text))
+
+
+def shares_heads(tp: int, heads: int, key_heads: int) -> bool:
+    """Whether `tp` ranks can have equally many query heads, each with all the key-value heads that those read."""
+    return not heads % tp and not (key_heads % tp and tp % key_heads)
+
+
+def _tensor_obstacle(config: Any) -> str | None:
+    if not (plan := getattr(config, "base_model_tp_plan", None)):
+        return f"transformers declares no tensor-parallel plan for its type, {config.model_type}"
+    if unknown := sorted(set(map(str, plan.values())) - _STYLES):
+        return f"its tensor-parallel plan has the style {unknown[0]}, which chatflow cannot follow"
+    if any(getattr(config, "activation_sparsity_pattern", None) or ()):
+        return "its MLPs compare each activation with all the others"
+    return None
+
+
+def _pipeline_obstacle(config: Any) -> str | None:
+    if not (getattr(config, "base_model_pp_plan", None) or getattr(config, "base_model_tp_plan", None)):
+        return f"transformers declares no parallel plan for its type, {config.model_type}"
+    if getattr(config, "num_kv_shared_layers", 0) or getattr(config, "hidden_size_per_layer_input", 0):
+        return "its layers read more than the states of the layer before"
+    packed = _PACKED_LAYERS | ({"linear_attention"} if hasattr(config, "linear_num_value_heads") else set())
+    if kinds := sorted(set(getattr(config, "layer_types", None) or ()) - packed):
+        return f"a pipeline needs packed rows, and its layers of type {', '.join(kinds)} take none"
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" or not getattr(config, "is_causal", True):
+        return "a pipeline needs packed rows, and its rows cannot be packed"
+    return None
