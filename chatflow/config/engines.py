@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from chatflow.config.degrees import DEGREES
+
 
 @dataclass(frozen=True)
 class EngineSpec:
@@ -16,8 +18,8 @@ class EngineSpec:
     while a colocated model runs. Otherwise it samples from the model that the policy has loaded."""
     matches_trainer: bool = False
     """Whether its float32 log-probs are the trainer's. If not, the built-in losses correct for the difference."""
-    pipeline_parallel: bool = False
-    """Whether it can sample with `parallel.pp` above 1."""
+    degrees: tuple[str, ...] = ("tp",)
+    """The keys of `parallel` that it can sample with above 1."""
 
 
 DEFAULT_ENGINE = "builtin"
@@ -26,7 +28,7 @@ ENGINES = {
         "chatflow.rollout.builtin.engine:BuiltinEngine",
         "the built-in engine",
         matches_trainer=True,
-        pipeline_parallel=True,
+        degrees=DEGREES,
     ),
     "vllm": EngineSpec("chatflow.rollout.vllm.engine:VllmEngine", "vLLM", holds_weights=True),
 }

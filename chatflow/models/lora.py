@@ -27,12 +27,6 @@ def check_lora(model: ModelConfig, key: str) -> None:
     assert model.lora
     if not model.path or not model.optimizer:
         raise Refused(f"{key}.lora: only a model with a path and an optimizer has adapters; remove it")
-    for degree in ("tp", "pp"):
-        if getattr(model.parallel, degree) > 1:
-            raise Refused(
-                f"{key}.parallel.{degree}: peft adapts whole layers of a whole model, so LoRA needs "
-                f"{degree}: 1; shard the base weights with zero: 3"
-            )
     if importlib.util.find_spec("peft") is None:
         raise Refused(f"{key}.lora: this needs: pip install peft") from ModuleNotFoundError(name="peft")
     if model.lora.targets is not None:

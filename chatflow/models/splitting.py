@@ -14,6 +14,8 @@ _STYLES = frozenset(
 )
 """The styles in transformers' tensor-parallel plans that `parallel/tensor_plan.py` follows."""
 _PACKED_LAYERS = frozenset({"full_attention", "sliding_attention"})
+_CONVOLUTIONS = ("conv_kernel", "mamba_d_conv", "conv_L_cache", "conv1d_width")
+"""The keys by which configs give the length of a convolution over tokens."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,10 @@ class Obstacles:
 
 def obstacles_of(config: Any) -> Obstacles:
     """What the config rules out. Whether the rest is right is checked as the model loads."""
-    if getattr(config, "quantization_config", None):
-        return Obstacles(tp="it is quantized", pp="it is quantized")
     text = config.get_text_config()
-    return Obstacles(tp=_tensor_obstacle(text), pp=_pipeline_obstacle(text))
+    if getattr(config, "quantization_config", None):
+        return Obstacles(tp="it is quantized", pp="it is quantized", cp=_context_obstacle(text))
+    return Obstacles(tp=_tensor_obstacle(text), pp=_pipeline_obstacle(text), cp=_context_obstacle(text))
 
 
 def shares_heads(tp: int, heads: int, key_heads: int) -> bool:
@@ -60,4 +62,21 @@ def _pipeline_obstacle(config: Any) -> str | None:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope" or not getattr(config, "is_causal", True):
         return "a pipeline needs packed rows, and its rows cannot be packed"
+    return None
+
+
+def _context_obstacle(config: Any) -> str | None:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    need = "context parallelism exchanges tokens only in the causal attention of packed rows"
+    if kinds := sorted(set(getattr(config, "layer_types", None) or ()) - _PACKED_LAYERS):
+        return f"{need}, and it has layers of type {', '.join(kinds)}"
+    if any(getattr(config, name, None) for name in _CONVOLUTIONS):
+        return f"{need}, and it has convolutional layers"
+    is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    if is_encoder or config.is_encoder_decoder or not getattr(config, "is_causal", True):
+        return f"{need}, and its tokens attend to later ones"
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" or getattr(config, "attn_temperature_tuning", False):
+        return f"{need}, and its attention depends on the length of the batch"
     return None

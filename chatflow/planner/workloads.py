@@ -76,7 +76,7 @@ def workload_of(job: JobSpec, sampled: Mapping[str, Sequence[int]] | None = None
     def permits(config: Config, group_id: GroupId) -> bool:
         try:
             check_settings(config, group_id.model, job.roles[group_id.model])
-            check_placement(config, [group_id], job.model_info, None)
+            check_placement(config, [group_id], job.model_info, None, suggests=False)
         except Refused:
             return False
         return True

@@ -60,6 +60,11 @@ def test_ep_divides_the_experts_and_zero_shards_over_all_ranks_that_hold_a_weigh
     assert memory.held_bytes(share(dp=2, cp=4, zero=3)) == memory.held_bytes(share(dp=8, zero=3))
 
 
+def test_each_rank_has_a_whole_key_value_head(share):
+    assert [share(tp=tp).cache_bytes for tp in (2, 4, 8)] == [48 * 2 * heads * 128 * 2 for heads in (2, 1, 1)]
+    assert share(tp=8).weights == pytest.approx(share().weights / 8 + 48 * 2 * 2048 * 64)
+
+
 def test_cp_divides_the_work_of_one_row_but_not_that_of_sampling(share):
     flops = Pace(0, 0, 6)
     assert update_seconds(share(cp=4), train=flops) == pytest.approx(update_seconds(share(), train=flops) / 4)

@@ -32,6 +32,11 @@ def test_a_pool_shrinks_by_whole_replicas_of_all_its_models():
     assert pool_sizes(config, "other") == [4]
 
 
+def test_a_size_keeps_whole_groups_of_the_replicas_that_divide_the_experts():
+    config = config_of(24, 1, actor={"parallel": {"cp": 2, "ep": 4}}, ref={"parallel": {"cp": 2}})
+    assert pool_sizes(config, "main") == [24, 16, 8]
+
+
 def test_ranges_shrink_in_proportion_and_other_pools_stay():
     calls = {"generate": {"devices": [12, 16], "parallel": {"tp": 1}}, "logprobs": {"pool": "other", "devices": [1, 4]}}
     config = config_of(16, 4, actor={"devices": [0, 12], "parallel": {"tp": 2}, "calls": calls}, ref={})

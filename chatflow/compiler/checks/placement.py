@@ -38,9 +38,17 @@ def check_calls(config: Config, graph: Graph, roles: Mapping[str, type[Role]]) -
 
 
 def check_placement(
-    config: Config, group_ids: Iterable[GroupId], model_info: Mapping[str, ModelInfo], default_devices: int | None
+    config: Config,
+    group_ids: Iterable[GroupId],
+    model_info: Mapping[str, ModelInfo],
+    default_devices: int | None,
+    *,
+    suggests: bool = True,
 ) -> None:
-    """`default_devices` is the size of the default pool, which is None before Ray has started."""
+    """`default_devices` is the size of the default pool, which is None before Ray has started.
+
+    Without `suggests`, no time is spent on finding a layout to name in a refusal.
+    """
     sizes: dict[str, int | None] = {name: pool.devices for name, pool in config.pools.items()}
     sizes = sizes or {DEFAULT_POOL: default_devices}
     for group_id in group_ids:
@@ -55,14 +63,9 @@ def check_placement(
                 size = "" if count is None else f" of a pool of {count}"
                 raise Refused(f"{key}.devices: [{start}, {stop}] is no range{size}; the first two devices are [0, 2]")
             count = stop - start
-        if (call := settings.calls.get(group_id.method)) and layout.pp > 1:
-            engine = ENGINES[call.engine]
-            if not engine.pipeline_parallel:
-                raise Refused(
-                    f"{key}.parallel.pp: {engine.label} samples with tp alone here; give this call a layout with pp: 1"
-                )
         if model in model_info:
-            check_layout(key, settings, model_info[model], count)
+            engine = ENGINES[call.engine] if (call := settings.calls.get(group_id.method)) else None
+            check_layout(key, settings, model_info[model], count, engine, suggests=suggests)
         elif device_unit(layout) > 1:
             raise Refused(f"{key}.parallel: only the built-in roles' networks have tp, pp, cp and ep; remove them")
 
