@@ -36,8 +36,7 @@ class Answers:
 
     def begin(self, digest: bytes, retries: int, exchange: Exchange) -> Answer:
         answer = Answer(asyncio.create_task(self._sample(exchange)), retries)
-        # A failure that no client waits for would otherwise be logged as never retrieved.
-        answer.task.add_done_callback(lambda task: task.cancelled() or task.exception())
+        answer.task.add_done_callback(lambda _: self._forget_if_failed(digest, answer))
         self._by_digest[digest].append(answer)
         return answer
 
@@ -58,6 +57,13 @@ class Answers:
         for answers in self._by_digest.values():
             for answer in answers:
                 answer.task.cancel()
+
+    def _forget_if_failed(self, digest: bytes, answer: Answer) -> None:
+        """An error is no answer to the retry of an equal request, and it keeps its whole request in memory."""
+        if answer.task.cancelled() or answer.task.exception():
+            self._by_digest[digest].remove(answer)
+            if not self._by_digest[digest]:
+                del self._by_digest[digest]
 
     async def _sample(self, exchange: Exchange) -> Sampled:
         if exchange.choices == 1:

@@ -55,7 +55,7 @@ PARAMETERS = Parameters(
         # Agents that were written for vLLM's or SGLang's server send these.
         "min_p": Unsupported(parameters.UNCHANGED, (0,)),
         "repetition_penalty": Unsupported(parameters.UNCHANGED, (1,)),
-        "chat_template_kwargs": Unsupported("the run's config sets the chat template's variables", ({},)),
+        "chat_template_kwargs": Unsupported("set data.chat_template_kwargs in the run's config", ({},)),
     },
 )
 

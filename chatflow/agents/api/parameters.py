@@ -53,8 +53,8 @@ class Parameters:
             elif name in self.effort:
                 body.get(name, self.effort[name])
                 warnings.add(
-                    "An agent's request sets how much to reason or write, which has no effect: the policy and its "
-                    "chat template decide that."
+                    "An agent's request sets how much to reason or write, which has no effect. To switch "
+                    "reasoning on or off, set the template's variable in data.chat_template_kwargs."
                 )
             elif name in self.ignored:
                 body.get(name, self.ignored[name])

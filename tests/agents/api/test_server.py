@@ -46,6 +46,12 @@ def test_a_retry_gets_the_stored_answer_and_an_equal_request_a_new_one(served, p
     assert "turn 3" in episode.ask(path, body | {"model": "its first attempt never came"}, RETRY).text
 
 
+def test_a_retry_does_not_get_the_error_of_an_equal_request(served):
+    episode = served.episode(turn("first"), BadRequest("No more turns."))
+    assert [episode.ask(*CHAT).status for _ in range(2)] == [200, 400]
+    assert text_of(episode.ask(*CHAT, RETRY)) == "first"
+
+
 def test_a_retry_waits_for_the_pending_answer(served):
     episode = served.episode(held=True)
     first = episode.send(*CHAT)
@@ -140,6 +146,18 @@ def test_a_body_may_have_64_mib_and_no_more(served):
     ):
         answer = episode.ask("messages", too_large, headers)
         assert (answer.status, answer.json["error"]["type"]) == (413, "request_too_large")
+
+
+def test_a_body_that_cannot_be_decompressed_gets_400(served):
+    assert served.episode().ask("messages", b"plain text", {"content-encoding": "gzip"}).status == 400
+
+
+def test_a_client_that_waits_for_leave_to_send_its_body_is_given_it(served):
+    episode, body = served.episode(), json.dumps(CHAT[1]).encode()
+    connection = episode.send(CHAT[0], b"", {"expect": "100-continue", "content-length": str(len(body))})
+    assert connection.sock.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+    connection.send(body)
+    assert text_of(answer_on(connection)) == "turn 0"
 
 
 def nested(depth):
