@@ -39,6 +39,8 @@ def written(shelf, folder, name):
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_a_recipe_comes_with_its_files_and_traces(shelf, tmp_path, name):
+    if name == "agent":
+        pytest.importorskip("openai")
     config = load_config(*written(shelf, tmp_path, name))
     roles = {key: (role_class(key, model), model) for key, model in config.models.items()}
     graph = trace_flow(find_flow(config.compute_flow), roles, config.params)

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.clients import NO_TRACING
-from tests.endpoints import Served
+from tests.agents.api.endpoints import Served
+from tests.agents.api.tool_loops import NO_TRACING
 
 
 @pytest.fixture

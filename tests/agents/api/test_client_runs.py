@@ -8,9 +8,9 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import chatflow as cf
 from scripts.harness.runs import samples
 from scripts.harness.tiny import SIZES
+from tests.agents.api.tool_loops import LOOPS, NO_TRACING
 from tests.agents.clients import agent_config, training
 from tests.chats import chat_tokenizer
-from tests.clients import LOOPS, NO_TRACING
 
 CALL = '<think>\nAdd.\n</think>\n\nI add.\n<tool_call>\n{"name":"add","arguments":{"b":3,"a":2}}\n</tool_call>'
 ANSWER = "It is five."

@@ -1,10 +1,12 @@
 import asyncio
+import runpy
+from pathlib import Path
 
 import pytest
 
 from chatflow.agents.chat import BadRequest
-from tests.clients import LOOPS, QUESTION, SYSTEM
-from tests.endpoints import turn
+from tests.agents.api.endpoints import turn
+from tests.agents.api.tool_loops import LOOPS, QUESTION, SYSTEM
 from tests.waiting import wait_until
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -159,3 +161,14 @@ def test_openai_s_stream_helper_assembles_several_choices_and_their_usage(served
     assert (first.reasoning_content, second.content) == ("I should add.", "second")
     assert (completion.usage.prompt_tokens, completion.usage.completion_tokens) == (11, 10)
     assert episode.delivered == ["t0", "t1"]
+
+
+@pytest.mark.needs("openai")
+def test_the_recipe_s_agent_runs_calls_and_scores_the_last_number(served):
+    agent = runpy.run_path(Path(__file__).parents[3] / "configs/examples/agent.py")["agent"]
+    row, right_call = {"prompt": "What is 41 * 30?", "answer": 1230}, ("calculate", {"expression": "41 * 30"})
+    right = served.episode(turn("", ("calculate", {}), right_call), turn("41 * 30 is 1,230."))
+    others = [served.episode(*script) for script in ([turn("1230 or 5")], [turn("")], [turn("1230", right_call)] * 3)]
+    assert [asyncio.run(agent(row, episode.endpoint)) for episode in (right, *others)] == [1, 0, 0, 0]
+    error, result = (message["content"] for message in right.requests[1].messages[-2:])
+    assert error.startswith("Error") and result == "1230"

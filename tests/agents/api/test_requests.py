@@ -1,7 +1,7 @@
 import pytest
 
 from chatflow.agents.api import limits
-from tests.endpoints import turn
+from tests.agents.api.endpoints import turn
 
 CHAT, RESPONSES, MESSAGES = "chat/completions", "responses", "messages"
 HELLO = {"role": "user", "content": "Hello"}

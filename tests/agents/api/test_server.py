@@ -10,7 +10,7 @@ import pytest
 
 from chatflow.agents.api import limits
 from chatflow.agents.chat import BadRequest
-from tests.endpoints import Served, answer_on, turn
+from tests.agents.api.endpoints import Served, answer_on, turn
 from tests.waiting import wait_until
 
 HELLO = [{"role": "user", "content": "Hello"}]
