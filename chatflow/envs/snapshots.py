@@ -22,7 +22,7 @@ class _Bounded(io.BytesIO):
 def take_snapshot(instance: Any) -> str:
     """The class, and each attribute that can be pickled and is small. A connection or a dataset is left out."""
     kept, left_out = {}, {}
-    state = object.__getstate__(instance)  # the instance's dict, or that and its slots
+    state: Any = object.__getstate__(instance)  # the instance's dict, or that and its slots
     for part in state if isinstance(state, tuple) else [state]:
         for name, value in (part or {}).items():
             try:
@@ -40,19 +40,23 @@ def restore_snapshot(snapshot: str) -> Any:
     """An instance of a subclass that explains a missing attribute, and whose `__del__` frees nothing a second time."""
     pickled_kind, kept, left_out = pickle.loads(base64.b64decode(snapshot))
     kind = pickle.loads(pickled_kind)
-
-    def missing(self: Any, name: str) -> Any:
-        if name in left_out:
-            raise RuntimeError(
-                f"a reward function gets a copy of each environment, and this one lacks {name}: {left_out[name]}. "
-                "Compute the reward in the environment's get_reward method, which has the original"
-            )
-        return object.__getattribute__(self, name)
-
-    copy: Any = object.__new__(type(kind.__name__, (kind,), {"__getattr__": missing, "__del__": lambda self: None}))
+    members: dict[str, Any] = {name: _missing(name, cause) for name, cause in left_out.items()}
+    members["__del__"] = lambda self: None
+    members["__reduce_ex__"] = lambda self, protocol: (restore_snapshot, (snapshot,))  # for a pool of processes
+    copy: Any = object.__new__(type(kind.__name__, (kind,), members))
     for name, value in kept.items():
         object.__setattr__(copy, name, pickle.loads(value))
     return copy
+
+
+def _missing(name: str, cause: str) -> property:
+    def explain(self: Any) -> Any:
+        raise RuntimeError(
+            f"a reward function gets a copy of each environment, and this one lacks {name}: {cause}. "
+            "Compute the reward in the environment's get_reward method, which has the original"
+        )
+
+    return property(explain)
 
 
 def _pickled(value: Any) -> bytes:

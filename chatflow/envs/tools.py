@@ -65,7 +65,7 @@ def functions_of(tools: Sequence[Callable[..., Any] | Tool]) -> dict[str, Callab
 
 def describe(tools: Sequence[Callable[..., Any] | Tool]) -> list[dict[str, Any]]:
     """Each tool's schema in OpenAI's form. A function's comes from its type hints and docstring."""
-    schemas = [
+    schemas: list[dict[str, Any]] = [
         {"type": "function", "function": each.schema} if isinstance(each, Tool) else function_schema(each)
         for each in tools
     ]

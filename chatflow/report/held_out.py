@@ -52,7 +52,7 @@ def held_out_sets(run: StoredRun) -> dict[str, HeldOutSet]:
 
 def prompt_results(held_out: HeldOutSet, step: int) -> list[PromptResult]:
     """Of the flow's first sampler, whose reward is the headline. They are in the order of the set."""
-    by_prompt, digests = defaultdict(list), dict[_Key, bytes]()
+    by_prompt, digests = defaultdict[_Key, list[dict[str, Any]]](list), dict[_Key, bytes]()
     for rows, _ in stream_samples(held_out.run / held_out.path, min(held_out.files[step], key=suffix_of)):
         index, text = rows[0].get("prompt_index"), json.dumps(rows[0].get("prompt"), sort_keys=True)
         digest = blake2b(text.encode(), digest_size=16).digest()

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 import sqlite3
 import threading
 
@@ -125,7 +126,7 @@ def doubled(environments, **kwargs):
     assert all(isinstance(env, WithoutTools) for env in environments)
     with pytest.raises(RuntimeError, match=r"lacks db: .* get_reward"):
         environments[0].db.close()
-    return [env.doubled for env in environments]
+    return [env.doubled for env in pickle.loads(pickle.dumps(environments))]  # as for a pool of processes
 
 
 def counted(**kwargs):

@@ -51,7 +51,7 @@ class MCP(ToolServer):
             raise Refused("cf.MCP needs: pip install 'chatflow[mcp]'") from ModuleNotFoundError(name="mcp")
         self.server = server if isinstance(server, str) else [os.fspath(each) for each in server]
         self.only, self.shared = [only] if isinstance(only, str) else None if only is None else list(only), shared
-        self.env, self.cwd, self.headers = dict(env or {}), cwd and os.fspath(cwd), dict(headers or {})
+        self.env, self.cwd, self.headers = dict(env or {}), os.fspath(cwd) if cwd else None, dict(headers or {})
 
     def __call__(self) -> Env:
         env = Env()

@@ -73,7 +73,8 @@ class Connection:
             self._holder.cancel()
 
     async def _started(self) -> tuple[ClientSession, list[dict[str, Any]]]:
-        await asyncio.wait([self._ready, self._holder], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [self._ready, self._holder]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if self._holder.done():
             raise self._failure()
         return self._ready.result()
@@ -110,7 +111,7 @@ class Connection:
             if said := os.pread(errors.fileno(), _SHOWN_BYTES, max(size - _SHOWN_BYTES, 0)).strip():
                 self._cause += f". Its standard error ends:\n{said.decode(errors='replace')}"
 
-    async def _open_transport(self, stack: AsyncExitStack, errors: Any) -> tuple[Any, ...]:
+    async def _open_transport(self, stack: AsyncExitStack, errors: Any) -> Any:
         if isinstance(self._server, str):
             # The episode keeps the time.
             client = httpx.AsyncClient(headers=self._headers, timeout=None, follow_redirects=True, verify=_trust())
