@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from chatflow.config.schema import Config, ModelConfig
-from chatflow.models.info import context_length, read_config
+from chatflow.models.info import context_length, other_towers, read_config
 from chatflow.records.errors import Refused
 from chatflow.records.shortage import Shortage
 from chatflow.storage.hub import model_folder
@@ -89,6 +89,8 @@ def vllm_arguments(
         "tensor_parallel_size": tp,
         "distributed_executor_backend": "external_launcher" if tp > 1 else "uni",
     }
+    if other_towers(config):  # rows are text, and a sync brings no other tower
+        chosen["language_model_only"] = True
     if on_gpu and tp > 1:
         chosen["compilation_config"] = _without_fused_all_reduce(given.get("compilation_config"))
     return defaults | given | chosen | _FIXED

@@ -40,6 +40,7 @@ from chatflow.rollout.vllm.arguments import (
     vllm_arguments,
 )
 from chatflow.rollout.vllm.requests import LiveRequests
+from chatflow.rollout.vllm.stored_layout import read_sync_names
 
 PYTHON = "CHATFLOW_VLLM_PYTHON"
 
@@ -89,6 +90,7 @@ class VllmEngine(SamplingEngine):
             raise Refused(f"{key}.engine: vLLM runs on Linux only; set engine: builtin")
         self._key, self._peer, self._on_progress = key, peer, on_progress
         self.name, self.context = arguments["model"], arguments["max_model_len"]
+        names = read_sync_names(self.name)
         self._requests = LiveRequests()
         self._expects_direct = False  # whether the next weights begin on the direct path
         self._device = torch.device(arguments["device"])
@@ -122,7 +124,7 @@ class VllmEngine(SamplingEngine):
                 ) from None
             self._child = Connection(ours.detach())
         self.close = weakref.finalize(self, _end, self._process, self._child, self._log)
-        self._ask(("start", [dict(arguments)]), computing_counts=True)
+        self._ask(("start", [dict(arguments), names]), computing_counts=True)
 
     @classmethod
     def check_arguments(cls, arguments: Mapping[str, Any], key: str) -> None:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from chatflow.parallel.direct import Answer, Offer
     from chatflow.parallel.parts import Parts, Shapes
     from chatflow.parallel.shared_buffer import Handle
+    from chatflow.rollout.vllm.names import SyncNames
 
 # Waking from sleep at level 2 brings back only a model's buffers, and a sync its parameters. These hold nothing else.
 _ONLY_PARAMETERS_AND_BUFFERS = {"LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
@@ -44,7 +45,7 @@ class Server:
         self._temperature = 1.0
         self._is_released = False  # whether the weights are not to be sampled from until a sync has replaced them
 
-    def start(self, arguments: dict[str, Any]) -> None:
+    def start(self, arguments: dict[str, Any], names: "SyncNames") -> None:
         import vllm
         from vllm.model_executor.layers.logits_processor import LogitsProcessor
         from vllm.platforms import current_platform
@@ -53,7 +54,7 @@ class Server:
             raise ValueError(f"this build of vLLM cannot run on the model's device, which is {device}")
         import torch  # after vLLM, so that a Python with neither is said to lack vLLM
 
-        self._on_cpu = device == "cpu"
+        self._names, self._on_cpu = names, device == "cpu"
         self._device = torch.device("cpu") if self._on_cpu else torch.device("cuda", 0)
         self._buffers = {"host": torch.frombuffer(self._shared_memory, dtype=torch.uint8)}  # shared with the parent
         if self._on_cpu and arguments["tensor_parallel_size"] > 1:
@@ -186,7 +187,9 @@ class Server:
             raise RuntimeError("the prefix cache could not be reset, and holds keys from the old weights")
 
     def _reload(self, weights: Iterator[tuple[str, Any]]) -> None:
-        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        self._llm.collective_rpc(
+            "reload_weights", kwargs={"weights_iterator": self._names.apply(weights, self._device)}
+        )
 
     def _direct_weights(self) -> Iterator[tuple[str, Any]]:
         try:
