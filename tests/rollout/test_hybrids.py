@@ -64,6 +64,18 @@ def test_states_count_against_the_budget_and_preempted_rows_give_the_same_sample
     assert sum(fed) > 4 + 6 * 23 and 60 < max(held) <= 80
 
 
+def test_a_fork_has_the_state_of_its_own_tokens_and_not_that_of_its_source(hybrid):
+    engine = BuiltinEngine(hybrid, 4096, 512)
+    source, fork = (Rollout(request, ENDLESS, engine) for request in requests([5], 2))
+    source.in_episode = True
+    decode(engine, [source])
+    fork._copy_beginning(source, 9)
+    fork.begin_turn([7, 8], 3)
+    source.begin_turn([9], 3)
+    decode(engine, [source, fork])
+    assert_exact_logprobs(hybrid, [source, fork])
+
+
 @pytest.mark.parametrize(("seed", "budget"), [(0, 4096), (1, 150), (2, 1)])
 def test_states_last_across_turns_time_slices_and_other_queues(hybrid, seed, budget):
     numbers, engine = np.random.default_rng(seed), BuiltinEngine(hybrid, budget, 7)

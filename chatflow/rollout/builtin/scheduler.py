@@ -189,6 +189,8 @@ class DecodeScheduler:
 
     def _share_forked_blocks(self, row: Rollout, state: _Running) -> None:
         """Gives a fork the full blocks of the tokens that it took over, if their rollout still holds them."""
+        if self.blocks.state_blocks:  # a recurrent state cannot be cut back to the fork, so those are computed again
+            return
         if not row.forked_from or (source := self.running.get(row.forked_from[0])) is None:
             return
         # The last token is computed in any case, for its hidden state.
