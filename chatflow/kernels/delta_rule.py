@@ -4,7 +4,7 @@ Each value head has a state S of [key width, value width]. With its query and ke
 
     S = exp(decay) * S;  S += key^T (beta * (value - key S));  output = query S / sqrt(key width)
 
-Up to `_CHUNK` tokens of a sequence are taken at once, which turns those steps into matrix products.
+Up to `CHUNK` tokens of a sequence are taken at once, which turns those steps into matrix products.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_CHUNK = 64
+CHUNK = 64
 _EPSILON = 1e-6  # under the root of a query's or a key's length
 # A stronger decay is rounded to this. float32 cannot tell, and its products would be denormal numbers, which are slow.
 _LEAST_LOG_DECAY = -30.0
@@ -66,7 +66,7 @@ class Segments:
         active, sources = np.array(self.roots), None
         while len(active):
             left = self.lengths[active] - done[active]
-            steps = np.arange(min(left.max(), _CHUNK))
+            steps = np.arange(min(left.max(), CHUNK))
             places = np.where(steps < left[:, None], (self.starts + done)[active, None] + steps, padding)
             ends = left <= len(steps)
             waves.append(_Wave(self.upload(places), sources, self.upload([ends.nonzero()[0], active[ends]])))

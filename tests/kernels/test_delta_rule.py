@@ -48,7 +48,7 @@ def assert_near(ours, theirs):
 @pytest.mark.parametrize("seed", range(8))
 def test_outputs_and_gradients_of_a_random_tree_follow_the_definition(monkeypatch, seed):
     chunk, numbers = (4, 4, 4, 64)[seed % 4], np.random.default_rng(seed)
-    monkeypatch.setattr(delta_rule, "_CHUNK", chunk)
+    monkeypatch.setattr(delta_rule, "CHUNK", chunk)
     lengths = numbers.integers(1, 2 * chunk + 2, 9 if chunk < 64 else 4).tolist()
     parents = [int(numbers.integers(i)) if i and numbers.random() < 0.7 else None for i in range(len(lengths))]
     inputs = random_inputs(sum(lengths), key_heads=(1, 2, 4)[seed % 3], decay=(0.05, 2.0)[seed // 4])

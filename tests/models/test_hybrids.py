@@ -40,7 +40,7 @@ def paths(tmp_path_factory):
 @pytest.mark.parametrize(("name", "checkpointing"), [*zip(HYBRIDS, (True, False, True), strict=True)])
 def test_a_tree_of_rows_gives_each_rows_own_logprobs_and_gradients(paths, monkeypatch, name, checkpointing):
     share_every_prefix(monkeypatch)
-    monkeypatch.setattr(delta_rule, "_CHUNK", 4)
+    monkeypatch.setattr(delta_rule, "CHUNK", 4)
     model = LanguageModel.load(paths[name], activation_checkpointing=checkpointing, **CPU)
     plain, rows = plain_lm(paths[name]), tree_rows(HYBRIDS.index(name)) + mixed_rows()
     fed = count_fed_tokens(model.model)
