@@ -111,7 +111,9 @@ def main():
             own = np.mean(sampled["packed"]["length"])
             prompt = np.mean([len(tokens) for _, tokens in pairs]) - own
             same = sum(np.array_equal(*pair) for pair in pairs)
-            print(f"step {step + 1}: {prompt:.0f} + {own:.0f} tokens a row, {same} of {len(pairs)} rows the same on both")
+            print(
+                f"step {step + 1}: {prompt:.0f} + {own:.0f} tokens a row, {same} of {len(pairs)} rows the same on both"
+            )
 
     print(f"{torch.get_num_threads()} threads, medians of {args.rounds} steps, in seconds")
     print(f"{'':10}{'padded':>9}{'packed':>9}{'speed':>9}")

@@ -39,6 +39,7 @@ class Shape:
     """Of a mixture's MLPs that every token takes, which are shared experts and dense layers, on average in a layer."""
     linear_layers: int = 0
     """How many of the layers have Gated DeltaNet in place of attention."""
+    first_attention_layer: int = 0
     linear_key_width: int = 0
     linear_value_width: int = 0
     linear_head_width: int = 0  # of a key
@@ -47,6 +48,11 @@ class Shape:
     @property
     def attention_layers(self) -> int:
         return self.layers - self.linear_layers
+
+    @property
+    def attention_share(self) -> float:
+        """The fraction of the layers that have attention."""
+        return self.attention_layers / self.layers if self.linear_layers else 1.0
 
     def state_bytes(self, itemsize: int) -> int:
         """What a hybrid keeps of a sequence of any length: matrices in float32, and the convolutions' last inputs."""
@@ -58,8 +64,12 @@ class Shape:
         return -(-self.state_bytes(itemsize) // max(2 * max(self.attention_layers, 1) * self.key_width * itemsize, 1))
 
     def layer_weights(self, experts: int) -> int:
-        attention = 2 * (self.query_width + self.key_width)
-        return round(self.width * (attention + (3 if self.gated else 2) * self.inner_width(experts) + 2))
+        """Of an average layer, with so many of its experts."""
+        mixer: float = 2 * (self.query_width + self.key_width)
+        if self.linear_layers:  # a hybrid has a gate for the output of either kind of layer
+            linear = 2 * self.linear_key_width + 3 * self.linear_value_width
+            mixer = self.attention_share * (mixer + self.query_width) + (1 - self.attention_share) * linear
+        return round(self.width * (mixer + (3 if self.gated else 2) * self.inner_width(experts) + 2))
 
     def inner_width(self, experts: int) -> float:
         """Of an average layer's MLPs together, with so many of its experts."""
@@ -142,6 +152,7 @@ def shape_of(config: Any) -> Shape:
     sparse = len(with_experts) / layers
     shared = size("shared_expert_intermediate_size", default=size("n_shared_experts", default=0) * mlp_width)
     key_head = size("linear_key_head_dim", default=0) if is_hybrid(config) else 0
+    linear = [kind == "linear_attention" for kind in config.layer_types] if key_head else []
     return Shape(
         layers=layers,
         width=width,
@@ -157,7 +168,8 @@ def shape_of(config: Any) -> Shape:
         expert_layer_share=sparse,
         first_expert_layer=min(with_experts, default=0),
         shared_mlp_width=(experts > 1) * (sparse * shared + (1 - sparse) * size("intermediate_size", default=0)),
-        linear_layers=list(config.layer_types).count("linear_attention") if key_head else 0,
+        linear_layers=sum(linear),
+        first_attention_layer=linear.index(False) if False in linear else 0,
         linear_key_width=key_head * size("linear_num_key_heads", default=0),
         linear_value_width=size("linear_value_head_dim", default=0) * size("linear_num_value_heads", default=0),
         linear_head_width=key_head,

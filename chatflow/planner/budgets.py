@@ -91,7 +91,8 @@ class _Chooser:
                 method, rows = self._routed.graph.nodes[name].method_kind, self._estimator.rows[name]
                 count = self._estimator.rows_at_once(name, network, max(self._routed.tasks[name]))
                 if key == "kv_cache_tokens" and method is MethodKind.GENERATE:
-                    limit = max(limit, 2 * count * _row_tokens(rows))  # an evaluation may have more rows than a step
+                    # An evaluation may have more rows than a step.
+                    limit = max(limit, 2 * count * (_row_tokens(rows) + 2 * network.state_tokens))
                 elif key == "micro_batch_tokens" and method in PASSES and network.pp > 1:
                     tokens = network.passes(rows, count, _CHOICES[key][-1], 1)[1]
                     limit = min(limit, tokens / (_PASSES_PER_STAGE * network.pp))
@@ -133,11 +134,11 @@ class _Chooser:
                 yield max(in_a_step, full), _ACTIVATION_MARGIN
 
     def _kept(self, group_id: GroupId, budgets: dict[str, Budgets]) -> float:
-        """Under staleness the built-in sampler keeps its cache while other calls run."""
+        """Under staleness the built-in sampler keeps its cache while other calls run, and a hybrid's states too."""
         network, nodes = self._networks[group_id], self._routed.graph.nodes
         if network.own_engine or not any(nodes[name].sliced for name in self._routed.calls[group_id]):
             return 0.0
-        return budgets[group_id.model].kv_cache_tokens * network.cache_bytes
+        return budgets[group_id.model].kv_cache_tokens * network.cache_bytes * (2 if network.state_tokens else 1)
 
 
 def _sizes_own_cache(config: Config, model: str) -> bool:

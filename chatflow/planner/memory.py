@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from chatflow.kernels.delta_rule import CHUNK
 from chatflow.models.head import Head
 from chatflow.planner.allocations import Budgets
 from chatflow.planner.devices import GB
@@ -10,6 +11,8 @@ from chatflow.planner.network import NetworkShare
 from chatflow.planner.workload import RowShape
 from chatflow.rollout.builtin.scheduler import LEAST_FORECAST, MOST_ROWS
 from chatflow.training.deepspeed.startup import BUCKET_ELEMENTS
+
+_STATE_COPIES = 4  # of one layer's recurrent states, which a pass makes
 
 
 class ModelState(NamedTuple):
@@ -99,10 +102,16 @@ def sampling_bytes(network: NetworkShare, rows: RowShape, count: int, budgets: B
     cached = max(min(wanted, budgets.kv_cache_tokens), prompt + completion)
     prefill = max(min(prompt_tokens, budgets.micro_batch_tokens), prompt) * _layer_bytes(network)
     at_once = cached / completion if network.own_engine else min(LEAST_FORECAST * cached / completion, MOST_ROWS)
+    states = 0.0
+    if network.state_tokens:
+        at_once = min(at_once, max(budgets.kv_cache_tokens / network.state_tokens, 1))
+        # The built-in engine's two pools never shrink, and each may be at its largest at another time.
+        slots = min(count + math.ceil(count / rows.siblings), max(budgets.kv_cache_tokens / network.state_tokens, 2))
+        states = 0 if network.own_engine else slots * network.state_bytes * (1 + _STATE_COPIES / network.layers)
     per_logit = 32 if network.on_gpu and not network.own_engine else 12  # bytes, with top-p's histograms on a GPU
     logits = per_logit * min(count, at_once) * network.model_info.shape.vocabulary
     copies = (network.zero_stage == 3) + network.repacks
-    return cached * network.cache_bytes + prefill + logits + copies * network.itemsize * network.weights
+    return cached * network.cache_bytes + states + prefill + logits + copies * network.itemsize * network.weights
 
 
 def _kept_bytes(network: NetworkShare) -> float:
@@ -121,9 +130,24 @@ def _layer_bytes(network: NetworkShare) -> float:
     shape = network.model_info.shape
     inner = 2 * shape.query_width + (4 if shape.gated else 2) * shape.inner_width(shape.active_experts)
     routed = 2 * shape.width * shape.active_experts * shape.expert_layer_share  # each expert's input and output
-    return network.itemsize * (
+    total = network.itemsize * (
         4 * shape.width + inner / network.tp + 2 * network.key_width + routed * (shape.experts > 1)
     )
+    return total + _hybrid_bytes(network) if shape.linear_layers else total
+
+
+def _hybrid_bytes(network: NetworkShare) -> float:
+    """What an average layer of a hybrid keeps beyond plain attention's share.
+
+    fla's kernels keep less for the delta rule, but are not counted on, since they may fail their self-check.
+    """
+    shape, size = network.model_info.shape, network.itemsize
+    plain = size * (2 * shape.query_width / network.tp + 2 * network.key_width)
+    gated = plain + size * (4 * shape.query_width / network.tp + network.key_width)
+    around_rule = size * (4 * shape.linear_key_width + 7 * shape.linear_value_width)
+    # In float32: keys and queries for each value head, the errors, and each chunk's state and triangular matrix.
+    rule = 4 * shape.linear_value_width * (3 + shape.linear_head_width / CHUNK + CHUNK / shape.linear_head_width)
+    return shape.attention_share * gated + (1 - shape.attention_share) * (around_rule + rule) / network.tp - plain
 
 
 def _exchanged_bytes(network: NetworkShare) -> float:

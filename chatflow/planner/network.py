@@ -74,7 +74,8 @@ class NetworkShare:
     def layer_weights(self, experts: int) -> float:
         """This rank's part of a layer with so many experts."""
         shape = self.model_info.shape
-        return shape.layer_weights(experts) / self.tp + 2 * shape.width * (self.key_width - shape.key_width / self.tp)
+        repeated = shape.attention_share * (self.key_width - shape.key_width / self.tp)
+        return shape.layer_weights(experts) / self.tp + 2 * shape.width * repeated
 
     @cached_property
     def own_experts(self) -> int:
@@ -107,12 +108,30 @@ class NetworkShare:
         if not self.settings.optimizer:
             return 0
         edges = 7 * shape.width + 2 * (shape.query_width + shape.key_width) + 3 * shape.mlp_width
+        linear = 8 * shape.width + 2 * shape.linear_key_width + 3 * shape.linear_value_width + 3 * shape.mlp_width
+        edges += round((1 - shape.attention_share) * (linear - edges))
         return self.layers * lora.rank * edges / self.tp if lora else self.weights
 
     @cached_property
     def cache_bytes(self) -> float:
-        """One token's keys and values."""
-        return 2 * self.layers * self.key_width * self.itemsize
+        """One token's keys and values. vLLM is given as much for a hybrid's other layers, which holds their states."""
+        share = 1 if self.own_engine else self.model_info.shape.attention_share
+        return 2 * self.layers * share * self.key_width * self.itemsize
+
+    @cached_property
+    def state_bytes(self) -> float:
+        """A hybrid's recurrent state, which each prompt and each row keeps while it is sampled."""
+        shape = self.model_info.shape
+        return shape.state_bytes(self.itemsize) * self.layers / shape.layers / self.tp
+
+    @cached_property
+    def state_tokens(self) -> int:
+        """What that state counts for in `kv_cache_tokens`."""
+        return self.model_info.shape.state_tokens(self.itemsize)
+
+    def cached_row_tokens(self, rows: RowShape) -> float:
+        """What a row of the usual length takes of `kv_cache_tokens`, with its share of its prompt."""
+        return (rows.prompts.mean + self.state_tokens) / rows.siblings + rows.completions.mean + self.state_tokens
 
     @cached_property
     def repacks(self) -> bool:

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from chatflow.config.degrees import device_unit, replica_size
+from chatflow.kernels.delta_rule import CHUNK
 from chatflow.parallel.buckets import BUCKET_BYTES
 from chatflow.planner.allocations import Allocation, Budgets
 from chatflow.planner.devices import Cluster, Pace, Speeds
@@ -12,6 +13,7 @@ from chatflow.planner.workload import RowShape
 
 _FLOAT32_ON_GPUS = 15  # times slower than bfloat16, since it has no tensor cores
 _GRAPHED = 0.05  # what CUDA graphs leave of a layer's overhead
+_STATE_TRAFFIC = 4  # how often a decode step reads or writes a recurrent state
 _TURN_SECONDS = 1e-3  # assumed: two processes on one GPU take turns at a shared buffer
 
 
@@ -64,7 +66,7 @@ class CostModel:
             seconds += self._among_copies(network, network.itemsize * network.weights)
 
         own, prompt = rows.completions.mean, rows.prompts.mean
-        at_once = min(max(budgets.kv_cache_tokens // (prompt / rows.siblings + own), 1), count)
+        at_once = min(max(budgets.kv_cache_tokens // network.cached_row_tokens(rows), 1), count)
         fed = own - 1  # a row's first token comes with the prefill
         steps = max((math.ceil(count / at_once) - 1) * fed + rows.completions.longest_of(at_once) - 1, 1)
         decode_batches = min(network.pp, at_once)
@@ -72,11 +74,12 @@ class CostModel:
         pace = (
             speeds.decode if network.on_gpu or network.tp == 1 else replace(speeds.forward, layer=speeds.decode.layer)
         )
-        if network.on_gpu and (network.own_engine or device_unit(network) == 1):
+        if network.on_gpu and (network.own_engine or (device_unit(network) == 1 and not shape.linear_layers)):
             pace = replace(pace, layer=_GRAPHED * pace.layer)
         seen = own / 2 + (prompt if network.on_gpu or network.own_engine else prompt / rows.siblings)
         layer, head = self._layer_and_head(network, pace, tokens, tokens, prompt + own / 2, 1)
-        layer += tokens * seen * network.cache_bytes / network.layers / speeds.memory
+        traffic = seen * network.cache_bytes + _STATE_TRAFFIC * network.state_bytes
+        layer += tokens * traffic / network.layers / speeds.memory
         head += self._collective(tokens * shape.vocabulary * network.itemsize, network.tp, speeds.link)
         head += speeds.latency * (replica_size(network) > 1)  # the drawn tokens go to every rank
         whole, slowest = self._stages(network, layer, head, tokens)
@@ -139,9 +142,9 @@ class CostModel:
         """A token attends to `context` others. Tensor parallelism sums twice a layer in each direction."""
         shape, tp = network.model_info.shape, network.tp
         slower = _FLOAT32_ON_GPUS if network.on_gpu and network.itemsize == 4 else 1
-        products = (
-            slower * tokens * (network.layer_weights(shape.active_experts) + 2 * context * shape.query_width / tp)
-        )
+        rule = shape.linear_value_width * (3 * shape.linear_head_width + 4 * CHUNK)  # whatever the context
+        mixing = shape.attention_share * 2 * context * shape.query_width + (1 - shape.attention_share) * rule
+        products = slower * tokens * (network.layer_weights(shape.active_experts) + mixing / tp)
         read = network.layer_weights(min(network.own_experts, math.ceil(tokens * shape.active_experts)))
         summed = self._collective(2 * tokens * shape.width * network.itemsize, tp, self._speeds.link)
         # With ep, a token goes to each of its experts and back. The load is taken to be even.

@@ -79,7 +79,8 @@ def with_cut_models(job: JobSpec, scratch: Path, layers: int | None) -> tuple[Jo
     folders: dict[str, Path] = {}
     models, model_info, notes = dict(config.models), dict(job.model_info), []
     for name, whole in job.model_info.items():
-        path, kept = model_folder(models[name]), layers or max(_fitting_layers(whole), 2, stages)
+        least = max(2, stages, whole.shape.first_attention_layer + 1)  # a hybrid keeps a layer of each kind
+        path, kept = model_folder(models[name]), layers or max(_fitting_layers(whole), least)
         if kept <= whole.shape.first_expert_layer and any(layout.ep > 1 for layout in layouts):
             kept = whole.shape.first_expert_layer + 1  # or there would be no experts to divide
         if kept >= whole.shape.layers:
@@ -97,7 +98,8 @@ def with_cut_models(job: JobSpec, scratch: Path, layers: int | None) -> tuple[Jo
 
 def _fitting_layers(model_info: ModelInfo) -> int:
     shape = model_info.shape
-    return (MOST_PARAMETERS - replace(shape, layers=0).parameters()) // shape.layer_weights(shape.experts)
+    tables = replace(shape, layers=0, linear_layers=0).parameters()
+    return (MOST_PARAMETERS - tables) // shape.layer_weights(shape.experts)
 
 
 def _write_cut_model(path: str, model_info: ModelInfo, layers: int, folder: Path) -> Path:

@@ -12,6 +12,7 @@ from chatflow.planner import memory, workload
 from chatflow.planner.allocations import Allocation
 from chatflow.planner.memory import ModelState, model_state
 from chatflow.records.groups import GroupId
+from scripts.harness.families import save_family
 from scripts.harness.runs import merge
 from scripts.harness.tiny import save_tiny_lm
 from tests.plans import llama_config, planning
@@ -46,9 +47,16 @@ def test_what_a_model_holds_follows_its_precision_and_the_stage_that_runs(tmp_pa
     assert memory.held_bytes(network) == pytest.approx(each * 8_030_261_248)
 
 
-def test_a_layers_activations_are_those_that_autograd_saves(shelf, tmp_path):
+def save_hybrid(folder, num_hidden_layers):
+    kinds = (["linear_attention"] * 3 + ["full_attention"]) * (num_hidden_layers // 4)
+    sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 2}
+    return save_family(folder, "qwen3_5_text", num_hidden_layers=num_hidden_layers, layer_types=kinds, **sizes)
+
+
+@pytest.mark.parametrize(("save", "fewer", "more"), [(save_tiny_lm, 2, 3), (save_hybrid, 4, 8)])
+def test_a_layers_activations_are_those_that_autograd_saves(shelf, tmp_path, save, fewer, more):
     def saved_bytes(layers):
-        path = save_tiny_lm(tmp_path / str(layers), num_hidden_layers=layers)
+        path = save(tmp_path / str(layers), num_hidden_layers=layers)
         model, storages = LanguageModel.load(path, device=torch.device("cpu"), dtype=torch.float32), {}
 
         def note(tensor):
@@ -60,9 +68,11 @@ def test_a_layers_activations_are_those_that_autograd_saves(shelf, tmp_path):
         weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
         return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
 
-    estimator = planning(shelf.grpo(tmp_path / "run", models={"actor": {"dtype": "float32"}}), 1).as_is().estimator
+    saved = (saved_bytes(more) - saved_bytes(fewer)) / (more - fewer)
+    actor = {"dtype": "float32", "path": str(tmp_path / str(more))}
+    estimator = planning(shelf.grpo(tmp_path / "run", models={"actor": actor}), 1).as_is().estimator
     estimate = 100 * memory._kept_bytes(replace(estimator.network(ACTOR, Allocation(0, 1)), on_gpu=False))
-    assert estimate == pytest.approx(saved_bytes(3) - saved_bytes(2), rel=0.1)
+    assert estimate == pytest.approx(saved, rel=0.1)
 
 
 @pytest.mark.parametrize("common", [0, 20])
