@@ -6,8 +6,10 @@ from collections.abc import Collection, Iterator
 
 from chatflow.rewards.answers import without_reasoning
 
-_FENCE = re.compile(r"(?P<indent>[ \t]*)(?P<marks>`{3,}|~{3,})[ \t]*(?P<language>[\w+#.-]*)[^`]*")
+_FENCE = re.compile(r"(?P<indent>[ \t]*)(?P<marks>`{3,}+|~{3,}+)[ \t]*+(?P<language>[\w+#.-]*+)[^`]*")
 _FENCE_AFTER_WORDS = re.compile(r"^([^`\n]*[^`\s])[ \t]*(```(?i:python3?|py))[ \t]*$", re.MULTILINE)
+_CODE_AFTER_FENCE = re.compile(r"^(```(?i:python3?|py)) +(?=(?:def|class|import|from) )", re.MULTILINE)
+_MOST_STEPS = 20  # blocks before the answer, in which its helpers are looked for
 _PYTHON = ("", "python", "python3", "py", "py3")
 _TAG = re.compile(r"^[ \t]*<(?:answer|code|solution)>|</(?:answer|code|solution)>[ \t]*$", re.MULTILINE)
 _DEFINITION = re.compile(r"^(?:(?:async )?def +(\w+)|class +(\w+)|(\w+) *(?::[^=\n]*)?=(?!=))", re.MULTILINE)
@@ -24,6 +26,7 @@ def readings(completion: str, names: Collection[str]) -> list[str]:
     """
     text = _TAG.sub("", without_reasoning(completion.replace("\r\n", "\n")))
     text = _FENCE_AFTER_WORDS.sub(r"\1\n\2", text)
+    text = _CODE_AFTER_FENCE.sub(r"\1\n", text)
     blocks = list(_fenced_blocks(text))
     answers = [index for index, block in enumerate(blocks) if _is_answer(block, names)]
     if answers:
@@ -38,7 +41,7 @@ def readings(completion: str, names: Collection[str]) -> list[str]:
     return [each for each in found if _is_answer(each, names)] or found
 
 
-def defined_names(code: str) -> set[str]:
+def _defined_names(code: str) -> set[str]:
     imported = {word for found in _IMPORT.findall(code) for word in re.findall(r"\w+", found)} - {"as"}
     return imported | {"".join(found) for found in _DEFINITION.findall(code)}
 
@@ -63,16 +66,16 @@ def _is_answer(code: str, names: Collection[str]) -> bool:
     """Whether this is more than an example of the answer's use or of its output."""
     if not names:
         return bool(re.search(r"\bprint\(|\bstdout\b", code))
-    return not defined_names(textwrap.dedent(code)).isdisjoint(names)
+    return any("".join(found) in names for found in _DEFINITION.findall(textwrap.dedent(code)))
 
 
 def _with_what_it_needs(answer: str, earlier: list[str], names: Collection[str]) -> str:
     """An answer may be given in steps, with its imports or helpers in earlier blocks."""
     answer = textwrap.dedent(answer)
-    for block in reversed(earlier):
-        used = {*names, *re.findall(r"(?<![\w.])(\w+)[(.]", answer)} - defined_names(answer)
+    for block in reversed(earlier[-_MOST_STEPS:]):
+        used = {*names, *re.findall(r"(?<![\w.])(\w+)[(.]", answer)} - _defined_names(answer)
         declarations = "\n".join(re.findall(r"^(?:def|class|import|from) .*", block, re.MULTILINE))
-        if used & defined_names(declarations):
+        if used & _defined_names(declarations):
             answer = f"{block}\n\n{answer}"
     return answer
 

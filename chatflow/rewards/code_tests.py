@@ -5,6 +5,7 @@ import builtins
 import importlib.util
 import json
 import re
+import textwrap
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
@@ -55,9 +56,9 @@ class Tests:
 
 
 def read_tests(row: Mapping[str, Any]) -> Tests | None:
-    """The tests in all of the row's test columns, or else in its reference. None if it has none. Raises `BadTests`."""
+    """The tests in all of the row's test columns, or else in `inputs` or its reference. Raises `BadTests`."""
     given = [row[name] for name in TEST_COLUMNS if row.get(name) not in (None, "", [])]
-    if row.get("inputs") and row.get("outputs"):
+    if not given and row.get("inputs") and row.get("outputs"):
         given.append({"inputs": row["inputs"], "outputs": row["outputs"]})
     if not given and _may_be_tests(reference := ground_truth(row)):
         given = [reference]
@@ -86,10 +87,10 @@ def _lines(value: Any) -> str:
 def _flattened(value: Any, function: str | None) -> Iterator[str | tuple[str, str]]:
     """Pieces of Python, and cases for standard streams. Cases for a `function` become Python."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError):
-            value = json.loads(value)
+        value = _decoded(value)
     if isinstance(value, str):
-        yield from [value] if value.strip() else []
+        fenced = re.fullmatch(r"\s*```\w*\n(.*)```\s*", value, re.DOTALL)
+        yield from [fenced[1] if fenced else value] if value.strip() else []
     elif isinstance(value, list | tuple):
         for each in value:
             yield from _flattened(each, function)
@@ -97,6 +98,17 @@ def _flattened(value: Any, function: str | None) -> Iterator[str | tuple[str, st
         yield from _from_mapping({key: item for key, item in value.items() if item is not None}, value, function)
     elif value is not None:
         raise BadTests(f"its tests hold {value!r:.80}; {_FORMS}")
+
+
+def _decoded(text: str) -> Any:
+    """A list or a mapping in a table's cell, as JSON or as Python writes it."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with _parsing, warnings.catch_warnings(action="ignore"), suppress(ValueError, TypeError, BadTests):
+        statements = _parse(text).body
+        if len(statements) == 1 and isinstance(statements[0], ast.Expr):
+            return ast.literal_eval(statements[0].value)
+    return text
 
 
 def _from_mapping(
@@ -151,10 +163,15 @@ def _parse(source: str) -> ast.Module:
         raise BadTests(f"its tests are no Python ({error}): {source[:80]!r}") from None
 
 
+def _dedented(source: str) -> str:
+    """Other text stays as it is, since `dedent` would also empty the blank lines inside a string."""
+    return textwrap.dedent(source) if source.lstrip("\n")[:1].isspace() else source
+
+
 def _prepare(tests: Tests, sources: list[str]) -> None:
     """Fills in `source`, `written`, `names` and `to_run`."""
     try:
-        body = [statement for source in sources for statement in _parse(source).body]
+        body = [statement for source in sources for statement in _parse(_dedented(source)).body]
     except BadTests:  # the list may hold the lines of one program
         body = _parse("\n".join(sources)).body
     # A comparison on its own is meant as an assertion.
@@ -168,11 +185,7 @@ def _prepare(tests: Tests, sources: list[str]) -> None:
         body += _parse(f"check({tests.entry_point})").body
     tests.to_run = _name_tests(body, used, tests.entry_point)
     _require_imports(body)
-    at_top = [node for each in body if not isinstance(each, _Definition) for node in ast.walk(each)]
-    can_fail = any(isinstance(node, ast.Assert | ast.Raise) for node in nodes) or any(
-        re.search("assert|raises|exit", _callee(node)) for node in nodes if isinstance(node, ast.Call)
-    )
-    if not (can_fail and (tests.to_run or any(isinstance(node, ast.Assert | ast.Call | ast.Raise) for node in at_top))):
+    if not any(map(_can_fail, _reached(body, {name for name, _ in tests.to_run}))):
         raise BadTests(f"its tests assert nothing; {_FORMS}")
     names = used - defined - set(_bound_names(nodes)) | set(re.findall(r"\w+", tests.entry_point or "")[:1])
     names |= {_callee(node).removeprefix("solution.") for node in nodes if _callee(node).startswith("solution.")}
@@ -182,9 +195,25 @@ def _prepare(tests: Tests, sources: list[str]) -> None:
     tests.source = ast.unparse(ast.fix_missing_locations(rewritten))
 
 
+def _reached(body: list[ast.stmt], names: set[str]) -> Iterator[ast.AST]:
+    """The nodes at the top level, and those in the definitions that they or `names` lead to."""
+    pending = [each for each in body if not isinstance(each, _Definition) or each.name in names]
+    while pending:
+        for node in ast.walk(pending.pop()):
+            yield node
+            if isinstance(node, ast.Name) and node.id not in names:
+                names = names | {node.id}
+                pending += [each for each in body if isinstance(each, _Definition) and each.name == node.id]
+
+
+def _can_fail(node: ast.AST) -> bool:
+    return isinstance(node, ast.Assert | ast.Raise) or bool(re.search("assert|raises|exit|fail", _callee(node)))
+
+
 def _callee(node: ast.AST) -> str:
-    is_named = isinstance(node, ast.Call) and isinstance(node.func, ast.Name | ast.Attribute)
-    return ast.unparse(node.func) if isinstance(node, ast.Call) and is_named else ""
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name | ast.Attribute):
+        return ast.unparse(node.func)
+    return ""
 
 
 def _bound_names(nodes: list[ast.AST]) -> Iterator[str]:
