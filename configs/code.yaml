@@ -2,14 +2,14 @@
 # The tasks come from 16 model-written templates. The held-out ones have the same templates with other constants.
 compute_flow: grpo
 params: {samples_per_prompt: 8, kl_coef: 0}
-steps: 12
+steps: 8
 output_dir: runs/code
 data:
   train: code/train.jsonl
   eval: code/held_out.jsonl
   template: [{role: user, content: "{prompt}"}]
   prompts_per_step: 4
-sampling: {max_new_tokens: 48, temperature: 0.8}
+sampling: {max_new_tokens: 64, temperature: 0.8, stop: ["```\n\n"]}  # the end of a fenced block
 eval: {every: 4}
 models:
   actor:

@@ -16,6 +16,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any
 
@@ -31,7 +32,7 @@ _SHOWN = 2000  # characters of standard error, in a message
 _LONGEST_REWARD = 400  # characters
 _KILL_SECONDS = 30.0  # for a keeper to kill its processes
 _PYTHON = ("python", "python3")
-_SCRIPT = re.compile(r"\S+\.(py|sh|[cm]?js|ts|rb|pl)")
+_CODE = (".py", ".sh", ".js", ".cjs", ".mjs", ".ts", ".rb", ".pl")
 _INTERPRETER = re.compile(r"python[\d.]*|(ba|da|z)?sh|node|ruby|perl")
 # The providers' variables, less those that hold neither a credential nor an address.
 _OF_A_PROVIDER = re.compile(r"(AZURE_OPENAI|OPENAI|ANTHROPIC|CLAUDE_CODE_USE)_(?!AGENTS_|LOG$|(.*_)?MODEL(_NAME)?$).*")
@@ -101,6 +102,13 @@ class Command:
             # The key is random, and the message is stored with the sample.
             raise CommandFailed(message.replace(endpoint.api_key, "<the episode's key>")) from None
 
+    def scripts(self) -> list[Path]:
+        """The files of code that the command names, as far as can be told from its words."""
+        words = [word for argument in self.args for word in (argument, *argument.split())]
+        modules = [f"{word.replace('.', '/')}.py" for before, word in pairwise(self.args) if before == "-m"]
+        paths = dict.fromkeys(Path(self._folder, word) for word in (*words, *modules) if word.endswith(_CODE))
+        return [path for path in paths if os.path.isfile(path)]
+
     def _on_this_node(self, text: str) -> str:
         """Each node has a Ray job's working directory in a place of its own, and a worker starts inside it."""
         if self._job_directory is None:
@@ -119,8 +127,8 @@ class Command:
             if (folder / program).is_file():
                 remedy = f"write ./{program}, or name its interpreter first"
             raise Refused(f"{self}: there is no program {program} on the PATH; {remedy}")
-        script = next((argument for argument in self.args[1:] if argument not in ("-u", "-B", "-O", "-e")), "")
-        is_script = _INTERPRETER.fullmatch(Path(program).name) and _SCRIPT.fullmatch(script) and script[0] != "-"
+        script = next((argument for argument in self.args[1:] if argument not in ("-u", "-B", "-O", "-S")), "")
+        is_script = _INTERPRETER.fullmatch(Path(program).name) and script.endswith(_CODE) and script[0] != "-"
         if is_script and not (folder / script).exists():
             raise Refused(f"{self}: there is no file {script}" + f" in {places}" * (not os.path.isabs(script)))
 

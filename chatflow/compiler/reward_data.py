@@ -67,7 +67,8 @@ def _unusable_tests(dataset: Dataset, is_only_reward: bool) -> Iterator[str]:
     """Parsing tests takes a millisecond for each row, so only the first rows are read, up to one that has tests."""
     from chatflow.rewards.code_tests import TEST_COLUMNS, BadTests, read_tests
 
-    problems, usable, without = {}, 0, 0
+    problems: dict[int, str] = {}
+    usable = without = 0
     for index, row in enumerate(dataset.scan(dataset.columns)):
         if index >= _ROWS_WITH_TESTS and (usable or len(problems) >= _ROWS_WITH_TESTS):
             break

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from chatflow.agents.command import Command
 from chatflow.compiler.flows import calls
 from chatflow.config.source import load_object
 from chatflow.data.dataset import Dataset
@@ -64,6 +65,8 @@ def _user_code(job: "JobSpec") -> Iterator[Any]:
 
 
 def _source(code: Any) -> str:
+    if isinstance(code, Command):
+        return "\n".join(path.read_text(errors="replace") for path in code.scripts())
     with suppress(OSError, TypeError):  # as for a function that was typed at a prompt
         return inspect.getsource(getattr(code, "func", code))
     return ""

@@ -1,15 +1,18 @@
 """Records the user's code that a job names by its module or is given as a function, and says what has changed in it."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from chatflow.agents.command import Command
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.redaction import is_server
 from chatflow.config.source import load_object
 from chatflow.flow.graph import Ref, replace_leaves
+from chatflow.job.code_digest import file_digest
 from chatflow.job.fingerprint import masked_params
 from chatflow.job.live_code import WHOLE, describe
 
@@ -77,6 +80,10 @@ def _named_code(job: JobSpec) -> Iterator[tuple[str, Any, bool]]:
                 yield f"{_IN_FLOW}the env of {node.name}", env, True
             if callable(agent := node.kwargs.get("agent")):
                 yield f"{_IN_FLOW}the agent of {node.name}", agent, True
+    for node in job.graph.nodes.values():
+        if isinstance(command := node.kwargs.get("agent"), Command):
+            words = [os.path.basename(word) if os.path.isabs(word) else word for word in command.args]  # it may move
+            yield f"{_IN_FLOW}the command of {node.name}", (words, [*map(file_digest, command.scripts())]), False
     for name in job.roles:
         model = config.models[name]
         references = {f"functions.{index}": entry.function for index, entry in enumerate(model.functions)}

@@ -37,7 +37,7 @@ def readings(completion: str, names: Collection[str]) -> list[str]:
     if bare.strip() and bare.lstrip("\n").startswith(("  ", "\t")):  # the body of a function that the prompt began
         return found
     if blocks and not _is_answer(bare, names):
-        return blocks[-1:]
+        return ([block for block in blocks if _DEFINITION.search(block)] or blocks)[-1:]
     return [each for each in found if _is_answer(each, names)] or found
 
 

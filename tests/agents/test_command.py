@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -16,6 +17,8 @@ import chatflow as cf
 from chatflow.agents.chat import Endpoint
 from chatflow.agents.command import CommandFailed
 from chatflow.config.source import import_file
+from chatflow.job import code_records
+from chatflow.job.live_code import describe
 from tests.waiting import wait_until
 
 ENDPOINT = Endpoint("http://127.0.0.1:9/v1", "http://127.0.0.1:9", "made-up-key")
@@ -203,3 +206,15 @@ def test_a_program_that_the_worker_lacks_fails_the_episode(tmp_path):
     os.remove(program)
     with pytest.raises(CommandFailed, match=r"cannot start .*program: No such file"):
         play(command)
+
+
+@pytest.mark.parametrize("words", ["python agent.py", "python -m agent", "sh -c 'python agent.py'"])
+def test_a_resume_notices_an_edited_script(tmp_path, words):
+    def record(source):
+        (tmp_path / "agent.py").write_text(source)
+        node = SimpleNamespace(name="actor.generate", kwargs={"agent": cf.Command(words, cwd=tmp_path)})
+        job = SimpleNamespace(config=SimpleNamespace(compute_flow="flow.py:flow"), roles=())
+        job.graph = SimpleNamespace(nodes={node.name: node})
+        return {key: describe(value) for key, value, _ in code_records._named_code(job)}
+
+    assert record("print(1)") == record("print(1)  # a comment") != record("print(2)")
