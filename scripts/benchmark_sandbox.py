@@ -9,14 +9,15 @@ import sys
 import time
 
 import chatflow as cf
+from chatflow.rewards.code import CodeReward
 
 
 def main(runs: int) -> None:
-    started = time.perf_counter()
     sandbox = cf.Sandbox()
-    print(f"The first cf.Sandbox() of a process, with its imports: {1000 * (time.perf_counter() - started):.0f} ms")
+    reward, solution = CodeReward({}, "code"), "def add(a, b):\n    return a + b"
     cases = {
         "Sandbox.run('pass')": lambda: sandbox.run("pass").ok,
+        "The code reward, with one assert": lambda: reward(solution, tests="assert add(1, 2) == 3")["score"] == 1,
         "python -c pass, without a sandbox": lambda: subprocess.call([sys.executable, "-c", "pass"]) == 0,
     }
     for name, case in cases.items():
