@@ -2,11 +2,14 @@
 
 import pytest
 import yaml
+from transformers import AutoConfig
 
 from chatflow.cli.recipes import write_recipe
 from chatflow.deploy import sizing
 from chatflow.deploy.kuberay import rayjob
+from chatflow.records.errors import Refused
 from scripts.harness.runs import write_rows
+from scripts.harness.tiny import tiny_tokenizer
 from tests.plans import llama_config
 from tests.rayjob import pod_specs
 
@@ -78,3 +81,15 @@ def test_a_pod_holds_whole_tensor_groups_of_a_rollout_replica(recipe):
     job = list(yaml.safe_load_all(recipe("70b", "pools.gen.devices=12")[0]))[1]
     groups = job["spec"]["rayClusterSpec"]["workerGroupSpecs"]
     assert [(group["replicas"], group["rayStartParams"]["num-gpus"]) for group in groups] == [(4, "8"), (3, "4")]
+
+
+@pytest.mark.parametrize("readable", [True, False])
+def test_context_and_expert_groups_may_span_pods(recipe, tmp_path, readable):
+    AutoConfig.for_model("mixtral").save_pretrained(tmp_path / "mixture")
+    tiny_tokenizer().save_pretrained(tmp_path / "mixture")
+    layout = ["pools.main.devices=16", "models.actor.parallel={cp: 2, ep: 8, zero: 1}"]
+    layout += [f"models.{name}.path={tmp_path}/mixture" for name in ("actor", "ref") if readable]
+    job = list(yaml.safe_load_all(recipe("8b", *layout, readable=readable)[0]))[1]
+    assert [group["replicas"] for group in job["spec"]["rayClusterSpec"]["workerGroupSpecs"]] == [2]
+    with pytest.raises(Refused, match="cp × ep = 16 devices, and it has 8"):
+        recipe("8b", *layout[1:], readable=readable)

@@ -139,6 +139,11 @@ def test_a_number_of_nodes_that_would_split_a_tensor_group_is_refused(config):
         sbatch_script(config, [*TWO_POOLS, "pools={main: {devices: 4}, other: {devices: 2}}"], nodes=6)
 
 
+def test_without_pools_there_are_devices_for_a_whole_replica(config):
+    script, _ = sbatch_script(config, ["models.actor.parallel={tp: 2, cp: 8}"])
+    assert directives(script)["nodes"] == "2"
+
+
 def test_no_secret_is_in_the_script(shelf, tmp_path, monkeypatch):
     monkeypatch.setenv("SET", "from-the-environment")
     changes = {"models": {"actor": {"env": {"API_KEY": "written-in-the-config"}}}}

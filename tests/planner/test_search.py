@@ -99,7 +99,7 @@ def test_a_plan_passes_check_fits_and_leaves_alone_what_changes_the_result(tmp_p
 def test_no_cluster_helps_a_frozen_model_that_cannot_be_cut(tmp_path):
     config = llama_config(tmp_path, "70b", "grpo")
     shape = json.loads((tmp_path / "lm/config.json").read_text())
-    (tmp_path / "lm/config.json").write_text(json.dumps(shape | {"model_type": "gemma"}))
+    (tmp_path / "lm/config.json").write_text(json.dumps(shape | {"model_type": "stablelm"}))
     with pytest.raises(Refused, match="More of these devices would not help"):
         planning(config, 2).search(1)
 
