@@ -4,6 +4,7 @@ from aiohttp import web
 
 from chatflow.agents.api.fields import Json
 
+TOO_LONG = "prompt is too long"  # LangChain and others know a full context by these words, and not by its code.
 ANTHROPIC_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 500: "api_error"}
 
 
@@ -16,8 +17,8 @@ class Refusal(Exception):
 
 
 def error_response(anthropic: bool, status: int, message: str, code: str | None, param: str | None) -> web.Response:
-    if code == "context_length_exceeded":
-        message = f"prompt is too long: {message}"  # LangChain and others look for these words, not for the code.
+    if code == "context_length_exceeded" and TOO_LONG not in message:
+        message = f"{TOO_LONG}: {message}"
     body: Json
     if anthropic:
         kind = ANTHROPIC_TYPES.get(status, "invalid_request_error")

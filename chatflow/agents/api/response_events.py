@@ -18,9 +18,8 @@ def _events(response: Json) -> Iterator[tuple[str, Json]]:
     for index, item in enumerate(response["output"]):
         place = {"output_index": index, "item_id": item["id"]}
         is_call = item["type"] == "function_call"
-        empty: Json = item | {"status": "in_progress"}
-        empty |= {"arguments": ""} if is_call else {"content": []}
-        yield "output_item.added", {"output_index": index, "item": empty}
+        empty: Json = {"arguments": ""} if is_call else {"content": []}
+        yield "output_item.added", {"output_index": index, "item": item | empty | {"status": "in_progress"}}
         if is_call:
             yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
             yield "function_call_arguments.done", place | {"name": item["name"], "arguments": item["arguments"]}
