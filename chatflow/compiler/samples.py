@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from chatflow.config.schema import SamplesConfig
 from chatflow.data.batch import Batch, group_runs, ids_of, records_of
 from chatflow.data.branches import BRANCHES, Branches, without_branches
+from chatflow.data.routing import without_routing
 from chatflow.flow.call import current_call, log
 from chatflow.storage.folder import Folder
 from chatflow.storage.jsonl import encode_rows
@@ -156,7 +157,7 @@ def _plain(column: Any, rows: int) -> list[Any]:
     if isinstance(column, ByName):
         return column.merged(rows)
     if isinstance(column, Batch):
-        return list(map(without_branches, records_of(column)))
+        return [without_routing(without_branches(row)) for row in records_of(column)]
     if hasattr(column, "tolist"):
         column = column.tolist()
     return column if isinstance(column, list) else [math.nan if column is None else column] * rows

@@ -315,6 +315,8 @@ class ModelConfig(Section):
     32768 on CPUs, and on GPUs depends on their size."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
+    routing_replay: bool = False
+    """A mixture of experts scores and trains on its own samples with the experts that it chose as it sampled them."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Compute precision. `auto` is float32 on CPUs, and bfloat16 with float32 master weights on GPUs."""
     label: str | None = None

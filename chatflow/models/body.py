@@ -1,7 +1,7 @@
 """Runs a transformers model on rows, packed or padded, and returns the states that are wanted."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,11 +19,12 @@ from chatflow.models.hooks import Attend, routed_attention, run_packed
 from chatflow.models.info import context_length, is_hybrid
 from chatflow.models.packed.attention import PackedAttention
 from chatflow.models.packed.context_attention import ContextAttention
-from chatflow.models.packed.packing import pack
+from chatflow.models.packed.packing import pack, token_places
 from chatflow.models.packed.recurrence import PackedRecurrence
 from chatflow.models.precision import float32_output
-from chatflow.models.rows import Reads, TokenRow
-from chatflow.parallel.context import ReadShare, TokenShare
+from chatflow.models.routers import Routers
+from chatflow.models.rows import Reads, TokenRow, needed_tokens
+from chatflow.parallel.context import ReadShare, TokenShare, own_place
 from chatflow.parallel.forwards import Replacer, current_forward, replaced_forwards
 from chatflow.parallel.mesh import Axis
 from chatflow.records.errors import Refused
@@ -68,6 +69,8 @@ class Body:
     """A pipeline stage before the last gives the state of every packed token."""
     context: Axis = field(default_factory=Axis)
     """The ranks that share the packed tokens. Each gives the states of its own, as `read_share` tells."""
+    routers: Routers | None = None
+    """Those of a mixture of experts."""
 
     def states(self, rows: Sequence[TokenRow], reads: Reads) -> Tensor:
         """[reads, width]: the output at each row's `reads`, which ascend."""
@@ -103,7 +106,28 @@ class Body:
             yield
 
     def _checkpoint_contexts(self, layer: nn.Module) -> tuple[Any, Any]:
-        return nullcontext(), self._adapted(layer)
+        routed = self.routers.recomputing(layer) if self.routers else nullcontext()
+        return nullcontext(), self._recomputing(layer, routed)
+
+    @contextmanager
+    def _recomputing(self, layer: nn.Module, routed: AbstractContextManager[None]) -> Iterator[None]:
+        with self._adapted(layer), routed:
+            yield
+
+    def routing_padded(self, rows: Sequence[TokenRow], reads: Reads) -> AbstractContextManager[None]:
+        """Surrounds a pass over rows that are padded on the right, and tells the routers of its tokens."""
+        if not (self.routers and self.routers.follows(rows)):
+            return nullcontext()
+        longest = max(len(row.tokens) for row in rows)
+        places = [i * longest + np.arange(len(needed)) for i, needed in enumerate(needed_tokens(rows, reads))]
+        return self.routers.passing(rows, places, len(rows) * longest, self.module.device)
+
+    def _routing_packed(self, rows: Sequence[TokenRow], reads: Reads, size: int) -> AbstractContextManager[None]:
+        """Likewise for packed rows, of whose tokens this rank runs `size`."""
+        if not (self.routers and self.routers.follows(rows)):
+            return nullcontext()
+        places = [own_place(each, self.context) for each in token_places(rows, reads)]
+        return self.routers.passing(rows, places, size, self.module.device)
 
     @contextmanager
     def _adapted(self, root: nn.Module) -> Iterator[None]:
@@ -122,7 +146,8 @@ class Body:
             attend = ContextAttention(attend, share)
         tokens, positions, wanted = (torch.from_numpy(array).to(device) for array in arrays)
         recurrence = PackedRecurrence(packing, device) if is_hybrid(self.module.config) else None
-        states = run_packed(self.module, tokens, positions, attend, recurrence)
+        with self._routing_packed(rows, reads, len(tokens)):
+            states = run_packed(self.module, tokens, positions, attend, recurrence)
         return states if self.sends_forward else states.index_select(0, wanted)
 
     def _padded(self, rows: Sequence[TokenRow], reads: Reads) -> Tensor:
@@ -142,7 +167,10 @@ class Body:
 
     def _batch(self, rows: Sequence[TokenRow], reads: Reads) -> Tensor:
         inputs = pad(rows, 0, self.module.device)
-        with float32_output(self.module.get_output_embeddings() if self.output == "logits" else None):
+        with (
+            float32_output(self.module.get_output_embeddings() if self.output == "logits" else None),
+            self.routing_padded(rows, reads),
+        ):
             states: Tensor = getattr(self.module(**inputs, use_cache=False), self.output)
         wanted = np.concatenate([i * states.shape[1] + read for i, read in enumerate(reads)])
         return states.flatten(0, 1).index_select(0, torch.from_numpy(wanted).to(states.device))

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from chatflow.flow.call import show_progress
 from chatflow.models.file_maps import is_borrowed, replace_data
+from chatflow.models.stacked import deferring_stacks
+from chatflow.parallel.deferred import settle, values_of
 
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _OWN_DTYPE = "chatflow_dtype"  # marks a weight that its architecture holds in another dtype than the rest
@@ -19,6 +21,7 @@ def map_weights(model_class: Any, path: str, dtype: torch.dtype, **options: Any)
 
     Such a weight takes no memory of its own, and the ranks of a node share its pages. The model is still built
     in `dtype`: built in a coarser one, it would round the constants that some architectures keep in buffers.
+    A weight that is stacked from many in the files is a `deferred_stack`.
     """
     from transformers import PreTrainedModel  # seconds, which the engine's other users need not spend
     from transformers.core_model_loading import build_glob_alternation
@@ -36,7 +39,8 @@ def map_weights(model_class: Any, path: str, dtype: torch.dtype, **options: Any)
     # transformers has no public way to build a model in one dtype and leave its weights in another.
     PreTrainedModel._get_dtype_plan = cast_nothing
     try:
-        model, report = model_class.from_pretrained(path, dtype=dtype, output_loading_info=True, **options)
+        with deferring_stacks():
+            model, report = model_class.from_pretrained(path, dtype=dtype, output_loading_info=True, **options)
     finally:
         PreTrainedModel._get_dtype_plan = make_plan
     for name, buffer in model.named_buffers():
@@ -50,6 +54,7 @@ def map_weights(model_class: Any, path: str, dtype: torch.dtype, **options: Any)
 
 def materialize(parameter: nn.Parameter, device: torch.device, dtype: torch.dtype, *, copy: bool = False) -> None:
     """Puts a weight on its device, in `dtype` and apart from its file. With `copy`, it parts from a larger one too."""
+    settle(parameter)
     layout = torch.contiguous_format if copy else torch.preserve_format
     copy = copy or is_borrowed(parameter)
     replace_data(parameter, parameter.data.to(device, _cast(parameter, dtype), copy=copy, memory_format=layout))
@@ -95,7 +100,7 @@ def streamed(
 
     def bring(parameters: Iterable[nn.Parameter]) -> None:
         for parameter in parameters:
-            parameter.data = parameter.data.to(device, _cast(parameter, getattr(parameter, _OWN_DTYPE, dtype)))
+            parameter.data = values_of(parameter).to(device, _cast(parameter, getattr(parameter, _OWN_DTYPE, dtype)))
             show_progress()
 
     def put_back(parameters: Iterable[nn.Parameter]) -> None:

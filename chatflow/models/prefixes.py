@@ -13,7 +13,7 @@ def prefix_order(sequences: Sequence[Tokens]) -> list[int]:
 
     In this order, no earlier sequence has more in common with a sequence than the one just before it.
     """
-    keys = [sequence.astype(">u4").tobytes() for sequence in sequences]  # big-endian bytes compare as the ids do
+    keys = [sequence.astype(">u8").tobytes() for sequence in sequences]  # big-endian bytes compare as the ids do
     return sorted(range(len(keys)), key=keys.__getitem__)
 
 

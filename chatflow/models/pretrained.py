@@ -23,10 +23,12 @@ from chatflow.models.merging import plain_folder
 from chatflow.models.probe import find_obstacle, probing
 from chatflow.models.quantization import dequantizing, quantization_settings
 from chatflow.models.quiet import quietly
+from chatflow.models.routers import Routers
 from chatflow.models.rows import Reads, TokenRow
 from chatflow.models.source import Source
 from chatflow.models.split_check import checked_split
 from chatflow.parallel.context import ReadShare
+from chatflow.parallel.experts import ExpertParallel
 from chatflow.parallel.forwards import Replacer, replace_forward
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.pipeline import Stage
@@ -134,12 +136,14 @@ class Pretrained(nn.Module):
 
     def __init__(self, model: Any, body: Body) -> None:
         super().__init__()
-        self.model, self.body, self.packed = model, body, body.packed
+        self.routers = Routers.of(model)
+        self.model, self.body, self.packed = model, replace(body, routers=self.routers), body.packed
         self.context = context_length(model.config)
         self.splits_vocabulary = body.packed and _is_lookup_table(model.get_input_embeddings())
         """Whether tensor parallelism cuts the embedding and the head. The padded path needs the model's own logits."""
         self.mesh = Mesh(model.device)
         self.stage = Stage(self.mesh.pipeline)
+        self.expert_parallel: ExpertParallel | None = None
 
     def checked_split(self, mesh: Mesh, stage: Stage) -> AbstractContextManager[None]:
         """Surrounds the cutting of the transformers model, and refuses one that changes its output."""
@@ -148,6 +152,8 @@ class Pretrained(nn.Module):
     def set_parallelism(self, mesh: Mesh, stage: Stage) -> None:
         """Follows the cutting of the transformers model. A stage before the last has no head to run."""
         self.mesh, self.stage, self.body = mesh, stage, replace(self.body, context=mesh.context)
+        if self.routers:
+            self.routers.keep_own_layers(self.model)
         if not stage.last:
             self.body = replace(self.body, sends_forward=True)
             replace_forward(self, self.states, Replacer.PIPELINE_STAGE)

@@ -20,6 +20,7 @@ from chatflow.models.hooks import Unsupported
 from chatflow.models.info import context_length, is_known_by_name
 from chatflow.models.lazy import streamed
 from chatflow.models.rows import TokenRow
+from chatflow.models.stacked import first_expert_only
 from chatflow.parallel.forwards import Replacer, replaced_forwards
 from chatflow.records.errors import Refused
 
@@ -47,7 +48,11 @@ def probing(model: Any, device: torch.device, dtype: torch.dtype) -> Iterator[No
             skipped += [block] * (seen[kind] > 2)
         skipped += [head] if (head := model.get_output_embeddings()) is not None else []
     identities = dict.fromkeys(skipped, lambda states, **_: states)
-    with streamed(model, blocks, device, dtype, skipped), replaced_forwards(identities, Replacer.PROBE):
+    with (
+        first_expert_only(model),
+        streamed(model, blocks, device, dtype, skipped),
+        replaced_forwards(identities, Replacer.PROBE),
+    ):
         yield
 
 

@@ -4,6 +4,8 @@ import bisect
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +33,12 @@ class TokenRow:
     """How many of the likeliest tokens a language model is to give there."""
     branches: tuple["TokenRow", ...] = ()
     """For an episode that forked, the rows that stand for it. A network takes only what `unbranched` makes of them."""
+    routing: NDArray[Any] | None = None
+    """[positions, layers, k]: the experts that a mixture must choose at the first positions."""
+    uncounted: int = 0
+    """So many first tokens count neither in the experts' load nor in their balancing loss. Another branch has them."""
+    whole: bool = False
+    """Whether all its tokens are run, and not only those that a wanted state depends on."""
 
     def __post_init__(self) -> None:
         if self.tokens.ndim != 1 or self.tokens.shape != self.mask.shape or not len(self.tokens):
@@ -42,6 +50,16 @@ class TokenRow:
     def prompt(self) -> NDArray[np.int64]:
         """The tokens before the first scored one."""
         return self.tokens[: int(self.mask.argmax()) or None]
+
+    @cached_property
+    def keys(self) -> Tokens:
+        """For each token, a number that rows must agree in to share its state: its id, and a hash of its `routing`."""
+        if self.routing is None:
+            return self.tokens
+        choices = self.routing.reshape(len(self.routing), -1).astype(np.uint64)
+        factors = np.random.default_rng(0).integers(2**64, size=choices.shape[1], dtype=np.uint64)
+        hashes = ((choices + 1) @ factors >> 33).astype(np.int64)
+        return self.tokens | np.pad(hashes << 32, (0, len(self.tokens) - len(hashes)))
 
     @property
     def predictors(self) -> NDArray[np.int64]:
@@ -63,8 +81,9 @@ def _branches(row: TokenRow) -> list[TokenRow]:
 
 
 def needed_tokens(rows: Sequence[TokenRow], reads: Reads) -> list[Tokens]:
-    """Each row up to its last read. No wanted state depends on a later token."""
-    return [row.tokens[: read[-1] + 1 if len(read) else 0] for row, read in zip(rows, reads, strict=True)]
+    """The `keys` of each row up to its last read. No wanted state depends on a later token."""
+    pairs = zip(rows, reads, strict=True)
+    return [row.keys if row.whole else row.keys[: read[-1] + 1 if len(read) else 0] for row, read in pairs]
 
 
 def shared_with_previous(rows: Sequence[TokenRow], needed: Sequence[Tokens], order: Sequence[int]) -> list[int]:

@@ -139,7 +139,7 @@ class Classifier(Pretrained):
         config.pad_token_id = stand_in
         options = {"use_cache": False} if getattr(config, "use_cache", False) else {}
         try:
-            with self.body.running(), first_token_only(self.model):
+            with self.body.running(), self.body.routing_padded(rows, self.reads(rows)), first_token_only(self.model):
                 logits: Tensor = self.model(**pad(rows, config.pad_token_id, self.model.device), **options).logits
         finally:
             config.pad_token_id = pad_id

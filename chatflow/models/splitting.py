@@ -1,6 +1,8 @@
 """What a model's config says about splitting the model over ranks."""
 
+import importlib.util
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 _STYLES = frozenset(
@@ -32,8 +34,8 @@ def obstacles_of(config: Any) -> Obstacles:
     """What the config rules out. Whether the rest is right is checked as the model loads."""
     text = config.get_text_config()
     if getattr(config, "quantization_config", None):
-        return Obstacles(tp="it is quantized", pp="it is quantized", cp=_context_obstacle(text))
-    return Obstacles(tp=_tensor_obstacle(text), pp=_pipeline_obstacle(text), cp=_context_obstacle(text))
+        return Obstacles(tp="it is quantized", pp="it is quantized", cp=_context_obstacle(text), ep="it is quantized")
+    return Obstacles(_tensor_obstacle(text), _pipeline_obstacle(text), _context_obstacle(text), _expert_obstacle(text))
 
 
 def shares_heads(tp: int, heads: int, key_heads: int) -> bool:
@@ -49,6 +51,14 @@ def _tensor_obstacle(config: Any) -> str | None:
     if any(getattr(config, "activation_sparsity_pattern", None) or ()):
         return "its MLPs compare each activation with all the others"
     return None
+
+
+def _expert_obstacle(config: Any) -> str | None:
+    """transformers, too, reads a family's source to tell. Importing it would take seconds."""
+    spec = importlib.util.find_spec(type(config).__module__.replace(".configuration_", ".modeling_"))
+    if spec and spec.origin and "@use_experts_implementation" in Path(spec.origin).read_text(encoding="utf-8"):
+        return None
+    return f"transformers runs no experts through its common interface in its type, {config.model_type}"
 
 
 def _pipeline_obstacle(config: Any) -> str | None:

@@ -62,6 +62,11 @@ class TokenShare:
         )
 
 
+def own_place(places: NDArray[np.int64], axis: Axis) -> NDArray[np.int64]:
+    """Where among this rank's tokens each of the packing's `places` is, or -1 if another rank has it."""
+    return np.where(places % axis.size == axis.index, places // axis.size, -1)
+
+
 class ReadShare:
     """Which of the states that a head reads are on this rank. Without context parallelism all are."""
 

@@ -21,6 +21,7 @@ class Replacer(Enum):
 
     # These last as long as the module.
     TENSOR_PARALLEL = auto()  # adds the collectives around sharded weights
+    EXPERT_PARALLEL = auto()  # exchanges tokens with the ranks that hold other experts
     PIPELINE_STAGE = auto()  # a stage before the last runs no head
     SHARDED_LINEAR = auto()  # does not keep a gathered weight for the backward pass
     # These last for one call.
@@ -32,6 +33,7 @@ class Replacer(Enum):
     FIRST_TOKEN_ONLY = auto()
     ADAPTERS_OFF = auto()
     SMALL_BATCH_GEMM = auto()
+    ROUTING_REPLAY = auto()
     PROBE = auto()
     OTHER_CODE = auto()
     """Another library, or the user, assigned it without this module."""

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from chatflow.parallel import tensor
 from chatflow.parallel.cuts import Box, Cut
 from chatflow.parallel.decoder import find_decoder
+from chatflow.parallel.deferred import settle
+from chatflow.parallel.experts import ExpertParallel, divisible_weights
 from chatflow.parallel.mesh import Axis, Mesh
 from chatflow.parallel.parts import Region
 from chatflow.parallel.pipeline import Stage
@@ -38,7 +40,7 @@ class Weight:
 
 
 class Sharding:
-    """The tensor and pipeline sharding of a network. It cuts the network down to this rank's part, in place.
+    """The tensor, pipeline and expert sharding of a network. It cuts the network down to this rank's part, in place.
 
     The network is a `Pretrained`, or in a replica of one rank, any module.
     """
@@ -46,6 +48,7 @@ class Sharding:
     def __init__(self, module: Any, mesh: Mesh) -> None:
         self._mesh = mesh
         self.stage = Stage(mesh.pipeline)
+        self.experts: ExpertParallel | None = None
         along = _tensor_dimensions(module)
         self.weights = [
             Weight(name, p.shape, p.requires_grad, p, cut_along=along.get(p)) for name, p in module.named_parameters()
@@ -56,7 +59,11 @@ class Sharding:
         if mesh.model.size > 1:
             with module.checked_split(mesh, self.stage):
                 self._split(module)
-        if mesh.replica.size > 1:
+        elif mesh.ep_size > 1:
+            self._split(module)
+        for parameter in module.parameters():
+            settle(parameter)
+        if mesh.replica.size * mesh.ep_size > 1:
             module.set_parallelism(mesh, self.stage)
         self.by_name = {name: self.weights[place] for name, place in names.items()}
         """A tied weight comes under each of its names."""
@@ -114,6 +121,9 @@ class Sharding:
         if splits_vocabulary := mesh.tp_size > 1 and module.splits_vocabulary:
             for parameter in (embedding.weight, *(() if head is None else head.parameters())):
                 cuts[parameter] = (Cut.even(0, len(parameter), mesh.tensor),)
+        by_expert = divisible_weights(decoder.module, mesh.ep_size, model.name_or_path) if mesh.ep_size > 1 else []
+        for parameter in by_expert:
+            cuts[parameter] = (Cut.even(0, len(parameter), mesh.expert), *cuts.get(parameter, ()))
         tied = mesh.pp_size > 1 and head is not None and head.weight is embedding.weight
         holders = self.stage.keep_own_modules(model, decoder) if mesh.pp_size > 1 else {}
         kept = set(module.parameters())
@@ -128,11 +138,20 @@ class Sharding:
                 tied=tied and parameter is embedding.weight,
             )
             if weight.parameter is not None:
-                parameter.data = self.shard(weight, parameter.data)
+                self._keep_shard(parameter, weight.cuts)
         for block in blocks:
             tensor.add_collectives(block, mesh.tensor)
         if splits_vocabulary and self.stage.first:
             tensor.split_lookups(embedding, mesh.tensor)
+        if by_expert:
+            module.expert_parallel = self.experts = ExpertParallel(decoder.module, mesh)
+
+    def _keep_shard(self, parameter: nn.Parameter, cuts: tuple[Cut, ...]) -> None:
+        """Other ranks' experts are never read."""
+        by_expert = bool(cuts) and cuts[0].axis is self._mesh.expert
+        settle(parameter, self._mesh.expert.share(len(parameter)) if by_expert else None)
+        for cut in cuts[by_expert:]:
+            parameter.data = cut.take(parameter.data)
 
 
 def _tensor_dimensions(module: Any) -> dict[nn.Parameter, int]:

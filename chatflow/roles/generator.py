@@ -17,6 +17,7 @@ from chatflow.config.schema import Config
 from chatflow.data.batch import Batch, from_records, ids_of, records_of
 from chatflow.data.branches import without_branches
 from chatflow.data.names import aside, is_sequence
+from chatflow.data.routing import without_routing
 from chatflow.envs.branches import BranchedResult
 from chatflow.envs.bridge import PlayedEpisode
 from chatflow.envs.context import EpisodeContext
@@ -29,6 +30,7 @@ from chatflow.records.header import RowId
 from chatflow.roles.branches import branched_record
 from chatflow.roles.call_sampling import check_call_settings
 from chatflow.roles.episodes import episode_fields, warn_of_failures
+from chatflow.roles.routing import routed_records
 from chatflow.roles.sequences import sample_ids, sequence_record
 from chatflow.roles.trainer import Counters
 from chatflow.rollout.engine import Rollout, SamplingEngine
@@ -195,7 +197,7 @@ class Generator:
         call, run = current_call(), self.run_config
         temperature = run.eval.temperature if call.is_evaluated and temperature is None else temperature
         params = self.sampling_params(temperature, **settings)
-        rows = records_of(batch)
+        rows = list(map(without_routing, records_of(batch)))
         prompts = prompt if "prompt" in call.columns else [prompt] * len(rows)
         sources = [row if prompt is None else row | {"prompt": each} for row, each in zip(rows, prompts, strict=True)]
         rollouts: list[Rollout] = []
@@ -245,6 +247,8 @@ class Generator:
             self._record(queued.sources[at // queued.n], at % queued.n, rollout, results.get(rollout))
             for at, rollout in enumerate(queued.rollouts)
         ]
+        if self.run_config.models[self._name].routing_replay:
+            records = routed_records(records, queued.rollouts, results, self._replica)
         warn_of_failures(records)
         self._report_truncation(queued.truncated)
         if results:

@@ -30,7 +30,7 @@ from chatflow.training.stored import StoredBackend
 if TYPE_CHECKING:
     from chatflow.models.pretrained import Pretrained
 
-DUMMY_ROWS = [TokenRow(np.zeros(2, dtype=np.int64), np.array([False, True]))]
+DUMMY_ROWS = [TokenRow(np.zeros(2, dtype=np.int64), np.array([False, True]), uncounted=2)]
 """What a rank without rows computes, to stay in step with the others."""
 WRAPPER = "model."
 """What `Pretrained` puts before the names of the transformers model's weights."""
@@ -110,6 +110,11 @@ class LoadedModel:
             raise Refused(
                 f"{key}.parallel: pp and cp need packed rows, and this model failed its probe on {mesh.device} for "
                 "the reason logged above; set both to 1"
+            )
+        if mesh.ep_size > 1 and not network.one_pass:
+            raise Refused(
+                f"{key}.parallel.ep: this model runs once for each row, and all ranks must run it equally "
+                "often; set ep to 1"
             )
         if config.lora and config.optimizer:  # a frozen copy of the model is sent merged weights
             from chatflow.models.lora import add_adapters  # seconds, which the driver need not spend

@@ -116,7 +116,7 @@ class Policy(NetworkRole):
         """
         if k > self._vocabulary:
             raise RunFailed(f"{self.name}.top_logprobs: k is {k}, and the model has {self._vocabulary} ids; lower k")
-        rows, width = [replace(row, top=k) for row in token_rows(seqs)], 2 + 2 * k
+        rows, width = [replace(row, top=k) for row in token_rows(seqs, self.name)], 2 + 2 * k
         sizes, temperature = [length * width for length in seqs["length"]], self.run_config.sampling.temperature
         flat = self.model.infer(rows, sizes, lambda output: output.T.flatten(), temperature)
         tables = [each.view(-1, width) for each in flat]
@@ -130,11 +130,11 @@ class Policy(NetworkRole):
         from chatflow.models.lora import adapters_off
 
         with adapters_off(self.model.network.model):
-            return self._logprobs(seqs)
+            return self._logprobs(seqs, replays=False)  # a reference chooses its own experts
 
-    def _logprobs(self, seqs: Batch) -> list[Tensor]:
-        temperature = self.run_config.sampling.temperature
-        return self.model.infer(token_rows(seqs), seqs["length"], lambda output: output[0], temperature)
+    def _logprobs(self, seqs: Batch, replays: bool = True) -> list[Tensor]:
+        rows, temperature = token_rows(seqs, self.name if replays else None), self.run_config.sampling.temperature
+        return self.model.infer(rows, seqs["length"], lambda output: output[0], temperature)
 
     @method(writes=True, kind=MethodKind.TRAIN)
     def train(

@@ -14,6 +14,7 @@ from chatflow.flow.call import log
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import RunFailed
 from chatflow.roles.objective import Counts, Objective
+from chatflow.roles.sequences import token_rows
 from chatflow.roles.trainer import Counters
 
 
@@ -42,7 +43,7 @@ class PolicyObjective(Objective):
         self._token_ids = _checked_ids(inputs.get("ids"), seqs) if self.wants("logprobs_at_ids") else None
 
     def network_rows(self, seqs: Batch) -> list[TokenRow]:
-        rows = super().network_rows(seqs)
+        rows = token_rows(seqs, self._model)
         if self._token_ids is None:
             return rows
         known = (ids.long().clamp(0, self._vocabulary - 1).numpy() for ids in self._token_ids)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from chatflow.config.schema import Config
 from chatflow.data.batch import VALUE, Batch, ids_of, records_of
+from chatflow.data.routing import without_routing
 from chatflow.flow.call import current_call, log
 from chatflow.flow.graph import MethodKind
 from chatflow.flow.role import method
@@ -125,7 +126,8 @@ class FunctionScorer:
         _require_sequences(seqs)
         self._functions = self._functions or RewardFunctions(self._config, f"models.{self._name}", self._faults)
         rows = [
-            row | {"prompt_ids": row["prompt_ids"].tolist(), "completion_ids": row["completion_ids"].tolist()}
+            without_routing(row)
+            | {"prompt_ids": row["prompt_ids"].tolist(), "completion_ids": row["completion_ids"].tolist()}
             for row in records_of(seqs)
         ]
         call = current_call()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from chatflow.data.batch import Batch
 from chatflow.data.branches import BRANCHES, Branch, branches_in, without_branches
 from chatflow.data.names import FIELDS, aside, is_sequence
+from chatflow.data.routing import routings_of, without_routing
 from chatflow.models.prefixes import common_prefix, prefix_order
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import RunFailed
@@ -31,7 +32,7 @@ def sequence_record(
     prompt, completion = tokens[:start].tolist(), tokens[start:end].tolist()
     renames = {} if is_sequence(source) else aside(source)
     return {
-        **{renames.get(name, name): value for name, value in without_branches(source).items()},
+        **{renames.get(name, name): value for name, value in without_routing(without_branches(source)).items()},
         **dict.fromkeys(FIELDS),
         "tokens": tokens,
         "mask": mask,
@@ -55,8 +56,15 @@ def token_counts(batch: Batch) -> tuple[int, ...]:
 
 def _distinct_tokens(branches: Sequence[Branch]) -> int:
     """The tokens of the branches' prefix tree."""
-    ordered = [branches[at].tokens for at in prefix_order([branch.tokens for branch in branches])]
-    return sum(map(len, ordered)) - sum(itertools.starmap(common_prefix, itertools.pairwise(ordered)))
+    return sum(len(branch.tokens) for branch in branches) - sum(_repeated_tokens(branches))
+
+
+def _repeated_tokens(branches: Sequence[Branch]) -> list[int]:
+    """How many of its first tokens each branch must leave out, so that each token of their prefix tree comes once."""
+    repeated = [0] * len(branches)
+    for previous, at in itertools.pairwise(prefix_order([branch.tokens for branch in branches])):
+        repeated[at] = common_prefix(branches[previous].tokens, branches[at].tokens)
+    return repeated
 
 
 def is_sequences(value: Any) -> bool:
@@ -66,16 +74,28 @@ def is_sequences(value: Any) -> bool:
     return not len(value) or any(hasattr(tokens, "dtype") for tokens in value["tokens"])
 
 
-def token_rows(seqs: Any) -> list[TokenRow]:
+def token_rows(seqs: Any, sampler: str | None = None) -> list[TokenRow]:
+    """The rows that the model `sampler` has sampled come with its choice of experts, if it recorded that."""
     if not len(seqs):
         return []
     if not isinstance(seqs, Batch) or "mask" not in seqs:
         raise RunFailed("this method takes sequences: pass it the result of `generate` or `encode`")
-    rows = zip(seqs["tokens"], seqs["mask"], _forked(seqs), strict=True)
-    return [
-        TokenRow(tokens, mask, branches=tuple(TokenRow(branch.tokens, branch.mask) for branch in branches))
-        for tokens, mask, branches in rows
+    choices = [
+        routing.each if routing and seqs["sampled_by"][at] == sampler else ()
+        for at, routing in enumerate(routings_of(seqs))
     ]
+    return list(map(_token_row, seqs["tokens"], seqs["mask"], _forked(seqs), choices))
+
+
+def _token_row(
+    tokens: NDArray[np.int64], mask: NDArray[np.bool_], branches: Sequence[Branch], choices: Sequence[NDArray[Any]]
+) -> TokenRow:
+    routings = [choice if len(choice) else None for choice in choices] or [None] * (len(branches) or 1)
+    if not branches:
+        return TokenRow(tokens, mask, routing=routings[0])
+    parts = zip(branches, routings, _repeated_tokens(branches), strict=True)
+    rows = (TokenRow(branch.tokens, branch.mask, routing=own, uncounted=repeated) for branch, own, repeated in parts)
+    return TokenRow(tokens, mask, branches=tuple(rows))
 
 
 def _forked(seqs: Batch) -> list[tuple[Branch, ...]]:

@@ -1,6 +1,7 @@
 """One call of `train`: its epochs and mini-batches, each of which is one optimizer step."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from chatflow.flow.call import current_call, log
 from chatflow.models.memory import blaming, until_it_fits
 from chatflow.models.rows import TokenRow, unbranched
 from chatflow.records.errors import RunFailed
+from chatflow.roles.balancing import as_balanced, balancing
 from chatflow.roles.loaded_model import DUMMY_ROWS, LoadedModel
 from chatflow.roles.objective import Counts, Objective
 from chatflow.roles.split_passes import split_large
@@ -71,6 +73,8 @@ class Trainer:
                 f"{len(call.mini_batches)}. The driver cuts the mini-batches, so set their number in the flow, and "
                 "have an override of train pass it on unchanged."
             )
+        if model.network.routers and model.network.routers.loss_weight and not call.evaluating:
+            rows = as_balanced(rows)
         position_of = {row: position for position, row in enumerate(ids)}
         for mini_batch in call.mini_batches * (1 if call.evaluating else epochs):
             positions = [position_of[row] for row in mini_batch]
@@ -125,9 +129,12 @@ class Trainer:
         return _MicroBatches(split, dummy, at_fault_now)
 
     def _update(self, cut: Callable[[], _MicroBatches], rate: float) -> Update:
-        assert self._model.train_backend
+        backend, routers = self._model.train_backend, self._model.network.routers
+        assert backend
         batches, dummy, at_fault = cut()
-        return optimizer_step(self._model.train_backend, batches, dummy, rate, at_fault)
+        survey = partial(forward_only, backend, [batch.arguments for batch in batches], dummy.arguments, at_fault)
+        with balancing(routers, self._model.mesh, survey) if routers else nullcontext():
+            return optimizer_step(backend, batches, dummy, rate, at_fault)
 
     @torch.no_grad()
     def _evaluate(self, cut: Callable[[], _MicroBatches]) -> None:

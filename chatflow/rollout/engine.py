@@ -19,6 +19,7 @@ from chatflow.parallel.direct import Receiver
 from chatflow.parallel.mesh import Mesh
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.rollout.request import Completion, SampleRequest, SamplingParams, random_stream, token_limit
+from chatflow.rollout.routing import RoutingLog
 from chatflow.rollout.stop_strings import StopMatcher, StopStrings
 
 GoOn = Callable[[], bool] | None
@@ -41,6 +42,8 @@ class Rollout:
         self.logprobs: list[float] = []
         self.versions: list[int] = []
         """Like `logprobs`, for each sampled token."""
+        self.routing = RoutingLog()
+        """Under `routing_replay`, the engine adds its choice of experts for each position that it has run."""
         self._reset_turn(token_limit(request, params, engine.context, engine.name))
         self.in_episode = False
         """Whether another turn may follow this one."""
@@ -70,6 +73,7 @@ class Rollout:
     def _copy_beginning(self, source: "Rollout", count: int) -> None:
         self.forked_from = source, count
         self.tokens, self.sampled = source.tokens[:count], source.sampled[:count]
+        self.routing.add(source.routing.first(len(self.prompt) + count))
         drawn = sum(self.sampled)
         self.logprobs, self.versions = source.logprobs[:drawn], source.versions[:drawn]
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from chatflow.data.batch import Batch, from_records, ids_of, records_of
+from chatflow.data.routing import without_routing
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.records.header import RowId
 from chatflow.schedule.tasks import TaskId
@@ -43,7 +44,10 @@ def record(run: Folder, recording: Recording, replica: int, replicas: int) -> No
     task = recording.task
     folder = task_folder(run / RECORDINGS, task.step, task.node) / f"chunk-{task.chunk}-replica-{replica}-of-{replicas}"
     as_text: set[str] = set()
-    inputs = {name: (ids_of(batch), _storable(records_of(batch), as_text)) for name, batch in recording.inputs.items()}
+    inputs = {
+        name: (ids_of(batch), _storable(list(map(without_routing, records_of(batch))), as_text))
+        for name, batch in recording.inputs.items()
+    }
     state = {"format": FORMAT, "parts": recording.mini_batches, "inputs": inputs, "as_text": sorted(as_text)}
     try:
         write_state(folder, flatten(state.items()))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from chatflow.models.file_maps import is_borrowed, move_to_own_file
 from chatflow.models.lazy import materialize_as_planned
+from chatflow.parallel.experts import holders
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.sharding import Sharding
 from chatflow.training.weights import Weights
@@ -21,8 +22,8 @@ class FrozenBackend(Weights):
     """A `Backend` on which each replica holds a whole copy of the network, and calls it directly."""
 
     def __init__(self, module: nn.Module, mesh: Mesh, dtype: torch.dtype) -> None:
-        self._module, sharding = module, Sharding(module, mesh)
-        self.can_repeat_inference = mesh.replica.size == 1
+        self._module, self._mesh, sharding = module, mesh, Sharding(module, mesh)
+        self.can_repeat_inference = mesh.replica.size == mesh.ep_size == 1
         whole_on_cpu = mesh.device.type == "cpu" and mesh.model.size == 1
         on_disk = {table for table in _lookup_tables(module, dtype) if whole_on_cpu and move_to_own_file(table)}
         others = [parameter for parameter in module.parameters() if parameter not in on_disk]
@@ -33,11 +34,11 @@ class FrozenBackend(Weights):
         return self._module(*arguments)
 
     def dummies_for_inference(self, micro_batches: int) -> int:
-        return 0
+        return int(self._mesh.max([micro_batches])[0]) - micro_batches if self._exchanges_tokens else 0
 
     def gathered(self) -> AbstractContextManager[None]:
         self.onload()
-        return nullcontext()
+        return self.sharding.experts.independent_passes() if self.sharding.experts else nullcontext()
 
 
 def _lookup_tables(module: nn.Module, dtype: torch.dtype) -> list[Tensor]:
@@ -74,7 +75,7 @@ class FrozenShards:
         if parameter not in self._masters:
             return parameter.detach().float()
         share = self._masters[parameter].to(self._mesh.device)
-        return self._mesh.copies.concatenate(share, parameter.numel(), 0).view(parameter.shape)
+        return holders(self._mesh, parameter).concatenate(share, parameter.numel(), 0).view(parameter.shape)
 
     def writing(self) -> AbstractContextManager[None]:
         return torch.no_grad()
@@ -82,17 +83,19 @@ class FrozenShards:
     def write(self, parameter: nn.Parameter, value: Tensor, moment: str | None = None) -> None:
         parameter.copy_(value)
         if value.itemsize > parameter.itemsize and not torch.equal(parameter.to(value), value):
-            self._masters[parameter] = value.flatten()[self._mesh.copies.share(value.numel())].to("cpu", copy=True)
+            self._masters[parameter] = value.flatten()[holders(self._mesh, parameter).share(value.numel())].to(
+                "cpu", copy=True
+            )
         else:
             self._masters.pop(parameter, None)
 
     def span(self, parameter: nn.Parameter) -> slice:
-        return self._mesh.copies.share(parameter.numel())
+        return holders(self._mesh, parameter).share(parameter.numel())
 
     def read_span(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
         master = self._masters.get(parameter)
         return parameter.detach().flatten()[self.span(parameter)] if master is None else master
 
     def write_span(self, parameter: nn.Parameter, values: Tensor, moment: str | None = None) -> None:
-        joined = self._mesh.copies.concatenate(values.to(self._mesh.device), parameter.numel(), 0)
+        joined = holders(self._mesh, parameter).concatenate(values.to(self._mesh.device), parameter.numel(), 0)
         self.write(parameter, joined.view(parameter.shape))

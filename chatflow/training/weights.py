@@ -70,6 +70,11 @@ class Weights:
     def pipeline_stage(self) -> Stage:
         return self.sharding.stage
 
+    @property
+    def _exchanges_tokens(self) -> bool:
+        """Whether a pass takes the ranks that hold the other experts, so that all must run equally many."""
+        return self.sharding.experts is not None and not self.sharding.experts.independent
+
     def offload(self) -> None:
         """Moves weights and optimizer state to host memory. Whatever needs them next brings them back."""
         self.onload()

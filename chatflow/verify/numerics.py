@@ -46,7 +46,7 @@ _ROUNDINGS = 12
 
 def compare_samples(network: PlainNetwork, seqs: Batch, trainers: Sequence[RowOutput]) -> Iterator[Comparison]:
     """The sampler's log-probs of the tokens that it drew. `trainers` are the run's own, by the same weights."""
-    rows = unbranched(token_rows(seqs))
+    rows = unbranched(token_rows(seqs, next(iter(seqs["sampled_by"]), None)))
     logprobs = torch.cat([torch.zeros(0), *map(torch.tensor, seqs["logprobs"])])
     outputs = NetworkKind.POLICY.split(torch.stack([logprobs, torch.zeros_like(logprobs)]), rows)
     sampled = list(map(RowOutput, rows, outputs))

@@ -27,7 +27,8 @@ from chatflow.verify.sketches import Sketches, checksum, sketch, sketch_all
 
 def row_key(row: TokenRow) -> bytes:
     """What a network's output for a row depends on."""
-    return tokens_key(row) + (b"" if row.ids is None else row.ids.tobytes()) + row.top.to_bytes(8, "little")
+    further = b"".join(each.tobytes() for each in (row.ids, row.routing) if each is not None)
+    return tokens_key(row) + further + row.top.to_bytes(8, "little")
 
 
 def tokens_key(row: TokenRow) -> bytes:
@@ -127,7 +128,9 @@ class RoleObserver:
             yield name, weight
 
     def _on_output(self, _module: Any, arguments: tuple[Any, ...], output: Tensor) -> None:
-        assert self._kind
+        assert self._kind and self._model
+        if (routers := self._model.network.routers) and routers.is_surveying:  # the update runs these rows again
+            return
         rows, mesh = arguments[0], self._role.mesh
         if output.requires_grad:  # the engine multiplies a loss by the ranks that it then averages over
             output.register_hook(partial(self._kind.with_probe, size=PROBE * mesh.copies.size))

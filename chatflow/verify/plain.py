@@ -1,11 +1,12 @@
 """The reference's networks: padded rows through the unmodified transformers model, with plain autograd.
 
 Nothing here is shared with the real path: not its packing, attention, head, adapters or training engine. Only an
-adapter at a model's path is merged for both alike, by peft.
+adapter at a model's path is merged for both alike, by peft, and a router is given a choice of experts in the same way.
 """
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from chatflow.models.quantization import dequantizing
 from chatflow.models.rows import TokenRow
 from chatflow.storage.hub import model_folder
 from chatflow.verify.networks import NetworkKind
+from chatflow.verify.routers import PlainRouters
 
 _BATCH_TOKENS = 768  # padding included. The logits of all of them are held at once
 _NUDGED_ONE_IN = 32
@@ -55,7 +57,7 @@ class PlainNetwork:
             )
         for buffer in model.buffers():
             buffer.data = buffer.data.to(device)
-        self._model = model.eval()
+        self._model, self._routers = model.eval(), PlainRouters(model, device)
         self._weights: dict[str, Tensor] = {name: weight.detach() for name, weight in model.named_parameters()}
         self._trained = list(self._weights)
         absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
@@ -88,9 +90,15 @@ class PlainNetwork:
         leaves, outputs = self._on_device(dtype, draw), list[Tensor]()
         trained = [leaves[name].requires_grad_() for name in self._trained]
         totals: list[Tensor] = []
-        for batch in self._batches(rows):
+        batches, at_routers = list(self._batches(rows)), None
+        if self._routers.loss_weight:
+            run = partial(self._run, self._merge(leaves), entropy=False)
+            at_routers = self._routers.loss_gradients([rows[batch] for batch in batches], run)
+        for index, batch in enumerate(batches):
             own = self._run(self._merge(leaves), rows[batch], entropy)
             product = (self.kind.join(own) * self.kind.join(upstream[batch]).to(self._device)).sum()
+            if at_routers:
+                product = product + (self._routers.logits * at_routers[index]).sum()
             found = [each.float() for each in torch.autograd.grad(product, trained, materialize_grads=True)]
             totals = list(map(torch.add, totals, found)) if totals else found
             outputs += [output.detach().cpu() for output in own]
@@ -133,7 +141,7 @@ class PlainNetwork:
         ids, real = (pad_sequence(each, batch_first=True) for each in (tokens, list(map(torch.ones_like, tokens))))
         head, named = _Head(self._model, self.kind), {f"model.{name}": each for name, each in weights.items()}
         first = min(len(row.prompt) for row in rows) - 1  # the first position whose logits any row needs
-        with quietly():
+        with quietly(), self._routers.passing(rows):
             logits = functional_call(head, named, (ids, real, first))
         if self.kind is NetworkKind.CLASSIFIER:
             return [logits.float()]

@@ -52,7 +52,7 @@ class Playback:
 
     def as_model(self, mesh: Mesh, dtype: torch.dtype, micro_batch_tokens: int) -> LoadedModel:
         """A model that can only make passes. The reference never has it load, save or sample."""
-        network: Any = SimpleNamespace(packed=False)
+        network: Any = SimpleNamespace(packed=False, routers=None)
         backend: Any = self
         model = LoadedModel(network, backend, backend, mesh, dtype, micro_batch_tokens)
         model.splits_episodes = False  # so that a run which splits them is compared with one that does not

@@ -148,10 +148,10 @@ def test_custom_code_is_named_as_the_cause(tmp_path, checked):
 @pytest.mark.parametrize(
     ("kind", "settings", "named"),
     [
-        ("mixtral", {"output_router_logits": True, "router_aux_loss_coef": 0.5}, "router_aux_loss_coef: 0.5"),
+        ("mixtral", {"output_router_logits": True, "router_aux_loss_coef": 0.5}, None),
         ("jetmoe", {"output_router_logits": True}, "aux_loss_coef"),
         ("deepseek_v2", {"aux_loss_alpha": 0.001}, "aux_loss_alpha"),
-        ("qwen3_5_moe", {"text_config": {"output_router_logits": True}}, "router_aux_loss_coef"),
+        ("qwen3_5_moe", {"text_config": {"output_router_logits": True}}, None),
         ("mixtral", {"output_router_logits": True, "router_aux_loss_coef": 0.0}, None),
         ("mixtral", {}, None),
     ],

@@ -218,3 +218,25 @@ def test_rows_miss_no_token_of_their_requests_when_another_row_fails(engine, pat
     advance(queue)
     assert [len(row.tokens) for row in rows] == [40] * 6 and len(engine.submitted) == 12
     assert_sampled_by_their_versions(engine, paths, rows)
+
+
+def test_the_choice_of_experts_survives_aborts_and_turns_and_is_asked_for_once(paths, tmp_path):
+    shutil.copy(Path(__file__).with_name("vllm_stand_in.py"), tmp_path / "vllm.py")
+    config = vllm_config(paths[0], model={"routing_replay": True})
+    arguments, env = vllm_arguments(config, config.models["actor"], "cpu", 1), {PYTHON: "", "PYTHONPATH": str(tmp_path)}
+    engine = Recorded(arguments, key="k", peer=Peer(), env=env, on_progress=int)
+    engine.submitted, engine.aborted = [], []
+    stop = StopStrings(("e", "t"), TokenBytes(Tokenizer.load(paths[0], config.data)))
+    queue, rows = begin(engine, params=replace(PARAMS, stop=stop))
+    advance(queue, slices=3)
+    engine.load_weights(through_one_buffer(paths[1]))
+    advance(queue)
+    for row in rows:
+        row.params = PARAMS  # so that this turn is not streamed
+        row.begin_turn([7, 8, 9], 5)
+    queue.advance(math.inf, 1)
+    engine.close()
+    assert any(len(row.logprobs) < 45 for row in rows) and sum(not each["routed"] for each in engine.submitted) == 6
+    for row in rows:
+        expected = [[sorted([token % 256, at % 256])] for at, token in enumerate(row.whole()[:-1].tolist())]
+        assert row.routing.first(10**6).tolist() == expected

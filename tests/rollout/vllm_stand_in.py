@@ -2,7 +2,8 @@
 
 It has no model. A token follows from the request's seed, and its log-prob from the weights that were loaded. Like
 vLLM, it runs a step ahead of its output, takes few requests at once, and refuses to reset a cache that is in use.
-A tensor rank copies its share of each matrix, and sleep at level 2 loses the weights.
+A tensor rank copies its share of each matrix, and sleep at level 2 loses the weights. The experts that it
+chooses at a position are the position's token and index, modulo 256.
 """
 
 import math
@@ -11,6 +12,8 @@ import random
 import sys
 from collections import deque
 from types import SimpleNamespace
+
+import numpy as np
 
 SLOTS = 8
 
@@ -29,11 +32,17 @@ class Engine:
         self.model_config = SimpleNamespace(quantization=None, dtype=dtype)
         self.engine_core = SimpleNamespace(engine_core=self)
         self.requests, self.batch_queue, self.logprob, self.asleep = {}, deque(), -1.0, False
+        self.output_processor = SimpleNamespace(request_states=self.requests, external_req_ids={})
 
     def add_request(self, request_id, prompt, params, priority):
         self.requests[request_id] = SimpleNamespace(
             params=params, priority=priority, random=random.Random(params.seed), count=0, unreported=[]
         )
+        routed = getattr(params, "routed_experts_prompt_start", 0)
+        vars(self.requests[request_id]).update(
+            tokens=prompt["prompt_token_ids"], routed=routed, routed_experts_chunks=[]
+        )
+        self.output_processor.external_req_ids[request_id] = [request_id]
 
     def abort_request(self, request_ids):
         for request_id in request_ids:
@@ -60,6 +69,9 @@ class Engine:
     def _add(self, name, logprob):
         request = self.requests[name]
         token = request.random.randrange(3, 300)
+        chosen = [[[request.tokens[at], at]] for at in range(request.routed, len(request.tokens))]
+        request.routed_experts_chunks.append(np.array(chosen).astype(np.uint8))
+        request.routed, request.tokens = len(request.tokens), [*request.tokens, token]
         request.count += 1
         request.unreported.append((token, logprob))
         if finished := token in request.params.stop_token_ids or request.count == request.params.max_tokens:
@@ -69,6 +81,7 @@ class Engine:
         new, request.unreported = request.unreported, []
         scores = [{token: SimpleNamespace(logprob=logprob)} for token, logprob in new]
         output = SimpleNamespace(token_ids=[token for token, _ in new], logprobs=scores)
+        output.routed_experts = np.concatenate(request.routed_experts_chunks) if finished else None
         return SimpleNamespace(request_id=name, outputs=[output], finished=finished)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from chatflow.compiler.checks.experts import is_balanced
 from chatflow.config.schema import Config, ModelConfig
 from chatflow.flow.graph import Graph
 from chatflow.flow.role import Role
@@ -51,10 +52,11 @@ def file_warnings(
             )
         if name not in trained or not config.models[name].optimizer:
             continue
-        if info.router_loss:
+        if info.router_loss and not is_balanced(config.models[name], info):
             yield (
                 f"{key}: its config asks for an auxiliary loss that balances the experts' routers "
-                f"({info.router_loss}), and the model is trained without it"
+                f"({info.router_loss}), and transformers defines none for {info.model_type} that chatflow can follow, "
+                "so the model is trained without it"
             )
         if info.towers and not _keeps_class(roles[name], info):
             yield (

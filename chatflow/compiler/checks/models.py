@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from chatflow.compiler.checks.experts import check_replay
 from chatflow.compiler.checks.model_files import check_files
 from chatflow.compiler.flows import calls, token_readers
 from chatflow.config.keys import NETWORK_ONLY
@@ -29,6 +30,8 @@ def check_settings(config: Config, name: str, role: type[Role]) -> None:
         check_lora(model, key)
     if model.offload and not issubclass(role, Offloadable):
         raise Refused(f"{key}.offload: only the built-in roles have this, and those with offload and onload; remove it")
+    if model.routing_replay and not issubclass(role, Policy):
+        raise Refused(f"{key}.routing_replay: only a policy samples, and so has a choice to replay; remove it")
     if not issubclass(role, NetworkRole):
         for setting in NETWORK_ONLY:
             if getattr(model, setting):
@@ -50,6 +53,8 @@ def check_settings(config: Config, name: str, role: type[Role]) -> None:
 def check_network(name: str, model: ModelConfig, role: type[Role], model_info: ModelInfo) -> None:
     key = f"models.{name}"
     check_files(key, model, model_info)
+    if model.routing_replay:
+        check_replay(key, model, model_info)
     if not issubclass(role, Reward):
         if not model_info.is_causal:
             what = "policy" if issubclass(role, Policy) else "critic"

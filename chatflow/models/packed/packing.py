@@ -60,11 +60,17 @@ def pack(rows: Sequence[TokenRow], reads: Reads) -> Packing:
             else:
                 spans.append(Span(places))
             place_at[shared:length], span_at[shared:length] = np.arange(places.start, places.stop), len(spans) - 1
-            tokens.append(needed[index][shared:])
+            tokens.append(rows[index].tokens[shared:length])
             positions.append(np.arange(shared, length))
             size = places.stop
         wanted[index] = place_at[reads[index]]
     return Packing(np.concatenate(tokens), np.concatenate(positions), tuple(spans), np.concatenate(wanted))
+
+
+def token_places(rows: Sequence[TokenRow], reads: Reads) -> list[NDArray[np.int64]]:
+    """For each row, where `pack` puts those of its tokens that are needed."""
+    lengths = [len(tokens) for tokens in needed_tokens(rows, reads)]
+    return np.split(pack(rows, list(map(np.arange, lengths))).reads, np.cumsum(lengths)[:-1])
 
 
 def _attach(spans: list[Span], places: range, parent: int, stop: int) -> None:

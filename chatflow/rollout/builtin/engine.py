@@ -67,6 +67,7 @@ class BuiltinEngine(SamplingEngine):
         prefill_tokens: int,
         on_progress: Callable[[], None] = lambda: None,
         whole_weights: Callable[[], AbstractContextManager[None]] = nullcontext,
+        records_routing: bool = False,
     ) -> None:
         """The budgets are the tokens in the KV cache, and the prompt tokens in one forward pass.
 
@@ -74,10 +75,11 @@ class BuiltinEngine(SamplingEngine):
         """
         self.name, self.context = model.model.name_or_path, model.context
         self._model, self._whole_weights = model, whole_weights
+        routers = model.routers if records_routing else None
         self.decoder: Decoder = (
-            PagedDecoder(model, cache_tokens, prefill_tokens, on_progress)
+            PagedDecoder(model, cache_tokens, prefill_tokens, on_progress, routers)
             if model.packed
-            else PaddedDecoder(model.model, cache_tokens, on_progress)
+            else PaddedDecoder(model.model, cache_tokens, on_progress, routers)
         )
         self._queue = object()
         self._queues_in_use: set[object] = set()  # those that have decoded since the cache was last reset
@@ -86,7 +88,7 @@ class BuiltinEngine(SamplingEngine):
     def start(cls, setup: EngineSetup) -> Self:
         assert setup.model
         budgets = setup.config.kv_cache_tokens, setup.config.micro_batch_tokens
-        return cls(setup.model.network, *budgets, show_progress, setup.model.gathered)
+        return cls(setup.model.network, *budgets, show_progress, setup.model.gathered, setup.config.routing_replay)
 
     def for_queue(self) -> Self:
         """All queues share one decoder, so an evaluation between two time slices uses the blocks of the same cache."""
@@ -122,7 +124,10 @@ class BuiltinEngine(SamplingEngine):
 
     def decode(self, rows: Sequence[Rollout], go_on: GoOn) -> None:
         """After a lack of memory the rows keep their tokens, and only the cache is computed again, as if preempted."""
-        until_it_fits(partial(self._decode, rows, go_on), repeatable=self._model.mesh.replica.size == 1)
+        mesh, experts = self._model.mesh, self._model.expert_parallel
+        if experts and not any(row.remaining_tokens for row in rows):  # the other replicas must not wait for episodes
+            experts.serve_while(go_on or (lambda: False))
+        until_it_fits(partial(self._decode, rows, go_on), repeatable=mesh.replica.size == mesh.ep_size == 1)
 
     def _decode(self, rows: Sequence[Rollout], go_on: GoOn) -> None:
         rows = [row for row in rows if not row.finished]

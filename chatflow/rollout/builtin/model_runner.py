@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from weakref import WeakKeyDictionary
 
@@ -13,11 +14,13 @@ from chatflow import kernels
 from chatflow.models.hooks import AttentionOptions, Recurrence, run_packed
 from chatflow.models.info import is_hybrid
 from chatflow.models.language import LanguageModel
+from chatflow.models.routers import Routers
 from chatflow.rollout.builtin.cuda_graphs import DecodeGraphs
 from chatflow.rollout.builtin.eager_attention import eager_attention
 from chatflow.rollout.builtin.kernel_attention import kernel_attention, kernel_is_right
 from chatflow.rollout.builtin.kv_cache import CachedAttend, KVCache
 from chatflow.rollout.builtin.layout import PassInputs, PassLayout, Span, prefill_passes, upload
+from chatflow.rollout.builtin.routing_cache import RoutingCache
 from chatflow.rollout.builtin.scheduler import CachedPrompt, Scheduled
 from chatflow.rollout.builtin.state_cache import CachedRecurrence, StateCache
 
@@ -32,19 +35,28 @@ class ModelRunner:
     """The model runner of the built-in engine, for one rank of a model on the packed path."""
 
     def __init__(
-        self, model: LanguageModel, block_size: int, prefill_tokens: int, on_progress: Callable[[], None]
+        self,
+        model: LanguageModel,
+        block_size: int,
+        prefill_tokens: int,
+        on_progress: Callable[[], None],
+        routers: Routers | None = None,
     ) -> None:
         self._model, self.prefill_tokens, self._on_progress = model, prefill_tokens, on_progress
         self._block_size, self._hybrid = block_size, is_hybrid(model.model.config)
         # Collectives inside a graph would need all ranks to agree on each recording and each failure.
         # A graph's check runs a step twice, which would put each token into a recurrent state twice.
-        can_graph = has_kernels(model.model.device) and not self._hybrid and model.mesh.replica.size == 1
+        can_graph = (
+            has_kernels(model.model.device) and not self._hybrid and model.mesh.replica.size == model.mesh.ep_size == 1
+        )
         self._graphs = DecodeGraphs(self._static_forward, model.model.device) if can_graph else None
+        self._routers = routers
         self.reset()
 
     def reset(self) -> None:
         """Frees the cache."""
         self.cache, self.states = KVCache(self._block_size), StateCache()
+        self._routing = self._routers and RoutingCache(self._routers, self._block_size, self._model.model.device)
         self.prefilling = 0
         """The tokens of the prefill pass that is under way, or that has failed."""
         self._prompt_states: WeakKeyDictionary[CachedPrompt, Tensor] = WeakKeyDictionary()
@@ -75,6 +87,8 @@ class ModelRunner:
             ahead = most if self._graphs else min(most, int(_GROWTH * self.cache.blocks))
             self._drop_graphs()
             self.cache.grow(max(ahead if needed <= most else int(_GROWTH * needed), needed) + padding)
+            if self._routing:
+                self._routing.grow(self.cache.blocks)
 
     def reserve_states(self, needed: int, most: int) -> None:
         """Likewise for the slots of a hybrid's recurrent states."""
@@ -86,6 +100,8 @@ class ModelRunner:
         self._prompt_states.update(zip(step.prompts, self._prefill(list(step.prompts.values())), strict=True))
         extended = self._prefill(list(step.extend.values()))
         decoded = [self._decode(list(step.decode.values()))] if step.decode else []
+        if self._routing:
+            self._routing.hand_out(step)
         if not self._model.stage.last:
             return torch.empty(0)
         assert self._model.head
@@ -136,4 +152,5 @@ class ModelRunner:
 
     def _forward(self, inputs: PassInputs, attend: CachedAttend, recurrence: Recurrence | None = None) -> Tensor:
         attention = self.cache.attention(inputs, attend)
-        return run_packed(self._model.body.module, inputs.tokens, inputs.positions, attention, recurrence)
+        with self._routing.storing(inputs) if self._routing else nullcontext():
+            return run_packed(self._model.body.module, inputs.tokens, inputs.positions, attention, recurrence)

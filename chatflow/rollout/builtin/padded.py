@@ -13,7 +13,9 @@ from torch import Tensor
 from chatflow.models.body import rope_switch
 from chatflow.models.precision import float32_output
 from chatflow.models.probe import agree, is_device_failure, probe_rows
+from chatflow.models.routers import Routers
 from chatflow.records.shortage import SHORTER_ROWS, Shortage
+from chatflow.rollout.builtin.routing_cache import recording_batch
 from chatflow.rollout.engine import Rollout
 
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # transformers 5.17 uses the last two
@@ -24,7 +26,11 @@ class PaddedDecoder:
 
     Runs one batch until its rows' turns have ended. A row that comes back is computed again from its start."""
 
-    def __init__(self, model: Any, cache_tokens: int, on_progress: Callable[[], None]) -> None:
+    def __init__(
+        self, model: Any, cache_tokens: int, on_progress: Callable[[], None], routers: Routers | None = None
+    ) -> None:
+        """With `routers`, rows are told the experts that those choose."""
+        self._routers = routers
         self._model, self._cache_tokens, self._on_progress = model, cache_tokens, on_progress
         self._switch = rope_switch(model.config)
         self.reset()
@@ -73,7 +79,9 @@ class PaddedDecoder:
         else:
             self._places, self._cache = {}, None
             return None
-        logits, self._cache = _next_logits(self._model, self._sequences, self._cache, self._cached)
+        cached = self._cached  # whose first use runs the model
+        with recording_batch(self._routers, self._places, self._sequences.shape) if self._routers else nullcontext():
+            logits, self._cache = _next_logits(self._model, self._sequences, self._cache, cached)
         self._on_progress()
         return list(self._places), logits[list(self._places.values())]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from chatflow.models.info import shape_of
 from chatflow.models.language import LanguageModel
 from chatflow.models.memory import is_out_of_memory
+from chatflow.models.routers import Routers
 from chatflow.parallel.forwards import Forwards, Replacer, replaced_forwards
 from chatflow.records.shortage import SHORTER_ROWS, Shortage
 from chatflow.rollout.builtin.block_manager import BlockManager
@@ -28,13 +29,19 @@ class PagedDecoder:
     """The `Decoder` of a model on the packed path."""
 
     def __init__(
-        self, model: LanguageModel, cache_tokens: int, prefill_tokens: int, on_progress: Callable[[], None]
+        self,
+        model: LanguageModel,
+        cache_tokens: int,
+        prefill_tokens: int,
+        on_progress: Callable[[], None],
+        routers: Routers | None = None,
     ) -> None:
+        """With `routers`, rows are told the experts that those choose."""
         self._model, self._cache_tokens = model, cache_tokens
         self._block_size = _BLOCK_SIZE_ON_GPUS if has_kernels(model.model.device) else _BLOCK_SIZE
         shape = shape_of(model.model.config.get_text_config())  # of the whole model, so that all its ranks agree
         self._state_tokens = shape.state_tokens(model.model.dtype.itemsize)
-        self.runner = ModelRunner(model, self._block_size, prefill_tokens, on_progress)
+        self.runner = ModelRunner(model, self._block_size, prefill_tokens, on_progress, routers)
         self._has_room_to_prepack = True
         self.reset()
 

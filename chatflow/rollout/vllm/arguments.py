@@ -16,6 +16,7 @@ _FROM_THE_CONFIG = {
     "tensor_parallel_size": "the call's parallel.tp",
     "pipeline_parallel_size": "the call's parallel.tp",
     "data_parallel_size": "the call's devices",
+    "enable_return_routed_experts": "the model's routing_replay",
     "device": "the top-level device",
 }
 _FIXED = {
@@ -91,6 +92,8 @@ def vllm_arguments(
     }
     if other_towers(config):  # rows are text, and a sync brings no other tower
         chosen["language_model_only"] = True
+    if model.routing_replay:
+        chosen["enable_return_routed_experts"] = True
     if on_gpu and tp > 1:
         chosen["compilation_config"] = _without_fused_all_reduce(given.get("compilation_config"))
     return defaults | given | chosen | _FIXED

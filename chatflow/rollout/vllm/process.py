@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from chatflow.parallel.parts import Parts, Shapes
     from chatflow.parallel.shared_buffer import Handle
     from chatflow.rollout.vllm.names import SyncNames
+    from chatflow.rollout.vllm.requests import Output, RawChoice
 
 # Waking from sleep at level 2 brings back only a model's buffers, and a sync its parameters. These hold nothing else.
 _ONLY_PARAMETERS_AND_BUFFERS = {"LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
@@ -63,6 +64,7 @@ class Server:
             # It names its shared memory after this address, and "env://" would be every replica's.
             place = f"tcp://127.0.0.1:{os.environ['MASTER_PORT']}", int(os.environ["RANK"]), 0
             ExecutorWithExternalLauncher._distributed_args = lambda _: place
+        self._returns_routing = arguments.get("enable_return_routed_experts", False)
         self._llm = vllm.LLM(**arguments)
         self._engine = self._llm.llm_engine
         (self._model,) = self._llm.apply_model(lambda model: model)
@@ -80,12 +82,10 @@ class Server:
     def _scale(self, _module: Any, _inputs: Any, logits: Any) -> Any:
         return None if logits is None else logits.float() / self._temperature
 
-    def step(
-        self, aborted: list[str], requests: list[dict[str, Any]]
-    ) -> list[tuple[str, list[int], list[float], bool]]:
+    def step(self, aborted: list[str], requests: list[dict[str, Any]]) -> list["Output"]:
         """Aborts and adds requests, and then steps vLLM until it has output.
 
-        Returns the id, the new tokens and their log-probs of each request that has some, and whether it has ended.
+        Returns what is new of each request that has any.
         """
         if self._is_released:
             raise RuntimeError("it gave up its weights for a sync that did not come; run the command again")
@@ -101,8 +101,25 @@ class Server:
         for result in results:
             (new,) = result.outputs
             logprobs = [scores[token].logprob for token, scores in zip(new.token_ids, new.logprobs, strict=True)]
-            outputs.append((result.request_id, list(new.token_ids), logprobs, result.finished))
+            outputs.append((result.request_id, list(new.token_ids), logprobs, result.finished, self._routing(result)))
         return outputs
+
+    def _routing(self, result: Any) -> "RawChoice | None":
+        """The choice of experts at the positions that have been run since the request's last result.
+
+        vLLM hands it out only as a request ends, and a stop string or a weight sync aborts one before that.
+        """
+        if not self._returns_routing:
+            return None
+        if result.finished:
+            chunks = [] if (rest := result.outputs[0].routed_experts) is None else [rest]
+        else:
+            processor = self._engine.output_processor
+            state = processor.request_states[processor.external_req_ids[result.request_id][0]]
+            chunks, state.routed_experts_chunks = state.routed_experts_chunks, []
+        return (
+            (b"".join(each.tobytes() for each in chunks), chunks[0].dtype.name, chunks[0].shape[1:]) if chunks else None
+        )
 
     def _add(self, requests: list[dict[str, Any]]) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -125,6 +142,8 @@ class Server:
                 detokenize=False,
                 output_kind=RequestOutputKind.DELTA if request["streamed"] else RequestOutputKind.FINAL_ONLY,
             )
+            if self._returns_routing:
+                settings.routed_experts_prompt_start = request["routed"]
             settings.temperature = request["temperature"] / self._temperature
             prompt = {"prompt_token_ids": request["tokens"]}
             self._engine.add_request(request["id"], prompt, settings, priority=request["priority"])

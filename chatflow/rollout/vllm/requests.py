@@ -4,10 +4,14 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from chatflow.rollout.engine import Rollout
 
-Output = tuple[str, list[int], list[float], bool]
-"""A request's id, its new tokens and their log-probs, and whether vLLM has ended it."""
+RawChoice = tuple[bytes, str, tuple[int, ...]]
+"""The experts that were chosen at some positions, with the dtype and with one position's shape."""
+Output = tuple[str, list[int], list[float], bool, RawChoice | None]
+"""A request's id, its new tokens and their log-probs, whether vLLM has ended it, and its new choices of experts."""
 
 
 class LiveRequests:
@@ -38,11 +42,15 @@ class LiveRequests:
         return [self._open(row, sliced) for row in rows if row.remaining_tokens and row not in live]
 
     def add_tokens(self, outputs: Iterable[Output]) -> None:
-        for request_id, tokens, logprobs, finished in outputs:
+        for request_id, tokens, logprobs, finished, routing in outputs:
             row = self._rows[request_id]
+            if routing:
+                choice = np.frombuffer(routing[0], routing[1]).reshape(-1, *routing[2])
+                row.routing.add(choice if choice.itemsize == 1 else choice.astype(np.int16))
             for token, logprob in zip(tokens, logprobs, strict=True):
                 if row.remaining_tokens:  # one step may have given more tokens than a stop string needed
                     row.add(token, logprob)
+            row.routing.truncate(len(row.prompt) + len(row.tokens) - 1)
             if finished:
                 del self._rows[request_id]
             elif not row.remaining_tokens:  # vLLM has no tokenizer, so only the row sees a stop string
@@ -69,6 +77,7 @@ class LiveRequests:
             "id": request_id,
             "priority": self._priorities[row],
             "tokens": row.whole().tolist(),
+            "routed": row.routing.length,
             "seed": int(row.stream.integers(2**63)),
             "max_tokens": row.remaining_tokens,
             "temperature": params.temperature,

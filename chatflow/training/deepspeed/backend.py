@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from chatflow.config.schema import ModelConfig, OptimizerConfig
 from chatflow.flow.call import show_progress
 from chatflow.models.lazy import materialize
+from chatflow.parallel.experts import holders, is_divided
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.sharding import Sharding
 from chatflow.records.errors import Refused
@@ -54,7 +55,7 @@ class DeepSpeedBackend(Weights):
             raise Refused(f"{type(module).__name__} has no weights to train; remove the model's optimizer")
         self.module = module
         self.zero_stage = running_stage(zero, mesh.copies.size, dtype == torch.float32, settings)
-        self.can_repeat_inference = mesh.replica.size == 1 and self.zero_stage < 3
+        self.can_repeat_inference = mesh.replica.size == mesh.ep_size == 1 and self.zero_stage < 3
         # With ZeRO offload, DeepSpeed keeps gradients in buckets and host buffers that `zero_grad` does not clear.
         self.can_repeat_update = mesh.size == 1 and not offloads(settings)
         self._mesh = mesh
@@ -86,7 +87,7 @@ class DeepSpeedBackend(Weights):
         with self._shards.writing():
             for parameter, weight in exact.items():
                 weight = weight.to(mesh.device, torch.float32, copy=True).contiguous()
-                self._shards.write(parameter, mesh.copies.broadcast(weight))
+                self._shards.write(parameter, holders(mesh, parameter).broadcast(weight))
                 show_progress()
 
     @classmethod
@@ -115,7 +116,8 @@ class DeepSpeedBackend(Weights):
         return self._deepspeed(*arguments)
 
     def dummies_for_inference(self, micro_batches: int) -> int:
-        return self._shortfall(micro_batches) if self.zero_stage == 3 and not self._shards.whole else 0
+        gathers_weights = self.zero_stage == 3 and not self._shards.whole
+        return self._shortfall(micro_batches) if gathers_weights or self._exchanges_tokens else 0
 
     def dummies_for_update(self, micro_batches: int) -> int:
         if self._shards.whole:
@@ -146,7 +148,10 @@ class DeepSpeedBackend(Weights):
     def backward(self, loss: Tensor, *, dummy: bool) -> None:
         if dummy and not self._dummy_hooks:
             # Not the loss times zero: that leaves a NaN a NaN, in the loss or inside the module.
-            self._dummy_hooks = [parameter.register_hook(torch.zeros_like) for parameter in self._trained]
+            own = [parameter for parameter in self._trained if not is_divided(parameter)]
+            self._dummy_hooks = [parameter.register_hook(torch.zeros_like) for parameter in own]
+        if self.sharding.experts:
+            self.sharding.experts.discards_gradient = dummy
         scale = self._mesh.copies.size if self.pipeline_stage.last else 1  # DeepSpeed averages over ranks
         self._deepspeed.backward(loss * scale)
 
@@ -174,7 +179,7 @@ class DeepSpeedBackend(Weights):
     def gathered(self) -> AbstractContextManager[None]:
         """Inside, `module` has what ZeRO-3 had sharded, and each replica may call it as often as it likes."""
         self.onload()
-        return self._shards.gathered()
+        return self.sharding.experts.independent_passes() if self.sharding.experts else self._shards.gathered()
 
     def _shortfall(self, micro_batches: int) -> int:
         return int(self._mesh.max([micro_batches])[0]) - micro_batches
@@ -184,7 +189,11 @@ class DeepSpeedBackend(Weights):
         self._fill_gradients()
         if self._mesh.copies.size > 1:
             self._deepspeed.buffered_allreduce_fallback(elements_per_buffer=BUCKET_ELEMENTS)
-        norm = _norm([self._shards.gradient(parameter) for parameter in self._counted])
+        norm = _norm([self._shards.gradient(each) for each in self._counted if not is_divided(each)])
+        if self.sharding.experts:
+            own = _norm([self._shards.gradient(each) for each in self._counted if is_divided(each)])
+            square = torch.tensor(own, dtype=torch.float64, device=self._mesh.device).square()
+            norm = math.hypot(norm, float(self._mesh.expert.all_reduce(square).sqrt()))
         if self._mesh.model.size > 1:
             square = torch.tensor(norm, dtype=torch.float64, device="cpu").square()
             norm = float(self._mesh.model_cpu.all_reduce(square).sqrt())
@@ -223,6 +232,8 @@ def _mark_for_norm(sharding: Sharding) -> list[nn.Parameter]:
 
 
 def _norm(gradients: list[Tensor]) -> float:
+    if not gradients:
+        return 0.0
     if gradients[0].is_cuda:
         return float(nn.utils.get_total_norm(gradients))
     # Row by row: over a whole matrix the CPU kernel uses one thread, and one float32 sum that drifts.

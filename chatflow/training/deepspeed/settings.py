@@ -35,6 +35,11 @@ def check_model(key: str, model: ModelConfig) -> None:
             raise Refused(f"{key}.deepspeed: only a trained model runs under DeepSpeed; remove it")
         return
     check_settings(f"{key}.deepspeed", model.deepspeed, parallel)
+    if parallel.ep > 1 and parallel.zero == 3:
+        raise Refused(
+            f"{key}.parallel.zero: stage 3 gathers each weight from all data-parallel ranks, and with ep those hold "
+            "different experts; use zero: 1"
+        )
     if parallel.pp > 1 and parallel.zero > 1:
         raise Refused(
             f"{key}.parallel.zero: stage {parallel.zero} reduces gradients after every micro-batch, which stalls a "
@@ -62,6 +67,9 @@ def check_settings(key: str, settings: Mapping[str, Any], parallel: ParallelConf
             raise Refused(f"{key}.{_ZERO}.{name}.device: only cpu works without compiled kernels; use that")
         if device == "cpu" and parallel.zero < least:
             raise Refused(f"{key}.{_ZERO}.{name}: needs ZeRO stage {least} or more; raise parallel.zero")
+    for name in ("contiguous_gradients", "reduce_scatter"):
+        if parallel.ep > 1 and not _look_up(settings, f"{_ZERO}.{name}", True):
+            raise Refused(f"{key}.{_ZERO}.{name}: without it, ZeRO would mix different experts' gradients; remove it")
     if parallel.pp > 1 and _look_up(settings, f"{_ZERO}.overlap_comm", False):
         raise Refused(f"{key}.{_ZERO}.overlap_comm: a pipeline reduces gradients once, after its last pass; remove it")
 

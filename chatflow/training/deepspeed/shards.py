@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from chatflow.parallel.experts import holders
 from chatflow.parallel.mesh import Mesh
 from chatflow.training.offload import tensors_in
 
@@ -71,7 +72,7 @@ class ZeroShards:
             return self.computing(parameter).float()
         if self._stage == 0:
             value: Tensor = self._optimizer.state[parameter][moment] if moment else parameter
-        elif self._mesh.copies.size == 1:  # DeepSpeed's getters of whole tensors would still run a collective
+        elif holders(self._mesh, parameter).size == 1:  # DeepSpeed's getters would still run a collective
             value = self._only_share(parameter, moment)
         elif moment:
             value = utils.safe_get_full_optimizer_state(parameter, moment)
@@ -109,7 +110,7 @@ class ZeroShards:
             length, rank = len(parameter.ds_tensor), self._mesh.copies.index
             return slice(min(length * rank, parameter.ds_numel), min(length * (rank + 1), parameter.ds_numel))
         if not self._has_master(parameter):
-            return self._mesh.copies.share(parameter.numel())
+            return holders(self._mesh, parameter).share(parameter.numel())
         if parameter._hp_mapping is None:
             return slice(0, 0)
         address = parameter._hp_mapping.lp_fragment_address
@@ -133,14 +134,14 @@ class ZeroShards:
         if self._stage == 3:
             return self._write_share(parameter, values, moment)
         if not self._has_master(parameter):
-            joined = mesh.copies.concatenate(values.to(mesh.device), parameter.numel(), 0)
+            joined = holders(mesh, parameter).concatenate(values.to(mesh.device), parameter.numel(), 0)
             return self.write(parameter, joined.view(parameter.shape), moment)
         if len(values):
             self.read_span(parameter, moment).copy_(values)
         if not moment:  # each rank computes with the whole weight. Adding -0.0 leaves every number as it is
             joined = torch.full([parameter.numel()], -0.0, dtype=torch.float32, device=mesh.device)
             joined[self.span(parameter)] = values
-            parameter.copy_(mesh.copies.all_reduce(joined).view(parameter.shape))
+            parameter.copy_(holders(mesh, parameter).all_reduce(joined).view(parameter.shape))
 
     def _has_master(self, parameter: nn.Parameter) -> bool:
         return self._stage > 0 and parameter.requires_grad

@@ -20,9 +20,11 @@ from torch import Tensor, nn
 from chatflow.config.schema import OptimizerConfig
 from chatflow.kernels import cpu_matmul
 from chatflow.models.lazy import materialize
+from chatflow.parallel.experts import is_divided
 from chatflow.parallel.forwards import Replacer, replace_forward, replaced_by
 from chatflow.parallel.mesh import Mesh
 from chatflow.records.errors import Refused
+from chatflow.training.deepspeed.experts import declared_experts
 from chatflow.training.deepspeed.settings import merge
 from chatflow.training.imports import as_if_absent
 
@@ -32,11 +34,12 @@ BUCKET_ELEMENTS = 50_000_000
 
 def build_optimizer(module: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
     """One of torch's fused optimizers: DeepSpeed's own are compiled at first use."""
-    by_decay: dict[float, list[nn.Parameter]] = {}
+    by_kind: dict[tuple[float, bool], list[nn.Parameter]] = {}
     for parameter in module.parameters():
         if parameter.requires_grad:
-            by_decay.setdefault(config.weight_decay if parameter.ndim > 1 else 0.0, []).append(parameter)
-    groups = [{"params": members, "weight_decay": decay} for decay, members in by_decay.items()]
+            decay = config.weight_decay if parameter.ndim > 1 else 0.0
+            by_kind.setdefault((decay, is_divided(parameter)), []).append(parameter)
+    groups = [{"params": members, "weight_decay": decay} for (decay, _), members in by_kind.items()]
     if config.name == "sgd":
         return torch.optim.SGD(groups, lr=config.lr, fused=True)
     return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=True)
@@ -80,6 +83,7 @@ def start_deepspeed(
     # A sharding optimizer prints a dozen memory reports as it starts, each after collecting garbage, which
     # takes a third of a second in a process that has imported transformers. The collector skips frozen objects.
     with contextlib.redirect_stdout(io.StringIO()), contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(declared_experts(module, optimizer, mesh))
         if stage:
             gc.freeze()
             cleanup.callback(gc.unfreeze)  # or the models that exist now could never be freed

@@ -1,0 +1,80 @@
+"""Whole runs of a mixture of experts with its balancing loss and routing replay, and what `check` refuses of them."""
+
+from unittest import mock
+
+import pytest
+
+import chatflow as cf
+from chatflow.compiler.preflight import preflight
+from chatflow.config.load import load_config
+from chatflow.models.routers import Routers
+from chatflow.records.errors import Refused
+from scripts.harness.families import save_family
+from scripts.harness.runs import merge, samples
+from tests.compiler.test_model_files import save_config
+from tests.verify.verdicts import assert_agrees, verify, with_flow
+
+FORKING = """
+from tests.agents.clients import ask, user
+
+async def agent(row, endpoint):
+    chat = [user(row["prompt"])]
+    chat += [await ask(endpoint, chat)]
+    replies = [await ask(endpoint, [*chat, user(ending)]) for ending in ("go on", "again")]
+    return len(str(replies))
+
+def compute_flow(models, batch):
+    seqs = models.actor.generate(batch, n=2, agent=agent)
+    models.actor.train(losses.clip, seqs, advantages=ops.group_advantages(seqs.env_reward), old=seqs.logprobs, epochs=2)
+    return {"reward": seqs.env_reward}
+"""
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    return save_family(
+        tmp_path_factory.mktemp("mixture"), "qwen3_moe", output_router_logits=True, router_aux_loss_coef=0.5
+    )
+
+
+def replaying(shelf, folder, path, **actor):
+    """Its steps are large, so that the second epoch's routers would choose other experts."""
+    actor = {"path": path, "routing_replay": True, "optimizer": {"name": "sgd", "lr": 0.5}} | actor
+    return shelf.grpo(folder / "run", models={"actor": actor, "ref": {"path": path}}, params={"epochs": 2})
+
+
+def test_verify_follows_both_through_an_agent_s_branches_and_sees_a_missing_replay(shelf, tmp_path, mixture):
+    config = merge(replaying(shelf, tmp_path, mixture), {"models": {"ref": None, "reward": None}})
+    config = with_flow(merge(config, {"data": {"prompts_per_step": 2}}), tmp_path, FORKING)
+    assert_agrees(verify(config, tmp_path))
+    with mock.patch.object(Routers, "_replayed", lambda *_: (None, None)):
+        assert verify(config, tmp_path)["first_difference"] is not None
+
+
+def columns(prompts, completions, **others):
+    return [float(any("routing" in name for name in others))] * len(prompts)
+
+
+def test_the_choice_reaches_no_reward_and_no_samples_file(shelf, tmp_path, mixture):
+    config = merge(replaying(shelf, tmp_path, mixture), {"steps": 1})
+    config["models"]["reward"] = {"role": "reward", "functions": [columns]}
+    (metrics,) = cf.run(config, local=True)
+    assert metrics["reward"] == 0 and metrics["logprob_gap"] < 1e-5
+    assert metrics["actor/router_loss"] > 1.9 and metrics["actor/expert_load_max"] >= metrics["actor/expert_load"] > 1
+    assert "routing" not in str(samples(tmp_path / "run")).lower()
+
+
+@pytest.mark.parametrize(
+    ("kind", "actor", "refusal"),
+    [
+        ("llama", {}, "routing_replay: .* is no mixture of experts"),
+        ("phimoe", {}, "routing_replay: .* its routers do not choose the experts with the highest scores"),
+        ("llama4_text", {}, "routing_replay: .* common interface"),
+        ("llama4_text", {"routing_replay": False, "parallel": {"ep": 2}}, r"parallel\.ep: .* common interface.*ep: 1"),
+        ("mixtral", {"parallel": {"ep": 2, "zero": 3}}, r"parallel\.zero: .* different experts.*A layout that works"),
+    ],
+)
+def test_check_refuses_what_a_family_cannot_do(shelf, tmp_path, kind, actor, refusal):
+    path = save_config(tmp_path / "model", kind, "AnyForCausalLM", num_hidden_layers=2)
+    with pytest.raises(Refused, match=refusal):
+        preflight(load_config(replaying(shelf, tmp_path, path, **actor)))
