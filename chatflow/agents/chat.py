@@ -42,6 +42,8 @@ class ChatRequest:
     stop: tuple[str, ...] = ()
     may_call_tools: bool = True
     """If False, the tools are still in the prompt, and a call that the model writes is returned as text."""
+    one_call: bool = False
+    """Whether the agent takes at most one tool call a turn, and so is given only the first."""
 
 
 class Call(NamedTuple):
@@ -82,6 +84,9 @@ class ChatSession(Protocol):
 
     async def complete(self, request: ChatRequest) -> ChatReply:
         """Samples a turn. Each call is a new sample, also for an equal request. Raises `BadRequest`."""
+
+    def require_turns(self, count: int) -> None:
+        """Raises `BadRequest` unless the episode has so many turns left."""
 
     def delivered(self, reply: ChatReply) -> None:
         """Says that the agent was sent this reply. Only then is its turn trained. A second call changes nothing."""

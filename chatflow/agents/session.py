@@ -16,6 +16,9 @@ from chatflow.envs.episode import SampledTurn
 from chatflow.envs.turns import Turn, call_id
 from chatflow.tokenization.tokenizer import Tokenizer
 
+MAX_COUNTED_TOKENS = 1_000_000
+_FINISH_REASONS: dict[str | None, str] = {CONTEXT_FULL: "length", "max_branches_exceeded": "max_turns"}
+
 
 class AgentSession:
     """The `ChatSession` of an episode, which has the policy `sample` its turns."""
@@ -32,6 +35,8 @@ class AgentSession:
         self._tokenizer, self._limits, self._sample = tokenizer, limits, sample
         self._context, self._max_new_tokens = context, max_new_tokens
         self._builder, self._tree = ContextBuilder(tokenizer, row, limits, context), Tree()
+        # An agent counts a history that is over the context, to decide how much of it to drop.
+        self._counter = ContextBuilder(tokenizer, row, limits, max(context or 0, MAX_COUNTED_TOKENS))
         self.time = OwnTime()
         self.limit_reached: str | None = None
         """The finish reason of the limit at which the latest request was refused, if it was."""
@@ -43,13 +48,19 @@ class AgentSession:
 
     def count_tokens(self, request: ChatRequest) -> int:
         messages = self._builder.normal(request)
-        return self._builder.build(request, messages, self._tree.locate(request, messages)).length
+        return self._counter.build(request, messages, self._tree.locate(request, messages)).length
 
     async def complete(self, request: ChatRequest) -> ChatReply:
         messages = self._builder.normal(request)
         place = self._tree.locate(request, messages)
-        context = self._builder.build(request, messages, place)
-        limit, parent = self._admit(request, context), context.extends
+        self.require_turns(1)
+        try:
+            context = self._builder.build(request, messages, place)
+            limit, parent = self._admit(request, context), context.extends
+        except BadRequest as refusal:
+            self.limit_reached = _FINISH_REASONS.get(refusal.code)
+            raise
+        self.limit_reached = None
         begun = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
         settings = limit, request.stop, request.may_call_tools
         what = digest(place.key, parent and parent.id, context.added, begun, settings)
@@ -84,6 +95,12 @@ class AgentSession:
         finally:
             ended.set()
 
+    def require_turns(self, count: int) -> None:
+        if (left := self._limits.max_turns - len(self._tree.nodes)) < count:
+            self.limit_reached = "max_turns"
+            message = f"The episode has {left} of its {self._limits.max_turns} turns left (episodes.max_turns)."
+            raise BadRequest(message, code="max_turns_exceeded")
+
     def delivered(self, reply: ChatReply) -> None:
         if not (node := self._by_reply[reply]).delivered:
             node.delivered = True
@@ -115,14 +132,9 @@ class AgentSession:
     def _admit(self, request: ChatRequest, context: Context) -> int:
         """The most tokens that the request's turn may have. Raises `BadRequest` past a limit of the episode."""
         limits, parent, used = self._limits, context.extends, context.length - context.prompt_length
-        self.limit_reached = "max_turns"
-        if len(self._tree.nodes) >= limits.max_turns:
-            message = f"The episode has had all its {limits.max_turns} turns (episodes.max_turns)."
-            raise BadRequest(message, code="max_turns_exceeded")
         if len(self._tips) >= limits.max_branches and not (parent and self._tips[parent.rollout] is parent):
             message = f"The episode has all its {limits.max_branches} branches (episodes.max_branches)."
             raise BadRequest(message, code="max_branches_exceeded")
-        self.limit_reached = "length"
         if self._context is not None and context.length >= self._context:
             raise BadRequest(
                 f"The prompt is too long: this model's maximum context length is {self._context} tokens, and the "
@@ -137,7 +149,6 @@ class AgentSession:
                 "messages",
                 CONTEXT_FULL,
             )
-        self.limit_reached = None
         left = (self._context or math.inf) - context.length, (limits.max_tokens or math.inf) - used
         return int(min(self._max_new_tokens, request.max_tokens or math.inf, *left))
 
@@ -145,7 +156,7 @@ class AgentSession:
         context, tokens = node.context, sampled.tokens
         before = context.added or (context.extends.written.tokens if context.extends else [])
         turn = self._builder.encoder(request).read_turn(tokens, before, context.opened, request.may_call_tools)
-        readable = [call for call in turn.calls if call.error is None]
+        readable = [call for call in turn.calls if call.error is None][: 1 if request.one_call else None]
         earlier_calls = sum(len(message.get("tool_calls", ())) for message in messages)
         for at, entry in enumerate(turn.message.get("tool_calls", ())):
             entry["id"] = call_id(earlier_calls + at)

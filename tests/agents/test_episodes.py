@@ -145,6 +145,7 @@ def test_a_key_ends_with_its_episode_and_a_turn_that_nothing_waits_for_is_droppe
 def test_an_agent_at_the_limit_on_turns_gets_a_400_and_may_still_give_its_reward(shelf, tmp_path):
     async def agent(row, endpoint):
         chat = [user("go")]
+        assert (await post(endpoint, chat, n=4))[0] == 400  # which uses up no turn
         while (answer := await post(endpoint, chat))[0] == 200:
             chat += [answer[1]["choices"][0]["message"], user("on")]
         return answer[0]

@@ -69,6 +69,7 @@ class Answers:
         if exchange.choices == 1:
             replies = [await self._session.complete(exchange.request)]
         else:
+            self._session.require_turns(exchange.choices)
             turns = [asyncio.create_task(self._session.complete(exchange.request)) for _ in range(exchange.choices)]
             try:
                 replies = await asyncio.gather(*turns)

@@ -70,6 +70,7 @@ def read(body: Fields) -> Exchange:
         min(filter(None, lengths), default=None),
         parameters.stop_strings(body, "stop"),
         parameters.openai_may_call_tools(body),
+        one_call=body.get("parallel_tool_calls", bool) is False,
     )
     with_usage = bool(body.child("stream_options").get("include_usage", bool))
     return Exchange(
@@ -78,7 +79,6 @@ def read(body: Fields) -> Exchange:
         partial(_events, with_usage) if body.get("stream", bool) else None,
         warnings,
         choices=body.positive("n", limits.MAX_CHOICES) or 1,
-        one_call=body.get("parallel_tool_calls", bool) is False,
     )
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from chatflow.agents.api.fields import Json
 from chatflow.agents.chat import Call, ChatReply, ChatRequest
@@ -21,12 +21,8 @@ class Exchange:
     """Turns that answer into server-sent events, if the request asks for a stream."""
     warnings: set[str]
     choices: int = 1
-    one_call: bool = False
-    """The agent takes at most one tool call a turn, and so is given only the first."""
 
     def body(self, replies: Sequence[ChatReply]) -> bytes:
-        if self.one_call:
-            replies = [replace(reply, calls=reply.calls[:1]) for reply in replies]
         answer = self.answer(replies)
         return ("".join(self.events(answer)) if self.events else json.dumps(answer)).encode()
 

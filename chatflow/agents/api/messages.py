@@ -62,13 +62,13 @@ def read(body: Fields) -> Exchange:
         body.positive("max_tokens"),
         parameters.stop_strings(body, "stop_sequences"),
         choice.get("type", str) != "none",
+        one_call=bool(choice.get("disable_parallel_tool_use", bool)),
     )
     return Exchange(
         request,
         partial(_answer, body.get("model", str) or MODEL),
         _events if body.get("stream", bool) else None,
         warnings,
-        one_call=bool(choice.get("disable_parallel_tool_use", bool)),
     )
 
 

@@ -91,6 +91,7 @@ class Responses:
             tuple(map(_tool, body.children("tools", limits.MAX_TOOLS))),
             body.positive("max_output_tokens"),
             may_call_tools=parameters.openai_may_call_tools(body),
+            one_call=body.get("parallel_tool_calls", bool) is False,
         )
         echoed = {
             "model": body.get("model", str) or MODEL,
@@ -98,14 +99,14 @@ class Responses:
             "previous_response_id": body.get("previous_response_id", str),
             "tools": body.get("tools", list) or [],
             "tool_choice": "auto" if request.may_call_tools else "none",
-            "parallel_tool_calls": body.get("parallel_tool_calls", bool) is not False,
+            "parallel_tool_calls": not request.one_call,
             "max_output_tokens": request.max_tokens,
             "store": body.get("store", bool) is not False,
             "metadata": body.get("metadata", dict) or {},
         }
         events = response_events if body.get("stream", bool) else None
         answer = partial(self._answer, echoed, items)
-        return Exchange(request, answer, events, warnings, one_call=not echoed["parallel_tool_calls"])
+        return Exchange(request, answer, events, warnings)
 
     def _earlier_items(self, body: Fields) -> list[Message]:
         if (previous := body.get("previous_response_id", str)) is None:

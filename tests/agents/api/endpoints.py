@@ -38,8 +38,13 @@ class ScriptedSession:
             self.cancelled += 1
             raise
         content, reasoning, calls, finish_reason, stop_string = line
-        calls = tuple(Call(f"call_{number}_{index}", *call) for index, call in enumerate(calls))
+        calls = tuple(
+            Call(f"call_{number}_{index}", *call) for index, call in enumerate(calls[: 1 if request.one_call else None])
+        )
         return ChatReply(f"t{number}", content, reasoning, calls, finish_reason, stop_string, 11, 5)
+
+    def require_turns(self, count):
+        pass
 
     def delivered(self, reply):
         if reply.id not in self.sent:
