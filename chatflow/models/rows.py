@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from chatflow.data.image_tokens import PlacedImage, sharing_keys
 from chatflow.models.prefixes import Tokens, common_prefix, prefix_order
 
 Reads = Sequence[NDArray[np.int64]]
@@ -39,6 +40,7 @@ class TokenRow:
     """So many first tokens count neither in the experts' load nor in their balancing loss. Another branch has them."""
     whole: bool = False
     """Whether all its tokens are run, and not only those that a wanted state depends on."""
+    images: tuple[PlacedImage, ...] = ()
 
     def __post_init__(self) -> None:
         if self.tokens.ndim != 1 or self.tokens.shape != self.mask.shape or not len(self.tokens):
@@ -53,13 +55,14 @@ class TokenRow:
 
     @cached_property
     def keys(self) -> Tokens:
-        """For each token, a number that rows must agree in to share its state: its id, and a hash of its `routing`."""
+        """For each token, a number that rows must agree in to share its state: its id, its image and its `routing`."""
+        keys = sharing_keys(self.tokens, self.images)
         if self.routing is None:
-            return self.tokens
+            return keys
         choices = self.routing.reshape(len(self.routing), -1).astype(np.uint64)
         factors = np.random.default_rng(0).integers(2**64, size=choices.shape[1], dtype=np.uint64)
         hashes = ((choices + 1) @ factors >> 33).astype(np.int64)
-        return self.tokens | np.pad(hashes << 32, (0, len(self.tokens) - len(hashes)))
+        return keys ^ np.pad(hashes << 32, (0, len(self.tokens) - len(hashes)))
 
     @property
     def predictors(self) -> NDArray[np.int64]:
