@@ -2,7 +2,7 @@
 
 from typing import Any
 
-NETWORK_ONLY = ("lora", "deepspeed", "functions")
+NETWORK_ONLY = ("lora", "deepspeed", "functions", "train_vision")
 """The keys that only the built-in roles, and their subclasses, read."""
 
 FROZEN: dict[str, Any] = {"optimizer": None, "lora": None, "deepspeed": {}, "activation_checkpointing": False}

@@ -119,6 +119,8 @@ class DataConfig(ReadingConfig):
     chat_template_kwargs: dict[str, Any] = {}
     """Variables of the chat template, such as `{enable_thinking: false}`. A row's column of this name wins, key by
     key."""
+    image_processor_kwargs: dict[str, Any] = {}
+    """Settings of the model's image processor, such as `{do_image_splitting: false}`."""
     template_date: Day | None = None
     """The day that a chat template takes for today, as in `2026-03-01`. The default is the day on which the run
     began, also after a resume."""
@@ -317,6 +319,8 @@ class ModelConfig(Section):
     """Recompute activations in the backward pass, to save memory."""
     routing_replay: bool = False
     """A mixture of experts scores and trains on its own samples with the experts that it chose as it sampled them."""
+    train_vision: bool = False
+    """Train the vision tower and its projection too. With `lora`, their linear layers get adapters."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Compute precision. `auto` is float32 on CPUs, and bfloat16 with float32 master weights on GPUs."""
     label: str | None = None
@@ -443,6 +447,15 @@ class Written(NamedTuple):
     value: str
 
 
+class VisionUse(NamedTuple):
+    """What the checks have found out about a job's images. It is no part of a config's file."""
+
+    on: bool = False
+    """Whether the models that can read images run with vision."""
+    changing_towers: frozenset[str] = frozenset()
+    """The models that have `train_vision`, or that are sent the weights of one that has."""
+
+
 class Config(Section):
     compute_flow: str | None = None
     """The algorithm: a built-in flow, `FILE.py:FUNCTION` or `MODULE:FUNCTION`."""
@@ -472,6 +485,20 @@ class Config(Section):
     tracking: TrackingConfig = TrackingConfig()
     debug: DebugConfig = DebugConfig()
     _written: dict[tuple[str | int, ...], Written] = PrivateAttr(default_factory=dict)
+    _vision_use: VisionUse = PrivateAttr(default=VisionUse())
+
+    @property
+    def vision_use(self) -> VisionUse:
+        return self._vision_use
+
+    @property
+    def with_vision(self) -> bool:
+        return self._vision_use.on
+
+    def with_vision_use(self, use: VisionUse) -> "Config":
+        copy = self.model_copy()
+        copy._vision_use = use
+        return copy
 
     @property
     def written(self) -> dict[tuple[str | int, ...], Written]:

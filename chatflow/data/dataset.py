@@ -64,6 +64,7 @@ class Dataset:
     def __init__(self, sources: Sequence[SourceConfig], split: str, shuffle: bool) -> None:
         self.notes: list[str] = []
         """Warnings for the user, about the lines that were skipped and about what the model will not see."""
+        self.has_images = False
         self._sources, self._held_out = sources, split == "eval"
         self._key, self._shuffle = f"data.{split}", shuffle
         self._weights = [source.weight for source in sources if source.weight is not None]

@@ -33,7 +33,7 @@ def portable(config: Config) -> Config:
         inside = isinstance(value, str) and value.startswith(f"{root}/")
         return f"./{value.removeprefix(f'{root}/')}" if inside else value
 
-    moved = Config.model_validate(relative(config.model_dump()))
+    moved = Config.model_validate(relative(config.model_dump())).with_vision_use(config.vision_use)
     if isinstance(config.data, ReleasedDataConfig):
         return moved.model_copy(update={"data": ReleasedDataConfig.of(moved.data)})
     return moved

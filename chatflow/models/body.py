@@ -24,6 +24,9 @@ from chatflow.models.packed.recurrence import PackedRecurrence
 from chatflow.models.precision import float32_output
 from chatflow.models.routers import Routers
 from chatflow.models.rows import Reads, TokenRow, needed_tokens
+from chatflow.models.vision.attention import BothWaysAttention
+from chatflow.models.vision.packed import own_parts, packed_positions
+from chatflow.models.vision.vision import Vision
 from chatflow.parallel.context import ReadShare, TokenShare, own_place
 from chatflow.parallel.forwards import Replacer, current_forward, replaced_forwards
 from chatflow.parallel.mesh import Axis
@@ -71,6 +74,7 @@ class Body:
     """The ranks that share the packed tokens. Each gives the states of its own, as `read_share` tells."""
     routers: Routers | None = None
     """Those of a mixture of experts."""
+    vision: Vision | None = None
 
     def states(self, rows: Sequence[TokenRow], reads: Reads) -> Tensor:
         """[reads, width]: the output at each row's `reads`, which ascend."""
@@ -80,6 +84,8 @@ class Body:
                 f"{self.module.name_or_path}: a row has {longest} tokens and the model's context is "
                 f"{context}; lower data.max_prompt_tokens or sampling.max_new_tokens"
             )
+        if self.vision is None and any(row.images for row in rows):
+            raise Refused(f"{self.module.name_or_path}: a row has images, and this model reads only text")
         with self.running():
             return self._packed(rows, reads) if self.packed else self._padded(rows, reads)
 
@@ -138,16 +144,21 @@ class Body:
 
     def _packed(self, rows: Sequence[TokenRow], reads: Reads) -> Tensor:
         packing, device = pack(rows, reads), self.module.device
-        arrays = packing.tokens, packing.positions, packing.reads
+        rope = packed_positions(self.vision, packing, rows) if self.vision else packing.positions
+        arrays = packing.tokens, rope, packing.reads
         attend: Attend = PackedAttention(packing, device, self.checkpointing)
+        if self.vision and self.vision.attends_both_ways and packing.images:
+            attend = BothWaysAttention(attend, packing.images, device)
         if self.context.size > 1:
             share = TokenShare(len(packing.tokens), self.context, device)
-            arrays = share.own(packing.tokens), share.own(packing.positions), share.own_places(packing.reads)
+            arrays = share.own(packing.tokens), share.own(rope), share.own_places(packing.reads)
             attend = ContextAttention(attend, share)
         tokens, positions, wanted = (torch.from_numpy(array).to(device) for array in arrays)
         recurrence = PackedRecurrence(packing, device) if is_hybrid(self.module.config) else None
+        images = self.vision.pass_images(own_parts(packing, self.context)) if self.vision else None
         with self._routing_packed(rows, reads, len(tokens)):
-            states = run_packed(self.module, tokens, positions, attend, recurrence)
+            module = self.vision.decoder.module if self.vision else self.module
+            states = run_packed(module, tokens, positions.t(), attend, recurrence, images)
         return states if self.sends_forward else states.index_select(0, wanted)
 
     def _padded(self, rows: Sequence[TokenRow], reads: Reads) -> Tensor:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-TEXT_WRAPPERS = ("mistral3",)
+TEXT_WRAPPERS = ("mistral3", "idefics3", "smolvlm", "qwen2_5_vl", "qwen3_vl")
 """Multimodal model types that run as causal language models on text, though transformers does not list them so."""
 
 
@@ -25,6 +25,10 @@ def causal_class(config: Any) -> Any:
 def classifier_class(config: Any) -> Any:
     """transformers' classifier for this architecture, or for a decoder without one, its generic one."""
     import transformers
+    from transformers.conversion_mapping import (
+        get_checkpoint_conversion_mapping,
+        register_checkpoint_conversion_mapping,
+    )
     from transformers.modeling_layers import GenericForSequenceClassification
 
     causal_name = causal_class_name(config.model_type)
@@ -33,5 +37,7 @@ def classifier_class(config: Any) -> Any:
     causal = getattr(transformers, causal_name)
     family = next(parent for parent in causal.__mro__ if parent.__name__.endswith("PreTrainedModel"))
     name = family.__name__.replace("PreTrainedModel", "ForSequenceClassification")
+    if stored_layout := get_checkpoint_conversion_mapping(causal_name):  # transformers finds it by the class's name
+        register_checkpoint_conversion_mapping(name, stored_layout, overwrite=True)
     members = {"base_model_prefix": causal.base_model_prefix, "__module__": family.__module__}
     return type(name, (GenericForSequenceClassification, family), members)

@@ -42,7 +42,7 @@ def fused_forwards(root: nn.Module) -> Forwards:
     for module in root.modules():
         kind = type(module)
         if kind is NewGELUActivation:
-            forwards[module] = _tanh_gelu
+            forwards[module] = tanh_gelu
         elif kind.__name__.endswith("RMSNorm") and _same_code(kind.forward, LlamaRMSNorm.forward):
             forwards[module] = partial(rms_norm, module)
         elif is_cpu_linear(module) and replaced_by(module) is None:
@@ -126,7 +126,7 @@ def _linear(module: Any, inputs: Tensor) -> Tensor:
     return cpu_matmul.linear(inputs, module.weight, module.bias, transposed=type(module) is Conv1D)
 
 
-def _tanh_gelu(x: Tensor) -> Tensor:
+def tanh_gelu(x: Tensor) -> Tensor:
     return cpu_fused.tanh_gelu(x) if _is_cpu_float32(x) else functional.gelu(x, approximate="tanh")
 
 

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 Entropy = Literal["none", "grad"]
 """Whether the entropy is left out, and given as zeros, or computed with its gradient."""
+MASKED_LOGIT = -1e9
+"""Its probability is exactly 0. Unlike minus infinity, it gives no NaN in an entropy or a divergence."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Head:
     """Logits kept for the backward pass (128 MiB). The rest are computed again there."""
     axis: Axis = field(default_factory=Axis)
     """The ranks that each have a share of the vocabulary."""
+    masked: tuple[int, ...] = ()
+    """The ids that are never predicted. A head with a soft cap has none."""
 
     def for_gpu(self) -> Self:
         """With blocks that are large enough to occupy a GPU, one of which is kept (256 MiB)."""
@@ -49,7 +53,15 @@ class Head:
         """[tokens, vocabulary], without gradients."""
         with float32_output(linear):
             raw = linear(states)
-        return self.finish(raw if self.axis.size == 1 else self.axis.concatenate(raw, linear.out_features, 1))
+        whole = raw if self.axis.size == 1 else self.axis.concatenate(raw, linear.out_features, 1)
+        return self.finish(self.mask(whole))
+
+    def mask(self, raw: Tensor, start: int = 0) -> Tensor:
+        """Masks, in place, the linear layer's output for the ids from `start` on."""
+        for each in self.masked:
+            if 0 <= each - start < raw.shape[-1]:
+                raw[..., each - start] = MASKED_LOGIT
+        return raw
 
     def finish(self, raw: Tensor, temperature: float = 1.0) -> Tensor:
         """The linear layer's output as fp32 logits. Overwrites `raw`."""
@@ -78,13 +90,14 @@ class Head:
         first_id = self.axis.share(linear.out_features).start
         if self.axis.size > 1:
             states, targets = copy_to_ranks(states, self.axis), targets - first_id
+        own = replace(self, masked=tuple(each - first_id for each in self.masked))
         has_kernel = targets.ndim == 1 and not top
 
         def forward(x: Tensor) -> Any:
             x = x.to(linear.weight.dtype)
             fused = has_kernel and x.device.type in kernels.TRITON_DEVICES and _fused_head_works(x.device, x.dtype)
             best = TopTokens(top, len(x), first_id, x.device) if top else None
-            options = (self, temperature, entropy, torch.is_grad_enabled(), fused, best)
+            options = (own, temperature, entropy, torch.is_grad_enabled(), fused, best)
             scores = _Score.apply(x, linear.weight, linear.bias, targets, *options)  # type: ignore[no-untyped-call]
             if tied:
                 tied.divert(scores)
@@ -107,6 +120,10 @@ def score_logits(logits: Tensor, targets: Tensor, temperature: float, entropy: E
     spread = torch.zeros_like(chosen[0]) if entropy == "none" else -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(-1)
     best = [each.T.float() for each in logprobs.detach().topk(top)] if top else []
     return torch.cat([chosen[:1], spread[None], chosen[1:], *best])
+
+
+def _raw_logits(head: Head, states: Tensor, weight: Tensor, bias: Tensor | None, block: slice) -> Tensor:
+    return head.mask(float32_linear(states, weight[block], None if bias is None else bias[block]), block.start)
 
 
 def _as_columns(targets: Tensor) -> Tensor:
@@ -198,7 +215,7 @@ class _Score(torch.autograd.Function):
         if to_keep and ctx.needs_input_grad[1] and weight.is_cpu and weight.dtype == torch.float32 and not fused:
             ctx.of_weight, kept = _overlaid(weight, len(states), to_keep)
         for block in blocks:
-            raw = float32_linear(states, weight[block], None if bias is None else bias[block])
+            raw = _raw_logits(head, states, weight, bias, block)
             if passes:
                 peak, mass, moment = passes.summarize(raw, block.start, chosen)
                 moments.append(moment)
@@ -254,7 +271,7 @@ class _Score(torch.autograd.Function):
             if was_kept := block.start in ctx.kept:
                 raw = ctx.kept.pop(block.start)
             else:
-                raw = float32_linear(states, weight[block], None if bias is None else bias[block])
+                raw = _raw_logits(head, states, weight, bias, block)
             if passes:
                 grad = passes.gradient(raw, block.start, terms, states.dtype)
             else:

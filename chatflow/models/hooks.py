@@ -1,6 +1,6 @@
 """How the packed path enters an unmodified transformers model, for the length of one call."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from chatflow.kernels.delta_rule import DeltaInputs
+from chatflow.parallel.decoder import Decoder
 
 _IMPLEMENTATION = "chatflow"
 # Arguments that reach an attention function without changing what it computes. The window is read from
@@ -54,21 +55,52 @@ class CausalMask:
     window: int | None
 
 
+@dataclass(frozen=True, eq=False)
+class PassImages:
+    """The features of the image tokens of one pass."""
+
+    decoder: Decoder
+    places: Tensor
+    """Where the tokens are, ascending."""
+    embeddings: Tensor
+    """[image tokens, width]."""
+    deeper: Sequence[Tensor] = ()
+    """Likewise, what is added to the outputs of the first layers."""
+
+    def run(self, input_ids: Tensor, **arguments: Any) -> Any:
+        """Calls the decoder. Its modules run in the order that they have on text, as ZeRO-3 needs."""
+        if self.deeper:
+            is_image = torch.zeros_like(input_ids, dtype=torch.bool).index_fill_(1, self.places, True)
+            arguments |= {"visual_pos_masks": is_image, "deepstack_visual_embeds": self.deeper}
+        text_ids = input_ids.index_fill(1, self.places, 0)  # a placeholder may lie beyond the embedding's table
+        with self.decoder.embedding.register_forward_hook(self._with_features):
+            return self.decoder.module(input_ids=text_ids, **arguments)
+
+    def _with_features(self, _embedding: nn.Module, _ids: object, text: Tensor) -> Tensor:
+        return text.index_copy(1, self.places, self.embeddings.to(text)[None])
+
+
 def run_packed(
-    body: Any, tokens: Tensor, positions: Tensor, attend: Attend, recurrence: Recurrence | None = None
+    body: Any,
+    tokens: Tensor,
+    positions: Tensor,
+    attend: Attend,
+    recurrence: Recurrence | None = None,
+    images: PassImages | None = None,
 ) -> Tensor:
     """The last hidden states of a flat run of tokens. Call it under `routed_attention`.
 
-    A hybrid also needs a `recurrence`, and the stand-ins of `delta_net_forwards`.
+    A hybrid also needs a `recurrence`, and the stand-ins of `delta_net_forwards`. `positions` are [tokens], or
+    [3, tokens] for the time, height and width of a multimodal RoPE.
     """
     # Without a mask, transformers would search the positions for packed rows, with a host sync.
     arguments: dict[str, Any] = {"attention_mask": torch.ones_like(tokens[None], dtype=torch.bool)}
     if recurrence:  # a hybrid would search that mask for padding, so it is given each layer's
         masks = {"full_attention": CausalMask(None), "linear_attention": None}
         arguments = {"attention_mask": masks, "chatflow_recurrence": recurrence}
-    output = body(
+    output = (images.run if images else body)(
         input_ids=tokens[None],
-        position_ids=positions[None],
+        position_ids=positions.unsqueeze(-2),
         use_cache=False,
         chatflow_attend=attend,
         **arguments,

@@ -10,6 +10,7 @@ from chatflow.models.classes import causal_class_name
 from chatflow.models.configs import custom_class, stored_config
 from chatflow.models.quantization import Quantization, quantization_of
 from chatflow.models.splitting import Obstacles, obstacles_of
+from chatflow.models.vision.families import tower_parameters, why_no_images
 from chatflow.records.errors import Refused
 from chatflow.storage.adapter_folder import find_adapter
 
@@ -106,6 +107,10 @@ class ModelInfo:
     router_loss: str | None = None
     """The setting by which the config asks for an auxiliary loss on its routers."""
     quantization: Quantization | None = None
+    why_no_images: str | None = "it is a text model"
+    """Why it cannot read images, or None if it can. The reason can follow "because"."""
+    tower_parameters: int = 0
+    """Of the vision tower, if it can read images."""
 
     @property
     def predicted_ids(self) -> int:
@@ -262,5 +267,7 @@ def read_model_info(path: str, key: str) -> ModelInfo:
         towers=other_towers(stored),
         router_loss=router_loss(config),
         quantization=quantization_of(stored),
+        why_no_images=(no_images := why_no_images(stored)),
+        tower_parameters=0 if no_images else tower_parameters(stored),
         stored_itemsize=2 if str(stored.dtype).endswith("float16") else 4,
     )

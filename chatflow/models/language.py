@@ -18,6 +18,8 @@ from chatflow.models.probe import choose_body, find_head, padded_body
 from chatflow.models.quiet import quietly
 from chatflow.models.rows import TokenRow
 from chatflow.models.tied_embedding import TiedGradient
+from chatflow.models.vision.families import VisionSettings
+from chatflow.models.vision.vision import Vision
 from chatflow.parallel.context import ReadShare
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.pipeline import Stage
@@ -42,13 +44,13 @@ class LanguageModel(Pretrained):
         lazily: bool = False,
         compute_dtype: torch.dtype | None = None,
         merge_adapter: bool = True,
+        vision: VisionSettings | None = None,
     ) -> Self:
-        """`finish_loading` explains `lazily` and `compute_dtype`, and `read_model` explains `merge_adapter`."""
+        """`finish_loading` explains `lazily` and `compute_dtype`, and `read_model` the last two."""
         with quietly():
             config = read_config(path)
-            model, absent = read_model(
-                causal_class(config), path, config, device, dtype, activation_checkpointing, merge_adapter
-            )
+            options = activation_checkpointing, merge_adapter, vision, compute_dtype
+            model, absent = read_model(causal_class(config), path, config, device, dtype, *options)
             refuse_absent(path, absent)
             wrap = partial(cls._wrap, model, activation_checkpointing)
             return finish_loading(model, wrap, device, dtype, compute_dtype, lazily)
@@ -65,6 +67,11 @@ class LanguageModel(Pretrained):
         if head and model.device.type != "cpu":
             head = head.for_gpu()
         return cls(model, replace(body, checkpointing=checkpointing), head)
+
+    def add_vision(self, vision: Vision) -> None:
+        super().add_vision(vision)
+        assert self.head and self.head.softcap is None  # as no family that reads images has
+        self.head = replace(self.head, masked=vision.masked_ids)
 
     def set_parallelism(self, mesh: Mesh, stage: Stage) -> None:
         super().set_parallelism(mesh, stage)

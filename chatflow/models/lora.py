@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from chatflow.config.schema import LoraConfig, ModelConfig
 from chatflow.models.info import read_config
 from chatflow.models.quiet import quietly
+from chatflow.models.vision.loading import set_tower_aside
 from chatflow.parallel.forwards import Replacer, replaced_forwards
 from chatflow.records.errors import Refused, suggest
 from chatflow.storage.hub import model_folder, name_and_revision
@@ -32,6 +33,8 @@ def check_lora(model: ModelConfig, key: str) -> None:
     if model.lora.targets is not None:
         with quietly(), torch.device("meta"):
             body = AutoModel.from_config(read_config(model_folder(model), f"{key}.path"))
+        if not model.train_vision:
+            set_tower_aside(body)
         _targets(body, body.base_model_prefix, model.lora, key)
 
 

@@ -27,6 +27,10 @@ from chatflow.models.routers import Routers
 from chatflow.models.rows import Reads, TokenRow
 from chatflow.models.source import Source
 from chatflow.models.split_check import checked_split
+from chatflow.models.vision.families import VisionSettings, why_no_images
+from chatflow.models.vision.loading import names_set_aside, put_tower_back, read_vision, set_tower_aside
+from chatflow.models.vision.tower import FrozenTower
+from chatflow.models.vision.vision import Vision
 from chatflow.parallel.context import ReadShare
 from chatflow.parallel.experts import ExpertParallel
 from chatflow.parallel.forwards import Replacer, replace_forward
@@ -38,6 +42,7 @@ from chatflow.storage.adapter_folder import AdapterFolder
 __all__ = ["Pretrained", "finish_loading", "quietly", "read_config", "read_model", "refuse_absent"]
 
 P = TypeVar("P", bound="Pretrained")
+_VISION = "chatflow_vision"  # where `read_model` leaves it for `finish_loading`
 
 
 def read_model(
@@ -48,11 +53,14 @@ def read_model(
     dtype: torch.dtype,
     checkpointing: bool,
     merge_adapter: bool = True,
+    vision: VisionSettings | None = None,
+    compute_dtype: torch.dtype | None = None,
 ) -> tuple[Any, list[str]]:
     """The model, and the names of the weights that the checkpoint lacks or has in another shape.
 
     Its buffers are on the device, and its weights still in the files: it cannot run until they are materialized.
-    Without `merge_adapter`, transformers attaches an adapter that lies beside the weights.
+    Without `merge_adapter`, transformers attaches an adapter that lies beside the weights. A vision tower is set
+    aside. With `vision`, a model that can read images is made ready to, in `compute_dtype`.
     """
     with plain_folder(path) if merge_adapter else nullcontext(path) as folder:
         stored = config
@@ -68,7 +76,13 @@ def read_model(
                 model, report = map_weights(model_class, folder, dtype, **options)
         except (OSError, ValueError, ImportError) as error:
             raise Refused(f"{path}: cannot load the model: {str(error).strip().splitlines()[0]}") from error
-        Source(model, folder, stored).note_on(model)
+        has_own_tower = not why_no_images(stored) and not getattr(model, "_hf_peft_config_loaded", False)
+        trains_tower = has_own_tower and vision is not None and vision.trained
+        Source(model, folder, stored, as_loaded=not trains_tower).note_on(model)
+        if has_own_tower:
+            set_tower_aside(model)
+        if has_own_tower and vision:
+            vars(model)[_VISION] = read_vision(model, path, folder, stored, compute_dtype or dtype, vision)
     for part in model.modules() if folder != path else ():
         if getattr(part, "name_or_path", None) == folder:  # messages name the user's folder
             part.name_or_path = part.config.name_or_path = path
@@ -110,6 +124,8 @@ def finish_loading(
     if wrapped.packed and probed_in != compute_dtype:
         with probing(model, device, compute_dtype):
             wrapped = wrap() if find_obstacle(wrapped.body) else wrapped
+    if vision := vars(model).pop(_VISION, None):
+        wrapped.add_vision(vision)
     if not lazily:
         materialize_as_planned(model.parameters(), device, compute_dtype)
     return wrapped
@@ -145,6 +161,38 @@ class Pretrained(nn.Module):
         self.stage = Stage(self.mesh.pipeline)
         self.expert_parallel: ExpertParallel | None = None
 
+    @property
+    def vision(self) -> Vision | None:
+        """None unless the model runs with vision."""
+        return self.body.vision
+
+    @property
+    def holds_tower(self) -> bool:
+        """Whether the vision tower is among the network's weights, as it is where it changes."""
+        return self.vision is not None and not isinstance(self.vision.tower, FrozenTower)
+
+    @property
+    def set_aside(self) -> tuple[str, ...]:
+        """How the names of a frozen tower's weights would begin. Earlier releases saved those too."""
+        return tuple(f"model.{name}" for name in names_set_aside(self.model))
+
+    def add_vision(self, vision: Vision) -> None:
+        if not self.packed:
+            raise Refused(
+                f"{self.model.name_or_path}: images need packed rows, and this model failed its probe for the reason "
+                "logged above; choose another model"
+            )
+        self.body = replace(self.body, vision=vision)
+        if not self.holds_tower:
+            return
+        if not names_set_aside(self.model):
+            names = vision.tower.family.tower
+            Source.of(self.model).expect_beside(tuple(f"{self.model.base_model_prefix}.{name}." for name in names))
+        put_tower_back(self.model, vision.tower)
+        for buffer in vision.tower.encoder.buffers():
+            buffer.data = buffer.data.to(self.mesh.device)
+        note_mapped(vision.tower.encoder.parameters())
+
     def checked_split(self, mesh: Mesh, stage: Stage) -> AbstractContextManager[None]:
         """Surrounds the cutting of the transformers model, and refuses one that changes its output."""
         return checked_split(self.model, self.packed, mesh, stage)
@@ -154,6 +202,8 @@ class Pretrained(nn.Module):
         self.mesh, self.stage, self.body = mesh, stage, replace(self.body, context=mesh.context)
         if self.routers:
             self.routers.keep_own_layers(self.model)
+        if self.vision:
+            self.vision.keep_own_depths(stage)
         if not stage.last:
             self.body = replace(self.body, sends_forward=True)
             replace_forward(self, self.states, Replacer.PIPELINE_STAGE)

@@ -19,19 +19,28 @@ from chatflow.models.pretrained import Pretrained, finish_loading, read_model, r
 from chatflow.models.probe import agree, choose_body, find_obstacle, is_device_failure, probe_rows
 from chatflow.models.quiet import quietly
 from chatflow.models.rows import Reads, TokenRow
+from chatflow.models.vision.families import VisionSettings
 from chatflow.records.errors import Refused
 
 log = logging.getLogger("chatflow")
 
 
 def _read(
-    path: str, device: torch.device, dtype: torch.dtype, checkpointing: bool, merge_adapter: bool, one_logit: bool
+    path: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    checkpointing: bool,
+    merge_adapter: bool,
+    one_logit: bool,
+    vision: VisionSettings | None = None,
+    compute_dtype: torch.dtype | None = None,
 ) -> tuple[Any, list[nn.Parameter]]:
     """A classifier, and the parameters of its head that the checkpoint did not fill."""
     config = read_config(path)
     if one_logit and config.num_labels != 1:
         config.num_labels, config.problem_type = 1, None
-    model, absent = read_model(classifier_class(config), path, config, device, dtype, checkpointing, merge_adapter)
+    options = checkpointing, merge_adapter, vision, compute_dtype
+    model, absent = read_model(classifier_class(config), path, config, device, dtype, *options)
     in_body = [name for name in absent if name.startswith(f"{model.base_model_prefix}.")]
     refuse_absent(path, [name for name in in_body if ".pooler." not in name])
     return model, [parameter for name, parameter in model.named_parameters() if name in absent]
@@ -51,10 +60,12 @@ class ValueModel(Pretrained):
         lazily: bool = False,
         compute_dtype: torch.dtype | None = None,
         merge_adapter: bool = True,
+        vision: VisionSettings | None = None,
     ) -> Self:
         """Keeps a one-logit head that the checkpoint has, and otherwise starts from a head of zeros."""
         with quietly():
-            model, untrained = _read(path, device, dtype, activation_checkpointing, merge_adapter, one_logit=True)
+            options = activation_checkpointing, merge_adapter
+            model, untrained = _read(path, device, dtype, *options, True, vision, compute_dtype)
             if not isinstance(getattr(model, "score", None), nn.Linear):
                 raise Refused(f"{path}: a critic needs a value at each token; choose a causal language model")
             for parameter in untrained:
@@ -91,10 +102,14 @@ class Classifier(Pretrained):
         lazily: bool = False,
         compute_dtype: torch.dtype | None = None,
         merge_adapter: bool = True,
+        vision: VisionSettings | None = None,
         seed: int = 0,
         new_head: bool = False,
     ) -> Self:
-        """With `new_head` the model has one logit, from a seeded head unless the checkpoint has one."""
+        """With `new_head` the model has one logit, from a seeded head unless the checkpoint has one.
+
+        A classifier reads only text, whatever `vision` is.
+        """
         with quietly():
             model, untrained = _read(path, device, dtype, activation_checkpointing, merge_adapter, one_logit=new_head)
             if untrained and not new_head:

@@ -6,6 +6,7 @@ import re
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,14 @@ class Source:
         for name in untrained:
             by_file[files[name]].append(name)
         self._untrained = [_OpenFile(file, names) for file, names in by_file.items()]
+        self._beside: tuple[str, ...] = ()
+
+    def expect_beside(self, prefixes: tuple[str, ...]) -> None:
+        """The model gains the stored tensors whose names begin so, under those names, and they may change."""
+        self._beside = prefixes
+        for file in self._untrained:
+            file.names = [name for name in file.names if not name.startswith(prefixes)]
+        self._untrained = [file for file in self._untrained if file.names]
 
     def note_on(self, model: Any) -> None:
         vars(model)[_SOURCE] = self
@@ -77,9 +86,11 @@ class Source:
         if self._is_attached:
             yield from weights
             return
-        for name, weight in as_in_files(model, (pair for pair in weights if pair[0] not in self._towers)):
-            inside = f"{model.base_model_prefix}.{name}"  # transformers drops that prefix of a wrapper as it loads
-            yield inside if self._wrapper and inside in self._names else name, weight
+        own = (pair for pair in weights if pair[0] not in self._towers)
+        for is_beside, pairs in groupby(own, lambda pair: pair[0].startswith(self._beside)):
+            for name, weight in pairs if is_beside else as_in_files(model, pairs):
+                inside = f"{model.base_model_prefix}.{name}"  # transformers drops that prefix of a wrapper as it loads
+                yield inside if self._wrapper and inside in self._names else name, weight
 
     def untrained(self) -> Iterator[tuple[str, Tensor]]:
         """The tensors that `as_stored` does not give, read one at a time."""

@@ -61,7 +61,8 @@ def tower_weights(model: Any) -> set[str]:
     towers = [
         child
         for name, child in model.base_model.named_children()
-        if (isinstance(child, PreTrainedModel) or "projector" in name) and embedding not in child.modules()
+        if (isinstance(child, PreTrainedModel) or "projector" in name or name == "connector")
+        and embedding not in child.modules()
     ]
     inside = {id(tensor) for tower in towers for tensor in tower.state_dict(keep_vars=True).values()}
     return {name for name, tensor in model.state_dict(keep_vars=True).items() if id(tensor) in inside}

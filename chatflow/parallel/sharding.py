@@ -49,6 +49,8 @@ class Sharding:
         self._mesh = mesh
         self.stage = Stage(mesh.pipeline)
         self.experts: ExpertParallel | None = None
+        self.set_aside: tuple[str, ...] = getattr(module, "set_aside", ())
+        """How the names of weights begin that the model has apart from these, and that never change."""
         along = _tensor_dimensions(module)
         self.weights = [
             Weight(name, p.shape, p.requires_grad, p, cut_along=along.get(p)) for name, p in module.named_parameters()

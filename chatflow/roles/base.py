@@ -140,7 +140,7 @@ class NetworkRole(Role):
         self.model.micro_batch_tokens = self.config.micro_batch_tokens
 
     def offload(self) -> None:
-        self.model.backend.offload()
+        self.model.offload()
 
     def onload(self) -> None:
         self.model.backend.onload()

@@ -14,6 +14,7 @@ from chatflow.config.schema import Config
 from chatflow.models.export_format import ExportFormat
 from chatflow.models.memory import until_it_fits
 from chatflow.models.rows import TokenRow, micro_batches, pass_tokens, unbranched
+from chatflow.models.vision.families import VisionSettings
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.parts import Parts, Shapes
 from chatflow.records.errors import Refused
@@ -26,6 +27,7 @@ from chatflow.training.backend import Backend, TrainBackend
 from chatflow.training.backends import start_train_backend
 from chatflow.training.frozen import FrozenBackend
 from chatflow.training.stored import StoredBackend
+from chatflow.training.weights import TOWER_TRAINED
 
 if TYPE_CHECKING:
     from chatflow.models.pretrained import Pretrained
@@ -50,6 +52,7 @@ class NetworkLoader(Protocol):
         lazily: bool,
         compute_dtype: torch.dtype,
         merge_adapter: bool,
+        vision: VisionSettings | None,
     ) -> "Pretrained": ...
 
 
@@ -104,6 +107,7 @@ class LoadedModel:
             lazily=True,
             compute_dtype=dtype,
             merge_adapter=merge_adapter,
+            vision=vision_settings(run, name),
         )
         start = None if hasattr(network.model, "peft_config") else find_adapter(model_folder(config))
         if mesh.pp_size * mesh.cp_size > 1 and not network.packed:
@@ -200,6 +204,11 @@ class LoadedModel:
         replica = self.mesh.replica_cpu
         return replica.broadcast(joined.resize_(int(replica.broadcast(torch.tensor(len(joined))))))
 
+    def offload(self) -> None:
+        self.backend.offload()
+        if vision := getattr(self.network, "vision", None):  # verify's stand-in for a network has none
+            vision.tower.offload()
+
     def gathered(self) -> AbstractContextManager[None]:
         """Inside, each replica may call `network` itself, as a sampling engine does."""
         return self.backend.gathered()
@@ -227,6 +236,8 @@ class LoadedModel:
         """The backend's state, for a checkpoint."""
         if self._start:
             yield _MERGED, True
+        if getattr(self.network, "holds_tower", False):
+            yield TOWER_TRAINED, True
         yield from self.backend.state()
 
     def needs_attached_adapter(self, state: Mapping[str, Any]) -> bool:
@@ -245,6 +256,12 @@ class LoadedModel:
         else:
             for _ in self.backend.weights():  # gathering a weight takes every rank
                 pass
+
+
+def vision_settings(run: Config, name: str) -> VisionSettings | None:
+    """How the model `name` runs with vision, if it can read images. All its replicas, and `verify`, ask this."""
+    trained = run.models[name].train_vision or name in run.vision_use.changing_towers
+    return VisionSettings(run.data.image_processor_kwargs, trained) if trained or run.with_vision else None
 
 
 def _with_owners(rows: Sequence[TokenRow]) -> tuple[list[TokenRow], list[int]]:

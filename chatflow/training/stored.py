@@ -31,7 +31,7 @@ class StoredBackend(Weights):
         """Keeps `state`, and reads none of it yet. What it may lack are the base weights of a model with adapters."""
         known = {_key(weight) for weight in self.sharding.weights}
         needed = {_key(weight) for weight in self.sharding.weights if weight.trained}
-        saved = {key for key in state if key.startswith("weights/")}
+        saved = self._saved_keys(state, "weights/")
         for fault, odd in (("lacks", needed - saved), ("has the unknown", saved - known)):
             if odd:
                 raise Refused(f'the checkpoint {fault} "{min(odd)}"; export it with the model that was trained')

@@ -18,6 +18,8 @@ from chatflow.storage.stand_ins import current_stand_ins
 from chatflow.training.offload import Offload
 
 _STEP = "optimizer/step"
+TOWER_TRAINED = "tower_trained"
+"""Marks a state whose vision tower differs from that in the model's files."""
 
 
 class Shards(Protocol):
@@ -114,7 +116,7 @@ class Weights:
         """Continues from what `state()` gave. Keys outside `weights/` and `optimizer/` are left alone."""
         keys = list(self._state_keys())
         needed = {key for key, _, _ in keys} | ({_STEP} if self._shards.moments else set())
-        saved = {key for key in state if key.startswith(("weights/", "optimizer/"))}
+        saved = self._saved_keys(state, "weights/", "optimizer/")
         for fault, odd in (("lacks", needed - saved), ("has the unknown", saved - needed)):
             if odd:
                 more = f" and {len(odd) - 1} more" if len(odd) > 1 else ""
@@ -154,6 +156,11 @@ class Weights:
                     own = self._shards.read(weight.parameter)
                     new = own.lerp(new.to(own), mix)
                 self._shards.write(weight.parameter, new)
+
+    def _saved_keys(self, state: Mapping[str, Tensor], *kinds: str) -> set[str]:
+        """Earlier releases also saved the tower of a model that they ran on text."""
+        aside = () if TOWER_TRAINED in state else self.sharding.set_aside
+        return {key for key in state if key.startswith(kinds) and not key.partition("/")[2].startswith(aside)}
 
     def _read(self, weight: Weight, moment: str | None) -> Tensor:
         self.onload()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from chatflow.config.schema import ModelConfig
+from chatflow.data.image_tokens import sharing_keys
 from chatflow.flow.graph import Node
 from chatflow.flow.role import Role
 from chatflow.models.rows import TokenRow
@@ -32,7 +33,7 @@ def row_key(row: TokenRow) -> bytes:
 
 
 def tokens_key(row: TokenRow) -> bytes:
-    return row.tokens.tobytes() + row.mask.tobytes()
+    return sharing_keys(row.tokens, row.images).tobytes() + row.mask.tobytes()
 
 
 class RowOutput(NamedTuple):

@@ -22,8 +22,10 @@ from chatflow.models.merging import plain_folder
 from chatflow.models.pretrained import quietly, read_config
 from chatflow.models.quantization import dequantizing
 from chatflow.models.rows import TokenRow
+from chatflow.models.vision.families import VisionSettings, why_no_images
 from chatflow.storage.hub import model_folder
 from chatflow.verify.networks import NetworkKind
+from chatflow.verify.plain_vision import PlainVision, tower_prefixes
 from chatflow.verify.routers import PlainRouters
 
 _BATCH_TOKENS = 768  # padding included. The logits of all of them are held at once
@@ -35,7 +37,13 @@ class PlainNetwork:
     """One model on one device. It holds the real run's weights on the host, in `dtype`, and computes in any."""
 
     def __init__(
-        self, kind: NetworkKind, settings: ModelConfig, dtype: torch.dtype, temperature: float, device: torch.device
+        self,
+        kind: NetworkKind,
+        settings: ModelConfig,
+        dtype: torch.dtype,
+        temperature: float,
+        device: torch.device,
+        vision: VisionSettings | None = None,
     ) -> None:
         self.kind, self.dtype = kind, dtype
         self._settings, self._temperature, self._device = settings, temperature, device
@@ -55,10 +63,15 @@ class PlainNetwork:
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
             )
+            sees = vision and kind is not NetworkKind.CLASSIFIER and not why_no_images(config)
+            self._vision = PlainVision(model, folder, config, vision) if vision and sees else None
         for buffer in model.buffers():
             buffer.data = buffer.data.to(device)
         self._model, self._routers = model.eval(), PlainRouters(model, device)
         self._weights: dict[str, Tensor] = {name: weight.detach() for name, weight in model.named_parameters()}
+        frozen = () if vision and vision.trained else tower_prefixes(model, config)
+        tower = {name: self._weights.pop(name) for name in list(self._weights) if name.startswith(frozen)}
+        self._frozen_tower = tower if self._vision else {}
         self._trained = list(self._weights)
         absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
         self._in_files = self._weights.keys() - absent
@@ -131,15 +144,21 @@ class PlainNetwork:
         return merged
 
     def _batches(self, rows: Sequence[TokenRow]) -> Iterator[slice]:
-        """A classifier is defined by what it gives for a row alone, and under LongRoPE so is any model."""
-        alone = self.kind is NetworkKind.CLASSIFIER or rope_switch(self._model.config)
+        """A classifier is defined by what it gives for a row alone, and with LongRoPE or images so is any model."""
+        alone = (
+            self.kind is NetworkKind.CLASSIFIER or rope_switch(self._model.config) or any(row.images for row in rows)
+        )
         size = 1 if alone else max(_BATCH_TOKENS // max((len(row.tokens) for row in rows), default=1), 1)
         return (slice(start, start + size) for start in range(0, len(rows), size))
 
     def _run(self, weights: Mapping[str, Tensor], rows: Sequence[TokenRow], entropy: bool) -> list[Tensor]:
         tokens = [torch.tensor(row.tokens, device=self._device) for row in rows]
         ids, real = (pad_sequence(each, batch_first=True) for each in (tokens, list(map(torch.ones_like, tokens))))
-        head, named = _Head(self._model, self.kind), {f"model.{name}": each for name, each in weights.items()}
+        if rows[0].images:
+            like = next(iter(weights.values()))
+            weights = {**weights, **{name: weight.to(like) for name, weight in self._frozen_tower.items()}}
+        head = _Head(self._model, self.kind, self._vision, rows[0])
+        named = {f"model.{name}": each for name, each in weights.items()}
         first = min(len(row.prompt) for row in rows) - 1  # the first position whose logits any row needs
         with quietly(), self._routers.passing(rows):
             logits = functional_call(head, named, (ids, real, first))
@@ -149,6 +168,8 @@ class PlainNetwork:
         logits = logits[:, :-1][targets[:, first:]].float()
         if self.kind is NetworkKind.CRITIC:
             return list(self.kind.split(logits[:, 0], rows))
+        if self._vision:
+            logits[:, self._vision.masked_ids] = -1e9
         logprobs = (logits / self._temperature).log_softmax(-1)
         chosen = logprobs.gather(1, ids[:, 1:][targets][:, None])[:, 0]
         spread = -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(-1) if entropy else torch.zeros_like(chosen)
@@ -165,11 +186,14 @@ def _with_further(output: Tensor, row: TokenRow, logprobs: Tensor) -> Tensor:
 class _Head(nn.Module):
     """A model that gives its logits from position `first` on. A critic's are those of its classification head."""
 
-    def __init__(self, model: Any, kind: NetworkKind) -> None:
+    def __init__(self, model: Any, kind: NetworkKind, vision: PlainVision | None, first_row: TokenRow) -> None:
         super().__init__()
-        self.model, self._kind = model, kind
+        self.model, self._kind, self._vision, self._row = model, kind, vision, first_row
 
     def forward(self, ids: Tensor, real: Tensor, first: int) -> Any:
+        if self._vision and self._row.images:
+            head = self.model.score if self._kind is NetworkKind.CRITIC else self.model.get_output_embeddings()
+            return head(self._vision.states(self._row, ids)[:, first:])
         inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": real}
         if getattr(self.model.config.get_text_config(), "use_cache", False):
             inputs["use_cache"] = False

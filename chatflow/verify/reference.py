@@ -21,6 +21,7 @@ from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import ChatflowError
 from chatflow.records.groups import GroupId
 from chatflow.records.header import RowId
+from chatflow.roles.loaded_model import vision_settings
 from chatflow.roles.registry import role_class
 from chatflow.roles.reward import FunctionScorer
 from chatflow.runtime.messages import Program, Request
@@ -198,7 +199,7 @@ class Reference:
             assert kind
             settings, temperature = config.models[model], config.sampling.temperature
             network = self._networks[model] = PlainNetwork(
-                kind, settings, self._dtype(model), temperature, self._device
+                kind, settings, self._dtype(model), temperature, self._device, vision_settings(config, model)
             )
             if model in self._written and adds_weights(kind, settings):
                 network.start_from(read_state(first_snapshot(Folder(config.output_dir), model)))

@@ -13,6 +13,7 @@ from chatflow.models.classes import causal_class
 from chatflow.models.info import ModelInfo, read_model_info
 from chatflow.models.merging import plain_folder
 from chatflow.models.quantization import dequantizing
+from chatflow.models.weight_files import copy_processor
 from chatflow.records.errors import Refused
 from chatflow.roles.call_sampling import own_token_limit
 from chatflow.schedule.placement import Placement
@@ -90,6 +91,7 @@ def with_cut_models(job: JobSpec, scratch: Path, layers: int | None) -> tuple[Jo
             with plain_folder(path) as source:
                 folders[path] = _write_cut_model(source, whole, kept, scratch / "models" / name)
             Tokenizer.load(path).save(folders[path])
+            copy_processor(path, folders[path])
         models[name] = models[name].model_copy(update={"path": str(folders[path]), "revision": None})
         model_info[name] = read_model_info(str(folders[path]), f"models.{name}.path")
         notes.append(f"{name} was cut to the first {kept} of its {whole.shape.layers} layers, on both sides.")
@@ -103,7 +105,7 @@ def _fitting_layers(model_info: ModelInfo) -> int:
 
 
 def _write_cut_model(path: str, model_info: ModelInfo, layers: int, folder: Path) -> Path:
-    from transformers import AutoModelForSequenceClassification, GenerationConfig
+    from transformers import AutoModelForImageTextToText, AutoModelForSequenceClassification, GenerationConfig
 
     from chatflow.models.pretrained import quietly, read_config
 
@@ -114,6 +116,8 @@ def _write_cut_model(path: str, model_info: ModelInfo, layers: int, folder: Path
             vars(text)[key] = value[:layers]  # a setting for each layer, such as its kind of attention
     text.num_hidden_layers = layers
     kind: Any = AutoModelForSequenceClassification if model_info.is_classifier else causal_class(config)
+    if not (model_info.is_classifier or model_info.why_no_images):
+        kind = AutoModelForImageTextToText  # which keeps the tower
     with quietly():
         model = kind.from_pretrained(path, config=dequantizing(config), dtype="auto")
         if model.can_generate():  # transformers loads sampling defaults that it refuses to save

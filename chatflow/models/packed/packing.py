@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from chatflow.data.image_tokens import PlacedImage
 from chatflow.models.prefixes import prefix_order
 from chatflow.models.rows import Reads, TokenRow, needed_tokens, shared_with_previous
 
@@ -25,6 +26,17 @@ class Span:
 
 
 @dataclass(frozen=True, eq=False)
+class PackedImage:
+    """An image of a packing, which all rows that share its prefix have in common."""
+
+    placed: PlacedImage
+    positions: NDArray[np.int64]
+    """Those of its tokens' positions in their row that no earlier row has brought, and that are needed."""
+    path: NDArray[np.int64]
+    """Where in the packing the row's tokens are, from position 0 to the last of `positions`."""
+
+
+@dataclass(frozen=True, eq=False)
 class Packing:
     """The rows of one forward pass as a single sequence, with each common prefix once."""
 
@@ -35,6 +47,9 @@ class Packing:
     """They cover the tokens in order, depth first: all the descendants of a span follow it directly."""
     reads: NDArray[np.int64]
     """Where the wanted states are, concatenated over the rows in their given order. Rows may share a state."""
+    images: tuple[PackedImage, ...] = ()
+    sources: tuple[tuple[int, range], ...] = ()
+    """What the tokens are, run by run: the index of a row, and positions in it."""
 
 
 def pack(rows: Sequence[TokenRow], reads: Reads) -> Packing:
@@ -49,6 +64,7 @@ def pack(rows: Sequence[TokenRow], reads: Reads) -> Packing:
     order = prefix_order(needed)
     spans: list[Span] = []
     tokens, positions, wanted = [], [], list(reads)
+    images, sources = [], []
     # For each position of the latest row: where in the packing its token is, and in which span.
     place_at, span_at = np.empty((2, max(map(len, needed))), np.int64)
     size = 0
@@ -62,9 +78,14 @@ def pack(rows: Sequence[TokenRow], reads: Reads) -> Packing:
             place_at[shared:length], span_at[shared:length] = np.arange(places.start, places.stop), len(spans) - 1
             tokens.append(rows[index].tokens[shared:length])
             positions.append(np.arange(shared, length))
+            sources.append((index, range(shared, length)))
+            for placed in rows[index].images:
+                if len(own := placed.places[(shared <= placed.places) & (placed.places < length)]):
+                    images.append(PackedImage(placed, own, place_at[: own[-1] + 1].copy()))
             size = places.stop
         wanted[index] = place_at[reads[index]]
-    return Packing(np.concatenate(tokens), np.concatenate(positions), tuple(spans), np.concatenate(wanted))
+    laid_out = np.concatenate(tokens), np.concatenate(positions), tuple(spans), np.concatenate(wanted)
+    return Packing(*laid_out, tuple(images), tuple(sources))
 
 
 def token_places(rows: Sequence[TokenRow], reads: Reads) -> list[NDArray[np.int64]]:

@@ -1,0 +1,71 @@
+"""The families whose images chatflow can read, and what a config says of them. It imports no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class VisionFamily:
+    """How a model type takes images."""
+
+    tower: tuple[str, ...]
+    """The children of transformers' base model that turn pixels into features."""
+    batch_dimension: int = 0
+    """Along which the processor's tensors of several images are joined."""
+    grid_positions: bool = False
+    """Whether RoPE takes three positions for a token: time, height and width."""
+    attends_both_ways: bool = False
+    """Whether an image's tokens also see the later ones of that image."""
+    text_class: bool = False
+    """Whether a policy runs as the family's text-only class, so that its tower is loaded beside it."""
+
+
+@dataclass(frozen=True)
+class VisionSettings:
+    """How a model that runs with vision is loaded."""
+
+    processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    trained: bool = False
+    """Whether the tower's weights change in the run, by training or by a weight sync."""
+
+
+_SMOLVLM = VisionFamily(("vision_model", "connector"), batch_dimension=1)
+_QWEN = VisionFamily(("visual",), grid_positions=True)
+_QWEN3_5 = VisionFamily(("visual",), grid_positions=True, text_class=True)
+VISION_FAMILIES = {
+    "idefics3": _SMOLVLM,
+    "smolvlm": _SMOLVLM,
+    "qwen2_5_vl": _QWEN,
+    "qwen3_vl": _QWEN,
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5,
+    "gemma3": VisionFamily(("vision_tower", "multi_modal_projector"), attends_both_ways=True),
+}
+
+
+def why_no_images(config: Any) -> str | None:
+    """Why a model cannot read images, or None if it can. The reason can follow "because"."""
+    if config.model_type in VISION_FAMILIES:
+        return None
+    if getattr(config, "vision_config", None) is None:
+        return f"it is a text model, of the type {config.model_type}"
+    return f"its type is {config.model_type}, and images need SmolVLM, Qwen2.5-VL, Qwen3-VL, Qwen3.5 or Gemma 3"
+
+
+def masked_ids(config: Any) -> tuple[int, ...]:
+    """The placeholders of images and videos, which a model that runs with vision never predicts."""
+    ids = (getattr(config, name, None) for name in ("image_token_id", "video_token_id"))
+    return tuple(sorted({each for each in ids if each is not None and each < config.get_text_config().vocab_size}))
+
+
+def tower_parameters(config: Any) -> int:
+    """About how many weights the tower of a model that can read images has, with its projection."""
+    tower, text_width = config.vision_config, config.get_text_config().hidden_size
+    width, depth = tower.hidden_size, getattr(tower, "depth", None) or tower.num_hidden_layers
+    matrices = 3 if config.model_type == "qwen2_5_vl" else 2
+    merged = width * getattr(tower, "spatial_merge_size", getattr(config, "scale_factor", 1)) ** 2
+    projection = merged * text_width
+    if VISION_FAMILIES[config.model_type].grid_positions:
+        projection = (1 + len(getattr(tower, "deepstack_visual_indexes", ()))) * merged * (merged + text_width)
+    return int(depth * width * (4 * width + matrices * tower.intermediate_size) + projection)
