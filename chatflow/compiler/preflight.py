@@ -13,7 +13,7 @@ from chatflow.compiler.checks.model_files import file_warnings
 from chatflow.compiler.checks.placement import check_calls, check_elastic_pools, check_placement
 from chatflow.compiler.checks.plausibility import implausible_settings
 from chatflow.compiler.checks.sizes import check_sizes
-from chatflow.compiler.checks.vision import with_vision_use
+from chatflow.compiler.checks.vision import with_used_towers, with_vision_use
 from chatflow.compiler.epochs import epoch_warnings, with_steps
 from chatflow.compiler.flows import Flow, built_in_flows, find_flow
 from chatflow.compiler.hub_models import HubModels, pin_models
@@ -109,7 +109,9 @@ def _checked(
     model_info = {name: read_model_info(path, f"models.{name}.path") for name, path in paths.items()}
     for name in model_info:
         models.check_network(name, config.models[name], used[name], model_info[name])
-    config = with_vision_use(config, graph, used, model_info, any(dataset.has_images for dataset in datasets))
+    has_images = any(dataset.has_images for dataset in datasets)
+    config = with_vision_use(config, graph, used, model_info, has_images)
+    model_info = with_used_towers(config, used, model_info, has_images)
     check_calls(config, graph, used)
     replicas = [GroupId(name, method) for name in used for method in config.models[name].calls]
     check_placement(config, [*map(GroupId, used), *replicas], model_info, None)

@@ -10,7 +10,7 @@ from chatflow.models.classes import causal_class_name
 from chatflow.models.configs import custom_class, stored_config
 from chatflow.models.quantization import Quantization, quantization_of
 from chatflow.models.splitting import Obstacles, obstacles_of
-from chatflow.models.vision.families import tower_parameters, why_no_images
+from chatflow.models.vision.families import TowerShape, tower_shape, why_no_images
 from chatflow.records.errors import Refused
 from chatflow.storage.adapter_folder import find_adapter
 
@@ -109,8 +109,8 @@ class ModelInfo:
     quantization: Quantization | None = None
     why_no_images: str | None = "it is a text model"
     """Why it cannot read images, or None if it can. The reason can follow "because"."""
-    tower_parameters: int = 0
-    """Of the vision tower, if it can read images."""
+    tower: TowerShape | None = None
+    """The vision tower, if it can read images. In a `JobSpec`, only a model that runs with vision has one."""
 
     @property
     def predicted_ids(self) -> int:
@@ -268,6 +268,6 @@ def read_model_info(path: str, key: str) -> ModelInfo:
         router_loss=router_loss(config),
         quantization=quantization_of(stored),
         why_no_images=(no_images := why_no_images(stored)),
-        tower_parameters=0 if no_images else tower_parameters(stored),
+        tower=None if no_images else tower_shape(stored),
         stored_itemsize=2 if str(stored.dtype).endswith("float16") else 4,
     )

@@ -38,7 +38,8 @@ def process_bytes(on_gpu: bool) -> float:
 def held_bytes(network: NetworkShare) -> float:
     """At stage 0, gradients exist only during an update."""
     state = _state(network)
-    return state.weights + (state.gradients if network.zero_stage else 0) + state.optimizer
+    weights = state.weights + network.itemsize * network.frozen_tower
+    return weights + (state.gradients if network.zero_stage else 0) + state.optimizer
 
 
 def zero_offloaded_bytes(network: NetworkShare) -> float:
@@ -81,6 +82,8 @@ def pass_bytes(
     if network.zero_stage == 3:  # the largest weight, and a layer with the one that is fetched ahead
         total += size * (network.table + 2 * network.layer_weights(shape.experts))
     total += tokens * _exchanged_bytes(network)
+    prompt_tokens = min(tokens * network.cp, math.ceil(count / passes / rows.siblings) * rows.prompts.most)
+    total += _tower_bytes(network, rows, prompt_tokens, trains, budgets.activation_checkpointing)
     if not trains:
         return total + tokens * _layer_bytes(network)
     kept = size * shape.width if budgets.activation_checkpointing else _kept_bytes(network) + _exchanged_bytes(network)
@@ -101,6 +104,7 @@ def sampling_bytes(network: NetworkShare, rows: RowShape, count: int, budgets: B
     wanted = math.inf if network.own_engine else prompt_tokens + count * completion  # vLLM takes all of its budget
     cached = max(min(wanted, budgets.kv_cache_tokens), prompt + completion)
     prefill = max(min(prompt_tokens, budgets.micro_batch_tokens), prompt) * _layer_bytes(network)
+    prefill += _tower_bytes(network, rows, max(min(prompt_tokens, budgets.micro_batch_tokens), prompt), False, False)
     at_once = cached / completion if network.own_engine else min(LEAST_FORECAST * cached / completion, MOST_ROWS)
     states = 0.0
     if network.state_tokens:
@@ -112,6 +116,17 @@ def sampling_bytes(network: NetworkShare, rows: RowShape, count: int, budgets: B
     logits = per_logit * min(count, at_once) * network.model_info.shape.vocabulary
     copies = (network.zero_stage == 3) + network.repacks
     return cached * network.cache_bytes + states + prefill + logits + copies * network.itemsize * network.weights
+
+
+def _tower_bytes(network: NetworkShare, rows: RowShape, prompt_tokens: float, trains: bool, recomputes: bool) -> float:
+    """The activations of a pass's images. A frozen tower runs one image at a time, and keeps none."""
+    if (tower := network.model_info.tower) is None:
+        return 0
+    layer = network.itemsize * (8 * tower.width + tower.inner_width)
+    if not network.trained_tower:
+        return network.patches(rows.prompts.most) * layer
+    kept = trains * (network.itemsize * tower.width if recomputes else layer)
+    return network.patches(prompt_tokens) * (tower.layers * kept + layer)
 
 
 def _kept_bytes(network: NetworkShare) -> float:

@@ -57,8 +57,23 @@ class NetworkShare:
 
     @cached_property
     def parameters(self) -> int:
-        """Of the whole model."""
-        return self.model_info.shape.parameters(head=self.head > 0)
+        """Of the whole model, as a checkpoint or a sync has it."""
+        return self.model_info.shape.parameters(head=self.head > 0) + self.trained_tower
+
+    @cached_property
+    def trained_tower(self) -> int:
+        """The weights of a vision tower that changes. Tensor parallelism leaves them whole."""
+        return self.model_info.tower.parameters if self.model_info.tower and self.settings.train_vision else 0
+
+    @cached_property
+    def frozen_tower(self) -> int:
+        """Those of one that does not, which are whole on every rank."""
+        return self.model_info.tower.parameters - self.trained_tower if self.model_info.tower else 0
+
+    def patches(self, prompt_tokens: float) -> float:
+        """What the tower runs for so many tokens of prompts."""
+        tower = self.model_info.tower
+        return prompt_tokens * tower.prompt_share * tower.patches_per_token if tower else 0
 
     @cached_property
     def key_width(self) -> float:
@@ -87,7 +102,8 @@ class NetworkShare:
         shape, layers = self.model_info.shape, self.layers * self.layer_weights(self.own_experts)
         if self.pp > 1:
             return layers + self.table
-        return layers + (self.parameters - shape.layers * shape.layer_weights(shape.experts)) / self.tp
+        tables = self.parameters - self.trained_tower - shape.layers * shape.layer_weights(shape.experts)
+        return layers + tables / self.tp + self.trained_tower
 
     @cached_property
     def divided(self) -> float:

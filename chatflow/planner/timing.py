@@ -26,7 +26,8 @@ class CostModel:
     def scoring(self, network: NetworkShare, rows: RowShape, count: int, budgets: Budgets) -> float:
         passes, tokens = network.passes(rows, count, budgets.micro_batch_tokens, 1)
         gather = self._among_copies(network, network.itemsize * network.weights) if network.zero_stage == 3 else 0
-        return self._pipeline(network, self._speeds.forward, rows, count, passes, tokens, 1) + passes * gather
+        images = self._tower(network, self._speeds.forward, rows, count) if network.trained_tower else 0
+        return self._pipeline(network, self._speeds.forward, rows, count, passes, tokens, 1) + passes * gather + images
 
     def update(self, network: NetworkShare, rows: RowShape, count: int, together: int, budgets: Budgets) -> float:
         """One optimizer step."""
@@ -36,6 +37,7 @@ class CostModel:
         share = (3 - bool(network.settings.lora) + budgets.activation_checkpointing) / 3
         pace = Pace(share * speeds.train.layer, share * speeds.train.weight, share * speeds.train.product)
         seconds = self._pipeline(network, pace, rows, count, passes, tokens, 2 + budgets.activation_checkpointing)
+        seconds += self._tower(network, pace, rows, count) if network.trained_tower else 0
         if network.model_info.router_loss:  # a pass without gradients first finds the experts' load in the update
             seconds += self._pipeline(network, speeds.forward, rows, count, passes, tokens, 1)
 
@@ -61,6 +63,7 @@ class CostModel:
         asked = RowShape(rows.prompts)
         prefill = network.passes(asked, prompts, budgets.micro_batch_tokens, 1)
         seconds = self._pipeline(network, speeds.forward, asked, 0, *prefill, 1, shares_tokens=False)
+        seconds += self._tower(network, speeds.forward, rows, count)
         seconds += network.repacks * speeds.repack * network.weights
         if network.zero_stage == 3:
             seconds += self._among_copies(network, network.itemsize * network.weights)
@@ -110,6 +113,11 @@ class CostModel:
     def move(self, held: float) -> float:
         """An offload or an onload."""
         return held / self._speeds.host if self._cluster.on_gpu else 0.0
+
+    def _tower(self, network: NetworkShare, pace: Pace, rows: RowShape, count: int) -> float:
+        """Encoding each prompt's images once. A frozen tower's features are taken to be kept from sampling on."""
+        tower, patches = network.model_info.tower, network.patches(math.ceil(count / rows.siblings) * rows.prompts.mean)
+        return pace.seconds(tower.layers, tower.parameters, patches * tower.parameters) if tower and patches else 0
 
     def _pipeline(
         self,

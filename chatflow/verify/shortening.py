@@ -93,7 +93,7 @@ def with_cut_models(job: JobSpec, scratch: Path, layers: int | None) -> tuple[Jo
             Tokenizer.load(path).save(folders[path])
             copy_processor(path, folders[path])
         models[name] = models[name].model_copy(update={"path": str(folders[path]), "revision": None})
-        model_info[name] = read_model_info(str(folders[path]), f"models.{name}.path")
+        model_info[name] = replace(read_model_info(str(folders[path]), f"models.{name}.path"), tower=whole.tower)
         notes.append(f"{name} was cut to the first {kept} of its {whole.shape.layers} layers, on both sides.")
     return replace(job, config=config.model_copy(update={"models": models}), model_info=model_info), notes
 

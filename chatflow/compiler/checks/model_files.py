@@ -58,7 +58,7 @@ def file_warnings(
                 f"({info.router_loss}), and transformers defines none for {info.model_type} that chatflow can follow, "
                 "so the model is trained without it"
             )
-        if info.towers and not _keeps_class(roles[name], info):
+        if info.towers and not info.tower and not _keeps_class(roles[name], info):
             yield (
                 f"{key}: this {info.architecture} also has {' and '.join(info.towers)} weights, and is trained on text "
                 "only and exported as a sequence classifier, which may lack them"

@@ -1,6 +1,7 @@
 """Decides whether a run's models run with vision, and checks `train_vision`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from chatflow.compiler.flows import calls
 from chatflow.config.schema import Config, VisionUse
@@ -27,6 +28,18 @@ def with_vision_use(
     for name in sorted(changing):
         _check_layouts(config, name)
     return config.with_vision_use(VisionUse(on, frozenset(changing)))
+
+
+def with_used_towers(
+    config: Config, roles: Mapping[str, type[Role]], model_info: Mapping[str, ModelInfo], has_images: bool
+) -> dict[str, ModelInfo]:
+    """`model_info` for the planner, without the towers that never run. Prompts with images are mostly images."""
+
+    def as_used(name: str, info: ModelInfo) -> ModelInfo:
+        runs = info.tower and config.with_vision and not issubclass(roles[name], Reward)
+        return replace(info, tower=replace(info.tower, prompt_share=float(has_images)) if info.tower and runs else None)
+
+    return {name: as_used(name, info) for name, info in model_info.items()}
 
 
 def _check_trained(config: Config, name: str, role: type[Role], info: ModelInfo, with_vision: bool) -> None:

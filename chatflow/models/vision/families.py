@@ -30,6 +30,21 @@ class VisionSettings:
     """Whether the tower's weights change in the run, by training or by a weight sync."""
 
 
+@dataclass(frozen=True)
+class TowerShape:
+    """A vision tower as a stack of transformer layers, which is what its time and memory are estimated from."""
+
+    layers: int
+    width: int
+    inner_width: int
+    """Of all matrices of an MLP together."""
+    parameters: int
+    """With the projection."""
+    patches_per_token: float
+    prompt_share: float = 0.0
+    """The share of a job's prompt tokens that are taken to be of images."""
+
+
 _SMOLVLM = VisionFamily(("vision_model", "connector"), batch_dimension=1)
 _QWEN = VisionFamily(("visual",), grid_positions=True)
 _QWEN3_5 = VisionFamily(("visual",), grid_positions=True, text_class=True)
@@ -59,13 +74,20 @@ def masked_ids(config: Any) -> tuple[int, ...]:
     return tuple(sorted({each for each in ids if each is not None and each < config.get_text_config().vocab_size}))
 
 
-def tower_parameters(config: Any) -> int:
-    """About how many weights the tower of a model that can read images has, with its projection."""
+def tower_shape(config: Any) -> TowerShape:
+    """Of a model that can read images. Biases, norms and the embedding of patches are left out."""
     tower, text_width = config.vision_config, config.get_text_config().hidden_size
-    width, depth = tower.hidden_size, getattr(tower, "depth", None) or tower.num_hidden_layers
-    matrices = 3 if config.model_type == "qwen2_5_vl" else 2
-    merged = width * getattr(tower, "spatial_merge_size", getattr(config, "scale_factor", 1)) ** 2
-    projection = merged * text_width
+    width, layers = tower.hidden_size, getattr(tower, "depth", None) or tower.num_hidden_layers
+    inner = (3 if config.model_type == "qwen2_5_vl" else 2) * tower.intermediate_size
     if VISION_FAMILIES[config.model_type].grid_positions:
-        projection = (1 + len(getattr(tower, "deepstack_visual_indexes", ()))) * merged * (merged + text_width)
-    return int(depth * width * (4 * width + matrices * tower.intermediate_size) + projection)
+        patches, mergers = tower.spatial_merge_size**2, 1 + len(getattr(tower, "deepstack_visual_indexes", ()))
+        projection = mergers * patches * width * (patches * width + text_width)
+    elif hasattr(config, "scale_factor"):
+        patches = config.scale_factor**2
+        projection = patches * width * text_width
+    else:  # it averages a token's patches
+        patches, projection = (
+            (tower.image_size // tower.patch_size) ** 2 / config.mm_tokens_per_image,
+            width * text_width,
+        )
+    return TowerShape(layers, width, inner, layers * width * (4 * width + inner) + projection, patches)

@@ -11,7 +11,7 @@ from chatflow.models.vision.families import VisionSettings
 from chatflow.parallel.rendezvous import local_mesh
 from scripts.harness.families import load_plain
 from scripts.harness.vision import VISION_FAMILIES, plain_inputs
-from tests.models.vision.image_rows import assert_matches_plain, mixed_rows, score_update_and_export
+from tests.models.vision.image_rows import assert_matches_plain, mixed_rows, score_update_and_export, trainable
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.parametrize("name", VISION_FAMILIES)
@@ -34,6 +34,17 @@ def test_a_critic_reads_the_states_of_transformers(vision_model, name):
     torch.testing.assert_close(critic(rows), expected, atol=1e-4, rtol=0)
 
 
+def test_a_critic_with_a_trained_tower_loads_from_its_export(vision_model, tmp_path, name):
+    critic = trainable(vision_model(name), local_mesh(CPU), read=ValueModel.load, train_vision=True)
+    rows = mixed_rows(vision_model(name))
+    with torch.no_grad():
+        for weight in critic.network.parameters():
+            weight.add_(0.01 * torch.linspace(-1, 1, weight.numel()).view_as(weight))
+        critic.export(tmp_path)
+        exported = ValueModel.load(str(tmp_path), device=CPU, dtype=torch.float32, vision=VisionSettings())
+        torch.testing.assert_close(exported(rows), critic.network(rows))
+
+
 @torch.no_grad()
 def test_a_run_on_text_has_no_tower_and_masks_nothing(vision_model, name):
     path = vision_model(name)
@@ -46,4 +57,4 @@ def test_a_run_on_text_has_no_tower_and_masks_nothing(vision_model, name):
     torch.testing.assert_close(model([row], 1.0)[0], expected, atol=1e-4, rtol=0)
     tower = plain.num_parameters() - model.model.num_parameters()
     assert not [key for key, _ in model.named_parameters() if "vis" in key]
-    assert np.isclose(read_model_info(path, "it").tower_parameters, tower, rtol=0.5)
+    assert np.isclose(read_model_info(path, "it").tower.parameters, tower, rtol=0.5)
