@@ -36,7 +36,7 @@ class TokenShare:
 
     def own_places(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
         """Where among this rank's tokens those of `places` are that it has."""
-        return places[places % self.axis.size == self.axis.index] // self.axis.size
+        return np.asarray(places[places % self.axis.size == self.axis.index] // self.axis.size)
 
     def collect(self, parts: Sequence[Tensor], columns: int) -> Tensor:
         """Sends each rank its one of `parts`, each [own tokens, any columns], and returns [all tokens, `columns`]."""
