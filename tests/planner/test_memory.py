@@ -18,6 +18,7 @@ from scripts.harness.tiny import save_tiny_lm
 from tests.plans import llama_config, planning
 
 ACTOR, REF = GroupId("actor"), GroupId("ref")
+HYBRIDS = "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"
 
 
 def test_model_state_has_the_figures_of_the_zero_paper():
@@ -26,7 +27,7 @@ def test_model_state_has_the_figures_of_the_zero_paper():
 
 
 @pytest.mark.parametrize(
-    "kind", ["gpt2", "llama", "qwen3", "gemma2", "mixtral", "qwen3_moe", "qwen2_moe", "phi", "opt"]
+    "kind", ["gpt2", "llama", "qwen3", "gemma2", "mixtral", "qwen3_moe", "qwen2_moe", "phi", "opt", *HYBRIDS]
 )
 def test_a_shape_counts_the_parameters_that_transformers_builds(kind):
     config = AutoConfig.for_model(kind)

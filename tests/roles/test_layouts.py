@@ -18,6 +18,7 @@ from chatflow.parallel.rendezvous import local_mesh
 from chatflow.records.errors import Refused
 from chatflow.training import offload
 from scripts.harness.driven_roles import SGD, DrivenRole, combined
+from scripts.harness.families import save_family
 from scripts.harness.ranks import needs_gpus, run_ranks
 from scripts.harness.runs import assert_same_run, assert_same_update, metrics, weights
 from scripts.harness.tiny import save_tiny_lm
@@ -39,12 +40,13 @@ CASES = {
     "llama": ("policy", "llama", {"optimizer": SGD}),
     "qwen3": ("policy", "qwen3", {"optimizer": SGD, "activation_checkpointing": True}),
     "qwen2": ("policy", "qwen2", {"optimizer": SGD, "kv_cache_tokens": 40}),
+    "hybrid": ("policy", "qwen3_5_text", {"optimizer": SGD, "activation_checkpointing": True}),
     "frozen": ("policy", "mistral", {}),
     "critic": ("critic", "mistral", {"optimizer": SGD}),
     "reward": ("reward", "qwen2", {"optimizer": SGD}),
 }
 LAYOUTS = {  # ranks, tp, pp, and the cases with their ZeRO settings
-    "tp2": (2, 2, 1, [(case, 0, {}) for case in CASES]),
+    "tp2": (2, 2, 1, [(case, 0, {}) for case in CASES if case != "hybrid"]),
     "pp2": (2, 1, 2, [(case, 0, {}) for case in ("llama", "frozen", "critic", "reward")]),
     "pp3": (3, 1, 3, [("qwen3", 0, {}), ("qwen2", 0, {})]),
     "tp2-pp2": (4, 2, 2, [("llama", 0, {}), ("critic", 0, {})]),
@@ -58,6 +60,7 @@ LAYOUTS = {  # ranks, tp, pp, and the cases with their ZeRO settings
             ("reward", 0, {}),
             ("llama", 1, {}),
             ("qwen3", 3, AS_IF_LARGE),
+            ("hybrid", 3, AS_IF_LARGE),
             ("critic", 2, {"offload_optimizer": HOST}),
             ("llama", 3, {"offload_optimizer": HOST, "offload_param": HOST, **AS_IF_LARGE}),
         ],
@@ -76,6 +79,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("layouts")
     for name, sizes in MODELS.items():
         save_tiny_lm(folder / name, name, num_hidden_layers=3, **sizes)
+    save_family(folder / "qwen3_5_text", "qwen3_5_text")
     # Most checkpoints are bfloat16, and larger ones come in several files.
     model = AutoModelForCausalLM.from_pretrained(folder / "qwen2", dtype=torch.bfloat16)
     (folder / "qwen2" / "model.safetensors").unlink()
