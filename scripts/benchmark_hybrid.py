@@ -63,6 +63,7 @@ def start_policy(path, new_tokens, packed):
     forced = nullcontext() if packed else patch("chatflow.models.probe.find_obstacle", return_value="it is compared")
     with forced, running(Call("setup", 0)):
         policy.setup()
+    assert policy.model.network.packed == packed
     return policy
 
 
@@ -95,13 +96,15 @@ def main():
 
     keep_freed_memory()
     prompts = chat_prompts(args.prompts)
-    if not args.model:  # the tiny tokenizer takes about 3 times as many tokens for a text
-        prompts = [[{**message, "content": message["content"][:195]}] for (message,) in prompts]
+    if not args.model:  # the tiny tokenizer needs far more tokens, so a third of a text gives the usual length
+        prompts = [[{**each, "content": each["content"][: len(each["content"]) // 3]}] for (each,) in prompts]
     times = {"padded": defaultdict(list), "packed": defaultdict(list)}
     with tempfile.TemporaryDirectory() as folder:
         path = args.model or save_model(Path(folder))
         policies = {name: start_policy(path, args.new_tokens, name == "packed") for name in times}
-        for step in range(args.rounds + 1):  # the first warms up
+        for policy in policies.values():  # to warm up
+            timed_step(policy, 0, prompts[:1], 2)
+        for step in range(args.rounds):
             sampled = {}
             for name, policy in policies.items():
                 seconds, sampled[name] = timed_step(policy, step + 1, prompts, args.samples)
@@ -118,7 +121,7 @@ def main():
     print(f"{torch.get_num_threads()} threads, medians of {args.rounds} steps, in seconds")
     print(f"{'':10}{'padded':>9}{'packed':>9}{'speed':>9}")
     for call in times["packed"]:
-        padded, packed = (statistics.median(each[call][1:]) for each in times.values())
+        padded, packed = (statistics.median(each[call]) for each in times.values())
         print(f"{call:10}{padded:9.2f}{packed:9.2f}{padded / packed:8.2f}×")
 
 

@@ -183,7 +183,8 @@ def _scan(
         pair, scale = _unit(torch.cat([_take(key, places), _take(query, places)], 2).contiguous())
         pair = (pair if heads == key_heads else pair.repeat_interleave(heads // key_heads, 1)).flatten(0, 1)
         keys = pair[:, :size]
-        total, betas = _take(decay, places).reshape(-1, size, 1).cumsum(1), _take(beta, places).reshape(-1, size, 1)
+        steps, betas = (_take(x, places).reshape(-1, size, 1) for x in (decay, beta))
+        total = steps.clamp(min=_LEAST_LOG_DECAY).cumsum(1)  # one huge step would swallow the digits of later ones
         decays = _Decays.of(total)
         overlaps, scores = torch.bmm(pair, keys.mT).view(-1, 2, size, size).mul_(decays.between[:, None]).unbind(1)
         identity = torch.eye(size, device=pair.device).expand_as(overlaps)

@@ -59,6 +59,12 @@ def test_outputs_and_gradients_of_a_random_tree_follow_the_definition(monkeypatc
         assert_near(*pair)
 
 
+def test_a_token_that_erases_the_state_leaves_the_later_ones_exact():
+    inputs = random_inputs(20)
+    inputs.decay.detach()[3] = -1e5
+    assert_near(chunked_rule(inputs, Segments([20], [None], CPU)), by_definition(inputs, [20], [None])[0])
+
+
 @torch.no_grad()
 def test_sequences_go_on_from_their_states_by_chunks_and_by_single_tokens():
     lengths, states = [3, 130, 1, 64], torch.randn(4, 4, 8, 6, generator=torch.Generator().manual_seed(0))

@@ -1,6 +1,6 @@
 """One tiny architecture for each way in which a model can differ, by the path that it must take."""
 
-from scripts.harness.families import LATENT_ATTENTION, ROUTED_EXPERTS
+from scripts.harness.families import LATENT_ATTENTION, ROUTED_EXPERTS, save_family
 from scripts.harness.tiny import save_tiny_lm
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -35,4 +35,6 @@ PADDED = {
 
 
 def save(folder, name):
+    if name == "hybrid":
+        return save_family(folder, "qwen3_5")
     return save_tiny_lm(folder, **{"arch": name} | (PACKED | PADDED)[name])

@@ -81,6 +81,7 @@ def test_the_device_refuses_an_operand_from_the_host(on_second_device):
     ("name", "dtype"),
     [
         *((name, torch.float32) for name in ("gpt2", "llama", "qwen2", "gemma2", "bloom", "longrope", "roberta")),
+        ("hybrid", torch.float32),
         *((name, torch.bfloat16) for name in ("phi", "mistral", "gemma2")),
     ],
 )
@@ -89,7 +90,7 @@ def test_a_language_model_loads_samples_and_trains(on_second_device, tmp_path, m
     path, tolerance = save(tmp_path, name), 1e-4 if dtype == torch.float32 else 0.05
     packed, gap, *results = on_second_device(sample_and_train, path, dtype)
     _, cpu_gap, *expected = sample_and_train("cpu", path, dtype)
-    assert packed == (name in PACKED)
+    assert packed == (name in (*PACKED, "hybrid"))
     assert abs(gap - cpu_gap) < tolerance  # only LongRoPE has a gap on the CPU
     assert_near(results, expected, tolerance)
 

@@ -48,6 +48,15 @@ def test_graphs_give_the_eager_samples(tmp_path, monkeypatch, caplog, name, budg
     assert_exact_logprobs(model, rows)
 
 
+def test_a_hybrid_uses_the_attention_kernel_without_graphs(tmp_path, monkeypatch, caplog):
+    model = LanguageModel.load(save(tmp_path, "hybrid"), **CPU)
+    simulate_gpu(monkeypatch)
+    monkeypatch.setattr(TapeRecorder, "record", lambda *_: pytest.fail("a graph was recorded"))
+    rows = two_turns(model)
+    assert not caplog.records
+    assert_exact_logprobs(model, rows)
+
+
 def test_python_runs_a_decode_step_only_to_record_and_check_each_size(llama, monkeypatch):
     simulate_gpu(monkeypatch)
     engine = BuiltinEngine(llama, 4096, 512)
