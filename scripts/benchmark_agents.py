@@ -62,7 +62,7 @@ def talker(tool_seconds=0.0):
 
 async def forker(row, endpoint):
     async with client_of(endpoint) as client:
-        chat = [{"role": "user", "content": f"{row['sample_index']}. {OBSERVATION * 18}"}]
+        chat = [{"role": "user", "content": f"{row['sample_index']}. {OBSERVATION * 13}"}]
         chat.append(await reply(client, chat))
         ends = [[*chat, {"role": "user", "content": f"{name}: {OBSERVATION * 3}"}] for name in "ABCDEFGH"]
         await asyncio.gather(*(reply(client, end) for end in ends))

@@ -42,7 +42,7 @@ class PeakBytes(TorchDispatchMode):
         given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
         result = operation(*args, **kwargs or {})
         for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
-            if id(storage) not in given and id(storage) not in self._live:
+            if id(storage) not in given and id(storage) not in self._live and storage.device.type != "meta":
                 self._live[id(storage)] = storage.nbytes()
                 weakref.finalize(storage, self._live.pop, id(storage))
         self.peak = max(self.peak, sum(self._live.copy().values()))

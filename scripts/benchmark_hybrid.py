@@ -103,11 +103,11 @@ def main():
         path = args.model or save_model(Path(folder))
         policies = {name: start_policy(path, args.new_tokens, name == "packed") for name in times}
         for policy in policies.values():  # to warm up
-            timed_step(policy, 0, prompts[:1], 2)
+            timed_step(policy, 1, prompts[:1], 2)
         for step in range(args.rounds):
             sampled = {}
             for name, policy in policies.items():
-                seconds, sampled[name] = timed_step(policy, step + 1, prompts, args.samples)
+                seconds, sampled[name] = timed_step(policy, step + 2, prompts, args.samples)
                 for call, value in seconds.items():
                     times[name][call].append(value)
             pairs = list(zip(sampled["padded"]["tokens"], sampled["packed"]["tokens"], strict=True))
