@@ -9,6 +9,7 @@ from chatflow.compiler.checks import models
 from chatflow.compiler.checks.agents import check_agents
 from chatflow.compiler.checks.evaluation import check_evaluation
 from chatflow.compiler.checks.graph import check_graph
+from chatflow.compiler.checks.images import with_checked_images
 from chatflow.compiler.checks.model_files import file_warnings
 from chatflow.compiler.checks.placement import check_calls, check_elastic_pools, check_placement
 from chatflow.compiler.checks.plausibility import implausible_settings
@@ -23,7 +24,7 @@ from chatflow.compiler.reward_data import check_reward_data
 from chatflow.compiler.splits import DataSplit, check_split
 from chatflow.compiler.stopping import check_stopping
 from chatflow.config.schema import Config
-from chatflow.data.dataset import Dataset, read_dataset
+from chatflow.data.dataset import Dataset, read_rows
 from chatflow.flow.graph import Graph
 from chatflow.flow.parameters import check_params
 from chatflow.flow.role import Role
@@ -90,8 +91,8 @@ def _checked(
     if flow is None and config.compute_flow in built_in_flows():
         # Its mistakes need not wait for the data. A user's flow is promised to run only once.
         check_sizes(config, trace_flow(find_flow(config.compute_flow), roles, config.params))
-    train = released_train or read_dataset(config.data, "train")
-    held_out = read_dataset(config.data, "eval") if config.data.eval else None
+    train = released_train or read_rows(config.data, "train")
+    held_out = read_rows(config.data, "eval") if config.data.eval else None
     datasets = [train, held_out] if held_out else [train]
 
     flow = flow or find_flow(config.compute_flow)
@@ -109,6 +110,7 @@ def _checked(
     model_info = {name: read_model_info(path, f"models.{name}.path") for name, path in paths.items()}
     for name in model_info:
         models.check_network(name, config.models[name], used[name], model_info[name])
+    datasets = with_checked_images(datasets, config, graph, used, model_info)
     has_images = any(dataset.has_images for dataset in datasets)
     config = with_vision_use(config, graph, used, model_info, has_images)
     model_info = with_used_towers(config, used, model_info, has_images)

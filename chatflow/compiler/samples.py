@@ -1,20 +1,22 @@
 """Writes a step's samples and its held-out completions, and logs the figures that head its metrics."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from numbers import Real
 from typing import Any, NamedTuple
 
+from chatflow.compiler.sample_images import described, thumbnails
 from chatflow.config.schema import SamplesConfig
 from chatflow.data.batch import Batch, group_runs, ids_of, records_of
 from chatflow.data.branches import BRANCHES, Branches, without_branches
+from chatflow.data.image_tokens import PlacedImages
 from chatflow.data.routing import without_routing
 from chatflow.flow.call import current_call, log
 from chatflow.storage.folder import Folder
 from chatflow.storage.jsonl import encode_rows
-from chatflow.storage.sample_files import file_name
+from chatflow.storage.sample_files import file_name, write_thumbnails
 from chatflow.tracking.estimates import PromptScores
 
 
@@ -70,7 +72,7 @@ def record_samples(seqs: Batch, reward: Any, ref: Any, returned: Mapping[str, An
     if not file.settings.is_due(step, file.last_step):
         return
     count = sum(map(len, islice(group_runs(ids_of(seqs)), file.settings.max_prompts)))
-    file.folder.write(file_name(step, file.suffix), _encoded(seqs, reward, returned, count))
+    _write(file.folder, file.suffix, _rows(seqs, reward, returned, count), returned)
 
 
 def record_completions(
@@ -78,7 +80,7 @@ def record_completions(
 ) -> PromptScores | None:
     """Logs a held-out set's headline and writes its completions. Returns the scores, if each sample has just one."""
     if file.folder:
-        file.folder.write(file_name(current_call().step, file.suffix), _encoded(seqs, reward, returned, len(seqs)))
+        _write(file.folder, file.suffix, _rows(seqs, reward, returned, len(seqs)), returned)
     log_headline(seqs, reward, ref)
     rewards = _plain(reward, len(seqs))
     if not all(each is None or isinstance(each, Real) for each in rewards):
@@ -89,11 +91,20 @@ def record_completions(
 def record_unrewarded(seqs: Batch, reward: None, ref: Any, returned: Mapping[str, Any], file: CompletionsFile) -> None:
     """As `record_completions`, for a flow that has no reward."""
     if file.folder:
-        file.folder.write(file_name(current_call().step, file.suffix), _encoded(seqs, reward, returned, len(seqs)))
+        _write(file.folder, file.suffix, _rows(seqs, reward, returned, len(seqs)), returned)
     _log_tokens(seqs, ref)
 
 
-def _encoded(seqs: Batch, reward: Any, returned: Mapping[str, Any], count: int) -> bytes:
+def _write(folder: Folder, suffix: str, rows: list[dict[str, Any]], returned: Iterable[str]) -> None:
+    """Writes the step's file, and before it the thumbnails of any images, so that a reader finds both."""
+    name = file_name(current_call().step, suffix)
+    if found := thumbnails(rows):
+        write_thumbnails(folder, name, found)
+    columns = [each for column in returned for each in (column, f"returned_{column}")]
+    folder.write(name, encode_rows(described(row, columns) for row in rows))
+
+
+def _rows(seqs: Batch, reward: Any, returned: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
     """The first `count` rows of a file of samples."""
     step = current_call().step
     rows, rewards = records_of(seqs)[:count], _plain(reward, len(seqs))[:count]
@@ -121,7 +132,7 @@ def _encoded(seqs: Batch, reward: Any, returned: Mapping[str, Any], count: int) 
     for name, column in extra.items():
         for sample, value in zip(samples, column, strict=True):
             sample[f"returned_{name}" if name in sample or name in taken else name] = value
-    return encode_rows([each for row, sample in zip(rows, samples, strict=True) for each in _by_branch(row, sample)])
+    return [each for row, sample in zip(rows, samples, strict=True) for each in _by_branch(row, sample)]
 
 
 def _by_branch(row: Mapping[str, Any], sample: dict[str, Any]) -> list[dict[str, Any]]:
@@ -157,7 +168,8 @@ def _plain(column: Any, rows: int) -> list[Any]:
     if isinstance(column, ByName):
         return column.merged(rows)
     if isinstance(column, Batch):
-        return [without_routing(without_branches(row)) for row in records_of(column)]
+        rows = (without_routing(without_branches(row)) for row in records_of(column))
+        return [{name: value for name, value in row.items() if not isinstance(value, PlacedImages)} for row in rows]
     if hasattr(column, "tolist"):
         column = column.tolist()
     return column if isinstance(column, list) else [math.nan if column is None else column] * rows

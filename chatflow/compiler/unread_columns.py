@@ -2,15 +2,17 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from chatflow.agents.command import Command
 from chatflow.compiler.flows import calls
+from chatflow.config.schema import Config
 from chatflow.config.source import load_object
 from chatflow.data.dataset import Dataset
-from chatflow.flow.graph import MethodKind
+from chatflow.flow.graph import Graph, MethodKind
+from chatflow.flow.role import Role
 from chatflow.rewards.judge import rubric_fields
 from chatflow.roles.registry import BUILT_IN
 
@@ -22,20 +24,28 @@ TRUTHS = {"ground_truth", "reward_model", "label", "answer", "solution"}  # wher
 
 
 def unread_columns(job: "JobSpec", dataset: Dataset, *, truths: bool = True) -> list[str]:
+    """Those that neither reading nor the job's flow, rewards and environments use."""
+    read = set(dataset.read_columns) - _ANSWERS
+    columns = [name for name in dataset.columns if not {name, f"data_{name}"} & read]
+    return unnamed_columns(job.config, job.graph, job.roles, columns, truths=truths)
+
+
+def unnamed_columns(
+    config: Config, graph: Graph, roles: Mapping[str, type[Role]], columns: Sequence[str], *, truths: bool = True
+) -> list[str]:
     """Code that is handed whole rows, such as an environment, counts as reading the columns that its source names.
 
     With `truths`, a reward that asks for the reference reads every column in which it looks for that.
     """
     references = TRUTHS if truths else set()
-    graph, names = job.graph, set(dataset.read_columns) - _ANSWERS
     refs = [*(ref for node in graph.nodes.values() for ref in node.refs), *graph.returned.values()]
-    names |= {str(ref.path[0]) for ref in refs if ref.path}
+    names = {str(ref.path[0]) for ref in refs if ref.path}
     names |= {column for node in calls(graph, MethodKind.ENCODE) for column in node.args[1:] or ["completion"]}
-    code = list(_user_code(job))
-    for entry in (entry for name in job.roles for entry in job.config.models[name].functions):
+    code = list(_user_code(graph, roles))
+    for entry in (entry for name in roles for entry in config.models[name].functions):
         if entry.function == "judge":
             fields = {name.lower().partition(".")[0] for name in rubric_fields(entry.params["rubric"])}
-            names |= {column for column in dataset.columns if column.lower() in fields}
+            names |= {column for column in columns if column.lower() in fields}
             names |= references if "ground_truth" in fields else set()
             continue
         if entry.function == "code":
@@ -48,20 +58,20 @@ def unread_columns(job: "JobSpec", dataset: Dataset, *, truths: bool = True) -> 
         code.append(function := load_object(entry.function, "functions"))
         arguments = {*inspect.signature(function).parameters}
         arguments |= {name.removesuffix("s") for name in arguments - {"completions"}}  # as verl names a batch's
-        names |= {column for column in dataset.columns if column.lower() in arguments or column in arguments}
+        names |= {column for column in columns if column.lower() in arguments or column in arguments}
         names |= references if arguments & {"ground_truth", "label"} else set()
     source = "\n".join(map(_source, code))
     return [
         column
-        for column in dataset.columns
+        for column in columns
         if not {column, f"data_{column}"} & names and not re.search(rf"""["'.](data_)?{re.escape(column)}\b""", source)
     ]
 
 
-def _user_code(job: "JobSpec") -> Iterator[Any]:
-    for node in job.graph.nodes.values():
+def _user_code(graph: Graph, roles: Mapping[str, type[Role]]) -> Iterator[Any]:
+    for node in graph.nodes.values():
         yield from (each for each in (node.function, *node.args, *node.kwargs.values()) if callable(each))
-    yield from (role for role in job.roles.values() if role not in BUILT_IN.values())
+    yield from (role for role in roles.values() if role not in BUILT_IN.values())
 
 
 def _source(code: Any) -> str:

@@ -37,6 +37,8 @@ Steps = Annotated[
     WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"type": "null"}]}),
     Field(json_schema_extra={"default": None}),
 ]
+DEFAULT_IMAGE_PIXELS = 64_000_000
+MOST_IMAGE_PIXELS = 89_000_000  # above which Pillow takes an image for a decompression bomb
 MAX_PROCESSES = 512  # of one reward function
 _BUDGETS = ("micro_batch_tokens", "kv_cache_tokens")
 if TYPE_CHECKING:
@@ -121,6 +123,8 @@ class DataConfig(ReadingConfig):
     key."""
     image_processor_kwargs: dict[str, Any] = {}
     """Settings of the model's image processor, such as `{do_image_splitting: false}`."""
+    max_image_pixels: Annotated[int, Field(ge=1, le=MOST_IMAGE_PIXELS, strict=True)] = DEFAULT_IMAGE_PIXELS
+    """The most pixels in an image, as its file has it. A larger one is refused before it is decoded."""
     template_date: Day | None = None
     """The day that a chat template takes for today, as in `2026-03-01`. The default is the day on which the run
     began, also after a resume."""

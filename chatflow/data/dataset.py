@@ -19,6 +19,9 @@ from pydantic_core import to_json
 from chatflow.config.schema import DataConfig, ReadingConfig, ReleasedDataConfig, SourceConfig
 from chatflow.data.arrow_rows import ArrowRows
 from chatflow.data.formats import DualRow
+from chatflow.data.image_rows import MARK, RowImages, has_mark, make_chat
+from chatflow.data.image_store import ImageStore
+from chatflow.data.images import OPEN_SLOT, ImageSlot, replacing
 from chatflow.data.mapping import ColumnMapping
 from chatflow.data.messages import MEDIA
 from chatflow.data.names import RESERVED, free_names
@@ -28,7 +31,7 @@ from chatflow.data.rows import MAX_COLUMNS, TOO_WIDE, RowNormaliser
 from chatflow.data.sources import SourcePart, source_parts
 from chatflow.data.text_files import MAX_ROW, too_long
 from chatflow.data.totals import total_word
-from chatflow.data.values import BadRow, DataRow
+from chatflow.data.values import BadRow, DataRow, is_empty
 from chatflow.records.errors import Refused, suggest
 
 MAX_NESTING = 254  # levels, counting the row itself, which is as deep as `to_json` goes
@@ -39,7 +42,14 @@ _Normalise = Callable[[Any], DataRow | None]
 
 
 def read_dataset(config: DataConfig, split: Literal["train", "eval"]) -> "Dataset":
-    """Reads every row of `split`, and refuses the first that is broken."""
+    """Reads every row of `split` with its images, and refuses the first that is broken."""
+    dataset = read_rows(config, split)
+    dataset.check_images(config.max_image_pixels)
+    return dataset
+
+
+def read_rows(config: DataConfig, split: Literal["train", "eval"], with_images: bool = True) -> "Dataset":
+    """As `read_dataset`, but leaves `check_images` to the caller. Unless `with_images`, their columns are mere data."""
     sources = config.train if split == "train" else config.eval
     if not sources:
         raise Refused(f"data.{split}: names no rows; give it a file")
@@ -51,7 +61,7 @@ def read_dataset(config: DataConfig, split: Literal["train", "eval"]) -> "Datase
         for source in sources
     )
     kind = ReleasedDataset if isinstance(config, ReleasedDataConfig) else Dataset
-    return kind(sources, split, config.shuffle)
+    return kind(sources, split, config.shuffle, with_images)
 
 
 class Dataset:
@@ -61,10 +71,13 @@ class Dataset:
     affect a run in progress.
     """
 
-    def __init__(self, sources: Sequence[SourceConfig], split: str, shuffle: bool) -> None:
+    def __init__(self, sources: Sequence[SourceConfig], split: str, shuffle: bool, with_images: bool = True) -> None:
         self.notes: list[str] = []
         """Warnings for the user, about the lines that were skipped and about what the model will not see."""
-        self.has_images = False
+        self.images, self._with_images = ImageStore(), with_images
+        self.image_readers: list[RowImages] = []
+        """One for each source."""
+        self._gives_images = False
         self._sources, self._held_out = sources, split == "eval"
         self._key, self._shuffle = f"data.{split}", shuffle
         self._weights = [source.weight for source in sources if source.weight is not None]
@@ -80,6 +93,10 @@ class Dataset:
         self._renames: dict[str, str] = {}
         read = set().union(*[self._read(source) for source in sources])
         self._file.flush()
+        self.has_images = bool(self.images)
+        if self.has_images:
+            self._names.setdefault("images")
+            read |= {"images", *(name.strip().lower() for each in self.image_readers for name in each.columns)}
         self._renames = free_names(self._names, RESERVED)  # in fetched rows, and not in the fingerprint
         self.notes += [f'{self._key}: the column "{old}" is renamed "{new}"' for old, new in self._renames.items()]
         self.columns = tuple(self._renames.get(name, name) for name in self._names)
@@ -90,6 +107,21 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self._numbers)
+
+    def check_images(self, max_pixels: int) -> None:
+        """Refuses an image that cannot be used. From here on rows hold `ImageRef`s, and the fingerprint covers them."""
+        if not self.has_images or self._gives_images:
+            return
+        for reader, rows in zip(self.image_readers, self.source_rows, strict=True):
+            for index in rows if reader.has_marks else ():
+                if not (row := self._stored(index)).get("images") and has_mark(row):
+                    raise Refused(
+                        f"{self.where(index)}: the conversation has an {MARK} mark, but the row has no images; "
+                        "give one image for each, in order"
+                    )
+        self.images.check(max_pixels, self.where)
+        self.fingerprint = hashlib.sha256(self.fingerprint.encode() + self.images.digests).hexdigest()[:32]
+        self._gives_images = True
 
     @property
     def source_rows(self) -> list[range]:
@@ -190,14 +222,29 @@ class Dataset:
         return str(digest.hexdigest()[:32])
 
     def _row(self, index: int) -> DataRow:
+        row = self._stored(index)
+        if self._as_examples and isinstance(row, DualRow):
+            row = row | row.example
+        if self._gives_images:
+            row = self._with_refs(dict(row), index)
+        return {self._renames.get(name, name): value for name, value in row.items()} if self._renames else row
+
+    def _with_refs(self, row: DataRow, index: int) -> DataRow:
+        source = next(number for number, rows in enumerate(self.source_rows) if index in rows)
+        if self.image_readers[source].has_text_prompts:  # so that its rows without images get the chat template too
+            make_chat(row)
+        if is_empty(row.get("images")):
+            row["images"] = []
+        row = replacing(row, ImageSlot, lambda slot: None if slot == OPEN_SLOT else self.images.ref(slot))
+        return row
+
+    def _stored(self, index: int) -> DataRow:
         if not 0 <= index < len(self._numbers):
             raise IndexError(f"row {index} of {len(self)}")
         start, end = self._offsets[index], self._offsets[index + 1]
         # Unpickling is safe here, because the file has no name and only this process has written to it.
         row: DataRow = pickle.loads(os.pread(self._file.fileno(), end - start, start))
-        if self._as_examples and isinstance(row, DualRow):
-            row = row | row.example
-        return {self._renames.get(name, name): value for name, value in row.items()} if self._renames else row
+        return row
 
     def _read(self, source: SourceConfig) -> set[str]:
         """Stores a source's rows, and returns the lower-case names of the columns that were used for that."""
@@ -205,12 +252,15 @@ class Dataset:
         if (warning := mapping.check_template()) and warning not in self.notes:
             self.notes.append(warning)
         first_rows: dict[str, int] = {}
+        numbers = self._numbers  # the reader of images outlives this call, and must not keep the dataset's files open
 
         def warn(text: str) -> None:
-            first_rows.setdefault(text, len(self))
+            first_rows.setdefault(text, len(numbers))
 
-        normaliser = RowNormaliser(mapping, warn)
+        self.image_readers.append(images := RowImages(self.images, numbers.__len__, warn))
+        normaliser = RowNormaliser(mapping, warn, images if self._with_images else None)
         self._store_source(source, mapping, normaliser.normalise, ArrowRows(mapping, warn))
+        images.finish()
         self.notes += [f"{self.where(min(index, len(self) - 1))}: {text}" for text, index in first_rows.items()]
         self._unless_examples += tuple(normaliser.unless_examples)
         return normaliser.read_columns
@@ -221,6 +271,8 @@ class Dataset:
         start = len(self)
         for part in source_parts(source, self._key, self._held_out, mapping.prompt_columns, arrow):
             first = len(self)
+            if self.image_readers:
+                self.image_readers[-1].folder = part.folder
             self._store(part, normalise)
             if part.is_table:
                 self._note_totals(first, mapping)

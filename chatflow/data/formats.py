@@ -4,7 +4,8 @@ import os
 from collections.abc import Collection
 from typing import Any
 
-from chatflow.data.messages import assistant, is_chat, is_message, read_messages, user
+from chatflow.data.images import text_of
+from chatflow.data.messages import UnreadImage, assistant, is_chat, is_message, read_messages, user
 from chatflow.data.tool_use import is_tool_schema, tool_schemas
 from chatflow.data.values import BadRow, DataRow, Message, Messages, Warn, is_blank, is_empty, parsed, shown
 
@@ -184,13 +185,15 @@ class RowReader:
             return
         try:
             messages = read_messages(self.row[column], column, self._warn)
+        except UnreadImage:
+            raise
         except BadRow:
             return  # the column is reported as unused
         prompt, cut = as_chat(self.made["prompt"]), first_answer(messages)
         if cut and messages[: len(prompt)] == prompt:
             self._whole = messages
             self.used.add(column)
-        elif cut and {each["content"].strip() for each in prompt} <= {m["content"].strip() for m in messages[:cut]}:
+        elif cut and _texts(prompt) <= _texts(messages[:cut]):
             self._whole, self.for_examples = messages, column
 
     def _with_system(self, messages: Messages) -> Messages:
@@ -248,7 +251,7 @@ class RowReader:
         prompt, chosen, rejected = _divided_pair(given, chosen, rejected)
         self.made |= {"prompt": prompt, "chosen": chosen, "rejected": rejected}
         replaced = isinstance(given, str) and isinstance(prompt, list)
-        if replaced and not any(given.strip() in message["content"] for message in prompt):
+        if replaced and not any(given.strip() in text_of(message["content"]) for message in prompt):
             self._warn('the prompt is left out, because "chosen" and "rejected" begin with other messages')
 
     def _tools(self) -> None:
@@ -288,6 +291,10 @@ def as_answer(answer: str | Messages) -> Messages:
 def first_answer(messages: Messages) -> int | None:
     """The index of the assistant's first message that follows another message."""
     return next((index for index in range(1, len(messages)) if messages[index]["role"] == "assistant"), None)
+
+
+def _texts(messages: Messages) -> set[str]:
+    return {text_of(message["content"]).strip() for message in messages}
 
 
 def _is_sharegpt(messages: Any) -> bool:

@@ -1,35 +1,35 @@
-"""Checks and decodes the files of images."""
+"""Makes the reference to an image that a program holds."""
 
 import io
 from typing import Any
 
-import xxhash
-from PIL import Image, ImageOps
+from PIL import Image
 
-from chatflow.data.images import ImageRef, ImageSource, InlineBytes
-
-
-class BadImage(ValueError):
-    """An image cannot be used. The message says why, and its reader adds where the image came from."""
+from chatflow.config.schema import DEFAULT_IMAGE_PIXELS
+from chatflow.data.image_decoding import BadImage as BadImage
+from chatflow.data.image_decoding import as_seen, check_pixels, checked_size
+from chatflow.data.images import ImageRef, InlineBytes, digest_of
 
 
-def decode(data: bytes) -> Image.Image:
-    """An image's file in RGB, as a person sees it."""
+def checked(data: bytes, max_pixels: int = DEFAULT_IMAGE_PIXELS) -> ImageRef:
+    """A reference that holds an image's file, which has been decoded once. Raises `BadImage`."""
+    return ImageRef(digest_of(data), *checked_size(data, max_pixels), InlineBytes(data))
+
+
+def inline_image(value: Any, max_pixels: int = DEFAULT_IMAGE_PIXELS) -> ImageRef:
+    """The reference to an image that a user's code has made: a PIL image, or a file's bytes. Raises `BadImage`."""
+    if not isinstance(value, Image.Image):
+        return checked(bytes(value), max_pixels)
+    check_pixels(*value.size, max_pixels)
+    data = as_png(value)
+    with Image.open(io.BytesIO(data)) as upright:
+        return ImageRef(digest_of(data), *upright.size, InlineBytes(data))
+
+
+def as_png(image: Image.Image) -> bytes:
+    """A file that loses nothing of the image as a person sees it."""
     try:
-        return ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
-    except Exception as error:  # Pillow's decoders raise many kinds
-        raise BadImage(f"it cannot be read as an image: {error}") from None
-
-
-def checked(data: bytes, source: ImageSource | None = None) -> ImageRef:
-    """The reference to an image's file, which has been decoded once. Without a `source` it holds the file."""
-    width, height = decode(data).size
-    return ImageRef(xxhash.xxh3_128_hexdigest(data), width, height, source or InlineBytes(data))
-
-
-def inline_image(value: Any) -> ImageRef:
-    """The reference to an image that a user's code has made: a PIL image, or a file's bytes."""
-    if isinstance(value, Image.Image):
-        value.save(file := io.BytesIO(), "PNG")
-        value = file.getvalue()
-    return checked(value)
+        as_seen(image).save(file := io.BytesIO(), "PNG", compress_level=1)
+    except Exception as error:  # an image that Pillow has opened is decoded only here
+        raise BadImage(f"it is damaged, cut short or closed ({error}); replace it") from None
+    return file.getvalue()

@@ -1,11 +1,18 @@
 """`ImageRef`, which stands for an image wherever rows and messages go."""
 
-from collections.abc import Iterator, Mapping
+import socket
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import xxhash
+
+from chatflow.records.errors import RunFailed
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+_Kind = TypeVar("_Kind")
 
 
 class ImageSource(Protocol):
@@ -38,11 +45,66 @@ class ImageRef:
     """As a person sees it, after any rotation by EXIF."""
     source: ImageSource = field(compare=False, repr=False)
 
+    def read(self) -> bytes:
+        """The image's file. Raises `RunFailed` if that is gone, or is no longer the one that was checked."""
+        try:
+            data = self.source.read()
+        except OSError as error:
+            raise RunFailed(
+                f"cannot read an image in {self.source} on {socket.gethostname()}: {error.strerror or error}. "
+                "Images must stay in place during a run, on storage that every node sees."
+            ) from None
+        if digest_of(data) != self.digest:
+            raise RunFailed(
+                f"the image in {self.source} has changed since the job began; undo that, or resume with --allow-changes"
+            )
+        return data
+
     def open(self) -> "Image":
         """The image in RGB, as a person sees it."""
-        from chatflow.data.image_files import decode  # with Pillow, which a run on text need not load
+        from chatflow.data.image_decoding import decode  # with Pillow, which a run on text need not load
 
-        return decode(self.source.read())
+        return decode(self.read())
+
+
+@dataclass(frozen=True)
+class ImageSlot:
+    """Stands for an image in a row that a dataset stores. A row that is fetched has an `ImageRef` in its place."""
+
+    number: int
+
+
+OPEN_SLOT = ImageSlot(-1)
+"""In a part that names no image, until one of the row's is put there."""
+
+
+def digest_of(data: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def image_part(image: ImageRef | ImageSlot) -> dict[str, Any]:
+    return {"type": "image", "image": image}
+
+
+def parts_of(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A message's content as a list of parts."""
+    return content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
+
+
+def text_of(content: str | list[dict[str, Any]]) -> str:
+    """A message's content without its images."""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def replacing(value: Any, kind: type[_Kind], change: Callable[[_Kind], Any]) -> Any:
+    """A copy of `value` with `change` applied to each `kind` in its lists, tuples and dicts."""
+    if isinstance(value, kind):
+        return change(value)
+    if type(value) is dict:
+        return {key: replacing(each, kind, change) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(replacing(each, kind, change) for each in value)
+    return value
 
 
 def image_of(part: Any) -> ImageRef | None:

@@ -1,8 +1,13 @@
-"""Reads the messages of TRL, ShareGPT and OpenAI into one form: a `role`, text as `content`, and any other fields."""
+"""Reads the messages of TRL, ShareGPT and OpenAI into one form: a `role`, a `content`, and any other fields.
+
+The content is text, or a list of parts if some are images.
+"""
 
 import json
 from typing import Any
 
+from chatflow.data.image_values import IMAGE_PARTS
+from chatflow.data.images import ImageRef, ImageSlot, image_part
 from chatflow.data.tool_use import calling_turn, tool_calls
 from chatflow.data.values import JSON_CONTENT, BadRow, Message, Messages, Warn, is_empty, parsed, shown, without_nulls
 
@@ -11,7 +16,7 @@ MEDIA = frozenset(
     for kind in ("image", "video", "audio")
     for ending in ("", "s", "_url", "_urls", "_path", "_paths")
 )
-"""The names of the columns, and of the fields in messages, that hold what a text model cannot read."""
+"""The names of the columns, and of the fields in messages, that hold images, video or audio."""
 
 MAX_MESSAGES = 20_000  # in one column of a row
 _ROLES = frozenset(("system", "developer", "user", "assistant", "tool"))
@@ -24,6 +29,10 @@ _SPEAKERS = {
 }
 _MEDIA_PARTS = MEDIA | {"input_image", "input_video", "input_audio", "file", "input_file"}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
+
+
+class UnreadImage(BadRow):
+    """A message has an image's part as the data gave it. The dataset takes a row's images out, and reads it again."""
 
 
 def user(text: str) -> Message:
@@ -94,6 +103,11 @@ def _message(given: Any, column: str, before: Messages, warn: Warn) -> Message:
     if not isinstance(speaker := message["role"], str):
         raise BadRow(f'{what} needs text as its "role", but has {shown(speaker)}')
     if media := [key for key in message if key in MEDIA and not is_empty(message[key])]:
+        if media[0].startswith("image"):
+            raise BadRow(
+                f'{what} holds "{media[0]}", which is not read; move the images to the row\'s column "images", or '
+                'into the content as {"type": "image", "image": ...}'
+            )
         raise _media_in(what, media[0])
 
     message["role"] = _SPEAKERS.get(speaker.strip().lower(), speaker)
@@ -116,7 +130,7 @@ def _message(given: Any, column: str, before: Messages, warn: Warn) -> Message:
     if message["role"] == "assistant":
         _move_reasoning(message)
         _set_weight(message, column, warn)
-    message["content"] = _text(message, what)
+    message["content"] = _content(message, what)
     return message
 
 
@@ -149,7 +163,8 @@ def _set_weight(message: Message, column: str, warn: Warn) -> None:
 
 def _complete_observation(message: Message, before: Messages) -> None:
     """Gives ShareGPT's result of a call its text and the tool's name, which some templates write."""
-    if isinstance(message.get("content"), dict | list) and not _is_parts(message["content"]):
+    content = message.get("content")
+    if isinstance(content, dict | list) and not _is_parts(content) and not any(map(_is_read_image, content)):
         message["content"] = _as_json(message["content"])
     calls = before[-1].get("tool_calls", []) if before else []
     if len(calls) == 1:
@@ -180,7 +195,11 @@ def _text_of(part: Any) -> str | None:
     return text if isinstance(text, str) else None
 
 
-def _text(message: Message, what: str) -> str:
+def _is_read_image(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("image"), ImageSlot | ImageRef)
+
+
+def _content(message: Message, what: str) -> str | list[dict[str, Any]]:
     content = message.get("content")
     if content is None:
         content = message.get("refusal")
@@ -189,8 +208,12 @@ def _text(message: Message, what: str) -> str:
     if isinstance(content, list):
         for part in content:
             keys = [str(part.get("type")), *without_nulls(part)] if isinstance(part, dict) else []
-            if media := [key for key in keys if key in _MEDIA_PARTS]:
+            if (media := [key for key in keys if key in _MEDIA_PARTS]) and not _is_read_image(part):
+                if media[0] in IMAGE_PARTS:
+                    raise UnreadImage(f'{what} holds "{media[0]}", but this column is read without images; remove it')
                 raise _media_in(what, media[0])
+        if any(map(_is_read_image, content)):
+            return _with_images(content, message["role"], what)
         if not content or _is_parts(content):
             return "".join(_text_of(part) or "" for part in content)
     if not isinstance(content, str):
@@ -198,5 +221,18 @@ def _text(message: Message, what: str) -> str:
     return content
 
 
+def _with_images(content: list[Any], role: str, what: str) -> list[dict[str, Any]]:
+    if role == "assistant":
+        raise BadRow(f"{what} is the assistant's and has an image, which a model cannot write; give it to the user")
+    if odd := [part for part in content if not _is_read_image(part) and _text_of(part) is None]:
+        raise BadRow(f"{what} needs parts that are text or images, but has {shown(odd[0])}")
+    return [
+        image_part(part["image"]) if _is_read_image(part) else {"type": "text", "text": _text_of(part)}
+        for part in content
+    ]
+
+
 def _media_in(what: str, kind: str) -> BadRow:
-    return BadRow(f'{what} holds "{kind}", but chatflow trains on text only; remove that from the message, or the row')
+    return BadRow(
+        f'{what} holds "{kind}", but chatflow trains on text and images only; remove that from the message, or the row'
+    )

@@ -1,6 +1,7 @@
 """Reads rows that a program holds as Python objects."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -38,11 +39,31 @@ def _plain(value: Any, where: str) -> Any:
         return _plain(value.value, where)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, bytearray):
+        return bytes(value)
+    if (pillow := sys.modules.get("PIL.Image")) and isinstance(value, pillow.Image):
+        return _as_stored(value, where)
     if hasattr(value, "tolist"):  # of NumPy or torch
         return _plain(value.tolist(), where)
     if base := next((kind for kind in (int, float, str) if isinstance(value, kind)), None):
         return base(value)
-    raise BadRow(f"{where} holds a {type(value).__name__}; use text, numbers, lists and dicts")
+    raise BadRow(f"{where} holds a {type(value).__name__}; use text, numbers, lists, dicts and PIL images")
+
+
+def _as_stored(image: Any, where: str) -> dict[str, Any]:
+    """A PIL image as the datasets library stores one. Decoding it here would leave the caller's copy decoded too."""
+    from chatflow.data.image_files import BadImage, as_png
+
+    try:
+        if getattr(image, "tile", None) and image.fp and not image.decoderconfig and image.tell() == 0:
+            position = image.fp.tell()  # of an image that is opened and no more, whose file is all there is to it
+            image.fp.seek(0)
+            data = image.fp.read()
+            image.fp.seek(position)
+            return {"bytes": data, "path": None}
+        return {"bytes": as_png(image), "path": None}
+    except (BadImage, OSError, ValueError) as error:
+        raise BadRow(f"{where} holds an image that cannot be read: {error}") from None
 
 
 def _key(key: Any, where: str) -> Any:

@@ -1,21 +1,19 @@
 """Brings one raw row into chatflow's columns."""
 
-import mimetypes
-import re
 from collections import Counter
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from chatflow.data.formats import COMPLETIONS, CONVERSATIONS, EXTRAS, PROMPTS, STARTS, RowReader
+from chatflow.data.image_rows import IMAGE_COLUMNS, RowImages
 from chatflow.data.mapping import ColumnMapping
-from chatflow.data.messages import MEDIA, is_chat, read_messages
+from chatflow.data.messages import MEDIA, UnreadImage, is_chat, read_messages
 from chatflow.data.shortcuts import SHORTCUTS, Shortcut
 from chatflow.data.unused import conversation_part, is_question, unused_warning
 from chatflow.data.values import BadRow, DataRow, Messages, Warn, is_blank, is_empty, shown
 
 _STANDARD = frozenset((*STARTS, *COMPLETIONS, "rejected", "label", "instruction", "prompt_index"))
-_CONTAINER_IMAGE = re.compile(r"[a-z0-9][\w./-]*(?::\d+/[\w./-]+)?(?:@sha256)?:\w[\w.-]*")
 _MAX_HEADERS = 1000
 MAX_COLUMNS = 1000
 TOO_WIDE = f"over {MAX_COLUMNS} columns; nest the rest inside one"
@@ -37,7 +35,9 @@ class _MappedHeader:
 
     aliases: dict[str, str]
     """The lower-case name for a column such as `System`, which keeps its own name too, for rewards."""
+    images: list[str]
     media: list[str]
+    """The columns of video and audio."""
     suspects: list[str]
     """The columns that may belong to the conversation, and that no warning has named yet."""
 
@@ -45,8 +45,9 @@ class _MappedHeader:
 class RowNormaliser:
     """A converter from one source's raw rows to chatflow's columns."""
 
-    def __init__(self, mapping: ColumnMapping, warn: Warn) -> None:
-        self._mapping, self._warn = mapping, warn
+    def __init__(self, mapping: ColumnMapping, warn: Warn, images: RowImages | None = None) -> None:
+        """Without `images`, a column of images is data like any other."""
+        self._mapping, self._warn, self._images = mapping, warn, images
         self._headers: dict[tuple[str, ...], _Header] = {}
         self._mapped_headers: dict[tuple[str, ...], _MappedHeader] = {}
         self._chats: set[str] = set()  # the columns that have held messages
@@ -74,8 +75,11 @@ class RowNormaliser:
                 break
         if header.renames:
             row = {header.renames.get(name, name): value for name, value in row.items()}
-        if header.shortcut and header.shortcut(row, self._warn):
-            return row
+        try:
+            if header.shortcut and header.shortcut(row, self._warn):
+                return row
+        except UnreadImage:
+            pass
         if all(map(is_blank, row.values())):
             return None
         return self._read(self._mapping.apply(row))
@@ -83,11 +87,20 @@ class RowNormaliser:
     def _read(self, given: DataRow) -> DataRow:
         header = self._mapped_headers.get(tuple(given)) or self._inspect_mapped_header(given)
         for name in header.media:
-            if _holds_media(given[name]):
+            if isinstance(given[name], str | bytes | list | dict) and not is_empty(given[name]):
                 raise BadRow(
-                    f'the column "{name}" is not empty, but chatflow trains on text only, without images, video or '
-                    f"audio. To train on the row's text alone, set data.columns: {{{name}: null}}"
+                    f'the column "{name}" is not empty, but chatflow trains on text and images only, without video or '
+                    f"audio. To train on the rest of the row, set data.columns: {{{name}: null}}"
                 )
+        if not (self._images and header.images):
+            try:
+                return self._read_text(header, given)
+            except UnreadImage:
+                if self._images is None:
+                    raise
+        return self._images.read(given, header.images, partial(self._read_text, header))
+
+    def _read_text(self, header: _MappedHeader, given: DataRow) -> DataRow:
         for alias, name in header.aliases.items():
             given[alias] = given[name]
         reader = RowReader(given, self._warn, self._mapping.fields)
@@ -129,9 +142,11 @@ class RowNormaliser:
     def _inspect_mapped_header(self, row: DataRow) -> _MappedHeader:
         folded = {name: name.strip().lower() for name in row}
         unnamed = {name: low for name, low in folded.items() if low not in self._mapping.used}
+        media = {name: low for name, low in folded.items() if low in MEDIA and low not in self._mapping.fields}
         header = _MappedHeader(
             aliases={low: name for name, low in folded.items() if low in EXTRAS and low not in row},
-            media=[name for name, low in folded.items() if low in MEDIA and low not in self._mapping.fields],
+            images=[name for name, low in media.items() if low in IMAGE_COLUMNS],
+            media=[name for name, low in media.items() if low not in IMAGE_COLUMNS],
             suspects=[
                 name
                 for name, low in unnamed.items()
@@ -148,13 +163,6 @@ def _twins(names: tuple[str, ...]) -> frozenset[str]:
     """Those of `names` that differ from another only in their letter case."""
     counts = Counter(name.strip().lower() for name in names)
     return frozenset(name for name in names if counts[name.strip().lower()] > 1)
-
-
-def _holds_media(value: Any) -> bool:
-    """Rows for coding agents name a container's image in such a column, as in `python:3.12`."""
-    if isinstance(value, str) and _CONTAINER_IMAGE.fullmatch(value) and not mimetypes.guess_type(f"x/{value}")[0]:
-        return False
-    return isinstance(value, str | bytes | list | dict) and not is_empty(value)
 
 
 def text_or_messages(row: DataRow, name: str) -> str | Messages:

@@ -6,7 +6,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,8 @@ class SourcePart:
     """Whether a row's number is its line in the file. Otherwise it is the row's position, counted from 1."""
     skipped: Counter[str] = field(default_factory=Counter)
     is_table: bool = True
+    folder: str = "."
+    """Where the relative path of an image starts."""
 
 
 def source_parts(
@@ -80,7 +82,8 @@ def source_parts(
                 f"{key}: the name {name} shows no format; save it as one of {', '.join(_FORMATS)}, or set data.format"
             )
         rows = _file_rows(name, kind, source, prompt_columns, skipped, arrow)
-        yield SourcePart(name, rows, kind != "parquet", skipped, is_table=kind in ("csv", "tsv", "parquet"))
+        is_table = kind in ("csv", "tsv", "parquet")
+        yield SourcePart(name, rows, kind != "parquet", skipped, is_table, os.path.dirname(name))
 
 
 def _natural_order(name: str) -> tuple[list[str], str]:
@@ -135,7 +138,8 @@ def _dataset_part(source: SourceConfig, key: str, held_out: bool, arrow: ArrowRo
     except Exception as error:  # the library raises many kinds, for names, networks and files alike
         hint = "" if os.path.isdir(path) else "; it is no local path, so it was taken for a hub name"
         raise Refused(f"{key}: cannot load the dataset {path}: {error.__cause__ or error}{hint}") from None
-    return _split_part(loaded, path, split, saved, key, held_out, arrow)
+    part = _split_part(loaded, path, split, saved, key, held_out, arrow)
+    return replace(part, folder=path) if os.path.isdir(path) else part
 
 
 def _given_part(source: SourceConfig, key: str, held_out: bool, arrow: ArrowRows | None) -> SourcePart:

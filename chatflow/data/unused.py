@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from chatflow.data.formats import CONVERSATIONS, as_answer, as_chat
+from chatflow.data.images import text_of
 from chatflow.data.messages import is_chat, read_messages
 from chatflow.data.values import BadRow, DataRow, Messages, is_empty, parsed
 
@@ -93,6 +94,7 @@ def _repeats_messages(value: Any, row: DataRow) -> bool:
 def _repeats_text(text: str, row: DataRow, often_quoted: bool) -> bool:
     messages = [*as_chat(row["prompt"]), *(message for answer in _answers(row) for message in answer)]
     texts = [field for message in messages for field in message.values() if isinstance(field, str)]
+    texts += [text_of(message["content"]) for message in messages if isinstance(message.get("content"), list)]
     if often_quoted or len(text) >= _SHORTEST_QUOTE:
         return any(text in each for each in texts)
     return any(text == each.strip() for each in texts)

@@ -4,7 +4,7 @@ import os
 
 from chatflow.records.run_files import COMPLETIONS
 from chatflow.storage.folder import Folder
-from chatflow.storage.sample_files import files_by_step
+from chatflow.storage.sample_files import files_by_step, thumbnails_name
 
 
 def rewind_completions(run: Folder, step: int) -> None:
@@ -20,6 +20,7 @@ def _rewind_set(folder: Folder, step: int) -> None:
         folder.tidy()
     later = [name for each, names in files_by_step(folder).items() if each > step for name in names]
     for name in later:
+        folder.remove(thumbnails_name(name))
         folder.remove(name)
     if later and not folder.names():
         folder.remove("")

@@ -21,6 +21,7 @@ from chatflow.job.executors import start_executor, storage_token
 from chatflow.job.recovery import POLL_SECONDS, Recovery, RollBack
 from chatflow.job.run import refuse_temporary
 from chatflow.job.run_folder import held_files
+from chatflow.job.shared_images import sharing_images
 from chatflow.job.shipping import build_program, portable
 from chatflow.job.signals import stop_requests
 from chatflow.job.template_date import with_template_date
@@ -66,6 +67,7 @@ def evaluate_job(
             used = dict.fromkeys(node.model or node.owner for node in execution.evaluate if node.method_kind)
             _log.info("Loading %s.", ", ".join(used) or "the flow")
             token = stack.enter_context(storage_token(folder) if folder else nullcontext(""))
+            stack.enter_context(sharing_images(job, output, token, local))
             program = build_program(job, config, execution.graph, output, token)
             with start_executor(program, job, execution, local, fork_server) as executor:
                 stop.listen()

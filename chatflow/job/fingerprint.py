@@ -23,7 +23,7 @@ from chatflow.models.weight_files import weights_digest
 _FREE_IN_RUN = {"steps", "output_dir", "device", "pools", "checkpoint", "faults", "eval", "models", "tracking", "debug"}
 _FREE_IN_RUN |= {"samples"}
 _FREE_IN_DATA = {"eval", *ReadingConfig.model_fields}  # the rows that they lead to count instead
-_FREE_IN_DATA |= {"epochs"}
+_FREE_IN_DATA |= {"epochs", "max_image_pixels"}
 _FREE_IN_FUNCTION = {"name", "timeout", "retries", "batch_size", "concurrency", "processes"}
 _FREE_IN_JUDGE = {"base_url", "api_key", "headers"}
 FUNCTION_FLOW = "a function with code "

@@ -20,6 +20,7 @@ from chatflow.job.loop import MainLoop
 from chatflow.job.recovery import Recovery, RollBack
 from chatflow.job.run_folder import RunFolder, refuse_foreign
 from chatflow.job.run_log import RunLog
+from chatflow.job.shared_images import sharing_images
 from chatflow.job.shipping import build_program, portable
 from chatflow.job.signals import StopRequest, stop_requests
 from chatflow.job.template_date import with_template_date
@@ -75,7 +76,11 @@ def run_job(
         if warning := disk_warning(disk_estimate(job, execution), folder):
             _log.warning("%s", warning)
         _log.info("Loading %s.", ", ".join(job.roles) or "the flow")
-        with storage_token(folder) as token, discounting_changes(job, run.contents.code):
+        with (
+            storage_token(folder) as token,
+            sharing_images(job, folder, token, local),
+            discounting_changes(job, run.contents.code),
+        ):
             program = build_program(job, config, execution.graph, folder, token)
             program = replace(program, model_files=run.contents.files)
             with start_executor(program, job, execution, local, fork_server) as executor:

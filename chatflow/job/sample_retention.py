@@ -3,7 +3,7 @@
 from chatflow.compiler.preflight import JobSpec
 from chatflow.compiler.sample_sources import sample_sources
 from chatflow.storage.folder import Folder
-from chatflow.storage.sample_files import file_name, files_by_step
+from chatflow.storage.sample_files import file_name, files_by_step, thumbnails_name
 
 _STEPS_IN_FLIGHT = 2  # the most that run beyond the last recorded one, without staleness
 
@@ -53,4 +53,6 @@ class SampleRetention:
 
     def _remove(self, names: list[str]) -> None:
         for name in names:
+            if self._config.with_vision or self._folder.is_local:  # in an object store it takes a request
+                self._folder.remove(thumbnails_name(name))
             self._folder.remove(name)

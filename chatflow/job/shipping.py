@@ -16,6 +16,7 @@ from chatflow.config.source import load_object, module_name
 from chatflow.flow.graph import Graph
 from chatflow.job.code_digest import code_files, file_digest
 from chatflow.job.node_checks import check_node
+from chatflow.job.shared_images import images_to_try
 from chatflow.runtime.messages import Program
 from chatflow.storage.folder import Folder
 
@@ -50,9 +51,8 @@ def build_program(job: JobSpec, config: Config, graph: Graph, folder: Folder, to
         functions += [arg for node in job.graph.nodes.values() for arg in node.args if callable(arg)]
         by_value = sorted({name for each in functions if is_users_module(name := getattr(each, "__module__", ""))})
     places = zip(code_files(job.config), code_files(config), strict=True)
-    preamble = partial(
-        check_node, folder, token, {there: file_digest(Path(here)) for here, there in places}, job.hub.pins
-    )
+    code = {there: file_digest(Path(here)) for here, there in places}
+    preamble = partial(check_node, folder, token, code, job.hub.pins, images_to_try(job))
     return Program(config, graph.nodes, preamble, files, by_value, secrets=secrets_of(job.config))
 
 

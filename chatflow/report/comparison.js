@@ -20,7 +20,7 @@ function changedPrompt({ prompt, difference, sides }, names) {
     answerOf(sample), factsOf(sample, {}));
   return html("article.change", {},
     html("div.score", {}, html("b", {}, signed(difference))),
-    html("div", {}, promptOf(prompt), html("div.sides", {}, sides.map(side))));
+    html("div", {}, promptOf(prompt), imagesOf(sides[0].sample.images), html("div.sides", {}, sides.map(side))));
 }
 
 function result(each) {

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
+from chatflow.report.images import IMAGES, digests_in
 from chatflow.report.texts import LEAST_LETTERS, LETTERS, label, message_parts, plain_text, shorten
 
 T = TypeVar("T")
@@ -83,6 +84,7 @@ def _of_message(message: Any) -> list[Entry]:
     )
     entries = [Entry("aside", speaker, "\n".join(asides))] if asides else []
     entries += [Entry(kind, speaker, content)] if content or not (asides or calls) else []
+    entries += [Entry(IMAGES, "", " ".join(images))] if (images := digests_in([message])) else []
     return entries + [_of_call(call) for call in calls]
 
 
@@ -99,4 +101,7 @@ def _fitted(branches: list[list[Entry]]) -> list[list[Entry]]:
     lengths, letters = [len(entry.text) for entries in branches for entry in entries], LETTERS
     while letters > LEAST_LETTERS and sum(min(length, letters) for length in lengths) > 2 * LETTERS:
         letters = max(letters * 3 // 4, LEAST_LETTERS)
-    return [[entry._replace(text=shorten(entry.text, letters)) for entry in entries] for entries in branches]
+    return [
+        [entry if entry.kind == IMAGES else entry._replace(text=shorten(entry.text, letters)) for entry in entries]
+        for entries in branches
+    ]

@@ -8,11 +8,12 @@ from typing import Any
 from chatflow.records.events import TaskKind
 from chatflow.records.run_files import SAMPLES
 from chatflow.report.held_out import held_out_sets
+from chatflow.report.images import shown_digests, thumbnails_for
 from chatflow.report.picking import coarse_to_fine
 from chatflow.report.sample_text import excerpt, size_in_page
 from chatflow.report.stored import StoredRun
 from chatflow.storage.folder import Folder
-from chatflow.storage.sample_files import file_name, files_by_step, stream_samples, suffix_of
+from chatflow.storage.sample_files import file_name, files_by_step, read_thumbnails, stream_samples, suffix_of
 from chatflow.storage.threads import THREADS, in_parallel
 
 _FILES = 120  # of one sampler or held-out set
@@ -64,7 +65,7 @@ def _read_files(folder: Folder, files: dict[int, str], share: float) -> list[dic
     at_once = 1 if folder.is_local else THREADS
     while to_read > 0 and (batch := list(islice(steps, at_once))):
         for file, size in in_parallel(lambda step: _read_file(folder, files[step], step, file_room), batch):
-            room, to_read = room - size_in_page(file["rows"]), to_read - size
+            room, to_read = room - size_in_page(file["rows"]) - _size_of(file.get("thumbnails", {})), to_read - size
             if room < 0 and shown:
                 to_read = 0
             elif file["rows"]:
@@ -81,15 +82,23 @@ def _read_file(folder: Folder, name: str, step: int, room: float) -> tuple[dict[
     scored = sorted((row for row in rows if row["reward"] is not None), key=lambda row: row["reward"])
     for rank, row in enumerate(scored, 1):
         row["rank"] = rank
-    kept: set[int] = set()
+    stored = read_thumbnails(folder, name) if any(map(shown_digests, rows)) else {}
+    kept, thumbnails = set[int](), dict[str, str]()
     room -= 1  # for the list's brackets
     for row in _by_interest(scored, [row for row in rows if row["reward"] is None]):
         if id(row) not in kept:
-            if (room := room - size_in_page(row) - 1) < 0 and len(kept) >= 2:
+            new = {digest: file for digest, file in thumbnails_for(row, stored).items() if digest not in thumbnails}
+            if (room := room - size_in_page(row) - 1 - _size_of(new)) < 0 and len(kept) >= 2:
                 break
+            thumbnails |= new
             kept.add(id(row))
     shown = [row for row in rows if id(row) in kept]
-    return {"step": step, "total": len(rows), "scored": len(scored), "rows": shown}, size
+    file = {"step": step, "total": len(rows), "scored": len(scored), "rows": shown}
+    return file | ({"thumbnails": thumbnails} if thumbnails else {}), size + _size_of(stored)
+
+
+def _size_of(thumbnails: dict[str, str]) -> int:
+    return size_in_page(thumbnails) if thumbnails else 0
 
 
 def _by_interest(scored: Sequence[_Excerpt], unscored: Sequence[_Excerpt]) -> Iterator[_Excerpt]:

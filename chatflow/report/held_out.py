@@ -9,10 +9,11 @@ from statistics import fmean
 from typing import Any
 
 from chatflow.records.run_files import COMPLETIONS
+from chatflow.report.images import by_content, shown_digests, thumbnails_for
 from chatflow.report.sample_text import excerpt
 from chatflow.report.stored import StoredRun
 from chatflow.storage.folder import Folder
-from chatflow.storage.sample_files import files_by_step, stream_samples, suffix_of
+from chatflow.storage.sample_files import files_by_step, read_thumbnails, stream_samples, suffix_of
 
 _Key = tuple[int, bytes]
 
@@ -53,8 +54,9 @@ def held_out_sets(run: StoredRun) -> dict[str, HeldOutSet]:
 def prompt_results(held_out: HeldOutSet, step: int) -> list[PromptResult]:
     """Of the flow's first sampler, whose reward is the headline. They are in the order of the set."""
     by_prompt, digests = defaultdict[_Key, list[dict[str, Any]]](list), dict[_Key, bytes]()
-    for rows, _ in stream_samples(held_out.run / held_out.path, min(held_out.files[step], key=suffix_of)):
-        index, text = rows[0].get("prompt_index"), json.dumps(rows[0].get("prompt"), sort_keys=True)
+    folder, name = held_out.run / held_out.path, min(held_out.files[step], key=suffix_of)
+    for rows, _ in stream_samples(folder, name):
+        index, text = rows[0].get("prompt_index"), json.dumps(by_content(rows[0].get("prompt")), sort_keys=True)
         digest = blake2b(text.encode(), digest_size=16).digest()
         # An agent's `prompt` is its first request, which may differ among a row's samples, or never have been made.
         is_agent = "branch_index" in rows[0] and "env_transcript" in rows[0]
@@ -64,7 +66,12 @@ def prompt_results(held_out: HeldOutSet, step: int) -> list[PromptResult]:
         ):
             digests[key] = digest
         by_prompt[key].append(excerpt(rows))
-    return [_result(key[0], digests[key], by_prompt[key]) for key in sorted(by_prompt)]
+    results = [_result(key[0], digests[key], by_prompt[key]) for key in sorted(by_prompt)]
+    if with_images := [each.typical for each in results if shown_digests(each.typical)]:
+        stored = read_thumbnails(folder, name)
+        for sample in with_images:
+            sample["thumbnails"] = thumbnails_for(sample, stored)
+    return results
 
 
 def _result(index: int, digest: bytes, samples: list[dict[str, Any]]) -> PromptResult:

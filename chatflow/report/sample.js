@@ -3,7 +3,20 @@ const score = (value) => (value === null ? "none" : figure(value, 4));
 const promptOf = (text) => html("p.prompt", {}, visible(text));
 
 const labelled = (kind, label, text) => html(`p.${kind}`, {}, label && html("b.soft", {}, visible(`${label}: `)), visible(text));
-const turnsOf = (turns) => turns.map(([kind, speaker, text]) => labelled(`turn.${kind}`, speaker, text));
+const turnsOf = (turns) => turns.map(([kind, speaker, text]) => (kind === "images" ? imagesOf(text.split(" ")) : labelled(`turn.${kind}`, speaker, text)));
+
+// JPEG files in base64, by the digests of their images. Files of samples hold them, and so do compared samples.
+const thumbnails = new Map([
+  ...data.runs.flatMap((run) => run.samples).flatMap((source) => source.files),
+  ...(data.comparison?.results ?? []).flatMap((each) => each.prompts).flatMap((each) => each.sides).map((side) => side.sample),
+].flatMap((holder) => Object.entries(holder.thumbnails ?? {})));
+
+function imagesOf(digests) {
+  const image = (digest) => (thumbnails.has(digest)
+    ? html("img", { src: `data:image/jpeg;base64,${thumbnails.get(digest)}`, alt: `Image ${digest.slice(0, 8)}`, title: digest })
+    : html("span.soft.small", { title: digest }, "no thumbnail"));
+  return digests && html("div.images", {}, digests.map(image));
+}
 
 // Each further branch shows only what follows the messages that it shares with an earlier one.
 function branchesOf({ turns, branches, branch_count: count }) {
@@ -46,8 +59,8 @@ function rankOf(row, { scored }) {
 function sample(row, file) {
   return html("article.sample", { tabindex: -1 },
     html("div.score", {}, html("b.reward", {}, score(row.reward)), html("span.rank.soft.small", {}, rankOf(row, file))),
-    html("div", {}, promptOf(row.prompt), answerOf(row), factsOf(row, { step: file.step, ...row.facts })));
+    html("div", {}, promptOf(row.prompt), imagesOf(row.images), answerOf(row), factsOf(row, { step: file.step, ...row.facts })));
 }
 
-const turnTexts = (row) => [row, ...(row.branches ?? [])].flatMap((each) => each.turns ?? []).map(([kind, speaker, text]) => (kind === "call" ? `${speaker} ${text}` : text));
+const turnTexts = (row) => [row, ...(row.branches ?? [])].flatMap((each) => each.turns ?? []).filter(([kind]) => kind !== "images").map(([kind, speaker, text]) => (kind === "call" ? `${speaker} ${text}` : text));
 const searchedText = (row) => [row.prompt, row.completion, ...turnTexts(row), ...Object.values(row.reasons)].join("\n").toLowerCase();

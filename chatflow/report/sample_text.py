@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 from chatflow.report.conversation import conversation
+from chatflow.report.images import digests_in
 from chatflow.report.texts import LEAST_LETTERS, LETTERS, label, plain_text, shorten
 
 _FACTS = 16
@@ -25,6 +26,7 @@ def excerpt(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     is_episode = len(rows) > 1 or (isinstance(row.get("env_transcript"), list) and row["env_transcript"])
     return {
         "prompt": shorten(plain_text(row["prompt"])),
+        **({"images": images} if (images := digests_in(row["prompt"])) else {}),
         **(conversation(rows) if is_episode else {"completion": shorten(plain_text(row.get("completion", "")))}),
         "reward": number(row.get("reward")),
         "parts": {name: number(value) for name, value in _mapping(row.get("reward_parts")).items()},

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from chatflow.report.images import digest_of
+
 LETTERS = 2400
 LEAST_LETTERS = 200  # of one turn or reason
 _LABEL_LETTERS = 80
@@ -37,6 +39,8 @@ def plain_text(value: Any) -> str:
         speaker, asides, content, calls = message_parts(value)
         lines = [*asides, content, *(f"calls {plain_text(call)}" for call in calls)]
         return f"{speaker}: " + "\n".join(filter(None, lines))
+    if digest_of(value):
+        return "[image]"
     if isinstance(value, dict) and value.keys() == {"type", "text"}:
         return plain_text(value["text"])
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -22,6 +22,7 @@ _UNFINISHED = {  # by the reply's finish_reason
     "content_filter": "was stopped by its server's content filter",
     **dict.fromkeys(("error", "abort"), "was stopped by its server before the end of its reply"),
 }
+_IMAGE = "[image]"  # a judge is sent text only
 _NEEDED = {
     "base_url": "give the server's address, such as http://localhost:8000/v1",
     "model": "name a model that the server has",
@@ -171,12 +172,26 @@ def _lookup(row: Any, name: str) -> Any:
     return _lookup(values.get(outer), inner)
 
 
+def _is_part(value: Any) -> bool:
+    """Whether this is a part of the content of a message with images."""
+    return isinstance(value, dict) and (
+        (value.get("type") == "text" and len(value) == 2 and isinstance(value.get("text"), str))
+        or (value.get("type") == "image" and value.keys() == {"type", "image"})
+    )
+
+
+def _unwritable(value: Any) -> str:
+    return _IMAGE if hasattr(value, "getpixel") else str(value)
+
+
 def _as_text(value: Any) -> str:
     """A chat has a paragraph for each message, unless it is one message. Other values that are not text are JSON."""
     if isinstance(value, str):
         return value
+    if isinstance(value, list) and value and all(map(_is_part, value)):
+        return "".join(part.get("text", _IMAGE) for part in value)
     if not (isinstance(value, list) and value and all(isinstance(each, dict) and "role" in each for each in value)):
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return json.dumps(value, ensure_ascii=False, default=_unwritable)
     texts = [" ".join(_as_text(each[part]) for part in ("content", "tool_calls") if each.get(part)) for each in value]
     if len(value) == 1:
         return texts[0]

@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from chatflow.data.images import ImageRef, replacing
 from chatflow.data.names import FIELDS, aside, set_aside
 from chatflow.envs import snapshots
 from chatflow.records.errors import Refused, suggest
@@ -251,7 +252,15 @@ def _label(row: Row) -> Any:
 def _copied(value: Any) -> Any:
     if isinstance(value, list) and value and type(value[0]) is int:
         return value.copy()  # token ids, for which a deep copy is slow
-    return copy.deepcopy(value) if isinstance(value, list | dict) else value
+    if not isinstance(value, list | dict | ImageRef):
+        return value
+    return copy.deepcopy(replacing(value, ImageRef, _as_pil_image))
+
+
+def _as_pil_image(image: ImageRef) -> Any:
+    from chatflow.data.lazy_images import LazyImage  # with Pillow, which a run on text need not load
+
+    return LazyImage(image)
 
 
 def _listed(value: Any) -> Any:

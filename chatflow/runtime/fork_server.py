@@ -59,15 +59,19 @@ class ForkServer:
             self.process.kill()
 
 
+def joins_cluster() -> bool:
+    """Whether a run on Ray would use a cluster that is already there, and not an embedded one."""
+    ray = sys.modules.get("ray")
+    return os.environ.get("RAY_ADDRESS", "") not in ("", "local") or (ray is not None and ray.is_initialized())
+
+
 @contextmanager
 def fork_server_for(config: Config, local: bool) -> Iterator[ForkServer | None]:
     """A server for the block, if the run will start an embedded Ray on a Linux machine without GPUs.
 
     Some libraries look for GPUs as they are imported, and CUDA does not survive a fork after that.
     """
-    ray = sys.modules.get("ray")
-    joins = os.environ.get("RAY_ADDRESS", "") not in ("", "local") or (ray is not None and ray.is_initialized())
-    if local or joins or sys.platform != "linux" or any(map(os.path.exists, _GPU_FILES)):
+    if local or joins_cluster() or sys.platform != "linux" or any(map(os.path.exists, _GPU_FILES)):
         yield None
         return
     devices = sum(pool.devices for pool in config.pools.values()) or 1

@@ -15,6 +15,7 @@ from chatflow.data.batch import Batch, from_records, ids_of, records_of
 from chatflow.data.routing import without_routing
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.records.header import RowId
+from chatflow.runtime.recorded_images import restored_images, storable_images
 from chatflow.schedule.tasks import TaskId
 from chatflow.storage.folder import Folder
 from chatflow.storage.nested_state import Nested, flatten
@@ -44,13 +45,17 @@ def record(run: Folder, recording: Recording, replica: int, replicas: int) -> No
     task = recording.task
     folder = task_folder(run / RECORDINGS, task.step, task.node) / f"chunk-{task.chunk}-replica-{replica}-of-{replicas}"
     as_text: set[str] = set()
-    inputs = {
-        name: (ids_of(batch), _storable(list(map(without_routing, records_of(batch))), as_text))
-        for name, batch in recording.inputs.items()
-    }
-    state = {"format": FORMAT, "parts": recording.mini_batches, "inputs": inputs, "as_text": sorted(as_text)}
+    images: dict[str, Any] = {}
     try:
-        write_state(folder, flatten(state.items()))
+        inputs = {
+            name: (
+                ids_of(batch),
+                _storable(storable_images(list(map(without_routing, records_of(batch))), images), as_text),
+            )
+            for name, batch in recording.inputs.items()
+        }
+        state = {"format": FORMAT, "parts": recording.mini_batches, "inputs": inputs, "as_text": sorted(as_text)}
+        write_state(folder, flatten((state | {"images": images}).items()))
     except RunFailed as error:
         _log.warning("%s was not recorded: %s", task, error)
 
@@ -107,7 +112,8 @@ def _read_share(folder: Folder) -> dict[str, Any]:
             state = Nested(flat)
             if state["format"] > FORMAT:
                 raise Refused(f"a newer chatflow wrote {folder} (format {state['format']}); upgrade chatflow")
-            return {key: state[key] for key in ("parts", "inputs", "as_text")}
+            inputs = restored_images(state["inputs"], state.get("images", {}))
+            return {"parts": state["parts"], "inputs": inputs, "as_text": state["as_text"]}
     except (RunFailed, ValueError, LookupError, TypeError, AttributeError) as error:
         raise Refused(f"{folder} is unfinished or damaged ({error}); choose another step, or record it again") from None
 

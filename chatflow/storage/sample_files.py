@@ -1,13 +1,14 @@
 """Names, finds and reads the files of a run's `samples/`: one for each step and sampler."""
 
 import io
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, BinaryIO
+from typing import Annotated, Any, BinaryIO
 
-from pydantic import TypeAdapter
+from pydantic import StringConstraints, TypeAdapter, ValidationError
 
 from chatflow.storage.folder import Folder, Missing
 from chatflow.storage.jsonl import RowReader
@@ -15,6 +16,7 @@ from chatflow.storage.jsonl import RowReader
 _NAME = re.compile(r"step-([0-9]+)(.*)\.jsonl")
 _BLOCK_BYTES = 8 << 20
 _ROW = TypeAdapter(dict[str, Any])
+_THUMBNAILS = TypeAdapter(dict[str, Annotated[str, StringConstraints(max_length=40_000, pattern=r"^[A-Za-z0-9+/=]+$")]])
 
 
 def file_name(step: int, suffix: str) -> str:
@@ -24,6 +26,22 @@ def file_name(step: int, suffix: str) -> str:
 
 def suffix_of(name: str) -> str:
     return _NAME.sub(r"\2", name)
+
+
+def thumbnails_name(name: str) -> str:
+    """The file that has the thumbnails of the images which the samples file `name` refers to."""
+    return name.removesuffix(".jsonl") + ".thumbnails.json"
+
+
+def write_thumbnails(samples: Folder, name: str, thumbnails: dict[str, str]) -> None:
+    samples.write(thumbnails_name(name), json.dumps(thumbnails).encode())
+
+
+def read_thumbnails(samples: Folder, name: str) -> dict[str, str]:
+    """JPEG files in base64, by their images' digests. A file that is missing or damaged has none."""
+    with suppress(Missing, ValidationError):
+        return _THUMBNAILS.validate_json(samples.read(thumbnails_name(name)))
+    return {}
 
 
 def files_by_step(samples: Folder) -> dict[int, list[str]]:

@@ -4,7 +4,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from chatflow.compiler.preflight import JobSpec
 from chatflow.config.schema import Config
 from chatflow.flow.graph import Graph, MethodKind, Node
 from chatflow.job.executors import start_executor, storage_token
+from chatflow.job.shared_images import sharing_images
 from chatflow.job.shipping import build_program, portable
 from chatflow.records.errors import Refused
 from chatflow.roles.call_sampling import call_token_limit
@@ -37,12 +38,13 @@ def verify_job(
     """`given` are the keys that the command line sets. `scratch` is where to make the temporary folder."""
     require_weights(job.config, job.model_info)
     on_cluster = not local and os.environ.get("RAY_ADDRESS", "") not in ("", "local")
-    with _temporary_folder(scratch, job.config, on_cluster) as temporary:
+    with _temporary_folder(scratch, job.config, on_cluster) as temporary, ExitStack() as stack:
         job, notes = with_cut_models(shortened(job, temporary, given), temporary, layers)
         config, folder = job.config if local else portable(job.config), Folder(str(temporary))
         execution = ExecutionGraph(job, config, folder)
         _log.info("Loading %s, and running %d short steps.", ", ".join(job.roles) or "the flow", len(STEPS))
         with storage_token(folder) as token:
+            stack.enter_context(sharing_images(job, folder, token, local))  # which the reference reads too
             program = build_program(job, config, execution.graph, folder, token)
             written = {node.model for node in job.graph.nodes.values() if node.model and node.writes}
             program = replace(program, observe=partial(RoleObserver, folder, execution.graph.nodes, written))

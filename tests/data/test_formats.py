@@ -295,10 +295,8 @@ def with_calls(calls):
         ({"instruction": "q", "history": ["q", "a"]}, '"history" must be a list of [question, answer] pairs'),
         ({"input": {"messages": [Q]}, "preferred_output": [A]}, '"non_preferred_output" must be'),
         ({"dialog": [Q, A]}, "data.columns: {messages: dialog}"),
-        ({"prompt": [user("<image> q")], "images": [{"bytes": None, "path": "a.png"}]}, "data.columns: {images: null}"),
         ({"prompt": "q", "Video": "a.mp4"}, "data.columns: {Video: null}"),
-        ({"prompt": [user([{"type": "image"}, {"type": "text", "text": "q"}])]}, 'holds "image"'),
-        ({"prompt": [user([{"type": "image_url", "image_url": {"url": "a"}, "text": ""}])]}, 'holds "image_url"'),
+        ({"prompt": [user([{"type": "video"}, {"type": "text", "text": "q"}])]}, 'holds "video"'),
         ({"prompt": [Q | {"images": ["a.png"]}]}, 'message 1 of "prompt" holds "images"'),
     ],
 )
@@ -310,8 +308,8 @@ def test_a_bad_row_is_refused_with_its_line(dataset_of, row, message):
 def test_a_containers_image_is_no_picture(dataset_of):
     for name in ("python:3.12", "python:3.12.1", "localhost:5000/tasks/sympy-1:latest", "ubuntu@sha256:0a1b"):
         assert dataset_of({"prompt": "q", "image": name}).rows([0])[0]["image"] == name
-    for name in ("cat.png", "coco/17", "c:cat.png", "https://example.com/cat", "data:image/png;base64,AAAA"):
-        with pytest.raises(Refused, match="text only"):
+    for name in ("cat.png", "c:cat.png", "https://example.com/cat", "data:image/png;base64,AAAA"):
+        with pytest.raises(Refused, match=r"a\.jsonl:1: image 1"):
             dataset_of({"prompt": "q", "image": name})
 
 

@@ -106,7 +106,7 @@ BROKEN_CALL = ANSWER | {"tool_calls": [{"function": {"name": "add", "arguments":
     ("changes", "data", "refusal"),
     [
         ({"prompt": [QUESTION, BROKEN_CALL, QUESTION]}, {}, "or its JSON text"),
-        ({"images": ["a.png"]}, {}, "text only"),
+        ({"images": ["a.png"]}, {}, "this row has an image, but models.actor"),
         ({"chat_template_kwargs": {"tone": "rude"}}, {}, "rejects it: mind your tone"),
         ({"tools": [{"function": {"name": "x" * 50}}]}, {"max_prompt_tokens": 40}, "over 40 tokens"),
         ({}, {"template": [message("user", "{}")]}, "names no column"),
