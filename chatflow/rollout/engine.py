@@ -14,6 +14,7 @@ from torch import Tensor
 
 from chatflow.config.engines import EngineSpec
 from chatflow.config.schema import Config, ModelConfig
+from chatflow.data.image_tokens import ImageToken, PlacedImage, placed_images, sharing_keys
 from chatflow.envs.branches import BranchTurn
 from chatflow.parallel.direct import Receiver
 from chatflow.parallel.mesh import Mesh
@@ -34,7 +35,7 @@ class Rollout:
         """What `stream` began from, and how many tokens had been sampled by then."""
         self.stream_is_ahead = False
         """Whether `stream` may have been drawn from for a token that was never added, as in a step that failed."""
-        self._set_prompt(request.prompt)
+        self._set_prompt(request.prompt, request.images)
         self.tokens: list[int] = []
         """All that follows the prompt: sampled tokens, and an episode's observations."""
         self.sampled: list[bool] = []
@@ -56,7 +57,8 @@ class Rollout:
         """Begins a turn of this row's agent, on one of its `branches` or on a new one. `stop` is the turn's."""
         if turn.rollout == len(self.branches):
             source, length = (self.branches[turn.fork[0]], turn.fork[1]) if turn.fork else (self, 0)
-            self.branches.append(Rollout(SampleRequest(source.prompt, self.seed), self.params, engine))
+            request = SampleRequest(source.prompt, self.seed, source.prompt_images)
+            self.branches.append(Rollout(request, self.params, engine))
             self.branches[-1].in_episode = True
             if turn.fork:
                 self.branches[-1]._copy_beginning(source, length - len(source.prompt))
@@ -73,6 +75,8 @@ class Rollout:
     def _copy_beginning(self, source: "Rollout", count: int) -> None:
         self.forked_from = source, count
         self.tokens, self.sampled = source.tokens[:count], source.sampled[:count]
+        if source.images:
+            self._place_images()
         self.routing.add(source.routing.first(len(self.prompt) + count))
         drawn = sum(self.sampled)
         self.logprobs, self.versions = source.logprobs[:drawn], source.versions[:drawn]
@@ -87,6 +91,8 @@ class Rollout:
         if self.tokens:
             self.tokens += tokens
             self.sampled += [False] * len(tokens)
+            if ImageToken in map(type, tokens):
+                self._place_images()
         else:
             self._set_prompt(tokens)
         self._reset_turn(remaining_tokens)
@@ -101,9 +107,16 @@ class Rollout:
         self.stop_matcher = StopMatcher(self.params.stop) if self.params.stop else None
         """It sees only this turn's sampled tokens, so nothing matches in the prompt or in an observation."""
 
-    def _set_prompt(self, prompt: Sequence[int] | NDArray[np.int64]) -> None:
+    def _set_prompt(self, prompt: Sequence[int] | NDArray[np.int64], images: tuple[PlacedImage, ...] = ()) -> None:
         self.prompt = np.asarray(prompt, np.int64)
-        self.prompt_key = self.prompt.tobytes()
+        self.prompt_images = images if isinstance(prompt, np.ndarray) else placed_images(prompt)
+        self.images = self.prompt_images
+        """All images of the `whole` row: the prompt's, and then the observations'."""
+        self.prompt_key = sharing_keys(self.prompt, self.prompt_images).tobytes()
+        """Equal for rows whose prompts have equal tokens and equal images."""
+
+    def _place_images(self) -> None:
+        self.images = self.prompt_images + placed_images(self.tokens, len(self.prompt))
 
     def add(self, token: int, logprob: float) -> None:
         """Takes a sampled token. Call it only while `remaining_tokens` is above 0, which a stop makes 0."""

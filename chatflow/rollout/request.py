@@ -1,11 +1,13 @@
 """What a sampling engine is asked for, and what it returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from chatflow.data.image_tokens import PlacedImage
 from chatflow.records.errors import Refused
 from chatflow.rollout.stop_strings import StopStrings
 
@@ -14,9 +16,11 @@ from chatflow.rollout.stop_strings import StopStrings
 class SampleRequest:
     """One completion that an engine is asked for."""
 
-    prompt: NDArray[np.int64]
+    prompt: Sequence[int] | NDArray[np.int64]
     seed: tuple[int, ...]
     """Non-negative integers. With the weights and the prompt, they alone decide the completion."""
+    images: tuple[PlacedImage, ...] = ()
+    """Those of a prompt that is an array. In a list, they are its `ImageToken`s."""
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """What a pass needs for the images among its tokens: their features, and positions by the family's rule."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from chatflow.data.image_tokens import PlacedImage
 from chatflow.data.images import ImageRef
@@ -16,6 +16,9 @@ from chatflow.models.vision.tower import Tower
 from chatflow.parallel.decoder import find_decoder
 from chatflow.parallel.pipeline import Stage
 from chatflow.records.errors import RunFailed
+
+Encode = Callable[[Sequence[ImageRef], torch.device], list[Tensor]]
+"""What stands in for `Tower.features`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,14 +74,14 @@ class Vision:
         grids = map(self._grid, images if self.has_grid_positions else ())
         return sum(max(rows, columns) - rows * columns for rows, columns in grids)
 
-    def pass_images(self, parts: Sequence[ImagePart]) -> PassImages | None:
+    def pass_images(self, parts: Sequence[ImagePart], encode: Encode | None = None) -> PassImages | None:
         """The `images` of `run_packed`. Each image is encoded once, however many of the parts have it."""
         if not any(self._own_depths):
             return None
         device = next(self.decoder.module.parameters()).device
         images = list(dict.fromkeys(part.image for part in parts))
         if images:
-            encoded = self.tower.features(images, device)
+            encoded = (encode or self.tower.features)(images, device)
         elif (stand_in := self.tower.stand_in(device)) is not None:
             encoded = [stand_in]
         else:

@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from chatflow.models.fused import rms_norm
 from chatflow.models.hooks import Attend, AttentionOptions, CausalMask
+from chatflow.models.language import LanguageModel
 from chatflow.parallel.forwards import Forward, Forwards, Replacer, replaced_by
 from chatflow.rollout.builtin.prepacked import prepacked_linear
 
@@ -20,8 +21,9 @@ _LLAMA_LAYERS = frozenset(
 )
 
 
-def small_batch_forwards(model: Any, rows: int) -> Forwards:
+def small_batch_forwards(network: LanguageModel, rows: int) -> Forwards:
     """Stand-ins that hold copies of today's weights, laid out for products with about `rows` rows."""
+    model, tower = network.model, network.vision.tower_modules if network.vision else []
     if model.device.type != "cpu" or model.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
         return {}
     if sum(parameter.nbytes for parameter in model.parameters()) > _MAX_PREPACKED_BYTES:
@@ -34,7 +36,7 @@ def small_batch_forwards(model: Any, rows: int) -> Forwards:
             forwards[module] = prepacked_linear([module], rows)
         elif _is_llama_layer(module):
             forwards[module] = _LlamaLayer(module, rows)
-        else:
+        elif module not in tower:  # whose products have many rows
             pending += module.children()
     return forwards
 

@@ -17,6 +17,7 @@ from chatflow.models.fused import fused
 from chatflow.models.language import LanguageModel
 from chatflow.models.memory import blaming, until_it_fits
 from chatflow.models.quiet import quietly
+from chatflow.records.errors import Refused
 from chatflow.records.shortage import OWN_STATE, Shortage
 from chatflow.rollout.builtin.layout import upload
 from chatflow.rollout.builtin.padded import PaddedDecoder
@@ -124,6 +125,8 @@ class BuiltinEngine(SamplingEngine):
 
     def decode(self, rows: Sequence[Rollout], go_on: GoOn) -> None:
         """After a lack of memory the rows keep their tokens, and only the cache is computed again, as if preempted."""
+        if not self._model.vision and any(row.images for row in rows):
+            raise Refused(f"{self.name}: a row has images, and this model reads only text")
         mesh, experts = self._model.mesh, self._model.expert_parallel
         if experts and not any(row.remaining_tokens for row in rows):  # the other replicas must not wait for episodes
             experts.serve_while(go_on or (lambda: False))

@@ -2,7 +2,7 @@
 
 import itertools
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from chatflow.data.image_tokens import PlacedImage
 from chatflow.kernels.block_tables import BlockTables
 
 
@@ -25,22 +26,40 @@ class Span(NamedTuple):
     prompt_slot: int = 0
     slot: int = 0
     """In a hybrid: where the recurrent state after the prompt is, and where that of this sequence is."""
+    images: tuple[PlacedImage, ...] = ()
+    """Those of the whole sequence."""
+    shift: int = 0
+    """What RoPE's position of each token is beyond its index."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
 
 
-def prefill_passes(spans: Sequence[Span], budget: int) -> Iterator[tuple[list[Span], int]]:
-    """The spans in order, cut into the fewest passes of at most `budget` tokens, and how many of them end in each."""
+def prefill_passes(
+    spans: Sequence[Span], budget: int, indivisible: Callable[[Span], Sequence[range]] = lambda _: ()
+) -> Iterator[tuple[list[Span], int]]:
+    """The spans in order, cut into the fewest passes of at most `budget` tokens, and how many of them end in each.
+
+    No pass ends inside a run of a span's `indivisible` positions. A run that exceeds the budget is a pass of its own.
+    """
     total = sum(len(span.tokens) for span in spans)
     size = -(-total // max(-(-total // budget), 1))  # even passes
     parts: list[Span] = []
     room, ended = size, 0
     for span in spans:
-        done = 0
-        while done < len(span.tokens):
-            tokens = span.tokens[done : done + room]
-            parts.append(span._replace(tokens=tokens, start=span.start + done))
-            done, room = done + len(tokens), room - len(tokens)
-            ended += done == len(span.tokens)
-            if not room:
+        start, runs = span.start, indivisible(span)
+        while start < span.stop:
+            stop = min(start + room, span.stop)
+            is_full = stop == start + room
+            if run := next((run for run in runs if run.start < stop < run.stop), None):
+                fits, is_first = run.stop - stop <= budget - size, not parts and run.start <= start
+                stop = run.stop if fits or is_first else max(run.start, start)
+            if start < stop:
+                parts.append(span._replace(tokens=span.tokens[start - span.start : stop - span.start], start=start))
+            start, room = stop, room - (stop - start)
+            ended += stop == span.stop
+            if is_full:
                 yield parts, ended
                 parts, room, ended = [], size, 0
     if parts:
@@ -62,7 +81,8 @@ class PassLayout:
 
     def __init__(self, spans: Sequence[Span], block_size: int, table_width: int | None = None) -> None:
         self.block_size = block_size
-        tokens, starts, prompt_lengths, blocks, *_ = zip(*spans, strict=True)
+        tokens, starts, prompt_lengths, blocks, *_, shifts = zip(*spans, strict=True)
+        self._shifts = np.array(shifts) if any(shifts) else None
         self.sizes, counts = (np.fromiter(map(len, each), np.int64, len(spans)) for each in (tokens, blocks))
         self.prompt_lengths, self.lengths = np.array(prompt_lengths), np.array(starts) + self.sizes
         self.tokens = np.fromiter(itertools.chain.from_iterable(tokens), np.int64)
@@ -79,7 +99,8 @@ class PassLayout:
         """The inputs of the pass in one tensor, so that one copy takes them to the device."""
         ends, spans = self.sizes.cumsum(), np.repeat(np.arange(len(self.sizes)), self.sizes)
         positions = np.arange(len(self.tokens)) + (self.lengths - ends)[spans]
-        for_tokens = self.tokens, positions, *self.places(spans, positions)
+        rope = positions if self._shifts is None else positions + self._shifts[spans]
+        for_tokens = self.tokens, rope, *self.places(spans, positions)
         parts = *for_tokens, self.prompt_lengths, self.lengths, np.append(0, ends), self.blocks.ravel()
         return torch.from_numpy(np.concatenate(parts, dtype=np.int32))
 

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from chatflow import kernels
-from chatflow.models.hooks import AttentionOptions, Recurrence, run_packed
+from chatflow.models.hooks import AttentionOptions, PassImages, Recurrence, run_packed
 from chatflow.models.info import is_hybrid
 from chatflow.models.language import LanguageModel
 from chatflow.models.routers import Routers
 from chatflow.rollout.builtin.cuda_graphs import DecodeGraphs
 from chatflow.rollout.builtin.eager_attention import eager_attention
+from chatflow.rollout.builtin.images import SpanImages
 from chatflow.rollout.builtin.kernel_attention import kernel_attention, kernel_is_right
 from chatflow.rollout.builtin.kv_cache import CachedAttend, KVCache
 from chatflow.rollout.builtin.layout import PassInputs, PassLayout, Span, prefill_passes, upload
@@ -55,6 +56,7 @@ class ModelRunner:
 
     def reset(self) -> None:
         """Frees the cache."""
+        self._images = self._model.vision and SpanImages(self._model.vision, self._model.holds_tower)
         self.cache, self.states = KVCache(self._block_size), StateCache()
         self._routing = self._routers and RoutingCache(self._routers, self._block_size, self._model.model.device)
         self.prefilling = 0
@@ -111,15 +113,17 @@ class ModelRunner:
     def _prefill(self, spans: Sequence[Span]) -> list[Tensor]:
         """The hidden state of each span's last token, as [1, width]."""
         last_states: list[Tensor] = []
-        for parts, ended in prefill_passes(spans, self.prefill_tokens):
+        indivisible = self._images.indivisible if self._images else lambda _: ()
+        for parts, ended in prefill_passes(spans, self.prefill_tokens, indivisible):
             self.prefilling = sum(len(part.tokens) for part in parts)
-            states = self._pass(parts)
+            states = self._pass(parts, self._images if any(part.images for part in parts) else None)
             lasts = np.cumsum([len(part.tokens) for part in parts])[:ended] - 1
             last_states += states.index_select(0, upload(lasts, states.device))[:, None].unbind()
         self.prefilling = 0
         return last_states
 
     def _decode(self, spans: Sequence[Span]) -> Tensor:
+        spans = list(map(self._images.shifted, spans)) if self._images else spans
         states = self._graphs.decode(spans, self.cache) if self._graphs else None
         if states is None:
             self.disable_graphs()
@@ -127,8 +131,11 @@ class ModelRunner:
         self._on_progress()
         return states
 
-    def _pass(self, spans: Sequence[Span]) -> Tensor:
-        """One forward pass of this pipeline stage, which gives a hidden state for each token."""
+    def _pass(self, spans: Sequence[Span], images: SpanImages | None = None) -> Tensor:
+        """One forward pass of this pipeline stage, which gives a hidden state for each token.
+
+        It needs no `images` if all spans lie after theirs, and have been shifted.
+        """
         layout, device = PassLayout(spans, self._block_size), self._model.model.device
         inputs = layout.inputs(layout.buffer().to(device, non_blocking=True))
         eager = cache(partial(eager_attention, layout, device))
@@ -140,7 +147,11 @@ class ModelRunner:
             return eager()(query, keys, values, options)
 
         recurrence = CachedRecurrence(self.states, spans, device) if self._hybrid else None
-        states = self._forward(inputs, by_kernel_if_right if has_kernels(device) else eager(), recurrence)
+        attend: CachedAttend = by_kernel_if_right if has_kernels(device) else eager()
+        if images:
+            inputs = inputs._replace(positions=images.positions(spans, device))
+            attend = images.attention(attend, spans, layout, device)
+        states = self._forward(inputs, attend, recurrence, images and images.features(spans))
         if not self._model.stage.last:
             self._model.stage.send_forward(states)
         self._on_progress()
@@ -150,7 +161,14 @@ class ModelRunner:
         """A prefill has come before, so the kernel has passed its check for every layer."""
         return self._forward(inputs, partial(kernel_attention, inputs.tables))
 
-    def _forward(self, inputs: PassInputs, attend: CachedAttend, recurrence: Recurrence | None = None) -> Tensor:
-        attention = self.cache.attention(inputs, attend)
+    def _forward(
+        self,
+        inputs: PassInputs,
+        attend: CachedAttend,
+        recurrence: Recurrence | None = None,
+        images: PassImages | None = None,
+    ) -> Tensor:
+        attention, vision = self.cache.attention(inputs, attend), self._model.vision
+        module = vision.decoder.module if vision else self._model.body.module
         with self._routing.storing(inputs) if self._routing else nullcontext():
-            return run_packed(self._model.body.module, inputs.tokens, inputs.positions, attention, recurrence)
+            return run_packed(module, inputs.tokens, inputs.positions, attention, recurrence, images)

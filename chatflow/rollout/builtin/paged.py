@@ -87,7 +87,7 @@ class PagedDecoder:
         if self._prepacked_for < at_once:
             self._small_batch_forwards = {}  # frees the old copy first
             try:
-                self._small_batch_forwards = small_batch_forwards(self._model.model, at_once)
+                self._small_batch_forwards = small_batch_forwards(self._model, at_once)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise

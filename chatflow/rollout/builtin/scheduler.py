@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from chatflow.data.image_tokens import ImageToken, sharing_keys
 from chatflow.rollout.builtin.block_manager import BlockManager
 from chatflow.rollout.builtin.layout import Span
 from chatflow.rollout.engine import Rollout
@@ -58,7 +59,7 @@ class Scheduled(NamedTuple):
     prompts: dict[CachedPrompt, Span]
     """What the cache lacks of each new prompt. One may read blocks that an earlier one fills."""
     decode: dict[Rollout, Span]
-    """Rows that lack only their last token."""
+    """Rows that lack only their last token, which is not an image's."""
     extend: dict[Rollout, Span]
     """Rows that lack more, since they were preempted or have received an observation."""
     fresh: dict[Rollout, CachedPrompt]
@@ -139,8 +140,9 @@ class DecodeScheduler:
             step.fresh[row] = state.prompt
             return
         new, prompt_length = row.tokens[state.computed :], len(row.prompt)
-        span = Span(new, prompt_length + state.computed, prompt_length, state.blocks, state.prompt.slot, state.slot)
-        (step.decode if len(new) == 1 else step.extend)[row] = span
+        start = prompt_length + state.computed
+        span = Span(new, start, prompt_length, state.blocks, state.prompt.slot, state.slot, row.images)
+        (step.decode if len(new) == 1 and type(new[0]) is not ImageToken else step.extend)[row] = span
         state.computed = len(row.tokens)
 
     def _grow(self, row: Rollout) -> bool:
@@ -217,16 +219,17 @@ class DecodeScheduler:
                 return prompt
             self._release_prompt(key)
             return None
-        held = blocks.hold_prefix(row.prompt[:-1])  # the last token is computed in any case, for its hidden state
+        keys = sharing_keys(row.prompt, row.prompt_images)
+        held = blocks.hold_prefix(keys[:-1])  # the last token is computed in any case, for its hidden state
         missing, known = blocks.blocks_for(len(row.prompt)) - len(held), len(held) * blocks.block_size
         if not self._make_room(missing + blocks.state_blocks + spare, _PREEMPT_AFTER_STEPS) and self.running:
             blocks.release(held)
             return None
         held += [blocks.allocate() for _ in range(missing)]
-        blocks.share(row.prompt, held)
+        blocks.share(keys, held)
         self._prompts[key] = prompt = CachedPrompt(row.prompt, array("i", held), blocks.allocate_slot(), rows=1)
         new = row.prompt[known:].tolist()
-        step.prompts[prompt] = Span(new, known, len(row.prompt), prompt.blocks, slot=prompt.slot)
+        step.prompts[prompt] = Span(new, known, len(row.prompt), prompt.blocks, slot=prompt.slot, images=row.prompt_images)
         return prompt
 
     def _make_room(self, needed: int, paused_for: int) -> bool:

@@ -1,0 +1,50 @@
+"""Requests whose prompts have images, and plain transformers' log-probs of what was sampled for them."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from chatflow.data.image_tokens import ImageToken
+from chatflow.rollout.request import SampleRequest
+from scripts.harness.families import load_plain
+from scripts.harness.vision import plain_logits
+from tests.models.vision.image_rows import PICTURES, image_row
+
+FIVE = ["idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3"]
+
+
+def image_ids(path, pictures):
+    """Text around the pictures, as a tokenizer gives it."""
+    row = image_row(path, pictures, [])
+    ids = row.tokens.tolist()
+    for placed in row.images:
+        for index, place in enumerate(placed.places):
+            ids[place] = ImageToken(ids[place], placed.image, index)
+    return ids
+
+
+def image_requests(path, samples=2):
+    """Groups: of a picture, of its text with another picture, of that picture and one more, and of text alone."""
+    first, second, tall = PICTURES
+    prompts = [image_ids(path, pictures) for pictures in ([first], [second], [first, tall], [])]
+    return [SampleRequest(prompt, (7, i, k)) for i, prompt in enumerate(prompts) for k in range(samples)]
+
+
+@torch.no_grad()
+def image_gap(path, rows, plain=None, **options):
+    """The largest distance of the `Rollout`s' log-probs from plain transformers', with the placeholders masked."""
+    plain, gaps = plain or load_plain(path), []
+    for row in rows:
+        tokens, sampled = row.whole(), len(row.prompt) + np.flatnonzero(row.sampled)
+        logits = plain_logits(plain, tokens, row.images, **options) / row.params.logprob_temperature
+        gaps.append(logits.log_softmax(-1)[sampled - 1, tokens[sampled]] - torch.tensor(row.logprobs))
+    return float(torch.cat(gaps).abs().max())
+
+
+@contextmanager
+def counting_images(model):
+    """A list with an entry for each run of the tower."""
+    runs = []
+    with model.vision.tower_modules[0].register_forward_pre_hook(lambda *_: runs.append(1)):
+        yield runs
