@@ -1,5 +1,6 @@
 import importlib.util
 import os
+from functools import cache
 
 # Before any import reads them: no test may reach a hub, a metadata address or a usage server.
 os.environ.update(
@@ -73,3 +74,11 @@ def shared_ray():
 def forgetting_secrets(monkeypatch):
     """What one test's config holds as a secret must not be masked in another test's messages."""
     monkeypatch.setattr("chatflow.config.scrubbing._known", {})
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """Gives the folder of a family's tiny model that reads images, which no test may change."""
+    from scripts.harness.vision import save_vision_model
+
+    return cache(lambda name: save_vision_model(tmp_path_factory.mktemp(name), name))

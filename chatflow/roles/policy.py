@@ -22,7 +22,7 @@ from chatflow.roles.base import NetworkRole
 from chatflow.roles.call_sampling import check_call_settings
 from chatflow.roles.episodes import check_agent, check_env
 from chatflow.roles.generator import Generator
-from chatflow.roles.loaded_model import NetworkLoader
+from chatflow.roles.loaded_model import NetworkLoader, vision_settings
 from chatflow.roles.policy_objective import PolicyObjective, log_gap
 from chatflow.roles.protocols import NamedWeights
 from chatflow.roles.sequences import token_rows
@@ -53,7 +53,8 @@ class Policy(NetworkRole):
             super()._load()
             engine = ENGINES[DEFAULT_ENGINE] if engine.holds_weights else engine  # that one samples elsewhere
         model = None if self.weights_in_engine else self.model
-        setup = EngineSetup(self.run_config, self.name, self.mesh, model, self.rank_context.max_new_tokens)
+        vision = vision_settings(self.run_config, self.name)
+        setup = EngineSetup(self.run_config, self.name, self.mesh, model, self.rank_context.max_new_tokens, vision)
         # A model that was handed in only plays outputs back. Like one that is only exported, it is never sampled.
         is_idle = self.rank_context.model or self.rank_context.export_format
         started = SamplingEngine() if is_idle else engine_class(engine).start(setup)

@@ -16,6 +16,7 @@ from chatflow.config.engines import EngineSpec
 from chatflow.config.schema import Config, ModelConfig
 from chatflow.data.image_tokens import ImageToken, PlacedImage, placed_images, sharing_keys
 from chatflow.envs.branches import BranchTurn
+from chatflow.models.vision.families import VisionSettings
 from chatflow.parallel.direct import Receiver
 from chatflow.parallel.mesh import Mesh
 from chatflow.records.errors import Refused, RunFailed
@@ -172,6 +173,8 @@ class EngineSetup:
     """None for an engine that `holds_weights`, and reads the first ones from `config.path` at `config.revision`."""
     max_new_tokens: int | None = None
     """The greatest limit that a call of this policy has, where that is known. It may be above the run's."""
+    vision: VisionSettings | None = None
+    """How the model runs with vision, if it can read images. Its rows may then have some."""
 
     @property
     def config(self) -> ModelConfig:

@@ -53,6 +53,14 @@ def test_episodes_turn_vision_on_and_a_synced_model_follows_a_trained_tower(on_t
         assert [vision_settings(config, name).trained for name in ("actor", "ref")] == [trained] * 2
 
 
+def test_a_language_model_on_the_padded_path_reads_no_images(episodes, tmp_path):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "original_max_position_embeddings": 64}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "factor": 2.0, **factors}
+    path = {"path": save_vision_model(tmp_path / "model", "idefics3", rope_parameters=rope)}
+    with pytest.raises(Refused, match="reads no images, because its language model takes the padded path"):
+        checked(episodes, actor=path | {"train_vision": True}, ref=path)
+
+
 def test_train_vision_is_refused_where_it_cannot_work(shelf, on_text, episodes):
     trained, two = {"train_vision": True}, {"pools": {"main": {"devices": 2}}}
     for config, models, message in [

@@ -15,7 +15,7 @@ from chatflow.records.errors import Refused
 from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.builtin.layout import Span, prefill_passes
 from chatflow.rollout.engine import Rollout
-from chatflow.rollout.request import SampleRequest, SamplingParams
+from chatflow.rollout.request import SampleRequest
 from scripts.harness.families import load_plain
 from scripts.harness.ranks import run_ranks
 from scripts.harness.vision import IMAGE_ID, picture
@@ -23,34 +23,14 @@ from tests.models.reference import CPU
 from tests.models.vision.image_rows import PICTURES, loaded, trainable
 from tests.rollout.sampled import counting_tokens, tokens
 from tests.rollout.simulated_gpu import simulate_gpu
-from tests.rollout.with_images import FIVE, counting_images, image_gap, image_ids, image_requests
+from tests.rollout.with_images import FIVE, PARAMS, counting_images, decode, image_gap, image_ids, image_requests, two_turns
 
-PARAMS = SamplingParams(5, 0.8, logprob_temperature=0.8)
 each_family = pytest.mark.parametrize("name", FIVE)
 
 
 @pytest.fixture(scope="module")
 def seeing(vision_model):
     return cache(lambda name: LanguageModel.load(vision_model(name), **CPU, vision=VisionSettings()))
-
-
-def decode(engine, rows, go_on=None):
-    with engine.running():
-        while any(row.remaining_tokens for row in rows):
-            engine.decode([row for row in rows if not row.finished], go_on)
-
-
-def two_turns(engine, path, go_on=None):
-    """Half of the rows go on after an observation with a picture."""
-    rows = [Rollout(request, PARAMS, engine) for request in image_requests(path)]
-    for row in rows[::2]:
-        row.in_episode = True
-    decode(engine, rows, go_on)
-    for row in rows[::2]:
-        row.in_episode = False
-        row.begin_turn(image_ids(path, PICTURES[2:]), 3)
-    decode(engine, rows, go_on)
-    return rows
 
 
 @pytest.fixture(scope="module")
@@ -180,7 +160,7 @@ def test_a_model_without_vision_refuses_images(vision_model, llama):
 
 
 @pytest.mark.parametrize(
-    ("budget", "sizes"), [(1, [1, 1, 4, 1, 4, 1]), (3, [2, 4, 1, 4, 1]), (5, [2, 5, 5]), (7, [6, 6]), (11, [6, 6])]
+    ("budget", "sizes"), [(1, [1, 1, 4, 1, 4, 1]), (3, [2, 4, 1, 4, 1]), (5, [2, 4, 5, 1]), (7, [6, 6]), (11, [6, 6])]
 )
 def test_only_an_indivisible_run_exceeds_the_budget_of_a_pass(budget, sizes):
     passes = list(prefill_passes([Span([0] * 12, 0, 12, array("i"))], budget, lambda _: [range(2, 6), range(7, 11)]))

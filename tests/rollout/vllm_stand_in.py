@@ -4,13 +4,17 @@ It has no model. A token follows from the request's seed, and its log-prob from 
 vLLM, it runs a step ahead of its output, takes few requests at once, and refuses to reset a cache that is in use.
 A tensor rank copies its share of each matrix, and sleep at level 2 loses the weights. The experts that it
 chooses at a position are the position's token and index, modulo 256.
+
+With a tower, a log-prob is lowered by the mean square of each of its request's images, times the position of that
+image's last token. As in vLLM, a reload drops the features of images, and a request then fails unless the scheduler
+has been told.
 """
 
 import math
 import os
 import random
 import sys
-from collections import deque
+from collections import deque, namedtuple
 from types import SimpleNamespace
 
 import numpy as np
@@ -27,8 +31,24 @@ class LogitsProcessor:
         pass
 
 
+class MultiModalKwargsItems(dict):
+    @staticmethod
+    def from_hf_inputs(inputs, fields):
+        assert len(inputs["pixel_values"]) == sum(inputs.get("num_patches", [len(inputs["pixel_values"])]))
+        return {"image": [inputs]}
+
+
+def mm_input(prompt_token_ids, mm_kwargs, mm_hashes, mm_placeholders):
+    images = zip(mm_kwargs["image"], mm_hashes["image"], mm_placeholders["image"], strict=True)
+    return {"prompt_token_ids": prompt_token_ids, "images": list(images)}
+
+
 class Engine:
-    def __init__(self, dtype):
+    def __init__(self, dtype, limits):
+        info = SimpleNamespace(allowed_mm_limits={"image": 999} | limits)
+        processor = SimpleNamespace(info=info, _get_mm_fields_config=lambda inputs, kwargs: {})
+        self.renderer = SimpleNamespace(get_mm_processor=lambda: processor)
+        self.features, self.scheduled_images = {}, set()
         self.model_config = SimpleNamespace(quantization=None, dtype=dtype)
         self.engine_core = SimpleNamespace(engine_core=self)
         self.requests, self.batch_queue, self.logprob, self.asleep = {}, deque(), -1.0, False
@@ -43,6 +63,16 @@ class Engine:
             tokens=prompt["prompt_token_ids"], routed=routed, routed_experts_chunks=[]
         )
         self.output_processor.external_req_ids[request_id] = [request_id]
+        self.requests[request_id].seen = sum(self._encode(*image) for image in prompt.get("images", ()))
+
+    def _encode(self, item, digest, place):
+        if digest not in self.scheduled_images:
+            self.scheduled_images.add(digest)
+            self.features[digest] = float(item["pixel_values"].square().mean())
+        return self.features[digest] * (place.offset + place.length - 1)
+
+    def reset_encoder_cache(self):
+        self.features, self.scheduled_images = {}, set()
 
     def abort_request(self, request_ids):
         for request_id in request_ids:
@@ -73,7 +103,7 @@ class Engine:
         request.routed_experts_chunks.append(np.array(chosen).astype(np.uint8))
         request.routed, request.tokens = len(request.tokens), [*request.tokens, token]
         request.count += 1
-        request.unreported.append((token, logprob))
+        request.unreported.append((token, logprob - request.seen))
         if finished := token in request.params.stop_token_ids or request.count == request.params.max_tokens:
             del self.requests[name]
         elif request.params.output_kind == "final":
@@ -86,6 +116,8 @@ class Engine:
 
 
 class LlamaForCausalLM:
+    _tower_model_names = ()
+
     def modules(self):
         return [LogitsProcessor()]
 
@@ -103,7 +135,7 @@ class LLM:
     def __init__(self, dtype, **arguments):
         import torch
 
-        self.llm_engine = Engine(getattr(torch, dtype))
+        self.llm_engine = Engine(getattr(torch, dtype), arguments.get("limit_mm_per_prompt", {}))
         self.model = LlamaForCausalLM()
 
     def apply_model(self, function):
@@ -112,7 +144,7 @@ class LLM:
     def collective_rpc(self, method, kwargs):
         assert self.llm_engine.is_idle()
         self.model.load_weights(kwargs["weights_iterator"])
-        self.llm_engine.logprob = -abs(self.model.total)
+        self.llm_engine.logprob, self.llm_engine.features = -abs(self.model.total), {}
 
     def reset_prefix_cache(self):
         return self.llm_engine.is_idle()
@@ -133,11 +165,12 @@ def finalize_layerwise_reload(model, config):
 
 
 ParallelLMHead = ExecutorWithExternalLauncher = type("Unused", (), {})
+PlaceholderRange = namedtuple("PlaceholderRange", "offset length is_embed")
 current_platform = SimpleNamespace(device_type="cpu")
 RequestOutputKind = SimpleNamespace(DELTA="delta", FINAL_ONLY="final")
 
 if __name__ == "vllm":
     layers = "model_executor.layers.logits_processor", "model_executor.layers.vocab_parallel_embedding"
     others = "model_executor.model_loader.reload", "v1.executor.uniproc_executor", "platforms", "sampling_params"
-    for part in (*layers, *others):
+    for part in (*layers, *others, "inputs", "multimodal.inputs"):
         sys.modules[f"vllm.{part}"] = sys.modules["vllm"]

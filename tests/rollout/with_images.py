@@ -6,12 +6,14 @@ import numpy as np
 import torch
 
 from chatflow.data.image_tokens import ImageToken
-from chatflow.rollout.request import SampleRequest
+from chatflow.rollout.engine import Rollout
+from chatflow.rollout.request import SampleRequest, SamplingParams
 from scripts.harness.families import load_plain
 from scripts.harness.vision import plain_logits
 from tests.models.vision.image_rows import PICTURES, image_row
 
 FIVE = ["idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3"]
+PARAMS = SamplingParams(5, 0.8, logprob_temperature=0.8)
 
 
 def image_ids(path, pictures):
@@ -29,6 +31,26 @@ def image_requests(path, samples=2):
     first, second, tall = PICTURES
     prompts = [image_ids(path, pictures) for pictures in ([first], [second], [first, tall], [])]
     return [SampleRequest(prompt, (7, i, k)) for i, prompt in enumerate(prompts) for k in range(samples)]
+
+
+def decode(engine, rows, go_on=None):
+    with engine.running():
+        while any(row.remaining_tokens for row in rows):
+            engine.decode([row for row in rows if not row.finished], go_on)
+
+
+def two_turns(engine, path, go_on=None, between=lambda: None):
+    """Half of the rows go on after an observation with a picture."""
+    rows = [Rollout(request, PARAMS, engine) for request in image_requests(path)]
+    for row in rows[::2]:
+        row.in_episode = True
+    decode(engine, rows, go_on)
+    between()
+    for row in rows[::2]:
+        row.in_episode = False
+        row.begin_turn(image_ids(path, PICTURES[2:]), 3)
+    decode(engine, rows, go_on)
+    return rows
 
 
 @torch.no_grad()

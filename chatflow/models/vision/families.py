@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+TOWER_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
+"""Those of an image processor's outputs that a tower reads."""
+
 
 @dataclass(frozen=True)
 class VisionFamily:
@@ -62,10 +65,20 @@ VISION_FAMILIES = {
 def why_no_images(config: Any) -> str | None:
     """Why a model cannot read images, or None if it can. The reason can follow "because"."""
     if config.model_type in VISION_FAMILIES:
-        return None
+        obstacle = _obstacle_to_packing(config.get_text_config())
+        return obstacle and f"its language model takes the padded path for {obstacle}, and images need packed rows"
     if getattr(config, "vision_config", None) is None:
         return f"it is a text model, of the type {config.model_type}"
     return f"its type is {config.model_type}, and images need SmolVLM, Qwen2.5-VL, Qwen3-VL, Qwen3.5 or Gemma 3"
+
+
+def _obstacle_to_packing(text_config: Any) -> str | None:
+    """One that a config shows. A SmolVLM may have any language model."""
+    packed = {"full_attention", "sliding_attention", "linear_attention"}
+    if kinds := set(getattr(text_config, "layer_types", None) or ()) - packed:
+        return f"its layers of type {', '.join(sorted(kinds))}"
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    return "its LongRoPE" if rope.get("rope_type") == "longrope" else None
 
 
 def masked_ids(config: Any) -> tuple[int, ...]:

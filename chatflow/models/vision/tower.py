@@ -15,11 +15,9 @@ from chatflow.data.images import ImageRef
 from chatflow.flow.call import show_progress
 from chatflow.models.fused import fused, tanh_gelu
 from chatflow.models.lazy import materialize_as_planned
-from chatflow.models.vision.families import VISION_FAMILIES
+from chatflow.models.vision.families import TOWER_INPUTS, VISION_FAMILIES
 from chatflow.models.vision.feature_cache import FeatureCache
 from chatflow.parallel.forwards import Replacer, replaced_forwards
-
-_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
 
 
 class Tower:
@@ -41,7 +39,7 @@ class Tower:
     def features(self, images: Sequence[ImageRef], device: torch.device) -> list[Tensor]:
         inputs = [self.processor.inputs(image) for image in images]
         along = self.family.batch_dimension
-        joined = {name: torch.cat([each[name] for each in inputs], along) for name in _INPUTS if name in inputs[0]}
+        joined = {name: torch.cat([each[name] for each in inputs], along) for name in TOWER_INPUTS if name in inputs[0]}
         features = self._encode(joined, device)
         # Every tile, or every patch, gives equally many features.
         sizes = [each["pixel_values"].shape[along] for each in inputs]

@@ -5,8 +5,10 @@ from typing import Any
 
 from chatflow.config.schema import Config, ModelConfig
 from chatflow.models.info import context_length, other_towers, read_config
+from chatflow.models.vision.families import VisionSettings
 from chatflow.records.errors import Refused
 from chatflow.records.shortage import Shortage
+from chatflow.storage.adapter_folder import find_adapter
 from chatflow.storage.hub import model_folder
 
 _FROM_THE_CONFIG = {
@@ -18,12 +20,18 @@ _FROM_THE_CONFIG = {
     "data_parallel_size": "the call's devices",
     "enable_return_routed_experts": "the model's routing_replay",
     "device": "the top-level device",
+    "mm_processor_kwargs": "data.image_processor_kwargs",
 }
 _FIXED = {
     "skip_tokenizer_init": True,
     "generation_config": "vllm",  # not the model's own sampling defaults
     "logprobs_mode": "raw_logprobs",
     "speculative_config": None,  # no update would reach a draft model
+}
+_FIXED_WITH_TOWER = {
+    "language_model_only": False,
+    "skip_tokenizer_init": False,  # it measures its tower on an image of its own processor's, which needs a tokenizer
+    "mm_device_do_normalize": False,  # the pixels come normalized
 }
 _SPARE_TOKENS = 512  # the cache comes in blocks, and vLLM keeps one for itself
 
@@ -33,7 +41,7 @@ def check_engine_args(given: Mapping[str, Any], key: str) -> None:
     for name in given:
         if name in _FROM_THE_CONFIG:
             raise Refused(f"{key}.{name}: remove it, and set {_FROM_THE_CONFIG[name]}")
-        if name in _FIXED or name == "distributed_executor_backend":
+        if name in _FIXED or name in ("distributed_executor_backend", "mm_device_do_normalize"):
             raise Refused(f"{key}.{name}: sampling for training depends on it; remove it")
 
 
@@ -90,13 +98,26 @@ def vllm_arguments(
         "tensor_parallel_size": tp,
         "distributed_executor_backend": "external_launcher" if tp > 1 else "uni",
     }
-    if other_towers(config):  # rows are text, and a sync brings no other tower
+    if other_towers(config):  # unless `with_tower` follows
         chosen["language_model_only"] = True
     if model.routing_replay:
         chosen["enable_return_routed_experts"] = True
     if on_gpu and tp > 1:
         chosen["compilation_config"] = _without_fused_all_reduce(given.get("compilation_config"))
     return defaults | given | chosen | _FIXED
+
+
+def with_tower(arguments: Mapping[str, Any], model: ModelConfig, vision: VisionSettings) -> dict[str, Any]:
+    """The `arguments` of a model that runs with vision. They stay those for text if `engine_args` allow no image."""
+    given = model.calls["generate"].engine_args
+    limits = {"video": 0, **given.get("limit_mm_per_prompt", {})}
+    if given.get("language_model_only") or limits.get("image") == 0:
+        return dict(arguments)
+    adapter = find_adapter(folder := model_folder(model))
+    tokenizer, revision = adapter.tokenizer_source() if adapter else (folder, None)
+    chosen: dict[str, Any] = {"tokenizer": tokenizer, "tokenizer_revision": revision, "limit_mm_per_prompt": limits}
+    chosen["mm_processor_kwargs"] = dict(vision.processor_kwargs)
+    return {"mm_processor_cache_gb": 0, **arguments, **chosen, **_FIXED_WITH_TOWER}  # chatflow keeps the pixels
 
 
 def _without_fused_all_reduce(given: int | Mapping[str, Any] | None) -> dict[str, Any]:

@@ -21,9 +21,12 @@ from torch import Tensor
 
 from chatflow.config.schema import Config, ModelConfig
 from chatflow.config.timeouts import collective_seconds
+from chatflow.data.image_processor import ImageProcessor
 from chatflow.flow.call import show_progress
+from chatflow.models.info import read_config
 from chatflow.models.memory import OUT_OF_MEMORY, blame
 from chatflow.models.merging import plain_folder
+from chatflow.models.vision.families import VISION_FAMILIES, VisionSettings, masked_ids, why_no_images
 from chatflow.parallel.buckets import BUCKET_BYTES, checksum, fill_buckets
 from chatflow.parallel.direct import Answer, Offer, Receiver, allows_direct, attempt, libraries, warn_of_fallback
 from chatflow.parallel.mesh import Axis, Mesh
@@ -38,7 +41,9 @@ from chatflow.rollout.vllm.arguments import (
     check_engine_args,
     sizes_own_cache,
     vllm_arguments,
+    with_tower,
 )
+from chatflow.rollout.vllm.images import SentImages
 from chatflow.rollout.vllm.requests import LiveRequests
 from chatflow.rollout.vllm.stored_layout import read_sync_names
 
@@ -80,17 +85,20 @@ class VllmEngine(SamplingEngine):
         on_progress: Callable[[], None],
         bucket_bytes: int = BUCKET_BYTES,
         at_fault: Shortage = OWN_STATE,
+        vision: VisionSettings | None = None,
     ) -> None:
         """`arguments` are those of vLLM's `LLM`, and `device`. `key` is the config's, for errors.
 
-        `at_fault` is blamed if vLLM runs out of memory.
+        `at_fault` is blamed if vLLM runs out of memory. With `vision` the model must be one that can read images.
         """
         self._at_fault = at_fault
         if not hasattr(os, "memfd_create"):
             raise Refused(f"{key}.engine: vLLM runs on Linux only; set engine: builtin")
         self._key, self._peer, self._on_progress = key, peer, on_progress
         self.name, self.context = arguments["model"], arguments["max_model_len"]
-        names = read_sync_names(self.name)
+        has_tower = vision is not None and not arguments.get("language_model_only")
+        syncs_tower = has_tower and vision is not None and vision.trained
+        names = read_sync_names(self.name, syncs_tower)
         self._requests = LiveRequests()
         self._expects_direct = False  # whether the next weights begin on the direct path
         self._device = torch.device(arguments["device"])
@@ -98,6 +106,11 @@ class VllmEngine(SamplingEngine):
         self._may_share_device = allows_direct({**os.environ, **env})  # until tried, or until it has a link
         self._is_checking = True  # until one whole sync has gone through the device's buffer
         self._dtype = getattr(torch, arguments["dtype"])
+        self._images: SentImages | None = None
+        masked = masked_ids(config := read_config(self.name)) if vision else ()
+        if vision and has_tower:
+            processor = ImageProcessor.load(self.name, vision.processor_kwargs)
+            self._images = SentImages(processor, VISION_FAMILIES[config.model_type], self._dtype)
         env = _environment(arguments, peer, env)
         self._python = env.get(PYTHON) or sys.executable
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -124,7 +137,8 @@ class VllmEngine(SamplingEngine):
                 ) from None
             self._child = Connection(ours.detach())
         self.close = weakref.finalize(self, _end, self._process, self._child, self._log)
-        self._ask(("start", [dict(arguments), names]), computing_counts=True)
+        start = "start", [dict(arguments), names, masked, has_tower and not syncs_tower]
+        self._most_images: int = self._ask(start, computing_counts=True)
 
     @classmethod
     def check_arguments(cls, arguments: Mapping[str, Any], key: str) -> None:
@@ -139,6 +153,9 @@ class VllmEngine(SamplingEngine):
         mesh = setup.mesh
         arguments = vllm_arguments(setup.run, setup.config, mesh.device.type, mesh.tp_size, setup.max_new_tokens)
         with plain_folder(arguments["model"]) as folder:  # vLLM would ignore an adapter
+            vision = setup.vision if setup.vision and not why_no_images(read_config(folder)) else None
+            if vision:
+                arguments = with_tower(arguments, setup.config, vision)
             return cls(
                 arguments | {"model": folder},
                 key=f"models.{setup.name}.calls.generate",
@@ -146,10 +163,12 @@ class VllmEngine(SamplingEngine):
                 env=setup.config.env,
                 on_progress=show_progress,
                 at_fault=cache_shortage(setup.config),
+                vision=vision,
             )
 
     def decode(self, rows: Sequence[Rollout], go_on: GoOn) -> None:
         """Steps vLLM, which does nothing between calls. A row's request stays alive there for the next call."""
+        self._send_images([row for row in rows if row.remaining_tokens])
         new = self._requests.set_rows(rows, sliced=go_on is not None)
         try:
             while self._requests:
@@ -160,6 +179,28 @@ class VllmEngine(SamplingEngine):
         except BaseException:
             self.reset_cache()  # some rows may have missed tokens that their requests would go on from
             raise
+        self._forget_images([row for row in rows if not row.finished])
+
+    def _send_images(self, rows: Sequence[Rollout]) -> None:
+        """vLLM gets the pixels that the trainer's tower gets, and expands no placeholder itself."""
+        if not (most := max((len(row.images) for row in rows), default=0)):
+            return
+        if self._images is None or most > self._most_images:
+            raise Refused(
+                f"{self._key}.engine_args: a row has {most} image(s), and vLLM takes {self._most_images}; "
+                "remove language_model_only, or raise limit_mm_per_prompt.image"
+            )
+        if self._images.family.attends_both_ways and self._device.type == "cpu":
+            raise Refused(
+                f"{self._key}.engine: the tokens of this model's images see each other in both directions, and "
+                "vLLM's attention on a CPU is causal; set engine: builtin"
+            )
+        for image in self._images.take_new(rows):
+            self._ask(("add_image", image))
+
+    def _forget_images(self, unfinished: Sequence[Rollout]) -> None:
+        if self._images and (digests := self._images.take_unused(unfinished)):
+            self._ask(("forget_images", [digests]))
 
     def _agree(self, go_on: Callable[[], bool]) -> bool:
         """The first rank's answer on every rank, so that all of them pause after the same step."""

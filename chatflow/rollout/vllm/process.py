@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from chatflow.parallel.direct import Answer, Offer
     from chatflow.parallel.parts import Parts, Shapes
     from chatflow.parallel.shared_buffer import Handle
+    from chatflow.rollout.vllm.images import RawPlaces, RawTensor
     from chatflow.rollout.vllm.names import SyncNames
     from chatflow.rollout.vllm.requests import Output, RawChoice
 
@@ -45,8 +46,13 @@ class Server:
         self._parent, self._shared_memory = parent, shared_memory
         self._temperature = 1.0
         self._is_released = False  # whether the weights are not to be sampled from until a sync has replaced them
+        self._images: dict[str, Any] = {}  # by their digests
 
-    def start(self, arguments: dict[str, Any], names: "SyncNames") -> None:
+    def start(self, arguments: dict[str, Any], names: "SyncNames", masked: tuple[int, ...], keeps_tower: bool) -> int:
+        """Returns how many images a request may have.
+
+        The ids that are `masked` are never sampled. With `keeps_tower`, a sync brings no weight of the vision tower.
+        """
         import vllm
         from vllm.model_executor.layers.logits_processor import LogitsProcessor
         from vllm.platforms import current_platform
@@ -56,6 +62,8 @@ class Server:
         import torch  # after vLLM, so that a Python with neither is said to lack vLLM
 
         self._names, self._on_cpu = names, device == "cpu"
+        self._masked, self._keeps_tower = masked, keeps_tower
+        self._has_tower = arguments.get("language_model_only") is False
         self._device = torch.device("cpu") if self._on_cpu else torch.device("cuda", 0)
         self._buffers = {"host": torch.frombuffer(self._shared_memory, dtype=torch.uint8)}  # shared with the parent
         if self._on_cpu and arguments["tensor_parallel_size"] > 1:
@@ -76,11 +84,51 @@ class Server:
         for head in heads:
             head.register_forward_hook(self._scale)
         if self._engine.model_config.quantization is None:
-            names = {name for name, _ in self._model.named_parameters()}
-            self._model.load_weights = partial(_load_all, names, self._model.load_weights)
+            kept = tuple(f"{name}." for name in self._model._tower_model_names) if keeps_tower else ()
+            synced = {name for name, _ in self._model.named_parameters() if not name.startswith(kept)}
+            self._model.load_weights = partial(_load_all, synced, self._model.load_weights)
+        return self._engine.renderer.get_mm_processor().info.allowed_mm_limits["image"] if self._has_tower else 0
 
     def _scale(self, _module: Any, _inputs: Any, logits: Any) -> Any:
-        return None if logits is None else logits.float() / self._temperature
+        if logits is None:
+            return None
+        scaled = logits.float() / self._temperature
+        for token in self._masked:
+            scaled[..., token] = -math.inf
+        return scaled
+
+    def add_image(self, digest: str, inputs: dict[str, "RawTensor"]) -> None:
+        """Keeps the tower's inputs for one image, which requests then name by its digest."""
+        import torch
+        from vllm.multimodal.inputs import MultiModalKwargsItems
+
+        tensors = {
+            name: torch.frombuffer(bytearray(data), dtype=getattr(torch, dtype)).view(shape)
+            for name, (data, dtype, shape) in inputs.items()
+        }
+        fields = self._engine.renderer.get_mm_processor()._get_mm_fields_config(tensors, {})
+        (self._images[digest],) = MultiModalKwargsItems.from_hf_inputs(tensors, fields)["image"]
+
+    def forget_images(self, digests: list[str]) -> None:
+        for digest in digests:
+            del self._images[digest]
+
+    def _prompt(self, tokens: list[int], images: list["RawPlaces"]) -> dict[str, Any]:
+        """With images it is what vLLM's processor would give, so the context is exactly `tokens`.
+
+        The digests tell vLLM's prefix cache and its cache of features which images are equal.
+        """
+        if not images:
+            return {"prompt_token_ids": tokens}
+        import torch
+        from vllm.inputs import mm_input
+        from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
+
+        digests = [digest for digest, _, _ in images]
+        items = MultiModalKwargsItems({"image": [self._images[digest] for digest in digests]})
+        places = [PlaceholderRange(at, len(own), None if all(own) else torch.tensor(own)) for _, at, own in images]
+        prompt: dict[str, Any] = mm_input(tokens, items, {"image": digests}, {"image": places})
+        return prompt
 
     def step(self, aborted: list[str], requests: list[dict[str, Any]]) -> list["Output"]:
         """Aborts and adds requests, and then steps vLLM until it has output.
@@ -145,7 +193,7 @@ class Server:
             if self._returns_routing:
                 settings.routed_experts_prompt_start = request["routed"]
             settings.temperature = request["temperature"] / self._temperature
-            prompt = {"prompt_token_ids": request["tokens"]}
+            prompt = self._prompt(request["tokens"], request["images"])
             self._engine.add_request(request["id"], prompt, settings, priority=request["priority"])
 
     def drain(self, aborted: list[str]) -> None:
@@ -209,6 +257,8 @@ class Server:
         self._llm.collective_rpc(
             "reload_weights", kwargs={"weights_iterator": self._names.apply(weights, self._device)}
         )
+        if self._has_tower:  # a reload drops the features of images, and does not tell the scheduler
+            self._engine.reset_encoder_cache()
 
     def _direct_weights(self) -> Iterator[tuple[str, Any]]:
         try:
@@ -254,7 +304,7 @@ class Server:
 
     def sleep(self) -> None:
         if not self._engine.is_sleeping():
-            self._llm.sleep(level=2 if self._is_released else 1)
+            self._llm.sleep(level=2 if self._is_released and not self._keeps_tower else 1)
 
     def wake(self) -> None:
         if self._engine.is_sleeping():

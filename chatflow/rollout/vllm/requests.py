@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from chatflow.rollout.engine import Rollout
+from chatflow.rollout.vllm.images import raw_places
 
 RawChoice = tuple[bytes, str, tuple[int, ...]]
 """The experts that were chosen at some positions, with the dtype and with one position's shape."""
@@ -77,6 +78,7 @@ class LiveRequests:
             "id": request_id,
             "priority": self._priorities[row],
             "tokens": row.whole().tolist(),
+            "images": list(map(raw_places, row.images)),
             "routed": row.routing.length,
             "seed": int(row.stream.integers(2**63)),
             "max_tokens": row.remaining_tokens,

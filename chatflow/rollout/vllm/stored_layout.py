@@ -15,8 +15,8 @@ from chatflow.models.stored_names import destinations, stored_names, tower_weigh
 from chatflow.rollout.vllm.names import StoredTensor, SyncNames
 
 
-def read_sync_names(folder: str) -> SyncNames:
-    """vLLM is started without the other towers of a multimodal model, so their weights are left out."""
+def read_sync_names(folder: str, with_towers: bool = False) -> SyncNames:
+    """The weights of a multimodal model's other towers are left out, unless vLLM holds those and they change."""
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping, get_model_conversion_mapping
     from transformers.core_model_loading import dot_natural_key
 
@@ -27,7 +27,8 @@ def read_sync_names(folder: str) -> SyncNames:
         return SyncNames()
     with quietly(), torch.device("meta"):
         model = causal_class(config).from_config(config)
-    files, towers, buffers = stored_names(folder), tower_weights(model), dict(model.named_buffers())
+    files, buffers = stored_names(folder), dict(model.named_buffers())
+    towers = set() if with_towers else tower_weights(model)
     stored: dict[str, list[StoredTensor]] = defaultdict(list)
     constants, experts = {}, Counter[tuple[str, int]]()
     places = destinations(model, sorted(files, key=dot_natural_key), get_model_conversion_mapping(model))
