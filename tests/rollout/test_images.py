@@ -23,7 +23,16 @@ from tests.models.reference import CPU
 from tests.models.vision.image_rows import PICTURES, loaded, trainable
 from tests.rollout.sampled import counting_tokens, tokens
 from tests.rollout.simulated_gpu import simulate_gpu
-from tests.rollout.with_images import FIVE, PARAMS, counting_images, decode, image_gap, image_ids, image_requests, two_turns
+from tests.rollout.with_images import (
+    FIVE,
+    PARAMS,
+    counting_images,
+    decode,
+    image_gap,
+    image_ids,
+    image_requests,
+    two_turns,
+)
 
 each_family = pytest.mark.parametrize("name", FIVE)
 
@@ -148,7 +157,9 @@ def test_a_placeholder_is_never_sampled_however_likely(vision_model):
         for head in (model.model.lm_head, plain.lm_head):  # one of the two is far ahead at each position
             head.weight[IMAGE_ID : IMAGE_ID + 2] = torch.linspace(-50, 50, 32) * torch.tensor([[1], [-1]])
     engine = BuiltinEngine(model, 4096, 512)
-    rows = [Rollout(request, replace(PARAMS, temperature=t), engine) for request in image_requests(path, 1) for t in (0, 1)]
+    rows = [
+        Rollout(request, replace(PARAMS, temperature=t), engine) for request in image_requests(path, 1) for t in (0, 1)
+    ]
     decode(engine, rows)
     assert {IMAGE_ID, IMAGE_ID + 1}.isdisjoint(token for row in rows for token in row.tokens)
     assert image_gap(path, rows, plain) < 1e-4

@@ -229,7 +229,9 @@ class DecodeScheduler:
         blocks.share(keys, held)
         self._prompts[key] = prompt = CachedPrompt(row.prompt, array("i", held), blocks.allocate_slot(), rows=1)
         new = row.prompt[known:].tolist()
-        step.prompts[prompt] = Span(new, known, len(row.prompt), prompt.blocks, slot=prompt.slot, images=row.prompt_images)
+        step.prompts[prompt] = Span(
+            new, known, len(row.prompt), prompt.blocks, slot=prompt.slot, images=row.prompt_images
+        )
         return prompt
 
     def _make_room(self, needed: int, paused_for: int) -> bool:
