@@ -9,6 +9,7 @@ from chatflow.records.errors import Refused
 from chatflow.records.text import as_text
 from chatflow.tokenization.examples import encode_row, row_prompt_ids
 from chatflow.tokenization.tokenizer import Tokenizer
+from chatflow.tokenization.truncation import example_length
 
 _OPEN, _CLOSE = "\u00ab", "\u00bb"  # guillemets, which every encoding of a Western terminal has
 
@@ -33,11 +34,12 @@ def first_examples(split: DataSplit, data: DataConfig) -> dict[str, list[dict[st
         if survey.tokenizer.as_released:  # whose rows have not been checked
             return {}
         raise
-    read = slice(survey.context) if not survey.keeps_end else slice(-(survey.context or 0), None)
-    return {
-        column: _pieces(survey.tokenizer, tokens[read], mask[read])
-        for column, (tokens, mask) in zip(columns, examples, strict=True)
-    }
+    shown = {}
+    for column, (tokens, mask) in zip(columns, examples, strict=True):
+        length = example_length(tokens, mask, survey.context)
+        read = slice(-length, None) if survey.keeps_end else slice(length)
+        shown[column] = _pieces(survey.tokenizer, tokens[read], mask[read])
+    return shown
 
 
 def describe_examples(examples: dict[str, list[dict[str, Any]]]) -> list[str]:

@@ -118,7 +118,7 @@ def _checked(
     replicas = [GroupId(name, method) for name in used for method in config.models[name].calls]
     check_placement(config, [*map(GroupId, used), *replicas], model_info, None)
     pool_warnings = check_elastic_pools(config)
-    tokenizers = _load_tokenizers(paths, config)
+    tokenizers = _load_tokenizers(paths, config, used)
     models.check_vocabularies(graph, model_info, tokenizers)
     agent_warnings = check_agents(config, graph, tokenizers)
     config = with_prompt_limit(config, graph, model_info)
@@ -144,11 +144,12 @@ def _check_recorded(config: Config, graph: Graph) -> None:
             raise Refused(f'debug.record: the flow has no call or op "{name}"; {suggest(name, known)}')
 
 
-def _load_tokenizers(paths: Mapping[str, str], config: Config) -> dict[str, Tokenizer]:
-    loaded: dict[str, Tokenizer] = {}
-    for name, path in paths.items():
+def _load_tokenizers(paths: Mapping[str, str], config: Config, roles: Mapping[str, Any]) -> dict[str, Tokenizer]:
+    loaded: dict[tuple[str, bool], Tokenizer] = {}
+    keys = {name: (path, config.with_vision and roles[name].reads_images) for name, path in paths.items()}
+    for name, (path, with_vision) in keys.items():
         try:
-            loaded[path] = loaded.get(path) or Tokenizer.load(path, config.data)
+            loaded[keys[name]] = loaded.get(keys[name]) or Tokenizer.load(path, config.data, with_vision)
         except Refused as error:
             raise Refused(f"models.{name}.path: {error}") from None
-    return {name: loaded[path] for name, path in paths.items()}
+    return {name: loaded[key] for name, key in keys.items()}

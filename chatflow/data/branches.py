@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from chatflow.data.image_tokens import PlacedImage
+
 BRANCHES = "_branches"
 """The column. Data may have one of this name, but holds no `Branches`."""
 
@@ -26,6 +28,7 @@ class Branch:
     transcript: list[dict[str, Any]]
     text: str
     finish_reason: str
+    images: tuple[PlacedImage, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,10 @@
 """A model's own image processor, on its Pillow backend."""
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
 
 from chatflow.data.images import ImageRef
 
@@ -23,6 +26,26 @@ class ImageProcessor:
 
     def inputs(self, image: ImageRef) -> "dict[str, Tensor]":
         return dict(self.hf([[image.open()]], return_tensors="pt"))
+
+    def tiles(self, image: ImageRef) -> tuple[int, int]:
+        """The rows and columns of an image's tiles in a SmolVLM, from its size alone. An image left whole has none."""
+        from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
+
+        # The processor's `get_number_of_image_patches` skips a rounding, and so miscounts some shapes.
+        hf, sides = self.hf, (image.height, image.width)
+        if not hf.do_image_splitting:
+            return 0, 0
+        if hf.do_resize and hf.size.longest_edge:
+            sides = get_resize_output_image_size(np.empty((0, *sides)), hf.size.longest_edge)
+        elif hf.do_resize:
+            sides = hf.size.height, hf.size.width
+        (height, width), tile = sides, hf.max_image_size["longest_edge"]
+        along = math.ceil(max(sides) / tile)
+        if width >= height:
+            rows, columns = math.ceil(int(along * tile / (width / height)) / tile), along
+        else:
+            rows, columns = along, math.ceil(int(along * tile * (width / height)) / tile)
+        return (rows, columns) if along > 1 else (0, 0)
 
     def grid(self, image: ImageRef) -> tuple[int, int]:
         """The rows and columns of an image's tokens in a Qwen model, from its size alone."""

@@ -4,7 +4,7 @@ A tokenizer gives a list of ids in which each of an image's placeholders is an `
 joined and pickled as any other. Where it becomes an array, `placed_images` keeps what the array loses.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from chatflow.data.images import ImageRef
 
 IMAGES = "_images"
-"""The column in which a sequence has its `PlacedImages`. Data may have one of this name, but holds none of those."""
+"""The column in which a sequence has its `PlacedImages`. Where the data has one of this name, it ends in more `_`."""
 
 
 class ImageToken(int):
@@ -57,6 +57,18 @@ def placed_images(ids: Iterable[int], start: int = 0) -> tuple[PlacedImage, ...]
                 found.append((token.image, []))
             found[-1][1].append(position)
     return tuple(PlacedImage(image, np.array(places, np.int64)) for image, places in found)
+
+
+def with_placed_images(row: Mapping[Any, Any], images: tuple[PlacedImage, ...]) -> dict[Any, Any]:
+    """The row with these images in place of any that it had. A row without images needs no column for them."""
+    rest, name = without_placed_images(row), IMAGES
+    while rest.get(name) is not None:
+        name += "_"
+    return rest | {name: PlacedImages(images)} if images else rest
+
+
+def without_placed_images(row: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {name: value for name, value in row.items() if not isinstance(value, PlacedImages)}
 
 
 def sharing_keys(tokens: NDArray[np.int64], images: Sequence[PlacedImage]) -> NDArray[np.int64]:

@@ -16,6 +16,7 @@ from chatflow.compiler.flows import calls, training_samplers
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.degrees import device_unit
 from chatflow.config.schema import Config
+from chatflow.data.image_tokens import placed_images, sharing_keys
 from chatflow.flow.graph import BATCH, MethodKind, Node
 from chatflow.models.prefixes import common_prefix
 from chatflow.planner.allocations import Allocation, Budgets, allocations_of, budgets_of
@@ -121,7 +122,7 @@ def _data_lengths(job: JobSpec) -> tuple[Lengths, dict[str, Lengths]]:
             return row_prompt_ids(tokenizer, row, limit)
         return []
 
-    encoded = [np.array(prompt_ids(row)) for row in rows]
+    encoded = [sharing_keys(np.array(ids), placed_images(ids)) for ids in map(prompt_ids, rows)]
     sizes = [len(tokens) for tokens in encoded]
 
     def written(node: Node) -> list[int]:

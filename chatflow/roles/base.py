@@ -12,6 +12,7 @@ from torch import Tensor
 
 from chatflow.config.schema import ModelConfig
 from chatflow.data.batch import Batch, from_records, ids_of, records_of
+from chatflow.data.image_tokens import placed_images
 from chatflow.flow.call import log
 from chatflow.flow.graph import MethodKind
 from chatflow.flow.role import Role, method
@@ -28,6 +29,7 @@ from chatflow.storage.adapter_folder import EXPORTED_ADAPTER
 from chatflow.storage.hub import model_folder
 from chatflow.tokenization.examples import encode_row
 from chatflow.tokenization.tokenizer import Tokenizer
+from chatflow.tokenization.truncation import example_length
 
 
 class NetworkRole(Role):
@@ -37,6 +39,8 @@ class NetworkRole(Role):
     """
 
     _loss_arguments: ClassVar[tuple[str, ...]] = ("rows",)  # what a loss gets by declaring it
+    reads_images: ClassVar[bool] = True
+    """Whether the role gives images to a network that can read them."""
     model: LoadedModel
     trainer: Trainer
     _merge_adapter = True
@@ -44,7 +48,7 @@ class NetworkRole(Role):
     def setup(self) -> None:
         path = model_folder(self.config)
         if self.config.optimizer:  # its export needs the tokenizer, whose files may be out of reach by then
-            self.tokenizer = Tokenizer.load(path, self.run_config.data)
+            self.tokenizer = self._load_tokenizer(path)
         self.counters, self._kl_controller = Counters(), KLController()
         model_info = read_model_info(path, f"models.{self.name}.path")
         self._context, self._vocabulary = model_info.context, model_info.predicted_ids
@@ -54,7 +58,10 @@ class NetworkRole(Role):
     def tokenizer(self) -> Tokenizer:
         """A frozen model loads it when it is first used. A reference never does, which saves tens of megabytes."""
         self.rank_context.check_files()
-        return Tokenizer.load(model_folder(self.config), self.run_config.data)
+        return self._load_tokenizer(model_folder(self.config))
+
+    def _load_tokenizer(self, path: str) -> Tokenizer:
+        return Tokenizer.load(path, self.run_config.data, self.run_config.with_vision and self.reads_images)
 
     def _load(self) -> None:
         given: LoadedModel | None = self.rank_context.model
@@ -96,12 +103,14 @@ class NetworkRole(Role):
                 if too_long:
                     tokens, mask = self._shorten(row, tokens, mask)
                 arrays = np.asarray(tokens, dtype=np.int64), np.asarray(mask, dtype=np.bool_)
-                records.append(sequence_record(row, *arrays, self.tokenizer, sample_index=index))
+                images = placed_images(tokens) if self.tokenizer.image_layout else ()
+                records.append(sequence_record(row, *arrays, self.tokenizer, images, sample_index=index))
         return from_records(sample_ids(ids_of(batch), len(columns)), records)
 
     def _shorten(self, row: Mapping[str, Any], tokens: list[int], mask: list[bool]) -> tuple[list[int], list[bool]]:
         """An example that is longer than the model's context loses its end."""
-        return tokens[: self._context], mask[: self._context]
+        length = example_length(tokens, mask, self._context)
+        return tokens[:length], mask[:length]
 
     @method(writes=True, kind=MethodKind.TRAIN)
     def train(

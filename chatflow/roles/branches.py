@@ -19,10 +19,11 @@ def branched_record(
     branches = tuple(_branch(episode.branches[record.rollout], record) for record in result.branches)
     if not branches:
         none_sampled = np.zeros(len(episode.prompt), np.bool_)
-        return sequence_record(source, episode.prompt, none_sampled, tokenizer, **fields) | {BRANCHES: Branches(())}
+        record = sequence_record(source, episode.prompt, none_sampled, tokenizer, episode.prompt_images, **fields)
+        return record | {BRANCHES: Branches(())}
     last, versions = branches[result.last], np.concatenate([branch.versions for branch in branches])
     after_prompt = np.arange(len(last.tokens)) >= last.prompt_length
-    return sequence_record(source, last.tokens, after_prompt, tokenizer, **fields) | {
+    return sequence_record(source, last.tokens, after_prompt, tokenizer, last.images, **fields) | {
         BRANCHES: Branches(branches),
         "mask": last.mask,
         "length": len(versions),
@@ -45,4 +46,5 @@ def _branch(row: Rollout, record: BranchRecord) -> Branch:
         transcript=record.transcript,
         text=record.text,
         finish_reason=record.finish_reason,
+        images=tuple(placed for placed in row.images if placed.places[-1] < record.length),
     )

@@ -16,6 +16,7 @@ from chatflow.agents.host import AgentHost
 from chatflow.config.schema import Config
 from chatflow.data.batch import Batch, from_records, ids_of, records_of
 from chatflow.data.branches import without_branches
+from chatflow.data.image_tokens import placed_images, without_placed_images
 from chatflow.data.names import aside, is_sequence
 from chatflow.data.routing import without_routing
 from chatflow.envs.branches import BranchedResult
@@ -197,7 +198,7 @@ class Generator:
         call, run = current_call(), self.run_config
         temperature = run.eval.temperature if call.is_evaluated and temperature is None else temperature
         params = self.sampling_params(temperature, **settings)
-        rows = list(map(without_routing, records_of(batch)))
+        rows = [without_placed_images(without_routing(row)) for row in records_of(batch)]
         prompts = prompt if "prompt" in call.columns else [prompt] * len(rows)
         sources = [row if prompt is None else row | {"prompt": each} for row, each in zip(rows, prompts, strict=True)]
         rollouts: list[Rollout] = []
@@ -205,12 +206,12 @@ class Generator:
         episodes, caller = dict[Rollout, PlayedEpisode](), zlib.crc32(call.name.encode())
         for row, source, row_id in zip(rows, sources, ids_of(batch), strict=True):
             ids, was_cut = self._encode_prompt(row, source["prompt"], prompt is not None, params.max_new_tokens)
-            tokens = np.array(ids, dtype=np.int64)
+            tokens, images = np.array(ids, dtype=np.int64), placed_images(ids) if self._tokenizer.image_layout else ()
             truncated += [] if was_cut is None else [was_cut]
             seed = (run.seed, call.step, caller, source["_epoch"], source["prompt_index"], *row_id[1:])
             moved = {} if is_sequence(source) else aside(source, ["sample_index"])
             for index in range(n):
-                rollouts.append(Rollout(SampleRequest(tokens, (*seed, index)), params, queue.engine))
+                rollouts.append(Rollout(SampleRequest(tokens, (*seed, index), images), params, queue.engine))
                 if env is None and agent is None:
                     continue
                 given = {moved.get(name, name): value for name, value in without_branches(source).items()}
@@ -281,7 +282,7 @@ class Generator:
             record = branched_record(source, row, result, self._tokenizer, **fields)
         else:
             mask = np.array([False] * len(row.prompt) + row.sampled)
-            record = sequence_record(source, row.whole(), mask, self._tokenizer, **fields)
+            record = sequence_record(source, row.whole(), mask, self._tokenizer, row.images, **fields)
         record |= episode_fields(result) if result else {}
         log("entropy", -record["logprobs"])
         log("completion_length", len(record["logprobs"]))

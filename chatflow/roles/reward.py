@@ -15,6 +15,7 @@ from torch import Tensor
 
 from chatflow.config.schema import Config
 from chatflow.data.batch import VALUE, Batch, ids_of, records_of
+from chatflow.data.image_tokens import without_placed_images
 from chatflow.data.routing import without_routing
 from chatflow.flow.call import current_call, log
 from chatflow.flow.graph import MethodKind
@@ -29,6 +30,7 @@ from chatflow.roles.objective import Counts, Objective
 from chatflow.roles.sequences import is_sequences
 from chatflow.storage.hub import model_folder
 from chatflow.tokenization.examples import encode_text
+from chatflow.tokenization.image_marks import text_of
 from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer
 
 
@@ -37,6 +39,8 @@ class Reward(NetworkRole):
 
     This class is the classifier. The functions occupy no device: see `FunctionScorer`.
     """
+
+    reads_images = False
 
     def setup(self) -> None:
         super().setup()
@@ -126,7 +130,7 @@ class FunctionScorer:
         _require_sequences(seqs)
         self._functions = self._functions or RewardFunctions(self._config, f"models.{self._name}", self._faults)
         rows = [
-            without_routing(row)
+            without_placed_images(without_routing(row))
             | {"prompt_ids": row["prompt_ids"].tolist(), "completion_ids": row["completion_ids"].tolist()}
             for row in records_of(seqs)
         ]
@@ -151,7 +155,7 @@ class FunctionScorer:
 def _before_last_turn(prompt: Prompt, transcript: Messages) -> Prompt:
     """An episode's `text` is only its last turn, and a classifier scores all of it."""
     if isinstance(prompt, str):
-        return prompt + "".join(message["content"] for message in transcript[:-1])
+        return prompt + "".join(text_of(message["content"]) for message in transcript[:-1])
     return [*prompt, *transcript[:-1]]
 
 

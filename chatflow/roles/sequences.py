@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chatflow.data.batch import Batch
+from chatflow.data.batch import Batch, columns_of
 from chatflow.data.branches import BRANCHES, Branch, branches_in, without_branches
+from chatflow.data.image_tokens import IMAGES, PlacedImage, PlacedImages, sharing_keys, with_placed_images
 from chatflow.data.names import FIELDS, aside, is_sequence
 from chatflow.data.routing import routings_of, without_routing
 from chatflow.models.prefixes import common_prefix, prefix_order
@@ -24,14 +25,19 @@ def sample_ids(prompts: Sequence[RowId], n: int) -> list[RowId]:
 
 
 def sequence_record(
-    source: Mapping[Any, Any], tokens: NDArray[np.int64], mask: NDArray[np.bool_], tokenizer: Tokenizer, **sampled: Any
+    source: Mapping[Any, Any],
+    tokens: NDArray[np.int64],
+    mask: NDArray[np.bool_],
+    tokenizer: Tokenizer,
+    images: tuple[PlacedImage, ...] = (),
+    **sampled: Any,
 ) -> dict[Any, Any]:
     """One sequence's columns, after those of the row that it came from."""
     start = int(mask.argmax()) if mask.any() else len(tokens)
     end = len(mask) - int(mask[::-1].argmax())  # a chat template may write a newline after the end token
     prompt, completion = tokens[:start].tolist(), tokens[start:end].tolist()
     renames = {} if is_sequence(source) else aside(source)
-    return {
+    record = {
         **{renames.get(name, name): value for name, value in without_routing(without_branches(source)).items()},
         **dict.fromkeys(FIELDS),
         "tokens": tokens,
@@ -44,6 +50,7 @@ def sequence_record(
         "raw_text": tokenizer.decode(completion, special=True, after=prompt),
         **sampled,
     }
+    return with_placed_images(record, images)
 
 
 def token_counts(batch: Batch) -> tuple[int, ...]:
@@ -62,8 +69,9 @@ def _distinct_tokens(branches: Sequence[Branch]) -> int:
 def _repeated_tokens(branches: Sequence[Branch]) -> list[int]:
     """How many of its first tokens each branch must leave out, so that each token of their prefix tree comes once."""
     repeated = [0] * len(branches)
-    for previous, at in itertools.pairwise(prefix_order([branch.tokens for branch in branches])):
-        repeated[at] = common_prefix(branches[previous].tokens, branches[at].tokens)
+    keys = [sharing_keys(branch.tokens, branch.images) for branch in branches]
+    for previous, at in itertools.pairwise(prefix_order(keys)):
+        repeated[at] = common_prefix(keys[previous], keys[at])
     return repeated
 
 
@@ -84,18 +92,31 @@ def token_rows(seqs: Any, sampler: str | None = None) -> list[TokenRow]:
         routing.each if routing and seqs["sampled_by"][at] == sampler else ()
         for at, routing in enumerate(routings_of(seqs))
     ]
-    return list(map(_token_row, seqs["tokens"], seqs["mask"], _forked(seqs), choices))
+    return list(map(_token_row, seqs["tokens"], seqs["mask"], _images(seqs), _forked(seqs), choices))
 
 
 def _token_row(
-    tokens: NDArray[np.int64], mask: NDArray[np.bool_], branches: Sequence[Branch], choices: Sequence[NDArray[Any]]
+    tokens: NDArray[np.int64],
+    mask: NDArray[np.bool_],
+    images: tuple[PlacedImage, ...],
+    branches: Sequence[Branch],
+    choices: Sequence[NDArray[Any]],
 ) -> TokenRow:
     routings = [choice if len(choice) else None for choice in choices] or [None] * (len(branches) or 1)
     if not branches:
-        return TokenRow(tokens, mask, routing=routings[0])
+        return TokenRow(tokens, mask, routing=routings[0], images=images)
     parts = zip(branches, routings, _repeated_tokens(branches), strict=True)
-    rows = (TokenRow(branch.tokens, branch.mask, routing=own, uncounted=repeated) for branch, own, repeated in parts)
-    return TokenRow(tokens, mask, branches=tuple(rows))
+    rows = (
+        TokenRow(branch.tokens, branch.mask, routing=own, uncounted=repeated, images=branch.images)
+        for branch, own, repeated in parts
+    )
+    return TokenRow(tokens, mask, branches=tuple(rows), images=images)
+
+
+def _images(seqs: Batch) -> list[tuple[PlacedImage, ...]]:
+    columns = [column for name, column in columns_of(seqs).items() if str(name).startswith(IMAGES)]
+    found = ([column[at] for column in columns if isinstance(column[at], PlacedImages)] for at in range(len(seqs)))
+    return [placed[0].each if placed else () for placed in found]
 
 
 def _forked(seqs: Batch) -> list[tuple[Branch, ...]]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from chatflow.data.values import is_empty
 from chatflow.records.errors import Refused
+from chatflow.tokenization import image_marks
 from chatflow.tokenization.examples import Chat, as_chat, build_chat, common_length, must_spell_tools
 from chatflow.tokenization.repairs import END_THINK, REASONING_FIELDS, reasoning_field
 from chatflow.tokenization.template import Message, Messages, function_of, parsed_arguments
@@ -31,6 +32,9 @@ def features(tokenizer: Tokenizer, prompt: Prompt, completions: Sequence[Prompt]
     variables = tokenizer.template.variables
     settings = (bool(tokenizer.tools), *((key, value is False) for key, value in variables.items()))
     found: set[Hashable] = set()
+    if token := _spelled_placeholder(tokenizer, [prompt, *completions]):
+        found.add(token)
+    prompt, completions = _marked(prompt), list(map(_marked, completions))
     for completion in completions or [[]]:
         if isinstance(prompt, str) and (isinstance(completion, str) or not completion):
             found.add(("text", settings))
@@ -41,7 +45,8 @@ def features(tokenizer: Tokenizer, prompt: Prompt, completions: Sequence[Prompt]
             role, content = message["role"], message["content"]
             text = role == "assistant" and (bool(content), END_THINK in content)
             fields = len(message) > 2 and (frozenset(message), min(len(message.get("tool_calls") or ()), 2))
-            found.add((role, text, fields, after, asked_again, index == 0, index < len(opening), settings))
+            place = after, asked_again, index == 0, index < len(opening)
+            found.add((role, text, fields, image_marks.has_marks([message]), *place, settings))
             after, asked_again = role, asked_again or role == "user"
     return found
 
@@ -49,6 +54,9 @@ def features(tokenizer: Tokenizer, prompt: Prompt, completions: Sequence[Prompt]
 def audit(tokenizer: Tokenizer, prompt: Prompt, completions: Sequence[Prompt]) -> Iterator[str]:
     """Warnings about a row, for which `tokenizer` has the tools and variables. Without completions it is a prompt."""
     template = tokenizer.template
+    if token := _spelled_placeholder(tokenizer, [prompt, *completions]):
+        yield f'{token} in a text is read as text. An image is a part {{"type": "image"}} of a message'
+    prompt, completions = _marked(prompt), list(map(_marked, completions))
     if isinstance(prompt, str) and all(isinstance(completion, str) for completion in completions):
         for name, given in (("tools", tokenizer.tools), ("chat_template_kwargs", template.variables)):
             if given:
@@ -70,6 +78,15 @@ def audit(tokenizer: Tokenizer, prompt: Prompt, completions: Sequence[Prompt]) -
             yield f'{template.name} drops the field "{name}" of messages'
         if completion is not None:
             yield from _changes(tokenizer, prompt, completion, spell)
+
+
+def _marked(prompt: Prompt) -> Prompt:
+    return prompt if isinstance(prompt, str) else image_marks.marked(prompt)
+
+
+def _spelled_placeholder(tokenizer: Tokenizer, texts: Sequence[Prompt]) -> str | None:
+    found = tokenizer.image_layout and tokenizer.image_layout.spelled.search(str(texts))
+    return found[0] if found else None
 
 
 class _Marks:
@@ -201,10 +218,12 @@ def _context_difference(chat: Chat, index: int, text: str) -> str | None:
 
 def spells_control_token(tokenizer: Tokenizer, chats: Sequence[Prompt]) -> str | None:
     """The first control token that the text of these messages spells."""
-    search = tokenizer.controls.pattern.search
+    find, layout = tokenizer.controls.pattern.finditer, tokenizer.image_layout
+    as_text = layout.reserved.values() if layout else ()
     for chat in chats:
-        messages: Sequence[Mapping[str, Any]] = as_chat(chat)
+        messages: Sequence[Mapping[str, Any]] = image_marks.marked(as_chat(chat))
         for message in messages:
-            if found := search(message["content"] if len(message) == 2 else str(message)):
-                return found[0]
+            for found in find(message["content"] if len(message) == 2 else str(message)):
+                if found[0] not in as_text:
+                    return found[0]
     return None

@@ -6,11 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from chatflow.data.images import ImageRef, images_in
 from chatflow.data.names import is_sequence
 from chatflow.data.rows import text_or_messages
 from chatflow.data.values import BadRow
 from chatflow.records.errors import Refused
 from chatflow.tokenization import long_text
+from chatflow.tokenization.image_marks import has_marks, marked, without_images
 from chatflow.tokenization.plain_text import MARK
 from chatflow.tokenization.released import released_example
 from chatflow.tokenization.repairs import END_THINK, HIDDEN_END_THINK, drops_calls, with_reasoning_kept
@@ -30,10 +32,12 @@ class Chat:
 
     tokenizer: Tokenizer
     messages: Messages
+    """With each image as its mark."""
     first: int
     """The index of the completion's first message."""
     begun: Messages | None = None
     """The prompt, if the completion goes on with its last message."""
+    images: tuple[ImageRef, ...] = ()
 
     def render(self, **options: bool) -> str:
         """The text, in which the end of reasoning may still be hidden."""
@@ -128,7 +132,8 @@ def measurable(tokenizer: Tokenizer, prompt: Prompt) -> Prompt:
 
 def build_chat(tokenizer: Tokenizer, prompt: Prompt, completion: Prompt, spell: bool = False) -> Chat:
     """Joins a prompt and its completion, so that the template keeps the completion's calls and reasoning."""
-    prompt = as_chat(prompt)
+    images = (*images_in(prompt), *images_in(completion))
+    prompt, completion = marked(as_chat(prompt)), completion if isinstance(completion, str) else marked(completion)
     if spell:
         prompt = spelled_out(prompt, tokenizer.tools)
         completion = completion if isinstance(completion, str) else spelled_out(completion, None)
@@ -136,7 +141,10 @@ def build_chat(tokenizer: Tokenizer, prompt: Prompt, completion: Prompt, spell: 
     messages = _joined(prompt, completion)
     first = min(len(prompt), len(messages) - 1)
     begun = prompt if first < len(prompt) else None
-    return Chat(tokenizer, with_reasoning_kept(tokenizer.template, messages, first), first, begun)
+    chat = Chat(tokenizer, with_reasoning_kept(tokenizer.template, messages, first), first, begun, images)
+    if images and has_marks([messages[index] for index in chat.trained()]):
+        raise Refused("a message of the assistant has an image, and a model learns to write only text; remove it")
+    return chat
 
 
 def encode_text(tokenizer: Tokenizer, prompt: Prompt, completion_text: str, max_tokens: int | None = None) -> list[int]:
@@ -152,9 +160,10 @@ def encode_text(tokenizer: Tokenizer, prompt: Prompt, completion_text: str, max_
 
 
 def render_text(tokenizer: Tokenizer, prompt: Prompt, completion_text: str) -> str:
-    """The text that a classifier scores."""
+    """The text that a classifier scores. It reads no images."""
     if isinstance(prompt, str):
         return prompt + completion_text
+    prompt = without_images(prompt)
     if not tokenizer.hf.chat_template:
         messages = _answered(prompt, completion_text)
         shown = messages if tokenizer.as_released else with_calls_as_text(messages)
@@ -195,7 +204,7 @@ def _chat_example(chat: Chat, context: int | None) -> Example:
     spans = [(turn.start, turn.end) for turn in turns]
     if chat.begun and turns:
         spans[0] = (max(turns[0].start, common_length(tokenizer.render(chat.begun), _shown(text))), turns[0].end)
-    tokens, mask = _encode_spans(tokenizer, text, spans, context)
+    tokens, mask = _encode_spans(tokenizer, text, spans, context, chat.images)
     if turns and _is_left_open(chat, turns[-1], tokens):
         # Without an end token, the model would not learn to stop.
         calls = bool(chat.messages[-1].get("tool_calls"))
@@ -218,19 +227,32 @@ def _stop_after_calls(template: ChatTemplate, stop_ids: Sequence[int]) -> list[i
     return [token for token in template.hf(between, add_special_tokens=False)["input_ids"] if token in stop_ids][:1]
 
 
-def _encode_spans(tokenizer: Tokenizer, text: str, spans: Sequence[tuple[int, int]], context: int | None) -> Example:
+def _encode_spans(
+    tokenizer: Tokenizer, text: str, spans: Sequence[tuple[int, int]], context: int | None, images: Sequence[ImageRef]
+) -> Example:
     """Encodes `text`, with a mask of the tokens that overlap one of the ranges of characters."""
     if HIDDEN_END_THINK in text:
         spans = [(len(_shown(text[:start])), len(_shown(text[:end]))) for start, end in spans]
         text = _shown(text)
-    if context and (gaps := long_text.gaps(tokenizer.encode_bare, text, context)):
+    if context and (gaps := tokenizer.gaps(text, context)):
         text = long_text.without(text, gaps)
         moved = [[long_text.position_without(edge, gaps) for edge in span] for span in spans]
         # A turn inside a gap keeps one character, so that the example still has something to learn.
         spans = list(dict.fromkeys((start, max(end, start + 1)) for start, end in moved))
+    if not (layout := tokenizer.image_layout):
+        return _encode_written_spans(tokenizer, text, spans)
+    if (written := layout.written(text)) != text:
+        spans = [(len(layout.written(text[:start])), len(layout.written(text[:end]))) for start, end in spans]
+    ids, mask = _encode_written_spans(tokenizer, written, spans)
+    tokens, placeholder = layout.expanded(ids, text, images), layout.placeholder_id
+    of_text = (trained for token, trained in zip(ids, mask, strict=True) if token != placeholder)
+    return tokens, [token != placeholder and next(of_text) for token in tokens]
+
+
+def _encode_written_spans(tokenizer: Tokenizer, text: str, spans: Sequence[tuple[int, int]]) -> Example:
     if MARK in text or not tokenizer.hf.is_fast:  # neither has the tokens' offsets
-        ids = tokenizer.encode_bare(text)
-        edges = [[common_length(tokenizer.encode_bare(text[:at]), ids) for at in span] for span in spans]
+        ids = tokenizer.encode_written(text)
+        edges = [[common_length(tokenizer.encode_written(text[:at]), ids) for at in span] for span in spans]
     else:
         encoded = tokenizer.hf(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids, (starts, ends) = list(encoded["input_ids"]), zip((0, 0), *encoded["offset_mapping"], strict=True)

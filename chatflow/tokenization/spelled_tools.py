@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+from chatflow.data.images import images_in
+from chatflow.tokenization.image_marks import marked, unmarked
 from chatflow.tokenization.template import Message, Messages, Tools, function_of, parsed_arguments
 
 # The wording of Hermes and Qwen, which is what a model is likeliest to have met.
@@ -22,6 +24,8 @@ def spelled_out(chat: Messages, tools: Tools) -> list[dict[str, Any]]:
     The tools' schemas go before the first message's text, calls go after their message's text, and results become
     messages of the user.
     """
+    if images := list(images_in(chat)):
+        return unmarked(spelled_out(marked(chat), tools), images)
     plain: list[dict[str, Any]] = []
     for before, message in zip([None, *chat], chat, strict=False):
         if message["role"] != "tool":

@@ -18,6 +18,7 @@ from chatflow.tokenization.examples import (
     must_spell_tools,
     render_text,
 )
+from chatflow.tokenization.image_marks import text_of, without_first
 from chatflow.tokenization.tokenizer import Prompt, Tokenizer
 
 _BATCH_CHARACTERS = 1 << 19  # of text in one call of the tokenizer
@@ -115,7 +116,7 @@ class Survey:
         if not prompt and self.samples:
             tokenizer.encode_prompt(prompt)  # raises, with advice for an empty prompt
         rendered = tokenizer.render(prompt if self.samples else measurable(tokenizer, prompt))
-        self._check_embedded(rendered)
+        self._check_text(rendered)
         chats: list[Prompt] = [] if isinstance(prompt, str) else [prompt]
         for columns in self._uses():
             completions = completions_of(row, columns)
@@ -137,7 +138,7 @@ class Survey:
             chat = build_chat(tokenizer, prompt, completion, spell)
             if not chat.trained():
                 raise Refused("the example has no turn to learn; give it an assistant's message whose weight is not 0")
-            self._check_embedded(chat.text())
+            self._check_text(chat.text())
 
     def _measure(self, prompts: Mapping[int, str], findings: Findings) -> None:
         for index, length in zip(prompts, self._lengths(prompts, findings), strict=True):
@@ -164,8 +165,14 @@ class Survey:
         """Refuses a chat that would still be too long with next to no text, as it is with a long list of tools."""
         if not isinstance(row["prompt"], str):
             prompt = as_chat(measurable(self.tokenizer, row["prompt"]))
-            least = [{**message, "content": message["content"][-1:]} for message in prompt]
+            spare = [max(len(text_of(message["content"])) - 1, 0) for message in prompt]
+            least = [{**m, "content": without_first(m["content"], cut)} for m, cut in zip(prompt, spare, strict=True)]
             self.tokenizer.for_row(row).shorten_chat(least, limit, None)
+
+    def _check_text(self, text: str) -> None:
+        if layout := self.tokenizer.image_layout:
+            layout.added_tokens(text)  # which refuses an image that the processor cannot take
+        self._check_embedded(text)
 
     def _check_embedded(self, text: str) -> None:
         if self._unembedded and self._unembedded.search(text):

@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from chatflow.data.values import JSON_CONTENT
 from chatflow.records.errors import Refused
+from chatflow.tokenization.image_marks import has_marks, marked, render_marks
 
 Message = Mapping[str, Any]
 Messages = Sequence[Message]
@@ -37,9 +38,15 @@ TOOL: Message = {"type": "function", "function": {"name": "f", "description": "D
 class ChatTemplate:
     """The chat template of the transformers tokenizer `hf`. What it rejects raises `Refused`."""
 
-    def __init__(self, hf: Any, variables: Mapping[str, Any] | None = None, date: str | None = None) -> None:
-        """`date`, as in 2026-03-01, is the day that the template takes for today."""
-        self.hf, self.variables, self.date = hf, dict(variables or {}), date
+    def __init__(
+        self,
+        hf: Any,
+        variables: Mapping[str, Any] | None = None,
+        date: str | None = None,
+        image_token: str | None = None,
+    ) -> None:
+        """`date`, as in 2026-03-01, is the template's today. `image_token` is what it writes for an image."""
+        self.hf, self.variables, self.date, self._image_token = hf, dict(variables or {}), date, image_token
         check_variables(self.variables, "chat_template_kwargs")
         self._arguments = dict(self.variables)
         self._tools: Tools = self._arguments.pop("tools", None)
@@ -65,15 +72,25 @@ class ChatTemplate:
         return self._variant(json.dumps(variables, default=str)) if variables else self
 
     def _new_variant(self, variables: str) -> "ChatTemplate":
-        return ChatTemplate(self.hf, self.variables | json.loads(variables), self.date)
+        return ChatTemplate(self.hf, self.variables | json.loads(variables), self.date, self._image_token)
 
     def render(self, messages: Messages, tools: Tools = None, **options: bool) -> str:
-        """`options` are `add_generation_prompt` or `continue_final_message`."""
+        """`options` are `add_generation_prompt` or `continue_final_message`. Each image becomes its mark."""
         if not self.hf.chat_template:
             raise Refused(
                 f"the prompt is a list of messages, but {self.hf.name_or_path} has no chat template; "
                 "use a chat model, or prompts that are text"
             )
+        if not has_marks(messages := marked(messages)):
+            return self._render(messages, tools, options)
+        if self._image_token is None:
+            raise Refused(
+                f"a message has an image, and {self.hf.name_or_path} reads none here; remove the image, or use "
+                "SmolVLM, Qwen2.5-VL, Qwen3-VL, Qwen3.5 or Gemma 3 as a policy"
+            )
+        return render_marks(partial(self._render, options=options), messages, tools or self._tools, self._image_token)
+
+    def _render(self, messages: Messages, tools: Tools, options: Mapping[str, bool]) -> str:
         if any(message.get("tool_calls") for message in messages):
             forms = self.learn(_argument_forms)
             messages = [_with_arguments_as(forms, message) for message in messages]

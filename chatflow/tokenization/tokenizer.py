@@ -4,16 +4,22 @@ import copy
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from chatflow.config.schema import DataConfig, ReleasedDataConfig
+from chatflow.data.image_processor import ImageProcessor
+from chatflow.data.images import ImageRef, images_in
 from chatflow.data.names import is_sequence
 from chatflow.records.errors import Refused
 from chatflow.storage.adapter_folder import find_adapter, model_file
 from chatflow.storage.hub import snapshot_in
+from chatflow.storage.model_layout import json_object
 from chatflow.tokenization import long_text, truncation
+from chatflow.tokenization.image_layouts import LAYOUTS, ImageLayout
+from chatflow.tokenization.image_marks import mark_of, outside_marks
 from chatflow.tokenization.plain_text import MARK, ControlTokens
 from chatflow.tokenization.template import QUESTION, ChatTemplate
 from chatflow.tokenization.template import Messages as Messages
@@ -30,10 +36,18 @@ class FarTooLong(Refused):
 class Tokenizer:
     """A wrapper around a transformers tokenizer, `hf`. Input that cannot be encoded raises `Refused`."""
 
-    def __init__(self, hf: Any, model_stop_ids: Sequence[int] = (), data: DataConfig | None = None) -> None:
-        """`data` has the run's settings for the chat template."""
-        self.hf = hf
-        self.template = ChatTemplate(hf, data.chat_template_kwargs, data.template_date) if data else ChatTemplate(hf)
+    def __init__(
+        self,
+        hf: Any,
+        model_stop_ids: Sequence[int] = (),
+        data: DataConfig | None = None,
+        image_layout: ImageLayout | None = None,
+    ) -> None:
+        """`data` has the run's settings for the chat template. Without an `image_layout`, images are refused."""
+        self.hf, self.image_layout = hf, image_layout
+        settings = (data.chat_template_kwargs, data.template_date) if data else (None, None)
+        self.template = ChatTemplate(hf, *settings, image_layout.template_token if image_layout else None)
+        self._reserved_ids = tuple(image_layout.reserved) if image_layout else ()
         self.tools: Tools = None
         """The tools that a chat offers, unless a call names others. See `for_row`."""
         self.as_released = isinstance(data, ReleasedDataConfig)
@@ -48,7 +62,10 @@ class Tokenizer:
         self.end: list[int] = whole[at + len(bare) :]
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], data: DataConfig | None = None) -> "Tokenizer":
+    def load(
+        cls, path: str | os.PathLike[str], data: DataConfig | None = None, with_vision: bool = False
+    ) -> "Tokenizer":
+        """`with_vision`, that of a model that reads images takes them, and has its processor's chat template."""
         from transformers import AutoTokenizer
 
         path = os.fspath(path)
@@ -63,7 +80,20 @@ class Tokenizer:
         if len(hf) <= len(hf.all_special_ids) + 1:  # without files, transformers builds an empty one
             raise Refused(f"{path} has no tokenizer files; save the model's tokenizer into that folder")
         of_base = _model_stop_ids(adapter.base, adapter.revision) if adapter else []
-        return cls(hf, [*of_base, *_model_stop_ids(path)], data)
+        model, layout = (adapter.base, adapter.revision) if adapter else (path, None), None
+        if with_vision and (layout := _image_layout(hf, *model, data)):
+            hf.chat_template = _processor_template(source, revision) or hf.chat_template
+        return cls(hf, [*of_base, *_model_stop_ids(path)], data, layout)
+
+    @property
+    def why_no_images(self) -> str | None:
+        """Why it refuses images, or None if it takes them. The reason can follow "because"."""
+        families = "SmolVLM, Qwen2.5-VL, Qwen3-VL, Qwen3.5 or Gemma 3"
+        return None if self.image_layout else f"{self.hf.name_or_path} does not run with vision, as a {families} can"
+
+    def image_tokens(self, image: ImageRef) -> int:
+        """How many tokens the processor writes for an image."""
+        return len(self.encode_bare(mark_of(image)))
 
     def for_row(self, row: Mapping[str, Any], tools: bool = True) -> "Tokenizer":
         """This tokenizer with a data row's `chat_template_kwargs` and, unless `tools` is false, its `tools`."""
@@ -83,7 +113,7 @@ class Tokenizer:
 
     @property
     def controls(self) -> ControlTokens:
-        return self._run_template.learn(ControlTokens, self.stop_ids)
+        return self._run_template.learn(ControlTokens, self.stop_ids + self._reserved_ids)
 
     def plain(self, value: Any) -> Any:
         """Text, or messages, in which a spelled control token will be encoded as the characters that spell it.
@@ -142,7 +172,11 @@ class Tokenizer:
         hf.save_pretrained(os.fspath(folder))
 
     def decode(self, ids: Sequence[int], special: bool = False, after: Sequence[int] = ()) -> str:
-        """Decodes `ids`. Pass the ids before them as `after` to keep a leading space, which SentencePiece drops."""
+        """Decodes `ids`. Pass the ids before them as `after` to keep a leading space, which SentencePiece drops.
+
+        A run of an image's placeholders is written once.
+        """
+        ids = self.image_layout.collapsed(ids) if self.image_layout else ids
         context = [int(token) for token in after[-1:]]
         options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
         if context:
@@ -164,8 +198,15 @@ class Tokenizer:
         """The length of each of the data's prompts, as `render` gave them."""
         if not self.hf.is_fast:
             return [len(self.started(self.encode_bare(prompt))) for prompt in prompts]
-        encodings = self.hf.backend_tokenizer.encode_batch_fast(prompts, add_special_tokens=False)
-        return [len(self.started(encoding.ids)) for encoding in encodings]
+        layout = self.image_layout
+        texts = list(map(layout.written, prompts)) if layout else prompts
+        encodings = self.hf.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        if not layout:
+            return [len(self.started(encoding.ids)) for encoding in encodings]
+        return [
+            len(self.started(self.encode_written(text) if MARK in text else encoding.ids)) + layout.added_tokens(prompt)
+            for prompt, text, encoding in zip(prompts, texts, encodings, strict=True)
+        ]
 
     def tokens_if_over(self, text: str, limit: int | None) -> int | None:
         """An estimate of the tokens of a text that is far over `limit`, for which only its beginning is tokenised."""
@@ -173,13 +214,18 @@ class Tokenizer:
 
     def abridged(self, text: str, keep: int | None) -> str:
         """A text that has the same first and last `keep` tokens, and more than that many if `text` has."""
-        return text if keep is None else long_text.without(text, long_text.gaps(self.encode_bare, text, keep))
+        return text if keep is None else long_text.without(text, self.gaps(text, keep))
+
+    def gaps(self, text: str, keep: int) -> list[long_text.Gap]:
+        """What `abridged` leaves out."""
+        return outside_marks(text, long_text.gaps(self.encode_bare, text, keep))
 
     def encode_prompt(
         self, prompt: Prompt, max_tokens: int | None = None, tools: Tools = None, context: int | None = None
     ) -> list[int]:
         """Encodes a prompt. Over `max_tokens`, text loses its beginning, and a chat its oldest words but no markup.
 
+        Each of an image's placeholders is an `ImageToken`.
         One that is far over the model's `context` even then raises `FarTooLong`.
         """
         if not prompt:
@@ -190,12 +236,12 @@ class Tokenizer:
         if max_tokens is None:
             if count := self.tokens_if_over(text := self.render(prompt, tools), context):
                 raise FarTooLong(f"a prompt has about {count:,} tokens and the model's context is {context}")
-            ids = self.started(self.encode_bare(text))
+            ids = self.started(self.encode_bare(text, images_in(prompt)))
         elif isinstance(prompt, str):
             ids = self.shorten_text(prompt, max_tokens)
         else:
             far_over = self.tokens_if_over(text := self.render(prompt, tools), max_tokens)
-            if far_over or len(ids := self.started(self.encode_bare(text))) > max_tokens:
+            if far_over or len(ids := self.started(self.encode_bare(text, images_in(prompt)))) > max_tokens:
                 ids = self.prompt_ids(self.shorten_chat(prompt, max_tokens, tools), tools)
         if not ids:
             raise Refused(f"the prompt {str(prompt)[:80]!r} encodes to no tokens; fill it in or remove it")
@@ -209,16 +255,24 @@ class Tokenizer:
             return None
         return max(context - new_tokens, 1)
 
-    def encode_sequel(self, text: str, room: int | None = None) -> list[int]:
+    def encode_sequel(self, text: str, room: int | None = None, images: Iterable[ImageRef] = ()) -> list[int]:
         """Encodes text that follows other tokens, without the space that SentencePiece adds at a text's start.
 
         Of a text that is far over `room` tokens, it gives only enough to show that.
+        `images` are those that it has marks of.
         """
-        text = self.abridged(text, room)
-        head, whole = self.encode_bare("\n"), self.encode_bare("\n" + text)
-        return whole[len(head) :] if whole[: len(head)] == head else self.encode_bare(text)
+        text, images = self.abridged(text, room), list(images)
+        head, whole = self.encode_bare("\n"), self.encode_bare("\n" + text, images)
+        return whole[len(head) :] if whole[: len(head)] == head else self.encode_bare(text, images)
 
-    def encode_bare(self, text: str) -> list[int]:
+    def encode_bare(self, text: str, images: Iterable[ImageRef] | None = None) -> list[int]:
+        """Without the `images` that `text` has marks of, their placeholders are plain ids, only fit for counting."""
+        if layout := self.image_layout:
+            return layout.expanded(self.encode_written(layout.written(text)), text, images)
+        return self.encode_written(text)
+
+    def encode_written(self, text: str) -> list[int]:
+        """Encodes text that has no mark of an image."""
         if MARK in text:
             return self.controls.encode(text)
         return list(self.hf(text, add_special_tokens=False, verbose=False)["input_ids"])
@@ -231,7 +285,7 @@ class Tokenizer:
         return self.start + ids
 
     def prompt_ids(self, prompt: Prompt, tools: Tools) -> list[int]:
-        return self.started(self.encode_bare(self.render(prompt, tools)))
+        return self.started(self.encode_bare(self.render(prompt, tools), images_in(prompt)))
 
     def render_chat(self, messages: Messages, tools: Tools, **options: bool) -> str:
         render = self.template.render_as_given if self.as_released else self.template.render
@@ -269,7 +323,7 @@ class Tokenizer:
     @property
     def _marks(self) -> dict[int, str]:
         """The special tokens that divide a rendered chat."""
-        return self._run_template.learn(_added_tokens)
+        return self._run_template.learn(_added_tokens, self._reserved_ids)
 
     def _encode_parts(self, parts: list[str]) -> list[int]:
         """Encodes texts in turns with special tokens. No token spans one of those, so a long chat is divided there."""
@@ -283,9 +337,29 @@ class Tokenizer:
         return ids
 
 
-def _added_tokens(template: ChatTemplate) -> dict[int, str]:
+def _added_tokens(template: ChatTemplate, reserved_ids: tuple[int, ...]) -> dict[int, str]:
     added = template.hf.added_tokens_decoder.items()  # in some vocabularies, runs of spaces too
-    return {i: token.content for i, token in added if token.content.strip() and i != template.hf.unk_token_id}
+    others = {template.hf.unk_token_id, *reserved_ids}
+    return {i: token.content for i, token in added if token.content.strip() and i not in others}
+
+
+def _settings(path: str, name: str, revision: str | None) -> dict[str, Any]:
+    return json_object(Path(found)) if (found := model_file(path, name, revision)) else {}
+
+
+def _image_layout(hf: Any, path: str, revision: str | None, data: DataConfig | None) -> ImageLayout | None:
+    from transformers import AutoConfig
+
+    if (family := LAYOUTS.get(str(_settings(path, "config.json", revision).get("model_type")))) is None:
+        return None
+    config = AutoConfig.from_pretrained(path, revision=revision, trust_remote_code=False)
+    return family(hf, config, partial(ImageProcessor.load, path, data.image_processor_kwargs if data else {}))
+
+
+def _processor_template(path: str, revision: str | None) -> Any:
+    """The chat template that a processor would prefer to chat_template.jinja, which its tokenizer has read."""
+    files = (_settings(path, name, revision) for name in ("processor_config.json", "chat_template.json"))
+    return next(filter(None, (settings.get("chat_template") for settings in files)), None)
 
 
 def _chat_opening(template: ChatTemplate) -> str:

@@ -1,11 +1,14 @@
-"""Cuts a prompt down to a number of tokens, and leaves its start token and its chat template whole."""
+"""Cuts a prompt down to a number of tokens, and leaves its start token, its chat template and each image whole."""
 
 import bisect
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from chatflow.data.image_tokens import ImageToken
+from chatflow.data.images import images_in
 from chatflow.records.errors import Refused
+from chatflow.tokenization.image_marks import text_of, without_first
 from chatflow.tokenization.template import Messages
 
 
@@ -54,7 +57,7 @@ def shorten_text(
 
 
 def shorten_chat(prompt: Messages, limit: int, tokens: Callable[[Messages], int | None]) -> Messages:
-    """Drops the oldest whole turns, then the beginning of the longest message.
+    """Drops the oldest whole turns, then the beginning of the longest message's text. Only a turn takes images with it.
 
     `tokens` counts a chat's tokens, or gives None for one that is far over the limit.
     """
@@ -68,8 +71,13 @@ def shorten_chat(prompt: Messages, limit: int, tokens: Callable[[Messages], int 
     kept = bisect.bisect_left(turns, True, key=lambda i: fits([*prompt[: turns[0]], *prompt[i:]]))
     chat = [*prompt[: turns[0]], *prompt[turns[min(kept, len(turns) - 1)] :]]
     while not fits(chat):
-        index = max(range(len(chat)), key=lambda i: len(chat[i]["content"]))
-        size = len(chat[index]["content"])
+        index = max(range(len(chat)), key=lambda i: len(text_of(chat[i]["content"])))
+        size = len(text_of(chat[index]["content"]))
+        if size <= 1 and any(images_in(chat)):
+            raise Refused(
+                f"the images and the chat template alone are over {limit} tokens, and an image is never cut; raise "
+                "data.max_prompt_tokens, or have data.image_processor_kwargs make the images smaller"
+            )
         if size <= 1:
             raise Refused(f"the chat template alone is over {limit} tokens; raise data.max_prompt_tokens")
         # Cut at most half at a time, so that a long system message and a long question both get shorter.
@@ -84,4 +92,17 @@ def shorten_chat(prompt: Messages, limit: int, tokens: Callable[[Messages], int 
 
 
 def _cut(chat: Messages, index: int, characters: int) -> list[Mapping[str, Any]]:
-    return [*chat[:index], {**chat[index], "content": chat[index]["content"][characters:]}, *chat[index + 1 :]]
+    shorter = {**chat[index], "content": without_first(chat[index]["content"], characters)}
+    return [*chat[:index], shorter, *chat[index + 1 :]]
+
+
+def example_length(tokens: list[int], mask: list[bool], context: int | None) -> int:
+    """How many of an example's first tokens a model with this `context` is given.
+
+    One with images that is cut ends with a trained token. None of those is an image's, or stands around one.
+    """
+    if context is None or len(tokens) <= context:
+        return len(tokens)
+    if ImageToken not in map(type, tokens):
+        return context
+    return next((length for length in range(context, 0, -1) if mask[length - 1]), 1)
