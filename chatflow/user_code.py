@@ -12,6 +12,7 @@ import traceback
 import weakref
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cached_property, partial
 from queue import SimpleQueue
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -87,8 +88,11 @@ class EventLoop:
         loop = contextvars.Context().run(asyncio.new_event_loop)
 
         def serve() -> None:
-            loop.run_forever()
-            loop.close()
+            while not loop.is_closed():
+                # From a task that the user's code has started. Whatever awaits that task gets the error too.
+                with suppress(SystemExit, KeyboardInterrupt):
+                    loop.run_forever()
+                    loop.close()
 
         self._thread = threading.Thread(target=serve, name=self._thread_name, daemon=True)
         self._thread.start()
@@ -144,7 +148,9 @@ async def with_timeout(begin: Callable[[], Awaitable[T]], seconds: float | None)
 
     Code that blocks the event loop or holds the GIL keeps the timer from firing. Its late result is a timeout too.
     """
-    limit, started = asyncio.timeout(seconds), time.monotonic()
+    limit, started, task = asyncio.timeout(seconds), time.monotonic(), asyncio.current_task()
+    assert task is not None
+    cancellations = task.cancelling()
 
     def is_late() -> bool:
         return limit.expired() or (seconds is not None and time.monotonic() - started > seconds)
@@ -153,7 +159,8 @@ async def with_timeout(begin: Callable[[], Awaitable[T]], seconds: float | None)
         async with limit:
             result = await begin()
     except BaseException as error:
-        if (task := asyncio.current_task()) and task.cancelling():
+        # The count alone will not do: before Python 3.13, a TaskGroup in which a task fails leaves it raised.
+        if task.cancelling() > cancellations and _follows_cancellation(error) and not limit.expired():
             raise  # this task was cancelled from outside
         if not is_late():
             raise (error if isinstance(error, Raised) else Raised(error)) from None
@@ -161,6 +168,13 @@ async def with_timeout(begin: Callable[[], Awaitable[T]], seconds: float | None)
         if not is_late():
             return result
     raise TimedOut(f"took over {seconds:g} s")
+
+
+def _follows_cancellation(error: BaseException | None) -> bool:
+    """Whether it is a cancellation, or was raised while one was handled."""
+    while error is not None and not isinstance(error, asyncio.CancelledError):
+        error = error.__context__
+    return error is not None
 
 
 async def in_thread(call: Callable[[], T], abandoned: AbandonedThreads | None) -> T:

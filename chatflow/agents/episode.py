@@ -13,7 +13,7 @@ from typing import Any
 
 from chatflow.agents.chat import Endpoint
 from chatflow.agents.command import CommandFailed
-from chatflow.agents.host import AgentHost, end_agents
+from chatflow.agents.host import AgentHost
 from chatflow.agents.session import AgentSession
 from chatflow.config.scrubbing import scrub
 from chatflow.config.source import user_traceback
@@ -48,7 +48,7 @@ class AgentEpisode:
                 try:
                     in_time = await self._wait(agent, session)
                 finally:
-                    await end_agents([agent])
+                    await self.shared.end_agents([agent])
             self._record_turns(session, result)
         if in_time:
             self._record_reward(agent, result)
@@ -92,8 +92,8 @@ class AgentEpisode:
     def _record_reward(self, agent: asyncio.Task[Any], result: BranchedResult) -> None:
         try:
             returned = agent.result()
-        except Raised as raised:
-            cause = raised.error
+        except Exception as raised:
+            cause = raised.error if isinstance(raised, Raised) else raised
             error = str(cause) if isinstance(cause, CommandFailed) else user_traceback(cause)
         except asyncio.CancelledError:
             error = "the agent's task was cancelled"

@@ -37,6 +37,7 @@ class AgentHost:
         self.loop, self._serving = EventLoop("chatflow-agents"), EventLoop("chatflow-endpoint")
         self.abandoned = AbandonedThreads("The agent", _COMMAND_ADVICE, config.faults.max_abandoned_threads)
         self._running: set[asyncio.Task[Any]] = set()
+        self._cancelled: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
 
     def start_agent(self, agent: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Runs an agent as a task, which `close` waits for."""
@@ -44,11 +45,20 @@ class AgentHost:
         task.add_done_callback(self._running.discard)
         return task
 
+    async def end_agents(self, agents: Collection[asyncio.Task[Any]]) -> None:
+        """Cancels each agent once, and waits for a while. One that ignores that is left behind, without its key."""
+        for task in agents:
+            if task not in self._cancelled:
+                self._cancelled.add(task)
+                task.cancel()
+        if agents:
+            await asyncio.wait(agents, timeout=_ENDING_SECONDS)
+
     def close(self) -> None:
         """Cancels the agents that are left at the run's end, waits for them to clean up, and stops the endpoint."""
         with suppress(TimeoutError):
             if self._running:
-                self.loop.submit(lambda: end_agents(self._running)).result(2 * _ENDING_SECONDS)
+                self.loop.submit(lambda: self.end_agents(self._running)).result(2 * _ENDING_SECONDS)
             if "_server" in vars(self):
                 self._serving.submit(vars(self).pop("_server").stop).result(_ENDING_SECONDS)
                 self._stop_when_freed.detach()
@@ -80,15 +90,6 @@ class AgentHost:
         if getproxies().keys() - {"no"}:  # a client would send its requests for the loopback there too
             os.environ.update(proxy_exemption(os.environ))
         return server
-
-
-async def end_agents(agents: Collection[asyncio.Task[Any]]) -> None:
-    """Cancels each agent once, and waits for a while. One that ignores that is left behind, without its key."""
-    for task in agents:
-        if not task.cancelling():
-            task.cancel()
-    if agents:
-        await asyncio.wait(agents, timeout=_ENDING_SECONDS)
 
 
 def _stop(loop: EventLoop, server: "EndpointServer") -> None:

@@ -77,6 +77,34 @@ def test_a_failure_ends_only_its_own_episode_unscored(shelf, tmp_path):
     assert (rows[0]["completion_ids"], rows[0]["branch_index"], metrics["actor/episodes_error"]) == ([], 0, 4)
 
 
+def test_a_failure_in_one_of_an_agent_s_tasks_ends_only_its_own_episode(shelf, tmp_path):
+    cleaned = []
+
+    async def fail(error):
+        raise error
+
+    async def agent(row, endpoint):
+        await ask(endpoint, [user("go")])
+        if (index := row["sample_index"]) == 0:
+            await asyncio.gather(fail(SystemExit(0)))  # as a tool does that runs the model's `exit()`
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(fail(KeyError("lost")))
+        except ExceptionGroup:
+            if index == 1:
+                raise
+        try:
+            await asyncio.sleep(3600 if index == 2 else 0)
+        finally:
+            cleaned.append(index)
+        return 1
+
+    run(shelf, tmp_path, agent, n=4, episodes={"max_seconds": 2})
+    rows = samples(tmp_path)
+    assert [row["reward"] for row in rows] == [None, None, None, 1] and cleaned == [3, 2]
+    assert "SystemExit" in rows[0]["env_error"] and "lost" in rows[1]["env_error"]
+
+
 def test_a_function_that_spins_is_reported_with_the_advice_to_use_a_command(shelf, tmp_path, capsys):
     released = threading.Event()
 

@@ -11,10 +11,15 @@ import torch
 
 import chatflow as cf
 from chatflow import losses, ops
+from chatflow.data.branches import BRANCHES
+from chatflow.models.rows import TokenRow
 from chatflow.rollout.engine import Rollout
+from scripts.harness.driven_roles import DrivenRole
 from scripts.harness.runs import assert_same_update, samples, weights
 from tests import plain
 from tests.agents.clients import agent_config, ask, episodes, training, user
+from tests.engines import ALONE, INSTANT, drain, prompts
+from tests.models.reference import assert_close, plain_lm, plain_scores
 
 
 @dataclass
@@ -152,6 +157,31 @@ def test_a_resumed_run_has_the_straight_run_s_samples(shelf, tmp_path, undisturb
         config = agent_config(shelf, tmp_path, steps=steps, episodes={"max_live": max_live})
         cf.run(config, training(Wanderer(), loss=losses.clip_sequence), local=True)
     assert without_logprobs(tmp_path) == without_logprobs(undisturbed)
+
+
+def test_new_weights_during_a_turn_abort_nothing_and_each_token_has_those_that_sampled_it(shelf):
+    async def agent(row, endpoint):
+        chat = [user("go")]
+        chat += [await ask(endpoint, chat), user("on")]
+        await asyncio.gather(ask(endpoint, chat), ask(endpoint, chat))
+        return 1
+
+    worker = DrivenRole(ALONE, "policy", shelf.lm)
+    worker.call(1, "begin_rollouts", "key", prompts("a"), agent=agent, max_new_tokens=4)
+    (episode,) = worker.role.generator._begun["key"].rollouts
+    while not (episode.branches and len(episode.branches[0].logprobs) == 2):
+        worker.call(1, "advance_rollouts", INSTANT)
+    assert episode.branches[0].remaining_tokens == 2
+    worker.role.load_weights(plain.load_lm(shelf.other_lm).named_parameters())
+    worker.role.counters.version = 1
+    drain(worker)
+    seqs = worker.call(1, "collect_rollouts", "key")
+
+    assert seqs["env_reward"] == (1,) and seqs["token_versions"][0].tolist() == [0] * 2 + [1] * (seqs["length"][0] - 2)
+    rows = [TokenRow(branch.tokens, branch.mask) for branch in seqs[BRANCHES][0].each]
+    with torch.no_grad():
+        old, new = (plain_scores(plain_lm(path), rows, 0.8)[0] for path in (shelf.lm, shelf.other_lm))
+    assert_close(seqs["logprobs"][0], torch.cat([old[:2], new[2:]]))
 
 
 def ppo(models, batch):

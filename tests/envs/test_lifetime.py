@@ -181,3 +181,28 @@ def test_a_close_that_means_something_else_is_left_alone():
         played = play("qwen3", END, env=env)
         assert played.result.finish_reason == "stop" and not played.count("close_errors")
     assert used == ["door"]
+
+
+def test_a_task_group_that_fails_in_a_tool_is_no_cancellation_of_the_episode():
+    async def lose():
+        raise KeyError("lost")
+
+    async def search(hangs: bool):
+        """Searches.
+
+        Args:
+            hangs: Any.
+        """
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(lose())
+        finally:
+            await asyncio.sleep(3600 if hangs else 0)
+
+    class Searching(cf.Env):
+        tools = (search,)
+
+    turns = [call("search", hangs=hangs) for hangs in (False, False, True)]
+    played = play("qwen2_5", *turns, END, env=Searching, max_seconds=1)
+    assert [each.split()[1] for each in played.results] == ["ExceptionGroup:"] * 2
+    assert played.result.finish_reason == "timeout"
