@@ -48,7 +48,7 @@ class CodeReward:
             return {"score": None, "reason": f"the row cannot be scored: {error}"}
         if tests is None:
             return {"score": None}
-        failure = self._run_tests(solution_str, tests) if tests.source else None
+        failure = self._run_tests(solution_str, tests) if tests.sources else None
         for number, (given, expected) in enumerate(tests.cases, 1):
             if failure := failure or self._run_case(solution_str, given, expected, number):
                 break
@@ -61,7 +61,7 @@ class CodeReward:
             return "it holds no code"
         if result.ok and token in result.stderr:
             return None
-        return "it exited before the tests had ended" if result.ok else self._failure(result)
+        return "it exited before the tests had ended" if result.ok else _failure(self._sandbox, result)
 
     def _run_case(self, completion: str, given: str, expected: str, number: int) -> str | None:
         """The expected output stays outside the sandbox."""
@@ -70,7 +70,7 @@ class CodeReward:
         if not (result := self._run(sandbox, completion, Tests(), stdin=given.removesuffix("\n") + "\n")):
             return "it holds no code"
         if not result.ok:
-            return f"case {number}: {self._failure(result)}"
+            return f"case {number}: {_failure(sandbox, result)}"
         lines = (text.strip("\r\n").splitlines() for text in (result.stdout, expected))
         for printed, wanted in zip_longest(*lines, fillvalue=""):
             if not _is_same_line(printed, wanted):
@@ -85,7 +85,7 @@ class CodeReward:
             "prompt_code": tests.prompt_code,
             "entry_point": tests.entry_point,
             "imports": tests.imports,
-            "tests": tests.source,
+            "tests": tests.sources,
             "written": tests.written,
             "to_run": tests.to_run,
             "token": token,
@@ -96,11 +96,12 @@ class CodeReward:
             raise SandboxFailed(f"before the completion ran, the sandbox's program {ending}")
         return result
 
-    def _failure(self, result: Result) -> str:
-        _, found, text = result.stderr.rpartition(code_harness.FAILED)
-        if result.limit or not found:
-            return f"it {self._sandbox.describe_ending(result)}"
-        return re.sub(r" at 0x[0-9a-f]+", "", text[:1000])  # addresses differ between runs
+
+def _failure(sandbox: Sandbox, result: Result) -> str:
+    _, found, text = result.stderr.rpartition(code_harness.FAILED)
+    if result.limit or not found:
+        return f"it {sandbox.describe_ending(result)}"
+    return re.sub(r" at 0x[0-9a-f]+", "", text[:1000])  # addresses differ between runs
 
 
 def _is_same_line(printed: str, wanted: str) -> bool:

@@ -17,12 +17,13 @@ if TYPE_CHECKING:
 
 JOB_FILE = "job"
 STARTED, FAILED = "[started]\n", "\n[failed] "
-_SOLUTION, _TESTS = "solution.py", "tests.py"
+_SOLUTION, _TESTS = "solution.py", "tests"  # each piece of the tests has its number after that
 _CONTAINERS = (list, tuple, set, frozenset)
+_SKIPS = ("skip", "skipif", "xfail")  # pytest's marks
 
 
 class _TestsEnded(BaseException):
-    """The tests have called `exit` to say that they passed."""
+    """A piece of the tests has called `exit` to say that it passed."""
 
 
 def main() -> None:
@@ -53,7 +54,7 @@ def _run_solution(job: "dict[str, Any]") -> "dict[str, Any]":
     source, code, continues_prompt = _first_that_compiles(job["readings"], job["prompt_code"])
     with open(_SOLUTION, "w", errors="replace") as file:
         file.write(source)
-    if "random" in source + job["tests"]:
+    if any("random" in each for each in (source, *job["tests"])):
         __import__("random").seed(0)  # so that a reward repeats
     exec(job["imports"], namespace)
     if job["prompt_code"] and not continues_prompt:  # its imports and helpers still count, but not its entry point
@@ -79,42 +80,73 @@ def _first_that_compiles(readings: list[str], prompt_code: str) -> "tuple[str, C
 def _run_tests(job: "dict[str, Any]", namespace: "dict[str, Any]") -> None:
     """Raises the first failure."""
     namespace |= {"__name__": "__main__", "__end_tests__": _end_tests, "__genuine__": _genuine, "__matches__": _matches}
-    try:  # noqa: SIM105 (importing contextlib would slow every start)
-        exec(compile(job["tests"], _TESTS, "exec"), namespace)
-    except _TestsEnded:
-        pass
+    for number, source in enumerate(job["tests"]):
+        try:  # noqa: SIM105 (importing contextlib would slow every start)
+            exec(compile(source, f"{_TESTS}{number}", "exec"), namespace)
+        except _TestsEnded:
+            pass
+    module = sys.modules["solution"]
+    _call_hook(module, "setup_module", module)
     for name, is_class in job["to_run"]:
+        test = namespace[name]
         if not is_class:
-            _run_function(namespace[name], job["entry_point"], namespace)
-        elif hasattr(namespace[name], "assertEqual"):
-            _run_test_case(namespace[name])
+            for arguments in _calls(test, [], job["entry_point"], namespace):
+                _run_function(test, arguments, module, "function")
+        elif hasattr(test, "assertEqual"):
+            _run_test_case(test)
         else:
-            for method in (each for each in dir(namespace[name]) if each.startswith("test")):
-                instance = namespace[name]()
-                if set_up := getattr(instance, "setup_method", None):
-                    set_up(*[getattr(instance, method)][: set_up.__code__.co_argcount - 1])
-                _run_function(getattr(instance, method), job["entry_point"], namespace)
+            _run_class(test, job["entry_point"], namespace)
 
 
-def _run_function(function: "Any", entry_point: str | None, namespace: "dict[str, Any]") -> None:
-    marks = getattr(function, "pytestmark", [])
-    if any(mark.name in ("skip", "xfail") or (mark.name == "skipif" and mark.args[0]) for mark in marks):
-        return
-    calls: list[dict[str, Any]] = [{}]
+def _run_class(kind: "Any", entry_point: str | None, namespace: "dict[str, Any]") -> None:
+    """As pytest does: in the order of their definitions, and each test on an instance of its own."""
+    _call_hook(kind, "setup_class", kind)
+    for name in dict.fromkeys(name for each in reversed(kind.__mro__) for name in vars(each)):
+        if name.startswith("test") and callable(method := getattr(kind, name)):
+            for arguments in _calls(method, getattr(kind, "pytestmark", []), entry_point, namespace):
+                instance = kind()
+                _run_function(getattr(instance, name), arguments, instance, "method")
+    _call_hook(kind, "teardown_class", kind)
+
+
+def _run_function(function: "Any", arguments: "dict[str, Any]", owner: object, level: str) -> None:
+    _call_hook(owner, f"setup_{level}", function)
+    if hasattr(result := function(**arguments), "__await__"):
+        __import__("asyncio").run(result)
+    _call_hook(owner, f"teardown_{level}", function)
+
+
+def _call_hook(owner: object, name: str, argument: object) -> None:
+    """One of pytest's functions that set up and tear down, whose argument is optional."""
+    if hook := getattr(owner, name, None):
+        hook(*[argument][: hook.__code__.co_argcount - hasattr(hook, "__self__")])
+
+
+def _calls(
+    function: "Any", outer_marks: "list[Any]", entry_point: str | None, namespace: "dict[str, Any]"
+) -> "list[dict[str, Any]]":
+    """The arguments of each of a test's runs."""
+    marks = [*outer_marks, *getattr(function, "pytestmark", [])]
+    calls: list[dict[str, Any]] = [] if _is_skipped(marks) else [{}]
     if entry_point and "candidate" in function.__code__.co_varnames[: function.__code__.co_argcount]:
-        calls = [{"candidate": eval(entry_point, namespace)}]
+        calls = [{"candidate": eval(entry_point, namespace)} for _ in calls]
     for mark in (each for each in marks if each.name == "parametrize"):
-        calls = [call | more for more in _parameters(*mark.args[:2]) for call in calls]
-    for arguments in calls:
-        if hasattr(result := function(**arguments), "__await__"):
-            __import__("asyncio").run(result)
+        calls = [call | more for more in _parameters(*mark.args[:2], **mark.kwargs) for call in calls]
+    return calls
 
 
-def _parameters(names: "Any", cases: "Any") -> "Iterator[dict[str, Any]]":
-    names = names.replace(",", " ").split() if isinstance(names, str) else names
-    for case in cases:
-        values = case.values if hasattr(case, "marks") else [case] if len(names) == 1 else case
-        yield dict(zip(names, values, strict=True))
+def _is_skipped(marks: "Any") -> bool:
+    conditions = (mark.args or [mark.kwargs.get("condition", True)] for mark in marks if mark.name in _SKIPS)
+    return any(condition for condition, *_ in conditions)
+
+
+def _parameters(argnames: "Any", argvalues: "Any", **_: "Any") -> "Iterator[dict[str, Any]]":
+    names = argnames.replace(",", " ").split() if isinstance(argnames, str) else argnames
+    is_single = len(names) == 1 and isinstance(argnames, str)
+    for case in argvalues:
+        if not _is_skipped(getattr(case, "marks", ())):
+            values = case.values if hasattr(case, "marks") else [case] if is_single else case
+            yield dict(zip(names, values, strict=True))
 
 
 def _run_test_case(kind: "Any") -> None:
@@ -157,11 +189,12 @@ def _matches(result: "Any", expected: "Any") -> bool:
     return bool(expected in (plain(result), [plain(result)]))
 
 
-def _describe(error: BaseException, tests: str) -> str:
+def _describe(error: BaseException, tests: list[str]) -> str:
     frames, line = error.__traceback__, ""
+    files = {f"{_TESTS}{number}": text for number, text in enumerate(tests)}
     while frames:
-        if frames.tb_frame.f_code.co_filename == _TESTS:
-            line = tests.split("\n")[frames.tb_lineno - 1].strip()
+        if written := files.get(frames.tb_frame.f_code.co_filename):
+            line = written.split("\n")[frames.tb_lineno - 1].strip()
         frames = frames.tb_next
     what = "it exited before the tests had ended" if isinstance(error, SystemExit) else type(error).__name__
     text = "" if isinstance(error, SystemExit) else str(error)[:300]

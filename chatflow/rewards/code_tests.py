@@ -2,19 +2,22 @@
 
 import ast
 import builtins
-import importlib.util
 import json
 import re
+import sys
 import textwrap
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from importlib.machinery import PathFinder
+from itertools import compress, count, pairwise
+from typing import Any, TypeGuard
 
 from chatflow.rewards.code_blocks import CODE_START
 from chatflow.rewards.signatures import ground_truth
+from chatflow.sandbox.bubblewrap import package_folders
 
 TEST_COLUMNS = (
     *("tests", "test", "test_list", "test_cases", "test_code", "unit_tests", "input_output", "verification_info"),
@@ -25,8 +28,11 @@ COLUMNS = (*TEST_COLUMNS, "inputs", "outputs", "entry_point", "fn_name", "test_i
 _INPUTS, _OUTPUTS = ("inputs", "input", "stdin"), ("outputs", "output", "expected_output", "stdout", "expected")
 _EXITS = ("exit", "quit", "sys.exit")
 _RUNNERS = ("unittest.main", "pytest.main")
+_FIXTURES = ("capsys", "capfd", "caplog", "monkeypatch", "recwarn", "request", "tmp_path", "tmpdir")  # pytest's own
 _FORMS = "give asserts or test functions as Python, or cases with input and output"
-_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+_FIXTURE = re.compile(r"(\w+\.)?fixture\b")
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+_Definition = _Function | ast.ClassDef
 _parsing = threading.Lock()  # neither the filters of warnings nor, in some versions, the parser is safe for threads
 
 
@@ -38,14 +44,14 @@ class BadTests(Exception):
 class Tests:
     """A row's tests, ready for the sandbox."""
 
-    source: str = ""
-    """Python that runs after the solution, in its namespace."""
-    written: str = ""
+    sources: list[str] = field(default_factory=list)
+    """Pieces of Python that run after the solution, in its namespace. One that exits ends only itself."""
+    written: list[str] = field(default_factory=list)
     """The same lines without what was added for the harness, to be quoted."""
     names: set[str] = field(default_factory=set)
-    """What `source` expects the solution to define."""
+    """What `sources` expect the solution to define."""
     to_run: list[tuple[str, bool]] = field(default_factory=list)
-    """The tests that `source` defines and does not call, each with whether it is a class."""
+    """The tests that `sources` define and do not call, each with whether it is a class."""
     entry_point: str | None = None
     imports: str = ""
     """Python that runs before the solution."""
@@ -69,7 +75,7 @@ def read_tests(row: Mapping[str, Any]) -> Tests | None:
     if sources:
         tests.entry_point = entry_point and str(entry_point)
         with _parsing, warnings.catch_warnings(action="ignore"):
-            _parse(tests.imports)
+            _require_imports(_parse(tests.imports).body)
             _prepare(tests, [_lines(row.get("test_setup_code")), *sources])
             tests.prompt_code = _prompt_code(row.get("prompt"), tests.entry_point)
     return tests if found else None
@@ -169,20 +175,18 @@ def _dedented(source: str) -> str:
 
 
 def _prepare(tests: Tests, sources: list[str]) -> None:
-    """Fills in `source`, `written`, `names` and `to_run`."""
+    """Fills in `sources`, `written`, `names` and `to_run`."""
     try:
-        body = [statement for source in sources for statement in _parse(_dedented(source)).body]
+        pieces = [_parse(_dedented(source)).body for source in sources]
     except BadTests:  # the list may hold the lines of one program
-        body = _parse("\n".join(sources)).body
-    # A comparison on its own is meant as an assertion.
-    body = [ast.Assert(s.value) if isinstance(s, ast.Expr) and isinstance(s.value, ast.Compare) else s for s in body]
+        pieces = [_parse("\n".join(sources)).body]
+    pieces = [list(map(_as_assertion, piece)) for piece in pieces if piece]
+    _call_checks(pieces, tests.entry_point)
+    body = [statement for piece in pieces for statement in piece]
     nodes = [node for statement in body for node in ast.walk(statement)]
     used = {node.id for node in nodes if isinstance(node, ast.Name)}
     defined = {each.name for each in body if isinstance(each, _Definition)}
-    if "check" in defined - used:
-        if not tests.entry_point:
-            raise BadTests("its tests define check and never call it; give the function to check as entry_point")
-        body += _parse(f"check({tests.entry_point})").body
+    _refuse_fixtures(nodes)
     tests.to_run = _name_tests(body, used, tests.entry_point)
     _require_imports(body)
     if not any(map(_can_fail, _reached(body, {name for name, _ in tests.to_run}))):
@@ -190,9 +194,35 @@ def _prepare(tests: Tests, sources: list[str]) -> None:
     names = used - defined - set(_bound_names(nodes)) | set(re.findall(r"\w+", tests.entry_point or "")[:1])
     names |= {_callee(node).removeprefix("solution.") for node in nodes if _callee(node).startswith("solution.")}
     tests.names = (names - set(vars(builtins))) or names or {"solution"}  # a task may ask for a function `sum`
-    tests.written = ast.unparse(ast.Module(body, []))
-    rewritten = _Rewriter(renames_check="check" in defined).visit(ast.Module(body, []))
-    tests.source = ast.unparse(ast.fix_missing_locations(rewritten))
+    tests.written = [ast.unparse(ast.Module(piece, [])) for piece in pieces]
+    rewriter = _Rewriter(dict(_imported(nodes)), renames_check="check" in defined)
+    tests.sources = [ast.unparse(ast.fix_missing_locations(rewriter.visit(ast.Module(each, [])))) for each in pieces]
+
+
+def _as_assertion(statement: ast.stmt) -> ast.stmt:
+    """A comparison on its own is meant as one."""
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Compare):
+        return ast.Assert(statement.value)
+    return statement
+
+
+def _call_checks(pieces: list[list[ast.stmt]], entry_point: str | None) -> None:
+    """Calls each `check` that the tests do not call, before the next piece that has its own replaces it."""
+    has_check = [any(isinstance(each, _Definition) and each.name == "check" for each in piece) for piece in pieces]
+    for start, end in pairwise([*compress(count(), has_check), len(pieces)]):
+        nodes = (node for piece in pieces[start:end] for statement in piece for node in ast.walk(statement))
+        if not any(isinstance(node, ast.Name) and node.id == "check" for node in nodes):
+            if not entry_point:
+                raise BadTests("its tests define check and never call it; give the function to check as entry_point")
+            pieces[end - 1] += _parse(f"check({entry_point})").body
+
+
+def _imported(nodes: list[ast.AST]) -> Iterator[tuple[str, str]]:
+    """Each name that an import binds, with the full name that it stands for."""
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            module = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from ((alias.asname or alias.name, module + alias.name) for alias in node.names)
 
 
 def _reached(body: list[ast.stmt], names: set[str]) -> Iterator[ast.AST]:
@@ -227,21 +257,34 @@ def _bound_names(nodes: list[ast.AST]) -> Iterator[str]:
             yield node.arg
 
 
-def _is_test(node: ast.stmt) -> bool:
-    if isinstance(node, ast.ClassDef):
-        return (bool(node.bases) or node.name.startswith("Test")) and any(map(_is_test, node.body))
-    return isinstance(node, _Definition) and node.name.startswith("test")
+def _is_test_function(node: ast.AST) -> TypeGuard[_Function]:
+    return isinstance(node, _Function) and node.name.startswith("test")
+
+
+def _refuse_fixtures(nodes: list[ast.AST]) -> None:
+    """A test that lacks its fixture would fail every completion."""
+    for node in nodes:
+        if isinstance(node, _Function) and any(_FIXTURE.match(ast.unparse(each)) for each in node.decorator_list):
+            raise BadTests(f"its {node.name} is one of pytest's fixtures, which are not supported")
+        if _is_test_function(node):
+            given = re.findall(r"\w+", " ".join(map(ast.unparse, node.decorator_list)))  # as by `parametrize`
+            if wanted := [each.arg for each in node.args.args if each.arg in _FIXTURES and each.arg not in given]:
+                raise BadTests(f"its {node.name} takes {wanted[0]}, but pytest's fixtures are not supported")
 
 
 def _name_tests(body: list[ast.stmt], used: set[str], entry_point: str | None) -> list[tuple[str, bool]]:
     """Gives `Tests.to_run`. Each entry of a list may call its function `test`, so those of one name are renamed."""
     found: dict[str, bool] = {}
+    with_tests: set[str] = set()  # the classes that have some, or inherit them
     for node in body:
-        if not (isinstance(node, _Definition) and _is_test(node)):
-            continue
-        if not isinstance(node, ast.ClassDef):
-            if node.name in used:
+        if isinstance(node, ast.ClassDef):
+            if any(map(_is_test_function, node.body)) or with_tests.intersection(map(ast.unparse, node.bases)):
+                with_tests.add(node.name)
+            if not (node.name in with_tests and (node.bases or node.name.startswith("Test"))):
                 continue
+        elif not _is_test_function(node) or node.name in used:
+            continue
+        else:
             required = [each.arg for each in node.args.args[: len(node.args.args) - len(node.args.defaults)]]
             if required and not node.decorator_list and not (required == ["candidate"] and entry_point):
                 raise BadTests(f"its {node.name} takes {required[0]}, but pytest's fixtures are not supported")
@@ -252,26 +295,45 @@ def _name_tests(body: list[ast.stmt], used: set[str], entry_point: str | None) -
 
 
 def _require_imports(body: list[ast.stmt]) -> None:
-    modules = [alias.name for node in body if isinstance(node, ast.Import) for alias in node.names]
-    for module in (*modules, *(node.module or "." for node in body if isinstance(node, ast.ImportFrom))):
+    """The sandbox has Python's own modules and the installed packages, and no other folder of this process's path."""
+    modules: list[str] = []
+    for node in body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            modules += [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module or "."]
+        elif isinstance(node, ast.Expr) and _callee(node.value).startswith("sys.path."):
+            break  # later ones may be in a folder that the sandbox has as `readable`
+    for module in modules:
         top = module.partition(".")[0]
-        if top not in ("solution", "__main__") and not (top and importlib.util.find_spec(top)):
-            raise BadTests(f"its tests import {module}, which is not installed (a completion is the module solution)")
+        is_there = top in ("solution", "__main__") or top in sys.stdlib_module_names
+        if not (is_there or (top and PathFinder.find_spec(top, package_folders()))):
+            raise BadTests(
+                f"its tests import {module}, which is not among the installed packages that the sandbox sees "
+                "(a completion is the module solution)"
+            )
 
 
 class _Rewriter(ast.NodeTransformer):
     """Adapts tests to `code_harness`, which defines the names with underscores."""
 
-    def __init__(self, renames_check: bool) -> None:
+    def __init__(self, imported: Mapping[str, str], renames_check: bool) -> None:
+        self._imported = imported
         self._renames_check = renames_check  # since a solution may have a helper of that name
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        callee = _callee(node)
+        first, dot, rest = _callee(node).partition(".")
+        callee = self._imported.get(first, first) + dot + rest
         if callee in _RUNNERS:  # the harness runs the tests that these would find
             return ast.Constant(None)
         if callee in _EXITS:  # the tests may end themselves, and the solution may not
             node.func = ast.Name("__end_tests__")
+        return node
+
+    def visit_Raise(self, node: ast.Raise) -> ast.AST:
+        self.generic_visit(node)
+        if node.exc and ast.unparse(node.exc).partition("(")[0] == "SystemExit":
+            status = node.exc.args if isinstance(node.exc, ast.Call) else []
+            return ast.Expr(ast.Call(ast.Name("__end_tests__"), status, []))
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:

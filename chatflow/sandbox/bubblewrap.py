@@ -40,13 +40,15 @@ def counts_own_processes() -> bool:
 
 
 def package_folders() -> list[str]:
-    return [folder for folder in site.getsitepackages() if os.path.isdir(folder)]
+    of_the_user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []  # of `pip install --user`
+    return [folder for folder in (*of_the_user, *site.getsitepackages()) if os.path.isdir(folder)]
 
 
 def environment() -> dict[str, str]:
     return {
         "PATH": f"{os.path.dirname(sys.executable)}:/usr/local/bin:/usr/bin:/bin",
         "HOME": FOLDER,
+        "USER": "sandbox",  # there is no /etc/passwd, and libraries ask for a name as they are imported
         "LANG": "C.UTF-8",
         "PYTHONUTF8": "1",
         "PYTHONHASHSEED": "0",  # so that a set has the same order in every run

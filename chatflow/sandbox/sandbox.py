@@ -7,13 +7,14 @@ import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cache
+from itertools import product
 from numbers import Integral, Real
 from pathlib import PurePosixPath
 
 from chatflow.records.errors import Refused, SandboxFailed
 from chatflow.sandbox.bubblewrap import find_bubblewrap
 from chatflow.sandbox.launch import Limits, Program, Result, launch
-from chatflow.sandbox.supervisor import MOST_FILES
+from chatflow.sandbox.supervisor import MOST_FILES, WRITABLE
 
 _LEAST_MEMORY_MB = 32  # Python itself needs about half of that
 _SHOWN = 10_000  # characters of each stream, in a tool's result
@@ -65,6 +66,11 @@ class Sandbox:
         self.readable = tuple(os.path.abspath(os.path.expanduser(path)) for path in paths)
         if absent := [path for path in self.readable if not os.path.exists(path)]:
             raise Refused(f"the sandbox's readable names {absent[0]}, which does not exist on {socket.gethostname()}")
+        for path, own in product(self.readable, (*WRITABLE, "/proc")):
+            if PurePosixPath(own).is_relative_to(path):
+                raise Refused(
+                    f"the sandbox's readable names {path}, which would hide its own {own}; name what is in it"
+                )
         # With these, an instance is described to a model as a function is.
         self.__name__, self.__doc__, self.__annotations__ = name, _TOOL, {"code": str}
         try:
@@ -114,6 +120,8 @@ class Sandbox:
         return f"exited with status {result.exit_code}"
 
     def _launch(self, program: Program) -> Result:
+        if (size := sum(map(len, program.files.values())) / 2**20) > self.limits.disk_mb:
+            raise SandboxFailed(f"the code and its files have {size:.3g} MB, so raise the sandbox's disk_mb above that")
         try:
             return launch(program, self.limits, self.readable)
         except SandboxFailed as error:

@@ -31,6 +31,37 @@ import pytest
 def test_add(a, total):
     assert add(a, 2) == total
 """
+INHERITED = """
+from unittest import TestCase, main
+class Adding:
+    def test_sum(self):
+        self.assertEqual(add(self.a, 2), self.a + 2)
+class One(Adding, TestCase):
+    a = 1
+class Two(One):
+    a = 2
+main()
+"""
+SET_UP = """
+import pytest
+steps = []
+def setup_module(): steps.append("module")
+def setup_function(function): steps.append(function.__name__)
+def test_first(): assert steps == ["module", "test_first"]
+
+@pytest.mark.parametrize(argnames=["a"], argvalues=[(1,), (2,), pytest.param(None, marks=pytest.mark.xfail)])
+class TestAdd:
+    test_data = [2]
+    @classmethod
+    def setup_class(cls): cls.used = []
+    def setup_method(self): self.used.append(1)
+    def teardown_method(self, method): self.used.clear()
+    @pytest.mark.xfail(False, reason="only elsewhere")
+    def test_sum(self, a): assert self.used == [1] and add(a, *self.test_data) == a + 2
+
+if __name__ == "__main__":
+    raise SystemExit(pytest.main([__file__]))
+"""
 HEADER = 'from operator import add as plus\n\n\ndef add(a, b):\n    """Adds."""\n'
 PRINTS = "a, b = map(int, input().split())\nprint(a + b)"
 
@@ -64,6 +95,10 @@ def fenced(code, language="python"):
         {"tests": "import sys\nif add(2, 2) == 4:\n    sys.exit(0)\nsys.exit(1)"},
         {"tests": UNITTEST},
         {"tests": PARAMETRIZED},
+        {"tests": INHERITED},
+        {"tests": SET_UP},
+        {"public_tests": f"import sys\n{ASSERTS[0]}\nsys.exit(0)", "private_tests": ASSERTS[1]},
+        {"tests": [CHECK, CHECK.rpartition("\n")[0]], "entry_point": "add"},
         {"input_output": json.dumps({"fn_name": "add", "inputs": [[1, 2], [2, 2]], "outputs": [3, [4]]})},
     ],
 )
@@ -179,7 +214,10 @@ def test_the_sandboxs_failure_leaves_the_whole_sample_unscored(monkeypatch):
         ("print('go')\ndef helper():\n    assert add(1, 2) == 3", "assert nothing"),
         (CHECK, "entry_point"),
         ("import not_installed\nassert add(1, 2)", "import not_installed"),
+        ("import scripts\nassert add(1, 2)", "import scripts"),  # which is on this process's path alone
         ("def test_add(tmp_path):\n    assert add(1, 2)", "fixtures"),
+        ("class TestAdd:\n    def test_add(self, capsys):\n        assert add(1, 2)", "fixtures"),
+        ("import pytest\n@pytest.fixture(autouse=True)\ndef ready(): pass\ndef test(): assert add(1, 2)", "fixtures"),
         ({"inputs": ["1", "2"], "outputs": ["1"]}, "2 inputs and 1 outputs"),
         ([{"question": "1"}], "the keys question"),
         ([{"input": [[1]], "output": 1}], "fn_name"),
@@ -188,6 +226,13 @@ def test_the_sandboxs_failure_leaves_the_whole_sample_unscored(monkeypatch):
 def test_tests_that_cannot_judge_are_named(tests, message):
     with pytest.raises(BadTests, match=message):
         read_tests({"tests": tests})
+
+
+def test_tests_may_import_from_a_readable_folder(tmp_path):
+    tmp_path.chmod(0o755)
+    (tmp_path / "expected.py").write_text("four = 4")
+    tests = f"import sys\nsys.path.append({str(tmp_path)!r})\nfrom expected import four\nassert add(2, 2) == four"
+    assert scores([RIGHT, WRONG], {"params": {"readable": [str(tmp_path)]}}, tests=tests).total == [1, 0]
 
 
 def test_a_row_without_usable_tests_is_unscored():

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import site
 import socket
 import subprocess
 import sys
@@ -47,6 +48,15 @@ def test_it_runs_python_with_input_files_and_installed_packages():
     sandbox = pickle.loads(pickle.dumps(cf.Sandbox()))
     result = sandbox.run(code, stdin="é", files={"helper.py": "x = 1", "data/a": b"a"})
     assert (result.stdout, result.stderr, result.exit_code, result.limit, result.ok) == ("1 a é\n", "", 3, None, False)
+
+
+def test_it_has_a_user_and_the_packages_of_pip_install_user(tmp_path, monkeypatch):
+    tmp_path.chmod(0o755)
+    (tmp_path / "mine.py").write_text("x = 1")
+    monkeypatch.setattr(site, "ENABLE_USER_SITE", True)
+    monkeypatch.setattr(site, "USER_SITE", str(tmp_path))
+    monkeypatch.setattr(bubblewrap, "_installed_software", bubblewrap._installed_software.__wrapped__)
+    assert cf.Sandbox().run("import getpass, mine; print(getpass.getuser(), mine.x)").stdout == "sandbox 1\n"
 
 
 def test_it_runs_a_command_and_keeps_nothing_between_runs():
@@ -125,6 +135,11 @@ def test_the_size_of_files_is_limited(monkeypatch, folder, has_size_option):
     code = f"import time\nfor i in range(20):\n with open(f'{folder}/{{i}}', 'wb') as f: f.write(bytes(500_000))"
     result = cf.Sandbox(disk_mb=1).run(code + "\ntime.sleep(5)")
     assert result.limit == "files" or "No space left" in result.stderr
+
+
+def test_given_files_that_do_not_fit_are_not_the_codes_failure():
+    with pytest.raises(cf.SandboxFailed, match=r"2 MB, so raise the sandbox's disk_mb"):
+        cf.Sandbox(disk_mb=1).run("pass", files={"data": bytes(2**21)})
 
 
 def test_the_number_of_files_is_limited():
@@ -216,7 +231,9 @@ def test_without_isolation_it_refuses_and_runs_nothing(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"timeout": 0}, {"timeout": "5"}, {"memory_mb": 1}, {"processes": 1.5}, {"readable": "/no/such"}]
+    "settings",
+    [{"timeout": 0}, {"timeout": "5"}, {"memory_mb": 1}, {"processes": 1.5}]
+    + [{"readable": path} for path in ("/no/such", "/tmp/", "/")],
 )
 def test_a_bad_setting_is_refused(settings):
     with pytest.raises(cf.Refused, match=next(iter(settings))):
