@@ -51,6 +51,42 @@ def test_two_replicas_of_another_layout_on_ray_give_the_local_run(shelf, tmp_pat
     assert_same_run(tmp_path / "ray", tmp_path / "local", shelf.lm)
 
 
+PROGRAM = """
+import json, os, sys, urllib.request
+
+body = {"model": "any", "messages": [{"role": "user", "content": json.load(sys.stdin)["prompt"]}]}
+headers = {"Authorization": f"Bearer {os.environ['OPENAI_API_KEY']}", "Content-Type": "application/json"}
+url = f"{os.environ['OPENAI_BASE_URL']}/chat/completions"
+request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+print(sum((json.load(urllib.request.urlopen(request))["choices"][0]["message"]["content"] or "").encode()))
+"""
+COMMAND_AND_ENV = """
+class Twice(cf.Env):
+    def start(self, row):
+        self.turns = 0
+
+    def step(self, text):
+        self.turns += 1
+        return ("Again.", 0) if self.turns < 2 else (None, sum(text.encode()))
+
+def compute_flow(models, batch):
+    by_command = models.actor.generate(batch, n=2, agent=cf.Command(["python", "program.py"]))
+    by_env = models.actor.generate(batch, n=2, env=Twice)
+    for seqs in (by_command, by_env):
+        models.actor.train(losses.clip, seqs, advantages=ops.group_advantages(seqs.env_reward), old=seqs.logprobs)
+    return {"reward": by_command.env_reward, "by_env": by_env.env_reward}
+"""
+
+
+def test_a_command_and_an_environment_on_ray_give_the_local_run(shelf, tmp_path, shared_ray):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    for name in ("local", "ray"):
+        config = shelf.grpo(tmp_path / name, steps=1, models={"ref": None, "reward": None})
+        cf.run(with_flow(config, tmp_path, COMMAND_AND_ENV), local=name == "local")
+    assert not any(row["env_error"] for row in samples(tmp_path / "ray"))
+    assert_same_run(tmp_path / "ray", tmp_path / "local", shelf.lm)
+
+
 @needs_vllm
 def test_vllm_samples_each_branch_from_its_own_context(shelf, tmp_path, monkeypatch):
     monkeypatch.setattr(shelf, "lm", save_lm(tmp_path / "lm"))
