@@ -141,7 +141,14 @@ def is_known_by_name(config: Any) -> bool:
 
 
 def _size(config: Any, *names: str, default: int) -> int:
-    values = (getattr(config, name, None) for name in names)
+    """The first of these sizes that the config has. Of one that differs between layers, it is the largest."""
+    varying = getattr(config, "per_layer_attributes", None) or ()
+    values = (
+        max(getattr(layer, name) or 0 for layer in config.per_layer_config)
+        if name in varying
+        else getattr(config, name, None)
+        for name in names
+    )
     return next((value for value in values if isinstance(value, int) and value > 0), default)
 
 

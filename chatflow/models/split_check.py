@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from chatflow.models.body import Body
@@ -29,8 +30,9 @@ def checked_split(model: Any, packed: bool, mesh: Mesh, stage: Stage) -> Iterato
     """Surrounds the splitting of a transformers model, and refuses a split that changes its output. A collective."""
     try:
         decoder = _splittable_decoder(model, mesh)
-        trial = _Trial(model, decoder, Body(model.base_model, packed), stage, mesh.device)
-        expected = trial.states(whole=True) if mesh.model.index == 0 else None
+        body = Body(decoder.module if model.base_model is model else model.base_model, packed)
+        trial = _Trial(model, decoder, body, stage, mesh.device)
+        expected = _from_first_rank(trial, mesh)
         yield
         states = trial.states(whole=False)
         if not stage.last:
@@ -45,6 +47,22 @@ def checked_split(model: Any, packed: bool, mesh: Mesh, stage: Stage) -> Iterato
             f"because {reason}; set {' and '.join(f'parallel.{name}' for name in degrees)} to 1, and shard a trained "
             "model with zero: 3"
         ) from reason.__cause__
+
+
+def _from_first_rank(trial: "_Trial", mesh: Mesh) -> Tensor | None:
+    """The whole model's states, which only the first rank computes. If it refuses the model, all ranks do."""
+    expected, reasons = None, [""]
+    if mesh.model.index == 0:
+        try:
+            expected = trial.states(whole=True)
+            if mesh.pp_size > 1 and not trial.ran_layers_in_order:
+                raise Refused("it does not run each of its layers once, in their order")
+        except Refused as reason:
+            reasons = [str(reason)]
+    dist.broadcast_object_list(reasons, mesh.model_cpu.ranks[0], mesh.model_cpu.group, torch.device("cpu"))
+    if reasons[0]:
+        raise Refused(reasons[0])
+    return expected
 
 
 def _splittable_decoder(model: Any, mesh: Mesh) -> Decoder:
@@ -71,6 +89,11 @@ class _Trial:
         as_stored = is_known_by_name(model.config) and decoder.embedding.weight.dtype == torch.bfloat16
         self.dtype = torch.bfloat16 if as_stored else torch.float32
         self._latest_output: Any = None
+        self._ran: list[nn.Module] = []
+
+    @property
+    def ran_layers_in_order(self) -> bool:
+        return self._ran == self._decoder.layers
 
     def states(self, whole: bool) -> Tensor:
         model, layers, rows = self._model, self._decoder.layers, probe_rows(self._model)
@@ -79,7 +102,8 @@ class _Trial:
         with ExitStack() as stack:
             stack.enter_context(streamed(model, layers, self._device, self.dtype, unused))
             stack.enter_context(replaced_forwards(dict.fromkeys(self._skipped, self._skip), Replacer.PROBE))
-            stack.enter_context(layers[0].register_forward_hook(self._note_output))
+            for layer in layers:
+                stack.enter_context(layer.register_forward_hook(self._note_call))
             try:
                 return body.states(rows, [np.arange(len(row.tokens)) for row in rows])
             except Exception as error:  # the model's own code, which may fail in any way on a part of its weights
@@ -88,7 +112,8 @@ class _Trial:
                 what = "its first layers cannot run without the others" if whole else "its own code then fails"
                 raise Refused(f"{what} ({type(error).__name__}: {str(error).partition(chr(10))[0]})") from error
 
-    def _note_output(self, _layer: nn.Module, _inputs: Any, output: Any) -> None:
+    def _note_call(self, layer: nn.Module, _inputs: Any, output: Any) -> None:
+        self._ran.append(layer)
         self._latest_output = output
 
     def _skip(self, hidden_states: Tensor, *_: Any, **__: Any) -> Any:

@@ -48,8 +48,6 @@ def _tensor_obstacle(config: Any) -> str | None:
         return f"transformers declares no tensor-parallel plan for its type, {config.model_type}"
     if unknown := sorted(set(map(str, plan.values())) - _STYLES):
         return f"its tensor-parallel plan has the style {unknown[0]}, which chatflow cannot follow"
-    if any(getattr(config, "activation_sparsity_pattern", None) or ()):
-        return "its MLPs compare each activation with all the others"
     return None
 
 
@@ -69,6 +67,8 @@ def _pipeline_obstacle(config: Any) -> str | None:
     packed = _PACKED_LAYERS | ({"linear_attention"} if hasattr(config, "linear_num_value_heads") else set())
     if kinds := sorted(set(getattr(config, "layer_types", None) or ()) - packed):
         return f"a pipeline needs packed rows, and its layers of type {', '.join(kinds)} take none"
+    if any(getattr(config, name, None) for name in _CONVOLUTIONS):
+        return "a pipeline needs packed rows, and its convolutional layers take none"
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope" or not getattr(config, "is_causal", True):
         return "a pipeline needs packed rows, and its rows cannot be packed"

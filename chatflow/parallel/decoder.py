@@ -1,5 +1,6 @@
 """Finds the parts of a transformers model that tensor and pipeline parallelism divide."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -12,28 +13,32 @@ class Decoder(NamedTuple):
     """The names in transformers' parallel plans are relative to this."""
     config: Any
     embedding_name: str
-    layers_name: str
+    stacks: tuple[str, ...]
+    """The names of its lists of layers. Nearly every family has one."""
 
     @property
     def embedding(self) -> Any:
         return getattr(self.module, self.embedding_name)
 
     @property
-    def layers(self) -> nn.ModuleList:
-        layers: nn.ModuleList = getattr(self.module, self.layers_name)
-        return layers
+    def layers(self) -> list[nn.Module]:
+        return [layer for name in self.stacks for layer in self.module.get_submodule(name)]
 
 
 def find_decoder(model: Any) -> Decoder | None:
-    """The module that has both the input embedding and a list of layers, if the model has one."""
+    """The module that has both the input embedding and the layers, if the model has one."""
     embedding = model.get_input_embeddings()
     for module in model.base_model.modules():
-        children = dict(module.named_children())
-        lists = {name: len(child) for name, child in children.items() if isinstance(child, nn.ModuleList)}
-        for name, child in children.items():
-            if child is embedding and lists:
-                return Decoder(module, model.config.get_text_config(), name, max(lists, key=lists.__getitem__))
+        for name, child in module.named_children():
+            if child is embedding and (stacks := _stacks(module.named_children()) or _stacks(module.named_modules())):
+                return Decoder(module, model.config.get_text_config(), name, stacks)
     return None
+
+
+def _stacks(modules: Iterable[tuple[str, nn.Module]]) -> tuple[str, ...]:
+    """transformers' layers are known by their switch for activation checkpointing."""
+    lists = {name: module for name, module in modules if isinstance(module, nn.ModuleList) and len(module)}
+    return tuple(name for name, members in lists.items() if hasattr(members[0], "gradient_checkpointing"))
 
 
 def beside_decoder(model: Any, decoder: Decoder) -> list[str]:

@@ -34,7 +34,9 @@ class Stage:
 
         It gives the `holder` of each weight of the embedding and the layers. The last stage has the others.
         """
-        layers, final = decoder.layers, _final_modules(decoder)
+        if len(decoder.stacks) > 1:
+            raise Refused("it has several lists of layers")
+        layers, final = decoder.module.get_submodule(decoder.stacks[0]), _final_modules(decoder)
         holders = dict.fromkeys(decoder.embedding.parameters(), self.count - 1)
         for i, layer in enumerate(layers):
             for parameter in layer.parameters():
@@ -76,10 +78,10 @@ def _final_modules(decoder: Decoder) -> list[str]:
     """The names of what follows the layers, which only the last stage runs. Without a plan, that is the norm."""
     children = dict(decoder.module.named_children())
     order = list(getattr(decoder.config, "base_model_pp_plan", None) or ())
-    later = order[order.index(decoder.layers_name) + 1 :] if decoder.layers_name in order else []
+    later = order[order.index(decoder.stacks[0]) + 1 :] if decoder.stacks[0] in order else []
     final = [name for name in later if name in children] or [name for name in children if "norm" in name][-1:]
     for name, _ in decoder.module.named_parameters():
-        if name.partition(".")[0] not in (decoder.embedding_name, decoder.layers_name, *final):
+        if name.partition(".")[0] not in (decoder.embedding_name, decoder.stacks[0], *final):
             raise Refused(f"its weight {name} belongs to no stage")
     return final
 

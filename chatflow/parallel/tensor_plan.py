@@ -65,13 +65,17 @@ class Block:
 def plan_blocks(decoder: Decoder, axis: Axis) -> list[Block]:
     """The blocks of all the decoder's layers."""
     plan = getattr(decoder.config, "base_model_tp_plan", None)
-    return list(_blocks(decoder.layers, decoder.layers_name, plan, axis)) if plan else []
+    if not plan:
+        return []
+    return [block for name in decoder.stacks for block in _blocks(decoder.module.get_submodule(name), name, plan, axis)]
 
 
 def _blocks(module: Any, path: str, plan: Mapping[str, str], axis: Axis) -> Iterator[Block]:
     parts = _parts_with_weights(module)
     pattern = re.sub(r"\.\d+(?=\.|$)", ".*", path)
     declared = {name: plan[key] for name in parts if (key := f"{pattern}.{name}") in plan}
+    if getattr(module, "activation_sparsity", 0):  # such an MLP compares each activation with all the others
+        return
     if hasattr(module, "is_concatenated"):  # transformers' mark of experts whose weights are stacked
         yield from _experts(module, axis)
     elif _is_delta_net(module, parts):

@@ -135,9 +135,9 @@ def _kept_bytes(network: NetworkShare) -> float:
     A CPU's fused SwiGLU keeps two wide tensors fewer. A GPU's is not counted on, since it may fail its self-check.
     """
     shape = network.model_info.shape
-    bare = network.tp == 1 and network.zero_stage < 3 and not network.settings.lora
+    bare = network.zero_stage < 3 and not network.settings.lora
     fused = shape.gated and shape.experts == 1 and bare and not network.on_gpu and network.itemsize == 4
-    return _layer_bytes(network) - fused * 2 * shape.mlp_width * network.itemsize
+    return _layer_bytes(network) - fused * 2 * shape.mlp_width * network.itemsize / network.tp
 
 
 def _layer_bytes(network: NetworkShare) -> float:

@@ -6,6 +6,7 @@ import torch
 
 from chatflow import losses
 from chatflow.data.batch import ids_of
+from chatflow.models.vision.loading import names_set_aside
 from scripts.harness.driven_roles import SGD, TEMPERATURE, DrivenRole
 
 
@@ -32,8 +33,10 @@ def compare_with_plain(mesh, path, **settings):
     logprobs = torch.cat([_logprobs(plain, *row) for row in zip(seqs["tokens"], seqs["mask"], strict=True)])
     logprobs.mean().neg().backward()
     torch.nn.utils.clip_grad_norm_(plain.parameters(), SGD["max_grad_norm"])
+    frozen_tower = names_set_aside(network.model)
+    trained = {name: weight for name, weight in plain.named_parameters() if not name.startswith(frozen_tower)}
     errors, updates = [], []
-    for name, weight in plain.named_parameters():
+    for name, weight in trained.items():
         update = torch.zeros_like(weight) if weight.grad is None else -SGD["lr"] * weight.grad
         errors.append((ours[name] - (weight.detach() + update)).flatten())
         updates.append(update.flatten())
@@ -41,7 +44,7 @@ def compare_with_plain(mesh, path, **settings):
     return Comparison(
         float((sampled - logprobs.detach()).abs().max()),
         float(torch.cat(errors).norm() / torch.cat(updates).norm()),
-        sum(parameter.numel() for parameter in network.parameters()) / plain.num_parameters(),
+        sum(parameter.numel() for parameter in network.parameters()) / sum(map(torch.numel, trained.values())),
         [tokens.tolist() for tokens in seqs["tokens"]],
     )
 

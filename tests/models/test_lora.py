@@ -203,7 +203,6 @@ def test_every_zero_stage_matches_plain_peft(shelf, tmp_path):
     ("models", "message"),
     [
         ({"ref": {"lora": LORA}}, "models.ref.lora: only a model with a path and an optimizer"),
-        ({"actor": {"lora": LORA, "parallel": {"tp": 2}}}, "models.actor.parallel.tp: .* zero: 3"),
         ({"actor": {"lora": LORA, "parallel": {"pp": 2}}}, "models.actor.parallel.pp: .* zero: 3"),
         ({"actor": {"lora": {"targets": ["qproj"]}}}, 'models.actor.lora.targets: .* did you mean "q_proj"'),
         ({"actor": {"lora": {"targets": ["lm_head"]}}}, 'no linear layer "lm_head" below its head'),

@@ -63,12 +63,11 @@ def _check_engine(where: str, layout: ParallelConfig, engine: EngineSpec | None)
 
 
 def _check_adapters(where: str, model: ModelConfig) -> None:
-    for name in ("tp", "pp") if model.lora else ():
-        if getattr(model.parallel, name) > 1:
-            raise Refused(
-                f"{where}.{name}: peft adapts whole layers of a whole model, so LoRA needs {name}: 1; "
-                "shard the base weights with zero: 3"
-            )
+    if model.lora and model.parallel.pp > 1:
+        raise Refused(
+            f"{where}.pp: merging and exporting adapters takes all of a model's layers on one rank, so LoRA needs "
+            "pp: 1; shard the base weights with tp or zero: 3"
+        )
 
 
 def _check_model(where: str, model: ModelConfig, model_info: ModelInfo) -> None:
