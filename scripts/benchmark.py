@@ -23,6 +23,10 @@ def run_trl(name, steps, seed, micro_batch, folder):
         name,
         *map(str, (steps, seed, micro_batch, folder)),
     ]
+    return measure_trl(command, folder)
+
+
+def measure_trl(command, folder):
     launched, memory, _ = launch(command, folder / "log")
     first, *timed = json.loads((folder / "steps.json").read_text())
     seconds = (timed[-1]["end"] - first["end"]) / len(timed)
@@ -64,7 +68,7 @@ def needed_flops(workload, samples):
     return flops
 
 
-def report(name, ours, theirs, flops, peak):
+def compare(name, ours, theirs):
     def line(label, read, digits=1):
         a, b = median(map(read, ours)), median(map(read, theirs))
         print(f"{label:28}{a:10.{digits}f}{b:10.{digits}f}{a / b:10.2f}")
@@ -78,8 +82,12 @@ def report(name, ours, theirs, flops, peak):
     line("seconds to the first step", lambda result: result.startup)
     line("peak PSS, GiB", lambda result: result.memory / 2**30, 2)
     ratios = ", ".join(f"{a.speed / b.speed:.2f}" for a, b in zip(ours, theirs, strict=True))
-    share = median(each / result.seconds for each, result in zip(flops, ours, strict=True)) / peak
     print(f"speed ratio by round: {ratios}")
+
+
+def report(name, ours, theirs, flops, peak):
+    compare(name, ours, theirs)
+    share = median(each / result.seconds for each, result in zip(flops, ours, strict=True)) / peak
     print(f"no worker computes for {median(result.idle for result in ours):.1%} of chatflow's step")
     print(
         f"the step needs {median(flops) / 1e12:.2f} TFLOP, run at {share:.0%} of the peak of {peak / 1e9:,.0f} GFLOP/s",

@@ -1,111 +1,87 @@
-"""Measures the time and memory that reading and checking a dataset of images takes, in each form.
+"""Times GRPO on images in chatflow, on Ray, and in TRL's GRPOTrainer, in turn. Run it on an otherwise idle machine.
 
-    python -m scripts.benchmark_images --images 10000
+    pip install -c constraints.txt ".[benchmark]" && python scripts/benchmark_images.py
 
-Each image is a different JPEG of 640 × 480 pixels. Each form is read in a new process.
+Both get the same prompts, each with a picture that no earlier step had. Both keep the vision tower frozen, and sample
+exactly --new-tokens for each of a prompt's 8 completions.
 """
 
 import argparse
-import base64
-import io
 import json
-import multiprocessing
-import re
+import random
+import sys
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
-from itertools import islice
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
+from benchmark import compare, measure_trl
+from grpo_workloads import Workload
+from measure import run_chatflow
 from PIL import Image
+from write_shape_pictures import draw
 
-from chatflow.config.schema import DataConfig
-from chatflow.data.dataset import read_dataset
-
-PROMPT = [{"role": "user", "content": "<image>What is this?"}]
-GROUP_ROWS = 100  # as the datasets library writes images
+PROCESSOR_KWARGS = {"do_image_splitting": False}
+QUESTION = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Describe the picture."}]}]
 
 
-def files(count):
-    """One picture of about a photo's size, with other bytes after its end each time."""
-    coarse = Image.fromarray(np.random.default_rng(0).integers(0, 256, (60, 80, 3), np.uint8))
-    coarse.resize((640, 480)).save(file := io.BytesIO(), "JPEG", quality=80)
-    return (file.getvalue() + str(number).encode() for number in range(count))
+@dataclass(frozen=True)
+class ImageWorkload(Workload):
+    def prompts(self, steps):
+        return [QUESTION] * (steps * self.prompts_per_step)
+
+    def pictures(self, steps, folder):
+        return [folder / f"{index}.png" for index in range(steps * self.prompts_per_step)]
+
+    def config(self, steps, seed, folder):
+        config, choices = super().config(steps, seed, folder), random.Random(seed)
+        for path in (paths := self.pictures(steps, folder)):
+            draw(choices, choices.randint(1, 5)).save(path)
+        rows = ({"prompt": QUESTION, "images": [path.name]} for path in paths)
+        (folder / "prompts.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        config["data"]["image_processor_kwargs"] = PROCESSOR_KWARGS
+        config["sampling"]["stop_ids"] = []
+        return config
 
 
-def write_lines(path, images):
-    with open(path, "w") as file:
-        file.writelines(json.dumps({"prompt": PROMPT, "images": [image]}) + "\n" for image in images)
+def run_trl(workload, steps, seed, folder):
+    from run_trl import train
+    from transformers import AutoModelForImageTextToText, AutoProcessor
 
-
-def write_paths(path, count):
-    for number, data in enumerate(files(count)):
-        (path.parent / f"{number}.jpg").write_bytes(data)
-    write_lines(path, (f"{number}.jpg" for number in range(count)))
-
-
-def write_urls(path, count):
-    write_lines(path, ("data:image/jpeg;base64," + base64.b64encode(data).decode() for data in files(count)))
-
-
-def write_parquet(path, count, group_rows=GROUP_ROWS):
-    import pyarrow.parquet
-
-    rows = ({"prompt": PROMPT, "images": [{"bytes": data, "path": ""}]} for data in files(count))
-    table = pyarrow.Table.from_pylist(list(islice(rows, group_rows)))
-    with pyarrow.parquet.ParquetWriter(path, table.schema, compression="none") as writer:
-        while len(table):
-            writer.write_table(table)
-            table = pyarrow.Table.from_pylist(list(islice(rows, group_rows)))
-
-
-def write_one_group(path, count):
-    write_parquet(path, count, count)
-
-
-FORMS = {
-    "JSON Lines with paths": ("a.jsonl", write_paths),
-    "JSON Lines with data: URLs": ("a.jsonl", write_urls),
-    "Parquet with bytes": ("a.parquet", write_parquet),
-    "Parquet in one row group": ("a.parquet", write_one_group),
-}
-
-
-def measure(path):
-    """CPU seconds, seconds, the peak memory in MiB, and the milliseconds for one image's file."""
-    started, cpu = time.perf_counter(), time.process_time()
-    dataset = read_dataset(DataConfig(train=str(path)), "train")
-    cpu, seconds = time.process_time() - cpu, time.perf_counter() - started
-    images = [row["images"][0] for row in dataset.rows(np.linspace(0, len(dataset) - 1, 100))]
-    started = time.perf_counter()
-    for image in images:
-        image.read()
-    fetch = (time.perf_counter() - started) / len(images)
-    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-    return cpu, seconds, peak / 1024, 1000 * fetch
-
-
-def in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+    model = AutoModelForImageTextToText.from_pretrained(workload.model, dtype="float32")
+    model.model.vision_model.requires_grad_(False)
+    model.model.connector.requires_grad_(False)
+    processor = AutoProcessor.from_pretrained(workload.model, padding_side="left", **PROCESSOR_KWARGS)
+    rows = [{"prompt": QUESTION, "image": Image.open(path)} for path in workload.pictures(steps, folder)]
+    # chatflow never samples an image's placeholder either. One that was sampled would end TRL's run.
+    sampling = {"min_new_tokens": workload.new_tokens, "suppress_tokens": [model.config.image_token_id]}
+    train(workload, model, rows, steps, seed, workload.trl_micro_batch, folder, processor, generation_kwargs=sampling)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=10_000)
-    parser.add_argument("--forms", nargs="+", choices=FORMS, default=list(FORMS))
-    arguments = parser.parse_args()
-    print("| Form | Size | CPU seconds | Seconds | Peak memory | Reading one file |\n|---|---|---|---|---|---|")
-    for form in arguments.forms:
-        name, write = FORMS[form]
-        with tempfile.TemporaryDirectory() as folder:
-            in_new_process(write, path := Path(folder, name), arguments.images)
-            size = sum(file.stat().st_size for file in Path(folder).iterdir()) / 2**20
-            cpu, seconds, peak, fetch = in_new_process(measure, path)
-        print(
-            f"| {form} | {size:,.0f} MiB | {cpu:.1f} | {seconds:.1f} | {peak:,.0f} MiB | {fetch:.2f} ms |", flush=True
-        )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="a SmolVLM")
+    parser.add_argument("--prompts", type=int, default=1, help="in a step")
+    parser.add_argument("--new-tokens", type=int, default=48)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=2, help="in a round; the first is not timed")
+    parser.add_argument("--trl-micro-batch", type=int, default=4, help="rows")
+    parser.add_argument("--as-trl", nargs=2, metavar=("SEED", "FOLDER"), help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.steps < 2:
+        parser.error("--steps must be at least 2")
+    model = str(Path(args.model).resolve()) if Path(args.model).exists() else args.model
+    workload = ImageWorkload(model, args.prompts, args.new_tokens, None, args.trl_micro_batch)
+    if args.as_trl:
+        return run_trl(workload, args.steps, args.as_trl[0], Path(args.as_trl[1]))
+
+    ours, theirs = [], []
+    for seed in range(args.rounds):
+        print(f"round {seed + 1} of {args.rounds}", file=sys.stderr)
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            ours.append(run_chatflow(workload.config(args.steps, seed, folder), folder))
+            theirs.append(measure_trl([sys.executable, *sys.argv, "--as-trl", str(seed), folder], folder))
+    compare("images", ours, theirs)
 
 
 if __name__ == "__main__":

@@ -58,6 +58,11 @@ def reward_for(workload):
 
 def main(name, count, seed, micro_batch, folder):
     workload = WORKLOADS[name]
+    rows = [{"prompt": prompt} for prompt in workload.prompts(int(count))]
+    train(workload, workload.model, rows, count, seed, micro_batch, folder)
+
+
+def train(workload, model, rows, count, seed, micro_batch, folder, processor=None, **more_settings):
     settings = GRPOConfig(
         output_dir=folder,
         max_steps=int(count),
@@ -78,12 +83,14 @@ def main(name, count, seed, micro_batch, folder):
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        **more_settings,
     )
     trainer = GRPOTrainer(
-        workload.model,
+        model,
         timed("reward", reward_for(workload)),
         settings,
-        Dataset.from_list([{"prompt": prompt} for prompt in workload.prompts(int(count))]),
+        Dataset.from_list(rows),
+        processing_class=processor,
         callbacks=[Clock()],
     )
     trainer._generate = timed("generate", trainer._generate)

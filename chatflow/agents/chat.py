@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
+from chatflow.data.images import ImageRef
+
 Message = dict[str, Any]
 
 
@@ -30,8 +32,9 @@ class ChatRequest:
     """A request for the policy's next turn, in one form for all APIs."""
 
     messages: list[Message]
-    """Each has a `role` (system, user, assistant or tool) and a string `content`. A system message may stand anywhere.
+    """Each has a `role` (system, user, assistant or tool) and `content`. A system message may stand anywhere.
 
+    The content is a string, or in a user's or a tool's message with images a list of parts.
     An assistant's may have `reasoning_content`, and `tool_calls` as
     `{"id": ..., "type": "function", "function": {"name": ..., "arguments": {...}}}`. A tool's has `tool_call_id`.
     If the last message is the assistant's, the turn continues it.
@@ -84,6 +87,9 @@ class ChatSession(Protocol):
 
     async def complete(self, request: ChatRequest) -> ChatReply:
         """Samples a turn. Each call is a new sample, also for an equal request. Raises `BadRequest`."""
+
+    async def read_image(self, encoded: str) -> ImageRef:
+        """Checks an image that is given as a data URL or in base64. Raises `UnusableImage`."""
 
     def require_turns(self, count: int) -> None:
         """Raises `BadRequest` unless the episode has so many turns left."""

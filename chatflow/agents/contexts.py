@@ -10,6 +10,7 @@ from chatflow.agents.messages import fitted, in_call_order, numbered
 from chatflow.agents.tree import Context, Node, Place
 from chatflow.config.schema import EpisodeConfig
 from chatflow.envs.chat_encoder import ChatEncoder
+from chatflow.envs.content import outlined
 from chatflow.envs.results import cut_results
 from chatflow.envs.scanner import ReasoningTags
 from chatflow.envs.turns import TurnReader
@@ -64,7 +65,7 @@ class ContextBuilder:
         shown, outline = self._shown(messages, begins_chat=False), turn.context.outline
         room = None if self._context is None else max(self._context - turn.length, 1)
         ids = encoder.encode_after(outline, turn.written, shown, room)
-        plain = self._tokenizer.plain([message | {"content": "."} for message in _whole(shown)])
+        plain = self._tokenizer.plain(list(map(outlined, _whole(shown))))
         outline = [*outline, dict(encoder.stand_in(turn.written)), *plain]
         begun = shown[len(plain) :]
         opened = encoder.open_reasoning([*outline, *self._tokenizer.plain(begun)]) if begun else None
@@ -105,8 +106,8 @@ class ContextBuilder:
         """The messages as the model reads them."""
 
         def cut(message: Message) -> Message:
-            (text,) = cut_results(self._tokenizer, [message["content"]], self._limits.max_result_tokens, None, len)
-            return message | {"content": text}
+            (content,) = cut_results(self._tokenizer, [message["content"]], self._limits.max_result_tokens, None, len)
+            return message | {"content": content}
 
         shortened = [cut(message) if message["role"] == "tool" else message for message in messages]
         return fitted(self._tokenizer.template, shortened, begins_chat)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping
@@ -14,6 +13,7 @@ from typing import Any
 from chatflow.agents.chat import Endpoint
 from chatflow.agents.command import CommandFailed
 from chatflow.agents.host import AgentHost
+from chatflow.agents.rows import agents_row
 from chatflow.agents.session import AgentSession
 from chatflow.config.scrubbing import scrub
 from chatflow.config.source import user_traceback
@@ -40,11 +40,12 @@ class AgentEpisode:
         A failure of the agent is recorded in the result. One abandoned thread too many raises `RunFailed`.
         """
         tokenizer = self.shared.tokenizer.for_row(self._row, tools=False)
-        session = AgentSession(tokenizer, self._row, self._limits, sample, context, max_new_tokens)
+        session = AgentSession(tokenizer, self._row, self._limits, sample, context, max_new_tokens, self.shared.images)
+        row = await agents_row(self._row, self.shared.images)
         result = BranchedResult(self._row["prompt"], reward=math.nan)
         with running(replace(self._call, metrics=result.metrics, stop_reasons=None)):  # so that an agent can log
             async with self.shared.serving(session) as endpoint:
-                agent = self.shared.start_agent(with_timeout(partial(self._run, session, endpoint), None))
+                agent = self.shared.start_agent(with_timeout(partial(self._run, row, session, endpoint), None))
                 try:
                     in_time = await self._wait(agent, session)
                 finally:
@@ -64,8 +65,8 @@ class AgentEpisode:
             result.branches = [branch._replace(finish_reason=result.finish_reason) for branch in result.branches]
         return result
 
-    async def _run(self, session: AgentSession, endpoint: Endpoint) -> Any:
-        call = partial(self._agent, copy.deepcopy(dict(self._row)), endpoint)
+    async def _run(self, row: dict[str, Any], session: AgentSession, endpoint: Endpoint) -> Any:
+        call = partial(self._agent, row, endpoint)
         session.time.start()
         if inspect.iscoroutinefunction(self._agent) or inspect.iscoroutinefunction(type(self._agent).__call__):
             return await call()

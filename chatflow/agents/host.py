@@ -11,6 +11,7 @@ from urllib.request import getproxies
 
 from chatflow.agents.chat import ChatSession, Endpoint, proxy_exemption
 from chatflow.config.schema import Config
+from chatflow.envs.image_reader import ImageReader
 from chatflow.tokenization.tokenizer import Tokenizer
 from chatflow.user_code import AbandonedThreads, EventLoop
 
@@ -35,6 +36,7 @@ class AgentHost:
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self.config, self.tokenizer = config, tokenizer
         self.loop, self._serving = EventLoop("chatflow-agents"), EventLoop("chatflow-endpoint")
+        self.images = ImageReader(tokenizer, config.data.max_image_pixels)
         self.abandoned = AbandonedThreads("The agent", _COMMAND_ADVICE, config.faults.max_abandoned_threads)
         self._running: set[asyncio.Task[Any]] = set()
         self._cancelled: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()

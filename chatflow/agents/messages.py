@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from chatflow.agents.chat import Message
+from chatflow.envs.content import joined
 from chatflow.envs.turns import call_entry, call_id
 from chatflow.tokenization.repairs import REASONING_FIELDS
 from chatflow.tokenization.template import ANSWER, QUESTION, ChatTemplate
@@ -72,7 +73,7 @@ def fitted(template: ChatTemplate, messages: Sequence[Message], begins_chat: boo
         role = message["role"]
         merges = (role == "system" and leads) or (role == "user" and (folded or joins or alternates))
         if merges and result and result[-1]["role"] == role:
-            result[-1] = result[-1] | {"content": f"{result[-1]['content']}\n\n{message['content']}"}
+            result[-1] = result[-1] | {"content": joined([result[-1]["content"], "\n\n", message["content"]])}
         else:
             result.append(message)
         joins = folded

@@ -10,9 +10,11 @@ from chatflow.agents.clock import OwnTime
 from chatflow.agents.contexts import CONTEXT_FULL, ContextBuilder
 from chatflow.agents.tree import Context, Node, Tree, digest, rank
 from chatflow.config.schema import EpisodeConfig
+from chatflow.data.images import ImageRef
 from chatflow.envs.branches import BranchRecord, BranchTurn, SampleBranchTurn
 from chatflow.envs.chat_encoder import WrittenTurn
 from chatflow.envs.episode import SampledTurn
+from chatflow.envs.image_reader import ImageReader
 from chatflow.envs.turns import Turn, call_id
 from chatflow.tokenization.tokenizer import Tokenizer
 
@@ -31,12 +33,15 @@ class AgentSession:
         sample: SampleBranchTurn,
         context: int | None,
         max_new_tokens: int,
+        images: ImageReader,
     ) -> None:
         self._tokenizer, self._limits, self._sample = tokenizer, limits, sample
         self._context, self._max_new_tokens = context, max_new_tokens
         self._builder, self._tree = ContextBuilder(tokenizer, row, limits, context), Tree()
         # An agent counts a history that is over the context, to decide how much of it to drop.
         self._counter = ContextBuilder(tokenizer, row, limits, max(context or 0, MAX_COUNTED_TOKENS))
+        self._image_reader = images
+        self._images: dict[int, ImageRef] = {}  # by `id`. The reader does not decode an image again while it is held
         self.time = OwnTime()
         self.limit_reached: str | None = None
         """The finish reason of the limit at which the latest request was refused, if it was."""
@@ -45,6 +50,11 @@ class AgentSession:
         self._by_reply: dict[ChatReply, Node] = {}
         self._asked_after: dict[Node, int] = {}  # how many turns had been sent when each was asked for
         self._sent: list[Node] = []
+
+    async def read_image(self, encoded: str) -> ImageRef:
+        with self.time.waiting():
+            image = await self._image_reader.read(encoded)
+        return self._images.setdefault(id(image), image)
 
     def count_tokens(self, request: ChatRequest) -> int:
         messages = self._builder.normal(request)

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from chatflow.agents.chat import ChatReply, ChatRequest, Message
@@ -15,7 +16,10 @@ _INLINE_REASONING = re.compile(r"\s*<(think|thinking)>(.*?)</\1>(.*)", re.DOTALL
 
 
 def digest(*values: Any) -> str:
-    return hashlib.blake2b(json.dumps(values, sort_keys=True).encode(), digest_size=12).hexdigest()
+    """`values` are JSON, in which an `ImageRef` counts by its own digest."""
+    return hashlib.blake2b(
+        json.dumps(values, sort_keys=True, default=attrgetter("digest")).encode(), digest_size=12
+    ).hexdigest()
 
 
 @dataclass(eq=False)

@@ -59,7 +59,7 @@ def given_image(value: Any, folder: str) -> GivenImage:
     if not isinstance(held, str):
         return Unusable(f"it is {shown(value)}; give its path, its bytes or a data: URL")
     if is_embedded(held):
-        return _decoded(held)
+        return decoded_image(held)
     if held.startswith("file://"):
         path = held.removeprefix("file://")
         return _path(path if os.path.exists(_path(path, folder)) else unquote(path), folder)
@@ -76,7 +76,7 @@ def _path(written: str, folder: str) -> str:
     return path if tidied == written or os.path.exists(path) else _path(tidied, folder)
 
 
-def _decoded(text: str) -> GivenImage:
+def decoded_image(text: str) -> GivenImage:
     head, _, body = text.partition(",") if text[:5].lower() == "data:" else (";base64", "", text)
     data = unquote_to_bytes(body)
     try:

@@ -66,6 +66,12 @@ class ImageRef:
 
         return decode(self.read())
 
+    def lazy(self) -> "Image":
+        """As `open`, but it is decoded only once its pixels are used."""
+        from chatflow.data.lazy_images import LazyImage  # with Pillow too
+
+        return LazyImage(self)
+
 
 @dataclass(frozen=True)
 class ImageSlot:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from chatflow.data.images import ImageRef, replacing
+from chatflow.data.images import ImageRef
 
 if TYPE_CHECKING:
     from PIL.Image import core
@@ -16,11 +16,12 @@ class LazyImage(Image.Image):
     def __init__(self, ref: ImageRef) -> None:
         super().__init__()
         self._mode, self._size = "RGB", (ref.width, ref.height)
-        self._unread: ImageRef | None = ref
+        self.unread: ImageRef | None = ref
+        """The image, until its pixels are first used."""
 
     def load(self) -> "core.PixelAccess | None":
-        if ref := self._unread:
-            self.im, self._unread = ref.open().im, None
+        if ref := self.unread:
+            self.im, self.unread = ref.open().im, None
         return super().load()
 
     def __eq__(self, other: object) -> bool:
@@ -29,9 +30,4 @@ class LazyImage(Image.Image):
 
     def __reduce__(self) -> Any:
         """Until it is decoded, it is copied and sent without its pixels."""
-        return (LazyImage, (self._unread,)) if self._unread else (Image.Image, (), self.__getstate__())
-
-
-def with_pil_images(value: Any) -> Any:
-    """A copy of `value` with a PIL image in place of each `ImageRef`."""
-    return replacing(value, ImageRef, LazyImage)
+        return (LazyImage, (self.unread,)) if self.unread else (Image.Image, (), self.__getstate__())

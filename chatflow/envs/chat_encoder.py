@@ -4,6 +4,8 @@ import uuid
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from chatflow.data.images import images_in
+from chatflow.envs.result_images import with_result_images_shown
 from chatflow.envs.scanner import ReasoningTags
 from chatflow.envs.turns import Turn, TurnReader, call_entry, call_id
 from chatflow.records.errors import Refused
@@ -69,13 +71,13 @@ class ChatEncoder:
         text = tokenizer.render(*self._as_shown([*outline, stand_in, *tokenizer.plain(replies)]))
         if _HERE not in text:
             raise Refused(f"{tokenizer.template.name} leaves out the assistant's earlier turns")
-        text = text.rpartition(_HERE)[2]
+        text, images = text.rpartition(_HERE)[2], list(images_in(replies))
         if "tool_calls" not in stand_in:
-            ids = tokenizer.encode_sequel(text, room)
+            ids = tokenizer.encode_sequel(text, room, images)
         elif (closing := tokenizer.template.learn(_closing_length, self.reader)) is not None:
-            ids = tokenizer.encode_sequel(text[closing:], room)
+            ids = tokenizer.encode_sequel(text[closing:], room, images)
         else:
-            ids = tokenizer.encode_sequel(text, room)
+            ids = tokenizer.encode_sequel(text, room, images)
             ids = ids[next((at for at, token in enumerate(ids) if token in tokenizer.stop_ids), 0) :]
         return ids[self._already_written(turn.tokens, ids) :]
 
@@ -110,6 +112,8 @@ class ChatEncoder:
 
     def _as_shown(self, chat: Messages) -> tuple[Messages, Tools]:
         """The messages and tools for the template. What it cannot show is spelled out in the messages' text."""
+        if self.reader.shows_results:
+            chat = with_result_images_shown(self._tokenizer.template, chat)
         if not self._spells or self.reader.shows_tools:
             return chat if self.reader.writes_calls or not self._spells else with_calls_as_text(chat), self._tools
         if self.reader.shows_results:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from chatflow.config.schema import Config
+from chatflow.envs.image_reader import ImageReader
 from chatflow.flow.call import log
 from chatflow.tokenization.tokenizer import Tokenizer
 from chatflow.user_code import AbandonedThreads, EventLoop
@@ -26,6 +27,7 @@ class EpisodeContext:
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self.config, self.tokenizer = config, tokenizer
         self.loop = EventLoop("chatflow-episodes")
+        self.images = ImageReader(tokenizer, config.data.max_image_pixels)
         self.threads = asyncio.Semaphore(config.episodes.concurrency)
         self.abandoned = AbandonedThreads("The environment", SUBPROCESS_ADVICE, config.faults.max_abandoned_threads)
         self.servers: dict[Hashable, Any] = {}

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from chatflow.data.images import images_in
 from chatflow.envs.chat_encoder import ChatEncoder, WrittenTurn
+from chatflow.envs.content import Content, outlined
 from chatflow.envs.turns import Turn, call_id
 from chatflow.records.errors import Refused
 from chatflow.tokenization.examples import as_chat
@@ -19,7 +21,7 @@ class Conversation(Protocol):
     def read_turn(self, tokens: list[int], before: list[int]) -> Turn:
         """Reads the model's next turn, which follows the prompt or observation `before`."""
 
-    def result_message(self, index: int, content: str) -> dict[str, Any]:
+    def result_message(self, index: int, content: Content) -> dict[str, Any]:
         """The message that answers the last turn's call of this index."""
 
     def encode_observation(self, replies: Messages, room: int | None = None) -> list[int]:
@@ -54,10 +56,12 @@ class _Text:
         text = self._tokenizer.decode(tokens, after=before)
         return Turn(text, {"role": "assistant", "content": text}, [], text)
 
-    def result_message(self, index: int, content: str) -> dict[str, Any]:
+    def result_message(self, index: int, content: Content) -> dict[str, Any]:
         raise IndexError("a turn after a text prompt has no calls")
 
     def encode_observation(self, replies: Messages, room: int | None = None) -> list[int]:
+        if any(images_in(replies)):
+            raise Refused("it has an image, which cannot follow a prompt that is text; give the prompt as messages")
         return self._tokenizer.encode_sequel(self._tokenizer.plain(replies[0]["content"]), room)
 
 
@@ -71,10 +75,13 @@ class _Chat:
         # The model finishes a message that the prompt began.
         self._outline = list(chat[:-1] if chat[-1]["role"] == "assistant" else chat)
         self._last = WrittenTurn([], (), 0)
+        self._replies: Messages = ()  # as they were last encoded, which is as the model reads them
 
     def read_turn(self, tokens: list[int], before: list[int]) -> Turn:
         if self._last.tokens:
             replies = [self.result_message(at, ".") for at in range(len(self._last.called))]
+            if any(images_in(self._replies)):
+                replies = list(map(outlined, self._replies))
             self._outline += [self._encoder.stand_in(self._last), *self._tokenizer.plain(replies or [dict(QUESTION)])]
             self._opened = None
         turn = self._encoder.read_turn(tokens, before, self._opened)
@@ -86,11 +93,12 @@ class _Chat:
                 entry["id"] = call_id(earlier_calls + at)
         return turn
 
-    def result_message(self, index: int, content: str) -> dict[str, Any]:
+    def result_message(self, index: int, content: Content) -> dict[str, Any]:
         message = {"role": "tool", "name": self._last.called[index] or "unknown", "content": content}
         if not self._encoder.reader.needs_ids:
             return message
         return message | {"tool_call_id": call_id(self._last.earlier_calls + index)}
 
     def encode_observation(self, replies: Messages, room: int | None = None) -> list[int]:
+        self._replies = replies
         return self._encoder.encode_after(self._outline, self._last, replies, room)

@@ -34,10 +34,13 @@ class Env:
             cls.close = vars(owners[1])["close"]  # type: ignore[method-assign]
 
     def start(self, row: dict[str, Any]) -> Any:
-        """Gets the data's row, with `sample_index`. Returns text or messages to replace its prompt, or None."""
+        """Gets the data's row, with `sample_index`. Returns text, images or messages as the prompt, or None."""
 
     def step(self, text: str) -> Any:
-        """Gets a turn of the model. Returns what the model reads next, or None to end, and the turn's reward."""
+        """Gets a turn of the model. Returns what the model reads next, or None to end, and the turn's reward.
+
+        What it reads is text, a PIL image, or a list of texts and images.
+        """
         return None, 0.0
 
     def close(self) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from chatflow.config.scrubbing import scrub
 from chatflow.envs.arguments import valid_text
 from chatflow.envs.calls import EnvCalls, EpisodeFailed, OutOfTime, current_calls
+from chatflow.envs.content import Content
 from chatflow.envs.context import EpisodeContext
 from chatflow.envs.conversation import Conversation, begin_conversation
 from chatflow.envs.instance import EnvInstance, EnvSource
@@ -162,33 +163,33 @@ class Episode:
         except FarTooLong as error:
             raise EpisodeFailed(str(error)) from None
 
-    def _result_messages(self, conversation: Conversation, outputs: list[str], room: int | None) -> _Replies:
+    def _result_messages(self, conversation: Conversation, outputs: list[Content], room: int | None) -> _Replies:
         """The messages for the last turn's results, which are cut so that the observation has at most `room` tokens."""
 
-        def messages(texts: list[str]) -> _Replies:
-            return [conversation.result_message(index, text) for index, text in enumerate(texts)]
+        def messages(contents: list[Content]) -> _Replies:
+            return [conversation.result_message(index, content) for index, content in enumerate(contents)]
 
-        def size(texts: list[str]) -> int:
-            return len(_encode_observation(conversation, messages(texts)))
+        def size(contents: list[Content]) -> int:
+            return len(_encode_observation(conversation, messages(contents)))
 
         shown = cut_results(self._tokenizer, outputs, self._limits.max_result_tokens, room, size)
         log("tool_results_cut", sum(cut != whole for cut, whole in zip(shown, outputs, strict=True)), reduce="sum")
         return messages(shown)
 
     def _observation(
-        self, conversation: Conversation, text: str, room: int | None, left: int | None
+        self, conversation: Conversation, content: Content, room: int | None, left: int | None
     ) -> tuple[_Replies, list[int]]:
         """The message for what `step` returned, and its tokens. It is cut if they are more than `room`."""
 
-        def encode(shown: str) -> tuple[_Replies, list[int]]:
+        def encode(shown: Content) -> tuple[_Replies, list[int]]:
             replies = [{"role": "user", "content": shown}]
             return replies, _encode_observation(conversation, replies, left)
 
-        replies, ids = encode(text)
+        replies, ids = encode(content)
         if room is None or len(ids) <= room:
             return replies, ids
-        [shown] = cut_results(self._tokenizer, [text], None, room, lambda texts: len(encode(texts[0])[1]))
-        log("observations_cut", shown != text, reduce="sum")
+        [shown] = cut_results(self._tokenizer, [content], None, room, lambda each: len(encode(each[0])[1]))
+        log("observations_cut", shown != content, reduce="sum")
         return encode(shown)
 
 

@@ -3,23 +3,26 @@
 import asyncio
 import copy
 import inspect
-import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from chatflow.config.scrubbing import scrub
+from chatflow.data.images import ImageRef, image_part, images_in, replacing
 from chatflow.envs.adapters.base import Adapter
 from chatflow.envs.adapters.trl import TrlEnv, factory_for, is_trl_class
 from chatflow.envs.arguments import valid_text
 from chatflow.envs.call_formats import ToolCall
 from chatflow.envs.calls import CodeRaised, EnvCalls, EpisodeFailed
+from chatflow.envs.content import Content, image_parts, joined, text_part
 from chatflow.envs.env import Env
+from chatflow.envs.given_content import given_image, result_content
+from chatflow.envs.image_reader import UnusableImage
 from chatflow.envs.returns import read_start, read_step
 from chatflow.envs.tools import Tool, ToolFailed, ToolServer, describe, entries_of, functions_of
 from chatflow.flow.call import log
 from chatflow.records.errors import Refused, suggest
-from chatflow.tokenization.tokenizer import Prompt
+from chatflow.tokenization.tokenizer import Messages, Prompt
 
 EnvSource = Callable[[], Any] | Mapping[str, Callable[[], Any]]
 """What `generate` takes as `env`: what makes an environment, or several such by the names in a row's `environment`."""
@@ -45,7 +48,10 @@ class EnvInstance:
         await self._make(row)
         env = self._env
         env.seed = seed
-        prompt = read_start(await self._call(env.start, row))
+        own = list(images_in(row["prompt"]))
+        prompt = read_start(await self._call(env.start, replacing(row, ImageRef, ImageRef.lazy)))
+        if prompt and not isinstance(prompt, str):
+            prompt = await self._with_images(prompt, own)
         for entry in entries_of(env.tools):
             if isinstance(entry, ToolServer):
                 self._served[entry] = await entry.open(self.calls)
@@ -56,12 +62,14 @@ class EnvInstance:
     def describe_tools(self) -> list[dict[str, Any]]:
         return describe(self._tools())
 
-    async def step(self, text: str) -> tuple[str | None, float]:
-        return read_step(await self._call(self._env.step, text))
+    async def step(self, text: str) -> tuple[Content | None, float]:
+        observation, reward = read_step(await self._call(self._env.step, text))
+        return observation and await self._checked(observation, "an observation"), reward
 
-    async def use_tool(self, call: ToolCall) -> str:
+    async def use_tool(self, call: ToolCall) -> Content:
         """Calls a tool, and returns its result. A failure is most often the model's mistake, so the model reads it."""
         tools, failed = functions_of(self._tools()), True
+        content: Content
         if call.error is not None:
             content = f"Error: the tool call cannot be read: {call.error}"
         elif call.name not in tools:
@@ -70,17 +78,16 @@ class EnvInstance:
             try:
                 # A copy, so that a tool which changes an argument does not change the transcript.
                 result = await self._call(tools[call.name], **copy.deepcopy(call.arguments))
-                content = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-                failed = False
+                content, failed = result_content(result), False
             except CodeRaised as raised:
-                content = _error_text(raised.__cause__)
+                content = _error_content(raised.__cause__)
             except EpisodeFailed:
                 raise
             except Exception as error:  # of a result that JSON cannot hold
-                content = _error_text(error)
+                content = _error_content(error)
         log("tool_calls", 1, reduce="sum")
         log("tool_errors", failed, reduce="sum")
-        return valid_text(content)
+        return await self._checked(content, f"the result of {call.name}")
 
     async def final_reward(self) -> float:
         return await self._env.final_reward() if isinstance(self._env, Adapter) else 0.0
@@ -93,6 +100,31 @@ class EnvInstance:
         await asyncio.wait([closing], timeout=patience)
         if not (closing.done() or self.calls.is_busy):
             await asyncio.wait([closing])
+
+    async def _with_images(self, chat: Messages, own: Sequence[ImageRef]) -> Messages:
+        """A part that names no image takes the next of the row's `own`, as it does in the data."""
+        unused, messages = iter(own), []
+        for message in chat:
+            parts = message["content"] if isinstance(message["content"], list) else []
+            if any(map(given_image, parts)):
+                for part in image_parts(parts):
+                    part["image"] = next(unused, None) if part["image"] is None else part["image"]
+                message = {**message, "content": await self._checked(parts, "its prompt", own)}
+            messages.append(message)
+        return messages
+
+    async def _checked(self, content: Content, where: str, own: Sequence[ImageRef] = ()) -> Content:
+        """The content with text that a tokenizer takes, and with a reference for each image."""
+        if isinstance(content, str):
+            return valid_text(content)
+        read = self.calls.shared.images.read
+        try:
+            return [
+                text_part(valid_text(part["text"])) if "text" in part else image_part(await read(part["image"], own))
+                for part in content
+            ]
+        except UnusableImage as error:
+            raise EpisodeFailed(f"an image in {where} cannot be used: {error}") from None
 
     async def _make(self, row: Mapping[str, Any]) -> None:
         source = self._source
@@ -179,5 +211,10 @@ def _closer(env: Env) -> Callable[[], Any] | None:
     return env.close
 
 
-def _error_text(error: BaseException | None) -> str:
-    return scrub(f"Error: {error}" if isinstance(error, ToolFailed) else f"Error: {type(error).__name__}: {error}")
+def _error_content(error: BaseException | None) -> Content:
+    content = joined(
+        ["Error: ", error.content if isinstance(error, ToolFailed) else f"{type(error).__name__}: {error}"]
+    )
+    if isinstance(content, str):
+        return scrub(content)
+    return [text_part(scrub(part["text"])) if "text" in part else part for part in content]

@@ -1,46 +1,72 @@
-"""Cuts tool results that are too long, and says so at their end."""
+"""Cuts tool results that are too long, and says so at their end. An image is kept whole, or left out."""
 
 from collections.abc import Callable, Sequence
 
+from chatflow.data.images import text_of
+from chatflow.envs.content import Content, image_parts, joined
 from chatflow.tokenization.tokenizer import Tokenizer
-
-_NOTE = "\n[cut: {} more characters]"
 
 
 class _Result:
-    """A result's text, of which only the first `most` tokens or so are ever tokenised."""
+    """A result, of whose text only the first `most` tokens or so are ever tokenised."""
 
-    def __init__(self, tokenizer: Tokenizer, text: str, most: int) -> None:
-        self._tokenizer, self._text = tokenizer, text
+    def __init__(self, tokenizer: Tokenizer, content: Content, most: int) -> None:
+        self._tokenizer, self._content, self._text = tokenizer, content, text_of(content)
+        self._image_tokens = [tokenizer.image_tokens(part["image"]) for part in image_parts(content)]
         size = 8 * most + 64
-        while len(ids := tokenizer.encode_bare(tokenizer.plain(text[:size]))) <= most + 8 and size < len(text):
+        while len(ids := tokenizer.encode_bare(tokenizer.plain(self._text[:size]))) <= most + 8:
+            if size >= len(self._text):
+                break
             size *= 4
         self._ids = ids
 
-    def cut(self, tokens: int) -> str:
-        if len(self._ids) <= tokens:
-            return self._text
-        kept = len(self._tokenizer.decode(self._ids[:tokens], special=True).rstrip("\ufffd"))
-        return self._text[:kept] + _NOTE.format(len(self._text) - kept) if kept < len(self._text) else self._text
+    def cut(self, tokens: int) -> Content:
+        """Each image that still fits stays, wherever it stands. The text's beginning gets the tokens that are left."""
+        fitting = []
+        for needed in self._image_tokens:
+            fitting.append(needed <= tokens)
+            tokens -= needed * fitting[-1]
+        kept = len(self._text)
+        if len(self._ids) > tokens:
+            kept = min(len(self._tokenizer.decode(self._ids[:tokens], special=True).rstrip("\ufffd")), kept)
+        if kept == len(self._text) and all(fitting):
+            return self._content
+        return joined([*self._shortened(kept, fitting), _note(len(self._text) - kept, fitting.count(False))])
+
+    def _shortened(self, characters: int, fitting: Sequence[bool]) -> list[Content]:
+        if isinstance(self._content, str):
+            return [self._content[:characters]]
+        stays, pieces = iter(fitting), list[Content]()
+        for part in self._content:
+            if part["type"] == "text":
+                pieces.append(part["text"][:characters])
+                characters = max(characters - len(part["text"]), 0)
+            elif next(stays):
+                pieces.append([part])
+        return pieces
 
 
 def cut_results(
-    tokenizer: Tokenizer, texts: Sequence[str], limit: int | None, room: int | None, size: Callable[[list[str]], int]
-) -> list[str]:
+    tokenizer: Tokenizer,
+    contents: Sequence[Content],
+    limit: int | None,
+    room: int | None,
+    size: Callable[[list[Content]], int],
+) -> list[Content]:
     """Cuts each result to `limit` tokens, and then the longest ones until the `size` of all is within `room`.
 
     `size` counts the tokens of the observation that holds them. If nothing fits, each is as short as it can be.
     """
     bounds = [bound for bound in (limit, room) if bound is not None]
     if not bounds:
-        return list(texts)
+        return list(contents)
     most = max(min(bounds), 0)
-    results = [_Result(tokenizer, text, most) for text in texts]
-    longest = [result.cut(most) for result in results] if limit == most else list(texts)
+    results = [_Result(tokenizer, content, most) for content in contents]
+    longest = [result.cut(most) for result in results] if limit == most else list(contents)
 
-    def within(tokens: int) -> list[str]:
+    def within(tokens: int) -> list[Content]:
         # A result that is shorter than the note stays whole.
-        return [min(whole, result.cut(tokens), key=len) for whole, result in zip(longest, results, strict=True)]
+        return [min(whole, result.cut(tokens), key=_extent) for whole, result in zip(longest, results, strict=True)]
 
     if room is None or size(within(most)) <= room:
         return within(most)
@@ -49,3 +75,12 @@ def cut_results(
         middle = (fits + too_many) // 2
         fits, too_many = (middle, too_many) if size(within(middle)) <= room else (fits, middle)
     return within(fits)
+
+
+def _extent(content: Content) -> tuple[int, int]:
+    return len(image_parts(content)), len(text_of(content))
+
+
+def _note(characters: int, images: int) -> str:
+    lost = [f"{characters} more characters"] * bool(characters) + [f"{images} image{'s' * (images > 1)}"] * bool(images)
+    return f"\n[cut: {' and '.join(lost)}]"

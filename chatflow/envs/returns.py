@@ -4,47 +4,75 @@ import copy
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
-from chatflow.envs.arguments import valid_text
 from chatflow.envs.calls import EpisodeFailed
+from chatflow.envs.content import Content, image_parts, naming_images
+from chatflow.envs.given_content import given_content, given_image
 from chatflow.records.scores import WITHIN_RANGE, is_out_of_range, quoted
 from chatflow.storage.jsonl import encode_rows
 from chatflow.tokenization.tokenizer import Prompt
 
+T = TypeVar("T")
+
 
 def read_start(result: Any) -> Prompt | None:
-    if result is not None and not _is_prompt(result):
-        raise EpisodeFailed(f"start returned {quoted(result)}; return text, messages with role and content, or None")
-    prompt: Prompt | None = copy.deepcopy(result)
-    return prompt
-
-
-def read_step(result: Any) -> tuple[str | None, float]:
-    with suppress(Exception):  # whatever the result's own methods raise
-        observation, reward = result
-        reward = math.nan if reward is None else float(reward.__float__())
-        if isinstance(observation, str | None) and not is_out_of_range(reward):
-            return observation and valid_text(observation), reward
+    """Its images have yet to be read."""
+    if result is None:
+        return None
+    with suppress(Exception):  # a lone surrogate, or whatever an object's own methods raise
+        if prompt := _read_prompt(result):
+            return prompt
     raise EpisodeFailed(
-        f"step returned {quoted(result)}; return (text, reward) to go on, or (None, reward) to end, "
-        f"where the reward is {WITHIN_RANGE}"
+        f"start returned {quoted(result)}; return text, messages with role and content, a PIL image, a list of texts "
+        "and images, or None"
     )
 
 
-def _is_prompt(prompt: Any) -> bool:
-    """Whether `prompt` is text or messages that a tokenizer can read and the samples file can hold."""
-    try:
-        encode_rows([{"prompt": prompt}])
-    except Exception:  # a lone surrogate, or whatever an object's own methods raise
-        return False
-    is_chat = isinstance(prompt, list | tuple) and all(map(_is_message, prompt))
-    return (is_chat or isinstance(prompt, str)) and len(prompt) > 0
+def read_step(result: Any) -> tuple[Content | None, float]:
+    with suppress(Exception):  # whatever the result's own methods raise
+        observation, reward = result
+        reward = math.nan if reward is None else float(reward.__float__())
+        content = None if observation is None else given_content(observation)
+        if (observation is None or content is not None) and not is_out_of_range(reward):
+            return content, reward
+    raise EpisodeFailed(
+        f"step returned {quoted(result)}; return (text, reward) to go on, or (None, reward) to end, "
+        f"where the reward is {WITHIN_RANGE}. A PIL image, or a list of texts and images, may stand for the text"
+    )
 
 
-def _is_message(message: Any) -> bool:
-    if not (isinstance(message, Mapping) and isinstance(message.get("role"), str) and "content" in message):
-        return False
+def _read_prompt(given: Any) -> Prompt | None:
+    """A copy of `given`, if it is a prompt that a tokenizer can read and the samples file can hold."""
+    if isinstance(given, str):
+        return _checked_copy(given)
+    if content := given_content(given):
+        given = [{"role": "user", "content": content}] if image_parts(content) else None
+    if not (isinstance(given, list | tuple) and all(map(_has_role, given))):
+        return None
+    messages = [_read_message(message) for message in given]
+    return None if None in messages else [message for message in messages if message]
+
+
+def _read_message(message: Mapping[str, Any]) -> dict[str, Any] | None:
+    parts = message["content"] if isinstance(message["content"], list | tuple) else [message["content"]]
+    if not any(map(given_image, parts)):
+        return _checked_copy(dict(message)) if _has_text(message) else None
+    if (content := given_content(parts, separator="")) is None:
+        return None
+    return _checked_copy({**message, "content": naming_images(content)}) | {"content": content}
+
+
+def _checked_copy(value: T) -> T:
+    encode_rows([{"prompt": value}])
+    return copy.deepcopy(value)
+
+
+def _has_role(message: Any) -> bool:
+    return isinstance(message, Mapping) and isinstance(message.get("role"), str) and "content" in message
+
+
+def _has_text(message: Mapping[str, Any]) -> bool:
     content = message["content"]
     if isinstance(content, list | tuple):
         return all(isinstance(part, Mapping) for part in content) or message["role"] == "tool"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from chatflow.envs.calls import EnvCalls
+from chatflow.envs.content import Content, naming_images
 from chatflow.records.errors import Refused
 
 _PARAMETER_KEYS = ("parameters", "input_schema", "inputSchema")  # OpenAI's, Anthropic's and MCP's
@@ -47,7 +48,11 @@ class ToolServer(ABC):
 
 
 class ToolFailed(Exception):
-    """A server's answer that a call has failed. The model reads the message as it is."""
+    """A server's answer that a call has failed. The model reads the `content` as it is."""
+
+    def __init__(self, content: Content) -> None:
+        super().__init__(naming_images(content))
+        self.content = content
 
 
 def entries_of(tools: Any) -> list[Callable[..., Any] | Tool | ToolServer]:
@@ -84,16 +89,6 @@ def function_schema(function: Callable[..., Any]) -> dict[str, Any]:
         name = getattr(function, "__name__", function)
         raise Refused(f"the tool {name} cannot be described to the model: {error}. {_FORMS}") from None
     return schema
-
-
-def text_of_parts(parts: Sequence[Any]) -> str:
-    """A list of content blocks as text. One of another kind, such as an image, is only named."""
-
-    def text(part: Mapping[str, Any]) -> str:
-        inner = part["resource"] if isinstance(part.get("resource"), Mapping) else part
-        return str(inner["text"]) if inner.get("text") is not None else f"[{part.get('type', 'content')}]"
-
-    return "\n".join(text(part) if isinstance(part, Mapping) else str(part) for part in parts)
 
 
 def _entry(given: Any) -> Callable[..., Any] | Tool | ToolServer:

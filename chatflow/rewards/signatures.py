@@ -254,13 +254,7 @@ def _copied(value: Any) -> Any:
         return value.copy()  # token ids, for which a deep copy is slow
     if not isinstance(value, list | dict | ImageRef):
         return value
-    return copy.deepcopy(replacing(value, ImageRef, _as_pil_image))
-
-
-def _as_pil_image(image: ImageRef) -> Any:
-    from chatflow.data.lazy_images import LazyImage  # with Pillow, which a run on text need not load
-
-    return LazyImage(image)
+    return copy.deepcopy(replacing(value, ImageRef, ImageRef.lazy))
 
 
 def _listed(value: Any) -> Any:

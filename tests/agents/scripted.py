@@ -6,6 +6,7 @@ from chatflow.agents.chat import ChatRequest
 from chatflow.agents.session import AgentSession
 from chatflow.config.schema import EpisodeConfig
 from chatflow.envs.episode import SampledTurn
+from chatflow.envs.image_reader import ImageReader
 from tests.envs.playing import tokenizer_for
 
 
@@ -18,15 +19,21 @@ class Scripted:
         """What the model read anew for each turn, as text."""
         self.seeds = []
         limits = EpisodeConfig(**{"max_turns": 100} | limits)
-        self.session = AgentSession(self.tokenizer, {"prompt": "-"}, limits, self._sample, context, 10**6)
+        self.session = AgentSession(
+            self.tokenizer, {"prompt": "-"}, limits, self._sample, context, 10**6, ImageReader(self.tokenizer, 10**6)
+        )
 
     def ask(self, messages, turn, tools=(), delivered=True, **settings):
         """The reply to `messages`, if the model writes `turn`: text with any end token, or ids."""
-        self._turn = self.tokenizer.encode_bare(turn) if isinstance(turn, str) else turn
+        self.say(turn)
         reply = asyncio.run(self.session.complete(ChatRequest(messages, tuple(tools), **settings)))
         if delivered:
             self.session.delivered(reply)
         return reply
+
+    def say(self, turn):
+        """Sets what the model writes from now on."""
+        self._turn = self.tokenizer.encode_bare(turn) if isinstance(turn, str) else turn
 
     async def _sample(self, turn):
         if turn.rollout == len(self.rollouts):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from chatflow.agents.api.exchange import Exchange
+from chatflow.agents.api.images import read_images
 from chatflow.agents.chat import ChatReply, ChatSession
 
 
@@ -66,6 +67,7 @@ class Answers:
                 del self._by_digest[digest]
 
     async def _sample(self, exchange: Exchange) -> Sampled:
+        await read_images(exchange.request, self._session)
         if exchange.choices == 1:
             replies = [await self._session.complete(exchange.request)]
         else:

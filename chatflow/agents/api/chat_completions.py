@@ -5,11 +5,12 @@ import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from chatflow.agents.api import history, limits, parameters
+from chatflow.agents.api import history, images, limits, parameters
 from chatflow.agents.api.exchange import MODEL, Exchange, arguments_text
 from chatflow.agents.api.fields import Fields, Json
 from chatflow.agents.api.parameters import Parameters, Unsupported
 from chatflow.agents.chat import ChatReply, ChatRequest, Message
+from chatflow.envs.content import Content
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 OLD_FUNCTIONS = "OpenAI has deprecated this form, so use `tools` and `tool_calls`"
@@ -84,7 +85,7 @@ def read(body: Fields) -> Exchange:
 
 def _message(message: Fields) -> Message:
     role = message.one_of("role", ROLES)
-    content = history.joined(map(_part, message.parts("content")), role)
+    content = history.content_of(message.parts("content"), _part, role)
     if role == "tool":
         return history.tool_result(message.require("tool_call_id", str), content)
     if role != "assistant":
@@ -103,9 +104,13 @@ def _message(message: Fields) -> Message:
     return history.assistant(content or message.get("refusal", str) or "", reasoning, calls)
 
 
-def _part(part: Fields) -> str:
+def _part(part: Fields, role: str) -> Content:
     """Reads one part of a message's content."""
-    if (kind := part.require("type", str)) not in ("text", "refusal"):
+    if (kind := part.require("type", str)) == "image_url":
+        images.require_input(part, role)
+        is_bare = type(part.values.get(kind)) is str  # as some clients send it, and as vLLM's server takes it
+        return images.at_url(part, kind) if is_bare else images.at_url(part.child(kind), "url")
+    if kind not in ("text", "refusal"):
         part.refuse("type", parameters.ONLY_TEXT)
     return part.require(kind, str)
 

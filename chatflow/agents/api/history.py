@@ -1,22 +1,23 @@
 """Builds the messages and tools of a `ChatRequest`, in the one form that all APIs share."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from chatflow.agents.api import limits
 from chatflow.agents.api.fields import Fields, Json, parse_object
 from chatflow.agents.chat import BadRequest, Message
+from chatflow.envs.content import Content, joined
 
 # Claude Code puts this line in its system prompt, with a value that changes in every request.
 BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 
 
-def joined(texts: Iterable[str], role: str) -> str:
-    """The parts of a message as one text. An assistant's parts are pieces of one sample, so nothing goes between."""
-    return ("" if role == "assistant" else "\n").join(texts)
+def content_of(parts: Iterable[Fields], read: Callable[[Fields, str], Content], role: str) -> Content:
+    """Joins a message's adjacent texts. An assistant's are pieces of one sample, so nothing goes between them."""
+    return joined((read(part, role) for part in parts), "" if role == "assistant" else "\n")
 
 
-def assistant(content: str = "", reasoning: str = "", calls: Sequence[Json] = ()) -> Message:
+def assistant(content: Content = "", reasoning: str = "", calls: Sequence[Json] = ()) -> Message:
     message: Message = {"role": "assistant", "content": content}
     if reasoning:
         message["reasoning_content"] = reasoning
@@ -37,7 +38,7 @@ def arguments_of(call: Fields) -> Json:
     return {} if text in ("", "null") else parse_object(text, call.place_of("arguments"))
 
 
-def tool_result(call_id: str, content: str) -> Message:
+def tool_result(call_id: str, content: Content) -> Message:
     return {"role": "tool", "content": content, "tool_call_id": call_id}
 
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby
 
-from chatflow.agents.api import history, limits, parameters
+from chatflow.agents.api import history, images, limits, parameters
 from chatflow.agents.api.exchange import MODEL, Exchange, named_event
 from chatflow.agents.api.fields import Fields, Json
 from chatflow.agents.api.parameters import Parameters, Unsupported
 from chatflow.agents.chat import ChatReply, ChatRequest, Message
+from chatflow.envs.content import Content
 
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 PARAMETERS = Parameters(
@@ -77,7 +78,7 @@ def _keeps_all(edit: Fields) -> bool:
 
 
 def _messages(body: Fields) -> Iterator[Message]:
-    if system := history.joined(map(_part, body.parts("system")), "system"):
+    if system := history.content_of(body.parts("system"), _part, "system"):
         yield {"role": "system", "content": system}
     if not (messages := body.children("messages", limits.MAX_MESSAGES)):
         body.fail("messages", "must hold at least one message.")
@@ -103,10 +104,10 @@ def _inputs(role: str, blocks: list[Fields]) -> Iterator[Message]:
     for are_results, run in groupby(blocks, lambda block: block.values.get("type") == "tool_result"):
         if are_results:
             for result in run:
-                content = history.joined(map(_part, result.parts("content")), "tool")
+                content = history.content_of(result.parts("content"), _part, "tool")
                 yield history.tool_result(result.require("tool_use_id", str), content)
         else:
-            yield {"role": role, "content": history.joined(map(_part, run), role)}
+            yield {"role": role, "content": history.content_of(run, _part, role)}
 
 
 def _assistant(blocks: list[Fields]) -> Message:
@@ -121,13 +122,18 @@ def _assistant(blocks: list[Fields]) -> Message:
                 arguments = block.get("input", dict) or {}
                 calls.append(history.tool_call(block.require("id", str), block.require("name", str), arguments))
             case _:
-                texts.append(_part(block))
-    return history.assistant("".join(texts), "".join(thoughts), calls)
+                texts.append(block)
+    return history.assistant(history.content_of(texts, _part, "assistant"), "".join(thoughts), calls)
 
 
-def _part(block: Fields) -> str:
+def _part(block: Fields, role: str) -> Content:
     """Reads one block of a message's, a system prompt's or a tool result's content."""
-    if block.require("type", str) != "text":
+    if (kind := block.require("type", str)) == "image":
+        images.require_input(block, role)
+        if (source := block.child("source")).require("type", str) != "base64":
+            source.refuse("type", images.ONLY_INLINE)
+        return images.in_field(source, "data", f"data:;base64,{source.require('data', str)}")
+    if kind != "text":
         block.refuse("type", parameters.ONLY_TEXT)
     return block.require("text", str)
 

@@ -10,7 +10,7 @@ from chatflow.agents.api.fields import Fields, shown
 SAMPLING: dict[str, type] = {"temperature": float, "top_p": float, "top_k": int, "seed": int}
 """The run decides these, in every API."""
 
-ONLY_TEXT = "the endpoint takes and gives only text"
+ONLY_TEXT = "the endpoint takes only text and images, and gives only text"
 UNCHANGED = "the policy is sampled as it is trained, with nothing that changes its distribution"
 UNCONSTRAINED = "sampling is not constrained to a format, so ask for the format in the prompt"
 UNFORCED = "the policy cannot be made to call a tool, so let it choose and ask for the call in the prompt"

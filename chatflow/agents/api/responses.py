@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from chatflow.agents.api import history, limits, parameters
+from chatflow.agents.api import history, images, limits, parameters
 from chatflow.agents.api.exchange import MODEL, Exchange, arguments_text
 from chatflow.agents.api.fields import Fields, Json, shown
 from chatflow.agents.api.parameters import Parameters, Unsupported
 from chatflow.agents.api.response_events import response_events
 from chatflow.agents.chat import ChatReply, ChatRequest, Message
+from chatflow.data.images import text_of
+from chatflow.envs.content import Content
 
 ROLES = ("system", "developer", "user", "assistant")
 TEXT_FIELDS = dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text", "text"), "text") | {
@@ -127,16 +129,16 @@ class Responses:
                 role = item.one_of("role", ROLES)
                 if item.values.get("content") is None:
                     item.require("content", str)
-                return {"role": role, "content": _text(item, "content", role)}
+                return {"role": role, "content": _content(item, "content", role)}
             case "reasoning":
-                if reasoning := _text(item, "content", "assistant") or _text(item, "summary", "assistant"):
-                    return history.assistant(reasoning=reasoning)
+                if reasoning := _content(item, "content", "assistant") or _content(item, "summary", "assistant"):
+                    return history.assistant(reasoning=text_of(reasoning))
                 return self._outputs.get(item.get("id", str) or "") or history.assistant()
             case "function_call":
                 call_id, name = item.require("call_id", str), item.require("name", str)
                 return history.assistant(calls=[history.tool_call(call_id, name, history.arguments_of(item))])
             case "function_call_output":
-                return history.tool_result(item.require("call_id", str), _text(item, "output", "tool"))
+                return history.tool_result(item.require("call_id", str), _content(item, "output", "tool"))
             case "item_reference":
                 if (item_id := item.require("id", str)) not in self._outputs:
                     item.fail("id", f"is {shown(item_id)}, and this episode has stored no such item.")
@@ -169,13 +171,18 @@ class Responses:
         return response
 
 
-def _text(item: Fields, name: str, role: str) -> str:
-    return history.joined(map(_part, item.parts(name)), role)
+def _content(item: Fields, name: str, role: str) -> Content:
+    return history.content_of(item.parts(name), _part, role)
 
 
-def _part(part: Fields) -> str:
+def _part(part: Fields, role: str) -> Content:
     """Reads one part of an item's content."""
-    if (kind := part.require("type", str)) not in TEXT_FIELDS:
+    if (kind := part.require("type", str)) == "input_image":
+        images.require_input(part, role)
+        if part.get("file_id", str):
+            part.refuse("file_id", images.ONLY_INLINE)
+        return images.at_url(part, "image_url")
+    if kind not in TEXT_FIELDS:
         part.refuse("type", parameters.ONLY_TEXT)
     return part.require(TEXT_FIELDS[kind], str)
 

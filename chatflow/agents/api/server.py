@@ -15,6 +15,7 @@ from chatflow.agents.api.answers import Answers
 from chatflow.agents.api.errors import Refusal, error_response
 from chatflow.agents.api.exchange import Exchange
 from chatflow.agents.api.fields import Fields, parse_object, shown
+from chatflow.agents.api.images import read_images
 from chatflow.agents.api.responses import Responses
 from chatflow.agents.chat import BadRequest, ChatSession, Endpoint
 
@@ -106,6 +107,8 @@ class EndpointServer:
                 return await self._answer(request, episode, messages.read)
             case "POST", "v1", "messages", "count_tokens":
                 exchange = messages.read(Fields(parse_object(await _body(request, episode))))
+                await read_images(exchange.request, episode.session)
+                episode.check_open()
                 return web.json_response({"input_tokens": episode.session.count_tokens(exchange.request)})
             case "GET", "v1", "responses", response_id:
                 if stored := episode.responses.stored.get(response_id):

@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from chatflow.envs.calls import EnvCalls, current_calls
+from chatflow.envs.content import Content
 from chatflow.envs.env import Env
 from chatflow.envs.tools import Tool, ToolServer
 from chatflow.records.errors import Refused, suggest
@@ -64,8 +65,11 @@ class MCP(ToolServer):
     def __hash__(self) -> int:
         return hash(repr(self.server))
 
-    async def call(self, name: str, /, **arguments: Any) -> str:
-        """Calls any of the server's tools in the running episode's session, to set that up or to score it."""
+    async def call(self, name: str, /, **arguments: Any) -> Content:
+        """Calls any of the server's tools in the running episode's session, to set that up or to score it.
+
+        The result is text. One with an image is a list of parts, which `start`, `step` or a tool may return.
+        """
         if (calls := current_calls.get(None)) is None:
             raise Refused("cf.MCP.call belongs in an environment's async start, step, close or tool")
         return await self._connection(calls).call(name, arguments)

@@ -16,7 +16,9 @@ from mcp import ClientSession, McpError, StdioServerParameters, stdio_client, ty
 from mcp.client.streamable_http import streamable_http_client
 
 from chatflow.envs.calls import EpisodeFailed
-from chatflow.envs.tools import ToolFailed, text_of_parts
+from chatflow.envs.content import Content
+from chatflow.envs.given_content import server_content
+from chatflow.envs.tools import ToolFailed
 
 T = TypeVar("T")
 _SHOWN_BYTES = 1000  # of what a process that has failed last wrote to its standard error
@@ -48,7 +50,7 @@ class Connection:
     async def tools(self) -> list[dict[str, Any]]:
         return (await self._started())[1]
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> str:
+    async def call(self, name: str, arguments: dict[str, Any]) -> Content:
         session, _ = await self._started()
         try:
             result = await self._while_held(session.call_tool(name, arguments))
@@ -58,12 +60,12 @@ class Connection:
             self._wanted.cancel()
             await asyncio.wait([self._holder])
             raise self._failure() from None
-        text = text_of_parts([part.model_dump(mode="json") for part in result.content])
+        content = server_content([part.model_dump(mode="json") for part in result.content])
         if not result.content and result.structuredContent is not None:
-            text = json.dumps(result.structuredContent, ensure_ascii=False)
+            content = json.dumps(result.structuredContent, ensure_ascii=False)
         if result.isError:
-            raise ToolFailed(text)
-        return text
+            raise ToolFailed(content)
+        return content
 
     async def close(self) -> None:
         self.users -= 1

@@ -9,10 +9,12 @@ from urllib.parse import urlsplit
 
 from chatflow.envs.adapters.base import Adapter
 from chatflow.envs.adapters.openenv_session import Session
-from chatflow.envs.adapters.openenv_text import ActionReader, observation_text
+from chatflow.envs.adapters.openenv_text import ActionReader, observation_content
 from chatflow.envs.adapters.trl import appended
 from chatflow.envs.calls import EpisodeFailed, current_calls
-from chatflow.envs.tools import Tool, ToolFailed, text_of_parts
+from chatflow.envs.content import Content, joined
+from chatflow.envs.given_content import given_content, server_content
+from chatflow.envs.tools import Tool, ToolFailed
 from chatflow.records.errors import Refused
 from chatflow.records.scores import quoted
 
@@ -25,8 +27,8 @@ class OpenEnv:
         seqs = models.actor.generate(batch, n=8, env=cf.OpenEnv("http://localhost:8000"))
 
     `reset(row)` gives the arguments of the server's `reset`, `action(text)` the action for a turn, and
-    `observation(fields)` the text that the model reads. Each has a default. `headers` go with every request. An episode
-    fails if other clients hold all of the server's sessions for `max_wait` seconds.
+    `observation(fields)` the text or images that the model reads. Each has a default. `headers` go with every request.
+    An episode fails if other clients hold all of the server's sessions for `max_wait` seconds.
     """
 
     def __init__(
@@ -35,7 +37,7 @@ class OpenEnv:
         *,
         reset: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
         action: Callable[[str], Mapping[str, Any]] | None = None,
-        observation: Callable[[dict[str, Any]], str] | None = None,
+        observation: Callable[[dict[str, Any]], Any] | None = None,
         headers: Mapping[str, str] | None = None,
         max_wait: float = 600.0,
     ) -> None:
@@ -73,9 +75,9 @@ class _RemoteEnv(Adapter):
             return None
         prompt = row["prompt"]
         if not isinstance(prompt, str) and prompt[-1]["role"] != "user":
-            return [*prompt, {"role": "user", "content": "\n\n".join(texts)}]
+            return [*prompt, {"role": "user", "content": joined(texts, "\n\n")}]
         has_text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
-        return appended(prompt, "\n\n".join(["", *texts] if has_text else texts))
+        return appended(prompt, joined(["", *texts] if has_text else texts, "\n\n"))
 
     async def step(self, text: str) -> Any:
         if self.tools and not self._settings.action:
@@ -110,15 +112,15 @@ class _RemoteEnv(Adapter):
                 raise ToolFailed(problem)
             observation = self._scored(reply)
             if error := observation.get("error"):
-                raise ToolFailed(error.get("message") if isinstance(error, dict) else error)
+                raise ToolFailed(str(error.get("message") if isinstance(error, dict) else error))
             if self._settings.observation or "result" not in observation:
                 return await self._shown(observation)
             result = observation["result"]
             if not (isinstance(result, dict) and isinstance(result.get("content"), list)):
                 return result
             if result.get("is_error") or result.get("isError"):
-                raise ToolFailed(text_of_parts(result["content"]))
-            return text_of_parts(result["content"])
+                raise ToolFailed(server_content(result["content"]))
+            return server_content(result["content"])
 
         return call
 
@@ -140,13 +142,13 @@ class _RemoteEnv(Adapter):
         self.is_over = bool(reply["data"].get("done"))
         return observation
 
-    async def _shown(self, observation: dict[str, Any]) -> str:
+    async def _shown(self, observation: dict[str, Any]) -> Content:
         if self._settings.observation is None:
-            return observation_text(observation)
-        text = await current_calls.get().run(self._settings.observation, json.loads(json.dumps(observation)))
-        if not isinstance(text, str):
-            raise EpisodeFailed(f"cf.OpenEnv: observation returned {quoted(text)}; return text")
-        return text
+            return observation_content(observation)
+        made = await current_calls.get().run(self._settings.observation, json.loads(json.dumps(observation)))
+        if (content := given_content(made)) is None:
+            raise EpisodeFailed(f"cf.OpenEnv: observation returned {quoted(made)}; return text, or texts and images")
+        return content
 
     async def _made_by(self, name: str, given: Any) -> dict[str, Any]:
         """What the user's function `name` makes for the server."""

@@ -1,4 +1,4 @@
-"""Turns a model's text into an OpenEnv action, and an observation into text."""
+"""Turns a model's text into an OpenEnv action, and an observation into what the model reads."""
 
 import json
 from collections.abc import Mapping
@@ -8,6 +8,8 @@ from re import finditer
 from typing import Any
 
 from chatflow.envs.arguments import checked, read_json, typed
+from chatflow.envs.content import Content, joined
+from chatflow.envs.given_content import given_content, is_image_text, json_content
 
 _MOST_OBJECTS = 100  # openings that are tried in one turn
 
@@ -54,11 +56,20 @@ class ActionReader:
         return is_whole_turn or not self._fields.keys().isdisjoint(value)
 
 
-def observation_text(observation: Any) -> str:
-    """A lone field of text as it is, and anything else as JSON. Metadata is not shown: it may hold the answer."""
-    if not isinstance(observation, Mapping):
-        return observation if isinstance(observation, str) else json.dumps(observation, ensure_ascii=False)
+def observation_content(observation: Mapping[str, Any]) -> Content:
+    """Images and a lone field of text as they are, and anything else as JSON, with any images in their places.
+
+    Metadata is not shown: it may hold the answer.
+    """
     shown = {name: value for name, value in observation.items() if name != "metadata" and value is not None}
-    if len(shown) == 1 and isinstance(only := next(iter(shown.values())), str):
-        return only
-    return json.dumps(shown, ensure_ascii=False) if shown else ""
+    bare = list(map(_bare, shown.values()))
+    if None not in bare and sum(isinstance(each, str) for each in bare) <= 1:
+        return joined(each for each in bare if each is not None)
+    return json_content(shown, in_strings=True)
+
+
+def _bare(value: Any) -> Content | None:
+    """A field that needs no JSON: text, an image, or a list of parts that has an image."""
+    if isinstance(value, str):
+        return [{"type": "image", "image": value}] if is_image_text(value) else value
+    return content if isinstance(content := given_content(value), list) else None

@@ -3,12 +3,15 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from chatflow.envs.adapters.base import Adapter
 from chatflow.envs.calls import EpisodeFailed, current_calls
+from chatflow.envs.content import Content, joined, text_part
+from chatflow.envs.given_content import given_image, result_content, server_content
 from chatflow.envs.snapshots import take_snapshot
-from chatflow.envs.tools import Tool, function_schema, text_of_parts
+from chatflow.envs.tools import Tool, function_schema
 from chatflow.records.scores import WITHIN_RANGE, is_out_of_range, quoted
 
 
@@ -46,9 +49,11 @@ class TrlEnv(Adapter):
         observation = await current_calls.get().run(self._instance.reset, **given)
         if observation is None:
             return None
-        if not isinstance(observation, str | list):
-            raise EpisodeFailed(f"reset returned {quoted(observation)}; return text to add to the prompt, or None")
-        return appended(row["prompt"], observation if isinstance(observation, str) else text_of_parts(observation))
+        if not (isinstance(observation, str | list) or given_image(observation)):
+            raise EpisodeFailed(
+                f"reset returned {quoted(observation)}; return text or a list of parts to add to the prompt, or None"
+            )
+        return appended(row["prompt"], server_content(observation if isinstance(observation, list) else [observation]))
 
     async def step(self, text: str) -> Any:
         return None, 0.0
@@ -74,20 +79,27 @@ class TrlEnv(Adapter):
         self._instance = None
 
     def _tool(self, name: str) -> Tool:
-        async def call(**arguments: Any) -> str:
+        async def call(**arguments: Any) -> Content:
             result = await current_calls.get().run(getattr(self._instance, name), **arguments)
-            is_blocks = isinstance(result, list) and result and all(map(_is_block, result))
-            return text_of_parts(result) if is_blocks else str(result)
+            if isinstance(result, list) and result and all(map(_is_block, result)):
+                return server_content(result)
+            with suppress(TypeError, ValueError):  # JSON cannot hold it
+                if isinstance(content := result_content(result), list):
+                    return content
+            return str(result)
 
         return Tool(function_schema(getattr(self._instance, name)), call)
 
 
-def appended(prompt: Any, text: str) -> Any:
-    """The prompt with `text` at its end, or at the end of its last message."""
+def appended(prompt: Any, added: Content) -> Any:
+    """The prompt with more at its end, or at the end of its last message. An image makes a text prompt a chat."""
     if isinstance(prompt, str):
-        return prompt + text
+        return prompt + added if isinstance(added, str) else [{"role": "user", "content": joined([prompt, added])}]
     content = prompt[-1].get("content") or ""
-    content = content + text if isinstance(content, str) else [*content, {"type": "text", "text": text}]
+    if isinstance(content, str):
+        content = joined([content, added])
+    else:
+        content = [*content, *([text_part(added)] if isinstance(added, str) else added)]
     return [*prompt[:-1], {**prompt[-1], "content": content}]
 
 

@@ -36,7 +36,7 @@ REFUSED = [
     (CHAT, {"web_search_options": {}}, "web_search_options"),
     (CHAT, {"guided_regex": "a+"}, "guided_regex"),
     (CHAT, {"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
-    (CHAT, {"messages": user({"type": "image_url", "image_url": {"url": "data:,"}})}, "messages[0].content[0].type"),
+    (CHAT, {"messages": user({"type": "input_audio", "input_audio": {"data": ""}})}, "messages[0].content[0].type"),
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": [HELLO] * (limits.MAX_MESSAGES + 1)}, "messages"),
     (CHAT, {"tools": [{"function": {"name": "f"}}] * (limits.MAX_TOOLS + 1)}, "tools"),
@@ -61,7 +61,7 @@ REFUSED = [
     (MESSAGES, {"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management.edits[0].type"),
     (
         MESSAGES,
-        {"messages": user({"type": "tool_result", "tool_use_id": "c", "content": [{"type": "image"}]})},
+        {"messages": user({"type": "tool_result", "tool_use_id": "c", "content": [{"type": "document"}]})},
         "messages[0].content[0].content[0].type",
     ),
 ]

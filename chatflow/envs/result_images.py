@@ -1,0 +1,32 @@
+"""Shows the images in tools' results through a chat template that writes only the text of a result."""
+
+from itertools import groupby
+
+from chatflow.data.images import ImageRef, InlineBytes, image_part, images_in
+from chatflow.envs.content import naming_images, text_part
+from chatflow.tokenization.template import CALLING, QUESTION, RESULT, ChatTemplate, Message, Messages
+
+_PROBED = image_part(ImageRef("0" * 32, 64, 64, InlineBytes(b"")))
+
+
+def with_result_images_shown(template: ChatTemplate, chat: Messages) -> Messages:
+    """If the template needs that, results only name their images, and a message of the user after them has those."""
+    if not any(images_in([each for each in chat if each["role"] == "tool"])) or template.learn(_shows_result_images):
+        return chat
+    shown: list[Message] = []
+    for are_results, run in groupby(chat, lambda message: message["role"] == "tool"):
+        messages = list(run)
+        if are_results and (images := list(images_in(messages))):
+            shown += [
+                {**each, "content": naming_images(each["content"])} if any(images_in([each])) else each
+                for each in messages
+            ]
+            shown.append({"role": "user", "content": list(map(image_part, images))})
+        else:
+            shown += messages
+    return shown
+
+
+def _shows_result_images(template: ChatTemplate) -> bool:
+    result = {**RESULT, "content": [text_part(RESULT["content"]), _PROBED]}
+    return RESULT["content"] in template.probe([QUESTION, CALLING, result])
