@@ -38,10 +38,14 @@ def written(shelf, folder, name):
 
 
 @pytest.mark.parametrize("name", recipe_names())
-def test_a_recipe_comes_with_its_files_and_traces(shelf, tmp_path, name):
+def test_a_recipe_comes_with_its_files_and_traces(shelf, vision_model, tmp_path, name):
     if name == "agent":
         pytest.importorskip("openai")
-    config = load_config(*written(shelf, tmp_path, name))
+    path, overrides = written(shelf, tmp_path, name)
+    if name == "shapes":  # the tiny model's patches are smaller, so that a picture has more tokens
+        tile = "data.image_processor_kwargs.max_image_size.longest_edge=16"
+        overrides += [f"models.actor.path={vision_model('idefics3')}", tile]
+    config = load_config(path, overrides)
     roles = {key: (role_class(key, model), model) for key, model in config.models.items()}
     graph = trace_flow(find_flow(config.compute_flow), roles, config.params)
     trained = {node.model for node in graph.nodes.values() if node.method == "train"}
