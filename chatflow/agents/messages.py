@@ -61,7 +61,8 @@ def in_call_order(messages: Sequence[Message]) -> list[Message]:
 def fitted(template: ChatTemplate, messages: Sequence[Message], begins_chat: bool) -> list[Message]:
     """The messages in roles that the template takes. They follow a turn of the model unless they begin the chat.
 
-    A system message that it would reject or drop becomes a part of the user's message beside it.
+    A system message that it would reject or drop becomes a part of the user's message beside it. Where roles must
+    alternate, a user's message becomes a part of the user's message or the tool's result before it.
     """
     at_start, later, alternates = (template.learn(each) for each in (_takes_system, _takes_later_system, _alternates))
     result: list[Message] = []
@@ -70,8 +71,9 @@ def fitted(template: ChatTemplate, messages: Sequence[Message], begins_chat: boo
         leads = begins_chat and all(each["role"] == "system" for each in result[-1:]) and len(result) < 2
         folded = message["role"] == "system" and not (at_start if leads else later)
         message = message | {"role": "user"} if folded else message
-        role = message["role"]
-        merges = (role == "system" and leads) or (role == "user" and (folded or joins or alternates))
+        follows_result = alternates and message["role"] == "user" and any(m["role"] == "tool" for m in result[-1:])
+        role = "tool" if follows_result else message["role"]
+        merges = follows_result or (role == "system" and leads) or (role == "user" and (folded or joins or alternates))
         if merges and result and result[-1]["role"] == role:
             result[-1] = result[-1] | {"content": joined([result[-1]["content"], "\n\n", message["content"]])}
         else:

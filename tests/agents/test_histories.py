@@ -1,5 +1,7 @@
 """Which tokens a request is answered from, in real chat templates."""
 
+import itertools
+
 import pytest
 
 from chatflow.agents.chat import BadRequest, ChatRequest
@@ -147,6 +149,15 @@ def test_no_system_message_is_lost_wherever_it_stands(template):
     assert places == sorted(places)
 
 
+@pytest.mark.parametrize("template", ["gemma3", "mistral_v3"])
+def test_a_message_may_follow_a_result_where_roles_must_alternate(template):
+    agent = Scripted(template)
+    end = list(agent.tokenizer.stop_ids[:1])
+    reply = agent.ask(QUESTION, [*agent.tokenizer.encode_bare(PING), *end], SCHEMAS)
+    agent.ask([*QUESTION, echo(reply), result(reply.calls[0], "pong"), system("LATER"), user("More.")], end, SCHEMAS)
+    assert len(agent.texts) == 1 and "pong\n\nLATER\n\nMore." in agent.fed[1]
+
+
 def test_results_stand_in_the_order_of_their_calls():
     agent = Scripted("qwen2_5")
     reply = agent.ask(QUESTION, f"{PING}\n{ECHO}{END}", SCHEMAS)
@@ -193,6 +204,18 @@ def test_the_last_branch_is_the_one_with_which_the_agent_ended():
     agent.ask([user("Summary. Answer now.")], f"Answer.{END}")
     branches, last = agent.session.branches()
     assert branches[last].text == "Answer."
+
+
+def test_of_last_turns_that_are_under_way_together_the_same_is_last_in_any_order():
+    found = set()
+    for asked, sent in itertools.product(["ab", "ba"], repeat=2):
+        agent = Scripted("qwen2_5")
+        replies = {name: agent.ask([user(name)], f"{name}{END}", delivered=False) for name in asked}
+        for name in sent:
+            agent.session.delivered(replies[name])
+        branches, last = agent.session.branches()
+        found.add(branches[last].text)
+    assert len(found) == 1
 
 
 def test_counting_tokens_samples_nothing_and_gives_the_context_of_the_turn():
