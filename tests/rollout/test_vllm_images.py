@@ -123,14 +123,16 @@ def wide_model(folder, name, seed):
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [8, 4, 4]}
     text = {
         "idefics3": {"head_dim": 32},
-        "qwen2_5_vl": {"hidden_size": 128, "rope_parameters": rope},
+        "qwen2_5_vl": {"num_attention_heads": 1, "num_key_value_heads": 1, "rope_parameters": rope},
         "qwen3_vl": {"head_dim": 32, "rope_parameters": rope | {"mrope_interleaved": True}},
     }
     return save_vision_model(folder, name, seed, **text[name])
 
 
 @needs_vllm
-@pytest.mark.parametrize(("name", "vision"), [("idefics3", FROZEN), ("idefics3", TRAINED), ("qwen3_vl", TRAINED)])
+@pytest.mark.parametrize(
+    ("name", "vision"), [("idefics3", FROZEN), ("idefics3", TRAINED), ("qwen2_5_vl", FROZEN), ("qwen3_vl", TRAINED)]
+)
 def test_vllm_matches_transformers_before_and_after_a_sync(tmp_path, name, vision):
     if "qwen" in name and subprocess.run([os.environ[PYTHON], "-c", "import torchvision"]).returncode:
         pytest.skip("vLLM's Qwen models import torchvision")
