@@ -16,6 +16,7 @@ from torch import Tensor
 from chatflow.config.schema import Config
 from chatflow.data.batch import VALUE, Batch, ids_of, records_of
 from chatflow.data.image_tokens import without_placed_images
+from chatflow.data.images import text_of
 from chatflow.data.routing import without_routing
 from chatflow.flow.call import current_call, log
 from chatflow.flow.graph import MethodKind
@@ -30,7 +31,6 @@ from chatflow.roles.objective import Counts, Objective
 from chatflow.roles.sequences import is_sequences
 from chatflow.storage.hub import model_folder
 from chatflow.tokenization.examples import encode_text
-from chatflow.tokenization.image_marks import text_of
 from chatflow.tokenization.tokenizer import Messages, Prompt, Tokenizer
 
 

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from chatflow.data.images import ImageRef, image_of, images_in
+from chatflow.data.images import ImageRef, image_of, image_part, images_in, text_of
 from chatflow.records.errors import Refused
 
 _Message = Mapping[str, Any]
@@ -36,16 +36,11 @@ def marked(messages: _Messages) -> _Messages:
 def unmarked(messages: _Messages, images: Iterable[ImageRef]) -> list[dict[str, Any]]:
     """The reverse of `marked`, for messages whose marks are of these `images`."""
     by_mark = {mark_of(image): image for image in images}
-    return [dict(_in_parts(m, lambda mark: {"type": "image", "image": by_mark[mark]})) for m in messages]
+    return [dict(_in_parts(m, lambda mark: image_part(by_mark[mark]))) for m in messages]
 
 
 def without_images(messages: _Messages) -> _Messages:
     return [{**m, "content": text_of(m["content"])} if _has_images(m) else m for m in messages]
-
-
-def text_of(content: Any) -> str:
-    """The text of a message's content, without its images."""
-    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
 
 
 def without_first(content: Any, characters: int) -> Any:
@@ -112,11 +107,11 @@ def _as_text(part: Any) -> str:
     return text
 
 
-def _in_parts(message: _Message, image_part: Callable[[str], dict[str, Any]]) -> _Message:
+def _in_parts(message: _Message, part_of: Callable[[str], dict[str, Any]]) -> _Message:
     if not has_marks([message]):
         return message
     pieces = enumerate(_WHOLE_MARK.split(message["content"]))
-    parts = [image_part(piece) if at % 2 else {"type": "text", "text": piece} for at, piece in pieces if piece]
+    parts = [part_of(piece) if at % 2 else {"type": "text", "text": piece} for at, piece in pieces if piece]
     return {**message, "content": parts}
 
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from chatflow.data.dataset import Dataset
+from chatflow.data.images import text_of
 from chatflow.records.errors import Refused
 from chatflow.tokenization.audit import audit, features, spells_control_token
 from chatflow.tokenization.examples import (
@@ -18,7 +19,7 @@ from chatflow.tokenization.examples import (
     must_spell_tools,
     render_text,
 )
-from chatflow.tokenization.image_marks import text_of, without_first
+from chatflow.tokenization.image_marks import without_first
 from chatflow.tokenization.tokenizer import Prompt, Tokenizer
 
 _BATCH_CHARACTERS = 1 << 19  # of text in one call of the tokenizer

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from chatflow.data.image_tokens import ImageToken
-from chatflow.data.images import images_in
+from chatflow.data.images import images_in, text_of
 from chatflow.records.errors import Refused
-from chatflow.tokenization.image_marks import text_of, without_first
+from chatflow.tokenization.image_marks import without_first
 from chatflow.tokenization.template import Messages
 
 

@@ -3,7 +3,6 @@
 import json
 import shutil
 from dataclasses import replace
-from functools import cache
 from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
@@ -24,7 +23,7 @@ from chatflow.tokenization.image_layouts import LAYOUTS
 from chatflow.tokenization.spelled_tools import spelled_out
 from chatflow.tokenization.tokenizer import Tokenizer
 from chatflow.tokenization.truncation import example_length
-from scripts.harness.vision import IMAGE_ID, VISION_FAMILIES, picture, save_vision_model
+from scripts.harness.vision import IMAGE_ID, VISION_FAMILIES, picture
 from tests.processors import plain_ids, plain_processor, said
 
 WIDE, TALL, SQUARE, THIN = picture(0, 24, 16), picture(1, 16, 40), picture(2, 9, 9), picture(3, 70, 5)
@@ -49,11 +48,6 @@ families = pytest.mark.parametrize("name", VISION_FAMILIES)
 class Unreadable:
     def read(self):
         raise AssertionError("an image was read")
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return cache(lambda name: save_vision_model(tmp_path_factory.mktemp(name), name))
 
 
 def seeing(path, **options):
@@ -96,8 +90,8 @@ def test_every_family_that_reads_images_has_a_layout():
         ("qwen2_5_vl", {"max_pixels": 4 * 64}),
     ],
 )
-def test_prompts_have_the_processors_ids(folder, name, options):
-    tokenizer, processor = seeing(folder(name), **options), plain_processor(folder(name), **options)
+def test_prompts_have_the_processors_ids(vision_model, name, options):
+    tokenizer, processor = seeing(vision_model(name), **options), plain_processor(vision_model(name), **options)
     expected = [plain_ids(processor, chat, add_generation_prompt=True) for chat in CHATS]
     for chat, ids in zip(CHATS, expected, strict=True):
         assert tokenizer.encode_prompt(chat) == tokenizer.encode_prompt(chat, 1000, context=1000) == ids
@@ -107,8 +101,8 @@ def test_prompts_have_the_processors_ids(folder, name, options):
 
 @pytest.mark.needs("trl")
 @families
-def test_the_processors_own_template_writes_prompts_and_examples(folder, tmp_path, name):
-    tokenizer, processor = with_released_template(folder(name), name, tmp_path)
+def test_the_processors_own_template_writes_prompts_and_examples(vision_model, tmp_path, name):
+    tokenizer, processor = with_released_template(vision_model(name), name, tmp_path)
     for chat in CHATS:
         assert tokenizer.encode_prompt(chat) == plain_ids(processor, chat, add_generation_prompt=True)
     rest = [said("assistant", "a cat"), said("user", "and ", TALL, " this?"), said("assistant", "a dog")]
@@ -124,24 +118,24 @@ def test_the_processors_own_template_writes_prompts_and_examples(folder, tmp_pat
 @pytest.mark.parametrize(
     "options", [{}, {"size": {"longest_edge": 75}}, {"do_resize": False}, {"size": {"height": 20, "width": 50}}]
 )
-def test_tiles_are_counted_as_the_processor_cuts_them(folder, options):
-    processor = ImageProcessor.load(folder("idefics3"), options)
+def test_tiles_are_counted_as_the_processor_cuts_them(vision_model, options):
+    processor = ImageProcessor.load(vision_model("idefics3"), options)
     for width, height in np.random.default_rng(0).integers(3, 90, (40, 2)).tolist():
         made = processor.hf([[Image.new("RGB", (width, height))]], return_row_col_info=True)
         assert processor.tiles(replace(WIDE, width=width, height=height)) == (made["rows"][0][0], made["cols"][0][0])
 
 
 @families
-def test_no_image_is_read_and_decoded_text_has_a_placeholder_for_each_run(folder, name):
-    tokenizer = seeing(folder(name), **({"do_image_splitting": False} if name in ("idefics3", "smolvlm") else {}))
+def test_no_image_is_read_and_decoded_text_has_a_placeholder_for_each_run(vision_model, name):
+    tokenizer = seeing(vision_model(name), **({"do_image_splitting": False} if name in ("idefics3", "smolvlm") else {}))
     ids = tokenizer.encode_prompt([said("user", replace(TALL, source=Unreadable()), "hi")])
     assert ids.count(IMAGE_ID) > 1
     assert tokenizer.decode(ids, special=True).count(VISION_FAMILIES[name].tokens[0]) == 1
 
 
 @families
-def test_both_examples_of_a_pair_have_the_prompts_images_and_train_only_text(folder, name):
-    tokenizer, processor = seeing(folder(name)), plain_processor(folder(name))
+def test_both_examples_of_a_pair_have_the_prompts_images_and_train_only_text(vision_model, name):
+    tokenizer, processor = seeing(vision_model(name)), plain_processor(vision_model(name))
     row = {"prompt": CHATS[2], "chosen": "good", "rejected": [said("assistant", "bad")]}
     for (tokens, mask), text in zip(encode_row(tokenizer, row, ["chosen", "rejected"]), ("good", "bad"), strict=True):
         assert tokens == plain_ids(processor, [*CHATS[2], said("assistant", text)])
@@ -150,8 +144,8 @@ def test_both_examples_of_a_pair_have_the_prompts_images_and_train_only_text(fol
 
 
 @families
-def test_text_that_spells_a_placeholder_stays_text(folder, name):
-    tokenizer = seeing(folder(name))
+def test_text_that_spells_a_placeholder_stays_text(vision_model, name):
+    tokenizer = seeing(vision_model(name))
     spelled = " ".join(tokenizer.image_layout.reserved.values())
     alone = tokenizer.encode_prompt([said("user", WIDE)]).count(IMAGE_ID)
     for prompt, count in ((spelled, 0), ([said("user", spelled)], 0), ([said("user", spelled, WIDE, spelled)], alone)):
@@ -162,12 +156,12 @@ def test_text_that_spells_a_placeholder_stays_text(folder, name):
         assert tokens.count(IMAGE_ID) == count and trained_texts(tokenizer, tokens, mask) == [f" {spelled}<|im_end|>"]
         assert any("is read as text" in warning for warning in audit(tokenizer, prompt, []))
         assert spells_control_token(tokenizer, [prompt]) is None
-    assert IMAGE_ID in Tokenizer.load(folder(name)).encode_prompt(spelled)  # in a run on text
+    assert IMAGE_ID in Tokenizer.load(vision_model(name)).encode_prompt(spelled)  # in a run on text
 
 
 @families
-def test_truncation_cuts_text_and_whole_turns_but_no_image(folder, name):
-    tokenizer, processor = seeing(folder(name)), plain_processor(folder(name))
+def test_truncation_cuts_text_and_whole_turns_but_no_image(vision_model, name):
+    tokenizer, processor = seeing(vision_model(name)), plain_processor(vision_model(name))
     chat = [said("user", WIDE, "old"), said("assistant", "ok"), said("user", "0123456789", TALL, "9876543210")]
     whole, bare = len(tokenizer.encode_prompt(chat)), len(tokenizer.encode_prompt([said("user", TALL, "0")]))
     for limit, kept in (
@@ -183,8 +177,8 @@ def test_truncation_cuts_text_and_whole_turns_but_no_image(folder, name):
 
 
 @families
-def test_an_example_over_the_context_ends_before_an_image_and_its_frame(folder, name):
-    tokenizer = seeing(folder(name))
+def test_an_example_over_the_context_ends_before_an_image_and_its_frame(vision_model, name):
+    tokenizer = seeing(vision_model(name))
     rest = [said("assistant", "one"), said("user", TALL), said("assistant", "two")]
     [(tokens, mask)] = encode_row(tokenizer, {"prompt": CHATS[0], "completion": rest}, ["completion"])
     places = placed_images(tokens)[1].places
@@ -195,8 +189,8 @@ def test_an_example_over_the_context_ends_before_an_image_and_its_frame(folder, 
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen3_vl"])
-def test_a_far_too_long_text_between_images_is_abridged_around_them(folder, name):
-    tokenizer, words = seeing(folder(name)), [f"word {number} " * 9 for number in range(700)]
+def test_a_far_too_long_text_between_images_is_abridged_around_them(vision_model, name):
+    tokenizer, words = seeing(vision_model(name)), [f"word {number} " * 9 for number in range(700)]
     chat = [said("user", *(part for text in words for part in (text, TALL)))]
     text, keep = tokenizer.render(chat), 100
     whole, short = tokenizer.encode_sequel(text, None, [TALL]), tokenizer.encode_sequel(text, keep, [TALL])
@@ -206,10 +200,10 @@ def test_a_far_too_long_text_between_images_is_abridged_around_them(folder, name
 
 
 @families
-def test_what_follows_a_turn_is_the_end_of_the_whole_chat(folder, name):
-    tokenizer, chat = seeing(folder(name)), CHATS[4]
+def test_what_follows_a_turn_is_the_end_of_the_whole_chat(vision_model, name):
+    tokenizer, chat = seeing(vision_model(name)), CHATS[4]
     ids = tokenizer.encode_sequel(tokenizer.render(chat).partition("a cat")[2], images=[TALL])
-    assert ids == plain_ids(plain_processor(folder(name)), chat, add_generation_prompt=True)[-len(ids) :]
+    assert ids == plain_ids(plain_processor(vision_model(name)), chat, add_generation_prompt=True)[-len(ids) :]
     assert_placed(ids, chat[2:])
 
 
@@ -226,18 +220,18 @@ def test_a_classifier_scores_the_text_alone(shelf):
     assert encode_text(tokenizer, CHATS[0], "yes") == encode_text(tokenizer, [said("user", "what is it?")], "yes")
 
 
-def test_what_a_model_cannot_be_given_is_refused(folder, shelf, tmp_path):
-    qwen = seeing(folder("qwen3_vl"))
-    dropping = seeing(folder("qwen3_vl"))
+def test_what_a_model_cannot_be_given_is_refused(vision_model, shelf, tmp_path):
+    qwen = seeing(vision_model("qwen3_vl"))
+    dropping = seeing(vision_model("qwen3_vl"))
     dropping.hf.chat_template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
-    shutil.copytree(folder("gemma3"), tmp_path / "bare", ignore=shutil.ignore_patterns("*processor_config.json"))
+    shutil.copytree(vision_model("gemma3"), tmp_path / "bare", ignore=shutil.ignore_patterns("*processor_config.json"))
     for tokenizer, prompt, cause in (
         (seeing(shelf.lm), CHATS[0], "reads none"),
-        (Tokenizer.load(folder("qwen3_vl")), CHATS[0], "reads none"),
+        (Tokenizer.load(vision_model("qwen3_vl")), CHATS[0], "reads none"),
         (dropping, [said("system", WIDE), said("user", "hi")], '0 times for the 1 images .* role "system"'),
         (qwen, [said("user", replace(WIDE, width=900, height=2))], "cannot take an image of 900 × 2"),
         (qwen, [{"role": "user", "content": [{"type": "image"}]}], "without an image"),
-        (seeing(folder("gemma3"), do_pan_and_scan=True), CHATS[0], "do_pan_and_scan"),
+        (seeing(vision_model("gemma3"), do_pan_and_scan=True), CHATS[0], "do_pan_and_scan"),
         (seeing(tmp_path / "bare"), CHATS[0], "cannot load the image processor"),
     ):
         with pytest.raises(Refused, match=cause):
