@@ -3,6 +3,7 @@
 import binascii
 import os
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote, unquote_to_bytes
@@ -71,9 +72,15 @@ def given_image(value: Any, folder: str) -> GivenImage:
 
 
 def _path(written: str, folder: str) -> str:
+    """The path as it is written, unless only another spelling of it exists."""
     path = os.path.abspath(os.path.join(folder, os.path.expanduser(written)))
     tidied = written.strip().replace("\\", "/")  # as typed into a table, or listed on Windows
-    return path if tidied == written or os.path.exists(path) else _path(tidied, folder)
+    if (tidied == written and written.isascii()) or os.path.exists(path):
+        return path
+    # macOS stores an accent apart from its letter. Names are in UTF-8 whatever the locale says.
+    spellings = (tidied, unicodedata.normalize("NFC", tidied), unicodedata.normalize("NFD", tidied))
+    names = (os.fsdecode(each.encode(errors="replace")) for each in spellings)
+    return next(filter(os.path.exists, (os.path.abspath(os.path.join(folder, name)) for name in names)), path)
 
 
 def decoded_image(text: str) -> GivenImage:

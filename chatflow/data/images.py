@@ -45,6 +45,9 @@ class ImageRef:
     """As a person sees it, after any rotation by EXIF."""
     source: ImageSource = field(compare=False, repr=False)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ImageRef":
+        return self
+
     def read(self) -> bytes:
         """The image's file. Raises `RunFailed` if that is gone, or is no longer the one that was checked."""
         try:

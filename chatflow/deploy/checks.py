@@ -27,7 +27,7 @@ from chatflow.config.bounds import MAX_DEVICES
 from chatflow.config.degrees import device_unit
 from chatflow.config.paths import input_paths
 from chatflow.config.schema import Config, PoolConfig
-from chatflow.data.dataset import Dataset, read_dataset
+from chatflow.data.dataset import Dataset, read_rows
 from chatflow.flow.role import Role
 from chatflow.flow.trace import trace_flow
 from chatflow.models.info import ModelInfo, Shape, read_model_info
@@ -196,7 +196,7 @@ class _Checks:
             elif not all(os.path.isabs(source.path) for source in getattr(data, split) or ()):
                 found[split] = None
                 with self.unless_lacking(from_hub=True):
-                    found[split] = read_dataset(data, split)
+                    found[split] = read_rows(data, split)
         return found
 
     def without_all_inputs(
@@ -216,7 +216,7 @@ class _Checks:
         for split in _SPLITS:
             if split not in data and getattr(config.data, split):
                 with self.unless_lacking():
-                    data[split] = read_dataset(config.data, split)
+                    data[split] = read_rows(config.data, split)
 
         used = list(config.models)
         if self._has("compute_flow") and len(roles) == len(config.models):

@@ -8,6 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from chatflow.compiler.preflight import JobSpec
+from chatflow.data.image_sources import ImageFile
+from chatflow.job.shared_images import images_to_try
 from chatflow.records.errors import Refused
 
 VOLUME_MOUNT = "/mnt/chatflow"
@@ -28,6 +31,17 @@ def refuse_absent(paths: dict[str, str], folders: Sequence[Path]) -> None:
             raise Refused(
                 f"{key}: there is no {path}; correct it, or put it on the volume and name it under {VOLUME_MOUNT}"
             )
+
+
+def images_left_behind(job: JobSpec) -> list[str]:
+    """A warning if the data names images by paths that are not on the volume. The ConfigMap takes none of those."""
+    for image in images_to_try(job):
+        if isinstance(image.source, ImageFile) and not Path(image.source.path).is_relative_to(VOLUME_MOUNT):
+            return [
+                f"data: images such as {image.source} do not travel, so the pods will refuse the run unless they "
+                f"have them; put the data and its images on the volume, and name the data under {VOLUME_MOUNT}"
+            ]
+    return []
 
 
 def pack(paths: dict[str, str], values: dict[str, Any], room: int, warnings: list[str]) -> dict[str, bytes]:

@@ -17,7 +17,7 @@ from chatflow.config.schema import Config
 from chatflow.config.secret_rules import MASK
 from chatflow.config.secret_text import REFERENCE
 from chatflow.config.yaml_writer import to_yaml
-from chatflow.deploy.config_map import CONFIG_MAP_BYTES, VOLUME_MOUNT, pack, refuse_absent
+from chatflow.deploy.config_map import CONFIG_MAP_BYTES, VOLUME_MOUNT, images_left_behind, pack, refuse_absent
 from chatflow.deploy.kuberay_options import Options
 from chatflow.deploy.machines import GIB, GPUS_PER_NODE, Machine, devices_per_machine, group_name, job_name
 from chatflow.deploy.needs import build_command, needs
@@ -71,7 +71,7 @@ def rayjob(config_path: Path, overrides: Sequence[str] = (), **given: Any) -> tu
     options.check_pools(pools)
     most = options.devices_per_node or GPUS_PER_NODE
     workers = {pool: sizing.worker(pool, devices_per_machine(checked.placement, pool, most)) for pool in pools}
-    warnings += [*checked.warnings, *sizing.warnings]
+    warnings += [*checked.warnings, *sizing.warnings, *(images_left_behind(checked.job) if checked.job else ())]
     if on_gpus and not options.rdma and sum(pools[pool] // each.devices for pool, each in workers.items()) > 1:
         warnings.append("without --rdma, NCCL uses TCP between pods, which is far slower")
     for pool, settings in values["pools"].items():

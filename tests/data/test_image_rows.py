@@ -223,6 +223,13 @@ def test_a_bad_image_is_refused_with_its_line(dataset_of, row, refusal):
         dataset_of({"prompt": "<image>q", "images": ["a.png"]}, row, max_image_pixels=96)
 
 
+def test_a_path_may_be_spelled_as_on_windows_or_macos(dataset_of, tmp_path):
+    os.renames(tmp_path / "a.png", tmp_path / "caf\xe9/a.png")
+    os.renames(tmp_path / "b.png", tmp_path / "ne\u0301e.png")
+    (row,) = dataset_of({"prompt": "q", "images": [" cafe\u0301\\a.png ", "n\xe9e.png"]}).rows([0])
+    assert named(row["images"]) == ["a", "b"]
+
+
 def test_a_label_in_a_column_of_that_name_stays_data(dataset_of):
     dataset = dataset_of(row := {"prompt": "q", "image": "cat", "images": 3})
     assert (dataset.has_images, dataset.rows([0]), dataset.fingerprint) == (False, [row], dataset.released_fingerprint)

@@ -17,7 +17,6 @@ from chatflow.job.shared_images import images_to_try, sharing_images
 from chatflow.runtime.recordings import read_recordings
 from chatflow.storage.folder import Folder
 from scripts.harness.runs import merge, samples, write_rows
-from scripts.harness.vision import save_vision_model
 from tests.data.pictures import data_url, encoded, noise
 
 FILES = [encoded(noise(seed, 24, 16)) for seed in range(2)]
@@ -30,13 +29,9 @@ def name_length(completions, images):
 """
 
 
-@pytest.fixture(scope="module")
-def seeing(tmp_path_factory):
-    return save_vision_model(tmp_path_factory.mktemp("model"), "qwen3_vl")
-
-
 @pytest.fixture
-def configure(shelf, seeing, tmp_path):
+def configure(shelf, vision_model, tmp_path):
+    seeing = vision_model("qwen3_vl")
     (tmp_path / "a.png").write_bytes(FILES[0])
     (tmp_path / "rewards.py").write_text(REWARDS)
 
@@ -94,13 +89,19 @@ def test_a_run_stores_references_and_thumbnails_and_notices_a_changed_image(conf
         cf.run(config | {"steps": 3}, local=True)
 
 
-def test_a_clusters_workers_read_embedded_images_from_the_runs_folder(configure, tmp_path, monkeypatch):
-    job, folder = preflight(load_config(configure())), Folder(tmp_path / "run")
+def test_kuberay_warns_that_images_do_not_travel(configure, tmp_path, capsys):
+    (config := tmp_path / "config.yaml").write_text(json.dumps(configure() | {"output_dir": "run"}))
+    assert main(["kuberay", str(config), "--image", "chatflow:1", "--cpu"]) == 0
+    assert "a.pngdonottravel" in "".join(capsys.readouterr().err.split())
+
+
+def test_a_clusters_workers_read_embedded_images_from_the_runs_folder(configure, any_folder, tmp_path, monkeypatch):
+    job, folder = preflight(load_config(configure())), any_folder
     monkeypatch.setattr("chatflow.job.shared_images.joins_cluster", lambda: True)
     with storage_token(folder) as token, sharing_images(job, folder, token, local=False):
         sent = pickle.loads(pickle.dumps(job.train.dataset.rows([1, 2])))
         assert [replacing(row["images"], ImageRef, ImageRef.read) for row in sent] == [[file] for file in FILES]
-        assert str(sent[1]["images"][0].source).startswith(f"{folder}/")
+        assert sent[1]["images"][0].source.folder == folder
         (tmp_path / "a.png").unlink()
         with pytest.raises(cf.Refused, match=r"a\.png on .* storage that every node sees"):
             check_node(folder, token, {}, job.hub.pins, images_to_try(job))

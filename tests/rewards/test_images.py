@@ -6,9 +6,10 @@ import pytest
 
 from chatflow.config.schema import ModelConfig
 from chatflow.data.image_files import inline_image
+from chatflow.data.image_store import ImageStore
 from chatflow.data.images import InlineBytes, image_part
 from chatflow.rewards.functions import RewardFunctions
-from tests.data.pictures import noise
+from tests.data.pictures import encoded, noise
 from tests.rewards.judge_server import judge_server
 from tests.rewards.rows import sampled
 
@@ -43,7 +44,10 @@ def score(rows, *entries):
 @pytest.mark.parametrize("processes", [None, 1])
 def test_a_function_gets_its_own_pil_images_and_decodes_only_what_it_uses(tmp_path, processes):
     (file := tmp_path / "seeing.py").write_text(FUNCTIONS)
-    rows = [row_with(inline_image(noise(seed))) for seed in (0, 0, 1)]
+    store = ImageStore()  # whose file another process has to reach
+    slots = [store.add(encoded(noise(seed)), 0, 1) for seed in (0, 0, 1)]
+    store.check(1000, str)
+    rows = [row_with(store.ref(slot)) for slot in slots]
     red = {"function": f"{file}:red", "processes": processes, "batch_size": 1}
     assert score(rows, red) == {"red": [noise(seed).getpixel((0, 0))[0] for seed in (0, 0, 1)]}
     unreadable = replace(inline_image(noise(0)), source=InlineBytes(b""))
