@@ -7,6 +7,7 @@ import torch
 from chatflow.models.language import LanguageModel
 from chatflow.models.rows import TokenRow
 from chatflow.models.scoring import Classifier, ValueModel
+from chatflow.models.vision.families import VisionSettings
 from chatflow.rollout.builtin import sampling
 from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.builtin.noise import counter_noise
@@ -15,6 +16,7 @@ from chatflow.rollout.request import SampleRequest, SamplingParams
 from scripts.harness.tiny import save_tiny_classifier
 from tests.models.architectures import PACKED, save
 from tests.models.reference import mixed_rows, weighted
+from tests.rollout.with_images import image_gap, two_turns
 from tests.second_device import NAME, second_device_process
 
 
@@ -59,6 +61,13 @@ def sample_and_train(device, path, dtype):
     return model.packed, gap, scores.detach().cpu().numpy(), gradient(model).numpy()
 
 
+def sample_from_images(device, path, trained):
+    model = LanguageModel.load(
+        path, device=torch.device(device), dtype=torch.float32, vision=VisionSettings({}, trained)
+    )
+    return two_turns(BuiltinEngine(model, 100, 16), path)
+
+
 def score_and_train(device, kind, path):
     model = kind.load(path, device=torch.device(device), dtype=torch.float32)
     scores = model(mixed_rows(vocabulary=100))
@@ -93,6 +102,11 @@ def test_a_language_model_loads_samples_and_trains(on_second_device, tmp_path, m
     assert packed == (name in (*PACKED, "hybrid"))
     assert abs(gap - cpu_gap) < tolerance  # only LongRoPE has a gap on the CPU
     assert_near(results, expected, tolerance)
+
+
+@pytest.mark.parametrize(("name", "trained"), [("gemma3", False), ("qwen3_vl", True)])
+def test_a_model_samples_from_images(on_second_device, vision_model, name, trained):
+    assert image_gap(vision_model(name), on_second_device(sample_from_images, vision_model(name), trained)) < 1e-4
 
 
 @pytest.mark.parametrize(("kind", "arch"), [(ValueModel, "llama"), (Classifier, "llama"), (Classifier, "distilbert")])

@@ -76,6 +76,16 @@ def test_the_kernel_and_graphs_of_a_gpu_change_no_sample(vision_model, seeing, e
     assert not caplog.records
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "gemma3"])
+def test_a_gpu_gives_the_log_probs_of_transformers(vision_model, caplog, name):
+    path = vision_model(name)
+    model = LanguageModel.load(path, device=torch.device("cuda"), dtype=torch.float32, vision=VisionSettings())
+    with torch.backends.cudnn.flags(enabled=False):  # it would round the convolution of the patches to TF32
+        assert image_gap(path, two_turns(BuiltinEngine(model, 4096, 16), path)) < 1e-4
+    assert not caplog.records
+
+
 @each_family
 def test_prompts_share_their_blocks_only_as_far_as_their_images_are_equal(vision_model, seeing, name):
     asked = image_requests(vision_model(name))[:6]
