@@ -1,5 +1,5 @@
 # GRPO on grade-school maths: Qwen3.5-9B, a hybrid of linear and full attention, on one node of 8 GPUs of 80 GB.
-# It needs `pip install datasets math-verify`, and flash-linear-attention for speed. The export keeps the vision tower.
+# It needs `pip install datasets math-verify`, and fla-core for speed. The export keeps the vision tower.
 # This recipe has not run: it passes `check` and `plan`, its memory sizes are estimates, and its learning rate is not
 # tuned. Run `chatflow verify` on it first.
 compute_flow: grpo

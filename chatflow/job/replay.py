@@ -1,5 +1,6 @@
 """Runs one recorded node again in this process, on one rank. It writes nothing to the run."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
@@ -12,7 +13,7 @@ from chatflow.config.document import Key
 from chatflow.config.references import require_values
 from chatflow.config.schema import Config
 from chatflow.config.source import load_object
-from chatflow.flow.graph import Node
+from chatflow.flow.graph import MethodKind, Node
 from chatflow.job.budgets import with_local_budgets
 from chatflow.records.errors import Refused, suggest
 from chatflow.records.groups import GroupId
@@ -86,6 +87,12 @@ class Replay:
             ((_, (output,)),) = executor.wait(0)
             return output
 
+        if model and config.models[model].routing_replay and self._node.method_kind is not MethodKind.GENERATE:
+            logging.getLogger("chatflow").warning(
+                "%s has routing_replay, and a recording lacks the sampler's choice, so its routers choose their "
+                "experts afresh. The result may differ from the recorded call's.",
+                model,
+            )
         if self._restore and self._checkpoint:
             task = TaskId(self._checkpoint.step, self._restore.name)
             carry_out(Request(task, [], [], {"folder": self._checkpoint.folder}), [])

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from chatflow.parallel.all_to_all import all_to_all
 from chatflow.parallel.mesh import Axis
 
 
@@ -42,13 +42,13 @@ class TokenShare:
         """Sends each rank its one of `parts`, each [own tokens, any columns], and returns [all tokens, `columns`]."""
         sent = [self.count * part.shape[1] for part in parts]
         flat = torch.cat([part[: self.count].flatten() for part in parts])
-        received = _exchange(flat, sent, [count * columns for count in self._counts], self.axis)
+        received = all_to_all(flat, sent, [count * columns for count in self._counts], self.axis)
         return received.view(self._tokens, columns).index_select(0, self._by_rank.argsort())
 
     def spread(self, whole: Tensor, columns: Sequence[int]) -> Tensor:
         """From each rank's [all tokens, its one of `columns`], this rank's tokens with all their columns."""
         flat, sizes = whole.index_select(0, self._by_rank).flatten(), [self.count * each for each in columns]
-        received = _exchange(flat, [count * whole.shape[1] for count in self._counts], sizes, self.axis)
+        received = all_to_all(flat, [count * whole.shape[1] for count in self._counts], sizes, self.axis)
         parts = [part.view(self.count, each) for part, each in zip(received.split(sizes), columns, strict=True)]
         own = torch.cat(parts, 1)
         return own if self.count else functional.pad(own, (0, 0, 0, 1))
@@ -89,23 +89,3 @@ class ReadShare:
         whole = outputs.new_zeros(shape).index_copy(dimension, own, outputs)
         self._axis.all_reduce(whole.detach())
         return whole
-
-
-def _exchange(flat: Tensor, sent: list[int], received: list[int], axis: Axis) -> Tensor:
-    result: Tensor = _AllToAll.apply(flat, sent, received, axis)  # type: ignore[no-untyped-call]
-    return result
-
-
-class _AllToAll(torch.autograd.Function):
-    """Sends consecutive pieces of the sizes `sent` to the ranks in turn. The gradient takes the way back."""
-
-    @staticmethod
-    def forward(ctx: Any, flat: Tensor, sent: list[int], received: list[int], axis: Axis) -> Tensor:
-        ctx.way_back = received, sent, axis
-        result = flat.new_empty(sum(received))
-        dist.all_to_all_single(result, flat.contiguous(), received, sent, axis.group)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return _exchange(upstream, *ctx.way_back), None, None, None

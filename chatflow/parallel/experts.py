@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from chatflow.flow.call import show_progress
+from chatflow.parallel.all_to_all import all_to_all
 from chatflow.parallel.forwards import Forward, Replacer, current_forward, replace_forward
 from chatflow.parallel.mesh import Axis, Mesh
 from chatflow.records.errors import Refused
@@ -122,7 +123,8 @@ class ExpertParallel:
             weight = experts.down_proj
             states = weight.new_empty(0, weight.shape[2 if experts.is_transposed else 1])
             current_forward(experts)(states, weight.new_empty(0, 1, dtype=torch.int64), weight.new_empty(0, 1))
-        show_progress()
+        if turn is _Turn.PASS:  # rounds in which all replicas wait would hide an episode that hangs
+            show_progress()
         return turn
 
     def _run(
@@ -135,7 +137,7 @@ class ExpertParallel:
         counts[0].view(-1).scatter_add_(0, chosen, torch.ones_like(chosen))
         dist.all_to_all_single(counts[1], counts[0], group=axis.group)
         sent, received = counts.sum(2).tolist()
-        states = _AllToAll.apply(hidden_states.index_select(0, order // top_k), sent, received, axis)
+        states = all_to_all(hidden_states.index_select(0, order // top_k), sent, received, axis)
 
         ids = torch.arange(own, device=chosen.device).repeat(axis.size)
         ids = ids.repeat_interleave(counts[1].flatten(), output_size=len(states))
@@ -143,7 +145,7 @@ class ExpertParallel:
             states, ids = nn.functional.pad(states, (0, 0, 0, 1)), ids.new_zeros(1)
         results = own_experts(states, ids[:, None], top_k_weights.new_ones(len(ids), 1))[: sum(received)]
 
-        results = _AllToAll.apply(results, received, sent, axis)
+        results = all_to_all(results, received, sent, axis)
         if results.requires_grad:
             results.register_hook(self._unless_discarded)
         results = results.index_select(0, order.argsort()).view(tokens, top_k, results.shape[1])
@@ -152,22 +154,3 @@ class ExpertParallel:
 
     def _unless_discarded(self, gradient: Tensor) -> Tensor:
         return torch.zeros_like(gradient) if self.discards_gradient else gradient
-
-
-class _AllToAll(torch.autograd.Function):
-    """Sends each rank its run of rows, and gives the runs that they sent. Gradients go back the same way."""
-
-    @staticmethod
-    def forward(context: Any, rows: Tensor, sent: list[int], received: list[int], axis: Axis) -> Tensor:
-        context.way_back = received, sent, axis
-        return _all_to_all(rows, sent, received, axis)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
-        return _all_to_all(gradients[0], *context.way_back), None, None, None
-
-
-def _all_to_all(rows: Tensor, sent: list[int], received: list[int], axis: Axis) -> Tensor:
-    arrived = rows.new_empty(sum(received), rows.shape[1])
-    dist.all_to_all_single(arrived, rows.contiguous(), received, sent, axis.group)
-    return arrived

@@ -100,7 +100,7 @@ class CostModel:
             seconds += self._collective(size / source.tp / source.pp, source.ep, self._among_experts(source))
         if source.zero_stage == 3:
             seconds += self._among_copies(source, size / source.tp)
-        parts, part = (replica_size(target), source.itemsize * target.weights) if target else (1, size)
+        parts, part = (device_unit(target), source.itemsize * target.weights) if target else (1, size)
         # Filling buckets and loading. A part is also cut out, and put into a tensor of the whole shape.
         seconds += (2 * size + 2 * part + (size + 4 * part) * (parts > 1)) / speeds.memory
         if sender.start <= receiver.start and receiver.stop <= sender.stop:  # in and out of a shared buffer

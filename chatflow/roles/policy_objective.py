@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from chatflow.data.batch import Batch
+from chatflow.data.routing import routings_of
 from chatflow.flow.call import log
 from chatflow.models.rows import TokenRow
 from chatflow.records.errors import RunFailed
@@ -81,10 +82,14 @@ def _checked_ids(column: Any, seqs: Batch) -> list[Tensor]:
 
 
 def log_gap(seqs: Batch, positions: Sequence[int], logprobs: Tensor, model: str, version: int) -> None:
-    """Logs how far `logprobs` are from the sampler's, at the tokens that this version of `model` sampled."""
-    gaps = []
+    """Logs how far `logprobs` are from the sampler's, at the tokens that this version of `model` sampled.
+
+    Under routing replay, a row that an older version began is left out. The trainer replays that version's choice of
+    experts for its beginning, while the sampler computed its cache again with the newer one's.
+    """
+    gaps, routings = [], routings_of(seqs)
     for at, own in zip(positions, logprobs.detach().cpu().split([seqs["length"][at] for at in positions]), strict=True):
-        if seqs["sampled_by"][at] == model:
+        if seqs["sampled_by"][at] == model and not (routings[at] and seqs["policy_version"][at] < version):
             gaps.append((own.float().numpy() - seqs["logprobs"][at])[seqs["token_versions"][at] == version])
     if any(map(len, gaps)):
         log("logprob_gap", torch.from_numpy(np.concatenate(gaps)).abs())

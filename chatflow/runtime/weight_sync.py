@@ -64,7 +64,7 @@ class Wiring:
     name: str
     routes: Sequence[Route]
     seconds: float
-    in_parts: bool = False  # whether the receiver has several ranks to a replica
+    in_parts: bool = False  # whether several ranks of the receiver divide one copy of the model
 
     def link(self, route: Route, member: int, address: tuple[str, int], device: torch.device) -> Link:
         """The plain path of a route."""

@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from chatflow.config.degrees import degrees_of, replica_size
+from chatflow.config.degrees import degrees_of, device_unit, replica_size
 from chatflow.config.engines import ENGINES, EngineSpec
 from chatflow.config.keys import FROZEN
 from chatflow.config.schema import Config, ModelConfig
@@ -42,6 +42,11 @@ class WorkerGroupSpec:
     def ranks_per_replica(self) -> int:
         """A data-parallel replica's ranks are adjacent and get the same rows. The first one's result counts."""
         return replica_size(self)
+
+    @property
+    def ranks_per_copy(self) -> int:
+        """So many adjacent ranks hold all weights between them, and the next so many hold the same parts again."""
+        return device_unit(self)
 
     @property
     def replicas(self) -> int:

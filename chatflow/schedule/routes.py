@@ -17,11 +17,11 @@ class Route:
     same_device: bool  # NCCL refuses two ranks on one GPU, so these two share a buffer
 
 
-def plan_routes(senders: Sequence[Spot], receivers: Sequence[Spot], replica_size: int = 1) -> list[Route]:
+def plan_routes(senders: Sequence[Spot], receivers: Sequence[Spot], ranks_per_copy: int = 1) -> list[Route]:
     """Every sender gathers whole tensors, so any will do: the nearest, and of those the least busy.
 
-    Senders on other nodes are taken from each node in turn. A route's receivers have the same place in their replicas,
-    which are of `replica_size` ranks, and so need the same parts.
+    Senders on other nodes are taken from each node in turn. A route's receivers have the same place in their copies of
+    the model, each of which takes `ranks_per_copy` ranks, and so need the same parts.
     """
     load = [0] * len(senders)
     on_node, on_device = defaultdict(list), defaultdict(list)
@@ -38,5 +38,5 @@ def plan_routes(senders: Sequence[Spot], receivers: Sequence[Spot], replica_size
             while by_load[0][0] != load[sender := by_load[0][2]]:
                 heapq.heapreplace(by_load, (load[sender], by_load[0][1], sender))
         load[sender] += 1
-        groups[sender, senders[sender][1] == device, rank % replica_size].append(rank)
+        groups[sender, senders[sender][1] == device, rank % ranks_per_copy].append(rank)
     return [Route(sender, tuple(ranks), same) for (sender, same, _), ranks in sorted(groups.items())]

@@ -77,13 +77,14 @@ def with_cut_models(job: JobSpec, scratch: Path, layers: int | None) -> tuple[Jo
     stages = max((layout.pp for layout in layouts), default=1)
     if layers is not None and layers < stages:
         raise Refused(f"--layers: give at least {stages}, a layer for each stage of the pipeline")
+    needs_experts = any(each.ep > 1 for each in layouts) or any(each.routing_replay for each in config.models.values())
     folders: dict[str, Path] = {}
     models, model_info, notes = dict(config.models), dict(job.model_info), []
     for name, whole in job.model_info.items():
         least = max(2, stages, whole.shape.first_attention_layer + 1)  # a hybrid keeps a layer of each kind
         path, kept = model_folder(models[name]), layers or max(_fitting_layers(whole), least)
-        if kept <= whole.shape.first_expert_layer and any(layout.ep > 1 for layout in layouts):
-            kept = whole.shape.first_expert_layer + 1  # or there would be no experts to divide
+        if needs_experts:  # or there might be none to divide or to replay
+            kept = max(kept, whole.shape.first_expert_layer + 1)
         if kept >= whole.shape.layers:
             continue
         if path not in folders:

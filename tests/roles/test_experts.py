@@ -10,14 +10,16 @@ import chatflow as cf
 from chatflow import losses
 from chatflow.data.batch import ids_of
 from chatflow.data.routing import routings_of
+from chatflow.flow.call import Call, running
 from chatflow.parallel.rendezvous import local_mesh
+from chatflow.roles.loaded_model import DUMMY_ROWS
 from chatflow.storage.folder import Folder
 from scripts.benchmark_context import PeakBytes
 from scripts.harness.driven_roles import SGD, DrivenRole, combined
 from scripts.harness.families import load_plain, save_family
 from scripts.harness.ranks import run_ranks
 from scripts.harness.runs import assert_same_update
-from tests.roles.test_layouts import offload_and_count
+from tests.roles.test_layouts import AS_IF_LARGE, offload_and_count
 from tests.training.test_checkpoint_shares import assert_holds, restore, save
 
 ALONE = functools.partial(local_mesh, torch.device("cpu"))
@@ -189,14 +191,58 @@ def _of_weights(state):
     return {key: value for key, value in state.items() if key.startswith("weights/")}
 
 
-def peak_while_loading(mesh, path):
+def peak_while_loading(mesh, path, **settings):
     with PeakBytes() as memory:
-        DrivenRole(mesh, "policy", path)
+        DrivenRole(mesh, "policy", path, **settings)
     return memory.peak
 
 
-def test_a_rank_holds_only_its_own_experts_while_loading(tmp_path):
-    path = save_family(tmp_path, "qwen3_moe", num_experts=16, moe_intermediate_size=512)  # one tensor an expert
-    experts = 4 * 16 * 3 * 512 * 32 * 4
-    for peak in run_ranks(peak_while_loading, 2, path, ep=2):
-        assert 0.5 * experts < peak < 0.6 * experts
+def peaks_while_loading(mesh, *paths):
+    return [peak_while_loading(mesh, path, **settings) for path in paths for settings in ({}, {"optimizer": SGD})]
+
+
+WIDE_EXPERTS = 4 * 16 * 3 * 512 * 32 * 4  # bytes
+
+
+@pytest.fixture(scope="module")
+def wide(folder):
+    return save_family(folder / "wide", "qwen3_moe", num_experts=16, moe_intermediate_size=512)
+
+
+def test_a_rank_holds_only_its_own_experts_while_loading(wide, tmp_path):
+    """The first model's files have a tensor for each expert, and the second's have them stacked."""
+    stacked = save_family(tmp_path, "gpt_oss", num_local_experts=16, intermediate_size=512)
+    for peaks in run_ranks(peaks_while_loading, 2, wide, stacked, ep=2):
+        assert all(0.5 < peak / WIDE_EXPERTS < 0.6 for peak in peaks), peaks
+
+
+def under_zero_3(mesh, folder, wide):
+    """The most that a forward pass takes, and the weights of a balanced mixture after two steps."""
+    freeing = AS_IF_LARGE | {"stage3_prefetch_bucket_size": 64}
+    large = DrivenRole(
+        mesh, "policy", wide, optimizer=SGD, parallel={"zero": 3}, deepspeed={"zero_optimization": freeing}
+    )
+    with PeakBytes() as memory:
+        large.role.model.backend.forward(DUMMY_ROWS, 1.0)
+    driven = start_role(mesh, folder, "qwen3_moe", 3, freeing, activation_checkpointing=False)
+    driven.step(1), driven.step(2)
+    return memory.peak, driven.weights()
+
+
+def test_zero_3_frees_each_layers_experts_until_the_backward_pass(folder, wide):
+    expected = on_one_rank(folder, "qwen3_moe")
+    for peak, weights in run_ranks(under_zero_3, 2, folder, wide):
+        assert peak / WIDE_EXPERTS < 0.6
+        assert_same_update(expected["before"], weights, expected["weights"])
+
+
+def progress_while_waiting(mesh, folder):
+    experts, shown = start_role(mesh, folder, "frozen").role.model.network.expert_parallel, []
+    with running(Call("generate", 1, progress=lambda: shown.append(True))), experts.independent_passes():
+        if mesh.rank:
+            experts.serve_while(lambda: True)
+    return len(shown)
+
+
+def test_replicas_that_only_wait_for_episodes_show_no_progress_so_that_a_hang_is_seen(folder):
+    assert run_ranks(progress_while_waiting, 2, folder, ep=2) == [0, 0]

@@ -1,6 +1,7 @@
 """The routers' balancing loss, the experts' load and routing replay on one rank, against plain transformers."""
 
 import functools
+import math
 from unittest import mock
 
 import numpy as np
@@ -18,6 +19,7 @@ from chatflow.parallel.rendezvous import local_mesh
 from scripts.harness.driven_roles import DrivenRole
 from scripts.harness.families import load_plain, save_family
 from scripts.harness.runs import assert_same_update
+from tests.engines import INSTANT
 
 SGD = {"name": "sgd", "lr": 0.1, "max_grad_norm": None}
 COEFFICIENT = 2.0
@@ -133,6 +135,24 @@ def test_the_sampler_records_the_experts_that_transformers_chooses(saved, family
         (choice,) = routing.each
         assert choice.dtype == np.uint8 and choice.shape == (len(tokens) - 1, 4, 2)
         assert all(choice[:, index].tolist() == expected.tolist() for index, expected in chosen.items())
+
+
+@pytest.mark.parametrize("replays", [False, True])
+def test_an_update_in_the_middle_of_a_hybrids_rows_leaves_no_gap(saved, replays):
+    """No recurrent state outlives its weights. A replay has the older choice of experts, so such rows do not count."""
+    driven = start(saved("qwen3_next"), routing_replay=replays)
+    driven.call(1, "begin_rollouts", "older", driven.prompts(3), 2)
+    driven.call(1, "advance_rollouts", INSTANT), driven.call(1, "advance_rollouts", INSTANT)
+    pairs = driven.call(1, "encode", driven.prompts(2), "chosen")
+    driven.call(1, "train", losses.nll, pairs, rows=ids_of(pairs))
+    driven.call(1, "begin_rollouts", "newer", driven.prompts(2), 2)
+    driven.call(1, "advance_rollouts", math.inf)
+    for step, key in enumerate(("older", "newer"), 2):
+        seqs = driven.call(step, "collect_rollouts", key)
+        assert set(np.concatenate(seqs["token_versions"])) == ({0, 1} if key == "older" else {1})
+        driven.call(step, "logprobs", seqs)
+        gap = driven.metrics[step].get("logprob_gap")
+        assert gap is None if replays and key == "older" else gap.value < 1e-4
 
 
 def normalized(scores):

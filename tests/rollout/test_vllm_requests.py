@@ -221,10 +221,11 @@ def test_rows_miss_no_token_of_their_requests_when_another_row_fails(engine, pat
 
 
 def test_the_choice_of_experts_survives_aborts_and_turns_and_is_asked_for_once(paths, tmp_path):
+    """On the second of two tensor ranks, where vLLM by itself records nothing."""
     shutil.copy(Path(__file__).with_name("vllm_stand_in.py"), tmp_path / "vllm.py")
     config = vllm_config(paths[0], model={"routing_replay": True})
-    arguments, env = vllm_arguments(config, config.models["actor"], "cpu", 1), {PYTHON: "", "PYTHONPATH": str(tmp_path)}
-    engine = Recorded(arguments, key="k", peer=Peer(), env=env, on_progress=int)
+    arguments, env = vllm_arguments(config, config.models["actor"], "cpu", 2), {PYTHON: "", "PYTHONPATH": str(tmp_path)}
+    engine = Recorded(arguments, key="k", peer=Peer(1, 2), env=env, on_progress=int)
     engine.submitted, engine.aborted = [], []
     stop = StopStrings(("e", "t"), TokenBytes(Tokenizer.load(paths[0], config.data)))
     queue, rows = begin(engine, params=replace(PARAMS, stop=stop))

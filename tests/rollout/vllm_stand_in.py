@@ -3,7 +3,7 @@
 It has no model. A token follows from the request's seed, and its log-prob from the weights that were loaded. Like
 vLLM, it runs a step ahead of its output, takes few requests at once, and refuses to reset a cache that is in use.
 A tensor rank copies its share of each matrix, and sleep at level 2 loses the weights. The experts that it
-chooses at a position are the position's token and index, modulo 256.
+chooses at a position are the position's token and index, modulo 256, and only a tensor group's first rank records them.
 
 With a tower, a log-prob is lowered by the mean square of each of its request's images, times the position of that
 image's last token. As in vLLM, a reload drops the features of images, and a request then fails unless the scheduler
@@ -100,7 +100,8 @@ class Engine:
         request = self.requests[name]
         token = request.random.randrange(3, 300)
         chosen = [[[request.tokens[at], at]] for at in range(request.routed, len(request.tokens))]
-        request.routed_experts_chunks.append(np.array(chosen).astype(np.uint8))
+        if get_tp_group().is_first_rank:
+            request.routed_experts_chunks.append(np.array(chosen).astype(np.uint8))
         request.routed, request.tokens = len(request.tokens), [*request.tokens, token]
         request.count += 1
         request.unreported.append((token, logprob - request.seen))
@@ -111,7 +112,8 @@ class Engine:
         new, request.unreported = request.unreported, []
         scores = [{token: SimpleNamespace(logprob=logprob)} for token, logprob in new]
         output = SimpleNamespace(token_ids=[token for token, _ in new], logprobs=scores)
-        output.routed_experts = np.concatenate(request.routed_experts_chunks) if finished else None
+        chunks = request.routed_experts_chunks
+        output.routed_experts = np.concatenate(chunks) if finished and chunks else None
         return SimpleNamespace(request_id=name, outputs=[output], finished=finished)
 
 
@@ -160,6 +162,10 @@ class LLM:
         self.llm_engine.asleep = False
 
 
+def get_tp_group():
+    return SimpleNamespace(is_first_rank=os.environ["RANK"] == "0")
+
+
 def finalize_layerwise_reload(model, config):
     pass
 
@@ -172,5 +178,5 @@ RequestOutputKind = SimpleNamespace(DELTA="delta", FINAL_ONLY="final")
 if __name__ == "vllm":
     layers = "model_executor.layers.logits_processor", "model_executor.layers.vocab_parallel_embedding"
     others = "model_executor.model_loader.reload", "v1.executor.uniproc_executor", "platforms", "sampling_params"
-    for part in (*layers, *others, "inputs", "multimodal.inputs"):
+    for part in (*layers, *others, "inputs", "multimodal.inputs", "distributed.aux_output_connector.worker"):
         sys.modules[f"vllm.{part}"] = sys.modules["vllm"]

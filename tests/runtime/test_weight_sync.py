@@ -23,8 +23,10 @@ from chatflow.runtime.failures import describe_failure
 from chatflow.runtime.messages import Program
 from chatflow.runtime.weight_sync import Connections, Wiring
 from chatflow.runtime.worker import Worker
+from chatflow.schedule.placement import WorkerGroupSpec
 from chatflow.schedule.routes import plan_routes
 from scripts.harness.driven_roles import DrivenRole
+from scripts.harness.families import save_family
 from scripts.harness.ranks import needs_gpus, run_groups
 from tests.engines import gap, needs_vllm, requests, save_lm, vllm_config
 from tests.models.reference import plain_lm
@@ -149,6 +151,19 @@ def test_the_models_size_enters_each_replica_once(paths, address, senders, recei
         assert set(counts) == legs and 1 <= counts.total() / replicas / size_of(paths[1]) <= 1.1
     assert not warnings
     torch.testing.assert_close(received, [[weights_of(paths[1])] * 2] * len(receivers), rtol=0, atol=0)
+
+
+def test_a_rank_that_holds_half_of_the_experts_is_sent_only_those(tmp_path, address):
+    """The sender divides them too. An average would show a part that came from the wrong place, or not at all."""
+    sizes = {"num_hidden_layers": 1, "moe_intermediate_size": 256}
+    paths = [save_family(tmp_path / str(seed), "qwen3_moe", seed, **sizes) for seed in range(2)]
+    wiring = wiring_for([0, 1], [2, 3], WorkerGroupSpec(RECEIVER, ep=2).ranks_per_copy)
+    sent, received = run_groups([send, receive], [2, 2], paths, address, [wiring], ep=2, mix=0.5)
+    old, new = map(weights_of, paths)
+    experts = sum(weight.nbytes for name, weight in new.items() if ".experts." in name)
+    assert [legs.total() for (legs,), _ in sent] == [pytest.approx(size_of(paths[1]) - experts / 2, rel=0.01)] * 2
+    expected = {name: old[name].lerp(new[name], 0.5) for name in old}
+    torch.testing.assert_close(received, [[expected]] * 2, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize(("receivers", "leg"), [([0, 1], "shared"), ([2, 3], "network")])

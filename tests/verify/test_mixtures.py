@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 
 import chatflow as cf
+from chatflow.cli.main import main
 from chatflow.compiler.preflight import preflight
 from chatflow.config.load import load_config
 from chatflow.models.routers import Routers
@@ -51,17 +52,26 @@ def test_verify_follows_both_through_an_agent_s_branches_and_sees_a_missing_repl
         assert verify(config, tmp_path)["first_difference"] is not None
 
 
+def test_a_model_that_is_cut_keeps_a_layer_with_experts_to_replay(shelf, tmp_path):
+    config = merge(replaying(shelf, tmp_path, save_family(tmp_path / "model", "glm4_moe")), {"steps": 1})
+    verdict = verify(config, tmp_path, "--layers=1")
+    assert_agrees(verdict)
+    assert "actor was cut to the first 2 of its 4 layers, on both sides." in verdict["notes"]
+
+
 def columns(prompts, completions, **others):
     return [float(any("routing" in name for name in others))] * len(prompts)
 
 
-def test_the_choice_reaches_no_reward_and_no_samples_file(shelf, tmp_path, mixture):
-    config = merge(replaying(shelf, tmp_path, mixture), {"steps": 1})
+def test_the_choice_reaches_no_reward_no_samples_file_and_no_recording(shelf, tmp_path, mixture, capsys):
+    config = merge(replaying(shelf, tmp_path, mixture), {"steps": 1, "debug": {"record": "actor.train"}})
     config["models"]["reward"] = {"role": "reward", "functions": [columns]}
     (metrics,) = cf.run(config, local=True)
     assert metrics["reward"] == 0 and metrics["logprob_gap"] < 1e-5
     assert metrics["actor/router_loss"] > 1.9 and metrics["actor/expert_load_max"] >= metrics["actor/expert_load"] > 1
     assert "routing" not in str(samples(tmp_path / "run")).lower()
+    assert main(["replay", str(tmp_path / "run"), "actor.train", "models.reward.functions=[math]"]) == 0
+    assert "its routers choose their experts afresh" in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize(

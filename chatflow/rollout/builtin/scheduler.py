@@ -182,8 +182,7 @@ class DecodeScheduler:
                 return
             state = _Running(self._queue, prompt, prompt.blocks[:], self.blocks.allocate_slot())
             self.running[self.waiting.popleft()] = state
-            if not self.blocks.state_blocks:  # a recurrent state cannot be cut back to where a row forked
-                self._share_forked_blocks(row, state)
+            self._share_forked_blocks(row, state)
             self._grow(row)
             self._add(row, step)
             sampling.append(row)

@@ -7,6 +7,7 @@ It is given two file descriptors: a socket, on which it answers each `(command, 
 `("progress", None)`.
 """
 
+import importlib
 import itertools
 import math
 import mmap
@@ -17,10 +18,11 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -73,6 +75,8 @@ class Server:
             place = f"tcp://127.0.0.1:{os.environ['MASTER_PORT']}", int(os.environ["RANK"]), 0
             ExecutorWithExternalLauncher._distributed_args = lambda _: place
         self._returns_routing = arguments.get("enable_return_routed_experts", False)
+        if self._returns_routing and arguments["tensor_parallel_size"] > 1:
+            _record_routing_on_every_rank()
         self._llm = vllm.LLM(**arguments)
         self._engine = self._llm.llm_engine
         (self._model,) = self._llm.apply_model(lambda model: model)
@@ -309,6 +313,13 @@ class Server:
     def wake(self) -> None:
         if self._engine.is_sleeping():
             self._llm.wake_up()
+
+
+def _record_routing_on_every_rank() -> None:
+    """vLLM 0.32 records it on a tensor group's first rank alone, and here the other ranks' schedulers need it too."""
+    with suppress(ModuleNotFoundError):  # vLLM 0.30 records it on every rank
+        worker: Any = importlib.import_module("vllm.distributed.aux_output_connector.worker")
+        worker.get_tp_group = lambda: SimpleNamespace(is_first_rank=True)
 
 
 def _load_all(names: set[str], load: Callable[..., set[str] | None], weights: Any) -> set[str] | None:

@@ -93,7 +93,7 @@ class RayExecutor:
     def _sync(self, task: TaskId, source: GroupId, target: GroupId, mix: float) -> None:
         sender, receiver = self._groups[source], self._groups[target]
         specs = self.placement.worker_groups
-        parts = specs[target].ranks_per_replica
+        parts = specs[target].ranks_per_copy
         routes = plan_routes(self._pools.spots(specs[source]), self._pools.spots(specs[target]), parts)
         wiring = Wiring(f"{sender.id}-{receiver.id}", routes, collective_seconds(self._program.config), parts > 1)
         sender.send_weights(task, target, wiring)

@@ -19,6 +19,7 @@ from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.sharding import Sharding
 from chatflow.records.errors import Refused
 from chatflow.training.backend import Action, Update
+from chatflow.training.deepspeed.saved_weights import save_no_experts
 from chatflow.training.deepspeed.schedule import one_f_one_b
 from chatflow.training.deepspeed.settings import offloads, running_stage
 from chatflow.training.deepspeed.shards import GRADIENT, ZeroShards
@@ -97,11 +98,14 @@ class DeepSpeedBackend(Weights):
         """`key` is where `config` stands, for errors."""
         assert config.optimizer
         zero, settings = config.parallel.zero, config.deepspeed
-        if running_stage(zero, mesh.copies.size, dtype == torch.float32, settings) == 3 and not module.one_pass:
+        stage = running_stage(zero, mesh.copies.size, dtype == torch.float32, settings)
+        if stage == 3 and not module.one_pass:
             raise Refused(
                 f"{key}.parallel.zero: this model runs once for each row, and under stage 3 all ranks must "
                 "run it equally often; use stage 2"
             )
+        if stage == 3 and not config.activation_checkpointing:
+            save_no_experts(module)
         return cls(
             module,
             config.optimizer,
