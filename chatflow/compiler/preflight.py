@@ -129,6 +129,8 @@ def _checked(
     warnings += [*file_warnings(config, graph, used, model_info), *reward_warnings, *hub_warnings, *pool_warnings]
     warnings += [*epoch_warnings(config, graph), *agent_warnings]
     warnings += implausible_settings(config, graph, len(train) - len(splits[0].dropped))
+    if config.data.image_processor_kwargs and not any(each.image_layout for each in tokenizers.values()):
+        warnings.append("data.image_processor_kwargs has no effect, since no model of this run reads images")
     params = check_params(flow, config.params)
     evaluation = splits[1] if held_out else None
     job = JobSpec(config, flow, params, graph, used, model_info, tokenizers, splits[0], evaluation, warnings, hub)
@@ -152,4 +154,6 @@ def _load_tokenizers(paths: Mapping[str, str], config: Config, roles: Mapping[st
             loaded[keys[name]] = loaded.get(keys[name]) or Tokenizer.load(path, config.data, with_vision)
         except Refused as error:
             raise Refused(f"models.{name}.path: {error}") from None
+        if config.data.image_processor_kwargs and (layout := loaded[keys[name]].image_layout):
+            layout.check_processor()
     return {name: loaded[key] for name, key in keys.items()}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from chatflow.data.images import ImageRef
+from chatflow.records.errors import Refused, suggest
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,7 +23,13 @@ class ImageProcessor:
     def load(cls, folder: str, kwargs: Mapping[str, Any]) -> Self:
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-        return cls(AutoImageProcessor.from_pretrained(folder, backend="pil", **kwargs))
+        hf = AutoImageProcessor.from_pretrained(folder, backend="pil", **kwargs)
+        known = list(hf.valid_kwargs.__annotations__)
+        for name in (name for name in kwargs if name not in known):  # which transformers would ignore
+            raise Refused(
+                f'data.image_processor_kwargs: {type(hf).__name__} has no setting "{name}"; {suggest(name, known)}'
+            )
+        return cls(hf)
 
     def inputs(self, image: ImageRef) -> "dict[str, Tensor]":
         return dict(self.hf([[image.open()]], return_tensors="pt"))

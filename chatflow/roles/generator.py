@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from chatflow.config.schema import Config
 from chatflow.data.batch import Batch, from_records, ids_of, records_of
 from chatflow.data.branches import without_branches
 from chatflow.data.image_tokens import placed_images, without_placed_images
+from chatflow.data.images import replacing
 from chatflow.data.names import aside, is_sequence
 from chatflow.data.routing import without_routing
 from chatflow.envs.branches import BranchedResult
@@ -200,6 +201,8 @@ class Generator:
         params = self.sampling_params(temperature, **settings)
         rows = [without_placed_images(without_routing(row)) for row in records_of(batch)]
         prompts = prompt if "prompt" in call.columns else [prompt] * len(rows)
+        if prompt is not None and self._tokenizer.image_layout:
+            prompts = [self._with_image_refs(each) for each in prompts]
         sources = [row if prompt is None else row | {"prompt": each} for row, each in zip(rows, prompts, strict=True)]
         rollouts: list[Rollout] = []
         truncated: list[bool] = []
@@ -223,6 +226,19 @@ class Generator:
                     episodes[rollouts[-1]] = Episode(self._episode_context, env, given, env_seed, call, built_from)
         queue.add(key, rollouts, episodes)
         return _Queued(ids_of(batch), sources, n, rollouts, truncated)
+
+    def _with_image_refs(self, prompt: Prompt) -> Prompt:
+        """A prompt that the flow built, with a reference in place of each PIL image."""
+        from PIL.Image import Image
+
+        from chatflow.data.image_files import BadImage, inline_image
+
+        to_ref = partial(inline_image, max_pixels=self.run_config.data.max_image_pixels)
+        try:
+            with_refs: Prompt = replacing(prompt, Image, to_ref)
+        except BadImage as error:
+            raise Refused(f"{self._name}: an image in a prompt that the flow built cannot be used: {error}") from None
+        return with_refs
 
     def _encode_prompt(
         self, row: Mapping[str, Any], prompt: Prompt, built: bool, new_tokens: int

@@ -32,9 +32,9 @@ def features(tokenizer: Tokenizer, prompt: Prompt, completions: Sequence[Prompt]
     variables = tokenizer.template.variables
     settings = (bool(tokenizer.tools), *((key, value is False) for key, value in variables.items()))
     found: set[Hashable] = set()
-    if token := _spelled_placeholder(tokenizer, [prompt, *completions]):
-        found.add(token)
-    prompt, completions = _marked(prompt), list(map(_marked, completions))
+    if tokenizer.image_layout:
+        found.add(_spelled_placeholder(tokenizer, [prompt, *completions]))
+        prompt, completions = _marked(prompt), list(map(_marked, completions))
     for completion in completions or [[]]:
         if isinstance(prompt, str) and (isinstance(completion, str) or not completion):
             found.add(("text", settings))
@@ -46,7 +46,7 @@ def features(tokenizer: Tokenizer, prompt: Prompt, completions: Sequence[Prompt]
             text = role == "assistant" and (bool(content), END_THINK in content)
             fields = len(message) > 2 and (frozenset(message), min(len(message.get("tool_calls") or ()), 2))
             place = after, asked_again, index == 0, index < len(opening)
-            found.add((role, text, fields, image_marks.has_marks([message]), *place, settings))
+            found.add((role, text, fields, image_marks.OPENING in content, *place, settings))
             after, asked_again = role, asked_again or role == "user"
     return found
 

@@ -81,6 +81,10 @@ class ImageLayout:
                 kept.append(token)
         return kept
 
+    def check_processor(self) -> None:
+        """Refuses the processor's files or settings now, and not at the first image."""
+        self._expansions(64, 64)
+
     def _expansion(self, image: ImageRef) -> Expansion:
         raise NotImplementedError
 
@@ -100,6 +104,8 @@ class ImageLayout:
     def _processor(self) -> ImageProcessor:
         try:
             return self._load_processor()
+        except Refused:
+            raise
         except Exception as error:  # transformers raises many kinds, for files and settings alike
             raise Refused(
                 f"cannot load the image processor of {self._hf.name_or_path}: {error}\n"

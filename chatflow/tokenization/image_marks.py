@@ -20,6 +20,7 @@ IMAGE_MARK = re.compile(f"{OPENING}([0-9a-f]{{32}}):([0-9]+)x([0-9]+)\ufdd5")
 """Its groups are the digest, the width and the height."""
 _WHOLE_MARK = re.compile(f"({OPENING}[0-9a-f]{{32}}:[0-9]+x[0-9]+\ufdd5)")
 _HIDDEN = "\ufdd6"
+_MEDIA_TYPES = ("image", "image_url", "input_image", "video")
 
 
 def mark_of(image: ImageRef) -> str:
@@ -92,9 +93,10 @@ def _has_images(message: _Message) -> bool:
     if not isinstance(parts := message.get("content"), list | tuple):
         return False
     for part in parts:
-        if isinstance(part, Mapping) and part.get("type") == "image" and not image_of(part):
+        if isinstance(part, Mapping) and part.get("type") in _MEDIA_TYPES and not image_of(part):
             raise Refused(
-                'a message has a part {"type": "image"} without an image; take such a part whole from a row\'s prompt'
+                f'a message has a part of the type "{part["type"]}" without an image that this model can read; take '
+                'a part from a row\'s prompt, or write {"type": "image", "image": a PIL image}'
             )
     return any(images_in([message]))
 

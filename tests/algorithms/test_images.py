@@ -15,8 +15,14 @@ from transformers import AutoProcessor
 import chatflow as cf
 from chatflow.cli.main import main
 from chatflow.compiler.flows import built_in_flows
+from chatflow.data.batch import from_records
+from chatflow.data.branches import BRANCHES, Branch, Branches
+from chatflow.data.image_files import inline_image
+from chatflow.data.image_tokens import placed_images
 from chatflow.data.images import images_in
 from chatflow.models.body import Body
+from chatflow.roles.sequences import sequence_record, token_counts, token_rows
+from chatflow.tokenization.tokenizer import Tokenizer
 from scripts.harness.families import load_plain
 from scripts.harness.runs import assert_identical_run, assert_same_update, merge, metrics, samples, write_rows
 from scripts.harness.vision import IMAGE_ID, picture, plain_inputs, plain_logits, save_vision_model
@@ -285,10 +291,14 @@ def as_text(text):
 
 @cf.op(scope="row")
 def asked_again(prompt, text):
-    return [*prompt, said("assistant", text), said("user", "sure?")]
+    return [
+        *prompt,
+        said("assistant", text),
+        {"role": "user", "content": [{"type": "image", "image": PICTURES[1].open()}]},
+    ]
 
 
-def test_a_built_prompt_has_the_images_that_it_takes_over_and_no_others(config):
+def test_a_built_prompt_has_the_images_that_it_takes_over_or_makes_and_no_others(config):
     found = {}
 
     @cf.op(scope="batch")
@@ -306,7 +316,9 @@ def test_a_built_prompt_has_the_images_that_it_takes_over_and_no_others(config):
             models.actor.train(cf.losses.nll, each)
 
     [row] = cf.run(config("grpo", "qwen3_vl"), flow, local=True)
-    assert found["again"] == {index: list(images_in(prompt)) for index, prompt in enumerate(PROMPTS)}
+    assert found["again"] == {
+        index: [*images_in(prompt), inline_image(PICTURES[1].open())] for index, prompt in enumerate(PROMPTS)
+    }
     assert found["judged"] == {index: [] for index in range(len(PROMPTS))}
     assert row["logprob_gap"] < 1e-4
 
@@ -326,8 +338,39 @@ def test_limits_count_an_images_tokens_before_the_run(config, folder):
         cf.run(config("grpo", "idefics3", data={"max_prompt_tokens": 20, "long_prompts": "truncate"}), local=True)
 
 
+def test_a_setting_that_the_image_processor_lacks_is_refused(config):
+    with pytest.raises(cf.Refused, match=r'no setting "image_splitting".*do_image_splitting'):
+        cf.run(config("grpo", "idefics3", data={"image_processor_kwargs": {"image_splitting": False}}), local=True)
+
+
+def test_a_rollout_replica_stale_samples_and_evaluation_keep_the_images(config, rows_file):
+    changes = {
+        "steps": 2,
+        "data": {"eval": rows_file, "image_processor_kwargs": {"max_image_size": {"longest_edge": 8}}},
+        "schedule": {"max_staleness": 1},
+        "models": {"actor": {"calls": {"generate": {}}, "train_vision": True}},
+    }
+    rows = cf.run(config("grpo", "idefics3", {"samples_per_prompt": 2}, **changes), local=True)
+    assert next(row for row in rows if row["step"] == 1)["logprob_gap"] < 1e-4 and "eval/reward" in rows[-1]
+
+
+def test_branches_that_differ_only_in_an_image_share_only_what_precedes_it(folder):
+    tokenizer = Tokenizer.load(folder("gemma3"), with_vision=True)
+
+    def branch(prompt):
+        ids = [*tokenizer.encode_prompt(prompt), 30]
+        mask, none = np.arange(len(ids)) == len(ids) - 1, np.zeros(1)
+        return Branch(np.array(ids), mask, len(ids) - 1, none, none, [], [], "", "stop", placed_images(ids))
+
+    both = first, last = tuple(map(branch, PROMPTS[:2]))
+    record = sequence_record({}, last.tokens, last.mask, tokenizer, last.images) | {BRANCHES: Branches(both)}
+    seqs, shared = from_records([(0,)], [record]), first.images[0].places[0]
+    assert (first.tokens == last.tokens).all() and token_counts(seqs) == (2 * len(last.tokens) - shared,)
+    assert [row.images[0].image for row in token_rows(seqs)[0].branches] == PICTURES[:2]
+
+
 @pytest.mark.skipif("CHATFLOW_SMOLVLM" not in os.environ, reason="set CHATFLOW_SMOLVLM to SmolVLM-256M-Instruct's path")
-def test_the_released_smolvlm_matches_transformers_in_sampler_and_trainer(tmp_path, record_property):
+def test_the_released_smolvlm_matches_transformers_in_sampler_and_trainer(tmp_path):
     from PIL import Image, ImageDraw
 
     path, image, found = os.environ["CHATFLOW_SMOLVLM"], Image.new("RGB", (320, 200), "white"), []
@@ -366,6 +409,6 @@ def test_the_released_smolvlm_matches_transformers_in_sampler_and_trainer(tmp_pa
         expected.append(logits.log_softmax(-1).gather(1, torch.tensor(row["completion_ids"])[:, None])[:, 0])
     by_sampler = torch.tensor([value for row in rows for value in row["logprobs"]])
     for name, ours in (("sampler", by_sampler), ("trainer", torch.cat(found))):
-        record_property(name, gap := (ours - torch.cat(expected)).abs().max().item())
-        print(name, gap, len(ours), [row["completion"] for row in rows])
+        gap = (ours - torch.cat(expected)).abs().max().item()
+        print(f"{name}: {gap:.1e} over {len(ours)} tokens")
         assert gap < 1e-3

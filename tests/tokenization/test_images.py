@@ -24,6 +24,7 @@ from chatflow.tokenization.spelled_tools import spelled_out
 from chatflow.tokenization.tokenizer import Tokenizer
 from chatflow.tokenization.truncation import example_length
 from scripts.harness.vision import IMAGE_ID, VISION_FAMILIES, picture
+from tests.chats import tool_call
 from tests.processors import plain_ids, plain_processor, said
 
 WIDE, TALL, SQUARE, THIN = picture(0, 24, 16), picture(1, 16, 40), picture(2, 9, 9), picture(3, 70, 5)
@@ -113,6 +114,19 @@ def test_the_processors_own_template_writes_prompts_and_examples(vision_model, t
     first, second = trained_texts(tokenizer, tokens, mask)
     assert first.strip().startswith("a cat<") and "a dog<" in second and "this" not in first + second
     assert Tokenizer.load(tmp_path).hf.chat_template != tokenizer.hf.chat_template  # in a run on text
+
+
+@pytest.mark.needs("trl")
+@pytest.mark.parametrize("name", ["smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3"])
+def test_an_example_keeps_the_image_that_a_tool_returned(vision_model, tmp_path, name):
+    tokenizer, _ = with_released_template(vision_model(name), name, tmp_path)
+    calling = said("assistant", "", tool_calls=[tool_call("zoom", 1, at="left")])
+    rest = [calling, said("tool", "seen: ", TALL, name="zoom"), said("assistant", "a dog")]
+    [(tokens, mask)] = encode_row(tokenizer, {"prompt": CHATS[0], "completion": rest}, ["completion"])
+    assert_placed(tokens, CHATS[0] + rest)
+    call, answer = trained_texts(tokenizer, tokens, mask)
+    assert "zoom" in call and "a dog" in answer and "seen" not in call + answer
+    assert all("drops" not in warning for warning in audit(tokenizer, CHATS[0], [rest]))
 
 
 @pytest.mark.parametrize(
@@ -231,6 +245,7 @@ def test_what_a_model_cannot_be_given_is_refused(vision_model, shelf, tmp_path):
         (dropping, [said("system", WIDE), said("user", "hi")], '0 times for the 1 images .* role "system"'),
         (qwen, [said("user", replace(WIDE, width=900, height=2))], "cannot take an image of 900 × 2"),
         (qwen, [{"role": "user", "content": [{"type": "image"}]}], "without an image"),
+        (qwen, [{"role": "user", "content": [{"type": "video", "video": "a.mp4"}]}], '"video" without an image'),
         (seeing(vision_model("gemma3"), do_pan_and_scan=True), CHATS[0], "do_pan_and_scan"),
         (seeing(tmp_path / "bare"), CHATS[0], "cannot load the image processor"),
     ):
