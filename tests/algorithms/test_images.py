@@ -28,8 +28,10 @@ from scripts.harness.runs import assert_identical_run, assert_same_update, merge
 from scripts.harness.vision import IMAGE_ID, picture, plain_inputs, plain_logits, save_vision_model
 from tests import plain
 from tests.algorithms import test_online as papers
+from tests.engines import needs_vllm
 from tests.job.test_reference import clipped, gae
 from tests.processors import plain_ids, plain_processor, said
+from tests.rollout.with_images import wide_model
 from tests.verify.verdicts import assert_agrees, verify
 
 TEMPERATURE, LR = 0.8, 0.05
@@ -282,6 +284,36 @@ def test_a_resumed_run_is_the_straight_run(config, tmp_path):
     cf.run(resumed | {"steps": 2}, local=True)
     cf.run(resumed, local=True)
     assert_identical_run(tmp_path / "run", tmp_path / "straight")
+
+
+def assert_sampled_by_the_first_weights(run, path):
+    rows = sampled_rows(run, path)
+    with torch.no_grad():
+        expected = logprobs(load_plain(path), rows)[plain.pad(rows)[2].bool()]
+    by_sampler = torch.tensor([value for row in rows for value in row["logprobs"]])
+    torch.testing.assert_close(by_sampler, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_a_rollout_replica_follows_a_trained_tower(config, folder, tmp_path, staleness):
+    actor = {"train_vision": True, "devices": [0, 1], "calls": {"generate": {"devices": [1, 2]}}}
+    changes = {"steps": 3, "pools": {"main": {"devices": 2}}, "schedule": {"max_staleness": staleness}}
+    rows = cf.run(config("grpo", "qwen3_5", {"samples_per_prompt": 2}, models={"actor": actor}, **changes), local=True)
+    assert_sampled_by_the_first_weights(tmp_path / "run", folder("qwen3_5"))
+    assert staleness or max(row["logprob_gap"] for row in rows) < 1e-4
+
+
+@needs_vllm
+@pytest.mark.usefixtures("shared_ray")
+def test_two_tensor_ranks_of_vllm_follow_a_trained_tower(config, tmp_path):
+    path = wide_model(tmp_path / "model", "idefics3", 0)
+    call = {"engine": "vllm", "parallel": {"tp": 2}}
+    models = {"actor": {"path": path, "train_vision": True, "calls": {"generate": call}}, "ref": {"path": path}}
+    changes = {"steps": 3, "pools": {"main": {"devices": 2}}, "models": models}
+    rows = cf.run(config("grpo", "idefics3", {"samples_per_prompt": 2}, **changes))
+    assert_sampled_by_the_first_weights(tmp_path / "run", path)
+    print(f"largest logprob_gap {(worst := max(row['logprob_gap'] for row in rows)):.1e}")
+    assert worst < 1e-4
 
 
 @cf.op(scope="row")

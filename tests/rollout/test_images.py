@@ -197,16 +197,17 @@ def sample_split(mesh, degrees, cases):
         engine = BuiltinEngine(model.network, 4096, 16, whole_weights=model.gathered)
         if mesh.dp_rank:  # a replica without images must not wait for one that has some
             results.append(tokens(engine.sample(image_requests(path)[-1:], PARAMS)))
-            with engine.running():
+            with engine.running():  # which all ranks enter as often as `two_turns` does
                 continue
         results.append(two_turns(engine, path))
     return results
 
 
-@pytest.mark.parametrize("degrees", [{"tp": 2}, {"pp": 2}, {"zero": 3}], ids=str)
+@pytest.mark.parametrize("degrees", [{"tp": 2}, {"pp": 2}, {"zero": 3}, {"cp": 2}, {"ep": 2}], ids=str)
 def test_a_model_that_is_split_over_ranks_gives_the_same_samples(vision_model, expected, degrees):
-    names = ["qwen3_vl", "gemma3"] if "zero" in degrees else FIVE
-    cases = [(vision_model(name), "zero" in degrees) for name in names]
-    first, _ = run_ranks(sample_split, 2, degrees, cases, tp=degrees.get("tp", 1), pp=degrees.get("pp", 1))
+    ((kind, size),) = degrees.items()
+    names = {"zero": ["qwen3_vl", "gemma3"], "cp": ["gemma3"], "ep": ["qwen3_5_moe"]}.get(kind, FIVE)
+    cases = [(vision_model(name), kind == "zero") for name in names]
+    first, _ = run_ranks(sample_split, 2, degrees, cases, **({} if kind == "zero" else {kind: size}))
     for name, rows in zip(names, first, strict=True):
         assert_same(rows, expected(name))

@@ -19,11 +19,11 @@ from chatflow.rollout.vllm.engine import PYTHON, VllmEngine
 from chatflow.rollout.vllm.stored_layout import read_sync_names
 from scripts.harness.families import load_plain
 from scripts.harness.runs import weights
-from scripts.harness.vision import IMAGE_ID, plain_pixels, save_vision_model
+from scripts.harness.vision import IMAGE_ID, plain_pixels
 from tests.engines import ALONE, needs_vllm, vllm_config
 from tests.models.reference import CPU
 from tests.models.vision.image_rows import PICTURES
-from tests.rollout.with_images import FIVE, PARAMS, decode, image_gap, image_requests, two_turns
+from tests.rollout.with_images import FIVE, PARAMS, decode, image_gap, image_requests, two_turns, wide_model
 
 FROZEN, TRAINED = VisionSettings(), VisionSettings(trained=True)
 
@@ -116,17 +116,6 @@ def test_a_sync_with_a_trained_tower_gives_vllm_all_that_the_files_hold(vision_m
     path = vision_model(name)
     given = dict(read_sync_names(path, with_towers=True).apply(synced(path, TRAINED), "cpu"))
     torch.testing.assert_close(given, weights(path), rtol=0, atol=0)
-
-
-def wide_model(folder, name, seed):
-    """vLLM has no attention kernel for heads narrower than 32."""
-    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [8, 4, 4]}
-    text = {
-        "idefics3": {"head_dim": 32},
-        "qwen2_5_vl": {"num_attention_heads": 1, "num_key_value_heads": 1, "rope_parameters": rope},
-        "qwen3_vl": {"head_dim": 32, "rope_parameters": rope | {"mrope_interleaved": True}},
-    }
-    return save_vision_model(folder, name, seed, **text[name])
 
 
 @needs_vllm

@@ -9,7 +9,7 @@ from chatflow.data.image_tokens import ImageToken
 from chatflow.rollout.engine import Rollout
 from chatflow.rollout.request import SampleRequest, SamplingParams
 from scripts.harness.families import load_plain
-from scripts.harness.vision import plain_logits
+from scripts.harness.vision import plain_logits, save_vision_model
 from tests.models.vision.image_rows import PICTURES, image_row
 
 FIVE = ["idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3"]
@@ -31,6 +31,17 @@ def image_requests(path, samples=2):
     first, second, tall = PICTURES
     prompts = [image_ids(path, pictures) for pictures in ([first], [second], [first, tall], [])]
     return [SampleRequest(prompt, (7, i, k)) for i, prompt in enumerate(prompts) for k in range(samples)]
+
+
+def wide_model(folder, name, seed):
+    """vLLM has no attention kernel for heads narrower than 32."""
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [8, 4, 4]}
+    text = {
+        "idefics3": {"head_dim": 32},
+        "qwen2_5_vl": {"num_attention_heads": 1, "num_key_value_heads": 1, "rope_parameters": rope},
+        "qwen3_vl": {"head_dim": 32, "rope_parameters": rope | {"mrope_interleaved": True}},
+    }
+    return save_vision_model(folder, name, seed, **text[name])
 
 
 def decode(engine, rows, go_on=None):
