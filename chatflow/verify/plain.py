@@ -47,7 +47,7 @@ class PlainNetwork:
     ) -> None:
         self.kind, self.dtype = kind, dtype
         self._settings, self._temperature, self._device = settings, temperature, device
-        with quietly(), plain_folder(model_folder(settings)) as folder:
+        with quietly(), plain_folder(path := model_folder(settings)) as folder:
             config = dequantizing(read_config(folder))
             new_head = settings.optimizer and not any("Classification" in name for name in config.architectures or ())
             if kind is NetworkKind.CRITIC or (kind is NetworkKind.CLASSIFIER and new_head):
@@ -64,7 +64,7 @@ class PlainNetwork:
                 ignore_mismatched_sizes=True,
             )
             sees = vision and kind is not NetworkKind.CLASSIFIER and not why_no_images(config)
-            self._vision = PlainVision(model, folder, config, vision) if vision and sees else None
+            self._vision = PlainVision(model, path, folder, config, vision) if vision and sees else None
         for buffer in model.buffers():
             buffer.data = buffer.data.to(device)
         self._model, self._routers = model.eval(), PlainRouters(model, device)

@@ -1,5 +1,6 @@
 """The reference's images: one row at a time through transformers' whole multimodal model."""
 
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,8 +14,11 @@ from chatflow.models.vision.families import VISION_FAMILIES, VisionSettings, mas
 class PlainVision:
     """transformers places the features, and makes the positions and the masks."""
 
-    def __init__(self, model: Any, folder: str, config: Any, settings: VisionSettings) -> None:
-        """A `model` of a text-only class gains its tower. `config` is the whole one of `folder`."""
+    def __init__(self, model: Any, path: str, folder: str, config: Any, settings: VisionSettings) -> None:
+        """A `model` of a text-only class gains its tower. `config` is the whole one of `folder`.
+
+        That has the weights of the model at `path`, whose image processor is read only if a row has images.
+        """
         from transformers import AutoModel
 
         self.base, self._family = model.base_model, VISION_FAMILIES[config.model_type]
@@ -22,11 +26,11 @@ class PlainVision:
             self.base = AutoModel.from_pretrained(folder, config=config, dtype=model.dtype).eval()
             self.base.language_model, model.base_model.visual = model.base_model, self.base.visual
         self.masked_ids, self._image_id = list(masked_ids(config)), config.image_token_id
-        self._processor = ImageProcessor.load(folder, settings.processor_kwargs)
+        self._processor = cache(partial(ImageProcessor.load, path, settings.processor_kwargs))
 
     def states(self, row: TokenRow, ids: Tensor) -> Tensor:
         """[1, tokens, width]: the last hidden states of a row with images."""
-        each, along = [self._processor.inputs(placed.image) for placed in row.images], self._family.batch_dimension
+        each, along = [self._processor().inputs(placed.image) for placed in row.images], self._family.batch_dimension
         names = [name for name in each[0] if name.startswith(("pixel_", "image_grid"))]
         inputs = {name: torch.cat([one[name] for one in each], along).to(ids.device) for name in names}
         if self._family.grid_positions or self._family.attends_both_ways:

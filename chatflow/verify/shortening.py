@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from chatflow.compiler.checks.experts import is_balanced
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.schema import Config, DebugConfig
 from chatflow.flow.graph import Graph, MethodKind, Node, When
@@ -83,8 +84,8 @@ def with_cut_models(job: JobSpec, scratch: Path, layers: int | None) -> tuple[Jo
     for name, whole in job.model_info.items():
         least = max(2, stages, whole.shape.first_attention_layer + 1)  # a hybrid keeps a layer of each kind
         path, kept = model_folder(models[name]), layers or max(_fitting_layers(whole), least)
-        if needs_experts:  # or there might be none to divide or to replay
-            kept = max(kept, whole.shape.first_expert_layer + 1)
+        if needs_experts or (whole.router_loss and is_balanced(models[name], whole)):
+            kept = max(kept, whole.shape.first_expert_layer + 1)  # or there is nothing to divide, replay or balance
         if kept >= whole.shape.layers:
             continue
         if path not in folders:

@@ -77,6 +77,16 @@ def experts_held(driven):
     return sum(parameter.numel() for parameter in held)
 
 
+def assert_reads_the_gradient_that_it_steps_by(driven):
+    """As `verify` reads it, in step 2."""
+    backend = driven.role.model.train_backend
+    backend.keep_gradients()
+    before = dict(backend.weights())
+    driven.step(2)
+    expected = {name: before[name] - SGD["lr"] * gradient for name, gradient in backend.gradients()}
+    assert_same_update(before, dict(backend.weights()), expected)
+
+
 def two_steps(mesh, folder, case, *zero):
     """In the second, all replicas but one have no rows."""
     driven = start_role(mesh, folder, case, *zero)
@@ -84,7 +94,10 @@ def two_steps(mesh, folder, case, *zero):
     driven.step(1)
     assert mesh.size == 1 or offload_and_count(driven.role) == 0
     assert case != "qwen3_moe" or driven.spoil(4)
-    driven.step(2)
+    if case == "qwen3_moe":
+        assert_reads_the_gradient_that_it_steps_by(driven)
+    else:
+        driven.step(2)
     return driven.report() | {"before": before, "held": experts_held(driven)}
 
 

@@ -12,6 +12,7 @@ from chatflow.models.routers import Routers
 from chatflow.records.errors import Refused
 from scripts.harness.families import save_family
 from scripts.harness.runs import merge, samples
+from scripts.harness.vision import save_vision_model
 from tests.compiler.test_model_files import save_config
 from tests.verify.verdicts import assert_agrees, verify, with_flow
 
@@ -52,11 +53,32 @@ def test_verify_follows_both_through_an_agent_s_branches_and_sees_a_missing_repl
         assert verify(config, tmp_path)["first_difference"] is not None
 
 
-def test_a_model_that_is_cut_keeps_a_layer_with_experts_to_replay(shelf, tmp_path):
-    config = merge(replaying(shelf, tmp_path, save_family(tmp_path / "model", "glm4_moe")), {"steps": 1})
+@pytest.mark.parametrize("balanced", [False, True])
+def test_a_model_that_is_cut_keeps_a_layer_with_experts_to_replay_or_balance(shelf, tmp_path, balanced):
+    path = save_family(tmp_path / "model", "qwen3_moe", mlp_only_layers=[0], output_router_logits=balanced)
+    config = merge(replaying(shelf, tmp_path, path, routing_replay=not balanced), {"steps": 1})
     verdict = verify(config, tmp_path, "--layers=1")
     assert_agrees(verdict)
     assert "actor was cut to the first 2 of its 4 layers, on both sides." in verdict["notes"]
+
+
+EPISODES = """
+from tests.engines import Echo
+
+def compute_flow(models, batch):
+    seqs = models.actor.generate(batch, n=2, env=Echo)
+    advantages = ops.group_advantages(models.reward.score(seqs))
+    models.actor.train(losses.clip, seqs, advantages=advantages, old=seqs.logprobs, epochs=2)
+"""
+
+
+def test_verify_follows_a_hybrid_over_several_turns_though_its_folder_has_no_image_processor(shelf, tmp_path):
+    path = save_vision_model(tmp_path / "model", "qwen3_5_moe", output_router_logits=True, router_aux_loss_coef=0.5)
+    for file in (tmp_path / "model").glob("*processor_config.json"):
+        file.unlink()
+    config = replaying(shelf, tmp_path, path, activation_checkpointing=True)
+    config = merge(config, {"steps": 1, "models": {"ref": None}, "data": {"prompts_per_step": 2}})
+    assert_agrees(verify(with_flow(config, tmp_path, EPISODES), tmp_path))
 
 
 def columns(prompts, completions, **others):
