@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from chatflow.models.language import LanguageModel
+from chatflow.records.errors import RunFailed
 from chatflow.rollout.request import SamplingParams
 from chatflow.rollout.vllm.arguments import vllm_arguments
 from chatflow.rollout.vllm.engine import PYTHON, Peer, VllmEngine
@@ -86,3 +87,14 @@ def test_after_a_sync_in_many_buckets_vllm_samples_as_if_it_had_started_on_the_n
         assert (sampled(engine) - expected).abs().mean() > 0.1
         engine.load_weights(sent(new))
         torch.testing.assert_close(sampled(engine), expected, rtol=0, atol=1e-5)
+
+
+@needs_vllm
+def test_a_sync_that_vllms_loader_would_drop_in_silence_stops_the_run(tmp_path):
+    path = save_family(tmp_path, "gpt_oss", hidden_size=128, head_dim=32, intermediate_size=64)
+    config = vllm_config(path)
+    engine = VllmEngine(
+        vllm_arguments(config, config.models["actor"], "cpu", 1), key="", peer=Peer(), env={}, on_progress=int
+    )
+    with pytest.raises(RunFailed, match=r"did not reach model\.layers\.0\.attn\.sinks; .* engine: builtin"):
+        engine.load_weights(sent(path))

@@ -90,7 +90,7 @@ class Server:
         if self._engine.model_config.quantization is None:
             kept = tuple(f"{name}." for name in self._model._tower_model_names) if keeps_tower else ()
             synced = {name for name, _ in self._model.named_parameters() if not name.startswith(kept)}
-            self._model.load_weights = partial(_load_all, synced, self._model.load_weights)
+            self._model.load_weights = partial(_load_all, self._model, synced, self._model.load_weights)
         return self._engine.renderer.get_mm_processor().info.allowed_mm_limits["image"] if self._has_tower else 0
 
     def _scale(self, _module: Any, _inputs: Any, logits: Any) -> Any:
@@ -322,15 +322,27 @@ def _record_routing_on_every_rank() -> None:
         worker.get_tp_group = lambda: SimpleNamespace(is_first_rank=True)
 
 
-def _load_all(names: set[str], load: Callable[..., set[str] | None], weights: Any) -> set[str] | None:
+def _load_all(model: Any, names: set[str], load: Callable[..., set[str] | None], weights: Any) -> set[str] | None:
     """vLLM only warns of a weight that an update left out, as it does where it misreads a name."""
     loaded = load(weights)
-    if loaded is None:
-        return None
-    # vLLM 0.30 reports the experts' weights without the module that holds them.
-    if missed := {name for name in names - loaded if name.replace(".routed_experts.", ".") not in loaded}:
+    missed = {name for name, weight in model.named_parameters() if name in names and _is_lost(model, name, weight)}
+    if loaded is not None:  # vLLM 0.30 reports the experts' weights without the module that holds them
+        missed |= {name for name in names - loaded if name.replace(".routed_experts.", ".") not in loaded}
+    if missed:
         raise RuntimeError(f"the update did not reach {min(missed)}; sample this architecture with engine: builtin")
     return loaded
+
+
+def _is_lost(model: Any, name: str, weight: Any) -> bool:
+    """Whether a reload has nothing for a weight. In one, a weight has no memory until its whole layer has come.
+
+    What a model's loader copies into it meanwhile, and does not hand to its `weight_loader`, is dropped in silence.
+    """
+    from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+
+    layer, _, own_name = name.rpartition(".")
+    waiting = get_layerwise_info(model.get_submodule(layer)).loaded_weights
+    return bool(weight.is_meta) and all(each != own_name for each, _ in waiting)
 
 
 def _repack(model: Any) -> None:
