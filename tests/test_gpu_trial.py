@@ -44,12 +44,14 @@ def passes(trial):
 """
 
 
-def test_the_small_trial_runs_every_stage(tmp_path):
+def test_the_small_trial_runs_its_stages(tmp_path):
+    """`verify-grpo` is `verify-ppo` with another flow, and `families` has a test of its own."""
+    names = [stage.name for stage in STAGES if stage.name not in ("verify-grpo", "families")]
     command = [sys.executable, "-m", "scripts.gpu_trial", "--small", "--limit", "900", "-o", tmp_path / "trial.json"]
-    subprocess.run(command, cwd=ROOT, check=True)
+    subprocess.run([*command, "--stages", *names], cwd=ROOT, check=True)
     report = json.loads((tmp_path / "trial.json").read_text())
     stages = {stage["name"]: stage for stage in report["stages"]}
-    expected = {stage.name: "passed" for stage in STAGES} | {"gpu-tests": "skipped"}
+    expected = dict.fromkeys(names, "passed") | {"gpu-tests": "skipped"}
     assert report["passed"] and {name: stage["status"] for name, stage in stages.items()} == expected
     assert "critic.train" in [node["name"] for node in stages["verify-ppo"]["figures"]["verify"]["nodes"]]
     resume = stages["resume"]["figures"]

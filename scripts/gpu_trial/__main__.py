@@ -50,7 +50,7 @@ def run_stages(stages: Sequence[Stage], work: Path, output: Path, small: bool, l
 
 
 def _line(result: dict[str, Any]) -> str:
-    head = "{stage} {name:<12} {status:<7} {seconds:4.0f} s  ".format(**result)
+    head = "{stage} {name:<13} {status:<7} {seconds:4.0f} s  ".format(**result)
     return head + str(result["summary"]).replace("\n", "\n" + " " * len(head))
 
 

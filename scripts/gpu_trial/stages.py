@@ -19,6 +19,8 @@ STAGES = (
     Stage(2, "verify-grpo", "scripts.gpu_trial.verify:grpo", 180),
     Stage(2, "verify-ppo", "scripts.gpu_trial.verify:ppo", 180),
     Stage(2, "verify-lora", "scripts.gpu_trial.verify:lora", 240),
+    Stage(2, "verify-hybrid", "scripts.gpu_trial.verify:hybrid", 240),
+    Stage(2, "families", "scripts.gpu_trial.families:families", 420),
     Stage(3, "resume", "scripts.gpu_trial.resume:resume", 150),
     Stage(4, "speed-qwen", "scripts.gpu_trial.speed:qwen", 240),
     Stage(4, "speed-llama", "scripts.gpu_trial.speed:llama", 300),

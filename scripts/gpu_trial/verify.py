@@ -9,7 +9,7 @@ from typing import Any
 from scripts.gpu_trial.configs import write_config
 from scripts.gpu_trial.supervisor import describe_exit
 from scripts.gpu_trial.trial import Failed, Trial, require
-from scripts.gpu_trial.workloads import LLAMA, QWEN, Workload, sized
+from scripts.gpu_trial.workloads import HYBRID, LLAMA, QWEN, Workload, sized
 
 
 def grpo(trial: Trial) -> str:
@@ -22,6 +22,10 @@ def ppo(trial: Trial) -> str:
 
 def lora(trial: Trial) -> str:
     return _verify(trial, LLAMA, "grpo")
+
+
+def hybrid(trial: Trial) -> str:
+    return _verify(trial, HYBRID, "grpo")
 
 
 def _verify(trial: Trial, workload: Workload, flow: str) -> str:

@@ -27,15 +27,23 @@ def make_model(workload: Workload, device: str) -> Any:
     config = AutoConfig.for_model(**workload.shape, bos_token_id=None, eos_token_id=END_ID)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    for layer in model.model.layers:
+    for weight in _output_projections(model):
         # As in GPT-2's initialisation. A deep random model otherwise magnifies rounding more than a trained one.
-        for linear in (layer.self_attn.o_proj, layer.mlp.down_proj):
-            linear.weight /= math.sqrt(2 * config.num_hidden_layers)
+        weight /= math.sqrt(2 * config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # by default a recurrent state is forgotten at once, which would hide a wrong one
+            weight.uniform_(0.02, 0.3).log_()
     if config.model_type == "qwen2":
         _add_large_biases(model.model.layers[0].self_attn)
         model.model.norm.weight *= 2  # logits as wide as the Llama model's. Narrow ones would hide a wrong state
     _set_end_probability(model, 1 / workload.completion_tokens)
     return model
+
+
+def _output_projections(model: Any) -> list[torch.Tensor]:
+    """The weights by which layers write to the states. Those of experts are stacked."""
+    names = ("o_proj", "out_proj", "down_proj")
+    return [weight for name, weight in model.named_parameters() if name.removesuffix(".weight").endswith(names)]
 
 
 def _add_large_biases(attention: Any) -> None:
@@ -61,9 +69,8 @@ def _set_end_probability(model: Any, probability: float) -> None:
     """
     config, head = model.config, model.lm_head.weight
     model.get_input_embeddings().weight[:, 0] = config.initializer_range * math.sqrt(config.hidden_size)
-    for layer in model.model.layers:
-        layer.self_attn.o_proj.weight[0] = 0
-        layer.mlp.down_proj.weight[0] = 0
+    for weight in _output_projections(model):
+        weight[..., 0, :] = 0
     tokens = torch.randint(END_ID + 1, config.vocab_size, (1, 256), device=head.device)
     states = model.model(input_ids=tokens, use_cache=False).last_hidden_state[0, 64:]
     others = (states @ head[END_ID + 1 :].T).float().logsumexp(-1).mean()

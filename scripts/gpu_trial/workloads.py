@@ -53,6 +53,26 @@ _LLAMA = {
     },
     "tie_word_embeddings": False,
 }
+# The heads of Qwen3.5, for which the kernels are built, in a small model. Every token takes every expert, since
+# bfloat16 would choose others than float32 does at a near tie.
+_HYBRID = {
+    "model_type": "qwen3_5_moe_text",
+    "vocab_size": 4096,
+    "hidden_size": 512,
+    "num_hidden_layers": 4,
+    "full_attention_interval": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+}
 _TINY = {
     "vocab_size": 512,
     "hidden_size": 128,
@@ -82,6 +102,7 @@ LLAMA = Workload(
     lr=1e-5,
     lora_rank=16,
 )
+HYBRID = Workload("hybrid", _HYBRID, prompts_per_step=8, prompt_tokens=128, completion_tokens=100, max_new_tokens=256)
 # This one must learn within a few steps, so it is tiny on a GPU too.
 LEARNER = Workload(
     "learner", _LLAMA | _TINY, prompts_per_step=8, prompt_tokens=8, completion_tokens=12, max_new_tokens=16, lr=3e-3
