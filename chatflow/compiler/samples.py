@@ -168,8 +168,8 @@ def _plain(column: Any, rows: int) -> list[Any]:
     if isinstance(column, ByName):
         return column.merged(rows)
     if isinstance(column, Batch):
-        rows = (without_routing(without_branches(row)) for row in records_of(column))
-        return [{name: value for name, value in row.items() if not isinstance(value, PlacedImages)} for row in rows]
+        records = (without_routing(without_branches(row)) for row in records_of(column))
+        return [{name: value for name, value in row.items() if not isinstance(value, PlacedImages)} for row in records]
     if hasattr(column, "tolist"):
         column = column.tolist()
     return column if isinstance(column, list) else [math.nan if column is None else column] * rows

@@ -235,8 +235,7 @@ class Dataset:
             make_chat(row)
         if is_empty(row.get("images")):
             row["images"] = []
-        row = replacing(row, ImageSlot, lambda slot: None if slot == OPEN_SLOT else self.images.ref(slot))
-        return row
+        return dict(replacing(row, ImageSlot, lambda slot: None if slot == OPEN_SLOT else self.images.ref(slot)))
 
     def _stored(self, index: int) -> DataRow:
         if not 0 <= index < len(self._numbers):

@@ -122,7 +122,7 @@ class RowImages:
                     self._replaced[id(row[name])] = row[name], new
                 row[name], self.columns[name] = new, None
             else:
-                if name not in self._labels and isinstance(values[0], str | dict):
+                if name not in self._labels and isinstance(values[0], str | list | dict):
                     self._warn(
                         f'the column "{name}" holds {shown(values[0])}, which is no image and names no file, '
                         "so the model does not see it"
@@ -152,6 +152,8 @@ class RowImages:
             rest = list(left)
             for name in _answers(each):
                 each[name] = _filled(as_answer(each[name]), iter(rest), has_marks)
+        if isinstance(row, DualRow) and not _slots_in(row["prompt"]) and (first := _slots_in(row.example["prompt"])):
+            row["prompt"] = _with_images_first(row["prompt"], first)  # a prompt that repeats the conversation's text
 
     def _without_pixels(self, value: Any) -> Any:
         """Other columns hold pixels too: those that `data.columns` has copied, and a dataset's further images."""

@@ -1,25 +1,35 @@
 """Gives a user's code PIL images, which are decoded only once their pixels are used."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, Protocol, TypeVar
 
 from PIL import Image
 
-from chatflow.data.images import ImageRef
 
-if TYPE_CHECKING:
-    from PIL.Image import core
+class Unopened(Protocol):
+    """An image of a known size, such as an `ImageRef`."""
+
+    @property
+    def width(self) -> int: ...
+
+    @property
+    def height(self) -> int: ...
+
+    def open(self) -> Image.Image: ...
 
 
-class LazyImage(Image.Image):
+_Ref = TypeVar("_Ref", bound=Unopened)
+
+
+class LazyImage(Image.Image, Generic[_Ref]):
     """An image in RGB that has its size from the start, as one from `Image.open` has."""
 
-    def __init__(self, ref: ImageRef) -> None:
+    def __init__(self, ref: _Ref) -> None:
         super().__init__()
         self._mode, self._size = "RGB", (ref.width, ref.height)
-        self.unread: ImageRef | None = ref
+        self.unread: _Ref | None = ref
         """The image, until its pixels are first used."""
 
-    def load(self) -> "core.PixelAccess | None":
+    def load(self) -> Any:
         if ref := self.unread:
             self.im, self.unread = ref.open().im, None
         return super().load()

@@ -112,6 +112,11 @@ def test_text_prompts_beside_images_are_all_chats(dataset_of):
     ]
 
 
+def test_a_prompt_beside_its_conversation_has_the_conversations_image(dataset_of):
+    (row,) = dataset_of({"prompt": "q", "messages": [user(SLOT, text("q")), ANSWER], "image": "a.png"}).rows([0])
+    assert named(row["prompt"]) == [user(image("a"), text("q"))]
+
+
 @pytest.mark.parametrize("end", [[], [user("And?")]])
 def test_a_later_turn_of_an_example_takes_the_next_image(dataset_of, end):
     chat = [user("<image>one"), ANSWER, user("two<image>"), message("assistant", "an <image> tag"), *end]
@@ -234,6 +239,7 @@ def test_a_label_in_a_column_of_that_name_stays_data(dataset_of):
     dataset = dataset_of(row := {"prompt": "q", "image": "cat", "images": 3})
     assert (dataset.has_images, dataset.rows([0]), dataset.fingerprint) == (False, [row], dataset.released_fingerprint)
     assert re.search(r'a\.jsonl:1: the column "image" holds \'cat\', which is no image', *dataset.notes)
+    assert "which is no image" in dataset_of({"prompt": "q", "image": [[0, 255], [255, 0]]}).notes[0]
 
 
 def test_an_image_that_changes_is_noticed(dataset_of, tmp_path):

@@ -39,7 +39,7 @@ def with_checked_images(
         cause = f"models.{blind[0]} ({path}) reads none, because {why}"
     elif classifiers and not readers:
         cause = f"models.{classifiers[0]} is a reward's classifier, which reads only text"
-    checked = []
+    checked: list[Dataset] = []
     for split, dataset in zip(_SPLITS, datasets, strict=False):
         if cause and dataset.has_images:
             where = dataset.where(dataset.images.first_row)
