@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from chatflow.config.scrubbing import scrub
+from chatflow.data.images import images_in
 from chatflow.envs.arguments import valid_text
 from chatflow.envs.calls import EnvCalls, EpisodeFailed, OutOfTime, current_calls
 from chatflow.envs.content import Content
@@ -162,6 +163,10 @@ class Episode:
             return begin_conversation(self._tokenizer, prompt, tools, limit, context)
         except FarTooLong as error:
             raise EpisodeFailed(str(error)) from None
+        except Refused as error:
+            if limit and any(images_in(prompt)):  # which no truncation shortens, and another episode's may fit
+                raise EpisodeFailed(f"its prompt cannot be written: {error}") from None
+            raise
 
     def _result_messages(self, conversation: Conversation, outputs: list[Content], room: int | None) -> _Replies:
         """The messages for the last turn's results, which are cut so that the observation has at most `room` tokens."""

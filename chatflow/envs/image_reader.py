@@ -76,7 +76,7 @@ class ImageReader:
     def _as_seen(self, given: Any) -> Any:
         from chatflow.data.image_decoding import as_seen, check_pixels
 
-        check_pixels(*given.size, self._max_pixels)
+        check_pixels(given.width, given.height, self._max_pixels)
         try:
             with self._copying:
                 return as_seen(given)

@@ -123,12 +123,21 @@ class Played:
 
 
 def play(
-    tokenizer, *turns, env=Desk, row=(), built_from=None, context=None, max_new_tokens=10**7, before_turn=None, **limits
+    tokenizer,
+    *turns,
+    env=Desk,
+    row=(),
+    built_from=None,
+    context=None,
+    max_new_tokens=10**7,
+    before_turn=None,
+    data=(),
+    **limits,
 ):
     """`tokenizer` may be a template's name. A turn is text, with its end token if it has one, or else ids."""
     tokenizer = tokenizer_for(tokenizer) if isinstance(tokenizer, str) else tokenizer
     models, limits = {"it": {"role": "policy", "path": "-"}}, {"max_turns": len(turns)} | limits
-    config = Config(steps=1, output_dir="-", data={"train": "-"}, models=models, episodes=limits)
+    config = Config(steps=1, output_dir="-", data={"train": "-", **dict(data)}, models=models, episodes=limits)
     played = Played(tokenizer)
 
     async def sample(tokens, limit):

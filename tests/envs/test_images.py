@@ -188,6 +188,37 @@ def test_an_mcp_server_s_images_reach_the_model_also_with_an_error(tokenizer):
     assert shown == ["Here:<ONE>", "Error: Here:<ONE>", "Here:<ONE>", "Here:<ONE>"] and played.count("tool_errors") == 1
 
 
+@pytest.mark.needs("openenv")
+def test_an_openenv_server_s_screens_reach_the_model(tokenizer, monkeypatch):
+    monkeypatch.setenv("GRADIO_ANALYTICS_ENABLED", "False")
+    monkeypatch.setenv("FASTMCP_CHECK_FOR_UPDATES", "off")
+    from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
+
+    class Key(Action):
+        key: str
+
+    class Screen(Observation):
+        screenshot: str
+        title: str
+
+    class Game(Environment):
+        state = State()
+
+        def reset(self, seed=None):
+            return Screen(screenshot=encoded(ONE), title="Start")
+
+        def step(self, action):
+            return Screen(screenshot=url(TWO), title=action.key, done=action.key == "End")
+
+    def chosen(fields):
+        return [fields["title"], {"type": "image", "image": fields["screenshot"]}]
+
+    with serving(create_fastapi_app(Game, Key, Screen)) as address:
+        for observation, shown in (None, ["Go.<ONE>Start", "<TWO>Up"]), (chosen, ["Go.\n\nStart<ONE>", "Up<TWO>"]):
+            played = play(tokenizer, *turns(tokenizer, "Up", "End"), env=cf.OpenEnv(address, observation=observation))
+            assert [seen(each["content"]) for each in (played.result.prompt[0], played.result.transcript[1])] == shown
+
+
 @pytest.mark.parametrize(
     ("fields", "shown"),
     [
@@ -250,6 +281,13 @@ def test_an_unusable_image_fails_its_episode_and_says_where_it_came_from(tokeniz
         result = play(tokenizer, *turns(tokenizer, turn, "End"), env=showing(value, prompt)).result
         assert result.error.startswith(f"an image in {where} cannot be used: ") and cause in result.error
         assert result.finish_reason == "error" and math.isnan(result.reward)
+
+
+def test_a_prompt_whose_images_cannot_be_truncated_fails_only_its_episode(tokenizer):
+    env, data = showing("", [TWO.open()] * 9), {"max_prompt_tokens": 100, "long_prompts": "truncate"}
+    assert (
+        "an image is never cut" in play(tokenizer, "a", env=env, data=data, context=100, max_new_tokens=9).result.error
+    )
 
 
 def test_an_image_needs_a_model_that_reads_it_and_a_chat(shelf, tokenizer):
