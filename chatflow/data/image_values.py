@@ -83,7 +83,7 @@ def _path(written: str, folder: str) -> str:
     return next(filter(os.path.exists, (os.path.abspath(os.path.join(folder, name)) for name in names)), path)
 
 
-def decoded_image(text: str) -> GivenImage:
+def decoded_image(text: str) -> bytes | Unusable:
     head, _, body = text.partition(",") if text[:5].lower() == "data:" else (";base64", "", text)
     data = unquote_to_bytes(body)
     try:
