@@ -104,7 +104,8 @@ def step_rule(inputs: DeltaInputs, states: Tensor) -> Tensor:
     written = (value.reshape(predicted.shape) - predicted).mul_(beta.reshape(-1, 1, 1))
     states.mul_(factor).addcmul_(key.mT, written)
     output = output.addcmul((key * query).sum(2, keepdim=True), written).mul_(width**-0.5)
-    return output.view(value.shape).to(value.dtype)
+    shaped: Tensor = output.view(value.shape)
+    return shaped.to(value.dtype)
 
 
 def _unit(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ _BALANCING_ARGUMENTS = ["gate_logits", "num_experts", "top_k", "attention_mask"]
 class MixtureLayer(NamedTuple):
     """The parts of one decoder layer that has experts. A family may lack any of the three."""
 
-    index: int
+    number: int
     """Among all the decoder's layers."""
     experts: Any
     """If they have transformers' common interface."""

@@ -130,7 +130,7 @@ class Routers:
                 if self.is_surveying and tally is not None:
                     stack.enter_context(layer.scorer.register_forward_hook(partial(self._survey, layer, tokens, tally)))
                 elif tally is not None and layer.experts is not None:
-                    count = partial(_count_load, tally.load[layer.index], tokens.weights)
+                    count = partial(_count_load, tally.load[layer.number], tokens.weights)
                     stack.enter_context(observing_choice(layer.experts, count))
                 if self._pull is not None:
                     balance = partial(_with_balancing_gradient, layer.logits_at, tokens.weights, self._pull)
@@ -139,7 +139,7 @@ class Routers:
 
     def _forcing(self, layer: MixtureLayer, tokens: _Tokens) -> ForcedChoice:
         assert tokens.choice is not None and tokens.known is not None
-        return ForcedChoice(tokens.choice[:, layer.index].long(), tokens.known, self.experts)
+        return ForcedChoice(tokens.choice[:, layer.number].long(), tokens.known, self.experts)
 
     def _replay(self, forward: Forward, layer: MixtureLayer, tokens: _Tokens, *args: Any, **kwargs: Any) -> Any:
         with (forced := self._forcing(layer, tokens)):

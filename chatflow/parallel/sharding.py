@@ -119,7 +119,7 @@ class Sharding:
         assert decoder
         embedding, head = decoder.embedding, model.get_output_embeddings()
         blocks = plan_blocks(decoder, mesh.tensor) if mesh.tp_size > 1 else []
-        cuts = {parameter: (cut,) for block in blocks for parameter, cut in block.cuts.items()}
+        cuts: dict[nn.Parameter, tuple[Cut, ...]] = {p: (cut,) for block in blocks for p, cut in block.cuts.items()}
         if splits_vocabulary := mesh.tp_size > 1 and module.splits_vocabulary:
             for parameter in (embedding.weight, *(() if head is None else head.parameters())):
                 cuts[parameter] = (Cut.even(0, len(parameter), mesh.tensor),)

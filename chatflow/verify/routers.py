@@ -73,7 +73,7 @@ class PlainRouters:
         choice, known = np.zeros((*shape, len(self._layers), self._top_k), np.int64), np.zeros((*shape, 1), np.bool_)
         for at, row in enumerate(rows):
             if row.routing is not None:
-                choice[at, : len(row.routing)] = row.routing[:, [layer.index for layer in self._layers]]
+                choice[at, : len(row.routing)] = row.routing[:, [layer.number for layer in self._layers]]
                 known[at, : len(row.routing)] = True
         return tuple(torch.from_numpy(each).flatten(0, 1).to(self._device) for each in (choice, known))  # type: ignore[return-value]
 

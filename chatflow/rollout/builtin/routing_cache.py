@@ -69,5 +69,5 @@ def recording_batch(routers: Routers, places: Mapping[Rollout, int], shape: torc
 def _observing(routers: Routers, observe: Callable[[int, Tensor], None]) -> Iterator[None]:
     with ExitStack() as stack:
         for layer in routers.layers:
-            stack.enter_context(observing_choice(layer.experts, partial(observe, layer.index)))
+            stack.enter_context(observing_choice(layer.experts, partial(observe, layer.number)))
         yield
