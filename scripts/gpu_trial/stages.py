@@ -18,6 +18,7 @@ STAGES = (
     Stage(1, "gpu-tests", "scripts.gpu_trial.gpu_tests:gpu_tests", 240),
     Stage(2, "verify-grpo", "scripts.gpu_trial.verify:grpo", 180),
     Stage(2, "verify-ppo", "scripts.gpu_trial.verify:ppo", 180),
+    Stage(2, "verify-images", "scripts.gpu_trial.images:images", 180),
     Stage(2, "verify-lora", "scripts.gpu_trial.verify:lora", 240),
     Stage(2, "verify-hybrid", "scripts.gpu_trial.verify:hybrid", 240),
     Stage(2, "families", "scripts.gpu_trial.families:families", 420),

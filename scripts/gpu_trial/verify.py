@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 from scripts.gpu_trial.configs import write_config
@@ -30,9 +31,12 @@ def hybrid(trial: Trial) -> str:
 
 def _verify(trial: Trial, workload: Workload, flow: str) -> str:
     workload = sized(workload, trial.small)
-    config = write_config(trial, workload, flow, steps=2)
+    return verify_config(trial, write_config(trial, workload, flow, steps=2), flow, workload.name)
+
+
+def verify_config(trial: Trial, config: Path, flow: str, model: str) -> str:
     command = [sys.executable, "-m", "chatflow", "verify", str(config), "--local", "--json"]
-    trial.record(model=workload.name, command=shlex.join(command))
+    trial.record(model=model, command=shlex.join(command))
     print(shlex.join(command))
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     try:
@@ -44,10 +48,10 @@ def _verify(trial: Trial, workload: Workload, flow: str) -> str:
     nodes = {node["name"]: _describe(node) for node in report["nodes"]}
     print(*nodes.values(), *report["notes"], sep="\n")
     first = report["first_difference"]
-    require(first is None, f"{flow} on {workload.name} first differs at {nodes.get(first, first)}")
+    require(first is None, f"{flow} on {model} first differs at {nodes.get(first, first)}")
     require(done.returncode == 0, f"chatflow verify {describe_exit(done.returncode)}")
     require(nodes, "chatflow verify compared nothing")
-    return f"{flow} on {workload.name}: none of {len(nodes)} nodes differs"
+    return f"{flow} on {model}: none of {len(nodes)} nodes differs"
 
 
 def _describe(node: dict[str, Any]) -> str:

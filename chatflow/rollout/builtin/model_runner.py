@@ -56,7 +56,8 @@ class ModelRunner:
 
     def reset(self) -> None:
         """Frees the cache."""
-        self._images = self._model.vision and SpanImages(self._model.vision, self._model.holds_tower)
+        vision = self._model.vision
+        self._images = SpanImages(vision, self._model.holds_tower) if vision else None
         self.cache, self.states = KVCache(self._block_size), StateCache()
         self._routing = self._routers and RoutingCache(self._routers, self._block_size, self._model.model.device)
         self.prefilling = 0
@@ -151,7 +152,7 @@ class ModelRunner:
         if images:
             inputs = inputs._replace(positions=images.positions(spans, device))
             attend = images.attention(attend, spans, layout, device)
-        states = self._forward(inputs, attend, recurrence, images and images.features(spans))
+        states = self._forward(inputs, attend, recurrence, images.features(spans) if images else None)
         if not self._model.stage.last:
             self._model.stage.send_forward(states)
         self._on_progress()
