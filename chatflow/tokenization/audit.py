@@ -221,7 +221,7 @@ def spells_control_token(tokenizer: Tokenizer, chats: Sequence[Prompt]) -> str |
     find, layout = tokenizer.controls.pattern.finditer, tokenizer.image_layout
     as_text = layout.reserved.values() if layout else ()
     for chat in chats:
-        messages: Sequence[Mapping[str, Any]] = image_marks.marked(as_chat(chat))
+        messages: Sequence[Mapping[str, Any]] = image_marks.marked(as_chat(chat)) if layout else as_chat(chat)
         for message in messages:
             for found in find(message["content"] if len(message) == 2 else str(message)):
                 if found[0] not in as_text:

@@ -132,8 +132,9 @@ def measurable(tokenizer: Tokenizer, prompt: Prompt) -> Prompt:
 
 def build_chat(tokenizer: Tokenizer, prompt: Prompt, completion: Prompt, spell: bool = False) -> Chat:
     """Joins a prompt and its completion, so that the template keeps the completion's calls and reasoning."""
-    images = (*images_in(prompt), *images_in(completion))
-    prompt, completion = marked(as_chat(prompt)), completion if isinstance(completion, str) else marked(completion)
+    prompt = as_chat(prompt)
+    if images := (*images_in(prompt), *images_in(completion)) if tokenizer.image_layout else ():
+        prompt, completion = marked(prompt), completion if isinstance(completion, str) else marked(completion)
     if spell:
         prompt = spelled_out(prompt, tokenizer.tools)
         completion = completion if isinstance(completion, str) else spelled_out(completion, None)

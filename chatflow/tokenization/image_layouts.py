@@ -36,7 +36,7 @@ class ImageLayout:
         self.placeholder_id: int = config.image_token_id
         self.placeholder, self.template_token = self._token("image_token_id"), self._token(self._template_key)
         """The token that a feature replaces, and the one that the chat template writes for an image."""
-        ids = (getattr(config, key, None) for key in ("image_token_id", "video_token_id", self._template_key))
+        ids = (getattr(config, key, -1) for key in ("image_token_id", "video_token_id", self._template_key))
         added = hf.added_tokens_decoder
         self.reserved: dict[int, str] = {index: added[index].content for index in ids if index in added}
         """The tokens that only an image or a video may bring. Text that spells one stays text."""

@@ -27,9 +27,17 @@ def mark_of(image: ImageRef) -> str:
     return f"{OPENING}{image.digest}:{image.width}x{image.height}\ufdd5"
 
 
+def are_text(messages: _Messages) -> bool:
+    """Whether no message has parts or marks. Every row of a dataset is asked this, so it is a plain loop."""
+    for message in messages:  # noqa: SIM110
+        if type(content := message.get("content")) is not str or OPENING in content:
+            return False
+    return True
+
+
 def marked(messages: _Messages) -> _Messages:
     """The messages with text as the content of each that has images."""
-    if all(isinstance(message.get("content"), str) for message in messages):
+    if are_text(messages):
         return messages
     return [{**m, "content": "".join(map(_as_text, m["content"]))} if _has_images(m) else m for m in messages]
 

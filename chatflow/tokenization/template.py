@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from chatflow.data.values import JSON_CONTENT
 from chatflow.records.errors import Refused
-from chatflow.tokenization.image_marks import has_marks, marked, render_marks
+from chatflow.tokenization.image_marks import are_text, has_marks, marked, render_marks
 
 Message = Mapping[str, Any]
 Messages = Sequence[Message]
@@ -81,7 +81,7 @@ class ChatTemplate:
                 f"the prompt is a list of messages, but {self.hf.name_or_path} has no chat template; "
                 "use a chat model, or prompts that are text"
             )
-        if not has_marks(messages := marked(messages)):
+        if are_text(messages) or not has_marks(messages := marked(messages)):
             return self._render(messages, tools, options)
         if self._image_token is None:
             raise Refused(

@@ -45,8 +45,8 @@ class Tokenizer:
     ) -> None:
         """`data` has the run's settings for the chat template. Without an `image_layout`, images are refused."""
         self.hf, self.image_layout = hf, image_layout
-        settings = (data.chat_template_kwargs, data.template_date) if data else (None, None)
-        self.template = ChatTemplate(hf, *settings, image_layout.template_token if image_layout else None)
+        variables, date = (data.chat_template_kwargs, data.template_date) if data else (None, None)
+        self.template = ChatTemplate(hf, variables, date, image_layout.template_token if image_layout else None)
         self._reserved_ids = tuple(image_layout.reserved) if image_layout else ()
         self.tools: Tools = None
         """The tools that a chat offers, unless a call names others. See `for_row`."""
