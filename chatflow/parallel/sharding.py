@@ -1,5 +1,6 @@
 """Which rank of a replica holds which part of each weight, and whole tensors to and from those parts."""
 
+import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -120,6 +121,12 @@ class Sharding:
         embedding, head = decoder.embedding, model.get_output_embeddings()
         blocks = plan_blocks(decoder, mesh.tensor) if mesh.tp_size > 1 else []
         cuts: dict[nn.Parameter, tuple[Cut, ...]] = {p: (cut,) for block in blocks for p, cut in block.cuts.items()}
+        if mesh.tp_size > 1 and not blocks and mesh.rank == 0:
+            logging.getLogger("chatflow").warning(
+                "%s: its tensor-parallel plan cuts none of its layers, so every rank holds and runs all of them; "
+                "set parallel.tp to 1, and shard a trained model with zero: 3",
+                model.name_or_path,
+            )
         if splits_vocabulary := mesh.tp_size > 1 and module.splits_vocabulary:
             for parameter in (embedding.weight, *(() if head is None else head.parameters())):
                 cuts[parameter] = (Cut.even(0, len(parameter), mesh.tensor),)

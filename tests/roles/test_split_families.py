@@ -1,6 +1,7 @@
 """Tensor and pipeline parallelism on one family for each kind of layer, and the check that refuses a wrong split."""
 
 import functools
+import logging
 import os
 from unittest import mock
 
@@ -153,11 +154,19 @@ def with_wrong_plans(mesh, folder):
     ):
         with mock.patch.dict(LlamaConfig.base_model_tp_plan, changes):
             reasons.append(refusal(mesh, folder))
-    return reasons
+    plan = LlamaConfig.base_model_tp_plan
+    with (
+        mock.patch.dict(plan, dict.fromkeys(plan, "replicate")),
+        mock.patch.object(logging.getLogger("chatflow"), "warning") as warning,
+    ):
+        DrivenRole(mesh, "policy", str(folder / "llama"))
+    return *reasons, sum("cuts none of its layers" in call.args[0] for call in warning.call_args_list)
 
 
-def test_a_wrong_plan_is_refused_on_every_rank_as_the_model_loads(folder):
-    for silent, failing in run_ranks(with_wrong_plans, 2, folder, tp=2):
+def test_as_the_model_loads_a_wrong_plan_is_refused_and_one_that_cuts_nothing_is_warned_of(folder):
+    ranks = run_ranks(with_wrong_plans, 2, folder, tp=2)
+    assert [warnings for _, _, warnings in ranks] == [1, 0]
+    for silent, failing, _ in ranks:
         assert "tp: 2, because its first layers then give other outputs" in silent and "parallel.tp to 1" in silent
         assert "because its own code then fails (RuntimeError" in failing
 
