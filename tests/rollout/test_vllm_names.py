@@ -68,8 +68,8 @@ def test_a_tensor_rank_still_needs_only_its_part_of_the_fused_experts(tmp_path):
 def test_after_a_sync_in_many_buckets_vllm_samples_as_if_it_had_started_on_the_new_files(
     tmp_path, family, sizes, dtype
 ):
-    if family == "qwen3_5_moe" and subprocess.run([os.environ[PYTHON], "-c", "import torchvision"]).returncode:
-        pytest.skip("vLLM's Qwen3.5 imports torchvision")
+    if family != "mixtral" and subprocess.run([os.environ[PYTHON], "-c", "import torchvision"]).returncode:
+        pytest.skip("vLLM's Gemma 3 and Qwen3.5 import torchvision")
     old, new = (save_family(tmp_path / str(seed), family, seed, torch.bfloat16, **sizes) for seed in range(2))
 
     def start(path):
