@@ -3,13 +3,15 @@
     python -m scripts.feature_pairs [FEATURE ...] [--without FEATURE ...]
 
 With one feature it runs that feature's pairs, and with several the pairs among them. Pairs with vLLM need
-CHATFLOW_VLLM_PYTHON, or vLLM in this environment. It exits with 1 if a pair fails.
+CHATFLOW_VLLM_PYTHON, or vLLM in this environment. It exits with 1 if a pair fails. The runs' own messages go to
+standard error.
 """
 
 import argparse
 import sys
 import tempfile
 import traceback
+from contextlib import redirect_stdout
 
 from scripts.harness.feature_pairs import FEATURES, PAIRS, run_pair
 
@@ -26,7 +28,7 @@ def main():
     for pair in PAIRS:
         if len(named & set(pair)) < min(2, len(named)) or set(options.without) & set(pair):
             continue
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
             try:
                 outcome = f"refused: {reason}" if (reason := run_pair(pair, folder)) else "works"
             except Exception:

@@ -110,3 +110,9 @@ def test_check_refuses_what_a_family_cannot_do(shelf, tmp_path, kind, actor, ref
     path = save_config(tmp_path / "model", kind, "AnyForCausalLM", num_hidden_layers=2)
     with pytest.raises(Refused, match=refusal):
         preflight(load_config(replaying(shelf, tmp_path, path, **actor)))
+
+
+def test_ranks_of_ep_and_cp_agree_on_ray_with_a_sampler_of_another_layout(shelf, tmp_path, mixture, shared_ray):
+    placed = {"parallel": {"ep": 2, "cp": 2}, "calls": {"generate": {"parallel": {}, "devices": [0, 1]}}}
+    changes = {"pools": {"main": {"devices": 4}}, "models": {"ref": {"devices": [1, 2]}}}
+    assert_agrees(verify(merge(replaying(shelf, tmp_path, mixture, **placed), changes), tmp_path, local=False))
