@@ -1,5 +1,7 @@
 # GRPO on pictures: the model is rewarded for counting the shapes in each.
 # At 256 pixels a picture has 16 tokens, and takes a quarter of the time that the model's usual 512 would.
+# To use the export, load its processor with the same settings, and with image_seq_len=16.
+# Only an answer's first number counts, so the run's warning that completions are cut off does no harm.
 compute_flow: grpo
 params: {samples_per_prompt: 8, kl_coef: 0}
 steps: 20
