@@ -76,7 +76,7 @@ def run_pair(pair, folder):
     try:
         run = _run(placed, pair, folder)
     except cf.Refused as refusal:
-        assert not (folder / "pair/samples").exists(), f"refused after the run began: {refusal}"
+        assert not (folder / "pair").exists(), f"it is refused only after `check`: {refusal}"
         return str(refusal)
     rows = metrics(run)
     assert [row["step"] for row in rows] == list(range(1, STEPS + 1))
@@ -92,6 +92,10 @@ def run_pair(pair, folder):
         for ours, theirs in zip(rows, metrics(plain["output_dir"]), strict=True):
             assert abs(ours["actor/grad_norm"] / theirs["actor/grad_norm"] - 1) < 1e-3
     return None
+
+
+def needs_ray(pair):
+    return _devices(pair) > 1 or "elastic" in pair
 
 
 def _config(pair, folder):
@@ -136,7 +140,7 @@ def _devices(pair):
 
 def _run(config, pair, folder):
     """The folder of the finished run."""
-    local = _devices(pair) == 1 and "elastic" not in pair
+    local = not needs_ray(pair)
     with embedded(num_cpus=_devices(pair), num_gpus=0) if "elastic" in pair else nullcontext():
         if {"fork", "resume"} & set(pair):
             cf.run(config | {"steps": 1}, local=local)
