@@ -4,15 +4,13 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from chatflow.data.images import ImageRef, image_of, replacing
+from chatflow.data.images import ImageRef, image_of, images_within
 from chatflow.envs.image_reader import ImageReader
 
 
 async def agents_row(row: Mapping[str, Any], reader: ImageReader) -> dict[str, Any]:
     """An image in a message becomes OpenAI's `image_url` part, and any other a data URL."""
-    images: list[ImageRef] = []
-    replacing(dict(row), ImageRef, images.append)
-    urls = {image: await reader.data_url(image) for image in dict.fromkeys(images)}
+    urls = {image: await reader.data_url(image) for image in images_within(dict(row))}
 
     def sendable(value: Any) -> Any:
         if isinstance(value, ImageRef):

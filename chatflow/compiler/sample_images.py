@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any
 
 from chatflow.data.image_sources import ImageFile
-from chatflow.data.images import ImageRef, replacing
+from chatflow.data.images import ImageRef, images_within, replacing
 from chatflow.records.errors import RunFailed
 from chatflow.report.images import MOST_IMAGES
 
@@ -33,9 +33,7 @@ def thumbnails(samples: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     from_the_ends = islice(chain.from_iterable(zip(ranked, reversed(ranked), strict=True)), len(ranked))
     found: dict[str, str] = {}
     for sample in from_the_ends:
-        images: list[ImageRef] = []
-        replacing([sample.get(name) for name in _WITH_IMAGES], ImageRef, images.append)
-        for image in islice(dict.fromkeys(images), MOST_IMAGES):
+        for image in images_within([sample.get(name) for name in _WITH_IMAGES])[:MOST_IMAGES]:
             if len(found) == MOST_THUMBNAILS:
                 return found
             with suppress(RunFailed):  # whether a lost image ends the run is for the models that read it to find

@@ -11,7 +11,7 @@ from chatflow.compiler.sample_images import described, thumbnails
 from chatflow.config.schema import SamplesConfig
 from chatflow.data.batch import Batch, group_runs, ids_of, records_of
 from chatflow.data.branches import BRANCHES, Branches, without_branches
-from chatflow.data.image_tokens import PlacedImages
+from chatflow.data.image_tokens import without_placed_images
 from chatflow.data.routing import without_routing
 from chatflow.flow.call import current_call, log
 from chatflow.storage.folder import Folder
@@ -168,8 +168,7 @@ def _plain(column: Any, rows: int) -> list[Any]:
     if isinstance(column, ByName):
         return column.merged(rows)
     if isinstance(column, Batch):
-        records = (without_routing(without_branches(row)) for row in records_of(column))
-        return [{name: value for name, value in row.items() if not isinstance(value, PlacedImages)} for row in records]
+        return [without_placed_images(without_routing(without_branches(row))) for row in records_of(column)]
     if hasattr(column, "tolist"):
         column = column.tolist()
     return column if isinstance(column, list) else [math.nan if column is None else column] * rows

@@ -19,7 +19,8 @@ from pydantic_core import to_json
 from chatflow.config.schema import DataConfig, ReadingConfig, ReleasedDataConfig, SourceConfig
 from chatflow.data.arrow_rows import ArrowRows
 from chatflow.data.formats import DualRow
-from chatflow.data.image_rows import MARK, RowImages, has_mark, make_chat
+from chatflow.data.image_places import MARK, make_chat, open_places
+from chatflow.data.image_rows import RowImages
 from chatflow.data.image_store import ImageStore
 from chatflow.data.images import OPEN_SLOT, ImageSlot, replacing
 from chatflow.data.mapping import ColumnMapping
@@ -114,7 +115,7 @@ class Dataset:
             return
         for reader, rows in zip(self.image_readers, self.source_rows, strict=True):
             for index in rows if reader.has_marks else ():
-                if not (row := self._stored(index)).get("images") and has_mark(row):
+                if not (row := self._stored(index)).get("images") and open_places(row, by_marks=True):
                     raise Refused(
                         f"{self.where(index)}: the conversation has an {MARK} mark, but the row has no images; "
                         "give one image for each, in order"

@@ -6,20 +6,15 @@ from typing import Any
 from PIL import Image
 
 from chatflow.config.schema import DEFAULT_IMAGE_PIXELS
-from chatflow.data.image_decoding import BadImage as BadImage
-from chatflow.data.image_decoding import as_seen, check_pixels, checked_size
+from chatflow.data.image_decoding import BadImage, as_seen, check_pixels, checked_size
 from chatflow.data.images import ImageRef, InlineBytes, digest_of
-
-
-def checked(data: bytes, max_pixels: int = DEFAULT_IMAGE_PIXELS) -> ImageRef:
-    """A reference that holds an image's file, which has been decoded once. Raises `BadImage`."""
-    return ImageRef(digest_of(data), *checked_size(data, max_pixels), InlineBytes(data))
 
 
 def inline_image(value: Any, max_pixels: int = DEFAULT_IMAGE_PIXELS) -> ImageRef:
     """The reference to an image that a user's code has made: a PIL image, or a file's bytes. Raises `BadImage`."""
     if not isinstance(value, Image.Image):
-        return checked(bytes(value), max_pixels)
+        data = bytes(value)
+        return ImageRef(digest_of(data), *checked_size(data, max_pixels), InlineBytes(data))
     check_pixels(*value.size, max_pixels)
     data = as_png(value)
     with Image.open(io.BytesIO(data)) as upright:

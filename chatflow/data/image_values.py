@@ -1,6 +1,7 @@
 """Reads the ways in which data gives an image: a path, a file's bytes, a `data:` URL, or an object that holds one."""
 
 import binascii
+import mimetypes
 import os
 import re
 import unicodedata
@@ -16,6 +17,7 @@ _HOLDERS = ("bytes", "image", "image_url", "path", "url", "base64", "source", "d
 _FILE_NAME = re.compile(r"\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|p[bgp]m|hei[cf]|mpo|svg)\s*$", re.I)
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.I)
 _BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGg|R0lGOD|UklGR)[\w+/\s]{40}")  # of a JPEG, PNG, GIF or WebP file
+_CONTAINER_IMAGE = re.compile(r"[a-z0-9][\w./-]*(?::\d+/[\w./-]+)?(?:@sha256)?:\w[\w.-]*")
 
 
 class Unusable(NamedTuple):
@@ -26,6 +28,11 @@ class Unusable(NamedTuple):
 
 GivenImage = bytes | str | Unusable
 """An image's file, its absolute path, or why there is neither."""
+
+
+def is_pil_image(value: Any) -> bool:
+    """It does not import Pillow, which a run on text need not load."""
+    return any((kind.__module__, kind.__name__) == ("PIL.Image", "Image") for kind in type(value).__mro__)
 
 
 def held_image(value: Any) -> Any:
@@ -52,6 +59,13 @@ def looks_like_image(value: Any, folder: str) -> bool:
     )
 
 
+def is_container(value: Any) -> bool:
+    """Rows for coding agents name a container's image in such a column, as in `python:3.12`."""
+    if not isinstance(value, str) or len(value) > 1000 or is_embedded(value):
+        return False
+    return bool(_CONTAINER_IMAGE.fullmatch(value)) and not mimetypes.guess_type(f"x/{value}")[0]
+
+
 def given_image(value: Any, folder: str) -> GivenImage:
     """A relative path starts at `folder`."""
     held = held_image(value)
@@ -60,7 +74,7 @@ def given_image(value: Any, folder: str) -> GivenImage:
     if not isinstance(held, str):
         return Unusable(f"it is {shown(value)}; give its path, its bytes or a data: URL")
     if is_embedded(held):
-        return decoded_image(held)
+        return embedded_file(held)
     if held.startswith("file://"):
         path = held.removeprefix("file://")
         return _path(path if os.path.exists(_path(path, folder)) else unquote(path), folder)
@@ -83,7 +97,8 @@ def _path(written: str, folder: str) -> str:
     return next(filter(os.path.exists, (os.path.abspath(os.path.join(folder, name)) for name in names)), path)
 
 
-def decoded_image(text: str) -> bytes | Unusable:
+def embedded_file(text: str) -> bytes | Unusable:
+    """The file in a `data:` URL, or in bare base64."""
     head, _, body = text.partition(",") if text[:5].lower() == "data:" else (";base64", "", text)
     data = unquote_to_bytes(body)
     try:

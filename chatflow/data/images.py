@@ -116,6 +116,13 @@ def replacing(value: Any, kind: type[_Kind], change: Callable[[_Kind], Any]) -> 
     return value
 
 
+def images_within(value: Any) -> list[ImageRef]:
+    """The distinct images anywhere in `value`'s lists, tuples and dicts, in order."""
+    found: dict[ImageRef, None] = {}
+    replacing(value, ImageRef, found.setdefault)
+    return list(found)
+
+
 def image_of(part: Any) -> ImageRef | None:
     """The image of a part of a message's content, if it is one."""
     image = part.get("image") if isinstance(part, Mapping) else None

@@ -1,13 +1,13 @@
 """Reads rows that a program holds as Python objects."""
 
 import os
-import sys
 from collections.abc import Iterable, Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from typing import Any
 
+from chatflow.data.image_values import is_pil_image
 from chatflow.data.text_files import NumberedRows
 from chatflow.data.values import BadRow
 from chatflow.records.errors import Refused
@@ -41,7 +41,7 @@ def _plain(value: Any, where: str) -> Any:
         return os.fspath(value)
     if isinstance(value, bytearray):
         return bytes(value)
-    if (pillow := sys.modules.get("PIL.Image")) and isinstance(value, pillow.Image):
+    if is_pil_image(value):
         return _as_stored(value, where)
     if hasattr(value, "tolist"):  # of NumPy or torch
         return _plain(value.tolist(), where)
@@ -52,7 +52,8 @@ def _plain(value: Any, where: str) -> Any:
 
 def _as_stored(image: Any, where: str) -> dict[str, Any]:
     """A PIL image as the datasets library stores one. Decoding it here would leave the caller's copy decoded too."""
-    from chatflow.data.image_files import BadImage, as_png
+    from chatflow.data.image_decoding import BadImage
+    from chatflow.data.image_files import as_png
 
     try:
         if getattr(image, "tile", None) and image.fp and not image.decoderconfig and image.tell() == 0:

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from chatflow.data.image_values import IMAGE_PARTS, held_image, is_embedded
+from chatflow.data.image_values import IMAGE_PARTS, held_image, is_embedded, is_pil_image
 from chatflow.envs.content import Content, Part, joined
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -15,12 +15,7 @@ _HERE = uuid.uuid4().hex  # stands for an image in JSON text, and no text can gu
 _PART_IN_JSON = re.compile(r'"type": "(image|image_url|input_image|resource)"')
 
 
-def is_pil_image(value: Any) -> bool:
-    """It does not import Pillow, which a run on text need not load."""
-    return any((kind.__module__, kind.__name__) == ("PIL.Image", "Image") for kind in type(value).__mro__)
-
-
-def given_image(value: Any) -> list[Part] | None:
+def image_content(value: Any) -> list[Part] | None:
     """The content that is just this image, if `value` is a PIL image or an image's part in any API's form.
 
     The part's `image` is whatever was given: a PIL image, bytes, base64, something unusable such as a URL, or None.
@@ -50,7 +45,7 @@ def server_content(parts: Sequence[Any]) -> Content:
         inner = part["resource"] if isinstance(part.get("resource"), Mapping) else part
         return str(inner["text"]) if inner.get("text") is not None else f"[{part.get('type', 'content')}]"
 
-    return joined((given_image(part) or text(part) for part in parts), "\n")
+    return joined((image_content(part) or text(part) for part in parts), "\n")
 
 
 def result_content(result: Any) -> Content:
@@ -59,7 +54,7 @@ def result_content(result: Any) -> Content:
         return result
     if any(map(_is_result_image, result if isinstance(result, list | tuple) else [result])):
         return given_content(result) or json_content(result)
-    text = json.dumps(result, ensure_ascii=False, default=lambda each: _HERE if given_image(each) else str(each))
+    text = json.dumps(result, ensure_ascii=False, default=lambda each: _HERE if image_content(each) else str(each))
     return json_content(result) if _HERE in text or _PART_IN_JSON.search(text) else text
 
 
@@ -69,7 +64,7 @@ def json_content(value: Any, in_strings: bool = False) -> Content:
 
     def marked(each: Any) -> Any:
         if _is_result_image(each) or (in_strings and is_image_text(each)):
-            images.append(given_image(each) or [{"type": "image", "image": each}])
+            images.append(image_content(each) or [{"type": "image", "image": each}])
             return _HERE
         if isinstance(each, dict):
             return {key: marked(inner) for key, inner in each.items()}
@@ -87,7 +82,7 @@ def is_image_text(value: Any) -> bool:
 
 def _is_result_image(value: Any) -> bool:
     """A search's hit such as `{"type": "image", "url": ...}` is data. A part has pixels, or only a part's keys."""
-    if not (found := given_image(value)):
+    if not (found := image_content(value)):
         return False
     if is_pil_image(held := found[0]["image"]) or is_embedded(held):
         return True
@@ -99,7 +94,7 @@ def _one_content(value: Any) -> Content | None:
         return value
     if isinstance(part := _as_mapping(value), Mapping) and part.get("type") in _TEXT_PARTS:
         return text if isinstance(text := part.get("text"), str) else None
-    return given_image(value)
+    return image_content(value)
 
 
 def _as_mapping(value: Any) -> Any:

@@ -10,9 +10,8 @@ from weakref import WeakValueDictionary
 
 import xxhash
 
-from chatflow.data.image_values import decoded_image, is_embedded
+from chatflow.data.image_values import embedded_file, is_embedded, is_pil_image
 from chatflow.data.images import ImageRef
-from chatflow.envs.given_content import is_pil_image
 from chatflow.records.errors import Refused
 from chatflow.tokenization.tokenizer import Tokenizer
 
@@ -54,7 +53,8 @@ class ImageReader:
         return await asyncio.wrap_future(self._threads.submit(self._data_url, image))
 
     def _read(self, given: Any, own: Sequence[ImageRef]) -> ImageRef:
-        from chatflow.data.image_files import BadImage, inline_image  # with Pillow, which a run on text need not load
+        from chatflow.data.image_decoding import BadImage  # with Pillow, which a run on text need not load
+        from chatflow.data.image_files import inline_image
         from chatflow.data.lazy_images import LazyImage
 
         if isinstance(given, LazyImage) and (unread := given.unread):
@@ -122,6 +122,6 @@ def _file_in(text: str) -> bytes:
             "it is neither a data URL nor the base64 of a PNG, JPEG, GIF or WebP file, and an episode fetches no URL "
             "and reads no path; give the image itself"
         )
-    if not isinstance(data := decoded_image(text), bytes):
+    if not isinstance(data := embedded_file(text), bytes):
         raise UnusableImage(data.why)
     return data

@@ -16,7 +16,7 @@ from chatflow.envs.call_formats import ToolCall
 from chatflow.envs.calls import CodeRaised, EnvCalls, EpisodeFailed
 from chatflow.envs.content import Content, image_parts, joined, text_part
 from chatflow.envs.env import Env
-from chatflow.envs.given_content import given_image, result_content
+from chatflow.envs.given_content import image_content, result_content
 from chatflow.envs.image_reader import UnusableImage
 from chatflow.envs.returns import read_start, read_step
 from chatflow.envs.tools import Tool, ToolFailed, ToolServer, describe, entries_of, functions_of
@@ -106,7 +106,7 @@ class EnvInstance:
         unused, messages = iter(own), []
         for message in chat:
             parts = message["content"] if isinstance(message["content"], list) else []
-            if any(map(given_image, parts)):
+            if any(map(image_content, parts)):
                 for part in image_parts(parts):
                     part["image"] = next(unused, None) if part["image"] is None else part["image"]
                 message = {**message, "content": await self._checked(parts, "its prompt", own)}

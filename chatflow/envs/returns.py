@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from chatflow.envs.calls import EpisodeFailed
 from chatflow.envs.content import Content, image_parts, naming_images
-from chatflow.envs.given_content import given_content, given_image
+from chatflow.envs.given_content import given_content, image_content
 from chatflow.records.scores import WITHIN_RANGE, is_out_of_range, quoted
 from chatflow.storage.jsonl import encode_rows
 from chatflow.tokenization.tokenizer import Prompt
@@ -56,7 +56,7 @@ def _read_prompt(given: Any) -> Prompt | None:
 
 def _read_message(message: Mapping[str, Any]) -> dict[str, Any] | None:
     parts = message["content"] if isinstance(message["content"], list | tuple) else [message["content"]]
-    if not any(map(given_image, parts)):
+    if not any(map(image_content, parts)):
         return _checked_copy(dict(message)) if _has_text(message) else None
     if (content := given_content(parts, separator="")) is None:
         return None

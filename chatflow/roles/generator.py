@@ -231,7 +231,8 @@ class Generator:
         """A prompt that the flow built, with a reference in place of each PIL image."""
         from PIL.Image import Image
 
-        from chatflow.data.image_files import BadImage, inline_image
+        from chatflow.data.image_decoding import BadImage
+        from chatflow.data.image_files import inline_image
 
         to_ref = partial(inline_image, max_pixels=self.run_config.data.max_image_pixels)
         try:

@@ -8,7 +8,7 @@ import torch
 
 import chatflow as cf
 from chatflow import losses, ops
-from chatflow.data.image_files import checked
+from chatflow.data.image_files import inline_image
 from chatflow.data.image_tokens import PlacedImage
 from scripts.harness.families import load_plain
 from scripts.harness.runs import assert_same_update, samples, write_rows
@@ -33,7 +33,7 @@ def data(tmp_path_factory):
     for seed, kind in enumerate(("jpeg", "tiff")):
         picture(seed).open().save(file := io.BytesIO(), kind)
         (folder / f"a.{kind}").write_bytes(file.getvalue())
-        images.append(checked(file.getvalue()))
+        images.append(inline_image(file.getvalue()))
     rows = [{"prompt": [user("See.")], "images": [f"a.{kind}"]} for kind in ("jpeg", "tiff")]
     return write_rows(folder / "rows.jsonl", rows), images
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from chatflow.data.image_files import BadImage, checked, inline_image
+from chatflow.data.image_decoding import BadImage
+from chatflow.data.image_files import inline_image
 from chatflow.data.images import ImageRef, InlineBytes
 from chatflow.data.lazy_images import LazyImage
 from tests.data.pictures import encoded, noise
@@ -28,7 +29,7 @@ AS_STORED = {
 
 
 def seen(data):
-    image = (ref := checked(data)).open()
+    image = (ref := inline_image(data)).open()
     assert (image.mode, image.size, image.info) == ("RGB", (ref.width, ref.height), {})
     return np.asarray(image).astype(int)
 
@@ -97,7 +98,7 @@ def header_only(width, height):
 )
 def test_a_file_that_cannot_be_used_is_refused_with_the_cause(data, message):
     with pytest.raises(BadImage, match=message):
-        checked(data)
+        inline_image(data)
 
 
 def test_the_limit_on_pixels_is_exact():

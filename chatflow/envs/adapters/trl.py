@@ -9,7 +9,7 @@ from typing import Any
 from chatflow.envs.adapters.base import Adapter
 from chatflow.envs.calls import EpisodeFailed, current_calls
 from chatflow.envs.content import Content, joined, text_part
-from chatflow.envs.given_content import given_image, result_content, server_content
+from chatflow.envs.given_content import image_content, result_content, server_content
 from chatflow.envs.snapshots import take_snapshot
 from chatflow.envs.tools import Tool, function_schema
 from chatflow.records.scores import WITHIN_RANGE, is_out_of_range, quoted
@@ -49,7 +49,7 @@ class TrlEnv(Adapter):
         observation = await current_calls.get().run(self._instance.reset, **given)
         if observation is None:
             return None
-        if not (isinstance(observation, str | list) or given_image(observation)):
+        if not (isinstance(observation, str | list) or image_content(observation)):
             raise EpisodeFailed(
                 f"reset returned {quoted(observation)}; return text or a list of parts to add to the prompt, or None"
             )
