@@ -43,6 +43,10 @@ def calls(graph: Graph, *kinds: MethodKind) -> list[Node]:
     return [node for node in graph.nodes.values() if node.method_kind in kinds]
 
 
+def plays_episodes(node: Node) -> bool:
+    return node.method_kind is MethodKind.GENERATE and any(node.kwargs.get(key) is not None for key in ("env", "agent"))
+
+
 def argument_key(node: Node, argument: str, value: Any, params: Mapping[str, Any]) -> str:
     """For a message: the key of the flow's parameter that has an argument's value, or else the call's place."""
     names = [name for name, given in params.items() if given == value or given == str(value)]

@@ -14,7 +14,7 @@ from chatflow.compiler.checks.model_files import file_warnings
 from chatflow.compiler.checks.placement import check_calls, check_elastic_pools, check_placement
 from chatflow.compiler.checks.plausibility import implausible_settings
 from chatflow.compiler.checks.sizes import check_sizes
-from chatflow.compiler.checks.vision import with_used_towers, with_vision_use
+from chatflow.compiler.checks.vision import vision_warnings, with_used_towers, with_vision_use
 from chatflow.compiler.epochs import epoch_warnings, with_steps
 from chatflow.compiler.flows import Flow, built_in_flows, find_flow
 from chatflow.compiler.hub_models import HubModels, pin_models
@@ -129,8 +129,7 @@ def _checked(
     warnings += [*file_warnings(config, graph, used, model_info), *reward_warnings, *hub_warnings, *pool_warnings]
     warnings += [*epoch_warnings(config, graph), *agent_warnings]
     warnings += implausible_settings(config, graph, len(train) - len(splits[0].dropped))
-    if config.data.image_processor_kwargs and not any(each.image_layout for each in tokenizers.values()):
-        warnings.append("data.image_processor_kwargs has no effect, since no model of this run reads images")
+    warnings += vision_warnings(config, graph, model_info)
     params = check_params(flow, config.params)
     evaluation = splits[1] if held_out else None
     job = JobSpec(config, flow, params, graph, used, model_info, tokenizers, splits[0], evaluation, warnings, hub)
@@ -148,7 +147,7 @@ def _check_recorded(config: Config, graph: Graph) -> None:
 
 def _load_tokenizers(paths: Mapping[str, str], config: Config, roles: Mapping[str, Any]) -> dict[str, Tokenizer]:
     loaded: dict[tuple[str, bool], Tokenizer] = {}
-    keys = {name: (path, config.with_vision and roles[name].reads_images) for name, path in paths.items()}
+    keys = {name: (path, config.vision_use.includes(name) and roles[name].reads_images) for name, path in paths.items()}
     for name, (path, with_vision) in keys.items():
         try:
             loaded[keys[name]] = loaded.get(keys[name]) or Tokenizer.load(path, config.data, with_vision)

@@ -1,5 +1,6 @@
 """Every config key, as frozen pydantic models. A field's docstring is its entry in the reference."""
 
+from collections.abc import Mapping
 from datetime import date
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
@@ -458,6 +459,13 @@ class VisionUse(NamedTuple):
     """Whether the models that can read images run with vision."""
     changing_towers: frozenset[str] = frozenset()
     """The models that have `train_vision`, or that are sent the weights of one that has."""
+    on_text: Mapping[str, str] = {}
+    """The models that run on text all the same, each with a reason that can follow "because"."""
+    is_optional: bool = False
+    """Whether only episodes could bring images, so that a model which turns out unable to read them runs on text."""
+
+    def includes(self, model: str) -> bool:
+        return self.on and model not in self.on_text
 
 
 class Config(Section):

@@ -45,6 +45,11 @@ class ImageRef:
     """As a person sees it, after any rotation by EXIF."""
     source: ImageSource = field(compare=False, repr=False)
 
+    @classmethod
+    def of_size(cls, width: int, height: int) -> "ImageRef":
+        """One without pixels, by which to ask a chat template or a processor what it would write."""
+        return cls("0" * 32, width, height, InlineBytes(b""))
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "ImageRef":
         return self
 

@@ -57,7 +57,8 @@ class ImageReader:
         from chatflow.data.image_files import inline_image
         from chatflow.data.lazy_images import LazyImage
 
-        if isinstance(given, LazyImage) and (unread := given.unread):
+        unread: ImageRef | None = given.unread if isinstance(given, LazyImage) else None
+        if unread:
             return unread
         try:
             if is_pil_image(given):

@@ -2,11 +2,9 @@
 
 from itertools import groupby
 
-from chatflow.data.images import ImageRef, InlineBytes, image_part, images_in
+from chatflow.data.images import image_part, images_in
 from chatflow.envs.content import naming_images, text_part
-from chatflow.tokenization.template import CALLING, QUESTION, RESULT, ChatTemplate, Message, Messages
-
-_PROBED = image_part(ImageRef("0" * 32, 64, 64, InlineBytes(b"")))
+from chatflow.tokenization.template import CALLING, IMAGE, QUESTION, RESULT, ChatTemplate, Message, Messages
 
 
 def with_result_images_shown(template: ChatTemplate, chat: Messages) -> Messages:
@@ -28,5 +26,5 @@ def with_result_images_shown(template: ChatTemplate, chat: Messages) -> Messages
 
 
 def _shows_result_images(template: ChatTemplate) -> bool:
-    result = {**RESULT, "content": [text_part(RESULT["content"]), _PROBED]}
+    result = {**RESULT, "content": [text_part(RESULT["content"]), IMAGE]}
     return RESULT["content"] in template.probe([QUESTION, CALLING, result])

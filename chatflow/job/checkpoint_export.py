@@ -1,20 +1,22 @@
 """Exports the trained models of any checkpoint, in this process and on the CPU. It writes nothing to the run."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from chatflow.compiler.checks.models import require_weights
 from chatflow.compiler.hub_models import pin_models
 from chatflow.config.references import require_values
-from chatflow.config.schema import Config
+from chatflow.config.schema import Config, VisionUse
 from chatflow.flow.call import Call, running
 from chatflow.flow.role import RankContext, Role
 from chatflow.job.contents import recorded_files
 from chatflow.job.file_records import changes_in_folder
+from chatflow.job.fingerprint import IMAGE_PROCESSOR
 from chatflow.models.export_format import ExportFormat
 from chatflow.parallel.mesh import Mesh
 from chatflow.records.errors import ChatflowError, Refused, RunFailed
@@ -45,7 +47,7 @@ def export_checkpoint(
     custom = {name for name in roles if config.models[name].role not in BUILT_IN}
     require_values(config, lambda key: key[0] == "models" and key[1] in custom and key[2] == "params")
     config, _, _ = pin_models(config, roles, lambda: run)
-    config = _on_one_rank(config)
+    config = _on_one_rank(config).with_vision_use(_vision_use(run, roles))
     with ExitStack() as stages:
         for name, role in roles.items():
             context = RankContext(name, config, Mesh(torch.device("cpu")), export_format=form)
@@ -88,6 +90,15 @@ def _check_model_folder(run: Folder, config: Config, name: str, role: type[Role]
             raise Refused(f"{key}: {changed} since the run, and its adapters fit only the model as it was; {advice}")
         taken = "config and tokenizer, and any weights of it that were not trained"
         _log.warning("%s: %s since the run. The export has that folder's %s", key, changed, taken)
+
+
+def _vision_use(run: Folder, names: Iterable[str]) -> VisionUse:
+    """A model that ran with vision is exported with its processor's chat template, on which it was trained."""
+    models: dict[str, Any] = {}
+    with suppress(DamagedStatus):
+        models = status.checked_identity(run)["models"] if (status := read_status(run)) else {}
+    on_text = [name for name in names if models.get(name, {}).get(IMAGE_PROCESSOR) is None]
+    return VisionUse(True, on_text=dict.fromkeys(on_text, "it ran on text"), is_optional=True)
 
 
 def _on_one_rank(config: Config) -> Config:

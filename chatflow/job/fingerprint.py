@@ -18,6 +18,8 @@ from chatflow.flow.graph import Node, Ref, replace_leaves
 from chatflow.job.code_digest import file_digest, functions_digest
 from chatflow.job.stored_secrets import concealed, reconciled, replacements
 from chatflow.models.weight_files import weights_digest
+from chatflow.storage.hub import model_folder
+from chatflow.storage.processor_files import image_processor_settings
 
 # Settings that change speed, length or reporting, and so may differ on a resume.
 _FREE_IN_RUN = {"steps", "output_dir", "device", "pools", "checkpoint", "faults", "eval", "models", "tracking", "debug"}
@@ -27,7 +29,15 @@ _FREE_IN_DATA |= {"epochs", "max_image_pixels"}
 _FREE_IN_FUNCTION = {"name", "timeout", "retries", "batch_size", "concurrency", "processes"}
 _FREE_IN_JUDGE = {"base_url", "api_key", "headers"}
 FUNCTION_FLOW = "a function with code "
-_MAPPINGS_OF_THE_USER = (("models",), ("functions",), ("chat_template_kwargs",))
+IMAGE_PROCESSOR = "image_processor"
+"""In the identity of a model that could read images: its processor's settings, or None if it runs on text."""
+_MAPPINGS_OF_THE_USER = (
+    ("models",),
+    ("functions",),
+    ("chat_template_kwargs",),
+    ("image_processor_kwargs",),
+    (IMAGE_PROCESSOR,),
+)
 
 
 def identify(job: JobSpec) -> dict[str, Any]:
@@ -44,7 +54,7 @@ def identify(job: JobSpec) -> dict[str, Any]:
         "data": config.data.model_dump(exclude=_FREE_IN_DATA) | {"train": f"rows {job.train.dataset.fingerprint}"},
         "episodes": config.episodes.model_dump(mode="json", exclude={"max_live"}),
         "schedule": {"max_staleness": config.schedule.max_staleness},
-        "models": {name: _model(config, name) for name in job.roles},
+        "models": {name: _model(config, name) | _vision(job, name) for name in job.roles},
     }
     return concealed(json.loads(_to_json(identity)), config.params)
 
@@ -113,6 +123,13 @@ def _model(config: Config, name: str) -> dict[str, Any]:
         "calls": {"generate": {"engine": model.calls.get("generate", CallConfig()).engine}},
         "functions": {index: _function(entry) for index, entry in enumerate(model.functions)},
     }
+
+
+def _vision(job: JobSpec, name: str) -> dict[str, Any]:
+    if name not in job.model_info or job.model_info[name].why_no_images:
+        return {}
+    path = model_folder(job.config.models[name])
+    return {IMAGE_PROCESSOR: image_processor_settings(path) if job.model_info[name].tower else None}
 
 
 def _function(entry: RewardFunctionConfig) -> dict[str, Any]:

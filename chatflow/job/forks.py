@@ -144,6 +144,6 @@ def _built_in_kind(role: type[Role]) -> str | None:
 
 def _structure(model: dict[str, Any], without_source: bool) -> dict[str, Any]:
     """Those settings in a model's identity that decide what its saved state holds, and what that means."""
-    keys = ("lora",) if without_source else ("lora", "path", "revision")
+    keys = ("lora", "train_vision", *(() if without_source else ("path", "revision")))
     optimizer = model.get("optimizer")
     return {key: model[key] for key in keys if key in model} | {"optimizer": optimizer and {"name": optimizer["name"]}}

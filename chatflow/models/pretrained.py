@@ -27,7 +27,7 @@ from chatflow.models.routers import Routers
 from chatflow.models.rows import Reads, TokenRow
 from chatflow.models.source import Source
 from chatflow.models.split_check import checked_split
-from chatflow.models.vision.families import VisionSettings, why_no_images
+from chatflow.models.vision.families import NoVision, VisionSettings, why_no_images
 from chatflow.models.vision.loading import names_set_aside, put_tower_back, read_vision, set_tower_aside
 from chatflow.models.vision.tower import FrozenTower
 from chatflow.models.vision.vision import Vision
@@ -78,7 +78,8 @@ def read_model(
             raise Refused(f"{path}: cannot load the model: {str(error).strip().splitlines()[0]}") from error
         has_own_tower = not why_no_images(stored) and not getattr(model, "_hf_peft_config_loaded", False)
         trains_tower = has_own_tower and vision is not None and vision.trained
-        Source(model, folder, stored, as_loaded=not trains_tower).note_on(model)
+        (source := Source(model, folder, stored, as_loaded=not trains_tower)).note_on(model)
+        source.keep_processor(path)
         if has_own_tower:
             set_tower_aside(model)
         if has_own_tower and vision:
@@ -178,7 +179,7 @@ class Pretrained(nn.Module):
 
     def add_vision(self, vision: Vision) -> None:
         if not self.packed:
-            raise Refused(
+            raise NoVision(
                 f"{self.model.name_or_path}: images need packed rows, and this model failed its probe for the reason "
                 "logged above; choose another model"
             )
@@ -260,8 +261,7 @@ class Pretrained(nn.Module):
             if not any(".modules_to_save." in name for name in trained):  # only an attached adapter has those
                 save_adapter(self.model, adapters, folder, start)
             source = Source.of(self.model)
-            if source.has_towers:
-                weight_files.copy_processor(self.model.name_or_path, folder)
+            source.write_processor(folder)
             source.config(config).save_pretrained(folder)
             if defaults is not None and self.model.can_generate():
                 # Not `save_pretrained`, which refuses some that transformers loads, such as top_k without do_sample.

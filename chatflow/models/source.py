@@ -20,6 +20,7 @@ from chatflow.models.info import other_towers
 from chatflow.models.quantization import quantization_settings
 from chatflow.models.stored_names import destinations, stored_names, tower_weights
 from chatflow.records.errors import RunFailed
+from chatflow.storage.processor_files import processor_files
 
 _SOURCE = "chatflow_source"
 # Constants that old releases of transformers stored, and that a model computes.
@@ -61,6 +62,15 @@ class Source:
             by_file[files[name]].append(name)
         self._untrained = [_OpenFile(file, names) for file, names in by_file.items()]
         self._beside: tuple[str, ...] = ()
+        self._processor: dict[str, bytes] = {}
+
+    def keep_processor(self, path: str) -> None:
+        """Reads the files of a multimodal model's processor now, since `path` may be gone by the export."""
+        self._processor = processor_files(path) if self.has_towers else {}
+
+    def write_processor(self, folder: Path) -> None:
+        for name, content in self._processor.items():
+            (folder / name).write_bytes(content)
 
     def expect_beside(self, prefixes: tuple[str, ...]) -> None:
         """The model gains the stored tensors whose names begin so, under those names, and they may change."""

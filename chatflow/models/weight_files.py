@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,9 +10,9 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from chatflow.flow.call import show_progress
-from chatflow.storage.adapter_folder import find_adapter, model_file
+from chatflow.storage.adapter_folder import find_adapter
 from chatflow.storage.hub import name_and_revision
-from chatflow.storage.model_layout import PROCESSOR_FILES
+from chatflow.storage.processor_files import processor_files
 from chatflow.storage.tensors import ShardWriter
 
 FILE_BYTES = 4 * 2**30
@@ -44,10 +43,8 @@ def weights_digest(folder: Path) -> str:
 
 def copy_processor(path: str, folder: Path) -> None:
     """Copies the settings with which the multimodal model at `path`, or else its base, reads images and audio."""
-    adapter = find_adapter(path)
-    for name in PROCESSOR_FILES:
-        if file := model_file(path, name) or (adapter and model_file(adapter.base, name, adapter.revision)):
-            shutil.copyfile(file, folder / name)
+    for name, content in processor_files(path).items():
+        (folder / name).write_bytes(content)
 
 
 def write_weights(folder: Path, pairs: Iterable[tuple[str, Tensor]], file_bytes: int | None = None) -> None:

@@ -61,7 +61,10 @@ class NetworkRole(Role):
         return self._load_tokenizer(model_folder(self.config))
 
     def _load_tokenizer(self, path: str) -> Tokenizer:
-        return Tokenizer.load(path, self.run_config.data, self.run_config.with_vision and self.reads_images)
+        use = self.run_config.vision_use
+        tokenizer = Tokenizer.load(path, self.run_config.data, use.includes(self.name) and self.reads_images)
+        tokenizer.why_no_images = use.on_text.get(self.name, tokenizer.why_no_images)
+        return tokenizer
 
     def _load(self) -> None:
         given: LoadedModel | None = self.rank_context.model

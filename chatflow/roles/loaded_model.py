@@ -1,5 +1,6 @@
 """A Hugging Face network on one rank: loading it, running it without gradients, and moving its weights."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -14,7 +15,7 @@ from chatflow.config.schema import Config
 from chatflow.models.export_format import ExportFormat
 from chatflow.models.memory import until_it_fits
 from chatflow.models.rows import TokenRow, micro_batches, pass_tokens, unbranched
-from chatflow.models.vision.families import VisionSettings
+from chatflow.models.vision.families import NoVision, VisionSettings
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.parts import Parts, Shapes
 from chatflow.records.errors import Refused
@@ -99,7 +100,8 @@ class LoadedModel:
         """
         config, key = run.models[name], f"models.{name}"
         dtype: torch.dtype = getattr(torch, config.compute_dtype(mesh.device.type == "cuda"))
-        network = read(
+        load = partial(
+            read,
             model_folder(config),
             device=mesh.device,
             dtype=torch.float32 if config.optimizer and not config.lora else dtype,
@@ -107,8 +109,14 @@ class LoadedModel:
             lazily=True,
             compute_dtype=dtype,
             merge_adapter=merge_adapter,
-            vision=vision_settings(run, name),
         )
+        try:
+            network = load(vision=vision_settings(run, name))
+        except NoVision as error:
+            if not run.vision_use.is_optional:
+                raise
+            logging.getLogger("chatflow").warning("%s runs on text, and an image would end the run: %s", key, error)
+            network = load(vision=None)
         start = None if hasattr(network.model, "peft_config") else find_adapter(model_folder(config))
         if mesh.pp_size * mesh.cp_size > 1 and not network.packed:
             raise Refused(
@@ -261,7 +269,9 @@ class LoadedModel:
 def vision_settings(run: Config, name: str) -> VisionSettings | None:
     """How the model `name` runs with vision, if it can read images. All its replicas, and `verify`, ask this."""
     trained = run.models[name].train_vision or name in run.vision_use.changing_towers
-    return VisionSettings(run.data.image_processor_kwargs, trained) if trained or run.with_vision else None
+    return (
+        VisionSettings(run.data.image_processor_kwargs, trained) if trained or run.vision_use.includes(name) else None
+    )
 
 
 def _with_owners(rows: Sequence[TokenRow]) -> tuple[list[TokenRow], list[int]]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from chatflow.data.image_processor import ImageProcessor
 from chatflow.data.image_tokens import ImageToken
-from chatflow.data.images import ImageRef, InlineBytes
+from chatflow.data.images import ImageRef
 from chatflow.records.errors import Refused
 from chatflow.tokenization.image_marks import IMAGE_MARK, OPENING
 from chatflow.tokenization.plain_text import MARK
@@ -93,7 +93,7 @@ class ImageLayout:
 
     def _checked_expansion(self, width: int, height: int) -> Expansion:
         try:
-            return self._expansion(ImageRef("", width, height, InlineBytes(b"")))
+            return self._expansion(ImageRef.of_size(width, height))
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:
             raise Refused(
                 f"the image processor of {self._hf.name_or_path} cannot take an image of {width} × {height} pixels "

@@ -8,6 +8,7 @@ from datetime import datetime
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
+from chatflow.data.images import ImageRef, image_part
 from chatflow.data.values import JSON_CONTENT
 from chatflow.records.errors import Refused
 from chatflow.tokenization.image_marks import are_text, has_marks, marked, render_marks
@@ -31,6 +32,7 @@ ANSWER: Message = {"role": "assistant", "content": "ANSWERED"}
 CALL: Message = {"type": "function", "id": "123456789", "function": {"name": "CALLED", "arguments": {"x": 17}}}
 CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 RESULT: Message = {"role": "tool", "name": "CALLED", "tool_call_id": "123456789", "content": "RETURNED"}
+IMAGE: Message = image_part(ImageRef.of_size(64, 64))
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}, "required": ["x"]}
 TOOL: Message = {"type": "function", "function": {"name": "f", "description": "DESCRIBED", "parameters": _PARAMETERS}}
 

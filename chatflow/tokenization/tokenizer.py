@@ -17,6 +17,7 @@ from chatflow.records.errors import Refused
 from chatflow.storage.adapter_folder import find_adapter, model_file
 from chatflow.storage.hub import snapshot_in
 from chatflow.storage.model_layout import json_object
+from chatflow.storage.processor_files import image_processor_folder, processor_template
 from chatflow.tokenization import long_text, truncation
 from chatflow.tokenization.image_layouts import LAYOUTS, ImageLayout
 from chatflow.tokenization.image_marks import mark_of, outside_marks
@@ -26,6 +27,7 @@ from chatflow.tokenization.template import Messages as Messages
 from chatflow.tokenization.template import Tools as Tools
 
 Prompt = str | Messages
+_SEEING = "a SmolVLM, Qwen2.5-VL, Qwen3-VL, Qwen3.5 or Gemma 3"
 _CALL_CHARACTERS = 1 << 18  # of a rendered chat, in one call of the tokenizer
 
 
@@ -45,6 +47,8 @@ class Tokenizer:
     ) -> None:
         """`data` has the run's settings for the chat template. Without an `image_layout`, images are refused."""
         self.hf, self.image_layout = hf, image_layout
+        self.why_no_images = None if image_layout else f"{hf.name_or_path} does not run with vision, as {_SEEING} can"
+        """Why it refuses images, or None if it takes them. The reason can follow "because"."""
         variables, date = (data.chat_template_kwargs, data.template_date) if data else (None, None)
         self.template = ChatTemplate(hf, variables, date, image_layout.template_token if image_layout else None)
         self._reserved_ids = tuple(image_layout.reserved) if image_layout else ()
@@ -80,16 +84,10 @@ class Tokenizer:
         if len(hf) <= len(hf.all_special_ids) + 1:  # without files, transformers builds an empty one
             raise Refused(f"{path} has no tokenizer files; save the model's tokenizer into that folder")
         of_base = _model_stop_ids(adapter.base, adapter.revision) if adapter else []
-        model, layout = (adapter.base, adapter.revision) if adapter else (path, None), None
-        if with_vision and (layout := _image_layout(hf, *model, data)):
-            hf.chat_template = _processor_template(source, revision) or hf.chat_template
+        layout = _image_layout(hf, path, data) if with_vision else None
+        if layout:
+            hf.chat_template = processor_template(path) or hf.chat_template
         return cls(hf, [*of_base, *_model_stop_ids(path)], data, layout)
-
-    @property
-    def why_no_images(self) -> str | None:
-        """Why it refuses images, or None if it takes them. The reason can follow "because"."""
-        families = "SmolVLM, Qwen2.5-VL, Qwen3-VL, Qwen3.5 or Gemma 3"
-        return None if self.image_layout else f"{self.hf.name_or_path} does not run with vision, as a {families} can"
 
     def image_tokens(self, image: ImageRef) -> int:
         """How many tokens the processor writes for an image."""
@@ -343,23 +341,16 @@ def _added_tokens(template: ChatTemplate, reserved_ids: tuple[int, ...]) -> dict
     return {i: token.content for i, token in added if token.content.strip() and i not in others}
 
 
-def _settings(path: str, name: str, revision: str | None) -> dict[str, Any]:
-    return json_object(Path(found)) if (found := model_file(path, name, revision)) else {}
-
-
-def _image_layout(hf: Any, path: str, revision: str | None, data: DataConfig | None) -> ImageLayout | None:
+def _image_layout(hf: Any, path: str, data: DataConfig | None) -> ImageLayout | None:
     from transformers import AutoConfig
 
-    if (family := LAYOUTS.get(str(_settings(path, "config.json", revision).get("model_type")))) is None:
+    base, revision = (adapter.base, adapter.revision) if (adapter := find_adapter(path)) else (path, None)
+    settings = json_object(Path(found)) if (found := model_file(base, "config.json", revision)) else {}
+    if (family := LAYOUTS.get(str(settings.get("model_type")))) is None:
         return None
-    config = AutoConfig.from_pretrained(path, revision=revision, trust_remote_code=False)
-    return family(hf, config, partial(ImageProcessor.load, path, data.image_processor_kwargs if data else {}))
-
-
-def _processor_template(path: str, revision: str | None) -> Any:
-    """The chat template that a processor would prefer to chat_template.jinja, which its tokenizer has read."""
-    files = (_settings(path, name, revision) for name in ("processor_config.json", "chat_template.json"))
-    return next(filter(None, (settings.get("chat_template") for settings in files)), None)
+    config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
+    options = data.image_processor_kwargs if data else {}
+    return family(hf, config, partial(ImageProcessor.load, image_processor_folder(path), options))
 
 
 def _chat_opening(template: ChatTemplate) -> str:

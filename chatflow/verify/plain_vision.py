@@ -9,6 +9,7 @@ from torch import Tensor
 from chatflow.data.image_processor import ImageProcessor
 from chatflow.models.rows import TokenRow
 from chatflow.models.vision.families import VISION_FAMILIES, VisionSettings, masked_ids
+from chatflow.storage.processor_files import image_processor_folder
 
 
 class PlainVision:
@@ -26,7 +27,7 @@ class PlainVision:
             self.base = AutoModel.from_pretrained(folder, config=config, dtype=model.dtype).eval()
             self.base.language_model, model.base_model.visual = model.base_model, self.base.visual
         self.masked_ids, self._image_id = list(masked_ids(config)), config.image_token_id
-        self._processor = cache(partial(ImageProcessor.load, path, settings.processor_kwargs))
+        self._processor = cache(partial(ImageProcessor.load, image_processor_folder(path), settings.processor_kwargs))
 
     def states(self, row: TokenRow, ids: Tensor) -> Tensor:
         """[1, tokens, width]: the last hidden states of a row with images."""

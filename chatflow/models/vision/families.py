@@ -4,8 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from chatflow.records.errors import Refused
+
 TOWER_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
 """Those of an image processor's outputs that a tower reads."""
+
+
+class NoVision(Refused):
+    """A model turns out, as it loads, to be fit only for text."""
 
 
 @dataclass(frozen=True)

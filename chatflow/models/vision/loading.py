@@ -8,10 +8,10 @@ import torch
 
 from chatflow.models.lazy import map_weights
 from chatflow.models.stored_names import stored_names
-from chatflow.models.vision.families import VISION_FAMILIES, VisionSettings, masked_ids
+from chatflow.models.vision.families import VISION_FAMILIES, NoVision, VisionSettings, masked_ids
 from chatflow.models.vision.tower import FrozenTower, Tower, encoder_of
 from chatflow.models.vision.vision import Vision
-from chatflow.records.errors import Refused
+from chatflow.storage.processor_files import image_processor_folder
 
 _SET_ASIDE = "chatflow_set_aside"
 
@@ -44,11 +44,11 @@ def read_vision(
     """`folder` has the plain weights of the model at `path`, and `config`. The tower computes in `dtype`."""
     has_tower = model.config.model_type == config.model_type
     encoder = encoder_of(model.base_model if has_tower else _without_layers(path, folder, config, dtype))
-    options = dict(settings.processor_kwargs)
+    processor, options = image_processor_folder(path), dict(settings.processor_kwargs)
     if settings.trained:
-        tower = Tower(encoder, path, options)
+        tower = Tower(encoder, processor, options)
     else:
-        tower = FrozenTower(encoder, path, options, dtype).shared((_files(folder, config), repr(options)))
+        tower = FrozenTower(encoder, processor, options, dtype).shared((_files(folder, config), repr(options)))
     return Vision(model, tower, masked_ids(config))
 
 
@@ -62,7 +62,7 @@ def _without_layers(path: str, folder: str, config: Any, dtype: torch.dtype) -> 
     base, report = map_weights(AutoModel, folder, dtype, config=config)
     unusable = [name for name, weight in base.visual.named_parameters("visual") if weight.itemsize < 2]
     if unusable := [*unusable, *(name for name in report["missing_keys"] if name.startswith("visual."))]:
-        raise Refused(f"{path}: the checkpoint has no plain weight {min(unusable)}; choose one with its whole tower")
+        raise NoVision(f"{path}: the checkpoint has no plain weight {min(unusable)}; choose one with its whole tower")
     return base.eval()
 
 

@@ -28,7 +28,7 @@ class Tower:
     """
 
     def __init__(self, encoder: Any, path: str, processor_kwargs: dict[str, Any]) -> None:
-        """`encoder` is transformers' base model without its decoder."""
+        """`encoder` is transformers' base model without its decoder, and `path` has its image processor."""
         self.encoder, self.family = encoder, VISION_FAMILIES[encoder.config.model_type]
         self._load_processor = partial(ImageProcessor.load, path, processor_kwargs)
 
