@@ -6,7 +6,7 @@
 FROM python:3.11-slim-bookworm AS base
 
 # Triton builds its launcher with a C compiler. NCCL loads libibverbs and its drivers for InfiniBand and RoCE.
-# The sandbox runs on bubblewrap; docs/sandbox.md has the options that a container then needs.
+# The sandbox runs on bubblewrap; docs/clusters.md has the options that a container then needs.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends bubblewrap g++ ibverbs-providers libibverbs1 \

@@ -1,4 +1,4 @@
-"""Makes the table of families in docs/models.md. A wrong cell or a crash ends it with status 1, and writes nothing.
+"""Makes the table of families in docs/performance.md. A wrong cell or a crash gives status 1, and writes nothing.
 
 python -m scripts.family_table --write                      # every family in every layout
 python -m scripts.family_table olmo2 mixtral --layouts tp   # some cells, only printed
@@ -14,7 +14,7 @@ from chatflow.models.quiet import quietly
 from scripts.harness.families import FAMILIES, VARIANTS, save_family
 from scripts.harness.family_cells import LAYOUTS, Cell, plain_step, run_layout
 
-PAGE = Path(__file__).parent.parent / "docs/models.md"
+PAGE = Path(__file__).parent.parent / "docs/performance.md"
 TABLE = re.compile(r"(?<=<!-- scripts.family_table writes from here -->\n).*(?=<!-- to here -->)", re.S)
 MUST_RUN = {
     "tuned path": set(FAMILIES),

@@ -1,6 +1,7 @@
-"""Writes docs/config.md and the JSON Schema from the config's models. A test fails while they differ."""
+"""Writes the keys in docs/config.md, and the JSON Schema, from the config's models. A test fails while they differ."""
 
 import json
+import re
 import typing
 from pathlib import Path
 
@@ -13,36 +14,7 @@ from chatflow.roles.registry import BUILT_IN
 
 PAGE = Path(__file__).parent.parent / "docs/config.md"
 SCHEMA = Path(__file__).parent.parent / "chatflow/config/schema.json"
-INTRODUCTION = """# Config reference
-
-A config is a YAML file. On the command line, `key=value` after the file overrides a key:
-
-```sh
-chatflow check config.yaml models.actor.optimizer.lr=2e-5
-```
-
-Input paths in the file are relative to the file. `output_dir`, and paths on the command line, are relative to the
-working directory. Unknown and duplicate keys are refused.
-
-`chatflow init` puts a JSON Schema beside the config, and names it in the config's first line. An editor with the YAML
-language server then completes and checks the keys. For another config, copy
-[schema.json](../chatflow/config/schema.json).
-
-In the tables, a *name* is a letter followed by letters, digits and underscores, and so is every `NAME`.
-`scripts/write_config_reference.py` writes this page from [the config's types](../chatflow/config/schema.py).
-"""
-ENDING = """## How values are read
-
-| Written | Read as |
-|---|---|
-| `2e-5`, `1_000` | A number, also in `params` |
-| `007`, `1:30`, `2024-01-02` | Text. Where a key needs a number, `007` is 7 |
-| `yes`, `no`, `on`, `off` | A truth value or text, as the key needs. In `params` they are ambiguous, and refused |
-| `1.10` or `true`, where a key needs text, as in `env` | That text |
-
-A config file may be in the same [encodings](data.md#encodings-and-untidy-files) as a data file. [Limits](limits.md) has
-the bounds on its size, and on the counts in it.
-"""
+KEYS = re.compile(r"(?<=<!-- scripts.write_config_reference writes from here -->\n).*(?=<!-- to here -->)", re.S)
 # The schema lets these keys be any text, since the names that they take are looked up later.
 LOOKED_UP = {
     "compute_flow": [*built_in_flows(), "FILE.py:FUNCTION", "MODULE:FUNCTION"],
@@ -112,7 +84,7 @@ def tables(section, key, described):
                 choices = [f"`{choice}`" for choice in LOOKED_UP[dotted]] + choices[1:]
             rows.append(f"| `{name}` | {shown} | {either(choices)} | {text} |")
     return [
-        f"## `{key}`" if key else "## Top level",
+        f"### `{key}`" if key else "### Top level",
         "",
         "| Key | Default | Allowed values | Meaning |",
         "|---|---|---|---|",
@@ -123,7 +95,7 @@ def tables(section, key, described):
 
 
 def page():
-    return "\n".join([INTRODUCTION, *tables(Config, "", {}), ENDING])
+    return KEYS.sub(lambda _: "\n".join(["", *tables(Config, "", {}), ""]), PAGE.read_text())
 
 
 class AsWritten(GenerateJsonSchema):

@@ -1,4 +1,4 @@
-"""Runs docs/ablation.md as it is printed, with tiny models in place of those on the hub."""
+"""Runs the manual's ablation as it is printed, with tiny models in place of those on the hub."""
 
 import re
 
@@ -8,7 +8,7 @@ from chatflow.cli.main import main
 from scripts.harness.runs import metrics, samples, weights
 from tests.test_docs import commands, example
 
-PAGE = "docs/ablation.md"
+PAGE = "docs/evaluation.md#an-ablation-from-start-to-end"
 
 
 def test_the_ablation_runs_from_start_to_end(shelf, tmp_path, monkeypatch, capsys):

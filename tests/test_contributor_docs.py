@@ -14,9 +14,11 @@ import pytest
 import chatflow as cf
 from scripts.harness.runs import merge, metrics, read_rows
 from scripts.harness.tiny import save_tiny_lm
+from tests.test_docs import text_of
 
 ROOT = Path(__file__).parent.parent
-ARCHITECTURE, EXTENDING = ((ROOT / "docs" / name).read_text() for name in ("architecture.md", "extending.md"))
+ARCHITECTURE = text_of("docs/architecture.md")
+EXTENDING = text_of("docs/flows.md#extending-a-built-in-role") + text_of("docs/architecture.md#extending")
 
 
 def linked_code(text):

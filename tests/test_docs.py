@@ -22,8 +22,25 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def headings(text):
+    """Each heading's place and level, and the anchor that GitHub makes of it."""
+    prose = re.sub(r"```.*?```", lambda code: " " * len(code[0]), text, flags=re.DOTALL)
+    found = re.finditer(r"^(#+) (.*)", prose, re.MULTILINE)
+    return [(each.start(), len(each[1]), re.sub(r"[^\w -]", "", each[2].lower()).replace(" ", "-")) for each in found]
+
+
+def text_of(name):
+    """A page, or for `PAGE#ANCHOR` one section with those below it."""
+    file, _, anchor = str(name).partition("#")
+    text = (ROOT / file).read_text()
+    if not anchor:
+        return text
+    ((start, level),) = [(place, level) for place, level, each in headings(text) if each == anchor]
+    return text[start : next((place for place, other, _ in headings(text) if place > start and other <= level), None)]
+
+
 def examples(name, language="python"):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", text_of(name), re.DOTALL)
 
 
 def example(name, containing, language="python"):
@@ -71,7 +88,7 @@ def test_the_config_reference_is_up_to_date():
 )
 def test_the_config_reference_lists_the_values_that_a_config_accepts(key, listed, accepted, refused):
     section, _, name = key.rpartition(".")
-    table = PAGE.read_text().partition(f"## `{section}`\n")[2].partition("\n## ")[0]
+    table = PAGE.read_text().partition(f"### `{section}`\n")[2].partition("\n#")[0]
     assert re.search(rf"^\| `{name}` \| .*? \| (.*?) \|", table, re.MULTILINE)[1] == listed
 
     def load(value):
@@ -86,10 +103,24 @@ def test_the_config_reference_lists_the_values_that_a_config_accepts(key, listed
 
 
 def anchors(path):
-    """The anchors that GitHub makes of a page's headings."""
-    prose = re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
-    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    return [anchor for *_, anchor in headings(path.read_text())]
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_no_two_headings_of_a_page_have_one_anchor(path):
+    assert sorted(anchors(path)) == sorted(set(anchors(path)))
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\]\((docs/.*?)\)", text_of("README.md#manual"))
+    assert sorted(ROOT / name for name in listed) == PAGES[1:]
+
+
+def test_the_pages_that_the_code_names_exist():
+    kinds = {"chatflow": "*.py", "scripts": "*.py", "configs": "*.yaml"}
+    files = [ROOT / "Dockerfile", *(path for folder, kind in kinds.items() for path in (ROOT / folder).rglob(kind))]
+    named = {name for path in files for name in re.findall(r"\bdocs/[\w-]+\.md", path.read_text())}
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
@@ -128,6 +159,17 @@ def test_the_example_flow_trains(shelf, tmp_path, name):
     assert all(row["actor/grad_norm"] > 0 for row in cf.run(tmp_path / "config.yaml", local=True))
 
 
+def test_the_first_project_runs_as_printed(shelf, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    section = "docs/first-run.md#your-own-data-and-reward"
+    for name, language in {"chats.jsonl": "json", "rewards.py": "python", "config.yaml": "yaml"}.items():
+        (text,) = examples(section, language)
+        (tmp_path / name).write_text(re.sub(r"HuggingFaceTB/[\w-]+", shelf.lm, text))
+    assert [main(arguments) for arguments in commands(section)] == [0] * 4
+    assert any(row["actor/grad_norm"] > 0 for row in metrics("runs/capitals"))
+    assert (tmp_path / "runs/capitals/export/actor/config.json").exists()
+
+
 def test_the_example_adapts_its_kl_coefficient_without_a_critic(shelf, tmp_path):
     (tmp_path / "flow.py").write_text(example("docs/flows.md", "adapt_kl"))
     config = shelf.grpo(tmp_path / "run", compute_flow=f"{tmp_path}/flow.py:compute_flow", params=None)
@@ -140,7 +182,7 @@ def test_the_example_adapts_its_kl_coefficient_without_a_critic(shelf, tmp_path)
 def test_the_example_runs_from_python(shelf, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "config.yaml").write_text(json.dumps(shelf.grpo("run", steps=5)))
-    exec(example("docs/runs.md", "cf.run"), names := {})
+    exec(example("docs/runs.md", "rows = cf.run"), names := {})
     assert [row["step"] for row in names["rows"]] == [1, 2]
 
 
@@ -186,7 +228,7 @@ def is_key(dotted):
 
 @pytest.mark.parametrize("env", ["Guess", "Halving"])
 def test_the_example_environments_run(shelf, tmp_path, env):
-    flow = "".join(examples("docs/episodes.md")[:2]).replace("env=Guess", f"env={env}")
+    flow = "".join(examples("docs/agents.md#writing-an-environment")[:2]).replace("env=Guess", f"env={env}")
     (tmp_path / "flow.py").write_text(flow)
     actor = {"path": save_tiny_lm(tmp_path / "lm", max_position_embeddings=2048)}
     changes = {"compute_flow": f"{tmp_path}/flow.py:compute_flow", "params": None, "episodes": {"max_turns": 2}}
@@ -198,7 +240,7 @@ def test_the_example_environments_run(shelf, tmp_path, env):
 
 
 def test_the_example_reward_function_scores(shelf, tmp_path):
-    (tmp_path / "exact.py").write_text(example("docs/data.md", "def exact"))
+    (tmp_path / "exact.py").write_text(example("docs/rewards.md", "def exact"))
     config = shelf.grpo(tmp_path / "first", steps=1, data={"shuffle": False})
     cf.run(config, local=True)
     answers = {row["prompt_index"]: row["completion"].strip() for row in samples(tmp_path / "first")}
@@ -232,7 +274,7 @@ def test_the_example_session_records_and_replays(shelf, tmp_path, monkeypatch, c
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.stdin", io.StringIO("continue\n"))
     (tmp_path / "config.yaml").write_text(json.dumps(shelf.grpo("elsewhere")))
-    run, *replays = commands_in(example("docs/runs.md", "debug.record", "sh"))
+    run, *replays = commands_in(example("docs/troubleshooting.md", "debug.record", "sh"))
     assert [main(arguments) for arguments in [[*run, "--local"], *replays]] == [0] * 4
     assert capsys.readouterr().out.count("checkpoint of step 2, as the recorded call had") == 2
 

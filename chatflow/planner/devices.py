@@ -88,7 +88,7 @@ def _sheet(*figures: float) -> DataSheet:
     return DataSheet(**dict(zip(DataSheet.model_fields, figures, strict=False)))
 
 
-# The SXM parts. docs/clusters.md has the sources.
+# The SXM parts. docs/placement.md has the sources.
 DATA_SHEETS = {
     "a100-80gb": _sheet(80, 312, 2039, 300, 25, 32),
     "h100-80gb": _sheet(80, 989, 3350, 450, 50, 64),

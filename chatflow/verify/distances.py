@@ -1,4 +1,4 @@
-"""How far two results are apart, and how far rounding alone may put them. docs/gpu.md gives the reasons."""
+"""How far two results are apart, and how far rounding alone may put them. docs/troubleshooting.md says why."""
 
 import math
 from collections.abc import Mapping, Sequence

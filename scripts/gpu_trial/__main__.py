@@ -1,4 +1,4 @@
-"""Tries chatflow on this machine's first GPU. It needs no network, Ray or model files. See docs/gpu.md."""
+"""Tries chatflow on this machine's first GPU. It needs no network, Ray or model files. See docs/first-run.md."""
 
 import argparse
 import json
