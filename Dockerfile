@@ -29,7 +29,7 @@ RUN case "$DEVICE" in \
 COPY pyproject.toml README.md LICENSE ./
 COPY configs configs
 COPY chatflow chatflow
-RUN pip install --constraint constraints.txt ".[datasets,lora,math,mlflow,tensorboard,wandb]" \
+RUN pip install --constraint constraints.txt ".[datasets,lora,math,mcp,mlflow,tensorboard,wandb]" \
     && pip check \
     && rm -rf build chatflow.egg-info
 

@@ -94,7 +94,7 @@ def test_a_crash_a_hang_or_an_error_ends_only_its_stage(tmp_path, monkeypatch):
     ("body", "words"),
     [
         ("pytest.skip('too few')", r"all 1 were skipped \(too few\)"),
-        ("assert False", "1 failed and 0 passed. The first is test_it.test_it"),
+        ("assert False", r"1 failed and 0 passed. The first is \S*test_it.test_it"),
     ],
 )
 def test_gpu_tests_that_fail_or_are_all_skipped_fail_the_stage(tmp_path, monkeypatch, body, words):

@@ -18,7 +18,7 @@ CONFIG_MAP_BYTES = 1_000_000  # Kubernetes allows 1 MiB
 IN_THE_IMAGE = {
     *("accelerate", "chatflow", "deepspeed", "huggingface_hub", "networkx", "numpy", "psutil", "pyarrow", "pydantic"),
     *("ray", "requests", "rich", "safetensors", "tenacity", "tokenizers", "torch", "transformers", "xxhash", "yaml"),
-    *("botocore", "datasets", "math_verify", "mlflow", "peft", "tensorboard", "wandb"),
+    *("PIL", "aiohttp", "botocore", "datasets", "math_verify", "mcp", "mlflow", "peft", "tensorboard", "wandb"),
     *sys.stdlib_module_names,
 }
 

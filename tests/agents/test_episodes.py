@@ -219,9 +219,9 @@ def test_only_so_many_episodes_are_live_and_the_wait_for_a_place_is_not_their_ti
 def test_a_turn_computes_only_its_new_tokens_also_in_a_fork(shelf, tmp_path, monkeypatch):
     computed, forward = [], ModelRunner._pass
 
-    def counting(runner, spans):
+    def counting(runner, spans, *images):
         computed.append(sum(len(span.tokens) for span in spans))
-        return forward(runner, spans)
+        return forward(runner, spans, *images)
 
     monkeypatch.setattr(ModelRunner, "_pass", counting)
 

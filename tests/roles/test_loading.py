@@ -152,9 +152,15 @@ def load_cut_with_a_wrong_kernel(mesh, path):
     return str(error.value)
 
 
-def test_a_model_that_will_be_sharded_is_probed_and_has_no_padded_path(folder):
-    for message in run_ranks(load_cut_with_a_wrong_kernel, 2, str(folder / "llama"), tp=2):
-        assert "models.it.parallel: tp and pp need packed rows" in message
+def is_packed_with_a_wrong_kernel(mesh, path):
+    with wrong_in(BF16):
+        return DrivenRole(mesh, "policy", path, **TRAINED).role.model.network.packed
+
+
+def test_a_model_that_will_be_split_is_probed_and_only_tp_has_a_padded_path(folder):
+    assert run_ranks(is_packed_with_a_wrong_kernel, 2, str(folder / "llama"), tp=2) == [False, False]
+    for message in run_ranks(load_cut_with_a_wrong_kernel, 2, str(folder / "llama"), pp=2):
+        assert "models.it.parallel: pp and cp need packed rows" in message
 
 
 def ticks(action):

@@ -38,7 +38,7 @@ def names_by_file():
     [
         (r"^ray(\.\w+)*\._[a-z]", {"runtime/ray/embedded.py", "runtime/ray/node.py"}),
         (r"internal_kv", {"runtime/ray/key_value.py"}),
-        (r"^(unittest|mock)\b", set()),
+        (r"^(unittest\.)?mock\b", set()),
         (rf"^{EMBEDDED}\b", {"runtime/ray/cluster.py"}),
     ],
 )
