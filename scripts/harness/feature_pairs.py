@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import aiohttp
+import torch
 
 import chatflow as cf
 from chatflow import losses, ops
@@ -100,6 +101,8 @@ def needs_ray(pair):
 
 def _config(pair, folder):
     wide = {"head_dim": 32} if "vllm" in pair else {}  # vLLM has no kernel for narrower heads
+    if wide and "experts" in pair:  # and on a CPU it pads narrower experts, which it then cannot load again
+        wide["moe_intermediate_size"] = 32
     rows = [{"prompt": [{"role": "user", "content": prompt}]} for prompt in PROMPTS]
     if "images" in pair:
         path = save_vision_model(folder / "model", "qwen3_5_moe" if "experts" in pair else "idefics3", **wide)
@@ -121,6 +124,8 @@ def _config(pair, folder):
     }
     for name in pair:
         config = merge(config, RESULT.get(name, {}))
+    if "vllm" in pair and not torch.cuda.is_available():  # its CPU build cannot report the choice of experts
+        config = merge(config, _actor(routing_replay=None))
     return config
 
 

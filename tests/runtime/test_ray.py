@@ -162,3 +162,23 @@ def test_large_arrays_references_and_a_users_own_types_pass_between_tasks(shelf,
 
     assert [row["read/total"] for row in cf.run(shelf.grpo(tmp_path / "run", steps=2) | {"params": {}}, flow)] == [1, 1]
     assert not payloads_read, "the driver read a payload"
+
+
+class BrokenSync(cf.Policy):
+    """The sender sees the link close before the receiver has reported its error, as when vLLM's process ends."""
+
+    def named_weights(self):
+        yield from ()
+        raise RuntimeError("gloo: Connection closed by peer")
+
+    def load_weights(self, weights, mix=1.0):
+        time.sleep(1)
+        raise ValueError("the real cause")
+
+
+def test_a_sync_that_fails_in_its_receiver_is_reported_by_that_error(shelf, tmp_path):
+    actor = {"role": f"{__file__}:BrokenSync", "calls": {"generate": {"devices": [1, 2]}}, "devices": [0, 1]}
+    placed = {"pools": {"main": {"devices": 2}}, "models": {"actor": actor, "ref": None}}
+    config = shelf.grpo(tmp_path, params={"kl_coef": 0}, faults={"max_restarts": 0}, **placed)
+    with pytest.raises(cf.RunFailed, match=r"(?s)failed on actor@generate.*the real cause"):
+        cf.run(config)

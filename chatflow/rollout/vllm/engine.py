@@ -326,6 +326,11 @@ class VllmEngine(SamplingEngine):
                 f"{self._key}.engine: {self._python} has no vLLM; install it in an environment of its own "
                 f"and set {PYTHON} to that one's Python, or pip install vllm"
             )
+        if kind == "refused" and "AuxOutput Connector requires Model Runner V2" in str(reason):
+            raise Refused(
+                f"{self._key}: routing_replay needs vLLM's V2 model runner, which needs a GPU and is not in use here; "
+                f"turn routing_replay off, or set {self._key}.engine: builtin"
+            )
         if kind == "refused":
             raise Refused(
                 f"{self._key}: vLLM cannot start on {self.name}: {reason}\n"

@@ -24,7 +24,7 @@ from chatflow.runtime.lowered_budgets import LoweredBudgets
 from chatflow.runtime.messages import Program, RankOutput, RankRequest
 from chatflow.runtime.ray.cluster import connect
 from chatflow.runtime.ray.elastic import ElasticPools
-from chatflow.runtime.ray.group import ActorGroup
+from chatflow.runtime.ray.group import ActorGroup, PeerLost
 from chatflow.runtime.ray.pools import Pools, cluster_gpus, node_groups
 from chatflow.runtime.ray.wire import is_small, pack, unpack
 from chatflow.runtime.weight_sync import Wiring
@@ -146,8 +146,13 @@ class RayExecutor:
             ready = ray.wait(everything, num_returns=len(everything), timeout=0)[0] or ready
         arrived = set(ready)
         for group, refs in waiting:
-            if (answers := [ref for ref in refs if ref in arrived]) and (ended := group.receive(answers)):
-                return [ended]
+            try:
+                if (answers := [ref for ref in refs if ref in arrived]) and (ended := group.receive(answers)):
+                    return [ended]
+            except PeerLost as lost:  # the other side of a weight sync may have the better report
+                for other in self._groups.values():
+                    other.raise_error_in_sync(lost.group_id)
+                raise
         return []
 
     def watch_writes(self, group_id: GroupId, attempt: str) -> WriteWatch:

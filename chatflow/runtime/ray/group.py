@@ -4,6 +4,7 @@ import logging
 import uuid
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -34,6 +35,10 @@ from chatflow.schedule.tasks import TaskId
 _RemoteRank = ray.remote(max_restarts=0, max_task_retries=0, enable_task_events=False)(RankActor)  # type: ignore[call-overload]
 _PEER_SECONDS = 3.0  # for a dead rank's notice to follow the error that it caused in its peers
 _END_EPISODES_SECONDS = 12.0  # a little longer than a worker waits for its environments to close
+
+
+class PeerLost(WorkerLost):
+    """A rank saw another go away, and no rank of its own group has given the cause."""
 
 
 @dataclass
@@ -295,7 +300,17 @@ class ActorGroup:
             answer = self._get(call, ref, call.waiting[ref])
             if isinstance(answer, Failure) and answer.kind != "peer":
                 self._fail(call, answer, call.waiting[ref])
-        raise WorkerLost(message, name, ranks=self._replaceable([rank]))
+        raise PeerLost(message, name, ranks=self._replaceable([rank]))
+
+    def raise_error_in_sync(self, partner: GroupId) -> None:
+        """If this group is in a weight sync with `partner` and its own code has failed there, raises that error."""
+        if self._partner != partner or not (call := self._call) or not call.waiting:
+            return
+        for ref in ray.wait(list(call.waiting), num_returns=len(call.waiting), timeout=_PEER_SECONDS)[0]:
+            with suppress(WorkerLost):  # a death is found in its turn
+                answer = self._get(call, ref, call.waiting[ref])
+                if isinstance(answer, Failure) and answer.kind == "failed":
+                    self._fail(call, answer, call.waiting[ref])
 
     def check_health(self) -> None:
         call, watch, faults = self._call, self._watch, self._config.faults
