@@ -120,7 +120,9 @@ def test_the_lines_of_a_run_give_the_scored_count():
     assert not held_out_lines({"step": 1, "reward": 1.0})
 
 
-def test_several_ranks_and_a_rollout_replica_give_the_same_samples(config, shared_ray, tmp_path, capsys):
+@pytest.mark.ray
+def test_several_ranks_and_a_rollout_replica_give_the_same_samples(config, tmp_path, capsys):
+    """It starts its own Ray, as the command does. One that outlives the command may print a worker's lines late."""
     layout = ["pools.main.devices=3", "models.actor.devices=[2,3]", "models.actor.calls.generate.devices=[0,2]"]
     layout += ["models.ref.devices=[2,3]", "schedule.chunks=2"]
     row, _ = evaluate(capsys, config, f"output_dir={tmp_path}", *layout)
