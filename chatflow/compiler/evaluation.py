@@ -14,7 +14,8 @@ from chatflow.compiler.samples import CompletionsFile
 from chatflow.compiler.splits import DataSplit
 from chatflow.config.schema import Config, EvalConfig
 from chatflow.data.batch import Batch
-from chatflow.flow.graph import BATCH, EVAL, Graph, MethodKind, Node, Ref, When, find_leaves, replace_leaves
+from chatflow.flow.graph import BATCH, EVAL, Graph, MethodKind, Node, Ref, When
+from chatflow.flow.leaves import find_leaves, replace_leaves
 from chatflow.records.errors import Refused
 from chatflow.records.run_files import COMPLETIONS
 from chatflow.roles.base import NetworkRole

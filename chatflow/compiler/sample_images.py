@@ -9,7 +9,8 @@ from numbers import Real
 from typing import Any
 
 from chatflow.data.image_sources import ImageFile
-from chatflow.data.images import ImageRef, images_within, replacing
+from chatflow.data.images import ImageRef, images_within
+from chatflow.flow.leaves import replace_leaves
 from chatflow.records.errors import RunFailed
 from chatflow.report.images import MOST_IMAGES
 
@@ -18,13 +19,13 @@ THUMBNAIL_SIDE = 160  # pixels
 _KEPT = 2048  # that a worker remembers, since each evaluation and each epoch has the same images
 _WITH_IMAGES = ("prompt", "env_transcript")
 
-_made: dict[str, str] = {}
+_made: dict[str, str] = {}  # by digest, since a cache keyed by `ImageRef` would keep the images' files in memory
 
 
-def described(sample: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    """`sample` with what its file says of each image in its conversation and in the columns `names`."""
+def with_image_descriptions(sample: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """`sample` with a digest, size and path in place of each image in its conversation and in the columns `names`."""
     columns = (name for name in (*_WITH_IMAGES, *names) if name in sample)
-    return {**sample, **{name: replacing(sample[name], ImageRef, _description) for name in columns}}
+    return {**sample, **{name: replace_leaves(sample[name], ImageRef, _description) for name in columns}}
 
 
 def thumbnails(samples: Sequence[Mapping[str, Any]]) -> dict[str, str]:

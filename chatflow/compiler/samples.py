@@ -7,7 +7,7 @@ from itertools import islice
 from numbers import Real
 from typing import Any, NamedTuple
 
-from chatflow.compiler.sample_images import described, thumbnails
+from chatflow.compiler.sample_images import thumbnails, with_image_descriptions
 from chatflow.config.schema import SamplesConfig
 from chatflow.data.batch import Batch, group_runs, ids_of, records_of
 from chatflow.data.branches import BRANCHES, Branches, without_branches
@@ -101,7 +101,7 @@ def _write(folder: Folder, suffix: str, rows: list[dict[str, Any]], returned: It
     if found := thumbnails(rows):
         write_thumbnails(folder, name, found)
     columns = [each for column in returned for each in (column, f"returned_{column}")]
-    folder.write(name, encode_rows(described(row, columns) for row in rows))
+    folder.write(name, encode_rows(with_image_descriptions(row, columns) for row in rows))
 
 
 def _rows(seqs: Batch, reward: Any, returned: Mapping[str, Any], count: int) -> list[dict[str, Any]]:

@@ -22,7 +22,7 @@ from chatflow.data.formats import DualRow
 from chatflow.data.image_places import MARK, make_chat, open_places
 from chatflow.data.image_rows import RowImages
 from chatflow.data.image_store import ImageStore
-from chatflow.data.images import OPEN_SLOT, ImageSlot, replacing
+from chatflow.data.images import OPEN_SLOT, ImageSlot
 from chatflow.data.mapping import ColumnMapping
 from chatflow.data.messages import MEDIA
 from chatflow.data.names import RESERVED, free_names
@@ -33,6 +33,7 @@ from chatflow.data.sources import SourcePart, source_parts
 from chatflow.data.text_files import MAX_ROW, too_long
 from chatflow.data.totals import total_word
 from chatflow.data.values import BadRow, DataRow, is_empty
+from chatflow.flow.leaves import replace_leaves
 from chatflow.records.errors import Refused, suggest
 
 MAX_NESTING = 254  # levels, counting the row itself, which is as deep as `to_json` goes
@@ -236,7 +237,7 @@ class Dataset:
             make_chat(row)
         if is_empty(row.get("images")):
             row["images"] = []
-        return dict(replacing(row, ImageSlot, lambda slot: None if slot == OPEN_SLOT else self.images.ref(slot)))
+        return dict(replace_leaves(row, ImageSlot, lambda slot: None if slot == OPEN_SLOT else self.images.ref(slot)))
 
     def _stored(self, index: int) -> DataRow:
         if not 0 <= index < len(self._numbers):

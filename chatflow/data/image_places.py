@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from chatflow.data.formats import DualRow, as_answer, as_chat
-from chatflow.data.images import OPEN_SLOT, ImageSlot, image_part, parts_of
+from chatflow.data.images import OPEN_SLOT, ImageSlot, image_part, parts_of, text_part
 from chatflow.data.values import BadRow, DataRow, Message, Messages
 
 MARK = "<image>"
@@ -60,7 +60,7 @@ def _pieces(message: Message, by_marks: bool) -> list[dict[str, Any]]:
     if not by_marks or message["role"] == "assistant" or not isinstance(content, str):
         return parts_of(content)
     pieces = filter(None, re.split(f"({MARK})", content))
-    return [image_part(OPEN_SLOT) if piece == MARK else {"type": "text", "text": piece} for piece in pieces]
+    return [image_part(OPEN_SLOT) if piece == MARK else text_part(piece) for piece in pieces]
 
 
 def _count(messages: Messages, by_marks: bool) -> int:

@@ -25,7 +25,8 @@ class ImageProcessor:
 
         hf = AutoImageProcessor.from_pretrained(folder, backend="pil", **kwargs)
         known = list(hf.valid_kwargs.__annotations__)
-        for name in (name for name in kwargs if name not in known):  # which transformers would ignore
+        if unknown := [name for name in kwargs if name not in known]:  # which transformers would ignore
+            name = unknown[0]
             raise Refused(
                 f'data.image_processor_kwargs: {type(hf).__name__} has no setting "{name}"; {suggest(name, known)}'
             )

@@ -1,18 +1,17 @@
 """`ImageRef`, which stands for an image wherever rows and messages go."""
 
 import socket
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 import xxhash
 
+from chatflow.flow.leaves import find_leaves
 from chatflow.records.errors import RunFailed
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-_Kind = TypeVar("_Kind")
 
 
 class ImageSource(Protocol):
@@ -96,13 +95,17 @@ def digest_of(data: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
+def text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
 def image_part(image: ImageRef | ImageSlot) -> dict[str, Any]:
     return {"type": "image", "image": image}
 
 
 def parts_of(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
     """A message's content as a list of parts."""
-    return content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
+    return content if isinstance(content, list) else [text_part(content)] if content else []
 
 
 def text_of(content: str | list[dict[str, Any]]) -> str:
@@ -110,22 +113,9 @@ def text_of(content: str | list[dict[str, Any]]) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
-def replacing(value: Any, kind: type[_Kind], change: Callable[[_Kind], Any]) -> Any:
-    """A copy of `value` with `change` applied to each `kind` in its lists, tuples and dicts."""
-    if isinstance(value, kind):
-        return change(value)
-    if type(value) is dict:
-        return {key: replacing(each, kind, change) for key, each in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(replacing(each, kind, change) for each in value)
-    return value
-
-
 def images_within(value: Any) -> list[ImageRef]:
     """The distinct images anywhere in `value`'s lists, tuples and dicts, in order."""
-    found: dict[ImageRef, None] = {}
-    replacing(value, ImageRef, found.setdefault)
-    return list(found)
+    return list(dict.fromkeys(find_leaves(value, ImageRef)))
 
 
 def image_of(part: Any) -> ImageRef | None:

@@ -4,13 +4,11 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
+from chatflow.data.images import text_part
+
 Part = dict[str, Any]
 Content = str | list[Part]
 """A list has at least one `{"type": "image", "image": ...}`, and no text that is empty or that follows other text."""
-
-
-def text_part(text: str) -> Part:
-    return {"type": "text", "text": text}
 
 
 def image_parts(content: Content) -> list[Part]:

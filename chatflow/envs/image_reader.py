@@ -25,7 +25,7 @@ class UnusableImage(Exception):
 
 
 class ImageReader:
-    """The maker of one replica's `ImageRef`s.
+    """Checks the images that one replica's episodes give, and turns them into `ImageRef`s.
 
     For as long as any episode holds an image's reference, an equal image gets that one, and is only hashed.
     """

@@ -8,19 +8,20 @@ from contextlib import suppress
 from typing import Any
 
 from chatflow.config.scrubbing import scrub
-from chatflow.data.images import ImageRef, image_part, images_in, replacing
+from chatflow.data.images import ImageRef, image_part, images_in, text_part
 from chatflow.envs.adapters.base import Adapter
 from chatflow.envs.adapters.trl import TrlEnv, factory_for, is_trl_class
 from chatflow.envs.arguments import valid_text
 from chatflow.envs.call_formats import ToolCall
 from chatflow.envs.calls import CodeRaised, EnvCalls, EpisodeFailed
-from chatflow.envs.content import Content, image_parts, joined, text_part
+from chatflow.envs.content import Content, image_parts, joined
 from chatflow.envs.env import Env
 from chatflow.envs.given_content import image_content, result_content
 from chatflow.envs.image_reader import UnusableImage
 from chatflow.envs.returns import read_start, read_step
 from chatflow.envs.tools import Tool, ToolFailed, ToolServer, describe, entries_of, functions_of
 from chatflow.flow.call import log
+from chatflow.flow.leaves import replace_leaves
 from chatflow.records.errors import Refused, suggest
 from chatflow.tokenization.tokenizer import Messages, Prompt
 
@@ -49,7 +50,7 @@ class EnvInstance:
         env = self._env
         env.seed = seed
         own = list(images_in(row["prompt"]))
-        prompt = read_start(await self._call(env.start, replacing(row, ImageRef, ImageRef.lazy)))
+        prompt = read_start(await self._call(env.start, replace_leaves(row, ImageRef, ImageRef.lazy)))
         if prompt and not isinstance(prompt, str):
             prompt = await self._with_images(prompt, own)
         for entry in entries_of(env.tools):

@@ -2,8 +2,8 @@
 
 from itertools import groupby
 
-from chatflow.data.images import image_part, images_in
-from chatflow.envs.content import naming_images, text_part
+from chatflow.data.images import image_part, images_in, text_part
+from chatflow.envs.content import naming_images
 from chatflow.tokenization.template import CALLING, IMAGE, QUESTION, RESULT, ChatTemplate, Message, Messages
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 
 import networkx as nx
 
+from chatflow.flow.leaves import find_leaves
 from chatflow.records.events import TaskKind
 from chatflow.records.groups import GroupId
 from chatflow.records.header import MetricSum
@@ -171,25 +172,6 @@ class Node:
     def inputs(self) -> list[str]:
         """The nodes whose results it reads, in the order of its arguments."""
         return list(dict.fromkeys(ref.node for ref in self.refs))
-
-
-def find_leaves(value: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    replace_leaves(value, kind, found.append)
-    return found
-
-
-def replace_leaves(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """A copy of nested lists, tuples and dicts, with `change(leaf)` for each leaf of that kind."""
-    if isinstance(value, kind):
-        return change(value)
-    if type(value) is dict:
-        return {key: replace_leaves(item, kind, change) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(replace_leaves(item, kind, change) for item in value)
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*(replace_leaves(item, kind, change) for item in value))
-    return value
 
 
 class Graph:

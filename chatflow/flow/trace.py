@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from chatflow.config.schema import ModelConfig
 from chatflow.config.source import user_traceback
-from chatflow.flow.graph import BATCH, Graph, MethodKind, Node, Ref, Scope, When, replace_leaves
+from chatflow.flow.graph import BATCH, Graph, MethodKind, Node, Ref, Scope, When
+from chatflow.flow.leaves import replace_leaves
 from chatflow.flow.parameters import bind_arguments, bind_method_arguments, check_params
 from chatflow.flow.placeholder import FlowError, Placeholder, users_line
 from chatflow.records.errors import Refused, suggest

@@ -11,7 +11,8 @@ from chatflow.agents.command import Command
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.redaction import is_server
 from chatflow.config.source import load_object
-from chatflow.flow.graph import Ref, replace_leaves
+from chatflow.flow.graph import Ref
+from chatflow.flow.leaves import replace_leaves
 from chatflow.job.code_digest import file_digest
 from chatflow.job.fingerprint import masked_params
 from chatflow.job.live_code import WHOLE, describe

@@ -14,7 +14,8 @@ from chatflow.compiler.preflight import JobSpec
 from chatflow.config.keys import SPEED_ONLY
 from chatflow.config.redaction import as_written, hidden, is_server
 from chatflow.config.schema import CallConfig, Config, ReadingConfig, RewardFunctionConfig
-from chatflow.flow.graph import Node, Ref, replace_leaves
+from chatflow.flow.graph import Node, Ref
+from chatflow.flow.leaves import replace_leaves
 from chatflow.job.code_digest import file_digest, functions_digest
 from chatflow.job.stored_secrets import concealed, reconciled, replacements
 from chatflow.models.weight_files import weights_digest

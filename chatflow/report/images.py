@@ -10,7 +10,7 @@ MOST_IMAGES = 12  # that one prompt or message shows, and that one sample has th
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 
 
-def digest_of(part: Any) -> str | None:
+def referenced_digest(part: Any) -> str | None:
     """The digest of the image that a part of a message's content refers to, if it is such a part."""
     image = part.get("image") if isinstance(part, dict) and part.get("type") == "image" else None
     digest = image.get("digest") if isinstance(image, dict) else None
@@ -19,14 +19,14 @@ def digest_of(part: Any) -> str | None:
 
 def digests_in(messages: Any) -> list[str]:
     contents = (each.get("content") for each in messages if isinstance(each, dict)) if type(messages) is list else ()
-    found = (digest_of(part) for content in contents if isinstance(content, list) for part in content)
+    found = (referenced_digest(part) for content in contents if isinstance(content, list) for part in content)
     return list(filter(None, found))[:MOST_IMAGES]
 
 
 def by_content(value: Any) -> Any:
     """A prompt with only the digest of each image, whose path may differ between two runs on the same data."""
     if isinstance(value, dict):
-        return digest_of(value) or {key: by_content(each) for key, each in value.items()}
+        return referenced_digest(value) or {key: by_content(each) for key, each in value.items()}
     return list(map(by_content, value)) if isinstance(value, list) else value
 
 

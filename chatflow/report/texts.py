@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from chatflow.report.images import digest_of
+from chatflow.report.images import referenced_digest
 
 LETTERS = 2400
 LEAST_LETTERS = 200  # of one turn or reason
@@ -39,7 +39,7 @@ def plain_text(value: Any) -> str:
         speaker, asides, content, calls = message_parts(value)
         lines = [*asides, content, *(f"calls {plain_text(call)}" for call in calls)]
         return f"{speaker}: " + "\n".join(filter(None, lines))
-    if digest_of(value):
+    if referenced_digest(value):
         return "[image]"
     if isinstance(value, dict) and value.keys() == {"type", "text"}:
         return plain_text(value["text"])

@@ -7,9 +7,10 @@ import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from chatflow.data.images import ImageRef, replacing
+from chatflow.data.images import ImageRef
 from chatflow.data.names import FIELDS, aside, set_aside
 from chatflow.envs import snapshots
+from chatflow.flow.leaves import replace_leaves
 from chatflow.records.errors import Refused, suggest
 from chatflow.records.scores import WITHIN_RANGE, is_out_of_range, quoted
 
@@ -254,7 +255,7 @@ def _copied(value: Any) -> Any:
         return value.copy()  # token ids, for which a deep copy is slow
     if not isinstance(value, list | dict | ImageRef):
         return value
-    return copy.deepcopy(replacing(value, ImageRef, ImageRef.lazy))
+    return copy.deepcopy(replace_leaves(value, ImageRef, ImageRef.lazy))
 
 
 def _listed(value: Any) -> Any:

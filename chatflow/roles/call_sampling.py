@@ -5,7 +5,8 @@ from numbers import Integral, Real
 from typing import Any
 
 from chatflow.config.schema import Config
-from chatflow.flow.graph import MethodKind, Node, find_leaves
+from chatflow.flow.graph import MethodKind, Node
+from chatflow.flow.leaves import find_leaves
 from chatflow.flow.placeholder import Placeholder
 
 

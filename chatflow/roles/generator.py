@@ -17,7 +17,6 @@ from chatflow.config.schema import Config
 from chatflow.data.batch import Batch, from_records, ids_of, records_of
 from chatflow.data.branches import without_branches
 from chatflow.data.image_tokens import placed_images, without_placed_images
-from chatflow.data.images import replacing
 from chatflow.data.names import aside, is_sequence
 from chatflow.data.routing import without_routing
 from chatflow.envs.branches import BranchedResult
@@ -26,6 +25,7 @@ from chatflow.envs.context import EpisodeContext
 from chatflow.envs.episode import Episode, EpisodeResult
 from chatflow.envs.instance import EnvSource
 from chatflow.flow.call import current_call, log, show_progress
+from chatflow.flow.leaves import replace_leaves
 from chatflow.parallel.mesh import Axis
 from chatflow.records.errors import Refused
 from chatflow.records.header import RowId
@@ -236,7 +236,7 @@ class Generator:
 
         to_ref = partial(inline_image, max_pixels=self.run_config.data.max_image_pixels)
         try:
-            with_refs: Prompt = replacing(prompt, Image, to_ref)
+            with_refs: Prompt = replace_leaves(prompt, Image, to_ref)
         except BadImage as error:
             raise Refused(f"{self._name}: an image in a prompt that the flow built cannot be used: {error}") from None
         return with_refs

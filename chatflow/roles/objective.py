@@ -12,7 +12,7 @@ from torch import Tensor
 from chatflow.data.batch import Batch, ids_of
 from chatflow.flow.call import current_call, log
 from chatflow.flow.declare import LossSpec
-from chatflow.flow.graph import find_leaves
+from chatflow.flow.leaves import find_leaves
 from chatflow.flow.parameters import unknown_keywords
 from chatflow.flow.placeholder import Placeholder
 from chatflow.models.rows import TokenRow

@@ -11,7 +11,8 @@ import torch
 from chatflow.data import batch as batches
 from chatflow.data.batch import VALUE, Batch, Key
 from chatflow.flow.call import show_progress
-from chatflow.flow.graph import Node, Ref, replace_leaves
+from chatflow.flow.graph import Node, Ref
+from chatflow.flow.leaves import replace_leaves
 from chatflow.records.errors import RunFailed
 from chatflow.records.header import SHARED, RowId
 

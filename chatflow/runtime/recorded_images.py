@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from chatflow.data.image_tokens import PlacedImage, PlacedImages
-from chatflow.data.images import ImageRef, InlineBytes, replacing
+from chatflow.data.images import ImageRef, InlineBytes
+from chatflow.flow.leaves import replace_leaves
 
 _IMAGE, _PLACED = "$image", "$placed_images"
 
@@ -19,8 +20,8 @@ def storable_images(value: Any, files: dict[str, Any]) -> Any:
             files[image.digest] = np.frombuffer(image.read(), np.uint8).copy()
         return {_IMAGE: [image.digest, image.width, image.height]}
 
-    value = replacing(value, PlacedImages, lambda placed: {_PLACED: [(at.image, at.places) for at in placed.each]})
-    return replacing(value, ImageRef, plain)
+    value = replace_leaves(value, PlacedImages, lambda placed: {_PLACED: [(at.image, at.places) for at in placed.each]})
+    return replace_leaves(value, ImageRef, plain)
 
 
 def restored_images(value: Any, files: Mapping[str, Any]) -> Any:

@@ -45,7 +45,7 @@ class WorkerGroupSpec:
 
     @property
     def ranks_per_copy(self) -> int:
-        """So many adjacent ranks hold all weights between them, and the next so many hold the same parts again."""
+        """The number of adjacent ranks that hold one whole copy of the weights: tp × pp × cp × ep."""
         return device_unit(self)
 
     @property

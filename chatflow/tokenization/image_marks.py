@@ -9,7 +9,8 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from chatflow.data.images import ImageRef, image_of, image_part, images_in, text_of
+from chatflow.data.image_values import IMAGE_PARTS
+from chatflow.data.images import ImageRef, image_of, image_part, images_in, text_of, text_part
 from chatflow.records.errors import Refused
 
 _Message = Mapping[str, Any]
@@ -20,7 +21,7 @@ IMAGE_MARK = re.compile(f"{OPENING}([0-9a-f]{{32}}):([0-9]+)x([0-9]+)\ufdd5")
 """Its groups are the digest, the width and the height."""
 _WHOLE_MARK = re.compile(f"({OPENING}[0-9a-f]{{32}}:[0-9]+x[0-9]+\ufdd5)")
 _HIDDEN = "\ufdd6"
-_MEDIA_TYPES = ("image", "image_url", "input_image", "video")
+_MEDIA_TYPES = (*IMAGE_PARTS, "video")
 
 
 def mark_of(image: ImageRef) -> str:
@@ -121,7 +122,7 @@ def _in_parts(message: _Message, part_of: Callable[[str], dict[str, Any]]) -> _M
     if not has_marks([message]):
         return message
     pieces = enumerate(_WHOLE_MARK.split(message["content"]))
-    parts = [part_of(piece) if at % 2 else {"type": "text", "text": piece} for at, piece in pieces if piece]
+    parts = [part_of(piece) if at % 2 else text_part(piece) for at, piece in pieces if piece]
     return {**message, "content": parts}
 
 

@@ -69,7 +69,7 @@ class Tokenizer:
     def load(
         cls, path: str | os.PathLike[str], data: DataConfig | None = None, with_vision: bool = False
     ) -> "Tokenizer":
-        """`with_vision`, that of a model that reads images takes them, and has its processor's chat template."""
+        """With `with_vision`, a vision-language model's tokenizer takes images, and uses its processor's template."""
         from transformers import AutoTokenizer
 
         path = os.fspath(path)

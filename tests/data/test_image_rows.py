@@ -19,7 +19,8 @@ from trl.data_utils import prepare_multimodal_messages
 from chatflow.config.objects import only_objects
 from chatflow.config.schema import DataConfig
 from chatflow.data.dataset import read_dataset
-from chatflow.data.images import ImageRef, images_in, parts_of, replacing
+from chatflow.data.images import ImageRef, images_in, parts_of
+from chatflow.flow.leaves import replace_leaves
 from chatflow.records.errors import Refused, RunFailed
 from tests.chats import message
 from tests.data.pictures import data_url, encoded, noise
@@ -43,7 +44,7 @@ def user(*parts):
 
 def named(value):
     """With each image's name, by its pixels, in its place."""
-    return replacing(value, ImageRef, lambda ref: NAMES[ref.open().tobytes()])
+    return replace_leaves(value, ImageRef, lambda ref: NAMES[ref.open().tobytes()])
 
 
 def read(path, **settings):

@@ -10,7 +10,8 @@ import chatflow as cf
 from chatflow.cli.main import main
 from chatflow.compiler.preflight import preflight
 from chatflow.config.load import load_config
-from chatflow.data.images import ImageRef, replacing
+from chatflow.data.images import ImageRef
+from chatflow.flow.leaves import replace_leaves
 from chatflow.job.executors import storage_token
 from chatflow.job.node_checks import check_node
 from chatflow.job.shared_images import images_to_try, sharing_images
@@ -100,7 +101,7 @@ def test_a_clusters_workers_read_embedded_images_from_the_runs_folder(configure,
     monkeypatch.setattr("chatflow.job.shared_images.joins_cluster", lambda: True)
     with storage_token(folder) as token, sharing_images(job, folder, token, local=False):
         sent = pickle.loads(pickle.dumps(job.train.dataset.rows([1, 2])))
-        assert [replacing(row["images"], ImageRef, ImageRef.read) for row in sent] == [[file] for file in FILES]
+        assert [replace_leaves(row["images"], ImageRef, ImageRef.read) for row in sent] == [[file] for file in FILES]
         assert sent[1]["images"][0].source.folder == folder
         (tmp_path / "a.png").unlink()
         with pytest.raises(cf.Refused, match=r"a\.png on .* storage that every node sees"):

@@ -117,7 +117,7 @@ def test_a_model_that_cannot_be_shown_images_plays_its_episodes_on_text(
 
 
 def test_episodes_on_text_need_no_tower_that_is_found_missing_only_at_the_load(episodes, own_copy, monkeypatch):
-    monkeypatch.setattr("chatflow.compiler.checks.unready_vision.stored_names", lambda path: {})  # as on the hub
+    monkeypatch.setattr("chatflow.compiler.checks.text_fallback.stored_names", lambda path: {})  # as on the hub
     without_tower(path := own_copy("qwen3_5"))
     (row,) = cf.run(merge(episodes(path), {"data": {"prompts_per_step": 1}}), local=True)
     assert row["logprob_gap"] < 1e-4

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from chatflow.cli.main import main
-from chatflow.compiler.sample_images import MOST_THUMBNAILS, described, thumbnails
+from chatflow.compiler.sample_images import MOST_THUMBNAILS, thumbnails, with_image_descriptions
 from chatflow.data.image_files import inline_image
 from chatflow.data.images import image_part
 from chatflow.report import excerpts as picking
@@ -28,7 +28,7 @@ def showing(image, role="user"):
 
 def store(folder, step, samples):
     write_thumbnails(Folder(folder), name := file_name(step, ""), thumbnails(samples))
-    write_rows(folder / name, [described(sample, []) for sample in samples])
+    write_rows(folder / name, [with_image_descriptions(sample, []) for sample in samples])
 
 
 def test_a_thumbnail_shows_its_image_and_the_extreme_samples_have_theirs():

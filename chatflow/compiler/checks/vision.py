@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from chatflow.compiler.checks.unready_vision import kept_on_text
+from chatflow.compiler.checks.text_fallback import kept_on_text
 from chatflow.compiler.flows import plays_episodes
 from chatflow.config.schema import Config, VisionUse
 from chatflow.flow.graph import Graph

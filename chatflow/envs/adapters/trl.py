@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from chatflow.data.images import text_part
 from chatflow.envs.adapters.base import Adapter
 from chatflow.envs.calls import EpisodeFailed, current_calls
-from chatflow.envs.content import Content, joined, text_part
+from chatflow.envs.content import Content, joined
 from chatflow.envs.given_content import image_content, result_content, server_content
 from chatflow.envs.snapshots import take_snapshot
 from chatflow.envs.tools import Tool, function_schema

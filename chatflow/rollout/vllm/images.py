@@ -19,7 +19,7 @@ RawPlaces = tuple[str, int, list[bool]]
 
 
 class SentImages:
-    """The bookkeeping of which images vLLM's process has. One is sent once, and stays until its rows have finished."""
+    """Tracks the images in vLLM's process. Each is sent once, and stays there until its rows have finished."""
 
     def __init__(self, processor: ImageProcessor, family: VisionFamily, dtype: torch.dtype) -> None:
         self._processor, self.family, self._dtype = processor, family, dtype

@@ -38,7 +38,7 @@ _END_EPISODES_SECONDS = 12.0  # a little longer than a worker waits for its envi
 
 
 class PeerLost(WorkerLost):
-    """A rank saw another go away, and no rank of its own group has given the cause."""
+    """A rank's connection to another rank closed, and no rank of its own group reported why."""
 
 
 @dataclass

@@ -19,7 +19,10 @@ class _View(NamedTuple):
 
 
 def save_no_experts(module: nn.Module) -> None:
-    """Not for layers that are recomputed: these hooks would displace those by which such a layer saves nothing."""
+    """Has autograd save where an expert's weight lies, in place of a view that would keep it gathered.
+
+    It is not for activation checkpointing, whose own saved-tensor hooks these would replace.
+    """
     for experts in filter(is_experts, module.modules()):
         forward = partial(_saving_places, list(experts.parameters()), current_forward(experts))
         replace_forward(experts, forward, Replacer.SHARDED_LINEAR)

@@ -11,7 +11,8 @@ from chatflow.agents.api import limits
 from chatflow.data import image_files
 from chatflow.data.image_files import as_png
 from chatflow.data.image_tokens import placed_images
-from chatflow.data.images import ImageRef, replacing
+from chatflow.data.images import ImageRef
+from chatflow.flow.leaves import replace_leaves
 from chatflow.tokenization.tokenizer import Tokenizer
 from scripts.harness.vision import picture
 from tests.agents.api.endpoints import ScriptedEpisode, answer_on
@@ -174,7 +175,7 @@ def test_a_stored_response_goes_on_with_its_images_and_holds_no_base64(begin, se
     client.ask([client.user(client.image(TWO.read()))], previous_response_id=client.last.id)
     assert images_of(model) == [[ONE, TWO]]
     stored, held = served.server._episodes[episode.endpoint.api_key].responses.stored[client.last.id], []
-    assert "iVBOR" not in str(replacing(stored.items, ImageRef, held.append)) and held == [ONE, TWO]
+    assert "iVBOR" not in str(replace_leaves(stored.items, ImageRef, held.append)) and held == [ONE, TWO]
 
 
 def test_the_count_of_tokens_has_an_image_s(begin):
