@@ -6,7 +6,14 @@ from typing import Any
 from chatflow.data.formats import COMPLETIONS, STARTS
 from chatflow.data.image_places import MARK, open_places, place, placed_slots
 from chatflow.data.image_store import ImageStore
-from chatflow.data.image_values import IMAGE_PARTS, given_image, held_image, is_container, is_embedded, looks_like_image
+from chatflow.data.image_values import (
+    given_image,
+    held_image,
+    is_container,
+    is_embedded,
+    is_image_part,
+    looks_like_image,
+)
 from chatflow.data.images import OPEN_SLOT, ImageSlot, image_part
 from chatflow.data.messages import is_message
 from chatflow.data.values import BadRow, DataRow, Warn, is_empty, parsed, shown
@@ -158,7 +165,6 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _is_part(value: Any) -> bool:
-    if not isinstance(value, dict):
-        return False
-    kind = value.get("type")
-    return str(kind) in IMAGE_PARTS or (kind is None and any(value.get(key) for key in ("image", "image_url")))
+    """A dataset may also leave out the `type` of an image's part, as Qwen's examples do."""
+    is_untyped = isinstance(value, dict) and value.get("type") is None
+    return bool(value.get("image") or value.get("image_url")) if is_untyped else is_image_part(value)

@@ -35,6 +35,11 @@ def is_pil_image(value: Any) -> bool:
     return any((kind.__module__, kind.__name__) == ("PIL.Image", "Image") for kind in type(value).__mro__)
 
 
+def is_image_part(value: Any) -> bool:
+    """Whether this is a part of a message's content whose `type` names an image, in chatflow's form or an API's."""
+    return isinstance(value, Mapping) and isinstance(kind := value.get("type"), str) and kind in IMAGE_PARTS
+
+
 def held_image(value: Any) -> Any:
     """The innermost value of a part, or of an object such as `{"bytes": ..., "path": ...}`. None if it has none."""
     if not isinstance(value, Mapping):

@@ -91,6 +91,10 @@ OPEN_SLOT = ImageSlot(-1)
 """In a part that names no image, until one of the row's is put there."""
 
 
+IMAGE_NAME = "[image]"
+"""What stands for an image where only text can go, such as in a judge's request."""
+
+
 def digest_of(data: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
@@ -111,6 +115,23 @@ def parts_of(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
 def text_of(content: str | list[dict[str, Any]]) -> str:
     """A message's content without its images."""
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def is_parts(value: Any) -> bool:
+    """Whether this is a list of just what `text_part` and `image_part` make, as opposed to other data."""
+    return isinstance(value, list) and bool(value) and all(map(_is_part, value))
+
+
+def _is_part(value: Any) -> bool:
+    if not isinstance(value, dict) or len(value) != 2:
+        return False
+    kind = value.get("type")
+    return (kind == "text" and isinstance(value.get("text"), str)) or (kind == "image" and "image" in value)
+
+
+def naming_images(content: str | list[dict[str, Any]]) -> str:
+    """A message's content as text, with `IMAGE_NAME` in the place of each image."""
+    return content if isinstance(content, str) else "".join(part.get("text", IMAGE_NAME) for part in content)
 
 
 def images_within(value: Any) -> list[ImageRef]:
