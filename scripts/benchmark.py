@@ -102,8 +102,7 @@ def report_limits(name):
     workload, rates, bandwidth = WORKLOADS[name], limits.matrix_rates(), limits.read_bandwidth()
     rows, weights = workload.prompts_per_step * SAMPLES, sum(matrix_weights(workload.model))
     peak, size = max(rates.values()), weights * limits.DTYPE.itemsize
-    print(f"\n{limits.processor()}")
-    print("GFLOP/s of a large product: " + "; ".join(f"{rate / 1e9:,.0f} by {by}" for by, rate in rates.items()))
+    print(f"\n{limits.describe(rates)}")
     print(f"{name}: a decode step of {rows} rows takes {1e3 * limits.decode_seconds(workload):.1f} ms")
     print(f"  memory limit     {1e3 * size / bandwidth:7.1f} ms: {size / 1e6:,.0f} MB at {bandwidth / 1e9:,.1f} GB/s")
     flops = 2 * rows * weights

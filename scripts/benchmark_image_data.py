@@ -9,11 +9,8 @@ import argparse
 import base64
 import io
 import json
-import multiprocessing
-import re
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
 
@@ -22,6 +19,7 @@ from PIL import Image
 
 from chatflow.config.schema import DataConfig
 from chatflow.data.dataset import read_dataset
+from scripts.measure import in_new_process, peak_mib
 
 PROMPT = [{"role": "user", "content": "<image>What is this?"}]
 GROUP_ROWS = 100  # as the datasets library writes images
@@ -82,13 +80,7 @@ def measure(path):
     for image in images:
         image.read()
     fetch = (time.perf_counter() - started) / len(images)
-    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-    return cpu, seconds, peak / 1024, 1000 * fetch
-
-
-def in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+    return cpu, seconds, peak_mib(), 1000 * fetch
 
 
 def main():

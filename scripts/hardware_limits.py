@@ -1,4 +1,7 @@
-"""What the machine allows, for benchmark.py: its best rates of arithmetic and of reading, and a decode step's time."""
+"""What the machine allows, for benchmark.py: its best rates of arithmetic and of reading, and a decode step's time.
+
+python scripts/hardware_limits.py   # prints the rate of each kernel for matrix products
+"""
 
 import itertools
 import platform
@@ -62,6 +65,11 @@ def matrix_rates():
     return {name: 2 * size**3 / seconds for name, seconds in shortest_seconds(kernels).items()}
 
 
+def describe(rates):
+    by_kernel = "; ".join(f"{rate / 1e9:,.0f} by {kernel}" for kernel, rate in rates.items())
+    return f"{processor()}\nGFLOP/s of a large product: {by_kernel}"
+
+
 def read_bandwidth():
     """Bytes a second, over more memory than a cache holds."""
     numbers = torch.ones(2**14, 2**14, device=DEVICE)
@@ -84,3 +92,7 @@ def decode_seconds(workload):
     engine = BuiltinEngine(model, 2**16, 2**12, lambda: stamps.append(now()))
     engine.sample(requests, SamplingParams(workload.new_tokens, 1.0))  # without stop tokens, so no row leaves
     return median(np.diff(stamps))
+
+
+if __name__ == "__main__":
+    print(describe(matrix_rates()))

@@ -1,10 +1,13 @@
-"""Runs a trainer in a process of its own, and reads times and memory from what it leaves."""
+"""Runs a trainer or a function in a process of its own, and measures its times and memory."""
 
 import json
+import multiprocessing
+import re
 import subprocess
 import sys
 import time
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +32,16 @@ class Result:
     @property
     def speed(self):
         return self.tokens / self.seconds
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak_mib():
+    """This process's peak resident memory. `getrusage` would count that of its parent at the fork too."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def launch(command, log):
