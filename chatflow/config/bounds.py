@@ -16,7 +16,7 @@ MAX_PROMPTS = 1_000_000  # in a step
 MAX_SAMPLES = 4_000_000  # that one call of `generate` makes for all the steps in flight
 MAX_STALENESS = 1_000
 MAX_DEVICES = 65_536
-MAX_PROCESSES = 4_096
+MAX_OP_WORKERS = 4_096
 MAX_POOL_PROCESSES = 65_536  # of one reward function, on all op workers
 MAX_LORA_RANK = 16_384
 MAX_DIGITS = 100  # of any count, so that a product of counts is still a finite float
@@ -37,7 +37,7 @@ def _counts(config: Config) -> Iterator[tuple[Key, int, int, str]]:
     yield ("data", "prompts_per_step"), config.data.prompts_per_step, MAX_PROMPTS, "prompts in a step"
     if config.data.eval:
         yield ("eval", "samples_per_prompt"), config.eval.samples_per_prompt, MAX_SAMPLES, "samples"
-    yield ("schedule", "op_workers"), schedule.op_workers, MAX_PROCESSES, "processes"
+    yield ("schedule", "op_workers"), schedule.op_workers, MAX_OP_WORKERS, "processes"
     staleness = min(schedule.max_staleness, config.steps) if config.has_steps else schedule.max_staleness
     yield ("schedule", "max_staleness"), staleness, MAX_STALENESS, "steps"
     devices = 0

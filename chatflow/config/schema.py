@@ -40,7 +40,7 @@ Steps = Annotated[
 ]
 DEFAULT_IMAGE_PIXELS = 64_000_000
 MOST_IMAGE_PIXELS = 89_000_000  # above which Pillow takes an image for a decompression bomb
-MAX_PROCESSES = 512  # of one reward function
+MAX_FUNCTION_PROCESSES = 512  # of one reward function
 _BUDGETS = ("micro_batch_tokens", "kv_cache_tokens")
 if TYPE_CHECKING:
     EngineName = str
@@ -282,7 +282,7 @@ class RewardFunctionConfig(Section):
     concurrency: Count | None = None
     """How many calls or requests run at once. The default is 1, 32 for an async function, 16 for `judge`, one for each
     core up to 16 for `code`, or its `processes`."""
-    processes: Annotated[int, Field(ge=1, le=MAX_PROCESSES, strict=True)] | None = None
+    processes: Annotated[int, Field(ge=1, le=MAX_FUNCTION_PROCESSES, strict=True)] | None = None
     """Runs the function in a pool of this many processes on each op worker, one call in each at a time. A timeout
     then kills the call, and a crash fails only that call. By default it runs in the op worker itself."""
     params: dict[str, Any] = {}

@@ -19,12 +19,12 @@ REFERENCE = re.compile(r"(?<!\$)\$\{env:([A-Za-z_][A-Za-z0-9_]*)\}")
 
 # While a text is searched, each reference and each mask in it is one character of Unicode's private planes. So
 # its punctuation is not taken for a URL's.
-_FIRST_MARK, _MOST_MARKS = 0xF0000, 0xFFFE
-_MARK = "[\U000f0000-\U000ffffd]"
+_FIRST_STAND_IN, _MOST_STAND_INS = 0xF0000, 0xFFFE
+_STAND_IN = "[\U000f0000-\U000ffffd]"
 _URL = re.compile(rf"{SCHEME}[^\s\"'<>]+")
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])(?P<name>[\w.-]{1,200})(?P<sign>=["']?|["']?: ?["']?| )""")
 _VALUE = re.compile(r"""[^\s"',;&{\[][^\s"',;&]{0,4096}""")
-_AFTER_A_SCHEME = re.compile(rf"(?<=\bBearer )(?:[\w.~+/=-]|{_MARK}){{8,}}|(?<=\bBasic )[A-Za-z0-9+/]{{7,}}=+")
+_AFTER_A_SCHEME = re.compile(rf"(?<=\bBearer )(?:[\w.~+/=-]|{_STAND_IN}){{8,}}|(?<=\bBasic )[A-Za-z0-9+/]{{7,}}=+")
 _PRIVATE_KEY = re.compile(r"(?s)-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----.*")
 # As a proxy's address is often written: `me:password@host:3128`, or `host.example/score?key=...`.
 _URL_WITHOUT_SCHEME = re.compile(
@@ -38,38 +38,40 @@ def hide_secrets(text: str, hide: Hide, suspicion: Suspicion = Suspicion.NONE, n
 
     `name` is the setting's, and `suspicion` what follows from its name and its place.
     """
-    marks: list[str] = []
+    originals: list[str] = []
 
-    def to_mark(kept: str) -> str:
-        marks.append(kept)
-        return chr(_FIRST_MARK + (len(marks) - 1) % _MOST_MARKS)
+    def stand_in(kept: str) -> str:
+        originals.append(kept)
+        return chr(_FIRST_STAND_IN + (len(originals) - 1) % _MOST_STAND_INS)
 
     def hide_literal(secret: str) -> str:
         """Beside a reference, `Bearer ` or a user's name is no secret, but a password is."""
-        pieces = re.split(f"({_MARK})", secret)
+        pieces = re.split(f"({_STAND_IN})", secret)
         if len(pieces) == 1:
-            return to_mark(hide(secret))
+            return stand_in(hide(secret))
         for index in range(0, len(pieces), 2):
             is_password = index and index == len(pieces) - 1 and re.match(":.", pieces[index])
             if is_password or not all(map(is_wordlike, re.split("[/@=;]", pieces[index]))):
-                pieces[index] = to_mark(hide(pieces[index]))
+                pieces[index] = stand_in(hide(pieces[index]))
         return "".join(pieces)
 
-    marked = re.sub(f"{REFERENCE.pattern}|{MASK}|{_MARK}", lambda found: to_mark(found[0]), text)
-    if suspicion is Suspicion.CERTAIN and marked and not is_special_token(marked):
-        marked = hide_literal(marked)
-    elif re.fullmatch(rf"(?:{SCHEME}|{_MARK}[/?:])\S*|{SCHEME}[^\s/:]*:[^/\n@]*@\S*", marked):
-        marked = hide_credentials(marked, hide_literal)
-    elif is_suspect(marked, suspicion) or is_random(marked, name):
-        marked = hide_literal(marked)
-    elif _URL_WITHOUT_SCHEME.fullmatch(marked):
-        marked = hide_credentials(marked, hide_literal)
+    searched = re.sub(f"{REFERENCE.pattern}|{MASK}|{_STAND_IN}", lambda found: stand_in(found[0]), text)
+    if suspicion is Suspicion.CERTAIN and searched and not is_special_token(searched):
+        searched = hide_literal(searched)
+    elif re.fullmatch(rf"(?:{SCHEME}|{_STAND_IN}[/?:])\S*|{SCHEME}[^\s/:]*:[^/\n@]*@\S*", searched):
+        searched = hide_credentials(searched, hide_literal)
+    elif is_suspect(searched, suspicion) or is_random(searched, name):
+        searched = hide_literal(searched)
+    elif _URL_WITHOUT_SCHEME.fullmatch(searched):
+        searched = hide_credentials(searched, hide_literal)
     else:
-        marked = _URL.sub(lambda url: _in_prose(url[0], hide_literal), marked)
+        searched = _URL.sub(lambda url: _in_prose(url[0], hide_literal), searched)
         for pattern in (_PRIVATE_KEY, _AFTER_A_SCHEME, ISSUED):
-            marked = pattern.sub(lambda found: hide_literal(found[0]), marked)
-        marked = _hide_assigned(marked, hide_literal)
-    return re.sub(_MARK, lambda mark: marks[ord(mark[0]) - _FIRST_MARK], marked) if len(marks) < _MOST_MARKS else MASK
+            searched = pattern.sub(lambda found: hide_literal(found[0]), searched)
+        searched = _hide_assigned(searched, hide_literal)
+    if len(originals) >= _MOST_STAND_INS:
+        return MASK
+    return re.sub(_STAND_IN, lambda found: originals[ord(found[0]) - _FIRST_STAND_IN], searched)
 
 
 def _in_prose(url: str, hide: Hide) -> str:

@@ -10,14 +10,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from chatflow.data.arrow_types import Shape, decode_json, shape_of
-from chatflow.data.formats import COMPLETIONS, STARTS
+from chatflow.data.formats import CHATS
 from chatflow.data.mapping import ColumnMapping
 from chatflow.data.values import DataRow, Warn, parsed, without_nulls
 
 Path = tuple[str, ...]
 JsonSchema = dict[str, Any]
 
-_CHATS = (*STARTS, *COMPLETIONS, "rejected", "history", "preferred_output", "non_preferred_output")
 _TOOLS = ("tools", "functions")
 _USUAL_ORDER = ("type", "function", "name", "parameters", "properties", "required", "return")
 _FUNCTION_ORDER = ("type", "name", "description", "parameters", "return")
@@ -39,7 +38,7 @@ class ArrowRows:
         if self._schema is None or not schema.equals(self._schema):
             self._schema = schema
             self._columns = Shape("struct", {each.name: shape_of(each.type) for each in schema})
-            self._chats = [(path, shape) for path, shape in self._find(_CHATS) if _has_nested_objects(shape)]
+            self._chats = [(path, shape) for path, shape in self._find(CHATS) if _has_nested_objects(shape)]
             self._tool_lists = self._find([*_TOOLS, *(f"input.{name}" for name in _TOOLS)])
             self._variables = self._find(["chat_template_kwargs"])
         return bool(self._columns.has_json or self._chats or self._tool_lists or self._variables)

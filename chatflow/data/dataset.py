@@ -1,14 +1,8 @@
 """A split's rows: read and checked once, kept on disk, and fetched by their index."""
 
-import bisect
 import hashlib
 import itertools
-import os
-import pickle
-import tempfile
-import weakref
-from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -19,7 +13,7 @@ from pydantic_core import to_json
 from chatflow.config.schema import DataConfig, ReadingConfig, ReleasedDataConfig, SourceConfig
 from chatflow.data.arrow_rows import ArrowRows
 from chatflow.data.formats import DualRow
-from chatflow.data.image_places import MARK, make_chat, open_places
+from chatflow.data.image_places import IMAGE_TAG, make_chat, open_places
 from chatflow.data.image_rows import RowImages
 from chatflow.data.image_store import ImageStore
 from chatflow.data.images import OPEN_SLOT, ImageSlot
@@ -28,19 +22,15 @@ from chatflow.data.messages import MEDIA
 from chatflow.data.names import RESERVED, free_names
 from chatflow.data.order import epoch_order
 from chatflow.data.released import RELEASED_COLUMNS, differs, released_row
-from chatflow.data.rows import MAX_COLUMNS, TOO_WIDE, RowNormaliser
-from chatflow.data.sources import SourcePart, source_parts
-from chatflow.data.text_files import MAX_ROW, too_long
+from chatflow.data.row_file import Normalise, RowFile
+from chatflow.data.rows import RowNormaliser
+from chatflow.data.sources import source_parts
 from chatflow.data.totals import total_word
 from chatflow.data.values import BadRow, DataRow, is_empty
 from chatflow.flow.leaves import replace_leaves
 from chatflow.records.errors import Refused, suggest
 
-MAX_NESTING = 254  # levels, counting the row itself, which is as deep as `to_json` goes
-MAX_EMPTY_ROWS = 250_000  # of one file, whose values are all null or blank
 _CLOSING_ROWS = 5
-
-_Normalise = Callable[[Any], DataRow | None]
 
 
 def read_dataset(config: DataConfig, split: Literal["train", "eval"]) -> "Dataset":
@@ -51,7 +41,7 @@ def read_dataset(config: DataConfig, split: Literal["train", "eval"]) -> "Datase
 
 
 def read_rows(config: DataConfig, split: Literal["train", "eval"], with_images: bool = True) -> "Dataset":
-    """As `read_dataset`, but leaves `check_images` to the caller. Unless `with_images`, their columns are mere data."""
+    """As `read_dataset`, but leaves `check_images` to the caller. Without `with_images`, no column holds images."""
     sources = config.train if split == "train" else config.eval
     if not sources:
         raise Refused(f"data.{split}: names no rows; give it a file")
@@ -69,8 +59,7 @@ def read_rows(config: DataConfig, split: Literal["train", "eval"], with_images: 
 class Dataset:
     """The checked rows of the training or evaluation split, which can be fetched by index.
 
-    The rows are copied to a temporary file, so memory holds only 16 bytes a row, and editing a data file does not
-    affect a run in progress.
+    The rows are copied to a temporary file, so editing a data file does not affect a run in progress.
     """
 
     def __init__(self, sources: Sequence[SourceConfig], split: str, shuffle: bool, with_images: bool = True) -> None:
@@ -83,42 +72,36 @@ class Dataset:
         self._sources, self._held_out = sources, split == "eval"
         self._key, self._shuffle = f"data.{split}", shuffle
         self._weights = [source.weight for source in sources if source.weight is not None]
-        self._file = tempfile.TemporaryFile(buffering=1 << 20)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._offsets, self._numbers = array("q", [0]), array("q")
-        self._parts: list[tuple[int, str]] = []  # each part's first row index, and its prefix such as "a.csv:"
-        self._names: dict[str, Any] = {"prompt": None}
-        self._digest = hashlib.sha256()
-        self._sizes: list[int] = []
-        self._has_dual_rows = self._as_examples = False
-        self._unless_examples: tuple[str, ...] = ()  # the endings of notes
+        self._file = RowFile(self._key)
+        self._sizes: list[int] = []  # the number of rows of each source
+        self._as_examples = False
+        self._unless_examples: tuple[str, ...] = ()  # the endings of the notes that do not hold for supervised training
         self._renames: dict[str, str] = {}
         read = set().union(*[self._read(source) for source in sources])
-        self._file.flush()
         self.has_images = bool(self.images)
         if self.has_images:
-            self._names.setdefault("images")
+            self._file.names.setdefault("images")
             read |= {"images", *(name.strip().lower() for each in self.image_readers for name in each.columns)}
-        self._renames = free_names(self._names, RESERVED)  # in fetched rows, and not in the fingerprint
+        self._renames = free_names(self._file.names, RESERVED)  # in fetched rows, and not in the fingerprint
         self.notes += [f'{self._key}: the column "{old}" is renamed "{new}"' for old, new in self._renames.items()]
-        self.columns = tuple(self._renames.get(name, name) for name in self._names)
+        self.columns = tuple(self._renames.get(name, name) for name in self._file.names)
         self.read_columns = {name for name in self.columns if name.strip().lower() in read}
-        """Those of `columns` that reading used or made: for prompts, answers and tools, or as the config names them."""
-        self.fingerprint = self._finished(self._digest, self._sizes)
+        """The columns that went into prompts, answers and tools, that hold those, or that the config names."""
+        self.fingerprint = self._finished(self._file.digest, self._sizes)
         """A hash of the rows and the sources' weights, whatever their file format. See `had_fingerprint`."""
 
     def __len__(self) -> int:
-        return len(self._numbers)
+        return len(self._file)
 
     def check_images(self, max_pixels: int) -> None:
         """Refuses an image that cannot be used. From here on rows hold `ImageRef`s, and the fingerprint covers them."""
         if not self.has_images or self._gives_images:
             return
         for reader, rows in zip(self.image_readers, self.source_rows, strict=True):
-            for index in rows if reader.has_marks else ():
-                if not (row := self._stored(index)).get("images") and open_places(row, by_marks=True):
+            for index in rows if reader.has_tags else ():
+                if not (row := self._file.read(index)).get("images") and open_places(row, by_tags=True):
                     raise Refused(
-                        f"{self.where(index)}: the conversation has an {MARK} mark, but the row has no images; "
+                        f"{self.where(index)}: the conversation has an {IMAGE_TAG} tag, but the row has no images; "
                         "give one image for each, in order"
                     )
         self.images.check(max_pixels, self.where)
@@ -148,8 +131,7 @@ class Dataset:
 
     def where(self, index: int) -> str:
         """The file and line that a row came from, for messages."""
-        part = bisect.bisect_right(self._parts, index, key=lambda entry: entry[0]) - 1
-        return f"{self._parts[part][1]}{self._numbers[index]}"
+        return self._file.where(index)
 
     def require(self, columns: Sequence[str]) -> None:
         """Refuses data in which a row lacks one of `columns`.
@@ -157,7 +139,7 @@ class Dataset:
         To require `completion` is to use the data for supervised training. From then on, each conversation is divided
         at the assistant's first turn, even one that would otherwise be a prompt as a whole.
         """
-        if "completion" in columns and self._has_dual_rows:
+        if "completion" in columns and self._file.has_dual_rows:
             self._as_examples = True
             self.columns = tuple(dict.fromkeys((*self.columns, "completion")))
             self.read_columns.add("completion")
@@ -224,7 +206,7 @@ class Dataset:
         return str(digest.hexdigest()[:32])
 
     def _row(self, index: int) -> DataRow:
-        row = self._stored(index)
+        row = self._file.read(index)
         if self._as_examples and isinstance(row, DualRow):
             row = row | row.example
         if self._gives_images:
@@ -239,26 +221,18 @@ class Dataset:
             row["images"] = []
         return dict(replace_leaves(row, ImageSlot, lambda slot: None if slot == OPEN_SLOT else self.images.ref(slot)))
 
-    def _stored(self, index: int) -> DataRow:
-        if not 0 <= index < len(self._numbers):
-            raise IndexError(f"row {index} of {len(self)}")
-        start, end = self._offsets[index], self._offsets[index + 1]
-        # Unpickling is safe here, because the file has no name and only this process has written to it.
-        row: DataRow = pickle.loads(os.pread(self._file.fileno(), end - start, start))
-        return row
-
     def _read(self, source: SourceConfig) -> set[str]:
         """Stores a source's rows, and returns the lower-case names of the columns that were used for that."""
         mapping = ColumnMapping(source)
         if (warning := mapping.check_template()) and warning not in self.notes:
             self.notes.append(warning)
         first_rows: dict[str, int] = {}
-        numbers = self._numbers  # the reader of images outlives this call, and must not keep the dataset's files open
+        file = self._file  # the image reader keeps `warn`. A cycle through `self` would keep the dataset's files open
 
         def warn(text: str) -> None:
-            first_rows.setdefault(text, len(numbers))
+            first_rows.setdefault(text, len(file))
 
-        self.image_readers.append(images := RowImages(self.images, numbers.__len__, warn))
+        self.image_readers.append(images := RowImages(self.images, file.__len__, warn))
         normaliser = RowNormaliser(mapping, warn, images if self._with_images else None)
         self._store_source(source, mapping, normaliser.normalise, ArrowRows(mapping, warn))
         images.finish()
@@ -267,14 +241,14 @@ class Dataset:
         return normaliser.read_columns
 
     def _store_source(
-        self, source: SourceConfig, mapping: ColumnMapping, normalise: _Normalise, arrow: ArrowRows | None
+        self, source: SourceConfig, mapping: ColumnMapping, normalise: Normalise, arrow: ArrowRows | None
     ) -> None:
         start = len(self)
         for part in source_parts(source, self._key, self._held_out, mapping.prompt_columns, arrow):
             first = len(self)
             if self.image_readers:
                 self.image_readers[-1].folder = part.folder
-            self._store(part, normalise)
+            self.notes += self._file.store(part, normalise)
             if part.is_table:
                 self._note_totals(first, mapping)
         if len(self) == start:
@@ -283,7 +257,6 @@ class Dataset:
 
     def _note_totals(self, first: int, mapping: ColumnMapping) -> None:
         """Warns of the rows that close the table which began at the index `first`, such as a sum and an average."""
-        self._file.flush()
         found: list[str] = []
         for index in reversed(range(first, len(self))[-_CLOSING_ROWS:]):
             if (word := total_word(self._row(index), mapping.fields)) is None:
@@ -293,51 +266,6 @@ class Dataset:
                 "if it sums up the table, remove it"
             )
         self.notes += reversed(found)
-
-    def _store(self, part: SourcePart, normalise: _Normalise) -> None:
-        prefix = f"{part.name}:" if part.has_lines else f"{part.name}, row "
-        self._parts.append((len(self), prefix))
-        offset, names, empty = self._offsets[-1], self._names, 0
-        for number, raw in part.rows:
-            try:
-                row = normalise(raw)
-            except BadRow as error:
-                raise Refused(f"{prefix}{number}: {error}") from None
-            except RecursionError:
-                raise Refused(f"{prefix}{number}: this row is nested too deeply; flatten it") from None
-            if type(row) is not dict:
-                if row is None:
-                    part.skipped["blank row"] += 1
-                    if (empty := empty + 1) > MAX_EMPTY_ROWS:
-                        raise Refused(f"{prefix}{number}: over the limit of {MAX_EMPTY_ROWS:,} empty rows; remove them")
-                    continue
-                self._has_dual_rows = True
-            try:
-                # A pickle's bytes depend on object identity, so it cannot serve as the fingerprint.
-                content, stored = to_json(row, bytes_mode="hex", fallback=str), pickle.dumps(row)
-            except (ValueError, RecursionError) as error:
-                too_deep = f"too deep a nesting, of over {MAX_NESTING} levels"
-                cause = "half of a \\u surrogate pair" if "surrogate" in str(error) else too_deep
-                raise Refused(f"{prefix}{number}: this row holds {cause}; correct or remove it") from None
-            if not part.has_lines and len(stored) > MAX_ROW:
-                raise too_long(f"{prefix}{number}")
-            if not row.keys() <= names.keys():
-                names.update(zip(row, itertools.repeat(None)))
-                if len(names) > MAX_COLUMNS:
-                    raise Refused(f"{prefix}{number}: {TOO_WIDE}")
-            self._digest.update(content)
-            try:
-                offset += self._file.write(stored)
-            except OSError as error:
-                raise Refused(
-                    f"{self._key}: cannot keep the rows in {tempfile.gettempdir()}: {error.strerror}; "
-                    "set TMPDIR to a folder with room"
-                ) from None
-            self._offsets.append(offset)
-            self._numbers.append(number)
-        for what, count in (+part.skipped).items():
-            noun = what if count == 1 else what.replace("line", "lines") if "line" in what else f"{what}s"
-            self.notes.append(f"{part.name}: skipped {count:,} {noun}")
 
 
 class ReleasedDataset(Dataset):

@@ -1,18 +1,30 @@
 """Finds the prompt, the answers and the tools in a row of TRL, verl, OpenRLHF, ShareGPT, Alpaca or OpenAI."""
 
-import os
 from collections.abc import Collection
 from typing import Any
 
 from chatflow.data.images import text_of
-from chatflow.data.messages import UnreadImage, assistant, is_chat, is_message, read_messages, user
+from chatflow.data.messages import (
+    UnreadImage,
+    as_answer,
+    as_chat,
+    assistant,
+    first_answer,
+    is_chat,
+    is_message,
+    read_messages,
+    user,
+)
+from chatflow.data.pairs import divided_pair
 from chatflow.data.tool_use import is_tool_schema, tool_schemas
-from chatflow.data.values import BadRow, DataRow, Message, Messages, Warn, is_blank, is_empty, parsed, shown
+from chatflow.data.values import BadRow, DataRow, Messages, Warn, is_blank, is_empty, parsed, shown
 
 PROMPTS = ("prompt", "input", "context_messages")
 CONVERSATIONS = ("messages", "conversations")
 COMPLETIONS = ("completion", "output", "response")
 STARTS = (*PROMPTS, *CONVERSATIONS, "chosen", "text")
+CHATS = (*STARTS, *COMPLETIONS, "rejected", "history", "preferred_output", "non_preferred_output")
+"""The columns that may hold messages."""
 EXTRAS = ("system", "history", "tools", "functions", "chat_template_kwargs", "preferred_output", "non_preferred_output")
 """The further columns that some format reads."""
 
@@ -31,7 +43,7 @@ class DualRow(dict[str, Any]):
 
 
 class RowReader:
-    """Sets the standard columns of one row from those that its format uses."""
+    """A reader of one row, which sets the standard columns from those that the row's format uses."""
 
     def __init__(self, row: DataRow, warn: Warn, quoted: Collection[str]) -> None:
         """`quoted` holds the columns that `data.template` has written into the prompt."""
@@ -248,7 +260,7 @@ class RowReader:
         given = self.made["prompt"]
         if isinstance(given, list) and isinstance(chosen, str) != isinstance(rejected, str):
             chosen, rejected = as_answer(chosen), as_answer(rejected)
-        prompt, chosen, rejected = _divided_pair(given, chosen, rejected)
+        prompt, chosen, rejected = divided_pair(given, chosen, rejected)
         self.made |= {"prompt": prompt, "chosen": chosen, "rejected": rejected}
         replaced = isinstance(given, str) and isinstance(prompt, list)
         if replaced and not any(given.strip() in text_of(message["content"]) for message in prompt):
@@ -280,19 +292,6 @@ class RowReader:
             self.used.add(name)
 
 
-def as_chat(prompt: str | Messages) -> Messages:
-    return [user(prompt)] if isinstance(prompt, str) else prompt
-
-
-def as_answer(answer: str | Messages) -> Messages:
-    return [assistant(answer)] if isinstance(answer, str) else answer
-
-
-def first_answer(messages: Messages) -> int | None:
-    """The index of the assistant's first message that follows another message."""
-    return next((index for index in range(1, len(messages)) if messages[index]["role"] == "assistant"), None)
-
-
 def _texts(messages: Messages) -> set[str]:
     return {text_of(message["content"]).strip() for message in messages}
 
@@ -303,43 +302,3 @@ def _is_sharegpt(messages: Any) -> bool:
         isinstance(each, dict) and (each.get("from") or each.get("role") in ("function_call", "observation"))
         for each in given
     )
-
-
-def _same_turn(one: Message, other: Message) -> bool:
-    """Fields such as `id` and `weight` set only the assistant's messages apart."""
-    if one["role"] == "assistant":
-        return one == other
-    return all(one.get(key) == other.get(key) for key in ("role", "content", "name", "tool_call_id"))
-
-
-def _divided_pair(prompt: str | Messages, chosen: str | Messages, rejected: str | Messages) -> tuple[Any, Any, Any]:
-    """The prompt and the two answers of a preference pair.
-
-    Some formats start both answers with the prompt. That shared beginning is moved out of them, into the prompt.
-    """
-    if isinstance(chosen, str) and isinstance(rejected, str):
-        if prompt:
-            return prompt, chosen, rejected
-        # The prompt ends before a space, so that it does not end inside a token.
-        shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 - by character is meant
-        end = len(shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip())
-        return shared[:end], chosen[end:], rejected[end:]
-    if isinstance(chosen, str) or isinstance(rejected, str):
-        raise BadRow('one of "chosen" and "rejected" is text and the other messages; use one form for both')
-    if prompt and chosen[0]["role"] == rejected[0]["role"] == "assistant":
-        return as_chat(prompt), chosen, rejected
-    end = 0
-    while end < min(len(chosen), len(rejected)) - 1 and _same_turn(chosen[end], rejected[end]):
-        end += 1
-    # Both may go on with the same call, and differ only in its result or in the user's reply.
-    while end and (chosen[end]["role"] != "assistant" or rejected[end]["role"] != "assistant"):
-        end -= 1
-    if end == 0:
-        if not prompt and chosen[0]["role"] == rejected[0]["role"] == "assistant":
-            raise BadRow('the pair has no prompt; add "prompt", or name its column, as in data.columns: {prompt: NAME}')
-        raise BadRow('"chosen" and "rejected" must have the same messages up to an assistant\'s answer')
-    if isinstance(prompt, str) or prompt == chosen[: len(prompt)]:
-        return chosen[:end], chosen[end:], rejected[end:]
-    if prompt[0]["role"] == "system" and prompt[1:] and prompt[1:] == chosen[: len(prompt) - 1]:
-        prompt = prompt[:1]  # only the system message is missing from the answers' own beginning
-    return prompt + chosen[:end], chosen[end:], rejected[end:]

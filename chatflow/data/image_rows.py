@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from chatflow.data.formats import COMPLETIONS, STARTS
-from chatflow.data.image_places import MARK, open_places, place, placed_slots
+from chatflow.data.formats import CHATS
+from chatflow.data.image_places import IMAGE_TAG, open_places, place, placed_slots
 from chatflow.data.image_store import ImageStore
 from chatflow.data.image_values import (
     given_image,
@@ -21,12 +21,11 @@ from chatflow.data.values import BadRow, DataRow, Warn, is_empty, parsed, shown
 IMAGE_COLUMNS = ("images", "image", "image_paths", "image_path", "image_urls", "image_url")
 """A row's images are in the first of these that has any."""
 MAX_IMAGES = 1_000  # of one row
-_CHATS = frozenset((*STARTS, *COMPLETIONS, "rejected", "history", "preferred_output", "non_preferred_output"))
 _SIZE_KEYS = ("min_pixels", "max_pixels", "resized_width", "resized_height")
 
 
 class RowImages:
-    """Reads the images of one source's rows into `store`. `index` gives that of the row which is being read."""
+    """A reader of one source's images into `store`. `index()` is the index of the row that is being read."""
 
     def __init__(self, store: ImageStore, index: Callable[[], int], warn: Warn) -> None:
         self._store, self._index, self._warn = store, index, warn
@@ -34,8 +33,12 @@ class RowImages:
         """Where a relative path starts."""
         self.columns: dict[str, None] = {}
         """The columns that have held images."""
-        self.are_named = self.has_marks = self.has_text_prompts = False
-        """Whether some conversation gives an image its place, does so by `MARK`, or is a text with images."""
+        self.are_named = False
+        """Whether some conversation says where an image goes, by a part or by `IMAGE_TAG`."""
+        self.has_tags = False
+        """Whether one does so by `IMAGE_TAG`."""
+        self.has_text_prompts = False
+        """Whether some row with images has a prompt that is text."""
         self._labels: dict[str, tuple[int, Any]] = {}  # each column's first value that is no image, with its row
         self._slots: list[ImageSlot] = []  # of this row
         self._replaced: dict[int, tuple[Any, Any]] = {}  # by the `id` of a value of this row that holds pixels
@@ -43,28 +46,28 @@ class RowImages:
     def read(self, given: DataRow, columns: Sequence[str], read_text: Callable[[DataRow], DataRow]) -> DataRow:
         """`columns` are those of the row's that have a name of `IMAGE_COLUMNS`. `read_text` makes the standard ones."""
         self._slots, self._replaced = [], {}
-        chats = {name: self._in_chat(value) for name, value in given.items() if name.strip().lower() in _CHATS}
+        chats = {name: self._in_chat(value) for name, value in given.items() if name.strip().lower() in CHATS}
         row = read_text(given | chats)
         own = list(self._slots)
-        has_parts = bool(own or open_places(row, by_marks=False))
-        has_marks = not has_parts and bool(columns and open_places(row, by_marks=True))
-        column, slots = self._in_columns(row, columns, has_parts or has_marks)
-        if has_marks and not column and not all(is_empty(row[name]) for name in columns):
-            has_marks = False  # beside a container's image
-        if has_parts or has_marks:
-            _check_count(open_places(row, has_marks), has_marks, column, slots, own)
-        if has_parts or has_marks or slots:
+        has_parts = bool(own or open_places(row, by_tags=False))
+        has_tags = not has_parts and bool(columns and open_places(row, by_tags=True))
+        column, slots = self._in_columns(row, columns, has_parts or has_tags)
+        if has_tags and not column and not all(is_empty(row[name]) for name in columns):
+            has_tags = False  # beside a container's image
+        if has_parts or has_tags:
+            _check_count(open_places(row, has_tags), has_tags, column, slots, own)
+        if has_parts or has_tags or slots:
             self.has_text_prompts |= isinstance(row["prompt"], str)
-            place(row, slots, are_named=has_parts or has_marks, by_marks=has_marks)
-        self.are_named |= has_parts or has_marks
-        self.has_marks |= has_marks
+            place(row, slots, are_named=has_parts or has_tags, by_tags=has_tags)
+        self.are_named |= has_parts or has_tags
+        self.has_tags |= has_tags
         if self._slots and is_empty(row.get("images")):
             row["images"] = placed_slots(row)
         row.update({name: self._without_pixels(value) for name, value in row.items()})
         return row
 
     def finish(self) -> None:
-        """In a column that has images, a value that is none is most likely a missing file. The check will say so."""
+        """In a column with images, a value that is no image is likely a missing file. The store will refuse it."""
         for name, (index, value) in self._labels.items():
             if name in self.columns:
                 self._store.add(given_image(value, self.folder), index, 1)
@@ -152,10 +155,10 @@ class RowImages:
         return {key: self._without_pixels(each) for key, each in value.items()}
 
 
-def _check_count(wanted: int, by_marks: bool, column: str | None, slots: list[ImageSlot], own: list[ImageSlot]) -> None:
+def _check_count(wanted: int, by_tags: bool, column: str | None, slots: list[ImageSlot], own: list[ImageSlot]) -> None:
     """The `slots` of a `column` must fill the `wanted` places, or else repeat the conversation's `own` images."""
     if wanted != len(slots) and (wanted or set(slots) != set(own)):
-        places = _counted(wanted, f"{MARK} mark" if by_marks else 'empty "image" part')
+        places = _counted(wanted, f"{IMAGE_TAG} tag" if by_tags else 'empty "image" part')
         held = f'"{column}" holds {_counted(len(slots), "image")}' if column else "the row has no images"
         raise BadRow(f"the conversation has {places}, but {held}; give one image for each, in order")
 

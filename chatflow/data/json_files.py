@@ -157,8 +157,8 @@ class _JsonStream:
             if self.at < len(self.text) or not self._fill():
                 return self.text[self.at : self.at + 1]
 
-    def _take(self, mark: str) -> bool:
-        found = self._peek() == mark
+    def _take(self, character: str) -> bool:
+        found = self._peek() == character
         self.at += found
         return found
 

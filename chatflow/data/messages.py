@@ -28,7 +28,7 @@ _SPEAKERS = {
     "tool_call": "function_call",
 }
 _MEDIA_PARTS = MEDIA | {"input_image", "input_video", "input_audio", "file", "input_file"}
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 class UnreadImage(BadRow):
@@ -41,6 +41,19 @@ def user(text: str) -> Message:
 
 def assistant(text: str) -> Message:
     return {"role": "assistant", "content": text}
+
+
+def as_chat(prompt: str | Messages) -> Messages:
+    return [user(prompt)] if isinstance(prompt, str) else prompt
+
+
+def as_answer(answer: str | Messages) -> Messages:
+    return [assistant(answer)] if isinstance(answer, str) else answer
+
+
+def first_answer(messages: Messages) -> int | None:
+    """The index of the assistant's first message that follows another message."""
+    return next((index for index in range(1, len(messages)) if messages[index]["role"] == "assistant"), None)
 
 
 def is_message(value: Any) -> bool:
@@ -145,9 +158,9 @@ def _move_reasoning(message: Message) -> None:
 
 
 def _thought_of(part: Any) -> str | None:
-    if not isinstance(part, dict) or part.get("type") not in (*_REASONING, "reasoning_text"):
+    if not isinstance(part, dict) or part.get("type") not in (*REASONING_FIELDS, "reasoning_text"):
         return None
-    thought = next((part[key] for key in (*_REASONING, "text") if part.get(key) is not None), None)
+    thought = next((part[key] for key in (*REASONING_FIELDS, "text") if part.get(key) is not None), None)
     if isinstance(thought, list) and _is_parts(thought):
         return "".join(_text_of(each) or "" for each in thought)
     return thought if isinstance(thought, str) else None
@@ -203,7 +216,9 @@ def _content(message: Message, what: str) -> str | list[dict[str, Any]]:
     content = message.get("content")
     if content is None:
         content = message.get("refusal")
-    if content is None and (message["role"] == "tool" or any(key in message for key in ("tool_calls", *_REASONING))):
+    if content is None and (
+        message["role"] == "tool" or any(key in message for key in ("tool_calls", *REASONING_FIELDS))
+    ):
         return ""
     if isinstance(content, list):
         for part in content:

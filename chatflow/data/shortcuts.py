@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from chatflow.data.formats import CONVERSATIONS, first_answer
-from chatflow.data.messages import read_messages
+from chatflow.data.formats import CONVERSATIONS
+from chatflow.data.messages import first_answer, read_messages
 from chatflow.data.values import DataRow, Warn
 
 Shortcut = Callable[[DataRow, Warn], bool]

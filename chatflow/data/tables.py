@@ -126,18 +126,18 @@ def _find_header(file: TextFile, head: list[str]) -> tuple[int, str]:
     best: tuple[int, str] | None = None
     best_rank = len(file.prompt_columns)
     for index, line in enumerate(head):
-        splits = {mark: _split(line[:_HEADER_CHARACTERS], mark) for mark in ",\t;|"}
-        for mark, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
+        splits = {delimiter: _split(line[:_HEADER_CHARACTERS], delimiter) for delimiter in ",\t;|"}
+        for delimiter, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
             names = [cell.strip().lower() for cell in cells]
             rank = min((file.prompt_columns.index(name) for name in names if name in file.prompt_columns), default=None)
             if rank is None or rank > best_rank:
                 continue
             if sum(map(bool, names)) > 1:
-                return index, mark
+                return index, delimiter
             # A lone name may be a title, so keep looking. If it is the header, the table has one column and
             # its commas are text, so the delimiter is NUL, which no decoded line holds.
             if rank < best_rank:
-                best, best_rank = (index, mark if len(cells) > 1 else "\0"), rank
+                best, best_rank = (index, delimiter if len(cells) > 1 else "\0"), rank
     if best:
         return best
     first = next((line.strip() for line in head if line.strip()), None)

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from chatflow.data.formats import CONVERSATIONS, as_answer, as_chat
+from chatflow.data.formats import CONVERSATIONS
 from chatflow.data.images import text_of
-from chatflow.data.messages import is_chat, read_messages
+from chatflow.data.messages import as_answer, as_chat, is_chat, read_messages
 from chatflow.data.values import BadRow, DataRow, Messages, is_empty, parsed
 
 _TO_TEMPLATE = "build the prompt from it with data.template"

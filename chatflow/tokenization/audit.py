@@ -1,4 +1,4 @@
-"""Finds what a chat template does to a row without a word: the parts that it drops, and the turns that it rewrites.
+"""Finds what a chat template silently does to a row: the parts that it drops, and the turns that it rewrites.
 
 That takes many renderings, so only some rows are audited: for each of the `features`, the first row that has it.
 """
@@ -89,27 +89,27 @@ def _spelled_placeholder(tokenizer: Tokenizer, texts: Sequence[Prompt]) -> str |
     return found[0] if found else None
 
 
-class _Marks:
-    """Puts a mark of its own into each part of a chat, and remembers which part it stands for."""
+class _Sentinels:
+    """Unique strings, one for each part of a chat. One that the rendered text lacks shows that its part is dropped."""
 
     def __init__(self) -> None:
         self.parts: dict[str, str] = {}
 
     def new(self, part: str) -> str:
-        self.parts[mark := f"zq{len(self.parts)}qz"] = part
-        return mark
+        self.parts[sentinel := f"zq{len(self.parts)}qz"] = part
+        return sentinel
 
     def tool(self, tool: Message) -> Message:
         function = function_of(tool)
-        marked = {**function, "name": f"{function.get('name')}{self.new('the list of tools')}"}
-        return marked if function is tool else {**tool, "function": marked}
+        changed = {**function, "name": f"{function.get('name')}{self.new('the list of tools')}"}
+        return changed if function is tool else {**tool, "function": changed}
 
     def message(self, message: Message, trained: bool, earlier: bool) -> Message:
         """`earlier` turns come before the user's last message."""
-        marked, role, content = dict(message), message["role"], message["content"]
+        changed, role, content = dict(message), message["role"], message["content"]
         if role != "assistant":
             what = "tool results" if role == "tool" else f'messages with the role "{role}"'
-            return marked | {"content": self.new(what) + content}
+            return changed | {"content": self.new(what) + content}
         # A model never reads its earlier reasoning, so a prompt loses nothing with it.
         reasoning = "the reasoning of " + ("earlier turns, which is therefore not trained" if earlier else "a turn")
         thought, tag, answer = content.rpartition(END_THINK)
@@ -117,7 +117,7 @@ class _Marks:
             thought += self.new(reasoning)
         if answer.strip():
             answer += self.new("the text of a turn that calls a tool" if message.get("tool_calls") else "an answer")
-        marked["content"] = thought + tag + answer
+        changed["content"] = thought + tag + answer
         # Data for several templates has the same reasoning in several fields, and one of them is enough.
         shared: dict[str, str] = {}
         for name, value in message.items() if trained else ():
@@ -126,35 +126,35 @@ class _Marks:
             if isinstance(value, str) and value.strip() and value.strip() not in thought:
                 part = reasoning if name in REASONING_FIELDS else f'the field "{name}" of the assistant\'s messages'
                 shared[value] = shared.get(value) or self.new(part)
-                marked[name] = value + shared[value]
+                changed[name] = value + shared[value]
         if calls := message.get("tool_calls"):
-            marked["tool_calls"] = [self._call(call, first=at == 0) for at, call in enumerate(calls)]
-        return marked
+            changed["tool_calls"] = [self._call(call, first=at == 0) for at, call in enumerate(calls)]
+        return changed
 
     def _call(self, call: Message, first: bool) -> Message:
         function = function_of(call)
-        mark = self.new("tool calls" if first else "all but the first of a turn's tool calls")
+        sentinel = self.new("tool calls" if first else "all but the first of a turn's tool calls")
         try:
-            marked: dict[str, Any] = {**function, "arguments": {**parsed_arguments(call), "mark": mark}}
+            changed: dict[str, Any] = {**function, "arguments": {**parsed_arguments(call), "sentinel": sentinel}}
         except (Refused, TypeError):  # arguments that are no object, in a template that writes them as they are
-            marked = {**function, "name": f"{function.get('name')}{mark}"}
-        return marked if function is call else {**call, "function": marked}
+            changed = {**function, "name": f"{function.get('name')}{sentinel}"}
+        return changed if function is call else {**call, "function": changed}
 
 
 def _dropped(tokenizer: Tokenizer, prompt: Messages, completion: Prompt | None, spell: bool) -> list[str]:
-    marks = _Marks()
+    sentinels = _Sentinels()
     messages = [*prompt, *_as_answer(completion)]
     asked = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
-    marked = [
-        marks.message(message, index >= len(prompt) and message.get("weight") != 0, index < asked)
+    changed = [
+        sentinels.message(message, index >= len(prompt) and message.get("weight") != 0, index < asked)
         for index, message in enumerate(messages)
     ]
-    tokenizer = tokenizer.with_tools([marks.tool(tool) for tool in tokenizer.tools or ()])
+    tokenizer = tokenizer.with_tools([sentinels.tool(tool) for tool in tokenizer.tools or ()])
     try:
-        text = _rendered(tokenizer, marked, completion, spell)
-    except Refused:  # it rejects the marks, and not the row
+        text = _rendered(tokenizer, changed, completion, spell)
+    except Refused:  # it rejects the sentinels, and not the row
         return []
-    return list(dict.fromkeys(part for mark, part in marks.parts.items() if mark not in text))
+    return list(dict.fromkeys(part for sentinel, part in sentinels.parts.items() if sentinel not in text))
 
 
 def _ignored_fields(tokenizer: Tokenizer, prompt: Messages, completion: Prompt | None, spell: bool) -> Iterator[str]:

@@ -13,7 +13,7 @@ from chatflow.data.values import BadRow
 from chatflow.records.errors import Refused
 from chatflow.tokenization import long_text
 from chatflow.tokenization.image_marks import has_marks, marked, without_images
-from chatflow.tokenization.plain_text import MARK
+from chatflow.tokenization.plain_text import ESCAPE
 from chatflow.tokenization.released import released_example
 from chatflow.tokenization.repairs import END_THINK, HIDDEN_END_THINK, drops_calls, with_reasoning_kept
 from chatflow.tokenization.spelled_tools import spelled_out, with_calls_as_text
@@ -251,7 +251,7 @@ def _encode_spans(
 
 
 def _encode_written_spans(tokenizer: Tokenizer, text: str, spans: Sequence[tuple[int, int]]) -> Example:
-    if MARK in text or not tokenizer.hf.is_fast:  # neither has the tokens' offsets
+    if ESCAPE in text or not tokenizer.hf.is_fast:  # neither has the tokens' offsets
         ids = tokenizer.encode_written(text)
         edges = [[common_length(tokenizer.encode_written(text[:at]), ids) for at in span] for span in spans]
     else:

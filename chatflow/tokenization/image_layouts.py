@@ -10,7 +10,7 @@ from chatflow.data.image_tokens import ImageToken
 from chatflow.data.images import ImageRef
 from chatflow.records.errors import Refused
 from chatflow.tokenization.image_marks import IMAGE_MARK, OPENING
-from chatflow.tokenization.plain_text import MARK
+from chatflow.tokenization.plain_text import ESCAPE
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -45,7 +45,7 @@ class ImageLayout:
 
     def written(self, text: str) -> str:
         """What to tokenise for a text with marks, before `expanded` lengthens the runs of placeholders."""
-        text = self.spelled.sub(lambda found: found[0][0] + MARK + found[0][1:], text)
+        text = self.spelled.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
         return IMAGE_MARK.sub(lambda mark: self._expansion_of(mark).text, text) if OPENING in text else text
 
     def added_tokens(self, text: str) -> int:

@@ -1,7 +1,7 @@
 """Keeps text from becoming control tokens, such as `<|im_end|>`, with which it could forge a turn.
 
 Text goes through a chat template before it is tokenised, and by then nothing tells the template's control tokens from
-those that the text spells. So `escape` puts a mark inside each of the latter, and `encode` takes the marks out again.
+those that the text spells. So `escape` puts `ESCAPE` inside each of the latter, and `encode` takes it out again.
 """
 
 import json
@@ -13,7 +13,7 @@ from typing import Any
 
 from chatflow.tokenization.template import ANSWER, CALLING, QUESTION, RESULT, ChatTemplate
 
-MARK = "\ufdd0"  # a noncharacter, which Unicode reserves for a program's internal use
+ESCAPE = "\ufdd0"  # a noncharacter, which Unicode reserves for a program's internal use
 _REASONING_TAGS = {"<think>", "</think>"}
 
 
@@ -41,21 +41,21 @@ class ControlTokens:
         names = "|".join(map(re.escape, sorted(self.ids, key=len, reverse=True))) or "(?!)"
         self.pattern = re.compile(names)
         self._starts = re.compile(f"(?={names})(.)", re.DOTALL)  # which also finds tokens that overlap
-        self._alias = f"{MARK}{uuid.uuid4().hex}"
+        self._alias = f"{ESCAPE}{uuid.uuid4().hex}"
 
     def escape(self, text: str) -> str:
-        return self._starts.sub(rf"\1{MARK}", text) if self.pattern.search(text) else text
+        return self._starts.sub(rf"\1{ESCAPE}", text) if self.pattern.search(text) else text
 
     def encode(self, text: str) -> list[int]:
-        """Encodes text with marks. Apart from the escaped tokens, the ids are those of the text without its marks."""
+        """Encodes escaped text. Apart from the escaped tokens, the ids are those of the text as it was before."""
         if not self._hf.is_fast:
             return self._encode_by_pieces(text)
-        aliased = re.sub(f"{self.pattern.pattern}|{MARK}", lambda found: self._aliases.get(found[0], ""), text)
+        aliased = re.sub(f"{self.pattern.pattern}|{ESCAPE}", lambda found: self._aliases.get(found[0], ""), text)
         return list(self._twin.encode(aliased, add_special_tokens=False).ids)
 
     @cached_property
     def _aliases(self) -> dict[str, str]:
-        return {name: f"{self._alias}{index}{MARK}" for name, index in self.ids.items()}
+        return {name: f"{self._alias}{index}{ESCAPE}" for name, index in self.ids.items()}
 
     @cached_property
     def _twin(self) -> Any:
@@ -84,6 +84,6 @@ class ControlTokens:
             if at % 2:
                 ids.append(self.ids[piece])
             elif piece:
-                options = {"add_special_tokens": False, "split_special_tokens": MARK in piece, "verbose": False}
-                ids += self._hf(piece.replace(MARK, ""), **options)["input_ids"]
+                options = {"add_special_tokens": False, "split_special_tokens": ESCAPE in piece, "verbose": False}
+                ids += self._hf(piece.replace(ESCAPE, ""), **options)["input_ids"]
         return ids

@@ -1,8 +1,8 @@
-"""Keeps a trained turn's calls and reasoning in an example, where the chat template would drop them without a word."""
+"""Keeps a trained turn's calls and reasoning in an example, where the chat template would silently drop them."""
 
+from chatflow.data.messages import REASONING_FIELDS as REASONING_FIELDS
 from chatflow.tokenization.template import ANSWER, CALL, CALLING, QUESTION, ChatTemplate, Message, Messages
 
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 THINK, END_THINK = "<think>", "</think>"
 HIDDEN_END_THINK = "<\ufdd3/think>"
 """Stands for `END_THINK` while a template that would cut the text there renders it."""

@@ -6,22 +6,18 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 from chatflow.config.schema import DataConfig, ReleasedDataConfig
-from chatflow.data.image_processor import ImageProcessor
 from chatflow.data.images import ImageRef, images_in
 from chatflow.data.names import is_sequence
 from chatflow.records.errors import Refused
-from chatflow.storage.adapter_folder import find_adapter, model_file
-from chatflow.storage.hub import snapshot_in
-from chatflow.storage.model_layout import json_object
-from chatflow.storage.processor_files import image_processor_folder, processor_template
+from chatflow.storage.processor_files import processor_template
 from chatflow.tokenization import long_text, truncation
-from chatflow.tokenization.image_layouts import LAYOUTS, ImageLayout
+from chatflow.tokenization.image_layouts import ImageLayout
 from chatflow.tokenization.image_marks import mark_of, outside_marks
-from chatflow.tokenization.plain_text import MARK, ControlTokens
+from chatflow.tokenization.loading import load_hf_tokenizer, load_image_layout
+from chatflow.tokenization.plain_text import ESCAPE, ControlTokens
 from chatflow.tokenization.template import QUESTION, ChatTemplate
 from chatflow.tokenization.template import Messages as Messages
 from chatflow.tokenization.template import Tools as Tools
@@ -70,24 +66,12 @@ class Tokenizer:
         cls, path: str | os.PathLike[str], data: DataConfig | None = None, with_vision: bool = False
     ) -> "Tokenizer":
         """With `with_vision`, a vision-language model's tokenizer takes images, and uses its processor's template."""
-        from transformers import AutoTokenizer
-
         path = os.fspath(path)
-        adapter = find_adapter(path)
-        source, revision = adapter.tokenizer_source() if adapter else (path, None)
-        try:
-            hf = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False, **_as_on_hub(source))
-        except Exception as error:  # transformers raises many kinds, for names, networks and files alike
-            custom = "it needs custom code (trust_remote_code), which chatflow does not run; choose another checkpoint"
-            cause = custom if "trust_remote_code" in str(error) else error
-            raise Refused(f"cannot load a tokenizer from {source}: {cause}") from None
-        if len(hf) <= len(hf.all_special_ids) + 1:  # without files, transformers builds an empty one
-            raise Refused(f"{path} has no tokenizer files; save the model's tokenizer into that folder")
-        of_base = _model_stop_ids(adapter.base, adapter.revision) if adapter else []
-        layout = _image_layout(hf, path, data) if with_vision else None
+        hf, stop_ids = load_hf_tokenizer(path)
+        layout = load_image_layout(hf, path, data) if with_vision else None
         if layout:
             hf.chat_template = processor_template(path) or hf.chat_template
-        return cls(hf, [*of_base, *_model_stop_ids(path)], data, layout)
+        return cls(hf, stop_ids, data, layout)
 
     def image_tokens(self, image: ImageRef) -> int:
         """How many tokens the processor writes for an image."""
@@ -116,7 +100,7 @@ class Tokenizer:
     def plain(self, value: Any) -> Any:
         """Text, or messages, in which a spelled control token will be encoded as the characters that spell it.
 
-        The result holds invisible marks, and is only for this tokenizer's methods to encode.
+        The result holds invisible escapes, and is only for this tokenizer's methods to encode.
         """
         if isinstance(value, str):
             return self.controls.escape(value)
@@ -202,7 +186,8 @@ class Tokenizer:
         if not layout:
             return [len(self.started(encoding.ids)) for encoding in encodings]
         return [
-            len(self.started(self.encode_written(text) if MARK in text else encoding.ids)) + layout.added_tokens(prompt)
+            len(self.started(self.encode_written(text) if ESCAPE in text else encoding.ids))
+            + layout.added_tokens(prompt)
             for prompt, text, encoding in zip(prompts, texts, encodings, strict=True)
         ]
 
@@ -211,11 +196,11 @@ class Tokenizer:
         return None if limit is None else long_text.tokens_if_over(self.encode_bare, text, limit)
 
     def abridged(self, text: str, keep: int | None) -> str:
-        """A text that has the same first and last `keep` tokens, and more than that many if `text` has."""
+        """A very long text without its middle. It has the same first and last `keep` tokens, and still has more."""
         return text if keep is None else long_text.without(text, self.gaps(text, keep))
 
     def gaps(self, text: str, keep: int) -> list[long_text.Gap]:
-        """What `abridged` leaves out."""
+        """The ranges of characters that `abridged` leaves out."""
         return outside_marks(text, long_text.gaps(self.encode_bare, text, keep))
 
     def encode_prompt(
@@ -257,21 +242,21 @@ class Tokenizer:
         """Encodes text that follows other tokens, without the space that SentencePiece adds at a text's start.
 
         Of a text that is far over `room` tokens, it gives only enough to show that.
-        `images` are those that it has marks of.
+        `images` are those whose marks are in `text`.
         """
         text, images = self.abridged(text, room), list(images)
         head, whole = self.encode_bare("\n"), self.encode_bare("\n" + text, images)
         return whole[len(head) :] if whole[: len(head)] == head else self.encode_bare(text, images)
 
     def encode_bare(self, text: str, images: Iterable[ImageRef] | None = None) -> list[int]:
-        """Without the `images` that `text` has marks of, their placeholders are plain ids, only fit for counting."""
+        """Encodes text, with no start token. Without the `images` of its marks, the ids are only fit for counting."""
         if layout := self.image_layout:
             return layout.expanded(self.encode_written(layout.written(text)), text, images)
         return self.encode_written(text)
 
     def encode_written(self, text: str) -> list[int]:
-        """Encodes text that has no mark of an image."""
-        if MARK in text:
+        """Encodes text in which `ImageLayout.written` has replaced the marks of any images."""
+        if ESCAPE in text:
             return self.controls.encode(text)
         return list(self.hf(text, add_special_tokens=False, verbose=False)["input_ids"])
 
@@ -306,10 +291,10 @@ class Tokenizer:
             ids = self.encode_bare(self.abridged(text, limit))
         else:
             abridge = partial(self.abridged, keep=limit)
-            parts, factors = truncation.abridge_rendered(text, limit, self._marks.values(), abridge)
+            parts, factors = truncation.abridge_rendered(text, limit, self._dividers.values(), abridge)
             ids = self._encode_parts(parts)
         ids = self.started(ids)
-        return ids if len(ids) <= limit else truncation.shorten_text(ids, limit, self.start, self._marks, factors)
+        return ids if len(ids) <= limit else truncation.shorten_text(ids, limit, self.start, self._dividers, factors)
 
     def shorten_chat(self, prompt: Messages, limit: int, tools: Tools) -> Messages:
         return truncation.shorten_chat(prompt, limit, lambda chat: self._count_unless_far_over(chat, limit, tools))
@@ -319,12 +304,12 @@ class Tokenizer:
         return None if self.tokens_if_over(text, limit) else len(self.started(self.encode_bare(text)))
 
     @property
-    def _marks(self) -> dict[int, str]:
+    def _dividers(self) -> dict[int, str]:
         """The special tokens that divide a rendered chat."""
         return self._run_template.learn(_added_tokens, self._reserved_ids)
 
     def _encode_parts(self, parts: list[str]) -> list[int]:
-        """Encodes texts in turns with special tokens. No token spans one of those, so a long chat is divided there."""
+        """Encodes texts that alternate with special tokens. No token spans one, so a long chat is divided there."""
         ids: list[int] = []
         first = size = 0
         for at, part in enumerate(parts):
@@ -341,46 +326,7 @@ def _added_tokens(template: ChatTemplate, reserved_ids: tuple[int, ...]) -> dict
     return {i: token.content for i, token in added if token.content.strip() and i not in others}
 
 
-def _image_layout(hf: Any, path: str, data: DataConfig | None) -> ImageLayout | None:
-    from transformers import AutoConfig
-
-    base, revision = (adapter.base, adapter.revision) if (adapter := find_adapter(path)) else (path, None)
-    settings = json_object(Path(found)) if (found := model_file(base, "config.json", revision)) else {}
-    if (family := LAYOUTS.get(str(settings.get("model_type")))) is None:
-        return None
-    config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
-    options = data.image_processor_kwargs if data else {}
-    return family(hf, config, partial(ImageProcessor.load, image_processor_folder(path), options))
-
-
 def _chat_opening(template: ChatTemplate) -> str:
     """The markup with which the template begins a chat, such as `[INST]`, less any start token."""
     opening = template.probe([QUESTION]).partition(QUESTION["content"])[0]
     return opening.removeprefix(template.hf.bos_token or "").strip()
-
-
-def _as_on_hub(folder: str) -> dict[str, Any]:
-    """The option that tells transformers a snapshot's repository, by whose name it corrects some tokenizers."""
-    from transformers import AutoConfig
-
-    if (snapshot := snapshot_in(folder)) is None or "config.json" not in snapshot.files:
-        return {}
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    config.name_or_path = snapshot.repository
-    return {"config": config}
-
-
-def _model_stop_ids(path: str, revision: str | None = None) -> list[int]:
-    ids: list[int] = []
-    for name in ("config.json", "generation_config.json"):
-        if (found := model_file(path, name, revision)) is None:  # either file is optional
-            continue
-        try:
-            with open(found, encoding="utf-8-sig") as file:
-                settings = json.load(file)
-        except ValueError as error:
-            raise Refused(f"{found}: not valid JSON: {error}") from None
-        for section in (settings, settings.get("text_config") or {}):
-            value = section.get("eos_token_id")
-            ids += [] if value is None else value if isinstance(value, list) else [value]
-    return ids

@@ -20,13 +20,13 @@ def keep_end(ids: list[int], limit: int, start: list[int]) -> list[int]:
 
 
 def abridge_rendered(
-    text: str, limit: int, marks: Iterable[str], abridge: Callable[[str], str]
+    text: str, limit: int, dividers: Iterable[str], abridge: Callable[[str], str]
 ) -> tuple[list[str], list[float]]:
-    """What `shorten_text` can keep of a text with the special tokens `marks`, and perhaps more.
+    """What `shorten_text` can keep of a text with the special tokens `dividers`, and perhaps more.
 
-    Returns the texts between the special tokens in turns with those, and by what factor each text became shorter.
+    Returns a list in which texts alternate with the special tokens, and the factor by which each text became shorter.
     """
-    names = "|".join(map(re.escape, sorted(marks, key=len, reverse=True))) or "(?!)"
+    names = "|".join(map(re.escape, sorted(dividers, key=len, reverse=True))) or "(?!)"
     parts = re.split(f"({names})", text)[-2 * limit - 5 :]
     whole, parts[::2] = parts[::2], [abridge(part) for part in parts[::2]]
     return parts, [len(before) / len(after) if after else 1.0 for before, after in zip(whole, parts[::2], strict=True)]
@@ -39,10 +39,10 @@ def shorten_text(
 
     `factors` says how many times longer the last messages were before they were abridged.
     """
-    marks = [i for i in range(len(start), len(ids)) if ids[i] in special]
-    if not marks:
+    dividers = [i for i in range(len(start), len(ids)) if ids[i] in special]
+    if not dividers:
         return keep_end(ids, limit, start)
-    edges = list(zip([len(start) - 1, *marks], [*marks, len(ids)], strict=True))
+    edges = list(zip([len(start) - 1, *dividers], [*dividers, len(ids)], strict=True))
     scales = dict(zip(reversed(edges), reversed(factors), strict=False))
     excess, cuts = len(ids) - limit, []
     for left, right in sorted(edges, key=lambda pair: (pair[0] - pair[1]) * scales.get(pair, 1.0)):

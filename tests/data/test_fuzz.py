@@ -12,7 +12,8 @@ import pyarrow.parquet
 import pytest
 
 from chatflow.config.schema import DataConfig
-from chatflow.data.dataset import MAX_NESTING, read_dataset
+from chatflow.data.dataset import read_dataset
+from chatflow.data.row_file import MAX_NESTING
 from chatflow.records.errors import Refused
 from chatflow.tokenization.examples import encode_row
 from chatflow.tokenization.survey import Survey
@@ -167,7 +168,7 @@ def test_a_row_that_never_ends_is_refused(tmp_path, monkeypatch, name, start, li
 
 
 def test_empty_rows_are_limited(dataset_of, monkeypatch):
-    monkeypatch.setattr("chatflow.data.dataset.MAX_EMPTY_ROWS", 3)
+    monkeypatch.setattr("chatflow.data.row_file.MAX_EMPTY_ROWS", 3)
     with pytest.raises(Refused, match=r"a\.jsonl:4: over the limit of 3 empty rows"):
         dataset_of(*[{}, {"prompt": None}] * 3)
 
