@@ -18,9 +18,8 @@ from chatflow.flow.graph import MethodKind
 from chatflow.job.completions import rewind_completions
 from chatflow.job.cursor import Cursor
 from chatflow.job.executors import start_executor, storage_token
+from chatflow.job.output_dir import names_to_keep, refuse_temporary
 from chatflow.job.recovery import POLL_SECONDS, Recovery, RollBack
-from chatflow.job.run import refuse_temporary
-from chatflow.job.run_folder import held_files
 from chatflow.job.shared_images import sharing_images
 from chatflow.job.shipping import build_program, portable
 from chatflow.job.signals import stop_requests
@@ -94,13 +93,9 @@ def _networks(job: JobSpec, execution: ExecutionGraph) -> list[str]:
 def _claimed(folder: Folder) -> Iterator[Folder | None]:
     """`folder` under a lease if it is new or holds only an earlier evaluation, and otherwise None."""
     refuse_temporary(folder)
-    try:
-        names = held_files(folder)
-    except RunFailed as error:
-        raise Refused(f"output_dir: {error}") from None
-    if not names:
+    if not (names := names_to_keep(folder)):
         with lease(folder):
-            if not (names := held_files(folder)):  # a run may have come and gone before the lease was taken
+            if not (names := names_to_keep(folder)):  # a run may have come and gone before the lease was taken
                 if folder.exists(EVAL_RESULT):
                     _log.info("This replaces the earlier evaluation in %s.", folder)
                 yield folder

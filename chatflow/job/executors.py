@@ -10,7 +10,7 @@ from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.preflight import JobSpec
 from chatflow.config.schema import Config
 from chatflow.job.budgets import has_auto_budgets, with_budgets, with_local_budgets
-from chatflow.job.run_folder import STORAGE_TOKEN
+from chatflow.job.output_dir import STORAGE_TOKEN
 from chatflow.job.shipping import with_objects
 from chatflow.records.errors import RunFailed
 from chatflow.runtime.fork_server import ForkServer

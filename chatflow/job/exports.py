@@ -1,7 +1,7 @@
 """Tells whether a finished run still has the files that it exported."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 
 from chatflow.storage.folder import Folder, Missing
@@ -9,11 +9,19 @@ from chatflow.storage.folder import Folder, Missing
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def what_is_lost(export: Folder, recorded: Mapping[str, int] | None, is_network: bool) -> str | None:
-    """Says what one model's export lacks, if anything. `recorded` has its files, if the run's release noted them.
+def find_lost_exports(
+    exports: Folder, models: Iterable[str], recorded: Mapping[str, Mapping[str, int]] | None, networks: Container[str]
+) -> dict[str, str]:
+    """What each damaged export lacks, by model. `recorded` has the size of each model's files, if they were noted."""
+    problems = {
+        model: _what_is_lost(exports / model, None if recorded is None else recorded.get(model, {}), model in networks)
+        for model in models
+    }
+    return {model: problem for model, problem in problems.items() if problem}
 
-    Only the weights must have their size still, since people edit the other files.
-    """
+
+def _what_is_lost(export: Folder, recorded: Mapping[str, int] | None, is_network: bool) -> str | None:
+    """Only the weights must still have their size, since people edit the other files."""
     if recorded is None:
         if not export.exists():
             return f"{export} is missing"

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from chatflow.config.schema import Config
+from chatflow.job.output_dir import stored_names
 from chatflow.job.stored_runs import Step, choose_checkpoint, overridden_keys, stored_config
-from chatflow.records.errors import Refused, RunFailed
+from chatflow.records.errors import Refused
 from chatflow.records.run_files import CONFIG, UNFINISHED_FORK
 from chatflow.storage.checkpoints import Checkpoint
 from chatflow.storage.folder import Folder
-from chatflow.storage.lease import LEASE_FILE
 
 
 @dataclass(frozen=True)
@@ -41,17 +41,9 @@ def plan_fork(parent: Folder, step: Step, overrides: Sequence[str]) -> tuple[Con
     return config, ForkPoint(parent, own, step, checkpoint, keys != {"output_dir"})
 
 
-def stored_names(folder: Folder) -> list[str]:
-    """The folder's entries, without the lease and the file system's own `lost+found`."""
-    return [name for name in folder.names() if not name.startswith((LEASE_FILE, "lost+found"))]
-
-
 def refuse_used(folder: Folder) -> None:
     """A fork begins in an empty folder, or over the files of one that was killed as it copied its checkpoint."""
-    try:
-        names = stored_names(folder)
-    except RunFailed as error:
-        raise Refused(f"output_dir: {error}") from None
+    names = stored_names(folder)
     if CONFIG in names:
         raise Refused(
             f"output_dir: {folder} holds a run already. Choose another folder, "

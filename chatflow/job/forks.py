@@ -12,8 +12,10 @@ from chatflow.flow.role import Role
 from chatflow.job.contents import JobContents, recorded_files
 from chatflow.job.file_records import changes_in_folder
 from chatflow.job.fingerprint import differences, identify
-from chatflow.job.fork_config import ForkPoint, refuse_used, stored_names
-from chatflow.job.run_folder import RunFolder, changes_since
+from chatflow.job.fork_config import ForkPoint, refuse_used
+from chatflow.job.output_dir import stored_names
+from chatflow.job.resume_checks import changes_since
+from chatflow.job.run_folder import RunFolder
 from chatflow.job.stored_runs import choose_again_if_pruned, reading
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.records.run_files import BUDGETS, UNFINISHED_FORK

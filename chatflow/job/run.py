@@ -4,12 +4,10 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from pathlib import Path
 
 from chatflow.compiler.checks.models import require_weights
 from chatflow.compiler.execution_graph import ExecutionGraph
 from chatflow.compiler.preflight import JobSpec
-from chatflow.config.paths import job_directory
 from chatflow.config.redaction import redacted
 from chatflow.config.schema import Config
 from chatflow.job.code_records import discounting_changes
@@ -17,8 +15,9 @@ from chatflow.job.executors import start_executor, storage_token
 from chatflow.job.fork_config import ForkPoint
 from chatflow.job.forks import Fork
 from chatflow.job.loop import MainLoop
+from chatflow.job.output_dir import refuse_foreign, refuse_temporary
 from chatflow.job.recovery import Recovery, RollBack
-from chatflow.job.run_folder import RunFolder, refuse_foreign
+from chatflow.job.run_folder import RunFolder
 from chatflow.job.run_log import RunLog
 from chatflow.job.shared_images import sharing_images
 from chatflow.job.shipping import build_program, portable
@@ -50,7 +49,9 @@ def run_job(
 ) -> list[Metrics]:
     """Trains, or resumes, and returns every row of the run's metrics."""
     require_weights(job.config, job.model_info)
-    folder = _output_folder(job, may_hold_files=fork_point is not None)
+    refuse_temporary(folder := Folder(job.config.output_dir))
+    if fork_point is None:  # a fork has a stricter rule of its own
+        refuse_foreign(folder)
     if not (has_begun := folder.exists(RUN)):  # so that a refusal leaves no folder behind
         require_trackers(job.config, has_begun=False)
     job = with_template_date(job, folder)
@@ -123,16 +124,16 @@ def _train(
     checkpoint: Checkpoint | None,
 ) -> None:
     """Runs the main loop, and runs it again from the newest checkpoint whenever trained weights are lost."""
-    has_begun = False
+    is_restored = False
     try:
         while True:
             if checkpoint:
                 _log.info("Resuming after step %d.", checkpoint.step)
             with suppress(RollBack):
                 loop = MainLoop(job, execution, run, recovery, stop, readers)
-                loop.go_to(checkpoint)
-                has_begun = True
-                return loop.run(checkpoint)
+                loop.restore(checkpoint)
+                is_restored = True
+                return loop.run()
             stop.can_save = False
             recovery.wait_until_idle()
             if checkpoint and (damage := recovery.take_damage()):
@@ -143,25 +144,6 @@ def _train(
             elif run.models_not_in(checkpoint):
                 recovery.reload_models()
     except Refused as error:
-        if has_begun:  # so the exit status is that of a failure
+        if is_restored:  # work has begun, so the exit status is that of a failure
             raise RunFailed(str(error)) from None
         raise
-
-
-def refuse_temporary(folder: Folder) -> None:
-    temporary = job_directory()
-    if temporary and folder.is_local and Path(str(folder)).resolve().is_relative_to(temporary):
-        raise Refused(
-            f"output_dir: {folder} is inside the Ray job's temporary copy of its working directory, and would be "
-            "lost with it. Give an absolute path on storage that every node shares, or an object store URI."
-        )
-
-
-def _output_folder(job: JobSpec, may_hold_files: bool) -> Folder:
-    refuse_temporary(folder := Folder(job.config.output_dir))
-    try:
-        if not may_hold_files:  # a fork has its own rule
-            refuse_foreign(folder)
-    except RunFailed as error:
-        raise Refused(f"output_dir: {error}") from None
-    return folder

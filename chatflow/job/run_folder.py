@@ -1,4 +1,4 @@
-"""The run folder: whose it is, where its run stands, and from where a job may go on."""
+"""The run folder: where its run stands, and from where a job may go on."""
 
 import json
 import logging
@@ -8,23 +8,20 @@ from dataclasses import asdict
 from typing import Any
 
 from chatflow.compiler.preflight import JobSpec
-from chatflow.compiler.released_runs import has_trained
 from chatflow.config.load import dump_config
 from chatflow.config.placeholders import code_placeholder
 from chatflow.data.dataset import ReleasedDataset
 from chatflow.job.completions import rewind_completions
 from chatflow.job.contents import JobContents
-from chatflow.job.exports import what_is_lost
-from chatflow.job.fingerprint import identify, stored_rows, with_later_settings, without_secrets
-from chatflow.job.released_tokens import token_warning
+from chatflow.job.exports import find_lost_exports
+from chatflow.job.fingerprint import identify, without_secrets
+from chatflow.job.resume_checks import check_resume, check_resume_without_status
 from chatflow.job.sample_retention import SampleRetention
 from chatflow.job.step_logs import StepLogs, cut_after
 from chatflow.job.stored_secrets import remove_stored_secrets
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
 from chatflow.records.run_files import (
-    BUDGETS,
-    COMPLETIONS,
     CONFIG,
     CURRENT_TOKENIZATION,
     EVAL_RESULT,
@@ -32,50 +29,24 @@ from chatflow.records.run_files import (
     FORMAT,
     GRAPH,
     RELEASED_TOKENIZATION,
-    RUN,
     SAMPLES,
 )
 from chatflow.report.outline import outline
 from chatflow.report.stored import DamagedFile, read_boxes, read_settings
 from chatflow.storage.checkpoints import Checkpoint, Checkpoints
 from chatflow.storage.folder import Folder
-from chatflow.storage.lease import LEASE_FILE, Lease
-from chatflow.storage.run_status import DamagedStatus, EarlyStop, ForkedFrom, RunStatus, has_run_files, read_status
+from chatflow.storage.lease import Lease
+from chatflow.storage.run_status import DamagedStatus, EarlyStop, ForkedFrom, RunStatus, read_status
 from chatflow.tracking.metrics import Metrics
 
-STORAGE_TOKEN = ".storage-"
 _log = logging.getLogger("chatflow")
 
 
-def held_files(folder: Folder) -> list[str]:
-    """The folder's entries, less those that a new job may take over."""
-    names = [name for name in folder.names() if not name.startswith((LEASE_FILE, STORAGE_TOKEN, BUDGETS, "lost+found"))]
-    if EVAL_RESULT in names:  # `chatflow eval` has written here
-        names = [name for name in names if name not in (EVAL_RESULT, COMPLETIONS)]
-    return names
-
-
-def refuse_foreign(folder: Folder) -> None:
-    """A folder that holds anything but a run is somebody's, and is never written."""
-    names = held_files(folder)
-    if names and RUN not in names and not has_run_files(folder):
-        raise Refused(
-            f"output_dir: {folder} holds files that are not a chatflow run ({', '.join(names[:3])}); "
-            "choose an empty or a new folder"
-        )
-
-
-def changes_since(
-    stored: RunStatus, before: dict[str, Any], job: JobSpec, now: dict[str, Any], contents: JobContents
-) -> list[str]:
-    """How `job` trains otherwise than the run of `stored` did. `before` and `now` are their identities."""
-    if stored.tokenization == RELEASED_TOKENIZATION and job.train.dataset.had_fingerprint(stored_rows(before)):
-        before["data"]["train"] = now["data"]["train"]  # the same files, of which more is read now
-    return list(contents.differences(stored.contents, with_later_settings(without_secrets(before, now, job)), now))
-
-
 class RunFolder:
-    """A run's `output_dir`, held under a lease: it checks a resume, and writes all but samples and weights."""
+    """A run's `output_dir`, held under a lease. Making one refuses a job that may not resume the run there.
+
+    The driver writes the status, the logs and the checkpoints' manifests through it. Workers write samples and weights.
+    """
 
     def __init__(
         self, folder: Folder, lease: Lease, job: JobSpec, allow_changes: bool, contents: JobContents | None = None
@@ -89,11 +60,11 @@ class RunFolder:
         self._status = RunStatus(format=FORMAT, finished_step=None, committed_step=None)
         try:
             if stored := read_status(folder):
-                self._check_resume(stored, allow_changes)
+                check_resume(folder, stored, job, self._identity, self.contents, allow_changes)
                 self._status = stored
                 remove_stored_secrets(folder, lambda identity: without_secrets(identity, self._identity, job))
         except DamagedStatus as damage:
-            self._go_on_without_status(damage, allow_changes)
+            check_resume_without_status(folder, self.checkpoints, damage, allow_changes)
         if "committed_step" not in self._status.model_fields_set:  # as in a run of the first release
             committed = max(self.logs.saved_steps() - self.checkpoints.attempted_steps(), default=0)
             self._status = self._status.model_copy(update={"committed_step": committed or None})
@@ -104,7 +75,7 @@ class RunFolder:
 
     @property
     def early_stop(self) -> EarlyStop | None:
-        """What has ended the run, or is about to, unless this job's config lets it go on."""
+        """The stored decision to end early, unless this job has raised the setting that led to it."""
         stop, config = self._status.stopped, self._job.config
         return stop if stop and stop.holds_for(config.steps, config.eval.patience) else None
 
@@ -115,53 +86,10 @@ class RunFolder:
     def stop_early(self, stop: EarlyStop) -> None:
         self._write_status(stopped=stop)
 
-    def _go_on_without_status(self, damage: DamagedStatus, allow_changes: bool) -> None:
-        if not has_run_files(self.folder):
-            raise Refused(
-                f"output_dir: {damage}, or is not chatflow's. The folder has no checkpoint; choose another output_dir"
-            )
-        if (checkpoint := self.checkpoints.latest(lambda message: None)) is None:
-            raise Refused(
-                f"output_dir: {damage}, and the run has no whole checkpoint to go on from. "
-                "Restore its files from a copy, choose another output_dir, or remove this one to start again."
-            )
-        if not allow_changes:
-            raise Refused(
-                f"output_dir: {damage}, so this config cannot be compared with the run's. Restore the file from "
-                f"a copy, or go on unchecked from the checkpoint of step {checkpoint.step} by --allow-changes."
-            )
-        _log.warning("%s, so this config was not compared with the run's; the file is written again", damage)
-
-    def _check_resume(self, stored: RunStatus, allow_changes: bool) -> None:
-        identity = stored.checked_identity(self.folder)
-        if not (stored.committed_step or has_trained(self.folder)):
-            return  # nothing was trained, as when the first step met a bug that has now been fixed
-        was_released = stored.tokenization == RELEASED_TOKENIZATION
-        found = changes_since(stored, identity, self._job, self._identity, self.contents)
-        changes = "\n".join(f"  {change}" for change in found)
-        if changes and not allow_changes:
-            raise Refused(
-                f"output_dir: {self.folder} holds a run that was trained otherwise:\n{changes}\n"
-                "Choose another output_dir, undo the change, or go on with it by --allow-changes."
-            )
-        if changes:
-            _log.warning("resuming with changes:\n%s", changes)
-        if was_released and (warning := token_warning(self._job)):
-            _log.warning("%s", warning)
-
     def lost_exports(self, models: Sequence[str]) -> list[str]:
         """Those of a finished run's models whose export must be written again. Refuses if it cannot be."""
-        files, exports = self._status.exports, self.folder / EXPORT
-        exports.tidy()
-        lost = {
-            model: problem
-            for model in models
-            if (
-                problem := what_is_lost(
-                    exports / model, None if files is None else files.get(model, {}), model in self._job.model_info
-                )
-            )
-        }
+        (exports := self.folder / EXPORT).tidy()
+        lost = find_lost_exports(exports, models, self._status.exports, networks=self._job.model_info)
         if not lost:
             return []
         problems, checkpoint = "; ".join(lost.values()), self.checkpoints.latest(_log.warning)
@@ -219,7 +147,7 @@ class RunFolder:
             self.lost_exports(exported)
 
     def begin(self) -> None:
-        """A finished run stays finished, and keeps its record, until it has trained a further step."""
+        """Writes this job's config and status. A finished run keeps its status until it has trained a further step."""
         if self.finished_step is None:
             self._write_status()
         self._stored_settings()  # for its warning
@@ -288,12 +216,13 @@ class RunFolder:
         return self._status.committed_step
 
     def end_logs(self) -> None:
-        """Leaves the logs as other programs read them, however the job ends."""
+        """Joins the parts of each log into one file, and writes the trace. Call it however the job ends."""
         self._lease.check()
         self.logs.join()
         self.logs.write_trace()
 
     def finish(self) -> None:
+        """Marks the run as complete, with the size of each exported file."""
         self._samples.prune()  # a job that resumes from the last step ends no step
         exports = self.folder / EXPORT
         files = {model: (exports / model).sizes() for model in exports.names() if model in self._job.roles}
@@ -322,7 +251,7 @@ class RunFolder:
             self._status = status
 
     def _stored_settings(self) -> dict[str, Any]:
-        """Those of `config.yaml`. There are none, and a warning, if it or `graph.json` is damaged."""
+        """The settings in `config.yaml`. If that or `graph.json` is damaged, it warns and returns none."""
         try:
             read_boxes(self.folder)
             return read_settings(self.folder)

@@ -3,9 +3,9 @@
 import logging
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, wait
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from chatflow.flow.graph import Node
@@ -23,10 +23,10 @@ _log = logging.getLogger("chatflow")
 
 
 class BackgroundSaves:
-    """Commits each checkpoint from a thread, as soon as its ranks have written it. One is pending at most.
+    """The saves of one main loop. A thread commits each checkpoint as soon as its ranks have written it.
 
-    What goes wrong there is raised in the caller's thread: a `RunFailed` for a write that failed, and whatever
-    `Recovery.recover` raises for a writer that died or is stuck.
+    One is pending at most. What goes wrong in the thread is raised in the caller's: a `RunFailed` for a write that
+    failed, and whatever `Recovery.recover` raises for a writer that died or is stuck.
     """
 
     def __init__(self, run: RunFolder, recovery: Recovery, nodes: Sequence[Node], hang_seconds: float) -> None:
@@ -34,6 +34,21 @@ class BackgroundSaves:
         self._run, self._recovery, self._nodes, self._hang_seconds = run, recovery, nodes, hang_seconds
         self._pending: tuple[int, Future[None]] | None = None
         self._abandoned = threading.Event()
+
+    @contextmanager
+    def finishing(self) -> Iterator[None]:
+        """Leaves no save pending after the block. After an error it is still committed, and after Ctrl-C given up."""
+        try:
+            yield
+        except (Exception, SystemExit):
+            self.settle()
+            raise
+        finally:
+            self.abandon()
+
+    def is_written_by(self, group_id: GroupId) -> bool:
+        """Whether the worker group holds a model that checkpoints store."""
+        return any(node.group == group_id for node in self._nodes)
 
     def commit_when_written(self, step: int, attempt: Folder, state: Mapping[str, Any], prune: bool) -> None:
         """Call it once the step's save tasks have ended, which means that the ranks have their host copies."""
@@ -67,7 +82,7 @@ class BackgroundSaves:
             self._recovery.recover(lost)
 
     def settle(self) -> None:
-        """For a pass that is ending in a failure: commits the pending save if its writers can still end it."""
+        """After a failure, commits the pending save if its ranks can still write it, and otherwise only warns."""
         if self._pending and not wait([self._pending[1]], 1.0).done:
             _log.info("Waiting for the checkpoint of step %d to be written.", self._pending[0])
         step = self._pending[0] if self._pending else None
@@ -106,7 +121,7 @@ class BackgroundSaves:
                 ]
                 if not writing:
                     return {group: [each.files for each in reports[group] if each.files] for group in reports}
-                # Any longer between two looks, and it was the driver that paused.
+                # A longer gap between two looks means that the driver paused, which is not held against the ranks.
                 waited, looked = waited + min(time.monotonic() - looked, 4 * POLL_SECONDS), time.monotonic()
                 for group, rank, report in writing:
                     who, what = f"{group} rank {rank}", f"writing the checkpoint of step {step}"

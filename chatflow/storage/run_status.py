@@ -57,6 +57,11 @@ class RunStatus(BaseModel):
     tokenization: int = RELEASED_TOKENIZATION  # the way in which the run reads and encodes rows
     exports: dict[str, dict[str, int]] | None = None  # by model, the size of each file that a finished run exported
 
+    @property
+    def has_released_tokenization(self) -> bool:
+        """Whether the run has so far read and encoded its rows as the first release did."""
+        return self.tokenization == RELEASED_TOKENIZATION
+
     def checked_identity(self, folder: Folder) -> dict[str, Any]:
         """A copy of the identity. Raises `DamagedStatus` if it lacks a part. Only some releases store `episodes`."""
         for key in ("params", "data", "sampling", "episodes", "schedule", "models"):
