@@ -7,7 +7,7 @@ from typing import Any
 
 import chatflow.algorithms
 from chatflow.config.source import load_object
-from chatflow.flow.graph import READING_TOKENS, Graph, MethodKind, Node
+from chatflow.flow.graph import BATCH, READING_TOKENS, Graph, MethodKind, Node
 from chatflow.records.errors import Refused, suggest
 
 Flow = Callable[..., Any]
@@ -41,6 +41,11 @@ def origin(graph: Graph, node: Node) -> Node | None:
 
 def calls(graph: Graph, *kinds: MethodKind) -> list[Node]:
     return [node for node in graph.nodes.values() if node.method_kind in kinds]
+
+
+def takes_the_data(node: Node | None) -> bool:
+    """Whether a call of `generate` or `encode` reads the data's own prompts, and none that the flow built."""
+    return node is not None and node.inputs[:1] == [BATCH] and "prompt" not in node.kwargs
 
 
 def plays_episodes(node: Node) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from chatflow.compiler.checks import models
 from chatflow.compiler.checks.agents import check_agents
+from chatflow.compiler.checks.engines import check_engines
 from chatflow.compiler.checks.evaluation import check_evaluation
 from chatflow.compiler.checks.graph import check_graph
 from chatflow.compiler.checks.images import with_checked_images
@@ -61,14 +62,15 @@ class JobSpec:
 def preflight(config: Config, flow: Flow | None = None, run: Folder | None = None, *, to_run: bool = False) -> JobSpec:
     """`run` is the folder of the config's stored run, if that is not its `output_dir`.
 
-    Only for a job that is `to_run` is an `output_dir` on an object store asked for the commits of its hub models.
+    `to_run` says that the job is about to start from this machine. Only then is an `output_dir` on an object store
+    asked for the commits of its hub models, and only then does a lack of GPUs here refuse anything.
     """
 
     def stored_run() -> Folder | None:
         return run or (Folder(config.output_dir) if to_run or "://" not in config.output_dir else None)
 
     try:
-        return _checked(config, flow, None, stored_run)
+        return _checked(config, flow, None, stored_run, to_run)
     except Refused as error:
         if (released := as_released(config, run or config.output_dir)) is None:
             raise
@@ -76,12 +78,12 @@ def preflight(config: Config, flow: Flow | None = None, run: Folder | None = Non
             "the first release began this run, on data that is now refused, so its rows are still read and encoded "
             f"as that release did. A new run would be refused: {error}"
         )
-    job = _checked(released[0], flow, released[1], stored_run)
+    job = _checked(released[0], flow, released[1], stored_run, to_run)
     return replace(job, warnings=[warning, *job.warnings])
 
 
 def _checked(
-    config: Config, flow: Flow | None, released_train: Dataset | None, run: Callable[[], Folder | None]
+    config: Config, flow: Flow | None, released_train: Dataset | None, run: Callable[[], Folder | None], to_run: bool
 ) -> JobSpec:
     check_trackers(config)
     check_variables(config.data.chat_template_kwargs, "data.chat_template_kwargs")
@@ -120,14 +122,16 @@ def _checked(
     pool_warnings = check_elastic_pools(config)
     tokenizers = _load_tokenizers(paths, config, used)
     models.check_vocabularies(graph, model_info, tokenizers)
+    models.check_syncs(graph, model_info)
     agent_warnings = check_agents(config, graph, tokenizers)
     config = with_prompt_limit(config, graph, model_info)
     splits = [check_split(dataset, config, graph, tokenizers, model_info) for dataset in datasets]
+    engine_warnings = check_engines(config, graph, model_info, splits, to_run)
     config = with_steps(config, graph, splits[0])
 
     warnings = models.idle_models(config, graph, used) + [note for split in splits for note in split.notes]
     warnings += [*file_warnings(config, graph, used, model_info), *reward_warnings, *hub_warnings, *pool_warnings]
-    warnings += [*epoch_warnings(config, graph), *agent_warnings]
+    warnings += [*epoch_warnings(config, graph), *agent_warnings, *engine_warnings]
     warnings += implausible_settings(config, graph, len(train) - len(splits[0].dropped))
     warnings += vision_warnings(config, graph, model_info)
     params = check_params(flow, config.params)

@@ -85,7 +85,7 @@ def _adapter_host(
         return None
     for host in written:
         other = config.models[host]
-        same = all(getattr(other, key) == getattr(frozen, key) for key in ("path", "devices", "dtype"))
+        same = all(getattr(other, key) == getattr(frozen, key) for key in ("path", "revision", "devices", "dtype"))
         if other.lora and _loads_as_policy(roles[host]) and same and pool_of(other) == pool_of(frozen):
             return host
     return None

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from chatflow.compiler.flows import calls, origin
+from chatflow.compiler.flows import calls, origin, takes_the_data
 from chatflow.compiler.row_checks import check_rows
 from chatflow.config.schema import Config
 from chatflow.data.batch import Batch, from_records
 from chatflow.data.dataset import Dataset
-from chatflow.flow.graph import BATCH, Graph, MethodKind, Node
+from chatflow.flow.graph import Graph, MethodKind
 from chatflow.models.info import ModelInfo
 from chatflow.records.errors import Refused
 from chatflow.roles.registry import role_class
@@ -102,7 +102,7 @@ def _surveys(
     found: dict[tuple[Tokenizer, bool], Survey] = {}
     for node in calls(graph, MethodKind.GENERATE, MethodKind.ENCODE, MethodKind.SCORE):
         scores = node.method_kind is MethodKind.SCORE
-        if (name := str(node.model)) not in tokenizers or not _takes_the_data(origin(graph, node) if scores else node):
+        if (name := str(node.model)) not in tokenizers or not takes_the_data(origin(graph, node) if scores else node):
             continue
         kind = ReleasedSurvey if tokenizers[name].as_released else Survey
         info = model_info[name]
@@ -113,13 +113,6 @@ def _surveys(
         if node.method_kind is MethodKind.ENCODE:
             dataset.require(columns := tuple(node.args[1:]) or ("completion",))
             survey = replace(survey, encodes=list(dict.fromkeys([*map(tuple, survey.encodes), columns])))
-        found[tokenizers[name], scores] = replace(survey, samples=survey.samples or _samples(node))
+        samples = survey.samples or node.method_kind is MethodKind.GENERATE
+        found[tokenizers[name], scores] = replace(survey, samples=samples)
     return list(found.values())
-
-
-def _takes_the_data(node: Node | None) -> bool:
-    return node is not None and node.inputs[:1] == [BATCH] and "prompt" not in node.kwargs
-
-
-def _samples(node: Node) -> bool:
-    return node.method_kind is MethodKind.GENERATE

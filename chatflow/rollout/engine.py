@@ -16,6 +16,7 @@ from chatflow.config.engines import EngineSpec
 from chatflow.config.schema import Config, ModelConfig
 from chatflow.data.image_tokens import ImageToken, PlacedImage, placed_images, sharing_keys
 from chatflow.envs.branches import BranchTurn
+from chatflow.models.info import ModelInfo
 from chatflow.models.vision.families import VisionSettings
 from chatflow.parallel.direct import Receiver
 from chatflow.parallel.mesh import Mesh
@@ -181,6 +182,22 @@ class EngineSetup:
         return self.run.models[self.name]
 
 
+@dataclass(frozen=True)
+class EngineUse:
+    """What a job would ask of a policy's engine, as far as the checks know before any worker starts."""
+
+    name: str
+    """The policy's, under `models`."""
+    config: ModelConfig
+    model_info: ModelInfo
+    is_synced: bool
+    """Whether the engine will be sent new weights."""
+    most_images: int
+    """The most images in one of the data's prompts that it samples from. An episode may bring more."""
+    on_cpu: bool
+    """False also where the kind of device is not known yet."""
+
+
 class SamplingEngine:
     """What samples tokens for a policy. `config/engines.py` lists each engine, with its capabilities.
 
@@ -203,6 +220,10 @@ class SamplingEngine:
         """Refuses `engine_args` that cannot work, on the driver. `key` is where they stand in the config."""
         if arguments:
             raise Refused(f"{key}: this engine takes none; set an engine that does, or remove them")
+
+    @classmethod
+    def check_use(cls, use: EngineUse) -> None:
+        """Refuses a model or a setting that it cannot sample with, on the driver."""
 
     @classmethod
     def cache_tokens(cls, run: Config, model: ModelConfig, budget: int, max_new_tokens: int) -> int | None:

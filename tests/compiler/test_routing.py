@@ -8,7 +8,11 @@ import torch
 
 import chatflow as cf
 from chatflow import losses, ops
+from chatflow.compiler.preflight import preflight
+from chatflow.compiler.routing import route
+from chatflow.config.load import load_config
 from scripts.harness.runs import assert_identical_run, assert_same_run, merge, metrics, read_rows, samples, weights
+from scripts.harness.tiny import save_tiny_lm
 from tests import plain
 
 ELSEWHERE = {"pools": {"main": {"devices": 1}, "gen": {"devices": 1}}}
@@ -50,6 +54,29 @@ def train_and_sync(mix, every=1):
 def test_a_periodic_sync_makes_the_reference_the_actor(shelf, tmp_path):
     rows = cf.run(shelf.grpo(tmp_path, params=None, steps=4), train_and_sync(1.0, every=2), local=True)
     assert [abs(row["kl"]) < 1e-4 for row in rows] == [False, False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "named"),
+    [({"num_hidden_layers": 5}, "layers: 2 and 5"), ({"intermediate_size": 24}, "mlp width: .* and 24")],
+)
+def test_a_sync_between_models_of_two_shapes_is_refused_by_check(shelf, tmp_path, sizes, named):
+    config = shelf.grpo(tmp_path / "run", params=None, models={"ref": {"path": save_tiny_lm(tmp_path / "lm", **sizes)}})
+    with pytest.raises(cf.Refused, match=f"test_routing.py.*cf.sync needs two models of one shape.*{named}"):
+        preflight(load_config(config), train_and_sync(1.0))
+
+
+@pytest.mark.needs("peft")
+@pytest.mark.parametrize(("revision", "served_by"), [("v1", "actor"), ("v2", "ref")])
+def test_a_lora_actor_stands_in_only_for_a_reference_of_its_own_revision(shelf, tmp_path, revision, served_by):
+    job = preflight(
+        load_config(shelf.grpo(tmp_path, models={"actor": {"lora": {"rank": 2}}, "ref": {"path": shelf.lm}}))
+    )
+    revisions = {"actor": "v1", "ref": revision}
+    models = {name: job.config.models[name].model_copy(update={"revision": at}) for name, at in revisions.items()}
+    config = job.config.model_copy(update={"models": job.config.models | models})
+    routed = route(list(job.graph.nodes.values()), config, job.roles, ["actor"])
+    assert [node.model for node in routed if node.name == "ref.logprobs"] == [served_by]
 
 
 def test_a_moving_average_reference_is_saved_and_resumed(shelf, tmp_path):

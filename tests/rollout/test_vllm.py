@@ -61,6 +61,7 @@ def test_the_cache_holds_the_models_budget_unless_a_share_of_the_device_is_given
     assert arguments(path, **long)["max_model_len"] == 2000 + 128
     config = vllm_config(path, **long)
     assert vllm_arguments(config, config.models["actor"], "cpu", 1, 5000)["max_model_len"] == 2000 + 5000
+    assert arguments(path, episodes={"max_tokens": 6000}, **long)["max_model_len"] == 2000 + 6000
     theirs = arguments(path, "cuda", call={"engine_args": {"gpu_memory_utilization": 0.6}})
     assert theirs["gpu_memory_utilization"] == 0.6 and "kv_cache_memory_bytes" not in theirs
 

@@ -14,10 +14,6 @@ def check_replay(key: str, model: ModelConfig, model_info: ModelInfo) -> None:
 
     if reason := why_no_replay(skeleton(read_config(model_folder(model)))):
         raise Refused(f"{key}.routing_replay: {model.path} cannot be given its experts, because {reason}; remove it")
-    if "generate" in model.calls and model.calls["generate"].engine_args.get("enable_prefix_caching") is False:
-        raise Refused(
-            f"{key}.calls.generate.engine_args.enable_prefix_caching: vLLM needs it for routing_replay; remove it"
-        )
 
 
 def is_balanced(model: ModelConfig, model_info: ModelInfo) -> bool:

@@ -29,11 +29,6 @@ def check_files(key: str, model: ModelConfig, model_info: ModelInfo) -> None:
         plain = "name the model without quantization"
         if model.optimizer and not quantization.dequantizes:
             raise Refused(f"{key}.path: {quantized}, and such weights cannot be trained, with or without lora; {plain}")
-        if model.optimizer and model.sampling_engine.holds_weights:
-            raise Refused(
-                f"{key}.calls.generate.engine: {quantized}, so this engine would have no place for the plain weights "
-                f"that are trained; {plain}, or set engine: builtin"
-            )
         if quantization.obstacle:
             raise Refused(f"{key}.path: {quantized}, and cannot be loaded: {quantization.obstacle}\nOr {plain}.")
 

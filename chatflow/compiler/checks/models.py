@@ -1,6 +1,7 @@
 """Checks that each model's settings fit its role, its files and the other models."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 
 from chatflow.compiler.checks.experts import check_replay
@@ -106,6 +107,19 @@ def check_vocabularies(graph: Graph, model_info: Mapping[str, ModelInfo], tokeni
         k, info = node.kwargs.get("k", node.args[-1] if node.args else None), model_info.get(node.owner)
         if info and isinstance(k, int) and k > info.predicted_ids:
             raise Refused(f"{node.where}: k is {k:,}, and {node.owner} has {info.predicted_ids:,} ids; lower k")
+
+
+def check_syncs(graph: Graph, model_info: Mapping[str, ModelInfo]) -> None:
+    """Refuses a `cf.sync` between two models whose weights have other shapes."""
+    for node in graph.nodes.values():
+        if node.source in model_info and node.model in model_info:
+            source, target = asdict(model_info[node.source].shape), asdict(model_info[node.model].shape)
+            # How many experts a token takes is the only size that changes no weight.
+            if size := next((key for key in source if source[key] != target[key] and key != "active_experts"), None):
+                raise Refused(
+                    f"{node.where}: cf.sync needs two models of one shape, and {node.source} and {node.model} differ "
+                    f"({size.replace('_', ' ')}: {source[size]} and {target[size]}); give both the same architecture"
+                )
 
 
 def idle_models(config: Config, graph: Graph, used: Mapping[str, type[Role]]) -> list[str]:

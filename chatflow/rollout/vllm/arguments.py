@@ -67,7 +67,7 @@ def cache_shortage(model: ModelConfig) -> Shortage:
 
 def cache_tokens(run: Config, budget: int, max_new_tokens: int) -> int:
     """vLLM insists on room for one row of its greatest length, and few runs need all of a long context."""
-    return max(budget, (run.data.max_prompt_tokens or 0) + max_new_tokens)
+    return max(budget, (run.data.max_prompt_tokens or 0) + max(max_new_tokens, run.episodes.max_tokens or 0))
 
 
 def vllm_arguments(

@@ -34,7 +34,7 @@ from chatflow.parallel.rendezvous import Rendezvous
 from chatflow.parallel.shared_buffer import Handle, finish_copies, share
 from chatflow.records.errors import ProcessDied, Refused, RunFailed
 from chatflow.records.shortage import OWN_STATE, Shortage
-from chatflow.rollout.engine import EngineSetup, GoOn, Rollout, SamplingEngine
+from chatflow.rollout.engine import EngineSetup, EngineUse, GoOn, Rollout, SamplingEngine
 from chatflow.rollout.vllm.arguments import (
     cache_shortage,
     cache_tokens,
@@ -43,6 +43,7 @@ from chatflow.rollout.vllm.arguments import (
     vllm_arguments,
     with_tower,
 )
+from chatflow.rollout.vllm.checks import causal_attention_refusal, check_image_count, check_use, routing_replay_refusal
 from chatflow.rollout.vllm.images import SentImages
 from chatflow.rollout.vllm.requests import LiveRequests
 from chatflow.rollout.vllm.stored_layout import read_sync_names
@@ -145,6 +146,10 @@ class VllmEngine(SamplingEngine):
         check_engine_args(arguments, key)
 
     @classmethod
+    def check_use(cls, use: EngineUse) -> None:
+        check_use(use)
+
+    @classmethod
     def cache_tokens(cls, run: Config, model: ModelConfig, budget: int, max_new_tokens: int) -> int | None:
         return None if sizes_own_cache(model) else cache_tokens(run, budget, max_new_tokens)
 
@@ -185,16 +190,10 @@ class VllmEngine(SamplingEngine):
         """vLLM gets the pixels that the trainer's tower gets, and expands no placeholder itself."""
         if not (most := max((len(row.images) for row in rows), default=0)):
             return
-        if self._images is None or most > self._most_images:
-            raise Refused(
-                f"{self._key}.engine_args: a row has {most} image(s), and vLLM takes {self._most_images}; "
-                "remove language_model_only, or raise limit_mm_per_prompt.image"
-            )
+        check_image_count(self._key, most, self._most_images)  # the checks saw only the data's own images
+        assert self._images
         if self._images.family.attends_both_ways and self._device.type == "cpu":
-            raise Refused(
-                f"{self._key}.engine: the tokens of this model's images see each other in both directions, and "
-                "vLLM's attention on a CPU is causal; set engine: builtin"
-            )
+            raise causal_attention_refusal(self._key)
         for image in self._images.take_new(rows):
             self._ask(("add_image", image))
 
@@ -327,10 +326,7 @@ class VllmEngine(SamplingEngine):
                 f"and set {PYTHON} to that one's Python, or pip install vllm"
             )
         if kind == "refused" and "AuxOutput Connector requires Model Runner V2" in str(reason):
-            raise Refused(
-                f"{self._key}: routing_replay needs vLLM's V2 model runner, which needs a GPU and is not in use here; "
-                f"turn routing_replay off, or set {self._key}.engine: builtin"
-            )
+            raise routing_replay_refusal(self._key)
         if kind == "refused":
             raise Refused(
                 f"{self._key}: vLLM cannot start on {self.name}: {reason}\n"
