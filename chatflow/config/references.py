@@ -14,7 +14,8 @@ from chatflow.config.secret_rules import MASK
 from chatflow.config.secret_text import REFERENCE
 from chatflow.records.errors import Refused
 
-Message = Callable[[Key, str], str]
+Describe = Callable[[Key, str], str]
+"""Makes the message for a problem at a key."""
 _LONGEST_URL = 8192
 _NO_SERVER = "http://unset.invalid"  # stands for an address that is not known, and that nothing will call
 
@@ -23,7 +24,7 @@ def _plain_message(key: Key, problem: str) -> str:
     return f"{dotted(key)}: {problem}"
 
 
-def resolved(config: Config, message: Message = _plain_message) -> Config:
+def resolved(config: Config, message: Describe = _plain_message) -> Config:
     """`config` with the value of each variable that is set. `Config.written` keeps the texts that this changes."""
     written: dict[Key, Written] = {}
 
@@ -41,7 +42,7 @@ def resolved(config: Config, message: Message = _plain_message) -> Config:
 
 
 def require_values(
-    config: Config, is_needed: Callable[[Key], bool] = lambda key: True, message: Message = _plain_message
+    config: Config, is_needed: Callable[[Key], bool] = lambda key: True, message: Describe = _plain_message
 ) -> None:
     """Refuses a config that has a mask, or a variable that is not set, at a key that `is_needed`."""
     problems = [(key, _problem(key, each.text)) for key, each in config.written.items() if is_needed(key)]

@@ -2,13 +2,15 @@
 
 import re
 import typing
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from chatflow.config.bounds import check_bounds
-from chatflow.config.document import NUMBER, Document, Key
+from chatflow.config.document import NUMBER, Document, Key, dotted
 from chatflow.config.held_out import check_held_out
 from chatflow.config.redaction import hidden
 from chatflow.config.schema import Config
@@ -53,7 +55,7 @@ def validate(document: Document) -> Config:
             mistakes.setdefault(_locate(document, error)[0], error)
     outer = {key[:depth] for key in mistakes for depth in range(len(key))}
     shown = [key for key in mistakes if key not in outer][:10]
-    raise Refused("\n".join(document.message(key, _describe(mistakes[key])) for key in shown))
+    raise Refused("\n".join(document.message(key, _describe(mistakes[key], document)) for key in shown))
 
 
 def _check_length(config: Config, document: Document) -> None:
@@ -116,7 +118,7 @@ def _coerce(document: Document, error: ErrorDetails) -> bool:
     return True
 
 
-def _describe(error: ErrorDetails) -> str:
+def _describe(error: ErrorDetails, document: Document) -> str:
     kind, value = error["type"], error["input"]
     if kind == "extra_forbidden":
         name = str(error["loc"][-1])
@@ -124,7 +126,7 @@ def _describe(error: ErrorDetails) -> str:
             return 'unknown key; write "key: value", with a space after the colon'
         if name.isdecimal():
             return "unknown key; write a number with a decimal point, not a comma"
-        return f"unknown key; {suggest(name.lower(), _keys_at(error['loc'][:-1]))}"
+        return f"unknown key; {_instead_of(error['loc'], document)}"
     if kind == "invalid_key":
         return f"the key {value!r:.80}: must be text; put it in quotes"
     if kind == "missing":
@@ -146,8 +148,34 @@ def _quotable(value: Any, key: Key) -> str:
     return repr(hidden(hidden(value, key=key), key=("params",)))[:80]
 
 
-def _keys_at(location: Key) -> list[str]:
-    """The keys that the section at `location` allows."""
+def _instead_of(unknown: Key, document: Document) -> str:
+    """Advice on an unknown key: a key of that name in a section further down, or else a similar one beside it."""
+    outer, name = unknown[:-1], str(unknown[-1]).lower()
+    section, written = _section_at(outer), [key for key in document.origins if key[: len(unknown)] != unknown]
+    entries: defaultdict[Key, list[Key]] = defaultdict(list)
+    for key in written:
+        entries[key[:-1]].append(key)
+    for keys in (written, _keys_below(section, outer, entries)):
+        below = [key for key in keys if key[: len(outer)] == outer and key[len(outer) + 1 :][-1:] == (name,)]
+        if below and name not in section.model_fields:
+            return "did you mean " + " or ".join(f'"{dotted(key)}"' for key in below[:3]) + "?"
+    advice = suggest(name, section.model_fields)
+    return advice if outer or advice.endswith("?") else f"{advice}. An argument of the flow is params.{name}"
+
+
+def _keys_below(section: type[BaseModel], key: Key, entries: Mapping[Key, list[Key]]) -> Iterator[Key]:
+    """The keys in `section` at any depth. `entries` has the keys that the config wrote in `models` and the like."""
+    for name, field in section.model_fields.items():
+        yield (own := (*key, name))
+        if inner := _section_in(field.annotation):
+            if typing.get_origin(field.annotation) is dict:
+                for entry in entries.get(own, ()):
+                    yield from _keys_below(inner, entry, entries)
+            elif field.annotation in (inner, inner | None):
+                yield from _keys_below(inner, own, entries)
+
+
+def _section_at(location: Key) -> type[BaseModel]:
     section: type[BaseModel] = Config
     named = False  # whether the next step is a name that the user chose, such as a model's
     for part in location:
@@ -157,7 +185,7 @@ def _keys_at(location: Key) -> list[str]:
             annotation = section.model_fields[str(part)].annotation
             named = typing.get_origin(annotation) is dict
             section = _section_in(annotation) or section
-    return list(section.model_fields)
+    return section
 
 
 def _section_in(annotation: Any) -> type[BaseModel] | None:

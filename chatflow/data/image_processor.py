@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class ImageProcessor:
-    """Turns an image into the inputs of a vision tower."""
+    """A wrapper around a transformers image processor, `hf`, which turns an image into a vision tower's inputs."""
 
     def __init__(self, hf: Any) -> None:
         self.hf = hf

@@ -52,7 +52,7 @@ class ImageStore:
         self._pid = os.getpid()
         self._copy: Callable[[int, int], ImageSource] | None = None
         self.digests = bytearray()
-        """Those of all images, end to end, once they are checked."""
+        """The digests of all images, end to end, once they are checked."""
 
     def __len__(self) -> int:
         return len(self._kinds)

@@ -38,7 +38,7 @@ class ImageRef:
     """
 
     digest: str
-    """Of the file's bytes: 32 hexadecimal digits."""
+    """The hash of the file's bytes: 32 hexadecimal digits."""
     width: int
     height: int
     """As a person sees it, after any rotation by EXIF."""
@@ -46,7 +46,7 @@ class ImageRef:
 
     @classmethod
     def of_size(cls, width: int, height: int) -> "ImageRef":
-        """One without pixels, by which to ask a chat template or a processor what it would write."""
+        """A reference without pixels, by which to ask a chat template or a processor what it would write."""
         return cls("0" * 32, width, height, InlineBytes(b""))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ImageRef":

@@ -17,6 +17,7 @@ class ColumnMapping:
 
     def __init__(self, source: ReadingConfig) -> None:
         self.columns, self._template = source.columns or {}, source.template
+        self._removed = {name for name, old in self.columns.items() if not old}
         template = self._template or ()
         self._texts = [template] if isinstance(template, str) else [v for m in template for v in m.values()]
         self.fields = [match[2].lower() for text in self._texts for match in FIELD.finditer(text) if match[2]]
@@ -42,9 +43,13 @@ class ColumnMapping:
             raise Refused(f"{problem}; write the column's name between the braces of {{}}, as in {{input}}")
         return f"{problem}; name a column in braces, as in {{question}}"
 
-    def apply(self, row: DataRow) -> DataRow:
+    def apply(self, row: DataRow, *, removes_any_case: bool = True) -> DataRow:
+        """The first release removed a column only under its exact name, and so reads without `removes_any_case`."""
         if self.columns:
             made = {new: _lookup(row, old, "columns") for new, old in self.columns.items() if old}
+            if removes_any_case and not row.keys() >= self._removed:
+                absent = {name.strip().lower() for name in self._removed if name not in row}
+                row = {name: value for name, value in row.items() if name.strip().lower() not in absent}
             row = {name: value for name, value in row.items() if name not in self.columns} | made
         if "prompt_index" in row:
             raise BadRow(

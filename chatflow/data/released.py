@@ -22,7 +22,7 @@ def released_row(raw: Any, mapping: ColumnMapping) -> DataRow | None:
     renames = standard_spellings(tuple(row))
     if all(map(is_blank, row.values())):
         return None
-    row = mapping.apply({renames.get(name, name): value for name, value in row.items()})
+    row = mapping.apply({renames.get(name, name): value for name, value in row.items()}, removes_any_case=False)
     start = next((name for name in _STARTS if not is_blank(row.get(name))), None)
     if start is None or (start != "prompt" and "instruction" in row):
         raise BadRow(_UNREADABLE)

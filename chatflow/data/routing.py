@@ -35,6 +35,6 @@ def without_routing(row: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def routings_of(seqs: Batch) -> list[Routing | None]:
-    """Each row's, if it has one."""
+    """Each row's routing, if it has one."""
     columns = [column for name, column in columns_of(seqs).items() if str(name).startswith(_COLUMN)]
     return [next((each[at] for each in columns if isinstance(each[at], Routing)), None) for at in range(len(seqs))]

@@ -9,7 +9,8 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from typing import IO, Any
 
 from pydantic_core import to_json
 
@@ -33,7 +34,7 @@ class RowFile:
         """`key` is the config key for messages."""
         self._key = key
         self._file = tempfile.TemporaryFile(buffering=1 << 20)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, _discard, self._file)
         self._offsets, self._numbers = array("q", [0]), array("q")
         self._parts: list[tuple[int, str]] = []  # each part's first row index, and its prefix such as "a.csv:"
         self.names: dict[str, Any] = {"prompt": None}
@@ -93,15 +94,26 @@ class RowFile:
             try:
                 offset += self._file.write(stored)
             except OSError as error:
-                raise Refused(
-                    f"{self._key}: cannot keep the rows in {tempfile.gettempdir()}: {error.strerror}; "
-                    "set TMPDIR to a folder with room"
-                ) from None
+                raise self._no_room(error) from None
             self._offsets.append(offset)
             self._numbers.append(number)
-        self._file.flush()
+        try:
+            self._file.flush()
+        except OSError as error:
+            raise self._no_room(error) from None
         notes = []
         for what, count in (+part.skipped).items():
             noun = what if count == 1 else what.replace("line", "lines") if "line" in what else f"{what}s"
             notes.append(f"{part.name}: skipped {count:,} {noun}")
         return notes
+
+    def _no_room(self, error: OSError) -> Refused:
+        return Refused(
+            f"{self._key}: cannot keep the rows in {tempfile.gettempdir()}: {error.strerror}; "
+            "set TMPDIR to a folder with room"
+        )
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # closing tries once more to write what a full disk has refused
+        file.close()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Literal
 
 from chatflow.flow.placeholder import FlowError
@@ -29,7 +30,7 @@ class Call:
     metrics: dict[str, MetricSum] = field(default_factory=dict)
     unscored_causes: list[str] = field(default_factory=list)  # why rows have no reward
     is_evaluated: bool = False  # whether `eval.temperature` applies
-    lower_budget: Callable[[Shortage], bool] = lambda _: False  # on this rank; says whether it could
+    lower_budget: Callable[[Shortage], bool] = lambda _: False  # lowers this rank's budget, and says whether it could
     stop_reasons: list[str] | None = None  # those given to `stop`. None where that has no effect
 
 
@@ -102,6 +103,9 @@ def log(name: str, value: Any, *, reduce: Literal["mean", "sum"] = "mean") -> No
         raise FlowError("cf.log belongs in an op, a loss or a role's method: a flow runs once, before any data")
     if call is None:
         return
+    if reduce not in ("mean", "sum"):
+        _warn_of_reduce(f"{name}", repr(reduce))
+        reduce = "mean"
     if isinstance(value, list | tuple) and any(getattr(each, "ndim", 0) for each in value):
         for each in value:
             log(name, each, reduce=reduce)
@@ -114,6 +118,12 @@ def log(name: str, value: Any, *, reduce: Literal["mean", "sum"] = "mean") -> No
         given = value if isinstance(value, list | tuple) else [value]
         numbers = [float(each) for each in given if each is not None and not math.isnan(each)]
         metric_sum = MetricSum(sum(numbers), len(numbers), reduce)
-    add_metric_sums(
-        call.metrics, [(f"{name}", metric_sum)]
-    )  # plain text: the driver may not know a class of the user's
+    # The name becomes plain text, since the driver may not know a subclass of the user's.
+    add_metric_sums(call.metrics, [(f"{name}", metric_sum)])
+
+
+@cache  # once in a process
+def _warn_of_reduce(name: str, reduce: str) -> None:
+    logging.getLogger("chatflow").warning(
+        'cf.log: the metric "%s" has reduce=%s, and is logged as a mean; write "mean" or "sum"', name, reduce
+    )

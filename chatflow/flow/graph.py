@@ -114,12 +114,12 @@ class Node:
     evaluating: bool = False
     is_evaluated: bool = False  # samples from the policy that is evaluated, as opposed to a judge
     seeded_as: str = ""  # the name that seeds it, where that is not its own: all held-out sets share one
-    keeps_owner: bool = False  # logs the headline for a later sampler, and so under that sampler's own keys too
+    keeps_owner: bool = False  # logs the run's `reward` for a sampler that is not the first, and its own keys too
     summarises: bool = False  # a system task whose one small result goes to the driver
     lenient: bool = False  # its first input decides the rows, and what another lacks is None
     stale: bool = False  # may read weights that are `schedule.max_staleness` steps old
     sliced: bool = False  # a stale call that runs as partial rollouts, which carry on under new weights
-    slow: bool = False  # a reward function's, which is worth spreading over all op workers
+    slow: bool = False  # runs reward functions, and so is worth spreading over all op workers
     gate: Gate | None = None
 
     @property

@@ -66,7 +66,7 @@ def keep_groups(passes: Any, *, max_rounds: int = 10) -> None:
     """Keeps the groups in which every row `passes`, and fills the step up again with new prompts.
 
     The calls before this are repeated, on `data.prompts_per_step` new prompts a round, until that many
-    groups have passed or `max_rounds` are made. The calls after it see only the groups that were kept.
+    groups have passed or `max_rounds` rounds have run. The calls after it see only the groups that were kept.
     """
     trace = _require_trace("keep_groups")
     if not isinstance(passes, Placeholder) or type(max_rounds) is not int or max_rounds < 1:

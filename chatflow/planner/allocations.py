@@ -1,4 +1,4 @@
-"""A placement as the planner varies it, and its way from and back to a config."""
+"""A placement as the planner varies it, and its conversion from and to a config."""
 
 from collections.abc import Iterable, Mapping
 from itertools import accumulate

@@ -38,7 +38,7 @@ class Cluster:
 
 @dataclass(frozen=True)
 class Pace:
-    """A pass takes seconds for each layer, for each weight, and for each weight times each token."""
+    """The cost of a pass, in seconds for each layer, for each weight, and for each product of a weight and a token."""
 
     layer: float
     weight: float
@@ -97,7 +97,7 @@ DATA_SHEETS = {
 
 
 def data_sheet(name: str) -> DataSheet:
-    """A built-in one, or that in the YAML file `name`."""
+    """A built-in data sheet, or the one in the YAML file `name`."""
     if name in DATA_SHEETS:
         return DATA_SHEETS[name]
     try:

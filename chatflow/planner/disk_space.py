@@ -100,10 +100,8 @@ def _whole_network(job: JobSpec, name: str) -> NetworkShare:
 
 
 def _checkpoint_bytes(network: NetworkShare) -> float:
-    optimizer = network.settings.optimizer
-    moments = 2 if optimizer and optimizer.name == "adamw" else 0
-    weights = network.trained if network.settings.lora and optimizer else network.parameters
-    return _WEIGHT * (weights + moments * network.trained)
+    weights = network.trained if network.settings.lora and network.settings.optimizer else network.parameters
+    return _WEIGHT * (weights + network.moments * network.trained)
 
 
 def _export_bytes(network: NetworkShare) -> float:

@@ -77,12 +77,13 @@ class Estimator:
         self._nodes: dict[str, Node] = {}
         self.rows: dict[str, RowShape] = {}
         # A search asks for the same few layouts over and over, on whichever devices.
-        self._network, self._held = cache(self._build), cache(memory.held_bytes)
+        self._network, self._held_bytes = cache(self._new_network), cache(memory.held_bytes)
         self._engine = cache(partial(own_engine, self.config))
         self._steps = lru_cache(4096)(self._lower)
-        self._seconds, self._active = cache(self._call_seconds), cache(self._call_bytes)
+        self._task_seconds, self._task_bytes = cache(self._call_seconds), cache(self._call_bytes)
 
     def routed(self, allocations: Allocations) -> Routed:
+        """A step's nodes under this placement."""
         # A LoRA policy stands in for a reference on the same devices.
         adapted = [GroupId(name) for name, model in self.config.models.items() if model.lora]
         hosts = [allocations[group_id][:2] for group_id in adapted if group_id in allocations]
@@ -112,12 +113,12 @@ class Estimator:
         return Routed(graph, calls, {name: split or Counter([prompts]) for name, split in tasks.items()})
 
     def network(self, group_id: GroupId, allocation: Allocation) -> NetworkShare | None:
-        """None for a role of the user's."""
+        """One rank's share of a worker group's network. None for a role of the user's."""
         return self._network(
             group_id, allocation.replicas, allocation.tp, allocation.pp, allocation.zero, allocation.cp, allocation.ep
         )
 
-    def _build(self, group_id: GroupId, *layout: int) -> NetworkShare | None:
+    def _new_network(self, group_id: GroupId, *layout: int) -> NetworkShare | None:
         name = group_id.model
         if name not in self.workload.model_info:
             return None
@@ -133,11 +134,12 @@ class Estimator:
         return known and node.model in self.workload.model_info
 
     def held(self, group_id: GroupId, allocation: Allocation) -> float:
+        """The bytes that one rank holds between calls."""
         network = self.network(group_id, allocation)
-        return self._held(network) if network else 0.0
+        return self._held_bytes(network) if network else 0.0
 
     def call_bytes(self, routed: Routed, name: str, network: NetworkShare | None, budgets: Budgets) -> float:
-        return self._active(name, network, budgets, max(routed.tasks[name])) if network else 0.0
+        return self._task_bytes(name, network, budgets, max(routed.tasks[name])) if network else 0.0
 
     def rows_at_once(self, name: str, network: NetworkShare, prompts: int) -> int:
         """The most rows that a replica works on, in a task of so many prompts."""
@@ -161,7 +163,7 @@ class Estimator:
         return memory.pass_bytes(network, rows, count, together, budgets, node.method_kind is MethodKind.TRAIN)
 
     def loads(self, allocations: Allocations, budgets: Mapping[str, Budgets] | None) -> list[Load]:
-        """For each run of devices that have the same worker groups. Without `budgets`, what is held between calls."""
+        """The memory of adjacent devices with the same worker groups. Without `budgets`, that between calls."""
         routed, process = self.routed(allocations), memory.process_bytes(self.cluster.on_gpu)
         active: dict[GroupId, float] = defaultdict(float)
         allocations = {group_id: allocation for group_id, allocation in allocations.items() if group_id in routed.calls}
@@ -186,7 +188,7 @@ class Estimator:
 
     @staticmethod
     def device_runs(allocations: Allocations) -> Iterator[tuple[int, int, list[GroupId]]]:
-        """Each run of devices that have the same worker groups: its start, its stop, and those worker groups."""
+        """Each range of devices that have the same worker groups: its start, its stop, and those worker groups."""
         for start, stop in pairwise(sorted({edge for allocation in allocations.values() for edge in allocation[:2]})):
             if here := [
                 group_id for group_id, allocation in allocations.items() if allocation.start <= start < allocation.stop
@@ -208,22 +210,24 @@ class Estimator:
         )
 
     def fullness(self, loads: list[Load]) -> float:
-        """Above 1, the placement does not fit."""
+        """The share of the usable memory that the loads take. Above 1, the placement does not fit."""
         if self.cluster.on_gpu:
             return max((load.peak for load in loads), default=0) / self.cluster.usable
         return sum(load.peak * (load.stop - load.start) for load in loads) / self.cluster.usable / self.cluster.nodes
 
     def call_seconds(self, routed: Routed, name: str, network: NetworkShare | None, budgets: Budgets) -> float:
-        """All the tasks that a call of a network has in a step."""
+        """The seconds of all the tasks that a call of a network has in a step."""
         if not (network and self._timing):
             return 0.0
-        return sum(count * self._seconds(name, network, budgets, size) for size, count in routed.tasks[name].items())
+        return sum(
+            count * self._task_seconds(name, network, budgets, size) for size, count in routed.tasks[name].items()
+        )
 
     def _call_seconds(self, name: str, network: NetworkShare, budgets: Budgets, prompts: int) -> float:
         node, rows, timing, whole = self._nodes[name], self.rows[name], self._timing, self.config.data.prompts_per_step
         assert timing
         if node.sliced and prompts < whole:  # chunks are sampled together
-            return self._seconds(name, network, budgets, whole) * prompts / whole
+            return self._task_seconds(name, network, budgets, whole) * prompts / whole
         count = replica_rows(node, rows, prompts, network.dp)
         if node.method_kind is MethodKind.GENERATE:
             seconds = timing.sampling(network, rows, count, budgets)
@@ -248,7 +252,7 @@ class Estimator:
             if sender and source and allocation:
                 seconds = self._timing.sync(source, sender, network, allocation)
         elif network:
-            return self._seconds(node.name, network, budgets[node.group.model], prompts)
+            return self._task_seconds(node.name, network, budgets[node.group.model], prompts)
         else:
             seconds = _ROW_SECONDS * replica_rows(
                 node, self.rows[node.name], prompts, allocation.replicas if allocation else 1

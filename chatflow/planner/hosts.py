@@ -1,4 +1,4 @@
-"""Bytes beside a GPU: what a rank keeps in its host's memory."""
+"""Estimates the host memory of a rank that runs on a GPU."""
 
 import math
 
@@ -17,7 +17,7 @@ _OWN_ENGINE_BYTES = 5 * GB  # assumed: its process, with the compiler that it ru
 def host_bytes(network: NetworkShare | None, leaves_device: bool) -> float:
     """The peak of one rank on a GPU. A model's files are mapped, and do not count, since the system can drop them.
 
-    `network` is None for a role of the user's. `leaves_device` says that it offloads, and has a neighbour to do so for.
+    `network` is None for a role of the user's. `leaves_device` says that it offloads for a colocated model.
     """
     if network is None:
         return PROCESS_BYTES
@@ -31,13 +31,11 @@ def host_bytes(network: NetworkShare | None, leaves_device: bool) -> float:
 
 
 def host_copy_bytes(network: NetworkShare) -> float:
-    """A rank's share of a checkpoint, which it holds while it writes it, and so beside all else."""
-    optimizer = network.settings.optimizer
-    moments = 2 if optimizer and optimizer.name == "adamw" else 0
-    lora = network.settings.lora and optimizer
+    """A rank's share of a checkpoint, which it holds on top of its peak while it writes it in the background."""
+    lora = network.settings.lora and network.settings.optimizer
     weights = network.trained * network.tp * network.pp if lora else network.parameters
     ranks = network.dp * replica_size(network)
-    return 4 * (1 + moments) * weights / ranks * (_UNEVEN if ranks > 1 else 1)
+    return 4 * (1 + network.moments) * weights / ranks * (_UNEVEN if ranks > 1 else 1)
 
 
 def sleeping_bytes(network: NetworkShare) -> float:

@@ -28,7 +28,7 @@ _SPEEDS = TypeAdapter(Speeds)
 
 
 def this_machine(allow_gpus: bool) -> Cluster:
-    """Its GPUs, or else one CPU device."""
+    """This machine as a cluster: its GPUs, or else one CPU device."""
     if allow_gpus and torch.cuda.is_available():
         return Cluster("local", True, torch.cuda.get_device_properties(0).total_memory, 1, torch.cuda.device_count())
     memory = psutil.virtual_memory().total
@@ -38,7 +38,7 @@ def this_machine(allow_gpus: bool) -> Cluster:
 
 
 def local_speeds(cluster: Cluster, cores: int, env: Mapping[str, str], again: bool) -> Speeds:
-    """Of one of a node's devices while all of them work. `env` is that of a run's CPU workers."""
+    """The speeds of one of a node's devices while all of them work. `env` is that of a run's CPU workers."""
     count = min(cluster.per_node, torch.cuda.device_count()) if cluster.on_gpu else cluster.per_node
     kind = torch.cuda.get_device_name(0) if cluster.on_gpu else platform.machine()
     code = [*map(version, ("torch", "transformers")), own_version(), *(field.name for field in fields(Speeds))]

@@ -36,7 +36,7 @@ def process_bytes(on_gpu: bool) -> float:
 
 
 def held_bytes(network: NetworkShare) -> float:
-    """At stage 0, gradients exist only during an update."""
+    """What a rank holds between calls. At stage 0, gradients exist only during an update."""
     state = _state(network)
     weights = state.weights + network.itemsize * network.frozen_tower
     return weights + (state.gradients if network.zero_stage else 0) + state.optimizer
@@ -50,9 +50,8 @@ def zero_offloaded_bytes(network: NetworkShare) -> float:
 
 
 def _whole_state(network: NetworkShare) -> ModelState:
-    optimizer, size = network.settings.optimizer, network.itemsize
-    moments = 8 if optimizer and optimizer.name == "adamw" else 0
-    each = ModelState(size, 4, moments + (4 if network.zero_stage else 0))  # gradients add up in float32
+    master = 4 if network.zero_stage else 0
+    each = ModelState(network.itemsize, 4, 4 * network.moments + master)  # gradients add up in float32
     # Fewer ranks share the state of an expert than that of another weight.
     ranks = network.copies * (network.trained / network.trained_in_stage if network.divided else 1)
     trained = model_state(network.trained, ranks, network.zero_stage, each)
@@ -60,7 +59,7 @@ def _whole_state(network: NetworkShare) -> ModelState:
 
 
 def _state(network: NetworkShare) -> ModelState:
-    """The part of it that is on the device."""
+    """The part of a model's state that is on the device."""
     state = _whole_state(network)
     if network.zero_offloads("optimizer"):
         # In bfloat16, stage 2 adds up its share of the float32 gradients on the GPU before it hands them over.
@@ -72,7 +71,7 @@ def _state(network: NetworkShare) -> ModelState:
 def pass_bytes(
     network: NetworkShare, rows: RowShape, count: int, together: int, budgets: Budgets, trains: bool
 ) -> float:
-    """Scoring or training `count` rows of the greatest length."""
+    """What scoring or training adds, for `count` rows of the greatest length, of which `together` stay in one pass."""
     shape, size = network.model_info.shape, network.itemsize
     passes, tokens = network.passes(rows, count, budgets.micro_batch_tokens, together, most=True)
     tokens /= passes * network.cp

@@ -29,12 +29,17 @@ class NetworkShare:
 
     @property
     def copies(self) -> int:
-        """The ranks that sum a weight's gradient, and over which ZeRO shards it. An expert has a `ep`-th as many."""
+        """The ranks that sum a weight's gradient, and over which ZeRO shards it. For an expert, divide by `ep`."""
         return self.dp * self.cp
 
     @cached_property
     def itemsize(self) -> int:
         return 2 if self.settings.compute_dtype(self.on_gpu) == "bfloat16" else 4
+
+    @cached_property
+    def moments(self) -> int:
+        """How many numbers the optimizer keeps for each trained weight."""
+        return 2 if self.settings.optimizer and self.settings.optimizer.name == "adamw" else 0
 
     @cached_property
     def zero_stage(self) -> int:
@@ -57,7 +62,7 @@ class NetworkShare:
 
     @cached_property
     def parameters(self) -> int:
-        """Of the whole model, as a checkpoint or a sync has it."""
+        """The weights of the whole model, as a checkpoint or a sync has it."""
         return self.model_info.shape.parameters(head=self.head > 0) + self.trained_tower
 
     @cached_property
@@ -67,22 +72,22 @@ class NetworkShare:
 
     @cached_property
     def frozen_tower(self) -> int:
-        """Those of one that does not, which are whole on every rank."""
+        """The weights of a frozen vision tower, which are whole on every rank."""
         return self.model_info.tower.parameters - self.trained_tower if self.model_info.tower else 0
 
     def patches(self, prompt_tokens: float) -> float:
-        """What the tower runs for so many tokens of prompts."""
+        """The image patches that the vision tower encodes for so many tokens of prompts."""
         tower = self.model_info.tower
         return prompt_tokens * tower.prompt_share * tower.patches_per_token if tower else 0
 
     @cached_property
     def key_width(self) -> float:
-        """Of this rank's keys. It has a whole head even where tp exceeds the key-value heads."""
+        """The width of this rank's keys. It has a whole head even where tp exceeds the key-value heads."""
         return self.model_info.shape.key_width / min(self.tp, self.model_info.key_heads or self.tp)
 
     @cached_property
     def context_key_width(self) -> float:
-        """Of the keys that this rank sends to its context-parallel ranks together, each of which needs a whole head."""
+        """The width of all keys that this rank sends to its context-parallel ranks. Each needs a whole head."""
         shape, ranks = self.model_info.shape, self.tp * self.cp
         return self.cp * shape.key_width / min(ranks, self.model_info.key_heads or ranks)
 
@@ -94,7 +99,7 @@ class NetworkShare:
 
     @cached_property
     def own_experts(self) -> int:
-        """Of each layer. A dense model has one."""
+        """The experts that this rank has of each layer. A dense model has one."""
         return self.model_info.shape.experts // self.ep
 
     @cached_property
@@ -142,7 +147,7 @@ class NetworkShare:
 
     @cached_property
     def state_tokens(self) -> int:
-        """What that state counts for in `kv_cache_tokens`."""
+        """What a recurrent state counts for in `kv_cache_tokens`."""
         return self.model_info.shape.state_tokens(self.itemsize)
 
     def cached_row_tokens(self, rows: RowShape) -> float:

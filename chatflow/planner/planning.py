@@ -31,7 +31,7 @@ class Prediction:
     """What the planner expects of one placement: its time a step, its timeline and its memory."""
 
     config: Config
-    at: AllocatedJob
+    at: AllocatedJob  # the placement
     estimator: Estimator
     step_seconds: float
     events: list[TaskEvent]

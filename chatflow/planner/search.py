@@ -15,7 +15,7 @@ from chatflow.planner.space import DeviceRange, Space
 from chatflow.planner.workload import Workload
 from chatflow.records.groups import GroupId
 
-FEW = 3000  # placements
+FEW = 3000  # up to so many placements are all tried
 # A placement that does not fit costs this times its fullness, so that a search heads for one that does.
 _UNFIT = 1e12
 _ROUND, _IDLE_ROUNDS = 500, 8  # proposals, and rounds without a gain
@@ -47,15 +47,9 @@ class Search:
         self._deadline = math.inf
         self.best = self.colocated = Found({}, {}, math.inf)
         layouts = {group_id: space.layouts(group_id, space.whole[1]) for group_id in space.required}
-        self.cost(
-            {group_id: allocations[0] for group_id, allocations in layouts.items()}
-        )  # the fastest of each, and the leanest
-        self.cost(
-            {
-                group_id: min(allocations, key=partial(estimator.held, group_id))
-                for group_id, allocations in layouts.items()
-            }
-        )
+        # It starts from each worker group's fastest layout, and from the one that holds least.
+        self.cost({group_id: each[0] for group_id, each in layouts.items()})
+        self.cost({group_id: min(each, key=partial(estimator.held, group_id)) for group_id, each in layouts.items()})
         self.exhaustive = self.timed_out = False
 
     @property
@@ -126,7 +120,7 @@ class Search:
         return late
 
     def _anneal(self, ranges: Sequence[DeviceRange]) -> None:
-        """In rounds, which start hot from scratch and cool from the best so far in turn."""
+        """Simulated annealing. Rounds start alternately cool from the best placement, and hot from the baseline."""
         idle, hot = 0, False
         while idle < (2 if len(ranges) == 1 or not self.best.fits else _IDLE_ROUNDS) and not self._ended():
             before, allocations = self.best.cost, self.colocated.allocations if hot else self.best.allocations
@@ -196,7 +190,7 @@ class Search:
 
 
 def _merit(found: Found) -> tuple[float, int]:
-    """Of two that are as fast, the one with fewer parts."""
+    """A sort key. Of two placements that are as fast, it prefers the simpler."""
     parts = sum(
         1 + allocation.offload + sum(degree > 1 for degree in degrees_of(allocation).values()) + allocation.zero
         for allocation in found.allocations.values()

@@ -1,4 +1,4 @@
-"""The third executor: it drives the run's own lowering and dispatcher on a virtual clock."""
+"""The planner's executor, which drives the run's own lowering and dispatcher on a virtual clock."""
 
 import heapq
 import itertools
@@ -107,13 +107,13 @@ class Simulator:
         return (ends[-1] - ends[-1 - steps.timed]) / steps.timed
 
     def events(self) -> list[TaskEvent]:
-        """Up to the end of the last whole step."""
+        """The simulated tasks, up to the end of the last whole step."""
         ended = [*self._ended, *(each._replace(end=self._now) for each in self._running)]
         spans = [(self._clock[each.start], self._clock[each.end], each.launch) for each in ended]
         return [self._dispatcher.event(launch, start, end, end - start) for start, end, launch in spans]
 
     def speedups(self) -> dict[str, float]:
-        """The mean of each node's tasks."""
+        """The mean speedup of each node's tasks."""
         planned, taken = defaultdict[str, float](float), defaultdict[str, float](float)
         for end, _, start, launch in self._ended:
             planned[launch.task.id.node] += end - start
@@ -121,7 +121,7 @@ class Simulator:
         return {name: planned[name] / seconds for name, seconds in taken.items() if seconds}
 
     def _wait(self) -> None:
-        """Until the next task ends."""
+        """Advances the clock until the next task ends."""
         before, self._now = self._now, self._running[0].end
         speedup = self._speedup(device for each in self._running for device in each.launch.devices)
         self._clock[self._now] = self._clock[before] + (self._now - before) / speedup

@@ -74,7 +74,7 @@ class Space:
         self._figures = cache(self._peak_and_seconds)
 
     def _layouts(self, group_id: GroupId, size: int) -> list[Allocation]:
-        """Those on the first `size` devices that a run accepts, that have rows for every replica, and that fit alone.
+        """The layouts on `size` devices that a run accepts, that have rows for every replica, and that fit alone.
 
         The fastest comes first. On the whole cluster there is always one, so that a search can say what is short.
         """
@@ -124,11 +124,8 @@ class Space:
     def _has_rows(self, group_id: GroupId, replicas: int) -> bool:
         """Whether some call has work for every replica."""
         for name in self._calls[group_id]:
-            node, rows, prompts = (
-                self._routed.graph.nodes[name],
-                self._estimator.rows[name],
-                max(self._routed.tasks[name]),
-            )
+            node, rows = self._routed.graph.nodes[name], self._estimator.rows[name]
+            prompts = max(self._routed.tasks[name])
             if replica_rows(node, rows, prompts, 1) >= replicas * replica_rows(node, rows, prompts, 2**31):
                 return True
         return replicas == 1
@@ -155,11 +152,9 @@ class Space:
         for start, stop in ranges:
             for layout in self.layouts(group_id, stop - start):
                 allocation = layout._replace(start=start, stop=start + layout.size)
-                yield from (
-                    [allocation, allocation._replace(offload=True)]
-                    if self.may_offload(group_id, allocation)
-                    else [allocation]
-                )
+                yield allocation
+                if self.may_offload(group_id, allocation):
+                    yield allocation._replace(offload=True)
 
     def may_offload(self, group_id: GroupId, allocation: Allocation) -> bool:
         """Whether offloading is worth trying. A rollout replica has no choice: it offloads if its model does."""
@@ -179,15 +174,13 @@ class Space:
         for group_id in [*self.required, *self.optional]:
             if allocation := allocations.get(group_id):
                 model, engine = allocations[GroupId(group_id.model)], own_engine(self._estimator.config, group_id)
-                if group_id in self.required or (allocation[:2], degrees_of(allocation)) != (
-                    model[:2],
-                    degrees_of(model),
-                ):
+                is_like_model = allocation[:2] == model[:2] and degrees_of(allocation) == degrees_of(model)
+                if group_id in self.required or not is_like_model:
                     normalized[group_id] = allocation._replace(offload=model.offload or engine is not None)
         return normalized
 
     def budgets(self, allocations: Allocations) -> dict[str, Budgets]:
-        """For each model, the fastest that fit beside what the other worker groups hold."""
+        """For each model, the fastest budgets that fit beside what the other worker groups hold."""
         estimator, cluster = self._estimator, self._estimator.cluster
         routed, loads, room = estimator.routed(allocations), estimator.loads(allocations, None), dict[GroupId, float]()
         ranks = sum(len(load.worker_groups) * (load.stop - load.start) for load in loads)

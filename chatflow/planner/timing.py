@@ -1,4 +1,4 @@
-"""Seconds that a call takes. Nothing is taken to overlap within one, but a pipeline's stages."""
+"""Estimates the seconds that a call takes. Within a call, only a pipeline's stages are taken to overlap."""
 
 import math
 from dataclasses import replace
@@ -46,13 +46,11 @@ class CostModel:
         sent = reductions * (1 if stage == 3 else 2) * gradients
         sent += 2 * passes * weights if stage == 3 else network.itemsize * network.trained * (stage > 0)
         of_experts = sent * network.divided / network.trained if network.divided else 0
-        seconds += self._among_copies(network, sent - of_experts) + self._among_copies(
-            network, of_experts, network.ep
-        ) * bool(of_experts)
+        among_experts = self._among_copies(network, of_experts, network.ep) if of_experts else 0
+        seconds += self._among_copies(network, sent - of_experts) + among_experts
         share_of_state = network.trained_in_stage / network.copies / max(network.trained, 1) if stage else 1
         # In units of the gradients: summing micro-batches, filling and emptying buckets, the norm, and the step.
-        optimizer = network.settings.optimizer
-        step = (8 if optimizer and optimizer.name == "adamw" else 4) + (8 if stage else 0)
+        step = 4 + 2 * network.moments + (8 if stage else 0)
         traffic = 3 * (passes - 1) + 6 * reductions * (network.copies > 1) + step * share_of_state
         if network.zero_offloads("optimizer"):
             seconds += (gradients + weights) * share_of_state / speeds.host
@@ -190,7 +188,7 @@ class CostModel:
         return self._speeds.link if inside else self._speeds.network
 
     def _among_copies(self, network: NetworkShare, size: float, ep: int = 1) -> float:
-        """Among the ranks that hold the same weights, which with `ep` are experts.
+        """The seconds of a collective among the ranks that hold the same weights, or with `ep` the same experts.
 
         A ring that leaves a node does so through the adapters of all its ranks there.
         """

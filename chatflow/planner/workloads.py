@@ -67,12 +67,12 @@ def in_process_allocations(job: JobSpec) -> dict[GroupId, Allocation]:
 
 
 def budgeted(at: AllocatedJob, estimator: Estimator) -> AllocatedJob:
-    """With the budgets that a run on the estimator's devices would choose."""
+    """The placement with the budgets that a run on the estimator's devices would choose."""
     return at._replace(budgets=choose_budgets(estimator, estimator.route(estimator.config), at.allocations))
 
 
 def workload_of(job: JobSpec, sampled: Mapping[str, Sequence[int]] | None = None) -> Workload:
-    """`sampled` has an earlier run's completion lengths, by the suffix of their files."""
+    """The job's work. `sampled` has an earlier run's completion lengths, by the suffix of their files."""
 
     def permits(config: Config, group_id: GroupId) -> bool:
         try:
@@ -104,7 +104,7 @@ def _execution(job: JobSpec, config: Config) -> ExecutionGraph:
 
 
 def _data_lengths(job: JobSpec) -> tuple[Lengths, dict[str, Lengths]]:
-    """Of the prompts, and of the completions that each `encode` reads."""
+    """The lengths of the prompts, and of the completions that each `encode` reads."""
     split, data = job.train, job.config.data
     readers = [
         node

@@ -26,7 +26,7 @@ class Expansion(NamedTuple):
 
 
 class ImageLayout:
-    """How one model's processor turns images into tokens. A subclass is a family."""
+    """The tokens that one model's processor writes for images. Each family of models has a subclass."""
 
     _template_key: ClassVar[str] = "image_token_id"  # of the model's config
 

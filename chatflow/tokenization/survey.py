@@ -31,7 +31,7 @@ class Findings:
     """What a survey found in some consecutive rows."""
 
     lengths: list[int] = field(default_factory=list)
-    """Of each prompt, in tokens."""
+    """The length of each prompt, in tokens."""
     estimated: set[int] = field(default_factory=set)
     """The rows whose prompts are so far over the limit that their lengths are estimates."""
     first_rows: dict[Hashable, int] = field(default_factory=dict)
@@ -50,7 +50,7 @@ class Findings:
 
 @dataclass(frozen=True)
 class Survey:
-    """The ways in which the models with one tokenizer read a dataset."""
+    """A check of a dataset's rows, in each of the ways in which the models with one tokenizer will read them."""
 
     dataset: Dataset
     tokenizer: Tokenizer
@@ -204,7 +204,7 @@ class Survey:
 
 
 class ReleasedSurvey(Survey):
-    """Only measures the prompts, as the first release did. Its runs stop at a bad row if they ever reach it."""
+    """A survey that only measures the prompts, as the first release did. A run stops when it reaches a bad row."""
 
     def _read_row(self, index: int, findings: Findings) -> str | None:
         if self.only_scores:

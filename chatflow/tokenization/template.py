@@ -115,7 +115,7 @@ class ChatTemplate:
         return ""
 
     def learn(self, question: Callable[..., T], *arguments: Any) -> T:
-        """`question(self, *arguments)`, which is worked out only once."""
+        """Caches `question(self, *arguments)`, a function that finds out something about this template."""
         if (key := (question, *arguments)) not in self._learned:
             self._learned[key] = question(self, *arguments)
         answer: T = self._learned[key]

@@ -205,6 +205,10 @@ def test_a_mistake_is_refused_with_its_place(write, old, new, message):
     ("override", "message"),
     [
         ("steps", "write key=value"),
+        ("lr=1e-5", 'lr: unknown key; did you mean "models.actor.optimizer.lr"?'),
+        ("models.actor.tp=2", 'unknown key; did you mean "models.actor.parallel.tp"?'),
+        ("temperature=1", 'unknown key; did you mean "sampling.temperature" or "eval.temperature"?'),
+        ("kl_coef=0.1", "An argument of the flow is params.kl_coef"),
         ("step=2", 'override "step=2": step: unknown key; did you mean "steps"?'),
         ("steps.x=2", "steps is one value"),
         ("models.reward.functions.7.weight=2", "is a list of 3"),

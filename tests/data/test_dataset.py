@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 
 import pyarrow
 import pyarrow.parquet
@@ -248,6 +249,31 @@ def test_mapping_and_templates(read):
     assert everything(read("a.csv", text, template=template))[0]["prompt"] == r"Why? Use \boxed{} and {level}: 3"
     assert everything(read("a.csv", text, template=[user("{question}")]))[0]["prompt"] == [user("Why?")]
     assert everything(read("a.csv", f'prompt,n\n"{[user("q")]}",1'))[0]["prompt"] == [user("q")]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "removed", "row"),
+    [
+        ("a.csv", "Instruction,System\nq,s\n", "System", {"instruction": "q", "prompt": [user("q")]}),
+        ("a.jsonl", '{"prompt": "q", "Notes": 1}', "notes", {"prompt": "q"}),
+        ("a.jsonl", '{"Prompt": "p", "input": "q"}', "Prompt", {"input": "q", "prompt": "q"}),
+        ("a.jsonl", '{"prompt": "q", "Notes": 1, "notes": 2}', "notes", {"prompt": "q", "Notes": 1}),
+    ],
+)
+def test_a_column_is_removed_in_any_letter_case_unless_one_has_the_exact_name(read, name, text, removed, row):
+    assert everything(read(name, text, columns={removed: None})) == [row]
+
+
+def test_the_first_release_kept_a_column_that_was_removed_in_another_case(read):
+    text = "Prompt,Notes\nq,n\n"
+    assert read("a.csv", text, columns={"Notes": None}).released_fingerprint == read("a.csv", text).fingerprint
+
+
+@pytest.mark.parametrize("prompt", ["a", "a" * 2**21], ids=["in the buffer", "over the buffer"])
+def test_a_full_temporary_folder_is_named(read, monkeypatch, prompt):
+    monkeypatch.setattr("tempfile.TemporaryFile", partial(open, "/dev/full", "w+b"))
+    with pytest.raises(Refused, match="No space left on device; set TMPDIR"):
+        read("a.txt", prompt)
 
 
 GOOD = '{"prompt": "a"}\n'
