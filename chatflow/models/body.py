@@ -12,15 +12,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from chatflow.models.delta_net import delta_net_forwards
 from chatflow.models.eager import exact_attention
 from chatflow.models.fused import fused
 from chatflow.models.hooks import Attend, routed_attention, run_packed
 from chatflow.models.info import context_length, is_hybrid
 from chatflow.models.packed.attention import PackedAttention
 from chatflow.models.packed.context_attention import ContextAttention
+from chatflow.models.packed.delta_net import delta_net_forwards
 from chatflow.models.packed.packing import pack, token_places
 from chatflow.models.packed.recurrence import PackedRecurrence
+from chatflow.models.packed.support import rope_switch
 from chatflow.models.precision import float32_output
 from chatflow.models.routers import Routers
 from chatflow.models.rows import Reads, TokenRow, needed_tokens
@@ -32,14 +33,7 @@ from chatflow.parallel.forwards import Replacer, current_forward, replaced_forwa
 from chatflow.parallel.mesh import Axis
 from chatflow.records.errors import Refused
 
-
-def rope_switch(config: Any) -> int | None:
-    """The length above which LongRoPE gives all of a batch's positions other frequencies."""
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    for settings in (rope, *rope.values()):
-        if isinstance(settings, dict) and settings.get("rope_type") == "longrope":
-            return int(settings["original_max_position_embeddings"])
-    return None
+__all__ = ["Body", "layers", "pad", "rope_switch"]
 
 
 def layers(model: nn.Module) -> list[nn.Module]:

@@ -8,12 +8,15 @@ from typing import Any
 
 from chatflow.models.classes import causal_class_name
 from chatflow.models.configs import custom_class, stored_config
+from chatflow.models.packed.support import layer_types, why_padded
 from chatflow.models.quantization import Quantization, quantization_of
 from chatflow.models.splitting import Obstacles, obstacles_of
 from chatflow.models.vision.families import TowerShape, tower_shape, why_no_images
 from chatflow.records.errors import Refused
 from chatflow.storage.adapter_folder import find_adapter
 
+EXPERTS_PER_TOKEN = ("num_experts_per_tok", "moe_k", "top_k_experts", "moe_topk")
+"""The keys by which configs say how many experts a token takes."""
 _KNOWN_BY_NAME = ("llama", "mistral", "qwen2", "qwen3")
 _ROUTER_LOSS = re.compile(r"router_\w*loss|aux_loss|moe_loss")
 
@@ -111,19 +114,18 @@ class ModelInfo:
     """Why it cannot read images, or None if it can. The reason can follow "because"."""
     tower: TowerShape | None = None
     """The vision tower, if it can read images. In a `JobSpec`, only a model that runs with vision has one."""
+    stored_itemsize: int = 4
+    """The bytes of a weight in the model's files."""
 
     @property
     def predicted_ids(self) -> int:
         """How many ids a language model's head scores. Where the config does not say, as many as float32 can count."""
         return self.shape.vocabulary if self.vocabulary else 2**24
 
-    stored_itemsize: int = 4
-    """The bytes of a weight in the model's files."""
-
 
 def is_hybrid(config: Any) -> bool:
     """Whether some of a model's layers keep a state of fixed size, by linear attention, in place of keys and values."""
-    return "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
+    return "linear_attention" in layer_types(config)
 
 
 def context_length(config: Any) -> int | None:
@@ -137,7 +139,7 @@ def is_known_by_name(config: Any) -> bool:
     """Whether the packed path is known to reproduce the model, so that only its kernels need a probe."""
     if config.model_type not in _KNOWN_BY_NAME or getattr(config, "quantization_config", None):
         return False
-    return config.rope_parameters.get("rope_type") != "longrope" and getattr(config, "is_causal", True)
+    return why_padded(config) is None
 
 
 def _size(config: Any, *names: str, default: int) -> int:
@@ -176,7 +178,7 @@ def shape_of(config: Any) -> Shape:
         tied=bool(getattr(config, "tie_word_embeddings", False)),
         positions=0 if getattr(config, "rope_parameters", None) else size("max_position_embeddings", default=0),
         experts=experts,
-        active_experts=min(size("num_experts_per_tok", default=1), experts),
+        active_experts=min(size(*EXPERTS_PER_TOKEN, default=1), experts),
         expert_layer_share=sparse,
         first_expert_layer=min(with_experts, default=0),
         shared_mlp_width=(experts > 1) * (sparse * shared + (1 - sparse) * size("intermediate_size", default=0)),

@@ -10,7 +10,7 @@ from torch import nn
 
 from chatflow.models.classes import causal_class
 from chatflow.models.forced_choice import ForcedChoice
-from chatflow.models.info import shape_of
+from chatflow.models.info import EXPERTS_PER_TOKEN, shape_of
 from chatflow.models.quiet import quietly
 from chatflow.parallel.decoder import find_decoder
 from chatflow.parallel.experts import is_experts
@@ -101,5 +101,5 @@ def why_no_replay(model: Any) -> str | None:
 
 def experts_per_token(config: Any) -> int | None:
     """`config` is that of the text model."""
-    values = (getattr(config, name, None) for name in ("num_experts_per_tok", "moe_k", "top_k_experts", "moe_topk"))
+    values = (getattr(config, name, None) for name in EXPERTS_PER_TOKEN)
     return next((value for value in values if isinstance(value, int)), None)

@@ -13,12 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from chatflow.models.body import Body, layers, rope_switch
-from chatflow.models.delta_net import delta_nets
+from chatflow.models.body import Body, layers
 from chatflow.models.head import Head
 from chatflow.models.hooks import Unsupported
 from chatflow.models.info import context_length, is_known_by_name
 from chatflow.models.lazy import streamed
+from chatflow.models.memory import is_out_of_memory
+from chatflow.models.packed.delta_net import delta_nets
+from chatflow.models.packed.support import layer_types, why_padded
 from chatflow.models.rows import TokenRow
 from chatflow.models.stacked import first_expert_only
 from chatflow.parallel.forwards import Replacer, replaced_forwards
@@ -26,9 +28,7 @@ from chatflow.records.errors import Refused
 
 log = logging.getLogger("chatflow")
 
-_DEVICE_FAILURE = re.compile(
-    r"CUDA (driver )?error|CUBLAS_STATUS|CUDNN_STATUS|out of memory|can't allocate memory|not enough memory", re.I
-)
+_DEVICE_FAILURE = re.compile(r"CUDA (driver )?error|CUBLAS_STATUS|CUDNN_STATUS", re.IGNORECASE)
 
 
 @contextmanager
@@ -58,8 +58,8 @@ def probing(model: Any, device: torch.device, dtype: torch.dtype) -> Iterator[No
 
 def is_device_failure(error: Exception) -> bool:
     """Whether the device failed or memory ran out. That says nothing of the model, so a probe lets it through."""
-    kinds = MemoryError, torch.OutOfMemoryError, torch.AcceleratorError
-    return isinstance(error, kinds) or bool(_DEVICE_FAILURE.search(str(error)))
+    failed = isinstance(error, torch.AcceleratorError) or bool(_DEVICE_FAILURE.search(str(error)))
+    return failed or is_out_of_memory(error)
 
 
 def probe_rows(model: Any, lengths: tuple[int, ...] = (8, 8, 8)) -> list[TokenRow]:
@@ -111,19 +111,17 @@ def padded_body(body: Body, model: Any, reason: str) -> Body:
 def find_obstacle(body: Body) -> str | None:
     """Why the packed path cannot reproduce this model, or None if it can."""
     module = body.module
-    config = module.config.get_text_config()
+    if reason := why_padded(module.config):
+        return reason
     recurrent = delta_nets(module)
-    known = {"full_attention", "linear_attention" if recurrent else "sliding_attention"}
-    if kinds := set(getattr(config, "layer_types", None) or ()) - known:
-        return f"it has layers of type {', '.join(sorted(kinds))}"
+    if not recurrent and "linear_attention" in layer_types(module.config):
+        return "it has layers of type linear_attention"
     if sum(isinstance(part, nn.Conv1d) for part in module.modules()) > len(recurrent):
         return "it has convolutional layers"
     if not module._can_set_attn_implementation():
         return "its attention cannot be replaced"
     if "position_ids" not in inspect.signature(module.forward).parameters:
         return "it takes no positions"
-    if rope_switch(config) is not None or getattr(config, "attn_temperature_tuning", False):
-        return "its attention depends on the length of the batch"
     rows = probe_rows(module)
     reads = [np.arange(len(row.tokens)) for row in rows]
     try:

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from chatflow.models.body import Body, pad, rope_switch
+from chatflow.models.body import Body, pad
 from chatflow.models.classes import classifier_class
 from chatflow.models.first_token import first_token_only
 from chatflow.models.info import read_config
+from chatflow.models.packed.support import rope_switch
 from chatflow.models.precision import float32_output
 from chatflow.models.pretrained import Pretrained, finish_loading, read_model, refuse_absent
 from chatflow.models.probe import agree, choose_body, find_obstacle, is_device_failure, probe_rows

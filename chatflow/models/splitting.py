@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from chatflow.models.packed.support import layer_types, why_padded
+from chatflow.models.quantization import quantization_settings
+
 _STYLES = frozenset(
     {
         *("colwise", "unit_colwise", "packed_colwise", "colwise_gather_output"),
@@ -15,9 +18,6 @@ _STYLES = frozenset(
     }
 )
 """The styles in transformers' tensor-parallel plans that `parallel/tensor_plan.py` follows."""
-_PACKED_LAYERS = frozenset({"full_attention", "sliding_attention"})
-_CONVOLUTIONS = ("conv_kernel", "mamba_d_conv", "conv_L_cache", "conv1d_width")
-"""The keys by which configs give the length of a convolution over tokens."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Obstacles:
 def obstacles_of(config: Any) -> Obstacles:
     """What the config rules out. Whether the rest is right is checked as the model loads."""
     text = config.get_text_config()
-    if getattr(config, "quantization_config", None):
+    if quantization_settings(config):
         return Obstacles(tp="it is quantized", pp="it is quantized", cp=_context_obstacle(text), ep="it is quantized")
     return Obstacles(_tensor_obstacle(text), _pipeline_obstacle(text), _context_obstacle(text), _expert_obstacle(text))
 
@@ -64,29 +64,12 @@ def _pipeline_obstacle(config: Any) -> str | None:
         return f"transformers declares no parallel plan for its type, {config.model_type}"
     if getattr(config, "num_kv_shared_layers", 0) or getattr(config, "hidden_size_per_layer_input", 0):
         return "its layers read more than the states of the layer before"
-    packed = _PACKED_LAYERS | ({"linear_attention"} if hasattr(config, "linear_num_value_heads") else set())
-    if kinds := sorted(set(getattr(config, "layer_types", None) or ()) - packed):
-        return f"a pipeline needs packed rows, and its layers of type {', '.join(kinds)} take none"
-    if any(getattr(config, name, None) for name in _CONVOLUTIONS):
-        return "a pipeline needs packed rows, and its convolutional layers take none"
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope" or not getattr(config, "is_causal", True):
-        return "a pipeline needs packed rows, and its rows cannot be packed"
-    return None
+    reason = why_padded(config)
+    return reason and f"a pipeline needs packed rows, and {reason}"
 
 
 def _context_obstacle(config: Any) -> str | None:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
-
-    need = "context parallelism exchanges tokens only in the causal attention of packed rows"
-    if kinds := sorted(set(getattr(config, "layer_types", None) or ()) - _PACKED_LAYERS):
-        return f"{need}, and it has layers of type {', '.join(kinds)}"
-    if any(getattr(config, name, None) for name in _CONVOLUTIONS):
-        return f"{need}, and it has convolutional layers"
-    is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
-    if is_encoder or config.is_encoder_decoder or not getattr(config, "is_causal", True):
-        return f"{need}, and its tokens attend to later ones"
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope" or getattr(config, "attn_temperature_tuning", False):
-        return f"{need}, and its attention depends on the length of the batch"
-    return None
+    reason = why_padded(config)
+    if not reason and "linear_attention" in layer_types(config):
+        reason = "it has layers of type linear_attention"
+    return reason and f"context parallelism exchanges tokens only in the causal attention of packed rows, and {reason}"

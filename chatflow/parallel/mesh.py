@@ -105,8 +105,6 @@ class Mesh:
     copies: Axis = Axis()
     """The dp × cp ranks that hold the same weights, experts aside. They sum their gradients, and ZeRO shards over
     them."""
-    copies_cpu: Axis = Axis()
-    """The same ranks on gloo."""
     expert: Axis = Axis()
     """The data-parallel ranks that hold each expert once between them, and exchange tokens."""
     expert_data: Axis = Axis()
@@ -158,7 +156,7 @@ class Mesh:
         ranks = tuple(first + rank for first in range(0, count * self.size, self.size) for rank in self.context.ranks)
         copies = _Unconnected(ranks, index * self.cp_size + self.cp_rank)
         rank, size = index * self.size + self.rank, count * self.size
-        return replace(self, rank=rank, size=size, data=data, copies=copies, copies_cpu=copies, expert_data=copies)
+        return replace(self, rank=rank, size=size, data=data, copies=copies, expert_data=copies)
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """Each value summed over the data-parallel ranks, in float64."""

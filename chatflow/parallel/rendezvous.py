@@ -120,7 +120,6 @@ def _lay_out(device: torch.device, rank: int, grid: torch.Tensor, timeout: timed
         model=axis(along(pp, tp)),
         model_cpu=axis(along(pp, tp), "gloo"),
         copies=axis(along(outer, ep, cp), even_alone=True),  # DeepSpeed wants a group
-        copies_cpu=axis(along(outer, ep, cp), "gloo"),
         expert=axis(along(ep)),
         expert_data=axis(along(outer, cp), even_alone=True),
     )

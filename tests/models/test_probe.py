@@ -1,5 +1,7 @@
 """Faults that only the numerical probe can find, planted in a model that passes every other check."""
 
+import errno
+
 import pytest
 import torch
 
@@ -47,9 +49,11 @@ def test_rounding_magnified_at_one_token_is_no_fault():
         torch.AcceleratorError("CUDA error: an illegal memory access was encountered"),
         RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
         RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes"),
+        RuntimeError("std::bad_alloc"),
+        OSError(errno.ENOMEM, "Cannot allocate memory"),
         ValueError("the model's own"),
     ],
-    ids=["memory", "illegal access", "cublas", "host memory", "model"],
+    ids=["memory", "illegal access", "cublas", "host memory", "c++ memory", "system memory", "model"],
 )
 def test_a_probe_lets_a_failure_of_the_device_through_and_no_other(tmp_path, error):
     def fail(*_):

@@ -6,7 +6,7 @@ from scripts.harness.ranks import run_ranks
 
 PLACES = list(itertools.product(range(2), repeat=3))  # of each rank: its replica, its share of tokens, its tensor part
 DIFFERING = {"data": [0], "expert": [0], "context": [1], "expert_data": [1], "tensor": [2], "model": [2]}
-DIFFERING |= {"model_cpu": [2], "copies": [0, 1], "copies_cpu": [0, 1], "replica": [1, 2], "pipeline": []}
+DIFFERING |= {"model_cpu": [2], "copies": [0, 1], "replica": [1, 2], "pipeline": []}
 
 
 def met_along_each_axis(mesh):

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from chatflow.models.copies import KeyCopies
 from chatflow.models.hooks import AttentionOptions
+from chatflow.models.packed.key_copies import KeyCopies
 from chatflow.models.packed.packing import Packing, Span
 from chatflow.models.precision import float32_product
 

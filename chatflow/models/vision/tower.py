@@ -45,8 +45,8 @@ class Tower:
         sizes = [each["pixel_values"].shape[along] for each in inputs]
         return list(features.split([size * len(features) // sum(sizes) for size in sizes]))
 
-    def stand_in(self, device: torch.device) -> Tensor | None:
-        """What a pass without images encodes, if the tower must run to stay in step with other ranks' passes."""
+    def dummy_features(self, device: torch.device) -> Tensor | None:
+        """A blank image's features, if a pass without images must run the tower to stay in step with other ranks."""
         if torch.is_grad_enabled() or hasattr(next(self.encoder.parameters()), "ds_id"):  # the mark of ZeRO-3
             return self._encode(_smallest_inputs(self.encoder.config), device)
         return None
@@ -81,7 +81,7 @@ class FrozenTower(Tower):
     def features(self, images: Sequence[ImageRef], device: torch.device) -> list[Tensor]:
         return [self._of(image, device) for image in images]
 
-    def stand_in(self, device: torch.device) -> None:
+    def dummy_features(self, device: torch.device) -> None:
         return None
 
     def offload(self) -> None:
@@ -122,11 +122,9 @@ def encoder_of(base_model: Any) -> Any:
 
 
 def _smallest_inputs(config: Any) -> dict[str, Tensor]:
-    family, tower = VISION_FAMILIES[config.model_type], config.vision_config
+    family = VISION_FAMILIES[config.model_type]
+    inputs = {"pixel_values": torch.ones(family.smallest_pixels(config))}
     if family.grid_positions:
-        side, values = tower.spatial_merge_size, tower.in_channels * tower.temporal_patch_size * tower.patch_size**2
-        return {"pixel_values": torch.ones(side**2, values), "image_grid_thw": torch.tensor([[1, side, side]])}
-    if family.batch_dimension:
-        side = tower.patch_size * config.scale_factor
-        return {"pixel_values": torch.ones(1, 1, tower.num_channels, side, side)}
-    return {"pixel_values": torch.ones(1, tower.num_channels, tower.image_size, tower.image_size)}
+        side = config.vision_config.spatial_merge_size
+        inputs["image_grid_thw"] = torch.tensor([[1, side, side]])
+    return inputs

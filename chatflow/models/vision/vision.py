@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from chatflow.data.image_tokens import PlacedImage
 from chatflow.data.images import ImageRef
 from chatflow.models.hooks import PassImages
+from chatflow.models.vision.families import feature_depths
 from chatflow.models.vision.tower import Tower
 from chatflow.parallel.decoder import find_decoder
 from chatflow.parallel.pipeline import Stage
 from chatflow.records.errors import RunFailed
 
 Encode = Callable[[Sequence[ImageRef], torch.device], list[Tensor]]
-"""What stands in for `Tower.features`."""
+"""A function like `Tower.features`, such as one that adds a cache."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,15 +36,14 @@ class ImagePart:
 
 
 class Vision:
-    """The eyes of one network on one rank."""
+    """A network's vision tower on one rank, with the rules by which its features and positions enter a pass."""
 
     def __init__(self, model: Any, tower: Tower, masked_ids: tuple[int, ...]) -> None:
         decoder = find_decoder(model)
         assert decoder
         self.tower, self.masked_ids, self.decoder = tower, masked_ids, decoder
         self.has_grid_positions, self.attends_both_ways = tower.family.grid_positions, tower.family.attends_both_ways
-        deep_layers = len(getattr(tower.encoder.config.vision_config, "deepstack_visual_indexes", ()))
-        self._own_depths = [True] * (1 + deep_layers)
+        self._own_depths = [True] * feature_depths(tower.encoder.config)
 
     @property
     def tower_modules(self) -> list[nn.Module]:
@@ -82,8 +82,8 @@ class Vision:
         images = list(dict.fromkeys(part.image for part in parts))
         if images:
             encoded = (encode or self.tower.features)(images, device)
-        elif (stand_in := self.tower.stand_in(device)) is not None:
-            encoded = [stand_in]
+        elif (dummy := self.tower.dummy_features(device)) is not None:
+            encoded = [dummy]
         else:
             return None
         counts = [len(each) for each in encoded]
