@@ -41,8 +41,8 @@ class _CausalConv(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, firsts = ctx.saved_tensors
-        others, taps, of_weight = upstream.index_fill(0, firsts, 0), weight.shape[1], None
+        others, taps, grad_weight = upstream.index_fill(0, firsts, 0), weight.shape[1], None
         if x is not None:
             sums = [(others[lag:] * x[: max(len(x) - lag, 0)]).sum(0) for lag in reversed(range(taps))]
-            of_weight = torch.stack(sums, 1)
-        return _full_conv(others, weight.flip(1))[taps - 1 :], of_weight, None, upstream.index_select(0, firsts)
+            grad_weight = torch.stack(sums, 1)
+        return _full_conv(others, weight.flip(1))[taps - 1 :], grad_weight, None, upstream.index_select(0, firsts)

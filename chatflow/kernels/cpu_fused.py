@@ -22,6 +22,14 @@ def tanh_gelu(x: Tensor) -> Tensor:
     return output
 
 
+def rms_norm(hidden_states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """`functional.rms_norm` over the last dimension."""
+    if not torch.is_grad_enabled():
+        return (hidden_states * _inverse_rms(hidden_states, epsilon)).mul_(weight)
+    output: Tensor = _RMSNorm.apply(hidden_states, weight, epsilon)  # type: ignore[no-untyped-call]
+    return output
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """The rotary embedding that pairs each channel of the first half with one of the second. Angles get no gradient."""
     output: Tensor = _Rotation.apply(x, cos, sin)  # type: ignore[no-untyped-call]
@@ -50,6 +58,31 @@ class _TanhGELU(torch.autograd.Function):
         gate, slope = _gelu_gate(x), torch.addcmul(_GELU_A, x, x, value=3 * _GELU_B)
         torch.ops.aten.sigmoid_backward.grad_input(slope, gate, grad_input=slope)
         return gate.addcmul_(slope, x).mul_(upstream)
+
+
+def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return torch.full_like(norm, epsilon).addcmul_(norm, norm, value=1 / x.shape[-1]).rsqrt_()
+
+
+class _RMSNorm(torch.autograd.Function):
+    """The CPU has no kernel for this norm, but has one for the backward pass of a layer norm."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale = _inverse_rms(x, epsilon)
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, scale = ctx.saved_tensors
+        upstream, wanted = upstream.contiguous(), [True, ctx.needs_input_grad[1], False]
+        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            upstream, x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
+        )
+        # Given a mean of 0, a layer norm differs only in centring the gradient. Undo that.
+        return grad_x.add_((upstream @ weight)[..., None] * scale / len(weight)), grad_weight, None
 
 
 class _Rotation(torch.autograd.Function):
@@ -83,10 +116,10 @@ class _SwiGLU(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (x, gate, up, down, gates, values), wanted = ctx.saved_tensors, ctx.needs_input_grad
         upstream, activated = upstream.contiguous(), functional.silu(gates)
-        of_down = matmul(upstream.T, activated * values) if wanted[3] else None
-        of_hidden = matmul(upstream, down)
-        of_values = activated.mul_(of_hidden)
-        of_gates = torch.ops.aten.silu_backward.grad_input(of_hidden.mul_(values), gates, grad_input=of_hidden)
-        of_x = add_matmul(matmul(of_gates, gate), of_values, up) if wanted[0] else None
-        of_gate = matmul(of_gates.T, x) if wanted[1] else None
-        return of_x, of_gate, matmul(of_values.T, x) if wanted[2] else None, of_down
+        grad_down = matmul(upstream.T, activated * values) if wanted[3] else None
+        grad_hidden = matmul(upstream, down)
+        grad_values = activated.mul_(grad_hidden)
+        grad_gates = torch.ops.aten.silu_backward.grad_input(grad_hidden.mul_(values), gates, grad_input=grad_hidden)
+        grad_x = add_matmul(matmul(grad_gates, gate), grad_values, up) if wanted[0] else None
+        grad_gate = matmul(grad_gates.T, x) if wanted[1] else None
+        return grad_x, grad_gate, matmul(grad_values.T, x) if wanted[2] else None, grad_down

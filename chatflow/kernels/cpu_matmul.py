@@ -56,7 +56,7 @@ def takes(left: Tensor, right: Tensor) -> bool:
 
 
 def kernel_for(left: Tensor, right: Tensor) -> Kernel:
-    """The rule."""
+    """The kernel that computes `left @ right` fastest, by the shapes, the strides and the processor."""
     if not takes(left, right) or not has_onednn() or min(right.shape) < _SMALLEST_SIDE:
         return Kernel.BLAS
     rows, by_column = left.shape[0], right.stride() == (1, right.shape[0])
@@ -140,8 +140,8 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
         upstream = upstream.contiguous()
-        of_rows = matmul(upstream, weight.T if ctx.transposed else weight) if wanted[0] else None
-        of_weight = None
+        grad_rows = matmul(upstream, weight.T if ctx.transposed else weight) if wanted[0] else None
+        grad_weight = None
         if wanted[1]:
-            of_weight = matmul(rows.T, upstream) if ctx.transposed else matmul(upstream.T, rows.contiguous())
-        return of_rows, of_weight, upstream.sum(0) if wanted[2] else None, None
+            grad_weight = matmul(rows.T, upstream) if ctx.transposed else matmul(upstream.T, rows.contiguous())
+        return grad_rows, grad_weight, upstream.sum(0) if wanted[2] else None, None

@@ -219,20 +219,20 @@ class _ChunkedRule(torch.autograd.Function):
         grads = [upstream.new_empty((shape[0] + 1, *shape[1:]), dtype=dtype) for shape, dtype in ctx.inputs]
         kept, fields, upstream = ctx.saved_tensors, len(_Chunks._fields), _padded(upstream)
         waves = ctx.segments.waves
-        of_states = torch.zeros_like(_Chunks(*kept[-fields:]).state)
+        grad_states = torch.zeros_like(_Chunks(*kept[-fields:]).state)
         for index, (places, sources, _) in reversed(list(enumerate(waves))):
             chunks = _Chunks(*kept[index * fields : (index + 1) * fields])
-            of_output = _take(upstream, places).flatten(0, 1) * chunks.pair.shape[2] ** -0.5
-            parts, of_states = _backward_of_wave(chunks, of_output, of_states.view_as(chunks.state))
+            grad_output = _take(upstream, places).flatten(0, 1) * chunks.pair.shape[2] ** -0.5
+            parts, grad_states = _backward_of_wave(chunks, grad_output, grad_states.view_as(chunks.state))
             for grad, part in zip(grads, parts, strict=True):
                 _put(grad, places, part)
             if sources is not None:
-                own = of_states.view(len(places), -1)
-                of_states = own.new_zeros(len(waves[index - 1].places), own.shape[1]).index_add_(0, sources, own)
+                own = grad_states.view(len(places), -1)
+                grad_states = own.new_zeros(len(waves[index - 1].places), own.shape[1]).index_add_(0, sources, own)
         return None, *(grad[:-1] for grad in grads)
 
 
-def _backward_of_wave(chunks: _Chunks, of_output: Tensor, of_next: Tensor) -> tuple[DeltaInputs, Tensor]:
+def _backward_of_wave(chunks: _Chunks, grad_output: Tensor, grad_next: Tensor) -> tuple[DeltaInputs, Tensor]:
     """The gradients of a wave's inputs and first states, from those of its outputs and last states."""
     pair, scale, total, beta, state, error, inverse = chunks
     size, decays = total.shape[1], _Decays.of(total)
@@ -240,29 +240,29 @@ def _backward_of_wave(chunks: _Chunks, of_output: Tensor, of_next: Tensor) -> tu
     overlaps, scores = torch.bmm(pair, keys.mT).split(size, 1)
     written = torch.bmm(inverse * beta.mT, error)
 
-    of_written = torch.bmm(keys, of_next).mul_(decays.until_end).baddbmm_((scores * decays.between).mT, of_output)
-    of_weighted = torch.bmm(inverse.mT, of_written)
-    of_value = of_weighted * beta
-    of_system = torch.bmm(of_weighted, written.mT).mul_(decays.between).tril_(-1).neg_()
-    of_overlaps, of_scores = of_system * beta, torch.bmm(of_output, written.mT).mul_(decays.between)
-    of_beta = torch.linalg.vecdot(of_weighted, error) + torch.linalg.vecdot(of_system, overlaps)
-    of_reads = torch.cat([of_value * -decays.since_start, of_output * decays.since_start], 1)
-    of_pair = torch.bmm(of_reads, state.mT)
-    of_stored_keys = torch.bmm(written, of_next.mT).mul_(decays.until_end)
+    grad_written = torch.bmm(keys, grad_next).mul_(decays.until_end).baddbmm_((scores * decays.between).mT, grad_output)
+    grad_weighted = torch.bmm(inverse.mT, grad_written)
+    grad_value = grad_weighted * beta
+    grad_system = torch.bmm(grad_weighted, written.mT).mul_(decays.between).tril_(-1).neg_()
+    grad_overlaps, grad_scores = grad_system * beta, torch.bmm(grad_output, written.mT).mul_(decays.between)
+    grad_beta = torch.linalg.vecdot(grad_weighted, error) + torch.linalg.vecdot(grad_system, overlaps)
+    grad_reads = torch.cat([grad_value * -decays.since_start, grad_output * decays.since_start], 1)
+    grad_pair = torch.bmm(grad_reads, state.mT)
+    grad_stored_keys = torch.bmm(written, grad_next.mT).mul_(decays.until_end)
 
     # A factor scales a product, so the gradient of its logarithm is that product times the product's gradient.
-    of_between = (of_overlaps * overlaps).addcmul_(of_scores, scores).tril_(-1)
-    of_since_start = torch.linalg.vecdot(of_pair, pair).view(-1, 2, size).sum(1)
-    of_total = of_between.sum(2).sub_(of_between.sum(1)).add_(of_since_start)
-    of_total[:, -1] += kept_share.view(-1) * torch.linalg.vecdot(of_next.flatten(1), state.flatten(1))
-    of_decay = of_total.flip(1).cumsum(1).flip(1)
-    of_decay[:, 1:] += torch.linalg.vecdot(of_stored_keys, keys)[:, :-1].cumsum(1)
+    grad_between = (grad_overlaps * overlaps).addcmul_(grad_scores, scores).tril_(-1)
+    grad_since_start = torch.linalg.vecdot(grad_pair, pair).view(-1, 2, size).sum(1)
+    grad_total = grad_between.sum(2).sub_(grad_between.sum(1)).add_(grad_since_start)
+    grad_total[:, -1] += kept_share.view(-1) * torch.linalg.vecdot(grad_next.flatten(1), state.flatten(1))
+    grad_decay = grad_total.flip(1).cumsum(1).flip(1)
+    grad_decay[:, 1:] += torch.linalg.vecdot(grad_stored_keys, keys)[:, :-1].cumsum(1)
 
-    of_products = torch.cat([of_overlaps, of_scores], 1)
-    of_pair.baddbmm_(of_products, keys)[:, :size] += of_stored_keys.baddbmm_(of_products.mT, pair)
-    of_pair, unit = (x.view(*scale.shape[:2], -1, *x.shape[1:]) for x in (of_pair, pair))
-    of_pair, unit = of_pair.sum(2) if of_pair.shape[2] > 1 else of_pair[:, :, 0], unit[:, :, 0]
-    of_pair.addcmul_(unit, torch.linalg.vecdot(unit, of_pair)[..., None], value=-1).mul_(scale)
-    of_key, of_query = of_pair.split(size, 2)
-    of_state = of_next.mul_(kept_share).baddbmm_(pair.mT, of_reads)
-    return DeltaInputs(of_query, of_key, of_value, of_decay, of_beta), of_state
+    grad_products = torch.cat([grad_overlaps, grad_scores], 1)
+    grad_pair.baddbmm_(grad_products, keys)[:, :size] += grad_stored_keys.baddbmm_(grad_products.mT, pair)
+    grad_pair, unit = (x.view(*scale.shape[:2], -1, *x.shape[1:]) for x in (grad_pair, pair))
+    grad_pair, unit = grad_pair.sum(2) if grad_pair.shape[2] > 1 else grad_pair[:, :, 0], unit[:, :, 0]
+    grad_pair.addcmul_(unit, torch.linalg.vecdot(unit, grad_pair)[..., None], value=-1).mul_(scale)
+    grad_key, grad_query = grad_pair.split(size, 2)
+    grad_state = grad_next.mul_(kept_share).baddbmm_(pair.mT, grad_reads)
+    return DeltaInputs(grad_query, grad_key, grad_value, grad_decay, grad_beta), grad_state

@@ -1,6 +1,6 @@
 """The gated delta rule by the Triton kernels of the package `fla`, where they are installed and pass a self-check.
 
-The calls follow the source of fla-core 0.6. They have not run on a GPU.
+The calls follow the source of fla-core 0.6.
 """
 
 import importlib.util

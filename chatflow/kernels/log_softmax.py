@@ -113,12 +113,12 @@ def _gradient(
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total, entropy = tl.load(terms + 4 * token), tl.load(terms + 4 * token + 1)
-    of_logprob, of_entropy = tl.load(terms + 4 * token + 2), tl.load(terms + 4 * token + 3)
+    grad_logprob, grad_entropy = tl.load(terms + 4 * token + 2), tl.load(terms + 4 * token + 3)
     logits = _logits(tl.load(raw + token * width + columns, mask=columns < width, other=0.0), factor, bound)
     logprobs = tl.where(logits < _LEAST, _LEAST, logits) - total
-    of_raw = tl.exp(logprobs) * (-of_logprob - of_entropy * (logprobs + entropy))
-    of_raw += tl.where(columns == tl.load(targets + token) - start, of_logprob, 0.0)
+    grad_raw = tl.exp(logprobs) * (-grad_logprob - grad_entropy * (logprobs + entropy))
+    grad_raw += tl.where(columns == tl.load(targets + token) - start, grad_logprob, 0.0)
     if bound > 0:
         squashed = logits * (1 / bound)
-        of_raw *= 1 - squashed * squashed
-    tl.store(grad + token * width + columns, of_raw, mask=columns < width)
+        grad_raw *= 1 - squashed * squashed
+    tl.store(grad + token * width + columns, grad_raw, mask=columns < width)

@@ -32,9 +32,9 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        of_gate, of_up = torch.empty_like(gate), torch.empty_like(up)
-        _launch(_backward, gate, up, upstream.contiguous(), of_gate, of_up)
-        return of_gate, of_up
+        grad_gate, grad_up = torch.empty_like(gate), torch.empty_like(up)
+        _launch(_backward, gate, up, upstream.contiguous(), grad_gate, grad_up)
+        return grad_gate, grad_up
 
 
 def _launch(kernel: Any, *tensors: Tensor) -> None:
@@ -58,8 +58,8 @@ def _backward(
     gate: tl.tensor,
     up: tl.tensor,
     upstream: tl.tensor,
-    of_gate: tl.tensor,
-    of_up: tl.tensor,
+    grad_gate: tl.tensor,
+    grad_up: tl.tensor,
     count: tl.tensor,
     ELEMENTS: tl.constexpr,
 ) -> None:
@@ -69,5 +69,5 @@ def _backward(
     y = tl.load(up + indices, mask=real).to(tl.float32)
     grad = tl.load(upstream + indices, mask=real).to(tl.float32)
     sigmoid = tl.sigmoid(x)
-    tl.store(of_gate + indices, grad * y * sigmoid * (1 + x * (1 - sigmoid)), mask=real)
-    tl.store(of_up + indices, grad * x * sigmoid, mask=real)
+    tl.store(grad_gate + indices, grad * y * sigmoid * (1 + x * (1 - sigmoid)), mask=real)
+    tl.store(grad_up + indices, grad * x * sigmoid, mask=real)

@@ -25,7 +25,7 @@ from chatflow.models.packed.support import rope_switch
 from chatflow.models.precision import float32_output
 from chatflow.models.routers import Routers
 from chatflow.models.rows import Reads, TokenRow, needed_tokens
-from chatflow.models.vision.attention import BothWaysAttention
+from chatflow.models.vision.attention import BidirectionalAttention
 from chatflow.models.vision.packed import own_parts, packed_positions
 from chatflow.models.vision.vision import Vision
 from chatflow.parallel.context import ReadShare, TokenShare, own_place
@@ -62,12 +62,13 @@ class Body:
     packed: bool
     checkpointing: bool = False
     output: str = "last_hidden_state"
+    """The field of the module's output that the padded path reads."""
     sends_forward: bool = False
-    """A pipeline stage before the last gives the state of every packed token."""
+    """Whether this is a pipeline stage before the last, which gives the state of every packed token."""
     context: Axis = field(default_factory=Axis)
     """The ranks that share the packed tokens. Each gives the states of its own, as `read_share` tells."""
     routers: Routers | None = None
-    """Those of a mixture of experts."""
+    """None unless the model is a mixture of experts."""
     vision: Vision | None = None
 
     def states(self, rows: Sequence[TokenRow], reads: Reads) -> Tensor:
@@ -142,7 +143,7 @@ class Body:
         arrays = packing.tokens, rope, packing.reads
         attend: Attend = PackedAttention(packing, device, self.checkpointing)
         if self.vision and self.vision.attends_both_ways and packing.images:
-            attend = BothWaysAttention(attend, packing.images, device)
+            attend = BidirectionalAttention(attend, packing.images, device)
         if self.context.size > 1:
             share = TokenShare(len(packing.tokens), self.context, device)
             arrays = share.own(packing.tokens), share.own(rope), share.own_places(packing.reads)

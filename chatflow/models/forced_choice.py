@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 
 class ForcedChoice(TorchFunctionMode):
-    """Inside, `topk` over the experts gives `choice` with the scores at it, for the tokens where that is `known`.
+    """A torch function mode in which `topk` over the experts gives `choice` and its scores, where that is `known`.
 
     Families differ in what they rank and in how they turn scores into weights. All of that runs as it is, so the
     router gets its gradient.

@@ -1,4 +1,4 @@
-"""Stand-ins for modules that transformers spells out as many small operations."""
+"""Fused replacements for the `forward` of modules that transformers spells out as many small operations."""
 
 import inspect
 import sys
@@ -37,7 +37,7 @@ def fused(root: nn.Module) -> Iterator[None]:
 
 
 def fused_forwards(root: nn.Module) -> Forwards:
-    """The stand-ins for the modules under `root` that have one."""
+    """The replacement `forward`s of the modules under `root` that have one."""
     forwards: dict[nn.Module, Forward] = {}
     for module in root.modules():
         kind = type(module)
@@ -112,7 +112,7 @@ def _is_swiglu(module: Any) -> bool:
 
 
 def _has_bare_cpu_parts(mlp: Any) -> bool:
-    """The CPU's stand-in calls none of the MLP's parts, so nothing may have hooked, wrapped or sharded them."""
+    """The CPU's fused MLP calls none of the MLP's parts, so nothing may have hooked, wrapped or sharded them."""
     if any(replaced_by(part) or part._forward_hooks or part._forward_pre_hooks for part in mlp.children()):
         return False
     return all(is_cpu_linear(linear) and linear.bias is None for linear in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
@@ -136,36 +136,4 @@ def rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
         return LlamaRMSNorm.forward(module, hidden_states)  # type: ignore[no-any-return]
     if not _is_cpu_float32(hidden_states):
         return functional.rms_norm(hidden_states, weight.shape, weight, epsilon)
-    return cpu_rms_norm(hidden_states, weight, epsilon)
-
-
-def cpu_rms_norm(hidden_states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    if not torch.is_grad_enabled():
-        return (hidden_states * _inverse_rms(hidden_states, epsilon)).mul_(weight)
-    output: Tensor = _RMSNorm.apply(hidden_states, weight, epsilon)  # type: ignore[no-untyped-call]
-    return output
-
-
-def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    return torch.full_like(norm, epsilon).addcmul_(norm, norm, value=1 / x.shape[-1]).rsqrt_()
-
-
-class _RMSNorm(torch.autograd.Function):
-    """The CPU has no kernel for this norm, but has one for the backward pass of a layer norm."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = _inverse_rms(x, epsilon)
-        ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, scale = ctx.saved_tensors
-        upstream, wanted = upstream.contiguous(), [True, ctx.needs_input_grad[1], False]
-        of_x, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            upstream, x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
-        )
-        # Given a mean of 0, a layer norm differs only in centring the gradient. Undo that.
-        return of_x.add_((upstream @ weight)[..., None] * scale / len(weight)), of_weight, None
+    return cpu_fused.rms_norm(hidden_states, weight, epsilon)

@@ -28,7 +28,10 @@ MASKED_LOGIT = -1e9
 
 @dataclass(frozen=True)
 class Head:
-    """What a model does after its last linear layer: `softcap * tanh(scale * x / softcap)`."""
+    """A language model's head, which turns the last linear layer's output `x` into log-probs.
+
+    The logits are `scale * x`, or with a soft cap `softcap * tanh(scale * x / softcap)`.
+    """
 
     scale: float = 1.0
     softcap: float | None = None
@@ -96,8 +99,8 @@ class Head:
         def forward(x: Tensor) -> Any:
             x = x.to(linear.weight.dtype)
             fused = has_kernel and x.device.type in kernels.TRITON_DEVICES and _fused_head_works(x.device, x.dtype)
-            best = TopTokens(top, len(x), first_id, x.device) if top else None
-            options = (own, temperature, entropy, torch.is_grad_enabled(), fused, best)
+            likeliest = TopTokens(top, len(x), first_id, x.device) if top else None
+            options = (own, temperature, entropy, torch.is_grad_enabled(), fused, likeliest)
             scores = _Score.apply(x, linear.weight, linear.bias, targets, *options)  # type: ignore[no-untyped-call]
             if tied:
                 tied.divert(scores)
@@ -117,9 +120,12 @@ def score_logits(logits: Tensor, targets: Tensor, temperature: float, entropy: E
     """`Head.score` for a model whose head is not understood, and which so gives whole logits."""
     logprobs = (logits.float() / temperature).log_softmax(-1)
     chosen = logprobs.gather(1, _as_columns(targets)).T
-    spread = torch.zeros_like(chosen[0]) if entropy == "none" else -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(-1)
-    best = [each.T.float() for each in logprobs.detach().topk(top)] if top else []
-    return torch.cat([chosen[:1], spread[None], chosen[1:], *best])
+    if entropy == "none":
+        entropies = torch.zeros_like(chosen[0])
+    else:
+        entropies = -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(-1)
+    likeliest = [each.T.float() for each in logprobs.detach().topk(top)] if top else []
+    return torch.cat([chosen[:1], entropies[None], chosen[1:], *likeliest])
 
 
 def _raw_logits(head: Head, states: Tensor, weight: Tensor, bias: Tensor | None, block: slice) -> Tensor:
@@ -138,7 +144,7 @@ def _locate(targets: Tensor, block: slice) -> tuple[Tensor, Tensor]:
     return columns - block.start, columns == targets
 
 
-def _overlaid(weight: Tensor, tokens: int, blocks: list[slice]) -> tuple[Tensor, dict[int, Tensor]]:
+def _gradient_with_logits(weight: Tensor, tokens: int, blocks: list[slice]) -> tuple[Tensor, dict[int, Tensor]]:
     """Room for the weight's gradient, and in the same memory for the logits of each of `blocks`, by its start.
 
     The backward pass goes through the blocks in order. Each block's logits lie beyond its own rows of the gradient, so
@@ -154,7 +160,7 @@ def _overlaid(weight: Tensor, tokens: int, blocks: list[slice]) -> tuple[Tensor,
     return memory[: weight.numel()].view(weight.shape), logits
 
 
-def _fused_passes(head: Head, targets: Tensor, temperature: float) -> "LogSoftmax":
+def _fused_kernel(head: Head, targets: Tensor, temperature: float) -> "LogSoftmax":
     from chatflow.kernels.log_softmax import LogSoftmax  # Triton comes only with torch's builds for GPUs
 
     return LogSoftmax(targets, head.scale, head.softcap, temperature)
@@ -203,28 +209,28 @@ class _Score(torch.autograd.Function):
         entropy: Entropy,
         training: bool,
         fused: bool,
-        best: TopTokens | None = None,
+        likeliest: TopTokens | None = None,
     ) -> Tensor:
-        passes = _fused_passes(head, targets, temperature) if fused else None
+        kernel = _fused_kernel(head, targets, temperature) if fused else None
         chosen = states.new_zeros(_as_columns(targets).shape, dtype=torch.float32)
         peaks, sums, moments, kept = [], [], [], dict[int, Tensor]()
         probs_suffice = ctx.probs_suffice = entropy == "none" and head.softcap is None  # for the gradient
         blocks = head.blocks(len(states), len(weight))
         to_keep = [block for block in blocks if training and len(states) * block.stop <= head.kept_logits]
-        ctx.of_weight = None
+        ctx.grad_weight = None
         if to_keep and ctx.needs_input_grad[1] and weight.is_cpu and weight.dtype == torch.float32 and not fused:
-            ctx.of_weight, kept = _overlaid(weight, len(states), to_keep)
+            ctx.grad_weight, kept = _gradient_with_logits(weight, len(states), to_keep)
         for block in blocks:
             raw = _raw_logits(head, states, weight, bias, block)
-            if passes:
-                peak, mass, moment = passes.summarize(raw, block.start, chosen)
+            if kernel:
+                peak, mass, moment = kernel.summarize(raw, block.start, chosen)
                 moments.append(moment)
             else:
                 logits = head.finish(raw, temperature)
                 columns, inside = _locate(targets, block)
                 chosen = torch.where(inside, logits.gather(1, columns), chosen)
-                if best:
-                    best.add(logits, block.start)
+                if likeliest:
+                    likeliest.add(logits, block.start)
                 peak = logits.amax(1, keepdim=True)
                 raw = torch.sub(logits, peak, out=kept.get(block.start, logits))
                 probs = raw.exp_() if probs_suffice else raw.exp()
@@ -236,65 +242,67 @@ class _Score(torch.autograd.Function):
             if to_keep and block.stop <= to_keep[-1].stop:
                 kept[block.start] = raw
         peak, mass = torch.cat(peaks, 1), torch.cat(sums, 1)  # [tokens, blocks]
-        total = (peak + mass.log()).logsumexp(1, keepdim=True)
+        lse = (peak + mass.log()).logsumexp(1, keepdim=True)  # of each token's logits
         if head.axis.size > 1:
-            gathered = head.axis.gather(torch.cat([total, chosen], 1))
-            total, chosen = gathered[..., :1].logsumexp(0), gathered[..., 1:].sum(0)
-        offsets = peak - total  # log-prob = shifted logit + its block's offset
-        spread = torch.zeros_like(total)
+            gathered = head.axis.gather(torch.cat([lse, chosen], 1))
+            lse, chosen = gathered[..., :1].logsumexp(0), gathered[..., 1:].sum(0)
+        offsets = peak - lse  # log-prob = shifted logit + its block's offset
+        entropies = torch.zeros_like(lse)
         if entropy != "none":
-            spread = -(offsets.exp() * (torch.cat(moments, 1) + mass * offsets)).sum(1, keepdim=True)
-            head.axis.all_reduce(spread)
-        ctx.save_for_backward(states, weight, bias, targets, total, offsets, spread)
+            entropies = -(offsets.exp() * (torch.cat(moments, 1) + mass * offsets)).sum(1, keepdim=True)
+            head.axis.all_reduce(entropies)
+        ctx.save_for_backward(states, weight, bias, targets, lse, offsets, entropies)
         ctx.head, ctx.temperature, ctx.entropy, ctx.kept, ctx.fused = head, temperature, entropy, kept, fused
-        logprobs = (chosen - total).T
-        return torch.cat([logprobs[:1], spread.T, logprobs[1:], *([best.result(total, head.axis)] if best else [])])
+        logprobs = (chosen - lse).T
+        return torch.cat(
+            [logprobs[:1], entropies.T, logprobs[1:], *([likeliest.result(lse, head.axis)] if likeliest else [])]
+        )
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        states, weight, bias, targets, total, offsets, spread = ctx.saved_tensors
+        states, weight, bias, targets, lse, offsets, entropies = ctx.saved_tensors
         head, temperature = ctx.head, ctx.temperature
         upstream = upstream.T * (head.scale / temperature)
-        of_targets, of_entropy = upstream[:, :1], upstream[:, 1:2]
+        grad_targets, grad_entropy = upstream[:, :1], upstream[:, 1:2]
         if targets.ndim > 1:
-            of_targets = torch.cat([of_targets, upstream[:, 2 : 1 + targets.shape[1]]], 1)
-        of_logprob = of_targets.sum(1, keepdim=True)
-        of_states = torch.zeros_like(states, dtype=torch.float32)
-        of_weight, ctx.of_weight = ctx.of_weight, None  # autograd would copy a gradient that has another owner
-        if of_weight is None and ctx.needs_input_grad[1]:
-            of_weight = torch.empty_like(weight)
-        of_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        passes = _fused_passes(head, targets, temperature) if ctx.fused else None
-        if passes:
-            terms = torch.cat([total, spread, of_logprob, of_entropy * (ctx.entropy == "grad")], 1)
+            grad_targets = torch.cat([grad_targets, upstream[:, 2 : 1 + targets.shape[1]]], 1)
+        grad_logprob = grad_targets.sum(1, keepdim=True)
+        grad_states = torch.zeros_like(states, dtype=torch.float32)
+        grad_weight, ctx.grad_weight = ctx.grad_weight, None  # autograd would copy a gradient that has another owner
+        if grad_weight is None and ctx.needs_input_grad[1]:
+            grad_weight = torch.empty_like(weight)
+        grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        kernel = _fused_kernel(head, targets, temperature) if ctx.fused else None
+        if kernel:
+            terms = torch.cat([lse, entropies, grad_logprob, grad_entropy * (ctx.entropy == "grad")], 1)
         for i, block in enumerate(head.blocks(len(states), len(weight))):
             if was_kept := block.start in ctx.kept:
                 raw = ctx.kept.pop(block.start)
             else:
                 raw = _raw_logits(head, states, weight, bias, block)
-            if passes:
-                grad = passes.gradient(raw, block.start, terms, states.dtype)
+            if kernel:
+                grad = kernel.gradient(raw, block.start, terms, states.dtype)
             else:
                 # The forward pass left a kept block finished, shifted by its peak and, if that suffices, exponentiated.
-                factor, slope = -of_logprob, None
+                factor, slope = -grad_logprob, None
                 if was_kept and ctx.probs_suffice:
                     grad = raw.mul_(factor * offsets[:, i, None].exp())
                 else:
-                    logprobs = raw.add_(offsets[:, i, None]) if was_kept else head.finish(raw, temperature).sub_(total)
+                    logprobs = raw.add_(offsets[:, i, None]) if was_kept else head.finish(raw, temperature).sub_(lse)
                     if ctx.entropy == "grad":
-                        factor = factor - of_entropy * (logprobs + spread)
+                        factor = factor - grad_entropy * (logprobs + entropies)
                     if head.softcap is not None:
-                        slope = 1 - ((logprobs + total) * (temperature / head.softcap)).square_()
+                        slope = 1 - ((logprobs + lse) * (temperature / head.softcap)).square_()
                     grad = logprobs.exp_().mul_(factor)
                 columns, inside = _locate(targets, block)
-                grad.scatter_add_(1, columns, of_targets * inside)  # in no varying order, unless a token's ids repeat
+                grad.scatter_add_(1, columns, grad_targets * inside)  # in no varying order, unless a token's ids repeat
                 grad = (grad if slope is None else grad.mul_(slope)).to(states.dtype)
-            if grad.dtype == of_states.dtype:
-                add_matmul(of_states, grad, weight[block])
+            if grad.dtype == grad_states.dtype:
+                add_matmul(grad_states, grad, weight[block])
             else:
-                of_states += float32_product(grad, weight[block])
-            if of_weight is not None:
-                matmul(grad.T, states, out=of_weight[block])
-            if of_bias is not None:
-                of_bias[block] = grad.sum(0)
-        return of_states.to(states.dtype), of_weight, of_bias, *[None] * 7
+                grad_states += float32_product(grad, weight[block])
+            if grad_weight is not None:
+                matmul(grad.T, states, out=grad_weight[block])
+            if grad_bias is not None:
+                grad_bias[block] = grad.sum(0)
+        return grad_states.to(states.dtype), grad_weight, grad_bias, *[None] * 7

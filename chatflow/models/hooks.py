@@ -50,7 +50,7 @@ class Recurrence(Protocol):
 
 @dataclass(frozen=True)
 class CausalMask:
-    """Stands in for a mask tensor. A model that tries to edit it fails, and so takes the padded path."""
+    """A description of a mask, in place of its tensor. A model that edits it fails, and so takes the padded path."""
 
     window: int | None
 
@@ -90,7 +90,7 @@ def run_packed(
 ) -> Tensor:
     """The last hidden states of a flat run of tokens. Call it under `routed_attention`.
 
-    A hybrid also needs a `recurrence`, and the stand-ins of `delta_net_forwards`. `positions` are [tokens], or
+    A hybrid also needs a `recurrence`, and the replacements of `delta_net_forwards`. `positions` are [tokens], or
     [3, tokens] for the time, height and width of a multimodal RoPE.
     """
     # Without a mask, transformers would search the positions for packed rows, with a host sync.

@@ -136,7 +136,7 @@ def context_length(config: Any) -> int | None:
 
 
 def is_known_by_name(config: Any) -> bool:
-    """Whether the packed path is known to reproduce the model, so that only its kernels need a probe."""
+    """Whether the model's type is one that the packed path is known to reproduce, so only its kernels need a probe."""
     if config.model_type not in _KNOWN_BY_NAME or getattr(config, "quantization_config", None):
         return False
     return why_padded(config) is None

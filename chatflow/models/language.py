@@ -13,7 +13,8 @@ from chatflow.models.body import Body
 from chatflow.models.classes import causal_class
 from chatflow.models.head import Entropy, Head, score_logits
 from chatflow.models.info import is_known_by_name, read_config
-from chatflow.models.pretrained import Pretrained, finish_loading, read_model, refuse_absent
+from chatflow.models.loading import finish_loading, read_model, refuse_absent
+from chatflow.models.pretrained import Pretrained
 from chatflow.models.probe import choose_body, find_head, padded_body
 from chatflow.models.quiet import quietly
 from chatflow.models.rows import TokenRow
@@ -46,11 +47,20 @@ class LanguageModel(Pretrained):
         merge_adapter: bool = True,
         vision: VisionSettings | None = None,
     ) -> Self:
-        """`finish_loading` explains `lazily` and `compute_dtype`, and `read_model` the last two."""
+        """See `finish_loading` for `lazily` and `compute_dtype`, and `read_model` for `merge_adapter` and `vision`."""
         with quietly():
             config = read_config(path)
-            options = activation_checkpointing, merge_adapter, vision, compute_dtype
-            model, absent = read_model(causal_class(config), path, config, device, dtype, *options)
+            model, absent = read_model(
+                causal_class(config),
+                path,
+                config,
+                device,
+                dtype,
+                checkpointing=activation_checkpointing,
+                merge_adapter=merge_adapter,
+                vision=vision,
+                compute_dtype=compute_dtype,
+            )
             refuse_absent(path, absent)
             wrap = partial(cls._wrap, model, activation_checkpointing)
             return finish_loading(model, wrap, device, dtype, compute_dtype, lazily)

@@ -53,7 +53,7 @@ def map_weights(model_class: Any, path: str, dtype: torch.dtype, **options: Any)
 
 
 def materialize(parameter: nn.Parameter, device: torch.device, dtype: torch.dtype, *, copy: bool = False) -> None:
-    """Puts a weight on its device, in `dtype` and apart from its file. With `copy`, it parts from a larger one too."""
+    """Puts a weight on its device, in `dtype` and apart from its file. With `copy`, a view is copied out too."""
     settle(parameter)
     layout = torch.contiguous_format if copy else torch.preserve_format
     copy = copy or is_borrowed(parameter)

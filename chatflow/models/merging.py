@@ -75,7 +75,7 @@ def write_merged(adapter: AdapterFolder, folder: Path) -> None:
         # Not save_pretrained, which writes nothing on any rank but the first.
         in_order = ((name, state[name]) for name in reversed(state))
         stored = itertools.chain(source.as_stored(model, in_order), source.untrained())
-        write_weights(folder, ((name, _counted(tensor)) for name, tensor in stored))
+        write_weights(folder, ((name, _unshared(tensor)) for name, tensor in stored))
         model.config.architectures = [type(model).__name__]
         source.config(model.config).save_pretrained(folder)
     own = model_file(adapter.path, "generation_config.json")
@@ -158,6 +158,7 @@ def _logits(model: Any) -> Any:
 
 
 def _is_given(name: str, tensor: Tensor, adapter: AdapterFolder) -> bool:
+    """Whether the base or the adapter has this weight. One that they have only in part is refused."""
     unknown = tensor.isnan()
     if unknown.any() and not unknown.all():
         raise Refused(
@@ -167,7 +168,7 @@ def _is_given(name: str, tensor: Tensor, adapter: AdapterFolder) -> bool:
     return not unknown.any()
 
 
-def _counted(tensor: Tensor) -> Tensor:
+def _unshared(tensor: Tensor) -> Tensor:
     """A tensor that shares its memory with no other, as safetensors needs. It shows progress."""
     show_progress()
     alone = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes

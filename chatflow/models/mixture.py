@@ -22,9 +22,9 @@ class MixtureLayer(NamedTuple):
     """The parts of one decoder layer that has experts. A family may lack any of the three."""
 
     number: int
-    """Among all the decoder's layers."""
+    """The layer's index among all the decoder's layers."""
     experts: Any
-    """If they have transformers' common interface."""
+    """The module of all its experts, if that has transformers' common interface."""
     router: Any
     """The module beside those that chooses among them."""
     scorer: Any
@@ -34,7 +34,7 @@ class MixtureLayer(NamedTuple):
 
 
 def mixture_layers(model: Any) -> list[MixtureLayer]:
-    """Those of a whole transformers model."""
+    """The layers with experts of a transformers model that has not been split yet."""
     if shape_of(model.config.get_text_config()).experts == 1 or (decoder := find_decoder(model)) is None:
         return []
     recorder = (getattr(decoder.module, "_can_record_outputs", None) or {}).get("router_logits")
@@ -100,6 +100,6 @@ def why_no_replay(model: Any) -> str | None:
 
 
 def experts_per_token(config: Any) -> int | None:
-    """`config` is that of the text model."""
+    """How many experts a token takes, if `config`, which is the text model's, says so."""
     values = (getattr(config, name, None) for name in EXPERTS_PER_TOKEN)
     return next((value for value in values if isinstance(value, int)), None)

@@ -73,6 +73,6 @@ class _Float32Product(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None]:
         left, right = ctx.saved_tensors
         upstream = upstream.to(left.dtype)
-        of_left = upstream @ right if ctx.needs_input_grad[0] else None
-        of_right = upstream.mT @ left if ctx.needs_input_grad[1] else None
-        return of_left, of_right
+        grad_left = upstream @ right if ctx.needs_input_grad[0] else None
+        grad_right = upstream.mT @ left if ctx.needs_input_grad[1] else None
+        return grad_left, grad_right

@@ -19,7 +19,7 @@ from chatflow.records.errors import RunFailed
 
 
 class Tally(NamedTuple):
-    """Sums over the tokens of some passes, in which a token counts once for each row that has it."""
+    """The routers' statistics, summed over the tokens of some passes, where a token counts for each of its rows."""
 
     load: Tensor
     """[layers, experts]: the tokens that each expert was given."""
@@ -40,7 +40,7 @@ class _Tokens(NamedTuple):
 
 
 class Routers:
-    """The routers of one rank's network. The trainer says what its passes are to do there, and `Body` does it."""
+    """The routers of one rank's network. The trainer enters `tallying`, and `Body` enters `passing` for each pass."""
 
     def __init__(self, model: Any, layers: Sequence[MixtureLayer]) -> None:
         config = model.config.get_text_config()
@@ -67,9 +67,11 @@ class Routers:
 
     @contextmanager
     def tallying(self, device: torch.device, *, survey: bool = False, pull: Tensor | None = None) -> Iterator[Tally]:
-        """Passes inside add this rank's tokens to the tally. Only those of a `survey` add to more than its `load`.
+        """Passes inside add this rank's tokens to the tally.
 
-        With `pull`, [experts], a backward pass adds the gradient of the sum of that times each token's probabilities.
+        A `survey` is the extra pass before an update, which fills `choices` and `probabilities`. Any other pass fills
+        `load`. `pull`, [experts], is the balancing loss's gradient with respect to a token's router probabilities,
+        which each backward pass inside then adds.
         """
         zeros = partial(torch.zeros, dtype=torch.float64, device=device)
         self._tally = tally = Tally(zeros(self.depth, self.experts), zeros(self.experts), zeros(self.experts))
@@ -172,7 +174,7 @@ def _count_load(load: Tensor, weights: Tensor, choice: Tensor) -> None:
 
 
 def _with_balancing_gradient(at: int, weights: Tensor, pull: Tensor, _module: Any, _: Any, output: Any) -> Any:
-    """A router's output, through any part of which the backward pass comes to add the gradient at its logits."""
+    """A forward hook that makes the backward pass add the balancing gradient, whichever of the outputs is used."""
     parts, at = (list(output), at) if isinstance(output, tuple) else ([output], 0)
     trained = [i for i, part in enumerate(parts) if isinstance(part, Tensor) and part.requires_grad]
     if at not in trained:

@@ -14,9 +14,10 @@ from chatflow.models.body import Body, pad
 from chatflow.models.classes import classifier_class
 from chatflow.models.first_token import first_token_only
 from chatflow.models.info import read_config
+from chatflow.models.loading import finish_loading, read_model, refuse_absent
 from chatflow.models.packed.support import rope_switch
 from chatflow.models.precision import float32_output
-from chatflow.models.pretrained import Pretrained, finish_loading, read_model, refuse_absent
+from chatflow.models.pretrained import Pretrained
 from chatflow.models.probe import agree, choose_body, find_obstacle, is_device_failure, probe_rows
 from chatflow.models.quiet import quietly
 from chatflow.models.rows import Reads, TokenRow
@@ -26,22 +27,14 @@ from chatflow.records.errors import Refused
 log = logging.getLogger("chatflow")
 
 
-def _read(
-    path: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    checkpointing: bool,
-    merge_adapter: bool,
-    one_logit: bool,
-    vision: VisionSettings | None = None,
-    compute_dtype: torch.dtype | None = None,
+def _read_classifier(
+    path: str, device: torch.device, dtype: torch.dtype, *, one_logit: bool, **options: Any
 ) -> tuple[Any, list[nn.Parameter]]:
-    """A classifier, and the parameters of its head that the checkpoint did not fill."""
+    """A classifier, and the parameters of its head that the checkpoint did not fill. `options` are `read_model`'s."""
     config = read_config(path)
     if one_logit and config.num_labels != 1:
         config.num_labels, config.problem_type = 1, None
-    options = checkpointing, merge_adapter, vision, compute_dtype
-    model, absent = read_model(classifier_class(config), path, config, device, dtype, *options)
+    model, absent = read_model(classifier_class(config), path, config, device, dtype, **options)
     in_body = [name for name in absent if name.startswith(f"{model.base_model_prefix}.")]
     refuse_absent(path, [name for name in in_body if ".pooler." not in name])
     return model, [parameter for name, parameter in model.named_parameters() if name in absent]
@@ -65,8 +58,16 @@ class ValueModel(Pretrained):
     ) -> Self:
         """Keeps a one-logit head that the checkpoint has, and otherwise starts from a head of zeros."""
         with quietly():
-            options = activation_checkpointing, merge_adapter
-            model, untrained = _read(path, device, dtype, *options, True, vision, compute_dtype)
+            model, untrained = _read_classifier(
+                path,
+                device,
+                dtype,
+                one_logit=True,
+                checkpointing=activation_checkpointing,
+                merge_adapter=merge_adapter,
+                vision=vision,
+                compute_dtype=compute_dtype,
+            )
             if not isinstance(getattr(model, "score", None), nn.Linear):
                 raise Refused(f"{path}: a critic needs a value at each token; choose a causal language model")
             for parameter in untrained:
@@ -112,7 +113,14 @@ class Classifier(Pretrained):
         A classifier reads only text, whatever `vision` is.
         """
         with quietly():
-            model, untrained = _read(path, device, dtype, activation_checkpointing, merge_adapter, one_logit=new_head)
+            model, untrained = _read_classifier(
+                path,
+                device,
+                dtype,
+                one_logit=new_head,
+                checkpointing=activation_checkpointing,
+                merge_adapter=merge_adapter,
+            )
             if untrained and not new_head:
                 raise Refused(
                     f"{path}: the checkpoint has no trained classification head, so its scores would be "
@@ -149,10 +157,10 @@ class Classifier(Pretrained):
 
     def _padded(self, rows: Sequence[TokenRow]) -> Tensor:
         config = self.model.config.get_text_config()
-        pad_id = stand_in = getattr(config, "pad_token_id", None)
+        pad_id = padding = getattr(config, "pad_token_id", None)
         if pad_id is None:
-            stand_in = min(set(range(len(rows) + 1)) - {int(row.tokens[-1]) for row in rows})
-        config.pad_token_id = stand_in
+            padding = min(set(range(len(rows) + 1)) - {int(row.tokens[-1]) for row in rows})
+        config.pad_token_id = padding
         options = {"use_cache": False} if getattr(config, "use_cache", False) else {}
         try:
             with self.body.running(), self.body.routing_padded(rows, self.reads(rows)), first_token_only(self.model):

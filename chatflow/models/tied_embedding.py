@@ -12,7 +12,7 @@ from chatflow.parallel.forwards import Replacer, replaced_by, replaced_forwards
 
 
 class TiedGradient:
-    """Hands the head's gradient to the embedding, which adds its few rows to it. It serves one forward pass.
+    """The gradient of a tied weight in one pass. The head hands its own to the embedding, which adds a few rows.
 
     Autograd alone would fill a second table with zeros for those rows, and add the two tables. That is left as it is
     on a GPU, where the rows of a repeated token would be added in a varying order.
@@ -24,14 +24,14 @@ class TiedGradient:
         self._from_head: list[Tensor] = []
 
     def embedding(self) -> AbstractContextManager[None]:
-        """The body runs inside this."""
+        """Surrounds the forward pass of the layers, to record its lookup."""
         table = self._embedding
         if not self._tied or replaced_by(table) or table.max_norm or table.scale_grad_by_freq:
             return nullcontext()
         return replaced_forwards({table: self._look_up}, Replacer.FUSED_KERNEL)
 
     def divert(self, scores: Tensor) -> None:
-        """`scores` come from a function of the states, the head's weight, and possibly more."""
+        """Sends the weight's gradient to the lookup. `scores` are a function of the states and then of that weight."""
         if self._looked_up and scores.grad_fn:
             scores.grad_fn.register_hook(self._take)
 
@@ -42,10 +42,10 @@ class TiedGradient:
         return rows
 
     def _take(self, gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
-        of_states, of_weight, *others = gradients
-        if of_weight is not None:
-            self._from_head.append(of_weight)
-        return of_states, None, *others
+        grad_states, grad_weight, *others = gradients
+        if grad_weight is not None:
+            self._from_head.append(grad_weight)
+        return grad_states, None, *others
 
 
 class _Lookup(torch.autograd.Function):

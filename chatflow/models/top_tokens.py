@@ -22,14 +22,14 @@ class TopTokens:
         best, columns = logits.topk(min(self._k, logits.shape[1]), sorted=False)
         self._keep(torch.cat([self._logits, best], 1), torch.cat([self._ids, columns + self._first_id + start], 1))
 
-    def result(self, total: Tensor, axis: Axis) -> Tensor:
+    def result(self, lse: Tensor, axis: Axis) -> Tensor:
         """[2k, positions]: the log-probs, and then the ids, over the shares of the vocabulary of all ranks of `axis`.
 
-        `total` is each position's log of the sum of exponentials. Float32 holds ids of up to 2**24 exactly.
+        `lse` is the log-sum-exp of each position's logits. Float32 holds ids of up to 2**24 exactly.
         """
         if axis.size > 1:
             self._keep(*(torch.cat(list(axis.gather(each)), 1) for each in (self._logits, self._ids)))
-        return torch.cat([self._logits - total, self._ids.float()], 1).T
+        return torch.cat([self._logits - lse, self._ids.float()], 1).T
 
     def _keep(self, logits: Tensor, ids: Tensor) -> None:
         self._logits, columns = logits.topk(self._k)

@@ -57,9 +57,8 @@ class TokenShare:
     def _by_rank(self) -> Tensor:
         """The tokens' places, those of one rank after those of another."""
         ranks = range(self.axis.size)
-        return torch.from_numpy(np.concatenate([np.arange(i, self._tokens, len(ranks)) for i in ranks])).to(
-            self._device
-        )
+        places = np.concatenate([np.arange(i, self._tokens, len(ranks)) for i in ranks])
+        return torch.from_numpy(places).to(self._device)
 
 
 def own_place(places: NDArray[np.int64], axis: Axis) -> NDArray[np.int64]:

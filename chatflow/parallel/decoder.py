@@ -36,7 +36,7 @@ def find_decoder(model: Any) -> Decoder | None:
 
 
 def _stacks(modules: Iterable[tuple[str, nn.Module]]) -> tuple[str, ...]:
-    """transformers' layers are known by their switch for activation checkpointing."""
+    """The names of the lists of layers. transformers' layers have a switch for activation checkpointing."""
     lists = {name: module for name, module in modules if isinstance(module, nn.ModuleList) and len(module)}
     return tuple(name for name, members in lists.items() if hasattr(members[0], "gradient_checkpointing"))
 

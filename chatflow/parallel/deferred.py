@@ -1,4 +1,4 @@
-"""Stands in for a stacked weight whose parts are still in their files, until a rank knows which of them it needs."""
+"""A placeholder for a stacked weight whose parts are still in their files, until a rank knows which it needs."""
 
 from collections.abc import Callable
 
@@ -28,7 +28,7 @@ def values_of(parameter: Tensor, parts: slice | None = None) -> Tensor:
 
 
 def settle(parameter: Tensor, parts: slice | None = None) -> None:
-    """Leaves a parameter with its `values_of`, for good."""
+    """Reads a deferred parameter's values into it. With `parts`, any parameter keeps only those."""
     if parts is not None or _READ in vars(parameter):
         values = values_of(parameter, parts)
         is_view = values.untyped_storage().resizable() and values.nbytes < values.untyped_storage().nbytes()

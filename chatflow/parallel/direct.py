@@ -123,11 +123,11 @@ class DirectSender:
 
     @property
     def staging(self) -> Tensor | None:
-        """The shared buffer, if a bucket may be filled right in it. One that is checked must outlast damage there."""
+        """The shared buffer, if a bucket may be filled right in it. A checked one may have to be sent again."""
         return None if self._parts or self._is_checking else self._buffer
 
     def send(self, bucket: Bucket) -> bool:
-        """False if the bucket arrived damaged. No receiver has then used it, and none expects another on this path."""
+        """Whether the bucket arrived intact. If not, no receiver has used it, and none expects another on this path."""
         pieces, data = cut(bucket, self._parts)
         if not pieces:
             return True
@@ -177,7 +177,7 @@ class DirectReceiver:
         return attempt(connect)
 
     def incoming(self) -> Iterator[tuple[str, Tensor]]:
-        """It ends early at a damaged bucket. A tensor stays valid: vLLM keeps one until its whole layer has come."""
+        """The tensors, up to any damaged bucket. Each stays valid: vLLM keeps it until its whole layer has come."""
         while not self._is_broken and (note := self._link.receive_note()) is not None:
             pieces, size, is_checking = note
             data = torch.empty(size, dtype=torch.uint8, device=self._device)

@@ -30,7 +30,7 @@ class Stage:
         return next(i for i in range(self.count) if layers - 1 - layer < self._axis.share(layers, i).stop)
 
     def keep_own_modules(self, model: Any, decoder: Decoder) -> dict[nn.Parameter, int]:
-        """Puts stand-ins for other stages' modules into a transformers model, whose own code then runs.
+        """Puts stubs for other stages' modules into a transformers model, whose own code then runs.
 
         It gives the `holder` of each weight of the embedding and the layers. The last stage has the others.
         """
@@ -87,7 +87,7 @@ def _final_modules(decoder: Decoder) -> list[str]:
 
 
 class _MissingLayer(nn.Module):
-    """In the place of another stage's module. The one just before this stage's layers receives their input."""
+    """A stub for another stage's module. The one just before this stage's layers receives their input."""
 
     def __init__(self, module: nn.Module, receive: Callable[[Tensor], Tensor] | None = None) -> None:
         super().__init__()
@@ -100,7 +100,7 @@ class _MissingLayer(nn.Module):
 
 
 class _MissingEmbedding(nn.Module):
-    """Gives states of the right shape, for the model's code to prepare masks and positions from."""
+    """A stub that gives states of the right shape, from which the model's code prepares masks and positions."""
 
     def __init__(self, width: int, neighbour: nn.Parameter) -> None:
         super().__init__()

@@ -156,7 +156,7 @@ class Sharding:
             module.expert_parallel = self.experts = ExpertParallel(decoder.module, mesh)
 
     def _keep_shard(self, parameter: nn.Parameter, cuts: tuple[Cut, ...]) -> None:
-        """Other ranks' experts are never read."""
+        """Cuts a parameter down to this rank's part, without reading other ranks' experts."""
         by_expert = bool(cuts) and cuts[0].axis is self._mesh.expert
         settle(parameter, self._mesh.expert.share(len(parameter)) if by_expert else None)
         for cut in cuts[by_expert:]:

@@ -83,7 +83,7 @@ def _summed_over_copies(gradient: Tensor, cut: Cut) -> Tensor:
 def _enter(
     axis: Axis, is_experts: bool, module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    """Experts take the router's weights besides the states."""
+    """Has the gradients of a block's inputs summed over the ranks. Experts also take the router's weights."""
     if not torch.is_grad_enabled():
         return None
     given = [part for each in (*arguments, *keywords.values()) for part in (each if type(each) is tuple else (each,))]

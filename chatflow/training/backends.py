@@ -1,4 +1,4 @@
-"""Chooses the backend that trains a model. There is one so far."""
+"""The one place that names the backend which trains a model."""
 
 import torch
 from torch import nn

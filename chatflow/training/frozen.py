@@ -83,9 +83,7 @@ class FrozenShards:
     def write(self, parameter: nn.Parameter, value: Tensor, moment: str | None = None) -> None:
         parameter.copy_(value)
         if value.itemsize > parameter.itemsize and not torch.equal(parameter.to(value), value):
-            self._masters[parameter] = value.flatten()[holders(self._mesh, parameter).share(value.numel())].to(
-                "cpu", copy=True
-            )
+            self._masters[parameter] = value.flatten()[self.span(parameter)].to("cpu", copy=True)
         else:
             self._masters.pop(parameter, None)
 

@@ -158,7 +158,7 @@ class Weights:
                 self._shards.write(weight.parameter, new)
 
     def _saved_keys(self, state: Mapping[str, Tensor], *kinds: str) -> set[str]:
-        """Earlier releases also saved the tower of a model that they ran on text."""
+        """The keys of these kinds, less those of a frozen tower, which earlier releases saved too."""
         aside = () if TOWER_TRAINED in state else self.sharding.set_aside
         return {key for key in state if key.startswith(kinds) and not key.partition("/")[2].startswith(aside)}
 

@@ -33,7 +33,7 @@ class _VarlenCall(NamedTuple):
 
 
 class _Crossing(NamedTuple):
-    """Queries with some of the keys that they see. Each query sees at least one of them."""
+    """One kernel call of a run of queries over a run of keys. Each query sees at least one of the keys."""
 
     queries: slice
     keys: slice
@@ -52,11 +52,12 @@ class _FlashCalls(NamedTuple):
     """The places in a packing that each call of the CPU's flash kernel takes."""
 
     runs: list[tuple[slice, int]]
+    """Batches of spans that attend to themselves: their tokens, and the number of spans."""
     crossings: list[_Crossing]
 
 
 class PackedAttention:
-    """The `Attend` of one packing, for every layer."""
+    """The `Attend` of one packing, which all layers of the pass share."""
 
     def __init__(self, packing: Packing, device: torch.device, checkpointed: bool = False) -> None:
         """`checkpointed` is whether the backward pass computes each layer again."""
@@ -216,8 +217,8 @@ def attention_weights(logits: Tensor, sinks: Tensor | None) -> Tensor:
     """The softmax of [rows, heads, ..., keys], less the share that each head's sink takes."""
     if sinks is None:
         return logits.softmax(-1)
-    of_heads = sinks.view(-1, *[1] * (logits.ndim - 2))
-    return (logits - torch.logaddexp(logits.logsumexp(-1, keepdim=True), of_heads.float())).exp()
+    per_head = sinks.view(-1, *[1] * (logits.ndim - 2))
+    return (logits - torch.logaddexp(logits.logsumexp(-1, keepdim=True), per_head.float())).exp()
 
 
 def _attend_with_sinks(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, sinks: Tensor, scale: float) -> Tensor:
@@ -270,10 +271,11 @@ def _batch(tensor: Tensor, span: slice, rows: int = 1) -> Tensor:
 
 
 class _TreeAttention(torch.autograd.Function):
-    """The CPU's flash kernel on views: spans over themselves, then all that follows a fork over what precedes it.
+    """Attention over a prefix tree by the CPU's flash kernel, on views of the packed tensors.
 
+    Each span attends to itself, and then all that follows a fork attends to the parent's tokens before it.
     A sliding window has only crossings, whose masks are made again in the backward pass.
-    The kernel's backward pass, given the joined output and sum, gives each part's share of the gradient.
+    The kernel's backward pass, given the joined output and log-sum-exp, gives each part's share of the gradient.
     """
 
     @staticmethod
@@ -283,47 +285,45 @@ class _TreeAttention(torch.autograd.Function):
         flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
         q, k, v = map(_tokens_first, (query, key, value))
         # The parts are joined in float32, because bfloat16 rounds a share above 0.998 to 1.
-        output, total = (q.new_empty(shape, dtype=torch.float32) for shape in (q.shape, q.shape[:2]))
+        output, lse = (q.new_empty(shape, dtype=torch.float32) for shape in (q.shape, q.shape[:2]))
         if not calls.runs:
-            output, total = output.zero_(), total.fill_(-torch.inf)
+            output, lse = output.zero_(), lse.fill_(-torch.inf)
         for span, rows in calls.runs:
-            own, own_total = flash(*(_batch(x, span, rows) for x in (q, k, v)), 0.0, True, scale=scale)
+            own, own_lse = flash(*(_batch(x, span, rows) for x in (q, k, v)), 0.0, True, scale=scale)
             _batch(output, span, rows).copy_(own)
-            _batch(total, span, rows).copy_(own_total)
+            _batch(lse, span, rows).copy_(own_lse)
         for crossing in calls.crossings:
             branches, trunk, mask = crossing.queries, crossing.keys, crossing.mask(q)
-            past, past_total = flash(
-                _batch(q, branches), _batch(k, trunk), _batch(v, trunk), attn_mask=mask, scale=scale
-            )
-            own, own_total = _batch(output, branches), _batch(total, branches)
-            own.lerp_(past.float(), (past_total - own_total).sigmoid_()[..., None])
-            own_total.copy_(torch.logaddexp(own_total, past_total))
+            past, past_lse = flash(_batch(q, branches), _batch(k, trunk), _batch(v, trunk), attn_mask=mask, scale=scale)
+            own, own_lse = _batch(output, branches), _batch(lse, branches)
+            own.lerp_(past.float(), (past_lse - own_lse).sigmoid_()[..., None])
+            own_lse.copy_(torch.logaddexp(own_lse, past_lse))
         if sinks is not None:
-            output.mul_((total - sinks).sigmoid_()[..., None])
-            total = torch.logaddexp(total, sinks.float())
+            output.mul_((lse - sinks).sigmoid_()[..., None])
+            lse = torch.logaddexp(lse, sinks.float())
         output = output.to(q.dtype)
-        ctx.save_for_backward(q, k, v, output, total, sinks)
+        ctx.save_for_backward(q, k, v, output, lse, sinks)
         ctx.calls, ctx.scale = calls, scale
         return output[None]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-        q, k, v, output, total, sinks = ctx.saved_tensors
+        q, k, v, output, lse, sinks = ctx.saved_tensors
         upstream = upstream[0].contiguous()
         grads = [(x.new_empty if ctx.calls.runs else x.new_zeros)(x.shape, dtype=torch.float32) for x in (q, k, v)]
         for span, rows in ctx.calls.runs:
-            views = (_batch(x, span, rows) for x in (upstream, q, k, v, output, total))
+            views = (_batch(x, span, rows) for x in (upstream, q, k, v, output, lse))
             for grad, part in zip(grads, flash_backward(*views, 0.0, True, scale=ctx.scale), strict=True):
                 _batch(grad, span, rows).copy_(part)
         for crossing in ctx.calls.crossings:
             branches, trunk = crossing.queries, crossing.keys
             spans = (branches, branches, trunk, trunk, branches, branches)
-            crossed = map(_batch, (upstream, q, k, v, output, total), spans)
+            crossed = map(_batch, (upstream, q, k, v, output, lse), spans)
             parts = flash_backward(*crossed, 0.0, False, attn_mask=crossing.mask(q), scale=ctx.scale)
             for grad, span, part in zip(grads, (branches, trunk, trunk), parts, strict=True):
                 _batch(grad, span).add_(part)
-        of_sinks = None
+        grad_sinks = None
         if sinks is not None:
-            of_sinks = -((sinks - total).exp() * (upstream.float() * output).sum(2)).sum(0).to(sinks.dtype)
-        return *(grad.to(q.dtype).transpose(0, 1)[None] for grad in grads), of_sinks, None, None
+            grad_sinks = -((sinks - lse).exp() * (upstream.float() * output).sum(2)).sum(0).to(sinks.dtype)
+        return *(grad.to(q.dtype).transpose(0, 1)[None] for grad in grads), grad_sinks, None, None

@@ -1,4 +1,4 @@
-"""Stand-ins for the Gated DeltaNet layers of Qwen3.5 and Qwen3-Next, which keep the rows of a packed pass apart.
+"""A `forward` for the Gated DeltaNet layers of Qwen3.5 and Qwen3-Next, which keeps the rows of a packed pass apart.
 
 transformers' own layer reads its input as one sequence, so each row would start from the state of the row before it.
 """
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.activations import ACT2FN
 
+from chatflow.kernels import cpu_fused
 from chatflow.kernels.delta_rule import DeltaInputs
-from chatflow.models.fused import cpu_rms_norm
 from chatflow.models.hooks import Recurrence, Unsupported
 from chatflow.parallel.forwards import Forward, Forwards
 
@@ -24,12 +24,12 @@ _LAYERS, _NORMS, _GATED_NORMS = (
 
 
 def delta_nets(root: nn.Module) -> list[Any]:
-    """The Gated DeltaNet layers under `root` that have a stand-in."""
+    """The Gated DeltaNet layers under `root` that can run on packed rows."""
     return [module for module in root.modules() if type(module).__name__ in _LAYERS]
 
 
 def delta_net_forwards(root: nn.Module) -> Forwards:
-    """The stand-ins for those layers, and for the norms of their families."""
+    """The replacement `forward`s of those layers, and of the norms of their families."""
     forwards: dict[nn.Module, Forward] = {}
     for module in root.modules():
         name = type(module).__name__
@@ -45,7 +45,7 @@ def delta_net_forwards(root: nn.Module) -> Forwards:
 
 
 def _delta_net(layer: Any, hidden_states: Tensor, chatflow_recurrence: Recurrence | None = None, **_: Any) -> Tensor:
-    """It calls each of the layer's modules, which may be adapted or sharded, and counts the heads that they have."""
+    """Calls the layer's own modules and reads the number of heads from its weights, so that LoRA and tp work."""
     if chatflow_recurrence is None:
         raise Unsupported("its layers do not pass their arguments on to Gated DeltaNet")
     tokens, heads = hidden_states.shape[1], len(layer.A_log)
@@ -76,19 +76,19 @@ def _project(layer: Any, states: Tensor, heads: int) -> list[Tensor]:
 
 
 def _convolution(module: Any, x: Tensor, convolve: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """A copy of the weight, because a view that the backward pass saves would keep what ZeRO-3 has freed."""
+    """The weight is copied, because a view that the backward pass saves would keep what ZeRO-3 has freed."""
     return convolve(x, module.weight[:, 0].to(x.dtype, copy=True))
 
 
 def _centred_norm(module: Any, x: Tensor) -> Tensor:
     weight = 1 + module.weight.float()
     if x.is_cpu and x.dtype == torch.float32:
-        return cpu_rms_norm(x, weight, module.eps)
+        return cpu_fused.rms_norm(x, weight, module.eps)
     return functional.rms_norm(x.float(), weight.shape, weight, module.eps).to(x.dtype)
 
 
 def _gated_norm(module: Any, x: Tensor, gate: Tensor) -> Tensor:
     if x.is_cpu and x.dtype == module.weight.dtype == torch.float32:
-        return cpu_rms_norm(x, module.weight, module.variance_epsilon) * functional.silu(gate)
+        return cpu_fused.rms_norm(x, module.weight, module.variance_epsilon) * functional.silu(gate)
     output: Tensor = type(module).forward(module, x, gate)
     return output

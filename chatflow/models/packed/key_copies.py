@@ -12,7 +12,7 @@ Views = TypeVar("Views")
 
 
 class KeyCopies(Generic[Views]):
-    """The source of the copies of one layer's keys and values that attention kernels read.
+    """A maker of copies of one layer's keys and values, for attention kernels to read.
 
     A kernel saves its inputs for the backward pass, so it would hold a prefix's keys once for each row, while the
     token budget counts them once. Here the backward pass copies them again instead.

@@ -14,7 +14,7 @@ from chatflow.models.packed.packing import Packing, Span
 
 
 class PackedRecurrence:
-    """The `Recurrence` of one packing, for every layer."""
+    """The `Recurrence` of one packing, which all layers of the pass share."""
 
     def __init__(self, packing: Packing, device: torch.device) -> None:
         spans = packing.spans

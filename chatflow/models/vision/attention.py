@@ -31,7 +31,7 @@ def attend_within_image(query: Tensor, key: Tensor, value: Tensor, options: Atte
     return functional.scaled_dot_product_attention(query, key, value, seen, scale=options.scale).transpose(1, 2)
 
 
-class BothWaysAttention:
+class BidirectionalAttention:
     """The `Attend` of a packing with images: the causal one, with the outputs of the image tokens computed anew."""
 
     def __init__(self, causal: Attend, images: Sequence[PackedImage], device: torch.device) -> None:

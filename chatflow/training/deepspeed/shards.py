@@ -13,7 +13,7 @@ from chatflow.training.offload import tensors_in
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 GRADIENT = "gradient"
-"""Reads like a moment, once `ZeroShards.keep_gradients` has been called."""
+"""The `moment` by which the latest gradient is read, once `ZeroShards.keep_gradients` has been called."""
 
 
 class ZeroShards:
@@ -65,7 +65,7 @@ class ZeroShards:
         return gradient
 
     def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
-        """In float32, and perhaps not a copy."""
+        """The whole parameter or moment in float32, which may not be a copy."""
         from deepspeed import utils
 
         if not parameter.requires_grad:  # it has no master
@@ -105,7 +105,7 @@ class ZeroShards:
             utils.safe_set_full_fp32_param(parameter, value.contiguous())
 
     def span(self, parameter: Any) -> slice:
-        """ZeRO's own partition. Of what ZeRO leaves whole, each rank that holds it has an equal share."""
+        """This rank's elements in ZeRO's partition. The holders of what ZeRO leaves whole share it equally."""
         if self._stage == 3:
             length, rank = len(parameter.ds_tensor), self._mesh.copies.index
             return slice(min(length * rank, parameter.ds_numel), min(length * (rank + 1), parameter.ds_numel))

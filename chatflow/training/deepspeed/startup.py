@@ -124,7 +124,7 @@ def _prepare_process(mesh: Mesh, timeout_seconds: float) -> Any:
 
 
 def import_deepspeed(accelerator: str) -> Any:
-    """Without MLflow, which its unused autotuner would spend four fifths of the import on."""
+    """Imports DeepSpeed without MLflow, which its unused autotuner would spend four fifths of the import on."""
     os.environ["DS_ACCELERATOR"] = accelerator
     with as_if_absent("mlflow"):
         import deepspeed
