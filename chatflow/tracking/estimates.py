@@ -15,7 +15,7 @@ _Ratio = tuple[NDArray[np.float64], NDArray[np.int64]]  # a mean's numerator and
 
 @dataclass(frozen=True)
 class PromptScores:
-    """For each prompt of a held-out set: its samples, how many were scored and passed, and their total reward."""
+    """The scores of a held-out set. For each prompt, it counts all, scored and passing samples, and sums rewards."""
 
     samples: NDArray[np.int64]
     scored: NDArray[np.int64]

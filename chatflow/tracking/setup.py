@@ -17,18 +17,19 @@ from chatflow.config.secret_rules import mask
 from chatflow.config.secret_text import hide_secrets
 from chatflow.records.errors import Refused
 from chatflow.tracking.process import end_client, start_client
+from chatflow.tracking.tracker_clients import Verdict
 
 PROBE_SECONDS = 30.0  # for a client to be imported and to answer. Its one request has a shorter limit
+_PACKAGES = {"mlflow": "mlflow-skinny"}  # where a client's package is not named as its module is
 _WAY_OUT = "or take it out of tracking.trackers"
 
 
 def check_trackers(config: Config) -> None:
-    """The checks of the config alone, which hold for every command."""
-    settings = config.tracking
-    for name in settings.trackers:
+    """Makes the checks that start no client and ask no server, so that every command can afford them."""
+    for name in config.tracking.trackers:
         # wandb leaves a folder of its name behind, which is found as a package without an origin.
         if not getattr(find_spec(name), "origin", None):
-            raise Refused(f'tracking.trackers: {name} is not installed; in chatflow\'s source, pip install ".[{name}]"')
+            raise Refused(f"tracking.trackers: {name} is not installed; pip install {_PACKAGES.get(name, name)}")
     check_tracking_folder(config)
 
 
@@ -64,7 +65,7 @@ def probe_trackers(config: Config) -> list[str]:
 
 
 def require_trackers(config: Config, *, has_begun: bool) -> None:
-    """A server that does not answer may have a mistyped address. It stops only a run that has nothing to lose."""
+    """Refuses a new run whose tracker does not answer, as its address may be mistyped. A resumed run only warns."""
     for message in probe_trackers(config):
         if not has_begun:
             raise Refused(f"{message}; check its address and that it is running, {_WAY_OUT}")
@@ -75,7 +76,7 @@ def _may_have_a_server(name: str) -> bool:
     return name == "mlflow" or (name == "wandb" and os.environ.get("WANDB_MODE") not in ("offline", "disabled"))
 
 
-def _verdict(client: "subprocess.Popen[bytes]", deadline: float) -> tuple[str, str]:
+def _verdict(client: "subprocess.Popen[bytes]", deadline: float) -> tuple[Verdict, str]:
     try:
         answer = client.communicate(timeout=max(deadline - time.monotonic(), 0.1))[0]
     except subprocess.TimeoutExpired:
@@ -87,7 +88,7 @@ def _verdict(client: "subprocess.Popen[bytes]", deadline: float) -> tuple[str, s
 
 
 def _require_writable(config: Config, name: str) -> None:
-    """Tries it, since permissions say nothing of a read-only mount. It leaves nothing behind."""
+    """Writes a temporary file in the tracker's folder, since permissions say nothing of a read-only mount."""
     if not (root := config.tracking.folder) and (is_uri(config.output_dir) or not os.path.isdir(config.output_dir)):
         return  # the run folder has checks of its own
     folder = Path((root or config.output_dir).removeprefix("file://"), name)

@@ -20,13 +20,40 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Literal, Protocol, TypedDict
 from urllib.parse import unquote, urlsplit
 
 RETRY_SECONDS = 60.0  # between two attempts to start a client
 _REQUEST_SECONDS = 5  # of a probe
 _MOST_WAITING_ROWS = 10_000
 _SECONDS_AFTER_SIGTERM = 1.0  # for the rows that are still to be sent. Ray kills a job's processes after 3 s
+
+Verdict = Literal["fine", "wrong", "silent"]
+"""What a probe finds: the tracker works, it is wrongly set up, or its server does not answer."""
+
+
+class Run(TypedDict):
+    """The description of a run, which is the first line of a client's input."""
+
+    id: str  # the same after a resume
+    project: str
+    name: str
+    folder: str  # for the client's files. It is empty for a run in an object store without `tracking.folder`
+    config: dict[str, Any]  # without secrets
+    flush_seconds: float
+
+
+class Client(Protocol):
+    """The connection to one tracker. Any of its methods may raise, and training then goes on."""
+
+    def __init__(self, run: Run) -> None:
+        """Begins the tracker's run, or continues the one that has this id."""
+
+    def log(self, step: int, values: dict[str, float | None]) -> None:
+        """Sends a row of metrics. After a roll-back or a resume, a step may come again."""
+
+    def close(self, finished: bool) -> None:
+        """Ends the tracker's run, as a failed one unless it has `finished`."""
 
 
 class WronglySetUp(Exception):
@@ -36,7 +63,7 @@ class WronglySetUp(Exception):
 class TensorBoard:
     """A client that writes TensorBoard's event files."""
 
-    def __init__(self, run: dict[str, Any]) -> None:
+    def __init__(self, run: Run) -> None:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         self._writer = EventFileWriter(os.path.join(run["folder"], "tensorboard"))
@@ -59,11 +86,18 @@ class TensorBoard:
 class WeightsAndBiases:
     """A client for Weights & Biases, which continues the same run after a resume."""
 
-    def __init__(self, run: dict[str, Any]) -> None:
+    def __init__(self, run: Run) -> None:
         import wandb
 
-        named = {key: run[key] for key in ("id", "project", "name", "config")}
-        self._run = wandb.init(**named, dir=run["folder"], resume="allow", allow_val_change=True)
+        self._run = wandb.init(
+            id=run["id"],
+            project=run["project"],
+            name=run["name"],
+            config=run["config"],
+            dir=run["folder"] or None,
+            resume="allow",
+            allow_val_change=True,
+        )
         # wandb's own step only rises, so it would drop the rows that follow a roll-back.
         self._run.define_metric("*", step_metric="step")
 
@@ -89,14 +123,14 @@ class WeightsAndBiases:
 class MLflow:
     """A client for MLflow, which continues the same run after a resume."""
 
-    def __init__(self, run: dict[str, Any]) -> None:
+    def __init__(self, run: Run) -> None:
         from mlflow import MlflowClient
         from mlflow.entities import Param
 
         self._client = client = MlflowClient()
         known = client.get_experiment_by_name(run["project"])
         experiment = known.experiment_id if known else client.create_experiment(run["project"])
-        # A server with a file store shows it only by its ids, which are random. A database counts them up.
+        # A server does not say how it stores runs. But a file store's experiment ids are random, with 18 digits.
         in_files = _file_store_root() is not None or bool(re.fullmatch(r"\d{18}", experiment))
         if earlier := client.search_runs([experiment], f"tags.chatflow_id = '{run['id']}'"):
             self._id, self._keys = earlier[0].info.run_id, MLflowKeys(in_files, earlier[0].data.metrics)
@@ -146,7 +180,7 @@ class MLflow:
 
 
 class MLflowKeys:
-    """Gives each name a key of its own that MLflow accepts.
+    """A map from the names of metrics or parameters to distinct keys that MLflow accepts.
 
     A file store makes each key a path, so that `reward` and `reward/score` cannot both exist. There, the slash after
     a key becomes a dot, and a name that is already a folder gets a `_`.
@@ -174,7 +208,9 @@ class MLflowKeys:
         return key
 
 
-CLIENTS: dict[str, Any] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases, "mlflow": MLflow}
+CLIENTS: dict[str, type[Client]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases, "mlflow": MLflow}
+# For each tracker with a server, a function of the project's name that raises if no run could be sent.
+_PROBES: dict[str, Callable[[str], None]] = {"wandb": WeightsAndBiases.probe, "mlflow": MLflow.probe}
 
 
 def _present(values: dict[str, float | None]) -> dict[str, float]:
@@ -230,9 +266,9 @@ def _read_ahead(lines: Iterator[str], rows: SimpleQueue[Any], flush_seconds: flo
 class _Sender:
     """A client that is started again until it works, with the rows that wait for that."""
 
-    def __init__(self, name: str, run: dict[str, Any], warn: Callable[[str], None]) -> None:
+    def __init__(self, name: str, run: Run, warn: Callable[[str], None]) -> None:
         self._name, self._run, self._warn = name, run, warn
-        self._client: Any = None
+        self._client: Client | None = None
         self._waiting: deque[dict[str, Any]] = deque(maxlen=_MOST_WAITING_ROWS)
         self._next_attempt, self._warned = 0.0, set[str]()
         self.deadline = math.inf  # after which no more rows are sent
@@ -292,10 +328,10 @@ def send_run(name: str, warn: Callable[[str], None]) -> bool:
     return sender.close(finished=row is not None) and not (terminated and row is None)
 
 
-def probe(name: str, project: str) -> tuple[str, str]:
-    """The verdict `fine`, `wrong` or `silent`, and the problem."""
+def probe(name: str, project: str) -> tuple[Verdict, str]:
+    """Tries a tracker's setup without beginning a run. Returns the verdict, and the problem if there is one."""
     try:
-        CLIENTS[name].probe(project)
+        _PROBES[name](project)
     except WronglySetUp as error:
         return "wrong", str(error)
     except Exception as error:

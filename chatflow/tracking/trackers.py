@@ -21,8 +21,9 @@ from chatflow.storage.folder import Folder, Missing
 from chatflow.tracking.metrics import Metrics
 from chatflow.tracking.process import end_client, start_client
 from chatflow.tracking.setup import check_trackers
+from chatflow.tracking.tracker_clients import Run
 
-_ID = "tracker-id"
+_ID_FILE = "tracker-id"
 _log = logging.getLogger("chatflow")
 
 
@@ -53,7 +54,7 @@ def tracking(config: Config) -> Iterator[Callable[[Metrics], None]]:
         if trackers:
             send(_describe_run(config))
         yield send
-        send({})  # input that ends without this is a run that failed, was stopped or was killed
+        send({})  # says that the run has finished. Without it, a client marks the run as failed
     finally:
         for tracker in trackers:
             tracker.end_input()
@@ -65,20 +66,20 @@ def tracking(config: Config) -> Iterator[Callable[[Metrics], None]]:
 def _run_id(folder: Folder) -> str:
     """The id that the folder has, or else a new one, which is stored."""
     with suppress(Missing):
-        if re.fullmatch(rb"[0-9a-f]{32}", stored := folder.read(_ID).strip()):
+        if re.fullmatch(rb"[0-9a-f]{32}", stored := folder.read(_ID_FILE).strip()):
             return stored.decode()
-        _log.warning("%s is damaged, so the trackers get a new run, which lacks the earlier steps", folder / _ID)
-    folder.write(_ID, (new := uuid.uuid4().hex).encode())
+        _log.warning("%s is damaged, so the trackers get a new run, which lacks the earlier steps", folder / _ID_FILE)
+    folder.write(_ID_FILE, (new := uuid.uuid4().hex).encode())
     return new
 
 
-def _describe_run(config: Config) -> dict[str, Any]:
+def _describe_run(config: Config) -> Run:
     folder, settings = Folder(config.output_dir), config.tracking
     return {
         "id": _run_id(folder),
         "project": settings.project,
         "name": run_name(config),
-        "folder": settings.folder or (str(folder) if folder.is_local else None),
+        "folder": settings.folder or (str(folder) if folder.is_local else ""),
         "config": redacted(config).model_dump(mode="json", exclude={"models": {"__all__": {"env"}}}),
         "flush_seconds": min(settings.flush_seconds, LONGEST_WAIT),
     }

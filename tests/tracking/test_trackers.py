@@ -149,7 +149,7 @@ def test_a_client_that_freezes_holds_nothing_up_and_is_ended(shelf, tmp_path, mo
 @pytest.mark.parametrize("name", ALL)
 def test_a_missing_package_is_refused_before_any_work(shelf, tmp_path, monkeypatch, name):
     monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(cf.Refused, match=rf'tracking.trackers: {name} is not installed.*"\.\[{name}\]"'):
+    with pytest.raises(cf.Refused, match=f"tracking.trackers: {name} is not installed; pip install {name}"):
         cf.run(shelf.grpo(tmp_path / "run", tracking={"trackers": [name]}), local=True)
     assert not (tmp_path / "run").exists()
 
