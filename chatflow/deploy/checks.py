@@ -23,11 +23,10 @@ from chatflow.compiler.flows import find_flow
 from chatflow.compiler.hub_models import pin_models
 from chatflow.compiler.preflight import JobSpec, preflight
 from chatflow.compiler.reward_data import check_reward_data
-from chatflow.config.bounds import MAX_DEVICES
-from chatflow.config.degrees import device_unit
 from chatflow.config.paths import input_paths
-from chatflow.config.schema import Config, PoolConfig
+from chatflow.config.schema import Config
 from chatflow.data.dataset import Dataset, read_rows
+from chatflow.deploy.machines import all_worker_groups
 from chatflow.flow.role import Role
 from chatflow.flow.trace import trace_flow
 from chatflow.models.info import ModelInfo, Shape, read_model_info
@@ -35,7 +34,7 @@ from chatflow.records.errors import Refused, SandboxFailed
 from chatflow.records.groups import GroupId
 from chatflow.roles.base import NetworkRole
 from chatflow.roles.registry import role_class
-from chatflow.schedule.placement import DEFAULT_POOL, Placement, place, settings_of, worker_group_of
+from chatflow.schedule.placement import Placement, place, settings_of
 from chatflow.storage.adapter_folder import find_adapter
 from chatflow.storage.folder import Folder
 from chatflow.storage.hub import model_folder
@@ -57,29 +56,14 @@ class CheckedJob:
     warnings: list[str]
 
 
-def with_devices(config: Config, cpu: bool, default_devices: int, warnings: list[str]) -> Config:
-    """`config` with its kind and number of devices written in. Without pools, there are at least `default_devices`.
-
-    Left open, both would follow whatever part of the cluster happens to be up when the job starts, or starts again.
-    """
-    if cpu and config.device == "cuda":
-        warnings.append("device: --cpu replaces cuda with cpu")
-    pools = config.pools
-    if not pools:
-        settings = [settings_of(config, group_id) for group_id in _all_worker_groups(config)]
-        unit = math.lcm(*(device_unit(each.parallel) for each in settings if not each.devices))
-        least = max([1, *(each.devices[1] for each in settings if each.devices)])
-        if (devices := max(unit * math.ceil(least / unit), default_devices)) > MAX_DEVICES:
-            raise Refused(f"pools: {devices:,} devices are over the limit of {MAX_DEVICES:,}; ask for fewer")
-        pools = {DEFAULT_POOL: PoolConfig(devices=devices)}
-    return config.model_copy(update={"device": "cpu" if cpu or config.device == "cpu" else "cuda", "pools": pools})
-
-
 def check_job(config: Config, *, same_packages: bool) -> CheckedJob:
-    """`config` has its pools. With `same_packages`, the job will run in this machine's Python environment."""
+    """Makes every check that this machine can make, of a config that `with_devices` has returned.
+
+    With `same_packages`, the job will run in this machine's Python environment, so a missing package is refused.
+    """
     check_tracking_folder(config)
     try:
-        folder = Folder(config.output_dir)  # it opens nothing
+        folder = Folder(config.output_dir)  # this only parses a URI, and contacts no store
     except Refused as error:
         raise Refused(f"output_dir: {error}") from None
     # A tracker's client and its login are for the job's environment to supply.
@@ -99,12 +83,12 @@ def check_job(config: Config, *, same_packages: bool) -> CheckedJob:
     return CheckedJob(config, place(config, worker_groups, 1), model_info, checks.adapters, None, warnings)
 
 
-def any_model(config: Config, size: int = 16) -> ModelInfo:
-    """Stands for a model that cannot be read here: a Llama that every layout of the config can split.
+def assumed_model(config: Config, size: int = 16) -> ModelInfo:
+    """A stand-in for a model that cannot be read here: a Llama that every layout of the config can split.
 
     On GPUs it has the weights of `size` layers of an 8B model, and on CPUs a sixteenth of that.
     """
-    layouts = [settings_of(config, group_id).parallel for group_id in _all_worker_groups(config)]
+    layouts = [settings_of(config, group_id).parallel for group_id in all_worker_groups(config)]
     wider = 1 if size <= 80 else 2 if size <= 800 else 4  # as real models are, at 70B and at 405B
     heads, width = math.lcm(*(each.tp for each in layouts)), wider * (1024 if config.device == "cpu" else 4096)
     layers = max([size // wider**2, *(each.pp for each in layouts)])
@@ -112,15 +96,6 @@ def any_model(config: Config, size: int = 16) -> ModelInfo:
     if (experts := math.lcm(*(each.ep for each in layouts))) > 1:  # the same weights, as a mixture
         shape = replace(shape, experts=experts, mlp_width=max(shape.mlp_width // experts, 1))
     return ModelInfo("llama", None, None, (), True, False, shape, layers, heads, heads, stored_itemsize=2)
-
-
-def _all_worker_groups(config: Config) -> list[GroupId]:
-    """Those that a flow would start which called every method of every model."""
-    with_workers = {name: model for name, model in config.models.items() if model.path or not model.functions}
-    found = (
-        worker_group_of(config, name, method) for name, model in with_workers.items() for method in (None, *model.calls)
-    )
-    return list(dict.fromkeys(found))
 
 
 class _Checks:
@@ -137,7 +112,7 @@ class _Checks:
 
     @contextmanager
     def unless_lacking(self, from_hub: bool = False) -> Iterator[None]:
-        """Leaves the block at a refusal that is about this machine, and not about the job."""
+        """Skips the rest of the block, and notes why, if it is refused for something that only this machine lacks."""
         try:
             yield
         except Refused as error:
@@ -188,7 +163,10 @@ class _Checks:
         return None
 
     def remote_data(self) -> dict[str, Dataset | None]:
-        """The splits that need the hub or are not here. The others can be read for sure, and need not be read twice."""
+        """Reads the splits that need the hub. One that is out of reach or not on this machine is None.
+
+        Local files are left out, since `preflight` reads them.
+        """
         data, found = self._config.data, dict[str, Dataset | None]()
         for split in _SPLITS:
             if not self._has(f"data.{split}"):
@@ -235,8 +213,8 @@ class _Checks:
                 scoring = [name for name in used if self._has(f"models.{name}.functions")]
                 check_reward_data(config, graph, scoring, filter(None, data.values()))
 
-        worker_groups = [group_id for group_id in _all_worker_groups(config) if group_id.model in used]
-        known = {name: info or any_model(config) for name, info in model_info.items()}
+        worker_groups = [group_id for group_id in all_worker_groups(config) if group_id.model in used]
+        known = {name: info or assumed_model(config) for name, info in model_info.items()}
         check_placement(config, worker_groups, known, None)
         check_elastic_pools(config)
         return worker_groups

@@ -19,8 +19,13 @@ IN_THE_IMAGE = {
     *("accelerate", "chatflow", "deepspeed", "huggingface_hub", "networkx", "numpy", "psutil", "pyarrow", "pydantic"),
     *("ray", "requests", "rich", "safetensors", "tenacity", "tokenizers", "torch", "transformers", "xxhash", "yaml"),
     *("PIL", "aiohttp", "botocore", "datasets", "math_verify", "mcp", "mlflow", "peft", "tensorboard", "wandb"),
+    *("azure", "cloudpickle"),
     *sys.stdlib_module_names,
 }
+SANDBOX_NEEDS = (
+    "the printed pods forbid what the sandbox does, so they will refuse the run; in the head and the workers, set "
+    "hostUsers: false, procMount: Unmasked, and a seccompProfile and an appArmorProfile of type Unconfined"
+)
 
 
 def refuse_absent(paths: dict[str, str], folders: Sequence[Path]) -> None:
@@ -45,7 +50,10 @@ def images_left_behind(job: JobSpec) -> list[str]:
 
 
 def pack(paths: dict[str, str], values: dict[str, Any], room: int, warnings: list[str]) -> dict[str, bytes]:
-    """The inputs that travel, by their place under the mount. Points the config `values` at those places."""
+    """The files for the ConfigMap, by their place under its mount, and of at most `room` bytes together.
+
+    `paths` are the config's inputs by key. Those that are packed are changed to their new places in `values`.
+    """
     paths = {key: path for key, path in paths.items() if not Path(path).is_relative_to(VOLUME_MOUNT)}
     code = {key: path for key, path in paths.items() if not key.endswith(".path")}
     moved = {key: os.path.realpath(path) for key, path in code.items() if os.path.isfile(path)}
@@ -107,7 +115,7 @@ def _data_files(path: str) -> set[Path]:
 
 
 def _with_neighbours(named: list[Path], warnings: list[str]) -> set[Path]:
-    """The `named` source files, and those that they import from their own folders. Runs none of them."""
+    """The `named` source files, with those beside them that they import or name as a script. Runs none of them."""
     folders = list(dict.fromkeys(file.parent for file in named))  # each of these ends up on sys.path
     files: set[Path] = set()
     pending, notes = list(named), []
@@ -121,8 +129,16 @@ def _with_neighbours(named: list[Path], warnings: list[str]) -> set[Path]:
             raise Refused(f"{file} is not valid Python: {error}") from None
         for node in ast.walk(tree):
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
-                if os.path.isfile(file.parent / node.value):
-                    notes.append(f"{file} mentions {node.value}, which does not travel unless it is `data`")
+                if scripts := _scripts_in(node.value, file.parent):
+                    pending += scripts
+                    folders += [script.parent for script in scripts if script.parent not in folders]
+                elif os.path.isfile(file.parent / node.value):
+                    notes.append(
+                        f"{file} mentions {node.value}, which does not travel; if the code opens it, put it in the "
+                        f"image, or on the volume under {VOLUME_MOUNT}"
+                    )
+            elif isinstance(node, ast.Attribute) and node.attr == "Sandbox":
+                notes.append(f"{file} uses cf.Sandbox, and {SANDBOX_NEEDS}")
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 level = node.level if isinstance(node, ast.ImportFrom) else 0
                 start = f"{node.module}." if isinstance(node, ast.ImportFrom) and node.module else ""
@@ -134,6 +150,13 @@ def _with_neighbours(named: list[Path], warnings: list[str]) -> set[Path]:
                             notes.append(f"{file} imports {parts[0]}, which the image must provide")
     warnings += dict.fromkeys(notes)
     return files
+
+
+def _scripts_in(text: str, folder: Path) -> list[Path]:
+    """The Python files below `folder` that a string runs, as "agent.py" and "python agent.py -v" do in a command."""
+    words = text.split() if text.startswith("python") else [text]
+    paths = [Path(os.path.normpath(folder / word)) for word in words if word.endswith(".py")]
+    return [path for path in paths if path.is_relative_to(folder) and os.path.isfile(path)]
 
 
 def _module_files(folders: Sequence[Path], parts: list[str]) -> list[Path]:

@@ -4,7 +4,7 @@ import base64
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,15 @@ from chatflow.config.secret_text import REFERENCE
 from chatflow.config.yaml_writer import to_yaml
 from chatflow.deploy.config_map import CONFIG_MAP_BYTES, VOLUME_MOUNT, images_left_behind, pack, refuse_absent
 from chatflow.deploy.kuberay_options import Options
-from chatflow.deploy.machines import GIB, GPUS_PER_NODE, Machine, devices_per_machine, group_name, job_name
+from chatflow.deploy.machines import (
+    GIB,
+    GPUS_PER_NODE,
+    Machine,
+    devices_per_machine,
+    group_name,
+    job_name,
+    with_devices,
+)
 from chatflow.deploy.needs import build_command, needs
 from chatflow.deploy.pods import Pods
 from chatflow.records.errors import Refused
@@ -28,6 +36,7 @@ from chatflow.runtime.ray.version import require_ray
 FILES_MOUNT = "/etc/chatflow"
 
 _APPLY_BYTES = 200_000  # `kubectl apply` copies an object into an annotation, and those are limited to 256 KiB
+_DEFAULT_CLAIM = "chatflow"
 _PULL_SECONDS = 1800  # for new nodes to start and pull the image
 _QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
@@ -40,7 +49,7 @@ def rayjob(config_path: Path, overrides: Sequence[str] = (), **given: Any) -> tu
     paths = input_paths(config)
     refuse_absent(paths, [Path.cwd(), Path(config_path).expanduser().absolute().parent])
     # Only now, so that a mistyped flag or key is refused without waiting for torch.
-    from chatflow.deploy.checks import check_job, with_devices
+    from chatflow.deploy.checks import check_job
     from chatflow.deploy.sizing import Sizing
 
     warnings: list[str] = []
@@ -48,14 +57,8 @@ def rayjob(config_path: Path, overrides: Sequence[str] = (), **given: Any) -> tu
     on_gpus = config.device == "cuda"
     if options.rdma and not on_gpus:
         raise Refused("--rdma: only NCCL, between GPUs, uses RDMA, and this run is on CPUs; remove the flag")
-    warnings += needs(shown := redacted(config), options)
-    written = config
-    if MASK in shown.output_dir:  # the pods have a cloud role, or the store's own variables
-        written = config.model_copy(update={"output_dir": without_credentials(shown.output_dir)})
-    written, variables = by_reference(written)
-    for variable, key in variables.items():
-        secret, entry = options.source_of(variable)
-        warnings.append(f'{key}: the Secret "{secret}" needs the key {entry}')
+    warnings += needs(redacted(config), options)
+    written, variables = _without_secrets(config, options, warnings)
     values = written.model_dump()
     values["output_dir"] = _on_volume(written.output_dir)
     if config.tracking.folder:
@@ -64,10 +67,8 @@ def rayjob(config_path: Path, overrides: Sequence[str] = (), **given: Any) -> tu
     files = pack(paths, values, room, warnings)
 
     checked = check_job(config, same_packages=False)
-    sizing, pools = (
-        Sizing(checked),
-        {name: size for name in config.pools if (size := checked.placement.pools.get(name))},
-    )
+    sizing = Sizing(checked)
+    pools = {name: size for name in config.pools if (size := checked.placement.pools.get(name))}
     options.check_pools(pools)
     most = options.devices_per_node or GPUS_PER_NODE
     workers = {pool: sizing.worker(pool, devices_per_machine(checked.placement, pool, most)) for pool in pools}
@@ -78,13 +79,8 @@ def rayjob(config_path: Path, overrides: Sequence[str] = (), **given: Any) -> tu
         settings["node_group"] = group_name(config, pool) if pool in pools else None
     files["config.yaml"] = dump_config(in_pod := Config.model_validate(values)).encode()
 
-    claim, outputs = options.volume_claim, [in_pod.output_dir, in_pod.tracking.folder or ""]
-    if claim is None and any(Path(path).is_relative_to(VOLUME_MOUNT) for path in (*outputs, *paths.values())):
-        claim = "chatflow"
-        warnings.append(
-            f'the namespace needs a ReadWriteMany PersistentVolumeClaim "{claim}" for {VOLUME_MOUNT}; '
-            "create it, or name another with --volume-claim"
-        )
+    used_paths = [in_pod.output_dir, in_pod.tracking.folder or "", *paths.values()]
+    claim = _volume_claim(options, used_paths, warnings)
     metadata = {"name": options.name or job_name(written.output_dir)}
     metadata |= {"namespace": options.namespace} if options.namespace else {}
     config_map, mounts = _config_map(metadata, files)
@@ -111,6 +107,28 @@ def rayjob(config_path: Path, overrides: Sequence[str] = (), **given: Any) -> tu
     return text, warnings
 
 
+def _without_secrets(config: Config, options: Options, warnings: list[str]) -> tuple[Config, Collection[str]]:
+    """`config` with a reference to an environment variable in place of each secret, and those variables."""
+    if MASK in (shown := redacted(config).output_dir):  # the pods have a cloud role, or the store's own variables
+        config = config.model_copy(update={"output_dir": without_credentials(shown)})
+    config, variables = by_reference(config)
+    for variable, key in variables.items():
+        secret, entry = options.source_of(variable)
+        warnings.append(f'{key}: the Secret "{secret}" needs the key {entry}')
+    return config, variables
+
+
+def _volume_claim(options: Options, used_paths: Sequence[str], warnings: list[str]) -> str | None:
+    """The claim that the pods mount: the one that was named, or the default one if a path needs it."""
+    if options.volume_claim or not any(Path(path).is_relative_to(VOLUME_MOUNT) for path in used_paths):
+        return options.volume_claim
+    warnings.append(
+        f'the namespace needs a ReadWriteMany PersistentVolumeClaim "{_DEFAULT_CLAIM}" for {VOLUME_MOUNT}; '
+        "create it, or name another with --volume-claim"
+    )
+    return _DEFAULT_CLAIM
+
+
 def _job(metadata: dict[str, str], config: Config, queue: str | None, pods: dict[str, Any]) -> dict[str, Any]:
     return {
         "apiVersion": "ray.io/v1",
@@ -130,7 +148,7 @@ def _job(metadata: dict[str, str], config: Config, queue: str | None, pods: dict
 
 
 def _start_params(machine: Machine, on_gpus: bool) -> dict[str, str]:
-    """A node offers Ray exactly its devices. So the head gets no rank, and a pod no more than its memory is for."""
+    """Offers Ray exactly a pod's devices, so that the head gets no rank, and no pod more than it is sized for."""
     gpus = machine.devices if on_gpus else 0
     offered = {"num-cpus": machine.cores if gpus else machine.devices, "num-gpus": gpus}
     # Ray would take 30% of the pod's memory for its object store.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from chatflow.config.addresses import is_uri
 from chatflow.config.schema import Config
 from chatflow.config.secret_rules import MASK
-from chatflow.deploy.config_map import IN_THE_IMAGE
+from chatflow.deploy.config_map import IN_THE_IMAGE, SANDBOX_NEEDS
 from chatflow.deploy.kuberay_options import Options
 
 _TRACKER_VARIABLES = {"wandb": "WANDB_API_KEY", "mlflow": "MLFLOW_TRACKING_URI"}
@@ -44,6 +44,8 @@ def needs(config: Config, options: Options) -> Iterator[str]:
         module = reference.rpartition(":")[0]
         if "://" in reference:
             yield f"{key}: the pods must be able to reach {reference}"
+        elif reference == "code":
+            yield f"{key}: the code reward uses the sandbox, and {SANDBOX_NEEDS}"
         elif module and not module.endswith(".py") and module.partition(".")[0] not in IN_THE_IMAGE:
             yield f"{key}: the image must provide the module {module}; a FILE.py:NAME would travel instead"
     if options.rdma:

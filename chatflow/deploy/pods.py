@@ -14,7 +14,7 @@ _NO_REPORTS = {"name": "RAY_USAGE_STATS_ENABLED", "value": "0"}
 
 
 class Pods:
-    """Builds a job's pod templates. All meet the `restricted` Pod Security level, unless the job uses RDMA."""
+    """The pod templates of a job. All meet the `restricted` Pod Security level, unless the job uses RDMA."""
 
     def __init__(
         self, options: Options, config_map: str, mounts: list[Any], claim: str | None, variables: Collection[str]

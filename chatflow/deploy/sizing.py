@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from chatflow.compiler.preflight import JobSpec
 from chatflow.config.addresses import is_uri
-from chatflow.deploy.checks import CheckedJob, any_model
+from chatflow.deploy.checks import CheckedJob, assumed_model
 from chatflow.deploy.machines import GIB, Machine, in_pool
 from chatflow.models.info import ModelInfo
 from chatflow.planner import hosts, memory
@@ -25,7 +26,7 @@ _RAY_BYTES = 2 * GIB  # a raylet and its agents
 _LOG_BYTES = 10 * GIB  # Ray's logs and spilled objects, and compilers' caches
 _DATA_BYTES = 10 * GIB  # the driver's copy of a hub dataset, and its rows
 _ASSUMED_GPU_BYTES = 80 * GB
-_LARGEST = 5000  # size of a model that cannot be read: about a trillion weights
+_LARGEST = 5000  # the largest `size` of an assumed model, which is about a trillion weights
 
 
 class Sizing:
@@ -37,13 +38,13 @@ class Sizing:
         self._specs = [spec for spec in checked.placement.worker_groups.values() if spec.pool]
         self._known = {name: info for name, info in checked.model_info.items() if info}
         self._unknown = [name for name in checked.model_info if name not in self._known]
-        # Without the flow, any model with an optimizer is taken to be saved, and no other.
+        # Where the flow could not be traced, only the models with an optimizer are taken to be saved.
         self._written = (
             {node.model for node in checked.job.graph.nodes.values() if node.writes} if checked.job else set()
         )
         self._cpu_peaks: dict[GroupId, float] = {}
         self.warnings: list[str] = []
-        self._networks = self._networks_with(assumed := self._assumed_model())
+        self._networks = self._networks_with(assumed := self._largest_assumed_model())
         if unknown := [name for name in self._unknown if GroupId(name) in self._networks]:
             limit = ", the most that GPUs of 80 GB could hold in this layout" * self._on_gpu
             self.warnings.append(
@@ -51,14 +52,7 @@ class Sizing:
                 f"weights{limit}. For the real sizes, print this where the models can be read, as with HF_TOKEN set"
             )
         if job := checked.job:
-            name = max(DATA_SHEETS, key=lambda name: DATA_SHEETS[name].memory_gb)
-            estimator = Estimator(workload_of(job), Cluster(name, self._on_gpu, DATA_SHEETS[name].memory_gb * GB))
-            at = budgeted(allocate(job, 1), estimator)
-            loads = estimator.loads(at.allocations, at.budgets)
-            if not self._on_gpu:
-                self._cpu_peaks = {group_id: size for load in loads for group_id, size in load.worker_groups.items()}
-            elif short := lacking(estimator, loads, at.devices):
-                self.warnings.append(f"this run would not fit even on {name} GPUs: {short}; try chatflow plan")
+            self._estimate_peaks(job)
         self._shrunk: Sizing | None = None  # fewer ranks each hold more of a sharded model
         if (config := smallest(checked.config)).pools != checked.config.pools:
             placement = place(config, [spec.id for spec in self._placement.worker_groups.values() if spec.model], 1)
@@ -69,7 +63,7 @@ class Sizing:
                 self.warnings += [f"with its pools at their min_devices, {each}" for each in self._shrunk.warnings]
 
     def head(self) -> Machine:
-        """For the driver, Ray's own servers, and the workers that have no device."""
+        """What the head needs, for the driver, Ray's own servers and the workers that have no device."""
         workers = len(self._placement.worker_groups) - len(self._specs)
         ranks = sum(len(spec.slots) for spec in self._specs)
         store = 2 + ranks // 64  # every payload goes to an op worker, which writes the samples
@@ -77,7 +71,7 @@ class Sizing:
         return Machine(0, 2 + workers, 6 + 2 * workers + store + ranks // 64, store, disk)
 
     def worker(self, pool: str, devices: int) -> Machine:
-        """The most that any machine needs which holds so many adjacent devices of the pool."""
+        """What each of a pool's machines needs if it has so many `devices`, which is what the fullest one needs."""
         specs = in_pool(self._placement, pool)
         counts = [Counter(slot // devices for slot in spec.slots) for spec in specs]
         kinds = {tuple(count[index] for count in counts) for index in range(self._placement.pools[pool] // devices)}
@@ -87,11 +81,22 @@ class Sizing:
         return Machine(*map(max, zip(*machines, strict=True)))
 
     def checkpoint_bytes(self) -> float:
-        """Of the trained weights in float32, with AdamW's two moments."""
+        """The size of a checkpoint: the trained weights in float32, with AdamW's two moments."""
         return sum(12 * network.trained_in_stage * network.tp * network.pp for network in self._networks.values())
 
+    def _estimate_peaks(self, job: JobSpec) -> None:
+        """On CPUs, notes each worker group's peak memory. On GPUs, warns of a job that no known GPU could hold."""
+        name = max(DATA_SHEETS, key=lambda name: DATA_SHEETS[name].memory_gb)
+        estimator = Estimator(workload_of(job), Cluster(name, self._on_gpu, DATA_SHEETS[name].memory_gb * GB))
+        at = budgeted(allocate(job, 1), estimator)
+        loads = estimator.loads(at.allocations, at.budgets)
+        if not self._on_gpu:
+            self._cpu_peaks = {group_id: size for load in loads for group_id, size in load.worker_groups.items()}
+        elif short := lacking(estimator, loads, at.devices):
+            self.warnings.append(f"this run would not fit even on {name} GPUs: {short}; try chatflow plan")
+
     def _machine(self, devices: int, ranks: Sequence[tuple[WorkerGroupSpec, int]]) -> Machine:
-        """`ranks` says how many of each worker group's the machine has."""
+        """`ranks` says how many ranks of each worker group the machine has."""
         specs = [spec for spec, count in ranks if count]
         # Any machine of the pool may get rank 0, which writes the export.
         trained = [net for spec in specs if (net := self._networks.get(spec.id)) and net.trained]
@@ -147,13 +152,13 @@ class Sizing:
                 networks[spec.id] = NetworkShare(info, settings, self._on_gpu, info.is_causal, engine, *layout)
         return networks
 
-    def _assumed_model(self) -> ModelInfo:
-        """On GPUs, the largest model that those which cannot be read here could all be."""
+    def _largest_assumed_model(self) -> ModelInfo:
+        """A stand-in for all models that cannot be read here. On GPUs, it is the largest that their layouts fit."""
         if not (self._on_gpu and self._unknown):
-            return any_model(self._config)
+            return assumed_model(self._config)
 
         def overflows(model_size: int) -> bool:
-            networks = self._networks_with(any_model(self._config, model_size))
+            networks = self._networks_with(assumed_model(self._config, model_size))
             staying, working = dict[str, float](), dict[str, float]()
             for spec in self._specs:
                 size = memory.held_bytes(networks[spec.id]) if spec.id in networks else 0
@@ -164,4 +169,4 @@ class Sizing:
                         staying[device] = staying.get(device, 0) + size
             return any(staying.get(each, 0) + working.get(each, 0) > _ASSUMED_GPU_BYTES for each in staying | working)
 
-        return any_model(self._config, max(bisect_left(range(1, _LARGEST), True, key=overflows), 1))
+        return assumed_model(self._config, max(bisect_left(range(1, _LARGEST), True, key=overflows), 1))

@@ -16,7 +16,7 @@ from chatflow.config.references import require_values
 from chatflow.config.schema import Config
 from chatflow.config.secret_rules import MASK
 from chatflow.config.secret_text import REFERENCE
-from chatflow.deploy.machines import GPUS_PER_NODE, Machine, group_name, job_name, nodes_of
+from chatflow.deploy.machines import GPUS_PER_NODE, Machine, group_name, job_name, nodes_of, with_devices
 from chatflow.deploy.slurm_options import MOST_SAVE_SECONDS, Options
 from chatflow.records.errors import Refused
 from chatflow.runtime.ray.version import require_ray
@@ -36,13 +36,11 @@ def sbatch_script(config_path: Path, overrides: Sequence[str] = (), **given: Any
     config, warnings = _load(path, overrides)
     # Only now, so that a mistyped flag or key is refused without waiting for torch.
     from chatflow.compiler.checks.models import require_weights
-    from chatflow.deploy.checks import check_job, with_devices
+    from chatflow.deploy.checks import check_job
     from chatflow.deploy.sizing import Sizing
 
-    least = with_devices(config, options.cpu, 1, warnings)
-    on_gpus = least.device == "cuda"
-    usual = GPUS_PER_NODE if on_gpus and options.nodes else sum(pool.devices for pool in least.pools.values())
-    config = with_devices(config, options.cpu, (options.nodes or 1) * (options.devices_per_node or usual), [])
+    config = _with_devices(config, options, warnings)
+    on_gpus = config.device == "cuda"
     checked = check_job(config, same_packages=True)
     require_weights(config, checked.model_info)
     sizing, placement = Sizing(checked), checked.placement
@@ -65,10 +63,7 @@ def sbatch_script(config_path: Path, overrides: Sequence[str] = (), **given: Any
     for pool, group in {pool: group for node, group in zip(nodes, groups, strict=True) for pool in node}.items():
         changes += [f"pools.{pool}.devices={placement.pools[pool]}", f"pools.{pool}.node_group={group}"]
 
-    estimate = min(_STEP_SECONDS + math.ceil(sizing.checkpoint_bytes() / _WRITE_RATE), MOST_SAVE_SECONDS)
-    save_seconds = options.save_seconds or min(estimate, math.ceil(options.limit_seconds / 2) or estimate)
-    if not options.save_seconds and save_seconds < estimate:
-        warnings.append(f"--time leaves {save_seconds} s to end a step and save, which may take {estimate} s")
+    save_seconds = _save_seconds(options, sizing.checkpoint_bytes(), warnings)
     if config.checkpoint.every is None:
         warnings.append("checkpoint.every: without checkpoints nothing is saved, so the job is not requeued")
     directives = {
@@ -120,6 +115,25 @@ def _load(path: Path, overrides: Sequence[str]) -> tuple[Config, list[str]]:
     require_values(config, lambda key: MASK in config.written[key].text)
     names = dict.fromkeys(name for each in config.written.values() for name in REFERENCE.findall(each.text))
     return config, [f"the config needs {name}; export it before sbatch" for name in names if name not in os.environ]
+
+
+def _with_devices(config: Config, options: Options, warnings: list[str]) -> Config:
+    """`config` with its devices written in. Where it has no pools, the default pool fills the nodes."""
+    least = with_devices(config, options.cpu, 1, warnings)
+    fewest = sum(pool.devices for pool in least.pools.values())
+    per_node = options.devices_per_node or (GPUS_PER_NODE if least.device == "cuda" and options.nodes else fewest)
+    return with_devices(config, options.cpu, (options.nodes or 1) * per_node, [])
+
+
+def _save_seconds(options: Options, checkpoint_bytes: float, warnings: list[str]) -> int:
+    """How long before the time limit the run is told to end its step and save."""
+    if options.save_seconds:
+        return options.save_seconds
+    estimate = min(_STEP_SECONDS + math.ceil(checkpoint_bytes / _WRITE_RATE), MOST_SAVE_SECONDS)
+    seconds = min(estimate, math.ceil(options.limit_seconds / 2) or estimate)
+    if seconds < estimate:
+        warnings.append(f"--time leaves {seconds} s to end a step and save, which may take {estimate} s")
+    return seconds
 
 
 def _together(machines: Sequence[Machine]) -> Machine:

@@ -1,4 +1,4 @@
-"""The options of `chatflow slurm`, checked so that none can say more in an #SBATCH line than its own value."""
+"""The options of `chatflow slurm`, checked so that no value can add another option to an #SBATCH line."""
 
 import re
 from dataclasses import dataclass
@@ -49,7 +49,7 @@ class Options:
 
     @property
     def limit_seconds(self) -> int:
-        """Of `time`, as Slurm reads it. It is 0 for no limit, or the partition's."""
+        """`time` in seconds, as Slurm reads it. It is 0 where there is no limit, or only the partition's."""
         days, dash, clock = (self.time or "0").rpartition("-")
         parts = [int(part) for part in clock.split(":")]
         units = (3600, 60, 1) if dash or len(parts) == 3 else (60, 1)

@@ -95,6 +95,32 @@ def test_the_pod_has_the_code_its_neighbours_and_the_data(project, tmp_path):
     assert "unused" not in text and str(tmp_path) not in text
 
 
+@pytest.mark.parametrize("command", ["['python', 'agents/main.py']", "'python -u agents/main.py --fast'"])
+def test_the_script_of_a_command_travels_with_what_it_imports(project, tmp_path, command):
+    (project / "agents").mkdir()
+    (project / "agents/main.py").write_text("from steps import REWARD\nprint(REWARD)\n")
+    (project / "agents/steps.py").write_text("REWARD = 5\n")
+    (project / "words.py").write_text(f"import chatflow as cf\nCOUNT = cf.Command({command})\n")
+    text, warnings = manifest()
+    assert not [warning for warning in warnings if "main.py" in warning]
+    shutil.rmtree(project.parent)
+    os.chdir(tmp_path)
+    folder = Path(config_in_pod(text, tmp_path).compute_flow).parent
+    assert subprocess.check_output([sys.executable, "agents/main.py"], cwd=folder, text=True) == "5\n"
+
+
+def test_a_job_that_needs_the_sandbox_is_told_that_the_pods_forbid_it(project):
+    def warned(*overrides):
+        return [warning for warning in manifest(*overrides)[1] if "hostUsers: false" in warning]
+
+    assert not warned()
+    (warning,) = warned("models.reward.functions=code", "data.train=/mnt/chatflow/tasks.jsonl")
+    assert warning.startswith("models.reward.functions: the code reward")
+    (project / "words.py").write_text("import chatflow as cf\nCOUNT = lambda: cf.Sandbox()\n")
+    (warning,) = warned()
+    assert "words.py uses cf.Sandbox" in warning
+
+
 def test_globs_folders_and_binary_files_travel(project, tmp_path, monkeypatch):
     for name in ("parts/a/1.parquet", "parts/a/2.parquet", "held out/test.parquet"):
         (project / name).parent.mkdir(parents=True, exist_ok=True)
@@ -163,7 +189,7 @@ def test_what_cannot_travel_is_warned_of(project, shelf, tmp_path):
     shutil.copytree(shelf.lm, project / "model")
     (project / "large.jsonl").write_bytes(bytes(1 << 20))
     (project / "medium.jsonl").write_text("{}\n" * 100_000)
-    (project / "words.py").write_text("import in_the_image.abc\nCOUNT = 'unused.py'\n")
+    (project / "words.py").write_text("import in_the_image.abc\nCOUNT = 'medium.jsonl'\n")
     text, warnings = manifest(
         "data.train=[large.jsonl, medium.jsonl, /mnt/chatflow/rows.jsonl]",
         "data.eval=/elsewhere/rows.jsonl",
@@ -174,7 +200,7 @@ def test_what_cannot_travel_is_warned_of(project, shelf, tmp_path):
         "models.ref.role: the image must provide the module package.roles",
         'models.ref.env.HF_TOKEN: the Secret "chatflow-env" needs the key MODELS_REF_ENV_HF_TOKEN',
         "words.py imports in_the_image",
-        "words.py mentions unused.py",
+        "words.py mentions medium.jsonl",
         f"data.train.0.path: {project}/large.jsonl is too large",
         "data.eval.0.path: /elsewhere/rows.jsonl is not on this machine",
         f"models.actor.path: {project}/model is too large",
