@@ -91,7 +91,7 @@ def launch(
                 log,
                 local=local,
                 allow_changes=allow_changes,
-                on_step=partial(_tell, show, on_step),
+                on_step=partial(_show_and_call, show, on_step),
                 fork_server=fork_server,
                 fork_point=fork_point,
             )
@@ -110,8 +110,8 @@ def _takes_a_row(on_step: OnStep) -> bool:
     return not inspect.iscoroutinefunction(on_step)
 
 
-def _tell(show: OnStep, on_step: OnStep | None, row: dict[str, float | None]) -> None:
+def _show_and_call(show: OnStep, on_step: OnStep | None, row: dict[str, float | None]) -> None:
     show(row)
     if on_step is not None:
         with running(Call("on_step", int(row["step"] or 0))):  # so that `cf.stop` warns that it has no effect here
-            on_step(dict(row))  # the run reads the row again
+            on_step(dict(row))  # a copy, because the run reads the row again

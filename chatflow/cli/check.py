@@ -1,6 +1,6 @@
 """`chatflow check`: what a run would do."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -25,6 +25,7 @@ from chatflow.storage.folder import Folder
 
 
 def summarise(job: JobSpec) -> dict[str, Any]:
+    """The object that `--json` prints, and that `describe` puts into words."""
     config, graph = job.config, job.graph
     folder = Folder(config.output_dir)
     execution = ExecutionGraph(job, config, folder)
@@ -81,6 +82,14 @@ def describe_memory(rows: Sequence[dict[str, Any]]) -> list[str]:
     return lines
 
 
+def describe_layout(layout: Mapping[str, Any]) -> list[str]:
+    """The parallel degrees and the ZeRO stage that are in use, as in `["tp 2", "zero 1"]`."""
+    parts = [f"{key} {layout[key]}" for key in DEGREES if layout[key] > 1]
+    if layout["zero"]:
+        parts.append(f"zero {layout['zero']}")
+    return parts
+
+
 def _describe_disk(disk: dict[str, Any]) -> list[str]:
     free = "" if disk["free_bytes"] is None else f", with {disk_size(disk['free_bytes'])} free"
     notes = {
@@ -125,7 +134,7 @@ def describe(summary: dict[str, Any]) -> str:
     ]
     for name, where in summary["placement"].items():
         devices = f"devices {where['devices'][0]} to {where['devices'][-1]}" if where["devices"] else "all devices"
-        layout = "".join(f", {key} {where[key]}" for key in (*DEGREES, "zero") if where[key] > (key in DEGREES))
+        layout = "".join(f", {part}" for part in describe_layout(where))
         lines.append(f"  {name}: " + (f"pool {where['pool']}, {devices}{layout}" if where["pool"] else "no device"))
     for name, functions in summary["functions"].items():
         lines += [f"Functions of {name}", *(f"  {as_text(function)}" for function in functions)]

@@ -48,7 +48,6 @@ def export(args: argparse.Namespace) -> None:
 
 def add_fork_arguments(parser: argparse.ArgumentParser) -> None:
     _add_checkpoint_arguments(parser, "output_dir=NEW, and changes to the parent's config")
-    parser.add_argument("--local", action="store_true", help="run in this process, without Ray")
 
 
 def fork(args: argparse.Namespace) -> None:

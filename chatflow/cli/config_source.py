@@ -3,9 +3,12 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from chatflow.cli.recipes import recipe_names
 from chatflow.config.addresses import is_uri, without_credentials
 from chatflow.config.load import load_config
 from chatflow.config.schema import Config
@@ -21,6 +24,8 @@ def named_config(
 ) -> Config:
     """As `load_config`, and `source` may also be the URI of a run's `config.yaml`, which is all that a fork has."""
     if not (isinstance(source, str) and is_uri(source)):
+        if isinstance(source, str | os.PathLike):
+            _refuse_near_misses(Path(source))
         return load_config(source, overrides, needs_secrets=needs_secrets)
     from chatflow.job.stored_runs import stored_config
     from chatflow.storage.folder import Folder
@@ -33,3 +38,13 @@ def named_config(
         )
     # The stored `output_dir` lacks the credentials that this URI may have.
     return stored_config(Folder(run), [f"output_dir={json.dumps(run)}", *overrides], needs_secrets=needs_secrets)
+
+
+def _refuse_near_misses(path: Path) -> None:
+    """Says what to write for a project's folder or a recipe's name, which are easily given in place of a config."""
+    if os.path.isfile(path / CONFIG):
+        raise Refused(f"{path} is a folder; name the config in it, {shlex.quote(str(path / CONFIG))}")
+    if str(path) in recipe_names() and not os.path.exists(path):
+        raise Refused(
+            f"{path} is a recipe; write it into a folder with `chatflow init {path} DIR`, and name DIR/{CONFIG}"
+        )

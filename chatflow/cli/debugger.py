@@ -16,6 +16,7 @@ from chatflow.records.errors import RunFailed
 
 @contextmanager
 def debugging(functions: Iterable[Callable[..., Any]]) -> Iterator[None]:
+    """Stops once, in whichever of `functions` the block calls first."""
     waiting = set(map(_code, functions))
 
     def watch(frame: FrameType, event: str, _: Any) -> Any:

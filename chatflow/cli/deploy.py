@@ -7,7 +7,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from chatflow.cli.display import messages, warn
-from chatflow.config.scrubbing import scrub
+
+_NOT_OPTIONS = "action", "usage_error", "config", "overrides"  # what the parser sets for every command with a config
 
 
 def add_kuberay_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,9 +55,8 @@ def slurm(args: argparse.Namespace) -> None:
 
 
 def _print_job(write: Callable[..., tuple[str, list[str]]], args: argparse.Namespace) -> None:
-    flags = {name: value for name, value in vars(args).items() if name not in ("action", "config", "overrides")}
-    given = {name: value for name, value in flags.items() if value is not None}
+    given = {name: value for name, value in vars(args).items() if name not in _NOT_OPTIONS and value is not None}
     with redirect_stdout(sys.stderr), messages():  # notices, and what the user's files print, must not spoil the job
         text, warnings = write(Path(args.config), args.overrides, **given)
-    warn(*map(scrub, warnings))
+    warn(*warnings)
     print(text, end="")

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--local", action="store_true", help="run in this process, without Ray")
     parser.add_argument("--json", action="store_true", help="print the row that `run` would write as step 0")
 
 

@@ -31,7 +31,7 @@ def first_examples(split: DataSplit, data: DataConfig) -> dict[str, list[dict[st
     try:
         examples = encode_row(survey.tokenizer, _first_row(split), columns, limit, survey.context)
     except Refused:
-        if survey.tokenizer.as_released:  # whose rows have not been checked
+        if survey.tokenizer.as_released:  # a run of the first release, whose rows have not been checked
             return {}
         raise
     shown = {}

@@ -2,6 +2,7 @@
 
 import re
 
+from chatflow.cli.display import table_lines
 from chatflow.flow.graph import EVAL
 from chatflow.tracking.estimates import STDERR
 from chatflow.tracking.metrics import Metrics
@@ -14,7 +15,7 @@ def held_out_lines(row: Metrics) -> list[str]:
         parts = [f"{label} {value}" for label, value in _shown(figures).items() if value]
         if "scored" in figures:
             parts.append(f"{_scored(figures)} scored" if figures["scored"] else "no sample scored")
-        elif _has_only_failures(figures):
+        elif has_only_failures(figures):
             parts = ["no sample scored"]
         if parts:
             lines.append(f"held out, step {row['step']}{name and f', {name}'}:  {'  '.join(parts)}")
@@ -24,17 +25,16 @@ def held_out_lines(row: Metrics) -> list[str]:
 def held_out_table(row: Metrics) -> str:
     """A row for each set that has a name, and last, one for all sets together."""
     sets = _sets(row)
+    if len(sets) == 2:  # the pooled figures would repeat those of the only set
+        del sets[""]
     rows = [
         {"set": name or "(all)", "prompts": f"{figures['prompts']:,}"}
         | ({"scored": _scored(figures)} if "scored" in figures else {})
         | _shown(figures)
         for name, figures in sorted(sets.items(), key=lambda item: not item[0])
-        if name or len(sets) != 2
     ]
     labels = list(dict.fromkeys(label for each in rows for label in each))
-    table = [labels, *([each.get(label) or "-" for label in labels] for each in rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+    lines = table_lines([labels, *([each.get(label) or "-" for label in labels] for each in rows)])
     note = ["", "± is one standard error, over prompts."] if any("±" in line for line in lines) else []
     return "\n".join([*lines, *note])
 
@@ -44,12 +44,15 @@ def _sets(row: Metrics) -> dict[str, Metrics]:
     if f"{EVAL}prompts" not in row:
         return {}
     # An op may log `prompts` too, but only a set has figures of the models below it.
-    depths = {key.split("/")[1] for key in row if key.startswith(EVAL) and key.count("/") > 2}
-    names = [found[1] for key in row if (found := re.fullmatch(f"{EVAL}([^/]+)/prompts", key)) and found[1] in depths]
+    nested = {key.split("/")[1] for key in row if key.startswith(EVAL) and key.count("/") > 2}
+    names = [found[1] for key in row if (found := re.fullmatch(f"{EVAL}([^/]+)/prompts", key)) and found[1] in nested]
     sets: dict[str, Metrics] = {name: {} for name in ["", *names]}
     for key in (key.removeprefix(EVAL) for key in row if key.startswith(EVAL)):
         name, _, rest = key.partition("/")
-        sets[name if name in names else ""][rest if name in names else key] = row[EVAL + key]
+        if name in names:
+            sets[name][rest] = row[EVAL + key]
+        else:
+            sets[""][key] = row[EVAL + key]
     return sets
 
 
@@ -73,8 +76,8 @@ def _scored(figures: Metrics) -> str:
     return f"{figures['scored']:,} of {figures['samples']:,}"
 
 
-def _has_only_failures(figures: Metrics) -> bool:
-    """For a flow that trains on its environments' rewards, and returns none."""
+def has_only_failures(figures: Metrics) -> bool:
+    """Whether figures without a reward lack it because scoring failed. A flow may also just return no reward."""
     has_env_reward = any(key.endswith("/env_reward") and value is not None for key, value in figures.items())
     return not has_env_reward and any(
         key.endswith(("/unscored", "/episodes_error")) and figures[key] for key in figures

@@ -60,46 +60,56 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(
-        name: str, action: Callable[[argparse.Namespace], None], text: str, config: bool = True
+        name: str, action: Callable[[argparse.Namespace], None], text: str, *, config: bool = True, local: bool = False
     ) -> argparse.ArgumentParser:
+        """Adds a command. With `config` it takes a config and overrides, and with `local` the flag `--local`."""
         sub = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
-        sub.set_defaults(action=action)
+        sub.set_defaults(action=action, usage_error=sub.error)
         if config:
             sub.add_argument("config", metavar="CONFIG", help="a YAML file")
             sub.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as steps=10")
+        if local:
+            sub.add_argument("--local", action="store_true", help="run in this process, without Ray")
         return sub
 
-    init = command("init", _init, "write a shipped recipe to DIR/config.yaml, with its files", config=False)
-    init.add_argument("recipe", metavar="RECIPE", help=", ".join(recipe_names()))
-    init.add_argument("dir", metavar="DIR", type=Path)
-    check = command("check", _check, "validate a config without Ray or weights, and show what it would run")
-    form = check.add_mutually_exclusive_group()
+    sub = command("init", _init, "write a shipped recipe to DIR/config.yaml, with its files", config=False)
+    sub.add_argument("recipe", metavar="RECIPE", help=", ".join(recipe_names()))
+    sub.add_argument("dir", metavar="DIR", type=Path, help="the project's folder, which is made if it is missing")
+
+    sub = command("check", _check, "validate a config without Ray or weights, and show what it would run")
+    form = sub.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")
     form.add_argument("--draw", choices=("mermaid", "svg"), help="print a drawing of the flow and its placement")
-    run = command("run", _run, "train, or resume")
-    run.add_argument("--local", action="store_true", help="run in this process, without Ray")
-    run.add_argument("--allow-changes", action="store_true", help="resume although the training's settings differ")
-    evaluate.add_arguments(command("eval", evaluate.execute, "evaluate on the held-out sets, and train nothing"))
-    verify.add_arguments(
-        command("verify", verify.execute, "compare two short steps with a plain reference, node by node")
-    )
-    checkpoints.add_export_arguments(
-        command("export", checkpoints.export, "write the trained models of any checkpoint", config=False)
-    )
-    checkpoints.add_fork_arguments(
-        command("fork", checkpoints.fork, "start a new run from a checkpoint, with changes", config=False)
-    )
-    report.add_arguments(command("report", report.execute, "write one HTML page of a run, or of several", config=False))
-    plan.add_arguments(
-        command("plan", plan.execute, "search for the fastest placement, or predict a config's step time")
-    )
-    replay.add_arguments(
-        command("replay", replay.execute, "run one recorded call again, alone and in this process", config=False)
-    )
-    deploy.add_kuberay_arguments(
-        command("kuberay", deploy.kuberay, "print a RayJob that runs the config on Kubernetes")
-    )
-    deploy.add_slurm_arguments(command("slurm", deploy.slurm, "print an sbatch script that runs the config"))
+
+    sub = command("run", _run, "train, or resume", local=True)
+    sub.add_argument("--allow-changes", action="store_true", help="resume although the training's settings differ")
+
+    sub = command("eval", evaluate.execute, "evaluate on the held-out sets, and train nothing", local=True)
+    evaluate.add_arguments(sub)
+
+    sub = command("verify", verify.execute, "compare two short steps with a plain reference, node by node", local=True)
+    verify.add_arguments(sub)
+
+    sub = command("export", checkpoints.export, "write the trained models of any checkpoint", config=False)
+    checkpoints.add_export_arguments(sub)
+
+    sub = command("fork", checkpoints.fork, "start a new run from a checkpoint, with changes", config=False, local=True)
+    checkpoints.add_fork_arguments(sub)
+
+    sub = command("report", report.execute, "write one HTML page of a run, or of several", config=False)
+    report.add_arguments(sub)
+
+    sub = command("plan", plan.execute, "search for the fastest placement, or predict a config's step time")
+    plan.add_arguments(sub)
+
+    sub = command("replay", replay.execute, "run one recorded call again, alone and in this process", config=False)
+    replay.add_arguments(sub)
+
+    sub = command("kuberay", deploy.kuberay, "print a RayJob that runs the config on Kubernetes")
+    deploy.add_kuberay_arguments(sub)
+
+    sub = command("slurm", deploy.slurm, "print an sbatch script that runs the config")
+    deploy.add_slurm_arguments(sub)
     return parser
 
 
@@ -130,10 +140,11 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # a prompt may have letters that the terminal lacks
     remember(secrets_in(" ".join(sys.argv[1:] if argv is None else argv)))  # as in the URI of a run
-    parser = build_parser()
-    args, rest = parser.parse_known_args(argv)
+    args, rest = build_parser().parse_known_args(argv)
     # argparse takes no more positional arguments once it has seen a flag.
-    if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
-        parser.error(scrub(f"unrecognized arguments: {' '.join(rest)}"))
+    takes_overrides = hasattr(args, "overrides")
+    if rest and (not takes_overrides or any(word.startswith("-") for word in rest)):
+        advice = ". A key of the config is set without dashes, as in steps=10" if takes_overrides else ""
+        args.usage_error(scrub(f"unrecognized arguments: {' '.join(rest)}{advice}"))
     args.overrides = [*getattr(args, "overrides", ()), *rest]
     return args

@@ -12,11 +12,11 @@ from chatflow.cli.display import messages, warn
 from chatflow.config.scrubbing import scrub
 from chatflow.records.errors import Refused
 
-_MOST = 4096  # nodes, or devices of one
+_MAX_COUNT = 4096  # of --nodes, and of --devices-per-node
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, count = parser.add_argument, _number(int, _MOST)
+    add, count = parser.add_argument, _number(int, _MAX_COUNT)
     add("--device", required=True, metavar="NAME", help="a100-80gb, h100-80gb, h200, local, or a YAML file")
     add("--nodes", type=count, metavar="N", help="default: enough for the config's pools, or 1")
     add("--devices-per-node", type=count, metavar="M", help="default: 8, or what this machine has")
@@ -59,14 +59,14 @@ def execute(args: argparse.Namespace) -> None:
     from chatflow.report.timeline import chrome_trace
 
     with redirect_stdout(sys.stderr), messages():  # notices, and what the user's files print, must not spoil the JSON
-        plan = preflight(config)
-        planning = Planning(plan, args.device, args.nodes, args.devices_per_node, args.profile)
+        job = preflight(config)
+        planning = Planning(job, args.device, args.nodes, args.devices_per_node, args.profile)
         calibration = planning.calibrate(args.calibrate) if args.calibrate else None
         outcome = planning.predict(args.seconds) if args.as_is else planning.search(args.seconds)
     best = outcome.best
     if args.output:
-        # The prompt limit that the checks filled in follows the model and max_new_tokens, as before.
-        # A hub model's revision stays as it was written too.
+        # The checks fill in the prompt limit and pin each hub model's revision. The file keeps both as the user wrote
+        # them, so that they still follow a later change of the model or of max_new_tokens.
         models = {
             name: model.model_copy(update={"revision": config.models[name].revision})
             for name, model in best.config.models.items()
@@ -77,7 +77,7 @@ def execute(args: argparse.Namespace) -> None:
             warn(f"{key}: {args.output} has this secret masked; pass it to the run, or write ${{env:NAME}} for it")
     if args.trace:
         _write("--trace", args.trace, b"".join(chrome_trace(best.events)))
-    summary = summarise(outcome, calibration, [scrub(warning) for warning in plan.warnings])
+    summary = summarise(outcome, calibration, [scrub(warning) for warning in job.warnings])
     warn(*summary["warnings"])
     print(json.dumps(summary, indent=2) if args.json else describe(summary, best))
     if not args.json and not args.as_is:

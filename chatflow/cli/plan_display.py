@@ -2,16 +2,18 @@
 
 import string
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
-from chatflow.cli.check import describe_memory, memory_rows
+from chatflow.cli.check import describe_layout, describe_memory, memory_rows
+from chatflow.cli.display import table_lines
 from chatflow.config.degrees import DEGREES
 from chatflow.flow.graph import MethodKind
 from chatflow.planner.display import device_range, gigabytes
 from chatflow.planner.planning import PlanResult, Prediction
 from chatflow.planner.workload import completion_limit
 
-_COLUMNS = 72
+_COLUMNS = 72  # the width of the timeline, in characters
 
 
 def summarise(outcome: PlanResult, calibration: Mapping[str, float] | None, warnings: Sequence[str]) -> dict[str, Any]:
@@ -49,38 +51,73 @@ def _calls(best: Prediction) -> list[dict[str, Any]]:
 
 
 def describe(summary: dict[str, Any], best: Prediction) -> str:
-    calls, search, seconds = summary["calls"], summary["search"], summary["step_seconds"]
-    marks = {call["name"]: mark for call, mark in zip(calls, string.ascii_letters * len(calls), strict=False)}
+    calls = summary["calls"]
+    marks = {call["name"]: letter for call, letter in zip(calls, cycle(string.ascii_letters))}
+    lines = [
+        "Simulated on {nodes} node(s) of {devices_per_node} {device} device(s)".format(**summary["cluster"]),
+        *_call_table(calls, marks),
+        *_budgets(best),
+        "Memory of each device",
+        *describe_memory(summary["memory"]),
+        *_timeline(best, marks),
+        *_step_time(summary),
+        *_caveats(summary["calibration"], best),
+    ]
+    return "\n".join(lines)
+
+
+def _call_table(calls: Sequence[Mapping[str, Any]], marks: Mapping[str, str]) -> list[str]:
     table = [("", "call", "devices", "layout", "seconds", "memory")]
     for call in calls:
-        layout = [f"{key} {call[key]}" for key in ("dp", *DEGREES, "zero") if call.get(key, 0) > (key in DEGREES)]
-        layout += ["offload"] * call.get("offload", 0)
+        layout = [f"dp {call['dp']}", *describe_layout(call)] if call["devices"] else []
+        if call.get("offload"):
+            layout.append("offload")
         size = gigabytes(call["bytes"]) if call.get("bytes") else ""
         cells = call["name"], call["devices"] or "none", ", ".join(layout), f"{call['seconds']:.2f}", size
         table.append((marks[call["name"]], *cells))
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["Simulated on {nodes} node(s) of {devices_per_node} {device} device(s)".format(**summary["cluster"])]
-    for row in table:
-        aligned = (f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<<>>", widths, strict=True))
-        lines.append(f"  {'  '.join(aligned)}".rstrip())
-    lines += [*_budgets(best), "Memory of each device", *describe_memory(summary["memory"]), *_timeline(best, marks)]
+    return [f"  {line}" for line in table_lines(table, align="<<<<>>")]
 
-    baseline = summary["baseline_step_seconds"]
-    gain = f"{baseline:.3g} s, so this one is {baseline / seconds:.2f} times as fast" if baseline else "none that fits"
-    if baseline and abs(baseline / seconds - 1) < 0.005:
+
+def _budgets(best: Prediction) -> list[str]:
+    routed, lines = best.estimator.routed(best.at.allocations), ["Budgets"]
+    for name in best.estimator.workload.model_info:
+        if not (methods := routed.method_kinds(name)):
+            continue
+        tokens, cached, recomputes = best.at.budgets[name]
+        parts = [f"micro_batch_tokens {tokens}"]
+        if MethodKind.GENERATE in methods:
+            parts.append(f"kv_cache_tokens {cached}")
+        if recomputes and MethodKind.TRAIN in methods:
+            parts.append("activation_checkpointing")
+        lines.append(f"  {name}: {', '.join(parts)}")
+    return lines
+
+
+def _step_time(summary: Mapping[str, Any]) -> list[str]:
+    seconds, baseline, search = summary["step_seconds"], summary["baseline_step_seconds"], summary["search"]
+    if not baseline:
+        gain = "none that fits"
+    elif abs(baseline / seconds - 1) < 0.005:
         gain = "just as fast"
-    ended = (
-        "all there are"
-        if search["exhaustive"]
-        else "until --seconds ran out"
-        if search["timed_out"]
-        else "by annealing"
-    )
-    lines += [f"A step takes {seconds:.3g} s.", f"  The best all-colocated placement: {gain}."]
-    lines.append(f"  Tried {search['tried']:,} placements, {ended}.")
-    if run := summary["calibration"]:
-        measured = run["measured_step_seconds"]
-        before, after = (run[f"{name}_step_seconds"] / measured - 1 for name in ("uncalibrated", "calibrated"))
+    else:
+        gain = f"{baseline:.3g} s, so this one is {baseline / seconds:.2f} times as fast"
+    if search["exhaustive"]:
+        extent = "all there are"
+    else:
+        extent = "until --seconds ran out" if search["timed_out"] else "by annealing"
+    return [
+        f"A step takes {seconds:.3g} s.",
+        f"  The best all-colocated placement: {gain}.",
+        f"  Tried {search['tried']:,} placements, {extent}.",
+    ]
+
+
+def _caveats(calibration: Mapping[str, float] | None, best: Prediction) -> list[str]:
+    """Says how far to trust the prediction: by its error on the calibrating run, or else by what it assumes."""
+    lines = []
+    if calibration:
+        measured = calibration["measured_step_seconds"]
+        before, after = (calibration[f"{name}_step_seconds"] / measured - 1 for name in ("uncalibrated", "calibrated"))
         lines.append(
             f"  The calibrating run took {measured:.3g} s a step. The planner's error on it was {before:+.0%}, "
             f"and is {after:+.0%} once fitted to it."
@@ -92,17 +129,6 @@ def describe(summary: dict[str, Any], best: Prediction) -> str:
         lines.append("  Assumed: ops, reward functions and your own roles cost next to nothing. --calibrate measures.")
     if best.estimator.cluster.on_gpu:
         lines.append("  The model of GPUs has not been checked against a run on any.")
-    return "\n".join(lines)
-
-
-def _budgets(best: Prediction) -> list[str]:
-    routed, lines = best.estimator.routed(best.at.allocations), ["Budgets"]
-    for name in best.estimator.workload.model_info:
-        methods = routed.method_kinds(name)
-        tokens, cached, recomputes = best.at.budgets[name]
-        parts = [f"micro_batch_tokens {tokens}", *[f"kv_cache_tokens {cached}"] * (MethodKind.GENERATE in methods)]
-        parts += ["activation_checkpointing"] * (recomputes and MethodKind.TRAIN in methods)
-        lines += [f"  {name}: {', '.join(parts)}"] * bool(methods)
     return lines
 
 

@@ -9,7 +9,7 @@ from statistics import fmean, median
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from chatflow.cli.held_out import held_out_lines
+from chatflow.cli.held_out import has_only_failures, held_out_lines
 from chatflow.flow.graph import EVAL
 from chatflow.tracking.metrics import Metrics
 
@@ -61,10 +61,8 @@ def progress(steps: int) -> Iterator[Callable[[Metrics], None]]:
 def _figures(row: Metrics) -> list[str]:
     shown = {"reward": row.get("reward"), "KL": row.get("kl")}
     if shown["reward"] is None:
-        keys = [key for key in row if not key.startswith(EVAL)]
-        has_env_reward = any(key.endswith("/env_reward") and row[key] is not None for key in keys)
-        if not has_env_reward and any(key.endswith(("/unscored", "/episodes_error")) and row[key] for key in keys):
+        training = {key: value for key, value in row.items() if not key.startswith(EVAL)}
+        if has_only_failures(training):
             return ["no sample scored"]
-        losses = [key for key in keys if key.endswith("/loss")]
-        shown["loss"] = row[losses[0]] if losses else None
+        shown["loss"] = next((value for key, value in training.items() if key.endswith("/loss")), None)
     return [f"{name} {value:.3f}" for name, value in shown.items() if value is not None]

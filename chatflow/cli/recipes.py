@@ -6,11 +6,11 @@ from pathlib import Path
 
 from chatflow.records.errors import Refused, suggest
 
-_BESIDE = re.compile(r"[\w./-]+\.(?:jsonl|py)\b")  # a file that a recipe names
+_NAMED_FILE = re.compile(r"[\w./-]+\.(?:jsonl|py)\b")  # the data and code that are copied with a recipe
 _SCHEMA = "config.schema.json"
 
 
-def _shelf() -> Path:
+def _recipes_folder() -> Path:
     try:
         return Path(str(files("chatflow.recipes")))
     except ModuleNotFoundError:  # a checkout that was never installed
@@ -18,21 +18,21 @@ def _shelf() -> Path:
 
 
 def recipe_names() -> list[str]:
-    return sorted(path.stem for path in _shelf().glob("*.yaml"))
+    return sorted(path.stem for path in _recipes_folder().glob("*.yaml"))
 
 
 def write_recipe(name: str, folder: Path) -> Path:
     """Returns the config's path. Nothing is written if any of its files exists with other content."""
     if name not in recipe_names():
         raise Refused(f'there is no recipe "{name}"; {suggest(name, recipe_names())}')
-    text = (_shelf() / f"{name}.yaml").read_text(encoding="utf-8")
+    text = (_recipes_folder() / f"{name}.yaml").read_text(encoding="utf-8")
     contents = {
         folder / "config.yaml": f"# yaml-language-server: $schema=./{_SCHEMA}\n{text}".encode(),
         folder / _SCHEMA: files("chatflow.config").joinpath("schema.json").read_bytes(),
     }
-    contents |= {
-        folder / path: (_shelf() / path).read_bytes() for path in _BESIDE.findall(text) if (_shelf() / path).is_file()
-    }
+    for path in _NAMED_FILE.findall(text):
+        if (source := _recipes_folder() / path).is_file():
+            contents[folder / path] = source.read_bytes()
     try:
         for path, content in contents.items():
             if path.exists() and path.read_bytes() != content:

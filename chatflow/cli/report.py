@@ -2,10 +2,12 @@
 
 import argparse
 import logging
+import os
 import shlex
 from pathlib import Path
 
 from chatflow.cli.display import messages
+from chatflow.config.addresses import is_uri, without_credentials
 from chatflow.records.errors import ChatflowError, Refused, RunFailed
 from chatflow.records.text import as_text
 
@@ -16,7 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "runs", nargs="+", metavar="RUN_DIR", help="a run's output_dir; further runs are compared with the first"
     )
-    parser.add_argument("-o", "--output", metavar="FILE", type=Path, help="default: report.html in the first RUN_DIR")
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", type=_local_file, help="default: report.html in the first RUN_DIR"
+    )
+
+
+def _local_file(text: str) -> Path:
+    if is_uri(text):  # as a path, it would make a local folder with a name such as "s3:"
+        raise argparse.ArgumentTypeError("name a local file. Without -o, the page is written into the run's folder")
+    return Path(text)
 
 
 def execute(args: argparse.Namespace) -> None:
@@ -26,6 +36,8 @@ def execute(args: argparse.Namespace) -> None:
     from chatflow.report.stored import read_run
     from chatflow.storage.folder import Folder
 
+    if file := next(filter(os.path.isfile, args.runs), None):
+        raise Refused(f"{file} is a file; name a run's folder, which is the output_dir of its config")
     folders = list(dict.fromkeys(map(Folder, args.runs)))
     try:
         with messages():
@@ -46,7 +58,6 @@ def execute(args: argparse.Namespace) -> None:
 
 def summarise_run(output_dir: str, metrics: list[dict[str, float | None]]) -> None:
     """Logs what limited the run, and its warnings. A run that has ended does not fail over its summary."""
-    from chatflow.config.addresses import without_credentials
     from chatflow.report.bottlenecks import bottlenecks
     from chatflow.report.logs import silently
     from chatflow.report.stored import read_run

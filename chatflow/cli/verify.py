@@ -8,13 +8,12 @@ from collections.abc import Mapping
 from contextlib import nullcontext, redirect_stdout
 from typing import Any
 
-from chatflow.cli.display import messages, warn
+from chatflow.cli.display import messages, table_lines, warn
 from chatflow.records.errors import RunFailed
 from chatflow.records.text import as_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--local", action="store_true", help="run in this process, without Ray")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--layers", type=int, metavar="N", help="cut every model to its first N layers")
     parser.add_argument("--scratch", metavar="DIR", help="where to make the temporary folder, which all nodes share")
@@ -49,7 +48,6 @@ def _describe(summary: Mapping[str, Any]) -> str:
             figures = row["compared"], difference, f"{row['tolerance']:.2g}"
         status = f"differs in step {row['step']}" if row["status"] == "differs" else row["status"]
         table.append((row["name"], *figures, status))
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
     notes = [textwrap.fill(note, 120) for note in summary["notes"]]
-    return "\n".join(["", *lines, "", *notes, *([] if summary["first_difference"] else ["No node differs."])])
+    verdict = [] if summary["first_difference"] else ["No node differs."]
+    return "\n".join(["", *table_lines(table), "", *notes, *verdict])

@@ -24,13 +24,13 @@ class PairedDifference:
     prompts: int
     higher: int
     lower: int
-    # How often swapping the runs at random, prompt by prompt, gives a mean as far from 0. None if the interval has 0.
-    chance: float | None
+    # The p-value of the sign-flip permutation test. None if the interval includes 0, since no test is then needed.
+    p_value: float | None
 
     @property
     def is_within_noise(self) -> bool:
-        """The swaps guard against an interval that is too narrow: they need no more than a few prompts to be right."""
-        return self.chance is None or self.chance >= 1 - LEVEL
+        """The permutation test overrules an interval that is too narrow, since it is valid with few prompts too."""
+        return self.p_value is None or self.p_value >= 1 - LEVEL
 
     @property
     def has_spread(self) -> bool:
@@ -48,8 +48,8 @@ def paired_difference(differences: Sequence[float], seed: int = 0) -> PairedDiff
     ends = np.quantile(np.concatenate(list(_resampled_sums(values, random))), tails, method="inverted_cdf")
     ends[np.abs(ends) < 1e-9 * np.abs(values).sum()] = 0  # as where three thirds cancel a one
     low, high = sorted(float(sign * end) + 0.0 for end in ends)
-    chance = None if low <= 0 <= high else _chance(values[values != 0], random)
-    return PairedDifference(mean, low, high, len(given), int((given > 0).sum()), int((given < 0).sum()), chance)
+    p_value = None if low <= 0 <= high else _p_value(values[values != 0], random)
+    return PairedDifference(mean, low, high, len(given), int((given > 0).sum()), int((given < 0).sum()), p_value)
 
 
 def _resampled_sums(values: _Array, random: np.random.Generator) -> Iterator[_Array]:
@@ -62,7 +62,7 @@ def _resampled_sums(values: _Array, random: np.random.Generator) -> Iterator[_Ar
             yield values[random.integers(len(values), size=(rows, len(values)))].sum(axis=1)
 
 
-def _chance(values: _Array, random: np.random.Generator) -> float:
+def _p_value(values: _Array, random: np.random.Generator) -> float:
     """The two-sided p-value of the sign-flip permutation test."""
     total, as_far = values.sum(), 1  # the order that was seen is one of the possible ones
     for rows in _blocks(len(values)):

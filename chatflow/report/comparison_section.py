@@ -69,13 +69,13 @@ def _verdict(comparison: Comparison) -> str:
     difference = comparison.difference
     if not difference.higher + difference.lower:
         return "Within noise: every prompt has the same reward in both runs."
-    if difference.chance is None:
+    if difference.p_value is None:
         return "Within noise: the interval includes 0, so these prompts do not show that either run is better."
     if difference.is_within_noise:
         although = "although the interval leaves out 0, " if difference.has_spread else ""
         return (
             f"Within noise: {although}swapping the runs at random, prompt by prompt, gives as large a difference "
-            f"{difference.chance:.1%} of the time."
+            f"{difference.p_value:.1%} of the time."
         )
     baseline, other = comparison.runs
     return f"Beyond noise: {other} scores {'higher' if difference.mean > 0 else 'lower'} than {baseline}."

@@ -11,7 +11,7 @@ from chatflow.report.stored import StoredRun
 
 _CURVES, _POINTS = 120, 300
 _MAIN = re.compile(r"reward|kl|(?!time/)(.+/loss|eval/([^/]+/)?(reward|pass@\d+))")
-_OF_SAMPLES = ("reward", "kl", "logprob_gap", "completion_tokens")
+_NEED_SAMPLES = ("reward", "kl", "logprob_gap", "completion_tokens")
 _Point = list[float | None]
 
 
@@ -19,7 +19,10 @@ def curves(run: StoredRun) -> dict[str, Any]:
     keys = [key for key in run.metric_names() if run.column(key)[0]]
     # The cap drops the most specific first, such as each node's time.
     keys.sort(key=lambda key: (not _MAIN.fullmatch(key), key.startswith("time/"), key.count("/")))
-    return {"curves": {key: _curve(*_due(run, key)) for key in keys[:_CURVES]}, "curves_left_out": len(keys[_CURVES:])}
+    return {
+        "curves": {key: _curve(*_expected(run, key)) for key in keys[:_CURVES]},
+        "curves_left_out": len(keys[_CURVES:]),
+    }
 
 
 def lost_values(run: StoredRun) -> list[Advice]:
@@ -27,7 +30,7 @@ def lost_values(run: StoredRun) -> list[Advice]:
     found = []
     for key in filter(_MAIN.fullmatch, run.metric_names()):
         steps, values = run.column(key)
-        if steps and _due(run, key)[1][-1] is None:
+        if steps and _expected(run, key)[1][-1] is None:
             cause = "No sample was scored" if re.search(r"reward$|pass@", key) else "It was not a finite number"
             found.append(
                 Advice(
@@ -41,14 +44,14 @@ def lost_values(run: StoredRun) -> list[Advice]:
     return found
 
 
-def _due(run: StoredRun, key: str) -> tuple[Sequence[int], Sequence[float | None]]:
+def _expected(run: StoredRun, key: str) -> tuple[Sequence[int], Sequence[float | None]]:
     """The steps that should have a value, and their values. A step that samples nothing has no reward to lose."""
     steps, values = run.logged(key)
     if key == "kl" and (fork := run.forked_from) and max(run.column(key)[0], default=0) <= fork.step:
         return run.column(key)  # the fork's flow has no reference, and these values are its parent's
-    if key in _OF_SAMPLES and (sampled := set(run.column("completion_tokens")[0])):
-        due = [value is not None or step in sampled for step, value in zip(steps, values, strict=True)]
-        return list(compress(steps, due)), list(compress(values, due))
+    if key in _NEED_SAMPLES and (sampled := set(run.column("completion_tokens")[0])):
+        expected = [value is not None or step in sampled for step, value in zip(steps, values, strict=True)]
+        return list(compress(steps, expected)), list(compress(values, expected))
     return steps, values
 
 

@@ -47,9 +47,7 @@ def _settings(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
         configs = [run.config for run in runs]
     defaults = [dict(_leaves(run.identity.get("params", {}), "params.")) for run in runs]
     settings = [dict(_leaves(config)) for config in configs]
-    return [
-        own | {key: more[key] for key in more if key not in own} for own, more in zip(settings, defaults, strict=True)
-    ]
+    return [default | given for default, given in zip(defaults, settings, strict=True)]
 
 
 def _leaves(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -17,7 +17,7 @@ from chatflow.storage.sample_files import file_name, files_by_step, read_thumbna
 from chatflow.storage.threads import THREADS, in_parallel
 
 _FILES = 120  # of one sampler or held-out set
-_SHOWN_BYTES, _READ_BYTES = 2560 << 10, 320 << 20  # of one run
+_SHOWN_BYTES, _READ_BYTES = 2560 << 10, 320 << 20  # of one run's samples: in the page, and read from its folder
 _FILE_BYTES = 64 << 10  # that one file may always fill. With fewer files than that allows, each has more
 _HELD_OUT_SHARE = 0.3
 _LISTED_STEPS = 1000  # which an object store lists in one request
@@ -102,7 +102,7 @@ def _size_of(thumbnails: dict[str, str]) -> int:
 
 
 def _by_interest(scored: Sequence[_Excerpt], unscored: Sequence[_Excerpt]) -> Iterator[_Excerpt]:
-    """Inwards from the worst and the best. After three of each come an unscored one and one from between."""
+    """Orders samples in rounds: the next three worst and three best, an unscored one, and one from between."""
     ends = chain.from_iterable(zip(scored, reversed(scored), strict=True))
     rounds = zip_longest(*[ends] * 6, unscored, islice(coarse_to_fine(scored), 2, None))
     return filter(None, chain.from_iterable(rounds))
@@ -116,9 +116,8 @@ def _expected_files(run: StoredRun) -> dict[int, list[str]]:
     writers = [key for key in run.metric_names() if key.startswith(prefix)]
     last = run.settings.get("steps")
     steps = {step for key in writers for step in run.column(key)[0] if step % every == 0 or step == last}
-    steps = {
-        step for step in steps if not run.forked_from or step > run.forked_from.step
-    }  # the others are the parent's
+    if run.forked_from:  # a fork copies its parent's metrics, but not its samples
+        steps = {step for step in steps if step > run.forked_from.step}
     if len(steps) <= _LISTED_STEPS:
         return {}
     # The metrics do not say which of several samplers is the first, whose files have no suffix.

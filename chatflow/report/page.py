@@ -31,6 +31,8 @@ _SCRIPTS = (
 
 
 def page(runs: Sequence[StoredRun], comparisons: Comparisons | None = None) -> str:
+    """The HTML. Python reduces the runs to one JSON object, from which the scripts draw the page in the browser."""
+
     def asset(name: str) -> str:
         return files("chatflow.report").joinpath(name).read_text("utf-8")
 

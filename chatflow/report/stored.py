@@ -1,6 +1,7 @@
 """Reads a run folder as it stands: finished, in progress, damaged in part, or written by an earlier release."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -23,6 +24,7 @@ from chatflow.storage.run_status import DamagedStatus, EarlyStop, ForkedFrom, ha
 from chatflow.tracking.metrics import Metrics
 
 T = TypeVar("T")
+_RUNS_NAMED = 5
 _log = logging.getLogger("chatflow")
 
 
@@ -95,7 +97,7 @@ def read_run(
 
     try:
         if (status := read_status(folder)) is None:
-            raise Refused(f"{folder} holds no run (it has no {RUN}); name the output_dir of a run that has begun")
+            raise Refused(f"{folder} holds no run (it has no {RUN}); {_where_to_look(folder)}")
         finished, steps = status.finished_step is not None, status.steps
     except DamagedStatus as damage:
         if not has_run_files(folder):
@@ -116,6 +118,14 @@ def read_run(
     return StoredRun(folder, finished, settings, boxes, metrics, tasks, lowered, config, identity, fork, stop)
 
 
+def _where_to_look(folder: Folder) -> str:
+    """Points to the runs in a folder such as `runs/`. An object store would need a request for each entry."""
+    names = folder.names() if folder.is_local else []
+    if runs := [name for name in names if os.path.isfile(str(folder / name / RUN))]:
+        return f"name one of the runs in it, such as {', '.join(runs[:_RUNS_NAMED])}"
+    return "name the output_dir of a run that has begun"
+
+
 def read_boxes(folder: Folder) -> list[Box]:
     try:
         boxes = TypeAdapter(list[Box]).validate_json(folder.read(GRAPH))
@@ -132,7 +142,7 @@ def read_boxes(folder: Folder) -> list[Box]:
 
 
 def read_settings(folder: Folder) -> dict[str, Any]:
-    """Not validated as a config, whose inputs may be gone, and which a later release may have added keys to."""
+    """The stored config by dotted key. It is not validated: its files may be gone, or a later release wrote it."""
     return _by_dotted_key(_read_config(folder))
 
 

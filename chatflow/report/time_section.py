@@ -31,6 +31,7 @@ def _time_a_step(tasks: Sequence[TaskEvent]) -> str:
 
 
 def _tone(tasks: Sequence[TaskEvent]) -> int:
+    """The number of the style sheets' colour for the activity of the longest task."""
     return ACTIVITIES.index(activity(max(tasks, key=lambda task: task.end - task.start)))
 
 

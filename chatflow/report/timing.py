@@ -2,10 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 from chatflow.records.events import TaskEvent, TaskKind
 
@@ -39,11 +39,20 @@ class RunTiming:
     def steps(self) -> list[int]:
         return sorted({task.step for task in self.tasks})
 
+    def path_seconds(self) -> Iterator[tuple[TaskEvent, float]]:
+        """Each critical task, with the time for which it held the run up.
+
+        A save task only copies its tensors, and a thread then writes them. So a pause after it is a wait for the write.
+        """
+        for task, following in zip_longest(self.path, self.path[1:]):
+            end = following.start if following and task.kind is TaskKind.SAVE else task.end
+            yield task, end - task.start
+
     def shares(self) -> dict[str, float]:
         """Each activity's part of the critical path, largest first. They add up to 1."""
         shares: dict[str, float] = defaultdict(float)
-        for task in self.path:
-            shares[activity(task)] += (task.end - task.start) / self.seconds
+        for task, seconds in self.path_seconds():
+            shares[activity(task)] += seconds / self.seconds
         shares[BETWEEN] = max(1 - sum(shares.values()), 0.0)
         return dict(sorted(shares.items(), key=lambda item: -item[1]))
 

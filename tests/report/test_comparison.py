@@ -46,7 +46,7 @@ def test_intervals_hold_the_true_difference_and_equal_runs_are_seldom_told_apart
 @pytest.mark.parametrize(("gains", "is_within_noise"), [(4, True), (5, True), (6, False)])
 def test_a_few_gains_count_only_where_the_sign_test_agrees(gains, is_within_noise):
     found = paired_difference([1] * gains + [0] * (100 - gains))
-    assert found.low > 0 and found.chance == pytest.approx(2 / 2**gains, abs=0.01)
+    assert found.low > 0 and found.p_value == pytest.approx(2 / 2**gains, abs=0.01)
     assert found.is_within_noise == is_within_noise
 
 

@@ -61,6 +61,18 @@ def test_shares_and_idle_time_leave_out_the_pause_before_a_resume():
     assert timing.idle() == pytest.approx({"gen:0": 0.4, "gen:1": 0.4, "main:0": 0.7, "ops-0": 0.8})
 
 
+def test_the_wait_for_a_checkpoints_write_counts_as_saving(tmp_path):
+    tasks = [
+        task(1, "samples:actor.generate", "ops-0", 0, 1),
+        task(1, "actor.train", "main:0", 1.5, 2.5),
+        task(1, "save:actor", "main:0", 2.5, 3),
+        task(1, "eval/actor.generate", "main:0", 9, 10),
+    ]
+    expected = {"saving": 0.75, "training": 0.1, "evaluation": 0.1, "time between tasks": 0.05}
+    assert measure(tasks).shares() == pytest.approx(expected)
+    assert "led by `save:actor`. Raise `checkpoint.every`" in findings(tmp_path, tasks)[0]
+
+
 def test_in_one_process_a_queued_task_is_not_blamed_for_the_one_ahead():
     queued = replace(task(1, "reward.score", "ops-0", 0, 10), busy=1)
     timing = measure([task(1, "ref.logprobs", "main:0", 0, 9), queued])
@@ -87,6 +99,7 @@ def findings(path, tasks, **config):
             "vllm",
         ),
         ("critic.train", "main:0", {}, "`models.critic.micro_batch_tokens`", "max_staleness"),
+        ("critic.train", "main:0", {"models": {"critic": {"micro_batch_tokens": "auto"}}}, "margin", "now auto"),
         ("reward.score", "rm:0", {}, "`schedule.chunks`", "op_workers"),
         ("reward.score", "main:0", {}, "micro_batch_tokens", "chunks"),
         ("reward.score", "ops-0", {"schedule": {"op_workers": 2}}, "`schedule.op_workers` (now 2)", "micro_batch"),
