@@ -15,8 +15,9 @@ from typing import Any
 
 from chatflow.records.errors import Refused, SandboxFailed, suggest
 from chatflow.rewards import code_harness
-from chatflow.rewards.code_blocks import readings
-from chatflow.rewards.code_tests import BadTests, Tests, read_tests
+from chatflow.rewards.code_blocks import candidate_programs
+from chatflow.rewards.code_tests import read_tests
+from chatflow.rewards.python_tests import BadTests, PythonTests
 from chatflow.sandbox.launch import Result
 from chatflow.sandbox.sandbox import Sandbox
 
@@ -25,9 +26,10 @@ _DECIMAL = re.compile(r"-?\d+\.\d+")
 
 
 class CodeReward:
-    """Scores 1 if all tests pass and 0 if not, with the reason. A row without usable tests gets None.
+    """The reward function that scores 1 if all of a row's tests pass, and otherwise 0 with the reason.
 
-    `params` are a `Sandbox`'s settings, and `key` is the entry's place in the config.
+    A row without usable tests gets None. `params` are a `Sandbox`'s settings, and `key` is the entry's place in the
+    config.
     """
 
     def __init__(self, params: Mapping[str, Any], key: str) -> None:
@@ -41,20 +43,20 @@ class CodeReward:
         self._harness = Path(code_harness.__file__).read_text()
 
     def __call__(self, solution_str: str, **row: Any) -> dict[str, Any]:
-        """Raises `SandboxFailed` for what is not the completion's fault."""
+        """Scores one completion. Raises `SandboxFailed` for a failure that is not the completion's fault."""
         try:
             tests = read_tests(row)
         except BadTests as error:
             return {"score": None, "reason": f"the row cannot be scored: {error}"}
         if tests is None:
             return {"score": None}
-        failure = self._run_tests(solution_str, tests) if tests.sources else None
+        failure = self._run_tests(solution_str, tests.python) if tests.python else None
         for number, (given, expected) in enumerate(tests.cases, 1):
             if failure := failure or self._run_case(solution_str, given, expected, number):
                 break
         return {"score": 0.0, "reason": failure} if failure else {"score": 1.0}
 
-    def _run_tests(self, completion: str, tests: Tests) -> str | None:
+    def _run_tests(self, completion: str, tests: PythonTests) -> str | None:
         """Why the completion fails the tests in Python, if it does."""
         token = secrets.token_hex(16)
         if not (result := self._run(self._sandbox, completion, tests, token=token)):
@@ -64,10 +66,10 @@ class CodeReward:
         return "it exited before the tests had ended" if result.ok else _failure(self._sandbox, result)
 
     def _run_case(self, completion: str, given: str, expected: str, number: int) -> str | None:
-        """The expected output stays outside the sandbox."""
+        """Why the completion fails a case on standard streams, if it does. The sandbox never sees `expected`."""
         sandbox = copy.copy(self._sandbox)
         sandbox.limits = replace(sandbox.limits, output_bytes=max(sandbox.limits.output_bytes, 5 * len(expected)))
-        if not (result := self._run(sandbox, completion, Tests(), stdin=given.removesuffix("\n") + "\n")):
+        if not (result := self._run(sandbox, completion, PythonTests(), stdin=given.removesuffix("\n") + "\n")):
             return "it holds no code"
         if not result.ok:
             return f"case {number}: {_failure(sandbox, result)}"
@@ -77,11 +79,14 @@ class CodeReward:
                 return f"case {number}: it printed {printed[:100]!r} in place of {wanted[:100]!r}"
         return None
 
-    def _run(self, sandbox: Sandbox, completion: str, tests: Tests, stdin: str = "", token: str = "") -> Result | None:
-        if not (found := readings(completion, tests.names)):
+    def _run(
+        self, sandbox: Sandbox, completion: str, tests: PythonTests, stdin: str = "", token: str = ""
+    ) -> Result | None:
+        """Runs the harness on the completion's program. Returns None if the completion holds no code."""
+        if not (found := candidate_programs(completion, tests.names)):
             return None
         job = {
-            "readings": found,
+            "candidates": found,
             "prompt_code": tests.prompt_code,
             "entry_point": tests.entry_point,
             "imports": tests.imports,

@@ -19,7 +19,7 @@ CODE_START = re.compile(r"^(?:(?:async )?def \w|class \w|import \w|from [\w.]+ i
 _AFTER_CODE = re.compile(r"^(?:[*A-Z][\w'*]*[:,]? [A-Za-z`]|[*A-Z][\w *]*:\**$|(?:def|class|if|print\(?) ?\Z)", re.M)
 
 
-def readings(completion: str, names: Collection[str]) -> list[str]:
+def candidate_programs(completion: str, names: Collection[str]) -> list[str]:
     """The texts that may be the completion's program, of which the first that compiles is meant.
 
     `names` are those that the tests call. There are none for a program that works on standard streams.

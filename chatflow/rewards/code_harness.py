@@ -51,7 +51,7 @@ def _run_solution(job: "dict[str, Any]") -> "dict[str, Any]":
     module = type(sys)("solution" if job["tests"] else "__main__")
     sys.modules["solution"] = sys.modules["__main__"] = module
     module.__file__, namespace = _SOLUTION, vars(module)
-    source, code, continues_prompt = _first_that_compiles(job["readings"], job["prompt_code"])
+    source, code, continues_prompt = _first_that_compiles(job["candidates"], job["prompt_code"])
     with open(_SOLUTION, "w", errors="replace") as file:
         file.write(source)
     if any("random" in each for each in (source, *job["tests"])):
@@ -64,14 +64,14 @@ def _run_solution(job: "dict[str, Any]") -> "dict[str, Any]":
     return namespace
 
 
-def _first_that_compiles(readings: list[str], prompt_code: str) -> "tuple[str, CodeType, bool]":
+def _first_that_compiles(candidates: list[str], prompt_code: str) -> "tuple[str, CodeType, bool]":
     """Its source and code, and whether it continues the prompt, as the body of a function does."""
     errors = []
-    for reading in readings:
-        whole = prompt_code.rstrip("\n") + "\n" + reading
-        for source in (reading, *((whole, prompt_code + reading) if prompt_code else ())):
+    for candidate in candidates:
+        whole = prompt_code.rstrip("\n") + "\n" + candidate
+        for source in (candidate, *((whole, prompt_code + candidate) if prompt_code else ())):
             try:
-                return source, compile(source, _SOLUTION, "exec"), source is not reading
+                return source, compile(source, _SOLUTION, "exec"), source is not candidate
             except (SyntaxError, ValueError) as error:
                 errors.append(error)
     raise errors[-1]

@@ -59,7 +59,7 @@ class Judge:
         self._endpoint = JsonEndpoint(_url(settings.base_url), timeout, f"{self._key}.base_url", _REPLY, headers)
         self.address = self._endpoint.address
 
-    def require(self, offered: Collection[str]) -> None:
+    def check_rubric(self, offered: Collection[str]) -> None:
         """Refuses a rubric that names something other than the completion and the `offered` values of a row."""
         known = [*(name for name in offered if name != "solution_str"), "completion"]
         for name in rubric_fields(self._settings.rubric):

@@ -23,7 +23,8 @@ from typing import IO, Any, NamedTuple
 from chatflow.config.source import load_object, user_traceback
 from chatflow.records.errors import Refused
 from chatflow.records.header import MetricSum
-from chatflow.rewards.signatures import BadResult, CallLog, RowScore, Signature
+from chatflow.rewards.results import BadResult, CallLog, RowScore, read_result
+from chatflow.rewards.signatures import Signature
 
 _PACKAGE = str(Path(__file__).parent.parent)
 
@@ -35,6 +36,7 @@ class Setup(NamedTuple):
     params: dict[str, Any]
     key: str
     pickled: bytes | None = None  # the function, if it cannot be imported
+    uses_math_verify: bool = False  # for a built-in function, whose source is not searched for that name
 
 
 class Request(NamedTuple):
@@ -101,10 +103,8 @@ class _LoadedFunction:
 
     def __init__(self, setup: Setup) -> None:
         known = set(sys.modules)
-        is_math = setup.reference == "math"
-        reference = "chatflow.rewards.maths:math" if is_math else setup.reference
         self._call: Callable[..., Any] = (
-            pickle.loads(setup.pickled) if setup.pickled else load_object(reference, setup.key)
+            pickle.loads(setup.pickled) if setup.pickled else load_object(setup.reference, setup.key)
         )
         self._signature = Signature(self._call, setup.params, setup.key)
         self._runner = asyncio.Runner()
@@ -112,7 +112,7 @@ class _LoadedFunction:
         self.digests = {file: hashlib.sha256(source).hexdigest() for file, source in sources.items()}
         # A function may import these only as it runs. That would count against its timeout, in every new process.
         code = b"".join([*sources.values(), setup.pickled or b""])
-        if is_math or "math_verify" in sys.modules or b"math_verify" in code:
+        if setup.uses_math_verify or "math_verify" in sys.modules or b"math_verify" in code:
             _warm_up_math_verify()
         if b"chatflow" in code:
             importlib.import_module("chatflow.flow.call")
@@ -132,7 +132,7 @@ class _LoadedFunction:
             except BaseException as error:
                 return Reply(_failure(error), *reports)
         try:
-            return Reply(self._signature.read(result, request.rows, log), *reports)
+            return Reply(read_result(result, request.rows, log, self._signature.per_sample), *reports)
         except BadResult as bad:
             return Reply(bad, *reports)
 
@@ -158,7 +158,7 @@ def _users_files(modules: set[str]) -> list[str]:
 
 
 def _warm_up_math_verify() -> None:
-    """Its first parse builds the parser's tables, which takes far longer than any later one."""
+    """Makes math-verify build its parser's tables, which it does in its first parse and which takes long."""
     if importlib.util.find_spec("math_verify"):
         from math_verify import parse, verify
 

@@ -273,3 +273,10 @@ def test_the_recipes_tasks_are_those_that_their_script_writes(tmp_path, monkeypa
     assert all(
         (tmp_path / name).read_text() == (shipped / name).read_text() for name in ("train.jsonl", "held_out.jsonl")
     )
+
+
+@pytest.mark.parametrize(("in_params", "count"), [({}, 0), ({"timeout": 2}, 0), ({"timeout": 3}, 1)])
+def test_a_timeout_that_params_overrides_is_warned_of(in_params, count):
+    config = ModelConfig(role="reward", functions=[{"function": "code", "timeout": 2, "params": in_params}])
+    warnings = RewardFunctions(config, "models.reward").warnings
+    assert ["timeout has no effect" in each for each in warnings] == [True] * count

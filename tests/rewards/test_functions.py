@@ -444,3 +444,16 @@ def test_a_malformed_proxy_is_reported_without_its_password(server, closed_port,
     with pytest.raises(RunFailed, match="malformed") as failure:
         server([], f"http://127.0.0.2:{closed_port}/reward", retries=0)[0].score(ROWS)
     assert "secret" not in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("code", "settings", "warning"),
+    [
+        ("def f(solution_str): return 1", {"batch_size": 4}, "batch_size has no effect"),
+        ("def f(solution_str): return 1", {"batch_size": 1, "concurrency": 4}, None),
+        ("def f(completions): return 1", {"batch_size": 4}, None),
+    ],
+)
+def test_a_batch_size_for_a_function_of_one_sample_is_warned_of(rewards, code, settings, warning):
+    warnings = rewards(code, **settings).warnings
+    assert [warning in each for each in warnings] == ([True] if warning else [])
