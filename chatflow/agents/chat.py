@@ -7,11 +7,13 @@ from typing import Any, Literal, NamedTuple, Protocol
 from chatflow.data.images import ImageRef
 
 Message = dict[str, Any]
+CONTEXT_FULL = "context_length_exceeded"
+"""OpenAI's error code for a full context. Frameworks shorten their history when they see it."""
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """Where an agent reaches the policy during one episode. Give these to any client of OpenAI's or Anthropic's API."""
+    """The address and the key by which an agent reaches the policy in one episode, through any API client."""
 
     base_url: str
     """For OpenAI's clients. It ends in `/v1`."""
@@ -49,7 +51,7 @@ class ChatRequest:
     """Whether the agent takes at most one tool call a turn, and so is given only the first."""
 
 
-class Call(NamedTuple):
+class ReplyCall(NamedTuple):
     """A tool call in a reply."""
 
     id: str
@@ -65,7 +67,7 @@ class ChatReply:
     """Letters and digits that identify the turn within its episode, and are the same in every run."""
     content: str
     reasoning: str
-    calls: tuple[Call, ...]
+    calls: tuple[ReplyCall, ...]
     finish_reason: Literal["stop", "length", "tool_calls"]
     stop_string: str | None
     """The request's stop string that ended the turn, which `content` does not hold."""

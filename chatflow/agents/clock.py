@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class OwnTime:
+class AgentClock:
     """A clock that stands still while any request waits for the policy. One thread stops it, and any may read it."""
 
     def __init__(self) -> None:

@@ -1,6 +1,5 @@
 """`Command`, an agent that is a program: one process for each episode."""
 
-import asyncio
 import base64
 import json
 import math
@@ -9,34 +8,32 @@ import re
 import shlex
 import shutil
 import socket
-import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from itertools import pairwise
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from chatflow import keeper
 from chatflow.agents.chat import Endpoint, proxy_exemption
+from chatflow.agents.command_process import CommandProcess
 from chatflow.config.paths import job_directory
 from chatflow.config.scrubbing import scrub
 from chatflow.records.errors import Refused
 from chatflow.records.scores import WITHIN_RANGE, is_out_of_range
 
-_KEPT_BYTES = 65_536  # of the end of each stream
-_SHOWN = 2000  # characters of standard error, in a message
+_SHOWN_ERRORS = 2000  # characters of standard error, in a message
 _LONGEST_REWARD = 400  # characters
-_KILL_SECONDS = 30.0  # for a keeper to kill its processes
 _PYTHON = ("python", "python3")
-_CODE = (".py", ".sh", ".js", ".cjs", ".mjs", ".ts", ".rb", ".pl")
+_SCRIPT_SUFFIXES = (".py", ".sh", ".js", ".cjs", ".mjs", ".ts", ".rb", ".pl")
 _INTERPRETER = re.compile(r"python[\d.]*|(ba|da|z)?sh|node|ruby|perl")
 # The providers' variables, less those that hold neither a credential nor an address.
-_OF_A_PROVIDER = re.compile(r"(AZURE_OPENAI|OPENAI|ANTHROPIC|CLAUDE_CODE_USE)_(?!AGENTS_|LOG$|(.*_)?MODEL(_NAME)?$).*")
-_OF_A_RANK = re.compile(
+_PROVIDER_VARIABLE = re.compile(
+    r"(AZURE_OPENAI|OPENAI|ANTHROPIC|CLAUDE_CODE_USE)_(?!AGENTS_|LOG$|(.*_)?MODEL(_NAME)?$).*"
+)
+_RANK_VARIABLE = re.compile(
     r"((LOCAL|GROUP|NODE|ROLE|CROSS)_)?(RANK|WORLD_SIZE)|(LOCAL|CROSS)_SIZE|MASTER_(ADDR|PORT)|DS_ACCELERATOR"
     r"|TORCHELASTIC_.*"
 )
@@ -85,11 +82,11 @@ class Command:
         program, *arguments = map(self._on_this_node, self.args)
         own = {name: self._on_this_node(value) for name, value in self.env.items()}
         try:
-            process = _Process(
+            process = CommandProcess(
                 [sys.executable if program in _PYTHON else program, *arguments],
                 self._on_this_node(self._folder),
                 _environment(own, endpoint),
-                json.dumps(_plain(row)).encode() + b"\n",
+                json.dumps(_jsonable(row)).encode() + b"\n",
             )
         except OSError as error:
             raise CommandFailed(f"{self} cannot start on {socket.gethostname()}: {error}") from None
@@ -97,7 +94,7 @@ class Command:
         try:
             return _reward(status, process.stdout.text())
         except ValueError as problem:
-            errors = scrub(process.stderr.text()).strip()[-_SHOWN:]
+            errors = scrub(process.stderr.text()).strip()[-_SHOWN_ERRORS:]
             message = f"{self} {problem}" + (f"\nIts standard error ended with:\n{errors}" if errors else "")
             # The key is random, and the message is stored with the sample.
             raise CommandFailed(message.replace(endpoint.api_key, "<the episode's key>")) from None
@@ -106,11 +103,13 @@ class Command:
         """The files of code that the command names, as far as can be told from its words."""
         words = [word for argument in self.args for word in (argument, *argument.split())]
         modules = [f"{word.replace('.', '/')}.py" for before, word in pairwise(self.args) if before == "-m"]
-        paths = dict.fromkeys(Path(self._folder, word) for word in (*words, *modules) if word.endswith(_CODE))
+        paths = dict.fromkeys(
+            Path(self._folder, word) for word in (*words, *modules) if word.endswith(_SCRIPT_SUFFIXES)
+        )
         return [path for path in paths if os.path.isfile(path)]
 
     def _on_this_node(self, text: str) -> str:
-        """Each node has a Ray job's working directory in a place of its own, and a worker starts inside it."""
+        """Replaces the driver's path of a Ray job's working directory by this node's, which differs."""
         if self._job_directory is None:
             return text
         return text.replace(str(self._job_directory), str(job_directory() or self._job_directory))
@@ -128,78 +127,11 @@ class Command:
                 remedy = f"write ./{program}, or name its interpreter first"
             raise Refused(f"{self}: there is no program {program} on the PATH; {remedy}")
         script = next((argument for argument in self.args[1:] if argument not in ("-u", "-B", "-O", "-S")), "")
-        is_script = _INTERPRETER.fullmatch(Path(program).name) and script.endswith(_CODE) and script[0] != "-"
+        is_script = (
+            _INTERPRETER.fullmatch(Path(program).name) and script.endswith(_SCRIPT_SUFFIXES) and script[0] != "-"
+        )
         if is_script and not (folder / script).exists():
             raise Refused(f"{self}: there is no file {script}" + f" in {places}" * (not os.path.isabs(script)))
-
-
-class _Tail:
-    """The end of what a process writes to a pipe."""
-
-    def __init__(self, pipe: IO[bytes] | None) -> None:
-        assert pipe
-        self._pipe, self._kept, self._loop = pipe, b"", asyncio.get_running_loop()
-        self.ended = self._loop.create_future()
-        os.set_blocking(pipe.fileno(), False)
-        self._loop.add_reader(pipe, self._read)
-
-    def text(self) -> str:
-        return self._kept.decode(errors="replace")
-
-    def close(self) -> None:
-        for _ in range(16):  # a pipe holds at most 1 MiB
-            self._read()
-        self._loop.remove_reader(self._pipe)
-        self._pipe.close()
-
-    def _read(self) -> None:
-        with suppress(BlockingIOError):
-            if data := os.read(self._pipe.fileno(), _KEPT_BYTES):
-                self._kept = (self._kept + data)[-_KEPT_BYTES:]
-            elif not self.ended.done():
-                self._loop.remove_reader(self._pipe)
-                self.ended.set_result(None)
-
-
-class _Process:
-    """One run of a command, under its keepers. asyncio's own class takes a thread, and would kill the keeper."""
-
-    def __init__(self, command: list[str], folder: str, env: Mapping[str, str], stdin: bytes) -> None:
-        with tempfile.TemporaryFile() as file:  # a pipe would have to be fed, for as long as the process lives
-            file.write(stdin)
-            file.seek(0)
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-I", "-S", keeper.__file__, str(os.getpid()), *command],
-                stdin=file,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                cwd=folder,
-                env=env,
-                start_new_session=True,  # Ctrl-C is for the driver, which may still finish its step
-            )
-        self.stdout, self.stderr = _Tail(self._keeper.stdout), _Tail(self._keeper.stderr)
-
-    async def finish(self) -> int:
-        """The exit status. A cancellation kills the processes, and is raised once they are gone."""
-        cancelled, deadline = None, math.inf
-        try:
-            while self._keeper.poll() is None and time.monotonic() < deadline:
-                try:
-                    if self.stdout.ended.done():  # the keeper holds the pipe, so it is exiting
-                        await asyncio.sleep(0.001)
-                    else:
-                        await asyncio.wait([self.stdout.ended], timeout=1.0)
-                except asyncio.CancelledError as error:
-                    cancelled, deadline = error, min(deadline, time.monotonic() + _KILL_SECONDS)
-                if cancelled:
-                    self._keeper.terminate()
-        finally:
-            self._keeper.terminate()
-            self.stdout.close()
-            self.stderr.close()
-        if cancelled:
-            raise cancelled
-        return self._keeper.returncode
 
 
 def _arguments(args: Any) -> list[str]:
@@ -224,7 +156,7 @@ def _files_named(args: list[str], folder: Path) -> int:
 def _environment(own: Mapping[str, str], endpoint: Endpoint) -> dict[str, str]:
     """The worker's variables and the command's own, with the endpoint in place of any provider."""
     env = {"OPENAI_AGENTS_DISABLE_TRACING": "1"}  # or the Agents SDK sends each episode to OpenAI
-    env |= {k: v for k, v in os.environ.items() if not (_OF_A_PROVIDER.fullmatch(k) or _OF_A_RANK.fullmatch(k))}
+    env |= {k: v for k, v in os.environ.items() if not (_PROVIDER_VARIABLE.fullmatch(k) or _RANK_VARIABLE.fullmatch(k))}
     env |= own
     env |= dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), endpoint.api_key)
     env |= dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), endpoint.base_url)
@@ -232,27 +164,27 @@ def _environment(own: Mapping[str, str], endpoint: Endpoint) -> dict[str, str]:
     return env | proxy_exemption(env)
 
 
-def _plain(value: Any) -> Any:
+def _jsonable(value: Any) -> Any:
     """`value` as strict JSON can hold it: NaN and infinity as null, bytes as base64, and dates in ISO format."""
     if isinstance(value, float | Decimal):
         return float(value) if math.isfinite(value) else None
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, Mapping):
-        return {str(_plain(key)): _plain(item) for key, item in value.items()}
+        return {str(_jsonable(key)): _jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_jsonable(item) for item in value]
     if isinstance(value, set | frozenset):
-        return sorted(map(_plain, value), key=repr)
+        return sorted(map(_jsonable, value), key=repr)
     if isinstance(value, bytes | bytearray):
         return base64.b64encode(value).decode()
     if hasattr(value, "tolist") and type(listed := value.tolist()) is not type(value):
-        return _plain(listed)
+        return _jsonable(listed)
     return value.isoformat() if hasattr(value, "isoformat") else str(value)
 
 
 def _reward(status: int, output: str) -> float | None:
-    """Raises ValueError, which says what the command did."""
+    """The reward in a command's output. Raises `ValueError` with what the command did instead of giving one."""
     if killer := keeper.killing_signal(status):
         raise ValueError(f"was killed by {killer.name}")
     if status:

@@ -30,7 +30,7 @@ class AgentHost:
     calls a synchronous client does.
     """
 
-    blocker = "an agent's"
+    code_owner = "an agent's"
     blocking_advice = _COMMAND_ADVICE
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
@@ -95,6 +95,6 @@ class AgentHost:
 
 
 def _stop(loop: EventLoop, server: "EndpointServer") -> None:
-    """The loop ends with its object, which is therefore kept until the server has stopped."""
+    """Stops the server of a host that has been freed. A loop ends with its object, so that is held until then."""
     kept = [loop]
     loop.submit(server.stop).add_done_callback(lambda _: kept.clear())

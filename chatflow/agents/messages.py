@@ -1,6 +1,6 @@
 """Brings the messages of an agent's request into a form that any chat template can write."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from chatflow.agents.chat import Message
 from chatflow.envs.content import joined
@@ -11,16 +11,12 @@ from chatflow.tokenization.template import ANSWER, QUESTION, ChatTemplate
 _SYSTEM = {"role": "system", "content": "INSTRUCTED"}
 
 
-def numbered(messages: Sequence[Message], reasoning_key: str | None) -> list[Message]:
+def with_numbered_calls(messages: Sequence[Message], reasoning_key: str | None) -> list[Message]:
     """The messages with their calls numbered in order, and with each result named after its call.
 
     Some clients make up random ids, which would otherwise reach the tokens of a template that writes ids.
     """
-    return list(_numbered(messages, reasoning_key or REASONING_FIELDS[0]))
-
-
-def _numbered(messages: Sequence[Message], reasoning_key: str) -> Iterator[Message]:
-    count = 0
+    count, numbered = 0, list[Message]()
     unanswered: list[tuple[str | None, Message]] = []  # the latest turn's calls, with the ids that the agent gave
     for message in messages:
         own = {"role": message["role"], "content": message["content"]}
@@ -31,17 +27,20 @@ def _numbered(messages: Sequence[Message], reasoning_key: str) -> Iterator[Messa
                 for at, call in enumerate(given)
             ]
             count, unanswered = count + len(calls), list(zip((call.get("id") for call in given), calls, strict=True))
-            own |= {reasoning_key: message["reasoning_content"]} if message.get("reasoning_content") else {}
-            own |= {"tool_calls": calls} if calls else {}
+            if reasoning := message.get("reasoning_content"):
+                own[reasoning_key or REASONING_FIELDS[0]] = reasoning
+            if calls:
+                own["tool_calls"] = calls
         elif message["role"] == "tool" and unanswered:
             ids = [given_id for given_id, _ in unanswered]
             _, call = unanswered.pop(ids.index(asked) if (asked := message.get("tool_call_id")) in ids else 0)
             own |= {"name": call["function"]["name"], "tool_call_id": call["id"]}
-        yield own
+        numbered.append(own)
+    return numbered
 
 
 def in_call_order(messages: Sequence[Message]) -> list[Message]:
-    """`numbered` messages with each turn's results in the order of its calls.
+    """The result of `with_numbered_calls`, with each turn's results in the order of its calls.
 
     Most templates write no ids, so only the order tells the model which result is which. An agent that runs its tools
     at once may list them as they ended.
@@ -58,27 +57,32 @@ def in_call_order(messages: Sequence[Message]) -> list[Message]:
     return ordered
 
 
-def fitted(template: ChatTemplate, messages: Sequence[Message], begins_chat: bool) -> list[Message]:
+def fit_roles(template: ChatTemplate, messages: Sequence[Message], begins_chat: bool) -> list[Message]:
     """The messages in roles that the template takes. They follow a turn of the model unless they begin the chat.
 
     A system message that it would reject or drop becomes a part of the user's message beside it. Where roles must
     alternate, a user's message becomes a part of the user's message or the tool's result before it.
     """
-    at_start, later, alternates = (template.learn(each) for each in (_takes_system, _takes_later_system, _alternates))
+    takes_first, takes_later = template.learn(_takes_system), template.learn(_takes_later_system)
+    alternates = template.learn(_needs_alternating_roles)
     result: list[Message] = []
-    joins = False  # whether the last of `result` holds a system message that became the user's
+    last_became_user = False  # whether the last of `result` holds a system message that became the user's
     for message in messages:
-        leads = begins_chat and all(each["role"] == "system" for each in result[-1:]) and len(result) < 2
-        folded = message["role"] == "system" and not (at_start if leads else later)
-        message = message | {"role": "user"} if folded else message
+        is_leading = begins_chat and all(each["role"] == "system" for each in result[-1:]) and len(result) < 2
+        became_user = message["role"] == "system" and not (takes_first if is_leading else takes_later)
+        message = message | {"role": "user"} if became_user else message
         follows_result = alternates and message["role"] == "user" and any(m["role"] == "tool" for m in result[-1:])
         role = "tool" if follows_result else message["role"]
-        merges = follows_result or (role == "system" and leads) or (role == "user" and (folded or joins or alternates))
+        merges = (
+            follows_result
+            or (role == "system" and is_leading)
+            or (role == "user" and (became_user or last_became_user or alternates))
+        )
         if merges and result and result[-1]["role"] == role:
             result[-1] = result[-1] | {"content": joined([result[-1]["content"], "\n\n", message["content"]])}
         else:
             result.append(message)
-        joins = folded
+        last_became_user = became_user
     return result
 
 
@@ -91,6 +95,6 @@ def _takes_later_system(template: ChatTemplate) -> bool:
     return _SYSTEM["content"] in template.probe([QUESTION, ANSWER, _SYSTEM, QUESTION]).partition(ANSWER["content"])[2]
 
 
-def _alternates(template: ChatTemplate) -> bool:
+def _needs_alternating_roles(template: ChatTemplate) -> bool:
     """Whether it rejects two messages of the user in a row."""
     return not template.probe([QUESTION, QUESTION])

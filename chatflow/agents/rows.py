@@ -1,4 +1,4 @@
-"""The copy of a data's row that an agent gets, with images that it can send as they are."""
+"""The copy of a row of the data that an agent gets, with images that it can send as they are."""
 
 import copy
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from chatflow.envs.image_reader import ImageReader
 
 
 async def agents_row(row: Mapping[str, Any], reader: ImageReader) -> dict[str, Any]:
-    """An image in a message becomes OpenAI's `image_url` part, and any other a data URL."""
+    """Copies a row. An image in a message becomes OpenAI's `image_url` part, and any other a data URL."""
     urls = {image: await reader.data_url(image) for image in images_within(dict(row))}
 
     def sendable(value: Any) -> Any:

@@ -5,10 +5,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from chatflow.agents.chat import BadRequest, Call, ChatReply, ChatRequest, Message
-from chatflow.agents.clock import OwnTime
-from chatflow.agents.contexts import CONTEXT_FULL, ContextBuilder
-from chatflow.agents.tree import Context, Node, Tree, digest, rank
+from chatflow.agents.chat import CONTEXT_FULL, BadRequest, ChatReply, ChatRequest, Message, ReplyCall
+from chatflow.agents.clock import AgentClock
+from chatflow.agents.contexts import ContextBuilder
+from chatflow.agents.tree import Node, Tree, TurnContext, digest, sort_key
 from chatflow.config.schema import EpisodeConfig
 from chatflow.data.images import ImageRef
 from chatflow.envs.branches import BranchRecord, BranchTurn, SampleBranchTurn
@@ -23,7 +23,7 @@ _FINISH_REASONS: dict[str | None, str] = {CONTEXT_FULL: "length", "max_branches_
 
 
 class AgentSession:
-    """The `ChatSession` of an episode, which has the policy `sample` its turns."""
+    """The `ChatSession` of an agent's episode. It has the policy sample each turn through `sample`."""
 
     def __init__(
         self,
@@ -31,69 +31,69 @@ class AgentSession:
         row: Mapping[str, Any],
         limits: EpisodeConfig,
         sample: SampleBranchTurn,
-        context: int | None,
+        context_length: int | None,
         max_new_tokens: int,
         images: ImageReader,
     ) -> None:
         self._tokenizer, self._limits, self._sample = tokenizer, limits, sample
-        self._context, self._max_new_tokens = context, max_new_tokens
-        self._builder, self._tree = ContextBuilder(tokenizer, row, limits, context), Tree()
+        self._context_length, self._max_new_tokens = context_length, max_new_tokens
+        self._builder, self._tree = ContextBuilder(tokenizer, row, limits, context_length), Tree()
         # An agent counts a history that is over the context, to decide how much of it to drop.
-        self._counter = ContextBuilder(tokenizer, row, limits, max(context or 0, MAX_COUNTED_TOKENS))
+        self._counter = ContextBuilder(tokenizer, row, limits, max(context_length or 0, MAX_COUNTED_TOKENS))
         self._image_reader = images
-        self._images: dict[int, ImageRef] = {}  # by `id`. The reader does not decode an image again while it is held
-        self.time = OwnTime()
+        self._images: dict[int, ImageRef] = {}  # held, so that the reader does not decode them again
+        self.clock = AgentClock()
         self.limit_reached: str | None = None
         """The finish reason of the limit at which the latest request was refused, if it was."""
         self._tips: list[Node] = []  # the latest turn of each rollout
-        self._equal: dict[str, list[asyncio.Event]] = {}  # for each of some equal requests, whether it has ended
+        self._equal_requests: dict[str, list[asyncio.Event]] = {}  # by their digest. Each is set once it is answered
         self._by_reply: dict[ChatReply, Node] = {}
         self._asked_after: dict[Node, int] = {}  # how many turns had been sent when each was asked for
         self._sent: list[Node] = []
 
     async def read_image(self, encoded: str) -> ImageRef:
-        with self.time.waiting():
+        with self.clock.waiting():
             image = await self._image_reader.read(encoded)
         return self._images.setdefault(id(image), image)
 
     def count_tokens(self, request: ChatRequest) -> int:
-        messages = self._builder.normal(request)
+        messages = self._builder.normalized(request)
         return self._counter.build(request, messages, self._tree.locate(request, messages)).length
 
     async def complete(self, request: ChatRequest) -> ChatReply:
-        messages = self._builder.normal(request)
-        place = self._tree.locate(request, messages)
+        messages = self._builder.normalized(request)
+        match = self._tree.locate(request, messages)
         self.require_turns(1)
         try:
-            context = self._builder.build(request, messages, place)
+            context = self._builder.build(request, messages, match)
             limit, parent = self._admit(request, context), context.extends
         except BadRequest as refusal:
             self.limit_reached = _FINISH_REASONS.get(refusal.code)
             raise
         self.limit_reached = None
-        begun = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
+        prefill = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
         settings = limit, request.stop, request.may_call_tools
-        what = digest(place.key, parent and parent.id, context.added, begun, settings)
-        equal = self._equal.setdefault(what, [])
-        goes_on = parent is not None and self._tips[parent.rollout] is parent
+        identity = digest(match.key, parent and parent.id, context.added, prefill, settings)
+        equal = self._equal_requests.setdefault(identity, [])
+        extends_rollout = self._is_tip(parent)  # otherwise the turn begins a rollout, as a fork or as a root
         node = Node(
-            id=digest(what, len(equal)),
+            id=digest(identity, len(equal)),
             repeat=len(equal),
-            depth=len(place.matched) + 1,
+            depth=len(match.turns) + 1,
             settings=(request.max_tokens, request.stop),
             context=context,
             prompt_length=context.prompt_length,
             length=context.length,
-            rollout=parent.rollout if parent and goes_on else len(self._tips),
-            begun=begun,
+            rollout=parent.rollout if parent and extends_rollout else len(self._tips),
+            prefill=prefill,
         )
-        self._tree.add(place.key, node)
+        self._tree.add(match.key, node)
         self._tips[node.rollout : node.rollout + 1] = [node]
         self._asked_after[node] = len(self._sent)
         equal.append(ended := asyncio.Event())
-        fork = (parent.rollout, parent.length) if parent and not goes_on else None
+        fork = (parent.rollout, parent.length) if parent and not extends_rollout else None
         try:
-            with self.time.waiting():
+            with self.clock.waiting():
                 sampled = await self._sample(
                     BranchTurn(node.rollout, fork, context.added, limit, request.stop, int(node.id, 16))
                 )
@@ -130,25 +130,29 @@ class AgentSession:
             assert leaf.reply
             reason = "length" if leaf.reply.finish_reason == "length" else "stop"
             records.append(BranchRecord(leaf.rollout, leaf.length, start, prompt, transcript, leaf.text, reason))
-        # Of turns that were under way together at the end, which came last is chance.
+        # Turns that were under way together at the end came in any order, so `sort_key` chooses among them.
         together = self._sent[max((self._asked_after[node] for node in self._sent), default=0) :]
-        last = max((node for node in together if node in leaves), key=rank, default=None)
+        last = max((node for node in together if node in leaves), key=sort_key, default=None)
         return records, leaves.index(last) if last else len(leaves) - 1
 
     def turns(self) -> list[Node]:
         """The turns that the agent was sent."""
         return list(self._sent)
 
-    def _admit(self, request: ChatRequest, context: Context) -> int:
+    def _is_tip(self, turn: Node | None) -> bool:
+        """Whether this is the latest turn of its rollout, so that a turn after it needs no fork."""
+        return turn is not None and self._tips[turn.rollout] is turn
+
+    def _admit(self, request: ChatRequest, context: TurnContext) -> int:
         """The most tokens that the request's turn may have. Raises `BadRequest` past a limit of the episode."""
         limits, parent, used = self._limits, context.extends, context.length - context.prompt_length
-        if len(self._tips) >= limits.max_branches and not (parent and self._tips[parent.rollout] is parent):
+        if len(self._tips) >= limits.max_branches and not self._is_tip(parent):
             message = f"The episode has all its {limits.max_branches} branches (episodes.max_branches)."
             raise BadRequest(message, code="max_branches_exceeded")
-        if self._context is not None and context.length >= self._context:
+        if self._context_length is not None and context.length >= self._context_length:
             raise BadRequest(
-                f"The prompt is too long: this model's maximum context length is {self._context} tokens, and the "
-                f"messages have {context.length} or more.",
+                f"The prompt is too long: this model's maximum context length is {self._context_length} tokens, and "
+                f"the messages have {context.length} or more.",
                 "messages",
                 CONTEXT_FULL,
             )
@@ -159,10 +163,11 @@ class AgentSession:
                 "messages",
                 CONTEXT_FULL,
             )
-        left = (self._context or math.inf) - context.length, (limits.max_tokens or math.inf) - used
+        left = (self._context_length or math.inf) - context.length, (limits.max_tokens or math.inf) - used
         return int(min(self._max_new_tokens, request.max_tokens or math.inf, *left))
 
     def _reply(self, node: Node, request: ChatRequest, messages: list[Message], sampled: SampledTurn) -> ChatReply:
+        """Reads a sampled turn into its node, and returns it as the agent is to see it."""
         context, tokens = node.context, sampled.tokens
         before = context.added or (context.extends.written.tokens if context.extends else [])
         turn = self._builder.encoder(request).read_turn(tokens, before, context.opened, request.may_call_tools)
@@ -175,7 +180,7 @@ class AgentSession:
 
         stop = self._stop_string(request, tokens, before) if sampled.stopped else None
         words, reasoning = _before_stop(turn, stop)
-        calls = tuple(Call(f"call_{node.id}{at}", call.name, call.arguments) for at, call in enumerate(readable))
+        calls = tuple(ReplyCall(f"call_{node.id}{at}", call.name, call.arguments) for at, call in enumerate(readable))
         reason: Any = "length" if not sampled.stopped else "tool_calls" if calls else "stop"
         node.reply = ChatReply(node.id, words, reasoning, calls, reason, stop, context.length, len(tokens))
         self._by_reply[node.reply] = node

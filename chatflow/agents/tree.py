@@ -16,14 +16,14 @@ _INLINE_REASONING = re.compile(r"\s*<(think|thinking)>(.*?)</\1>(.*)", re.DOTALL
 
 
 def digest(*values: Any) -> str:
-    """`values` are JSON, in which an `ImageRef` counts by its own digest."""
+    """A hash of JSON values, in which an `ImageRef` counts by its own digest."""
     return hashlib.blake2b(
         json.dumps(values, sort_keys=True, default=attrgetter("digest")).encode(), digest_size=12
     ).hexdigest()
 
 
 @dataclass(eq=False)
-class Context:
+class TurnContext:
     """The tokens that a turn is sampled from: all those of the turn that it `extends`, if any, and then `added`."""
 
     extends: "Node | None"
@@ -50,21 +50,21 @@ class Node:
     """One turn of the model. Until it has been sampled, it has no `reply`."""
 
     id: str
-    """A digest of all that decides its tokens within the episode, which seeds them. Arrival plays no part."""
+    """A digest of all that decides its tokens within the episode, which seeds them. Timing plays no part."""
     repeat: int
     """How many equal requests came before its own."""
     depth: int
     """The turns of its conversation up to it, itself included."""
     settings: tuple[Any, ...]
     """Its request's limit and stop strings."""
-    context: Context
+    context: TurnContext
     prompt_length: int
     length: int
     """The tokens of its context and, once it has been sampled, its own."""
     rollout: int
     """Which of the episode's rollouts holds those tokens."""
-    begun: str
-    """The words of its message that the request gave, and that the model went on from."""
+    prefill: str
+    """The beginning of its message, if the request gave one for the model to continue."""
     written: WrittenTurn = field(default_factory=lambda: WrittenTurn([], (), 0))
     reply: ChatReply | None = None
     message: Message = field(default_factory=dict)
@@ -80,15 +80,15 @@ class Node:
         return path[::-1]
 
 
-class Place(NamedTuple):
-    """Where in the tree a request belongs."""
+class Match(NamedTuple):
+    """The turns of the tree that a request's history repeats, which decide where its own turn belongs."""
 
-    matched: list[Node]
+    turns: list[Node]
     """The sampled turns that its history repeats, in order."""
     ends: list[int]
     """For each of those, the index of the message after it."""
     key: str
-    """What its turn is filed under: the last of those turns, and the whole messages that follow it."""
+    """The key of its turn in the tree: a hash of the last of those turns, and of the whole messages after it."""
     unfinished: Node | None
     """A turn that was cut off, which the request's last message repeats so that the model goes on with it."""
 
@@ -99,33 +99,33 @@ class Tree:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         """In the order of their requests, which no result may depend on."""
-        self._filed: dict[str, list[Node]] = {}
+        self._by_key: dict[str, list[Node]] = {}
 
     def add(self, key: str, node: Node) -> None:
         self.nodes.append(node)
-        self._filed.setdefault(key, []).append(node)
+        self._by_key.setdefault(key, []).append(node)
 
-    def locate(self, request: ChatRequest, normal: Sequence[Message]) -> Place:
-        """`normal` are the request's messages without the ids that the agent chose."""
+    def locate(self, request: ChatRequest, normalized: Sequence[Message]) -> Match:
+        """Finds the turns that a request repeats. `normalized` are its messages without the agent's own call ids."""
         matched, ends, key = list[Node](), list[int](), digest(request.tools)
-        for at, (given, message) in enumerate(zip(request.messages, normal, strict=True)):
-            node = self._echoed(key, given, request) if given["role"] == "assistant" else None
-            if given["role"] == "assistant" and at == len(normal) - 1:
+        for at, (given, message) in enumerate(zip(request.messages, normalized, strict=True)):
+            node = self._repeated_turn(key, given, request) if given["role"] == "assistant" else None
+            if given["role"] == "assistant" and at == len(normalized) - 1:
                 was_cut = node and node.reply and node.reply.finish_reason == "length" and not node.reply.calls
-                return Place(matched, ends, key, node if was_cut else None)
+                return Match(matched, ends, key, node if was_cut else None)
             if node:
                 matched, ends, key = [*matched, node], [*ends, at + 1], node.id
             else:
                 key = digest(key, message)
-        return Place(matched, ends, key, None)
+        return Match(matched, ends, key, None)
 
     def leaves(self) -> list[Node]:
         """The delivered turns that none extends, in an order that depends only on what they are."""
         delivered = [node for node in self.nodes if node.delivered]
         extended = {earlier for node in delivered for earlier in node.path()[:-1]}
-        return sorted((node for node in delivered if node not in extended), key=rank)
+        return sorted((node for node in delivered if node not in extended), key=sort_key)
 
-    def _echoed(self, key: str, message: Message, request: ChatRequest) -> Node | None:
+    def _repeated_turn(self, key: str, message: Message, request: ChatRequest) -> Node | None:
         """The turn that `message` repeats. Of several that read alike, it is always the same one."""
 
         def preference(node: Node) -> tuple[Any, ...]:
@@ -134,36 +134,39 @@ class Tree:
             return (
                 ids != [call.id for call in node.reply.calls],
                 not node.delivered,
-                message["content"] != node.begun + node.reply.content,
+                message["content"] != node.prefill + node.reply.content,
                 (message.get("reasoning_content") or "") != node.reply.reasoning,
                 node.settings != (request.max_tokens, request.stop),
-                *rank(node),
+                *sort_key(node),
             )
 
-        return min((node for node in self._filed.get(key, ()) if _is_echo(message, node)), key=preference, default=None)
+        return min(
+            (node for node in self._by_key.get(key, ()) if _repeats(message, node)), key=preference, default=None
+        )
 
 
-def rank(node: Node) -> tuple[int, int, str]:
+def sort_key(node: Node) -> tuple[int, int, str]:
+    """Orders turns by what they are, and not by when their requests arrived."""
     return node.depth, node.repeat, node.id
 
 
-def _is_echo(message: Message, node: Node) -> bool:
+def _repeats(message: Message, node: Node) -> bool:
     """Whether `message` is the node's turn, changed only as clients change what they send back."""
     if (reply := node.reply) is None:
         return False
     calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls") or ()]
     if calls != [(call.name, call.arguments) for call in reply.calls]:
         return False
-    whole = node.begun + reply.content
+    whole = node.prefill + reply.content
     contents = {whole.strip(), (whole + (reply.stop_string or "")).strip()}  # some put the stop string back
     return any(
         content.strip() in contents and reasoning.strip() in ("", reply.reasoning.strip())
-        for reasoning, content in _readings(message)
+        for reasoning, content in _reasoning_and_words(message)
     )
 
 
-def _readings(message: Message) -> Iterator[tuple[str, str]]:
-    """A message's reasoning and words. Some clients move the reasoning into the words, between tags."""
+def _reasoning_and_words(message: Message) -> Iterator[tuple[str, str]]:
+    """Each way to read a message as reasoning and words. Some clients move the reasoning into the words, in tags."""
     yield message.get("reasoning_content") or "", message["content"]
     if inline := _INLINE_REASONING.fullmatch(message["content"]):
         yield inline[2], inline[3]

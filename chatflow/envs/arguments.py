@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from chatflow.envs.content import valid_text
+
 MAX_DEPTH = 50  # far beyond any real call, and shallow enough for everything that later walks a transcript
 _TOO_DEEP = f"its arguments are nested more than {MAX_DEPTH} levels deep"
 _JSON = json.JSONDecoder(strict=False)  # models write line breaks inside strings
@@ -61,7 +63,7 @@ def read_literal(text: str, at: int, depth: int = 0) -> tuple[Any, int]:
     return dict(zip(keys, values, strict=True)) if closer == "}" else values, at + 1
 
 
-def typed(text: str, schema: Mapping[str, Any]) -> Any:
+def parse_unquoted(text: str, schema: Mapping[str, Any]) -> Any:
     """The value of an argument that was written without quotes, where only its JSON schema tells 7 from "7"."""
     types = _types(schema)
     if types == {"string"}:
@@ -81,20 +83,15 @@ def typed(text: str, schema: Mapping[str, Any]) -> Any:
     return value if fits and not re.match(r"\s*-?0\d", text) else text
 
 
-def checked(value: Any, depth: int = 0) -> Any:
-    """A copy of a value that can be stored and tokenised."""
+def storable(value: Any, depth: int = 0) -> Any:
+    """A copy of a value that can be stored and tokenised: not nested too deeply, and without lone surrogates."""
     if depth > MAX_DEPTH:
         raise ValueError(_TOO_DEEP)
     if isinstance(value, dict):
-        return {checked(key): checked(each, depth + 1) for key, each in value.items()}
+        return {storable(key): storable(each, depth + 1) for key, each in value.items()}
     if isinstance(value, list):
-        return [checked(each, depth + 1) for each in value]
+        return [storable(each, depth + 1) for each in value]
     return valid_text(value) if isinstance(value, str) else value
-
-
-def valid_text(text: str) -> str:
-    """Replaces lone surrogates, which a model can write in JSON and which tokenizers reject."""
-    return text.encode(errors="replace").decode()
 
 
 def skip_space(text: str, at: int) -> int:

@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from chatflow.config.schema import Config
 from chatflow.envs.branches import BranchTurn
-from chatflow.envs.episode import EpisodeResult, SampledTurn
+from chatflow.envs.episode import EpisodeResult, SampledTurn, TurnRequest
 from chatflow.records.errors import RunFailed
 from chatflow.user_code import EventLoop
 
@@ -17,24 +17,19 @@ _BURST_SECONDS = 0.002  # the wait for further events: they come in bursts, and 
 _ANSWER_SECONDS = 1.0  # an event loop that takes longer to answer a ping counts as blocked
 
 
-class TurnRequest(NamedTuple):
-    """An episode's request for a turn: the model reads `tokens`, and then samples at most `max_tokens`."""
-
-    tokens: list[int]
-    max_tokens: int
-
-
 EpisodeEvent = TurnRequest | BranchTurn | EpisodeResult
 """A request for the model's next turn, or the result of an episode that has ended."""
+Sample = Callable[[TurnRequest | BranchTurn], Awaitable[SampledTurn]]
+"""Has the model sample a turn. An episode that may fork asks with a `BranchTurn`."""
 
 
 class EpisodeHost(Protocol):
-    """What a replica's episodes of one kind share."""
+    """The objects that a replica's environments share, or that its agents share."""
 
     config: Config
     loop: EventLoop
-    blocker: str
-    """Whose code runs on the loop, for the error when it blocks that."""
+    code_owner: str
+    """Whose code runs on the loop, such as "an agent's". The error for a blocked loop has this and the advice."""
     blocking_advice: str
 
 
@@ -42,10 +37,10 @@ class PlayedEpisode(Protocol):
     """An episode with an environment or with an agent."""
 
     @property
-    def shared(self) -> EpisodeHost: ...
+    def host(self) -> EpisodeHost: ...
 
-    async def play(self, sample: Any, context: int | None, max_new_tokens: int) -> EpisodeResult:
-        """`sample` takes the fields of a `TurnRequest`, or one `BranchTurn`, and gives the model's turn."""
+    async def play(self, sample: Sample, context: int | None, max_new_tokens: int) -> EpisodeResult:
+        """Runs the episode. `context` is the model's context length, and `max_new_tokens` the limit of one turn."""
 
 
 class SampledRow(Protocol):
@@ -124,42 +119,42 @@ class EnvBridge(Generic[R]):
             future.cancel()
 
     def _start(self, row: R, episode: PlayedEpisode) -> None:
-        async def sample(first: list[int] | BranchTurn, max_tokens: int = 0) -> SampledTurn:
+        async def sample(request: TurnRequest | BranchTurn) -> SampledTurn:
             sampled: Future[SampledTurn] = Future()
-            self._events.put((row, first if isinstance(first, BranchTurn) else TurnRequest(first, max_tokens), sampled))
+            self._events.put((row, request, sampled))
             return await asyncio.wrap_future(sampled)
 
-        shared = episode.shared
-        self._watches.setdefault(shared, _LoopWatch(shared))
-        self._playing[row] = shared.loop.submit(lambda: episode.play(sample, self._context, row.max_new_tokens))
+        host = episode.host
+        self._watches.setdefault(host, _LoopWatch(host))
+        self._playing[row] = host.loop.submit(lambda: episode.play(sample, self._context, row.max_new_tokens))
         self._playing[row].add_done_callback(lambda future: self._events.put((row, None, future)))
 
 
 class _LoopWatch:
-    """Pings the event loop of some episodes, to find code that blocks it."""
+    """A watchdog that pings the event loop of some episodes, to find code that blocks it."""
 
-    def __init__(self, shared: EpisodeHost) -> None:
-        self._shared = shared
+    def __init__(self, host: EpisodeHost) -> None:
+        self._host = host
         self._ping: Future[None] | None = None
         self._pinged = 0.0
         self._blocking: tuple[asyncio.Task[Any] | None, float] = None, 0.0  # what keeps the ping waiting, since when
 
     def is_responsive(self, in_use: bool) -> bool:
         if self._ping and not self._ping.done():
-            self._require_movement()
+            self._fail_if_blocked_too_long()
             return time.monotonic() - self._pinged < _ANSWER_SECONDS
         self._pinged, self._blocking = time.monotonic(), (None, 0.0)
-        self._ping = self._shared.loop.submit(lambda: asyncio.sleep(0)) if in_use else None
+        self._ping = self._host.loop.submit(lambda: asyncio.sleep(0)) if in_use else None
         return True
 
-    def _require_movement(self) -> None:
-        shared, (known, since) = self._shared, self._blocking
-        task, limit = shared.loop.running_task(), shared.config.episodes.max_seconds + shared.config.faults.hang_seconds
+    def _fail_if_blocked_too_long(self) -> None:
+        host, (known, since) = self._host, self._blocking
+        task, limit = host.loop.running_task(), host.config.episodes.max_seconds + host.config.faults.hang_seconds
         if task is None or task is not known:
             self._blocking = task, time.monotonic()
         elif time.monotonic() - since > limit:
             raise RunFailed(
-                f"{shared.blocker} async code has run for {limit:g} s (episodes.max_seconds plus faults.hang_seconds) "
+                f"{host.code_owner} async code has run for {limit:g} s (episodes.max_seconds plus faults.hang_seconds) "
                 f"without an await, which holds up every episode and which no timeout can end. It is in:\n"
-                f"{shared.loop.stack()}\n{shared.blocking_advice}"
+                f"{host.loop.stack()}\n{host.blocking_advice}"
             )

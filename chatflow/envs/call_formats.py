@@ -2,6 +2,8 @@
 
 transformers parses responses too, but only for a tokenizer that ships a `response_template`, and it gives up a whole
 turn for one broken call. `turns.py` uses it for the formats that are not read here.
+
+Each reader's docstring shows the text that it reads, from the end of its format's `opener`.
 """
 
 import re
@@ -11,13 +13,24 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from chatflow.envs.arguments import checked, read_json, read_literal, skip_comma, skip_space, typed, unexpected
+from chatflow.envs.arguments import (
+    parse_unquoted,
+    read_json,
+    read_literal,
+    skip_comma,
+    skip_space,
+    storable,
+    unexpected,
+)
 
 Parameters = Mapping[str, Mapping[str, Any]]
 """For each tool's name, the JSON schema of each of its arguments."""
+_PREFIX = "(?:\uff5cDSML\uff5c ?|\\w{1,20}:)?"  # a namespace before an XML tag's name
 
 
 class ToolCall(NamedTuple):
+    """A call that was read from a model's turn."""
+
     name: str
     arguments: dict[str, Any]
     error: str | None = None
@@ -67,20 +80,20 @@ class Cursor:
         text, self.at = self.text[self.at : found.start()], found.end()
         return text
 
-    def typed(self, key: str, text: str) -> Any:
-        return typed(text, self._parameters.get(self.name, {}).get(key, {}))
+    def parse_argument(self, key: str, text: str) -> Any:
+        return parse_unquoted(text, self._parameters.get(self.name, {}).get(key, {}))
 
     def call(self, arguments: Any) -> ToolCall:
         if not isinstance(arguments, dict):
             raise ValueError("its arguments are not an object")
-        return ToolCall(checked(self.name), checked(arguments))
+        return ToolCall(storable(self.name), storable(arguments))
 
 
 @dataclass(frozen=True)
 class CallFormat:
     """One way to write calls. Its texts are regular expressions."""
 
-    sign: str
+    evidence: str
     """What a chat template, or a tokenizer's added tokens, must hold for the model to have this format."""
     opener: str
     """How a call begins. What follows is a call, or else a broken one."""
@@ -149,7 +162,7 @@ def _qwen_xml(cursor: Cursor) -> list[ToolCall]:
         tag = r"<parameter=([^\n<>]+)>"
         key = cursor.expect(tag, "<parameter=NAME> or </function>")[1]
         text = cursor.value(tag, "</parameter>", "<parameter=|</function>")
-        arguments[key] = cursor.typed(key, text.removeprefix("\n").removesuffix("\n"))
+        arguments[key] = cursor.parse_argument(key, text.removeprefix("\n").removesuffix("\n"))
     return [cursor.call(arguments)]
 
 
@@ -160,11 +173,8 @@ def _glm_xml(cursor: Cursor) -> list[ToolCall]:
         tag = r"<arg_key>([^<]+)</arg_key>\s*<arg_value>"
         key = cursor.expect(tag, "<arg_key> and <arg_value>")[1].strip()
         text = cursor.value(tag, "</arg_value>", "<arg_key>|</tool_call>")
-        arguments[key] = cursor.typed(key, text)
+        arguments[key] = cursor.parse_argument(key, text)
     return [cursor.call(arguments)]
-
-
-_PREFIX = "(?:\uff5cDSML\uff5c ?|\\w{1,20}:)?"  # of a tag's name
 
 
 def _invoke_xml(cursor: Cursor) -> list[ToolCall]:
@@ -174,7 +184,9 @@ def _invoke_xml(cursor: Cursor) -> list[ToolCall]:
         tag = rf'<{_PREFIX}parameter name="([^"\n]+)"(?: string="(true|false)")?>'
         key, is_string = cursor.expect(tag, "a parameter, or the end of the call").groups()
         text = cursor.value(tag, f"</{_PREFIX}parameter>", f"<{_PREFIX}parameter |</{_PREFIX}invoke>")
-        arguments[key] = text if is_string == "true" else typed(text, {}) if is_string else cursor.typed(key, text)
+        arguments[key] = (
+            text if is_string == "true" else parse_unquoted(text, {}) if is_string else cursor.parse_argument(key, text)
+        )
     return [cursor.call(arguments)]
 
 
@@ -203,7 +215,7 @@ def _lfm(read: Callable[[Cursor], list[ToolCall]]) -> CallFormat:
     return CallFormat(r"<\|tool_(?:call|list)_start\|>", r"<\|tool_call_start\|>", read, end, end)
 
 
-_DEEPSEEK = "<\uff5ctool\u2581{}\u2581{}\uff5c>".format
+_deepseek_tag = "<\uff5ctool\u2581{}\u2581{}\uff5c>".format
 
 HERMES = CallFormat("", "<tool_call>", _json_objects, "</tool_call>", "</tool_call>")
 """The format of Hermes and Qwen, which any model may use."""
@@ -223,11 +235,11 @@ FORMATS = (
         r"<\|start\|>assistant|<\|channel\|>(?:final|commentary)(?: ?<\|constrain\|>\w+| json)?<\|message\|>",
     ),
     CallFormat(
-        _DEEPSEEK("call", "begin"),
-        _DEEPSEEK("call", "begin"),
+        _deepseek_tag("call", "begin"),
+        _deepseek_tag("call", "begin"),
         _deepseek,
-        _DEEPSEEK("call", "end"),
-        _DEEPSEEK("calls?", "(?:begin|end)"),
+        _deepseek_tag("call", "end"),
+        _deepseek_tag("calls?", "(?:begin|end)"),
     ),
     CallFormat(  # DeepSeek V4 and Muse
         "invoke name=",

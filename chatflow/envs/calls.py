@@ -38,30 +38,30 @@ class Resource(Protocol):
 class EnvCalls:
     """The caller of one environment. All of its sync code runs on one thread, as sqlite and others require."""
 
-    def __init__(self, shared: EpisodeContext) -> None:
-        self.shared, self._number = shared, shared.next_number()
+    def __init__(self, host: EpisodeContext) -> None:
+        self.host, self._number = host, host.next_number()
         self.resources: dict[Hashable, Resource] = {}
         """These are closed after the environment."""
-        self._max_seconds = self._seconds_left = shared.config.episodes.max_seconds
+        self._max_seconds = self._seconds_left = host.config.episodes.max_seconds
         self._thread = OwnThread()
 
     @property
     def is_paused(self) -> bool:
         """Whether the model gives this episode no turn until other episodes have ended."""
-        return self.shared.is_paused(self._number)
+        return self.host.is_paused(self._number)
 
     async def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Runs the user's code within what is left of `episodes.max_seconds`. A wait for its turn does not count."""
+        """Runs the user's code in what is left of `episodes.max_seconds`. A wait for a free thread is not counted."""
         call, name = partial(function, *args, **kwargs), getattr(function, "__name__", "its environment")
         if inspect.iscoroutinefunction(function):
             return await self.timed(call, name)
         context = contextvars.copy_context()  # so that the thread can call `cf.log`
-        async with self.shared.threads:
-            result = await self.timed(lambda: self._thread.run(partial(context.run, call), self.shared.abandoned), name)
+        async with self.host.threads:
+            result = await self.timed(lambda: self._thread.run(partial(context.run, call), self.host.abandoned), name)
         return await self.timed(lambda: result, name) if inspect.isawaitable(result) else result
 
     async def timed(self, begin: Callable[[], Awaitable[Any]], name: str) -> Any:
-        """Awaits `begin()` on the episode's clock. `name` says in a timeout's message what was waited for."""
+        """Awaits `begin()`, and counts that towards `episodes.max_seconds`. A timeout's message has `name`."""
         started = time.monotonic()
         try:
             return await with_timeout(begin, self._seconds_left)
@@ -87,8 +87,8 @@ class EnvCalls:
         return self._thread.is_busy
 
     async def wait_for_thread(self) -> None:
-        """Waits for such a call to return. If the run ends first, later calls get another thread."""
-        while self.is_busy and not self.shared.is_ending:
+        """Waits for a call that has timed out to return. If the run ends first, later calls get another thread."""
+        while self.is_busy and not self.host.is_ending:
             await asyncio.sleep(_POLL_SECONDS)
         deadline = time.monotonic() + _LAST_SECONDS
         while self.is_busy and time.monotonic() < deadline:
@@ -103,4 +103,4 @@ class EnvCalls:
 
 
 current_calls: contextvars.ContextVar[EnvCalls] = contextvars.ContextVar("chatflow_env_calls")
-"""Those of the episode whose environment is running."""
+"""The `EnvCalls` of the episode whose environment is running."""

@@ -14,7 +14,7 @@ from chatflow.tokenization.spelled_tools import spelled_out, with_calls_as_text
 from chatflow.tokenization.template import ANSWER, CALLING, QUESTION, ChatTemplate, Message, Messages, Tools
 from chatflow.tokenization.tokenizer import Tokenizer
 
-_HERE = uuid.uuid4().hex  # marks the end of the model's turn in a rendered chat, and no text can guess it
+_TURN_END = uuid.uuid4().hex  # marks the end of the model's turn in a rendered chat, and no text can guess it
 
 
 class WrittenTurn(NamedTuple):
@@ -28,25 +28,25 @@ class WrittenTurn(NamedTuple):
 
 
 class ChatEncoder:
-    """The chat template of `tokenizer`, for a chat that offers `tools`.
+    """An encoder for a chat that offers `tools`, by the chat template of `tokenizer`.
 
-    For what follows a turn, the template is shown an outline of the chat, with the true roles and tool names but
-    stand-ins for earlier texts. So nothing that the model writes can make it fail, and it does not matter if it
-    rewrites earlier turns.
+    To encode what follows a turn, the template is shown an outline of the chat: the true roles and tool names, with
+    stand-ins for earlier texts. So nothing that the model writes can make the template fail, and it does not matter if
+    the template rewrites earlier turns.
     """
 
     def __init__(self, tokenizer: Tokenizer, tools: Sequence[Message], spells_calls: bool = False) -> None:
         """With `spells_calls`, calls and results that the template would drop are spelled out even without tools."""
-        self._tokenizer, self._tools, self._spells = tokenizer, tools, spells_calls or bool(tools)
+        self._tokenizer, self._tools, self._spells_calls = tokenizer, tools, spells_calls or bool(tools)
         self.reader = TurnReader.of(tokenizer)
 
     def encode_prompt(self, chat: Messages, context: int | None) -> list[int]:
-        """A prompt that is far over the model's `context` raises `FarTooLong`."""
+        """The tokens of a chat's beginning. One that is far over the model's `context` raises `FarTooLong`."""
         shown, offered = self._as_shown(chat)
         return self._tokenizer.encode_prompt(shown, tools=offered, context=context)
 
     def open_reasoning(self, chat: Messages) -> ReasoningTags | None:
-        """The reasoning inside which the model goes on, if it is to finish the chat's last message."""
+        """If the model is to finish the chat's last message, the tags of any reasoning that this leaves open."""
         if chat[-1]["role"] != "assistant":
             return None
         tokenizer, (shown, offered) = self._tokenizer, self._as_shown(chat)
@@ -67,11 +67,11 @@ class ChatEncoder:
         They begin with whatever closes the turn and the model has not written. If they are far more than `room`,
         some may be missing.
         """
-        tokenizer, stand_in = self._tokenizer, self.stand_in(turn, _HERE)
+        tokenizer, stand_in = self._tokenizer, self.stand_in(turn, _TURN_END)
         text = tokenizer.render(*self._as_shown([*outline, stand_in, *tokenizer.plain(replies)]))
-        if _HERE not in text:
+        if _TURN_END not in text:
             raise Refused(f"{tokenizer.template.name} leaves out the assistant's earlier turns")
-        text, images = text.rpartition(_HERE)[2], list(images_in(replies))
+        text, images = text.rpartition(_TURN_END)[2], list(images_in(replies))
         if "tool_calls" not in stand_in:
             ids = tokenizer.encode_sequel(text, room, images)
         elif (closing := tokenizer.template.learn(_closing_length, self.reader)) is not None:
@@ -82,7 +82,7 @@ class ChatEncoder:
         return ids[self._already_written(turn.tokens, ids) :]
 
     def stand_in(self, turn: WrittenTurn, text: str = ".") -> Message:
-        """A message with the turn's calls, in which `text` is the last thing that the model writes."""
+        """The message that replaces a turn in an outline. It has the turn's calls, and `text` is its last text."""
         if not (turn.called and self.reader.writes_calls and self.reader.shows_results):
             return {"role": "assistant", "content": text}
         calls = [
@@ -114,15 +114,15 @@ class ChatEncoder:
         """The messages and tools for the template. What it cannot show is spelled out in the messages' text."""
         if self.reader.shows_results:
             chat = with_result_images_shown(self._tokenizer.template, chat)
-        if not self._spells or self.reader.shows_tools:
-            return chat if self.reader.writes_calls or not self._spells else with_calls_as_text(chat), self._tools
+        if not self._spells_calls or self.reader.shows_tools:
+            return chat if self.reader.writes_calls or not self._spells_calls else with_calls_as_text(chat), self._tools
         if self.reader.shows_results:
             return [*spelled_out(chat[:1], self._tools), *chat[1:]], None
         return spelled_out(chat, self._tools), None
 
 
 def _closing_length(template: ChatTemplate, reader: TurnReader) -> int | None:
-    return reader.closing_length(_HERE)
+    return reader.closing_length(_TURN_END)
 
 
 def _takes_several_calls(template: ChatTemplate) -> bool:

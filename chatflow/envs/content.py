@@ -27,11 +27,26 @@ def joined(contents: Iterable[Content], separator: str = "") -> Content:
     return merged if image_parts(merged) else "".join(part["text"] for part in merged)
 
 
-def naming_images(content: Content) -> str:
-    """The content as text, with a name in the place of each image."""
-    return content if isinstance(content, str) else "".join(part.get("text", "[image]") for part in content)
+def appended(prompt: Any, added: Content) -> Any:
+    """The prompt with more at its end, or at the end of its last message. An image makes a text prompt a chat."""
+    if isinstance(prompt, str):
+        return prompt + added if isinstance(added, str) else [{"role": "user", "content": joined([prompt, added])}]
+    content = prompt[-1].get("content") or ""
+    if isinstance(content, str):
+        content = joined([content, added])
+    else:
+        content = [*content, *([text_part(added)] if isinstance(added, str) else added)]
+    return [*prompt[:-1], {**prompt[-1], "content": content}]
 
 
 def outlined(message: Mapping[str, Any]) -> dict[str, Any]:
-    """The message with a stand-in for its text. Its images stay, since some templates number them."""
+    """The message for a chat's outline (see `ChatEncoder`), with a dot in place of its text.
+
+    Its images stay, since some templates number them.
+    """
     return {**message, "content": joined([image_parts(message["content"]), "."])}
+
+
+def valid_text(text: str) -> str:
+    """Replaces lone surrogates, which a model can write in JSON and which tokenizers reject."""
+    return text.encode(errors="replace").decode()

@@ -19,9 +19,9 @@ CLOSE_SECONDS = 10.0
 
 
 class EpisodeContext:
-    """The objects that all of a replica's episodes share: config, tokenizer, event loop and the limits on threads."""
+    """The `EpisodeHost` of a replica's environments: their config, tokenizer, event loop and limits on threads."""
 
-    blocker = "an environment's"
+    code_owner = "an environment's"
     blocking_advice = f"Declare that method or tool without async, so that it gets a thread. {SUBPROCESS_ADVICE}"
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
@@ -31,7 +31,7 @@ class EpisodeContext:
         self.threads = asyncio.Semaphore(config.episodes.concurrency)
         self.abandoned = AbandonedThreads("The environment", SUBPROCESS_ADVICE, config.faults.max_abandoned_threads)
         self.servers: dict[Hashable, Any] = {}
-        """What the clients of each server know together, such as who holds its sessions."""
+        """The state that adapters keep for each server across episodes, such as who holds its sessions."""
         self.playing: set[asyncio.Task[Any]] = set()
         self.is_ending = False
         self._closing: set[asyncio.Task[Any]] = set()

@@ -34,19 +34,19 @@ class Conversation(Protocol):
 def begin_conversation(
     tokenizer: Tokenizer, prompt: Prompt, tools: Sequence[Message], limit: int | None, context: int | None = None
 ) -> Conversation:
-    """`limit` is the number of tokens to which the prompt is cut, not counting the tools.
+    """Encodes the prompt, cut to `limit` tokens not counting the tools, and returns its conversation.
 
     A prompt that is far over the model's `context` raises `FarTooLong`.
     """
     if isinstance(prompt, str) and not tools:
-        return _Text(tokenizer, prompt, limit, context)
+        return _TextConversation(tokenizer, prompt, limit, context)
     if tools and not tokenizer.hf.chat_template:
         raise Refused(f"tools need a chat template, and {tokenizer.hf.name_or_path} has none; use a chat model")
     chat = as_chat(prompt)
-    return _Chat(tokenizer, tokenizer.shorten_chat(chat, limit, None) if limit else chat, tools, context)
+    return _ChatConversation(tokenizer, tokenizer.shorten_chat(chat, limit, None) if limit else chat, tools, context)
 
 
-class _Text:
+class _TextConversation:
     """A conversation after a text prompt, to which each observation is appended as it is."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: str, limit: int | None, context: int | None) -> None:
@@ -65,7 +65,7 @@ class _Text:
         return self._tokenizer.encode_sequel(self._tokenizer.plain(replies[0]["content"]), room)
 
 
-class _Chat:
+class _ChatConversation:
     """A conversation whose observations the chat template writes."""
 
     def __init__(self, tokenizer: Tokenizer, chat: Messages, tools: Sequence[Message], context: int | None) -> None:
@@ -78,7 +78,7 @@ class _Chat:
         self._replies: Messages = ()  # as they were last encoded, which is as the model reads them
 
     def read_turn(self, tokens: list[int], before: list[int]) -> Turn:
-        if self._last.tokens:
+        if self._last.tokens:  # the previous turn and its replies now join the outline
             replies = [self.result_message(at, ".") for at in range(len(self._last.called))]
             if any(images_in(self._replies)):
                 replies = list(map(outlined, self._replies))

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from chatflow.config.scrubbing import scrub
 from chatflow.data.images import images_in
-from chatflow.envs.arguments import valid_text
 from chatflow.envs.calls import EnvCalls, EpisodeFailed, OutOfTime, current_calls
-from chatflow.envs.content import Content
+from chatflow.envs.content import Content, valid_text
 from chatflow.envs.context import EpisodeContext
 from chatflow.envs.conversation import Conversation, begin_conversation
 from chatflow.envs.instance import EnvInstance, EnvSource
@@ -25,6 +24,13 @@ from chatflow.tokenization.tokenizer import FarTooLong, Messages, Prompt
 _Replies = list[dict[str, Any]]
 
 
+class TurnRequest(NamedTuple):
+    """A request for a turn. The model reads `tokens`, which are the prompt or an observation, and then samples."""
+
+    tokens: list[int]
+    max_tokens: int
+
+
 class SampledTurn(NamedTuple):
     """One turn of the model."""
 
@@ -33,8 +39,7 @@ class SampledTurn(NamedTuple):
     """Whether a stop token or a stop string ended it, and not its limit."""
 
 
-SampleTurn = Callable[[list[int], int], Awaitable[SampledTurn]]
-"""Takes tokens for the model to read (first the prompt, later an observation) and a limit. Returns the model's turn."""
+SampleTurn = Callable[[TurnRequest], Awaitable[SampledTurn]]
 
 
 @dataclass
@@ -63,7 +68,7 @@ class Episode:
 
     def __init__(
         self,
-        shared: EpisodeContext,
+        host: EpisodeContext,
         make: EnvSource,
         row: Mapping[str, Any],
         seed: int,
@@ -71,10 +76,10 @@ class Episode:
         built_from: Mapping[str, Any] | None = None,
     ) -> None:
         """If the flow built `row["prompt"]`, as with `generate(prompt=...)`, `built_from` is the original row."""
-        self.shared, self._row, self._seed, self._call = shared, row, seed, call
-        self._built_from, self._limits = built_from, shared.config.episodes
-        self._tokenizer = shared.tokenizer.for_row(row, tools=built_from is None)
-        self._env = EnvInstance(make, EnvCalls(shared))
+        self.host, self._row, self._seed, self._call = host, row, seed, call
+        self._built_from, self._limits = built_from, host.config.episodes
+        self._tokenizer = host.tokenizer.for_row(row, tools=built_from is None)
+        self._env = EnvInstance(make, EnvCalls(host))
         self._result = EpisodeResult(row["prompt"])
 
     async def play(self, sample: SampleTurn, context: int | None, max_new_tokens: int) -> EpisodeResult:
@@ -86,8 +91,8 @@ class Episode:
         """
         result, env, task = self._result, self._env, asyncio.current_task()
         assert task is not None
-        self.shared.playing.add(task)
-        task.add_done_callback(self.shared.playing.discard)
+        self.host.playing.add(task)
+        task.add_done_callback(self.host.playing.discard)
         current_calls.set(env.calls)
         with running(replace(self._call, metrics=result.metrics, stop_reasons=None)):  # so that an environment can log
             try:
@@ -100,22 +105,23 @@ class Episode:
                 await env.close()
         result.snapshot = env.snapshot
         if result.finish_reason == "timeout":
-            await self.shared.abandoned.require_room()
+            await self.host.abandoned.require_room()
         return result
 
     async def _take_turns(self, sample: SampleTurn, context: float, max_new_tokens: int) -> str:
+        """Lets the model and the environment take turns, and returns the episode's finish reason."""
         result, transcript, env = self._result, self._result.transcript, self._env
         if (prompt := await env.start(copy.deepcopy(dict(self._row)), self._seed)) is not None:
             result.prompt, self._built_from = prompt, self._built_from or self._row
         conversation = self._begin_conversation(env.describe_tools(), _finite(context), max_new_tokens)
-        fed = conversation.prompt_ids
+        fed = conversation.prompt_ids  # what the model reads before its next turn
         if len(fed) >= context:
             raise EpisodeFailed(
                 f"its prompt, with any tools, has {len(fed)} tokens, and the model's context is {context}"
             )
         left = min(self._limits.max_tokens or math.inf, context - len(fed))
         for turns_left in reversed(range(self._limits.max_turns)):
-            sampled, stopped = await sample(fed, int(min(max_new_tokens, left)))
+            sampled, stopped = await sample(TurnRequest(fed, int(min(max_new_tokens, left))))
             left -= len(sampled)
             turn = conversation.read_turn(sampled, fed)
             result.text = turn.text
@@ -152,9 +158,9 @@ class Episode:
     def _begin_conversation(
         self, tools: list[dict[str, Any]], context: int | None, max_new_tokens: int
     ) -> Conversation:
-        data, prompt = self.shared.config.data, self._result.prompt
+        data, prompt = self.host.config.data, self._result.prompt
         if tools:  # which take the place of the row's
-            self._tokenizer = self.shared.tokenizer.for_row(self._row, tools=False)
+            self._tokenizer = self.host.tokenizer.for_row(self._row, tools=False)
         limit = data.max_prompt_tokens if data.long_prompts == "truncate" else None
         if self._built_from is not None and prompt:
             prompt = self._tokenizer.plain_prompt(prompt, self._built_from)
@@ -164,7 +170,7 @@ class Episode:
         except FarTooLong as error:
             raise EpisodeFailed(str(error)) from None
         except Refused as error:
-            if limit and any(images_in(prompt)):  # which no truncation shortens, and another episode's may fit
+            if limit and any(images_in(prompt)):  # images cannot be truncated, but other prompts may fit
                 raise EpisodeFailed(f"its prompt cannot be written: {error}") from None
             raise
 

@@ -6,12 +6,12 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from chatflow.data.image_values import IMAGE_PARTS, held_image, is_embedded, is_pil_image
+from chatflow.data.image_values import held_image, is_embedded, is_image_part, is_pil_image
 from chatflow.envs.content import Content, Part, joined
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _PART_KEYS = {"type", "image", "image_url", "file_id", "detail", "source", "data", "mimeType", "annotations", "meta"}
-_HERE = uuid.uuid4().hex  # stands for an image in JSON text, and no text can guess it
+_IMAGE_MARKER = uuid.uuid4().hex  # stands for an image in JSON text, and no text can guess it
 _PART_IN_JSON = re.compile(r'"type": "(image|image_url|input_image|resource)"')
 
 
@@ -22,12 +22,12 @@ def image_content(value: Any) -> list[Part] | None:
     """
     if is_pil_image(value):
         return [{"type": "image", "image": value}]
-    if not isinstance(part := _as_mapping(value), Mapping) or not isinstance(kind := part.get("type"), str):
-        return None
-    inner = part.get("resource")
-    if kind == "resource" and isinstance(inner, Mapping) and str(inner.get("mimeType")).startswith("image/"):
-        return [{"type": "image", "image": inner["blob"]}] if inner.get("blob") else None
-    return [{"type": "image", "image": held_image(part)}] if kind in IMAGE_PARTS else None
+    if is_image_part(part := _as_mapping(value)):
+        return [{"type": "image", "image": held_image(part)}]
+    resource = part.get("resource") if isinstance(part, Mapping) and part.get("type") == "resource" else None  # MCP's
+    if isinstance(resource, Mapping) and str(resource.get("mimeType")).startswith("image/") and resource.get("blob"):
+        return [{"type": "image", "image": resource["blob"]}]
+    return None
 
 
 def given_content(value: Any, separator: str = "\n") -> Content | None:
@@ -37,7 +37,7 @@ def given_content(value: Any, separator: str = "\n") -> Content | None:
 
 
 def server_content(parts: Sequence[Any]) -> Content:
-    """A list of content blocks. One that is neither text nor an image, such as audio, is only named."""
+    """A server's list of content blocks, as content. A block such as audio is only named, as `[audio]`."""
 
     def text(part: Any) -> str:
         if not isinstance(part, Mapping):
@@ -54,34 +54,43 @@ def result_content(result: Any) -> Content:
         return result
     if any(map(_is_result_image, result if isinstance(result, list | tuple) else [result])):
         return given_content(result) or json_content(result)
-    text = json.dumps(result, ensure_ascii=False, default=lambda each: _HERE if image_content(each) else str(each))
-    return json_content(result) if _HERE in text or _PART_IN_JSON.search(text) else text
+    text = json.dumps(
+        result, ensure_ascii=False, default=lambda each: _IMAGE_MARKER if image_content(each) else str(each)
+    )
+    return json_content(result) if _IMAGE_MARKER in text or _PART_IN_JSON.search(text) else text
 
 
 def json_content(value: Any, in_strings: bool = False) -> Content:
-    """JSON, with each image standing where its value would. `in_strings`, a data URL or a file's base64 is one too."""
+    """`value` as JSON text, with each image as a part where its value would stand.
+
+    With `in_strings`, a string that is a data URL or a file's base64 counts as an image too.
+    """
     images: list[Content] = []
 
     def marked(each: Any) -> Any:
         if _is_result_image(each) or (in_strings and is_image_text(each)):
             images.append(image_content(each) or [{"type": "image", "image": each}])
-            return _HERE
+            return _IMAGE_MARKER
         if isinstance(each, dict):
             return {key: marked(inner) for key, inner in each.items()}
         return list(map(marked, each)) if isinstance(each, list | tuple) else each
 
-    texts = json.dumps(marked(value), ensure_ascii=False, default=str).split(f'"{_HERE}"')
+    texts = json.dumps(marked(value), ensure_ascii=False, default=str).split(f'"{_IMAGE_MARKER}"')
     return joined(each for pair in zip(texts, [*images, ""], strict=True) for each in pair)
 
 
 def is_image_text(value: Any) -> bool:
+    """Whether this is a string that holds an image's file: a data URL, or bare base64."""
     if not isinstance(value, str):
         return False
     return value[:11].lower() == "data:image/" if value[:5].lower() == "data:" else is_embedded(value)
 
 
 def _is_result_image(value: Any) -> bool:
-    """A search's hit such as `{"type": "image", "url": ...}` is data. A part has pixels, or only a part's keys."""
+    """Whether a tool returned this as an image: it has pixels, or only the keys that an image's part has.
+
+    A search's hit such as `{"type": "image", "url": ...}` is data.
+    """
     if not (found := image_content(value)):
         return False
     if is_pil_image(held := found[0]["image"]) or is_embedded(held):
@@ -98,6 +107,6 @@ def _one_content(value: Any) -> Content | None:
 
 
 def _as_mapping(value: Any) -> Any:
-    """The mcp package's blocks are pydantic models."""
+    """Converts a block of the mcp package, which is a pydantic model, to a dict. Other values stay as they are."""
     is_block = type(value).__module__.startswith("mcp.") and hasattr(value, "model_dump")
     return value.model_dump(mode="json") if is_block else value

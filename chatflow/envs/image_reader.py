@@ -25,9 +25,9 @@ class UnusableImage(Exception):
 
 
 class ImageReader:
-    """Checks the images that one replica's episodes give, and turns them into `ImageRef`s.
+    """The checker of the images that one replica's episodes give, which turns them into `ImageRef`s.
 
-    For as long as any episode holds an image's reference, an equal image gets that one, and is only hashed.
+    For as long as any episode holds an image's reference, an equal image gets the same one, and is only hashed.
     """
 
     def __init__(self, tokenizer: Tokenizer, max_pixels: int) -> None:
@@ -38,9 +38,9 @@ class ImageReader:
         self._copying = threading.Lock()  # episodes may share a PIL image, which loads its file when it is first used
 
     async def read(self, given: Any, own: Sequence[ImageRef] = ()) -> ImageRef:
-        """`given` is a PIL image, a file's bytes or base64, or a data URL. Raises `UnusableImage`.
+        """Checks a PIL image, a file's bytes or base64, or a data URL. Raises `UnusableImage`.
 
-        A PIL image that looks as one of the `own` does becomes that one.
+        A PIL image with the same pixels as one of `own`, the images of the episode's row, gets that one's reference.
         """
         if why := self._tokenizer.why_no_images:
             raise UnusableImage(f"the model reads no images, because {why}")
@@ -85,6 +85,7 @@ class ImageReader:
             raise UnusableImage(f"it is damaged, cut short or closed ({error}); replace it") from None
 
     def _once(self, key: bytes, make: Callable[[], ImageRef]) -> ImageRef:
+        """The image with this key, which `make` makes only if no episode holds it yet."""
         with self._locks[key[-1] % _LOCKS]:
             if (image := self._known.get(key)) is None:
                 self._tokenizer.image_tokens(image := make())  # which refuses a shape that the processor cannot take
@@ -107,7 +108,7 @@ def _key(kind: str, data: bytes | bytearray) -> bytes:
 
 
 def _text_key(text: Any) -> bytes:
-    """It is the same for a file's base64 alone and in a data URL."""
+    """The key of an image in base64, which is the same with and without the head of a data URL."""
     if text is None:
         raise UnusableImage('its part holds none; write {"type": "image", "image": a PIL image}')
     if not isinstance(text, str):
@@ -117,7 +118,7 @@ def _text_key(text: Any) -> bytes:
 
 
 def _file_in(text: str) -> bytes:
-    """No URL is fetched and no path is read, since the model or a server may have chosen it."""
+    """The file that a text embeds. No URL is fetched and no path is read, since the model may have chosen it."""
     if not is_embedded(text):
         raise UnusableImage(
             "it is neither a data URL nor the base64 of a PNG, JPEG, GIF or WebP file, and an episode fetches no URL "

@@ -11,10 +11,9 @@ from chatflow.config.scrubbing import scrub
 from chatflow.data.images import ImageRef, image_part, images_in, text_part
 from chatflow.envs.adapters.base import Adapter
 from chatflow.envs.adapters.trl import TrlEnv, factory_for, is_trl_class
-from chatflow.envs.arguments import valid_text
 from chatflow.envs.call_formats import ToolCall
 from chatflow.envs.calls import CodeRaised, EnvCalls, EpisodeFailed
-from chatflow.envs.content import Content, image_parts, joined
+from chatflow.envs.content import Content, image_parts, joined, valid_text
 from chatflow.envs.env import Env
 from chatflow.envs.given_content import image_content, result_content
 from chatflow.envs.image_reader import UnusableImage
@@ -26,8 +25,8 @@ from chatflow.records.errors import Refused, suggest
 from chatflow.tokenization.tokenizer import Messages, Prompt
 
 EnvSource = Callable[[], Any] | Mapping[str, Callable[[], Any]]
-"""What `generate` takes as `env`: what makes an environment, or several such by the names in a row's `environment`."""
-_OVERDUE_SECONDS = 5.0  # the longest that an ended episode waits for a call that it has given up on, to close after it
+"""What `generate` takes as `env`: a class or a factory, or a dict of those by a row's `environment` column."""
+_OVERDUE_SECONDS = 5.0  # how long an ended episode waits for a call that has timed out, so that `close` can follow it
 
 
 class EnvInstance:
@@ -65,7 +64,7 @@ class EnvInstance:
 
     async def step(self, text: str) -> tuple[Content | None, float]:
         observation, reward = read_step(await self._call(self._env.step, text))
-        return observation and await self._checked(observation, "an observation"), reward
+        return observation and await self._readable(observation, "an observation"), reward
 
     async def use_tool(self, call: ToolCall) -> Content:
         """Calls a tool, and returns its result. A failure is most often the model's mistake, so the model reads it."""
@@ -88,37 +87,37 @@ class EnvInstance:
                 content = _error_content(error)
         log("tool_calls", 1, reduce="sum")
         log("tool_errors", failed, reduce="sum")
-        return await self._checked(content, f"the result of {call.name}")
+        return await self._readable(content, f"the result of {call.name}")
 
     async def final_reward(self) -> float:
         return await self._env.final_reward() if isinstance(self._env, Adapter) else 0.0
 
     async def close(self) -> None:
         """Closes the environment. If its thread is stuck in a call, that is left for when the call returns."""
-        shared = self.calls.shared
-        patience = min(_OVERDUE_SECONDS, shared.config.episodes.max_seconds) if self.calls.is_busy else None
-        closing = shared.finish(self._close())
+        host = self.calls.host
+        patience = min(_OVERDUE_SECONDS, host.config.episodes.max_seconds) if self.calls.is_busy else None
+        closing = host.finish(self._close())
         await asyncio.wait([closing], timeout=patience)
         if not (closing.done() or self.calls.is_busy):
             await asyncio.wait([closing])
 
     async def _with_images(self, chat: Messages, own: Sequence[ImageRef]) -> Messages:
-        """A part that names no image takes the next of the row's `own`, as it does in the data."""
+        """Reads the images of a prompt. A part without an image takes the next of the row's `own`, as in the data."""
         unused, messages = iter(own), []
         for message in chat:
             parts = message["content"] if isinstance(message["content"], list) else []
             if any(map(image_content, parts)):
                 for part in image_parts(parts):
                     part["image"] = next(unused, None) if part["image"] is None else part["image"]
-                message = {**message, "content": await self._checked(parts, "its prompt", own)}
+                message = {**message, "content": await self._readable(parts, "its prompt", own)}
             messages.append(message)
         return messages
 
-    async def _checked(self, content: Content, where: str, own: Sequence[ImageRef] = ()) -> Content:
+    async def _readable(self, content: Content, where: str, own: Sequence[ImageRef] = ()) -> Content:
         """The content with text that a tokenizer takes, and with a reference for each image."""
         if isinstance(content, str):
             return valid_text(content)
-        read = self.calls.shared.images.read
+        read = self.calls.host.images.read
         try:
             return [
                 text_part(valid_text(part["text"])) if "text" in part else image_part(await read(part["image"], own))
@@ -140,7 +139,7 @@ class EnvInstance:
             self._env = made if isinstance(made, Env) else TrlEnv(made, isinstance(source, Mapping))
 
         def make() -> Any:
-            # Kept on the thread, so that one which is made after its episode's timeout is closed too.
+            # It is stored on the thread, so that an environment which is made after the timeout is closed too.
             return made if inspect.isawaitable(made := factory()) else keep(made)
 
         make.__name__ = getattr(factory, "__name__", "its environment")
@@ -151,17 +150,18 @@ class EnvInstance:
             raise Refused(str(error)) from None
 
     async def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a method or a tool of the environment. An adapter's are not timed here: see `Adapter`."""
         if not isinstance(self._env, Adapter):
             return await self.calls.run(function, *args, **kwargs)
         try:
             return await function(*args, **kwargs)
         except (EpisodeFailed, Refused):
             raise
-        except Exception as error:  # over whatever a server has sent
+        except Exception as error:  # an adapter may fail in any way on what a server has sent
             raise CodeRaised(f"{type(error).__name__}: {error}") from error
 
     def _tools(self) -> list[Callable[..., Any] | Tool]:
-        """They are read anew each time, since an environment may change them as it goes."""
+        """The current tools. They are read anew each time, since an environment may change them as it goes."""
         entries = entries_of(self._env.tools)
         lists = (self._served.get(each, []) if isinstance(each, ToolServer) else [each] for each in entries)
         return [tool for tools in lists for tool in tools]
@@ -187,7 +187,7 @@ class EnvInstance:
         try:
             await closing
         except EpisodeFailed as failure:
-            self.calls.shared.note_close_error(scrub(str(failure)))
+            self.calls.host.note_close_error(scrub(str(failure)))
 
 
 class _NoEnv(EpisodeFailed):

@@ -2,13 +2,15 @@
 
 from itertools import groupby
 
-from chatflow.data.images import image_part, images_in, text_part
-from chatflow.envs.content import naming_images
+from chatflow.data.images import image_part, images_in, naming_images, text_part
 from chatflow.tokenization.template import CALLING, IMAGE, QUESTION, RESULT, ChatTemplate, Message, Messages
 
 
 def with_result_images_shown(template: ChatTemplate, chat: Messages) -> Messages:
-    """If the template needs that, results only name their images, and a message of the user after them has those."""
+    """Moves the images of tool results into a user's message after them, if the template would drop them.
+
+    The results keep a name in each image's place.
+    """
     if not any(images_in([each for each in chat if each["role"] == "tool"])) or template.learn(_shows_result_images):
         return chat
     shown: list[Message] = []

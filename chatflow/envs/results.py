@@ -8,7 +8,7 @@ from chatflow.tokenization.tokenizer import Tokenizer
 
 
 class _Result:
-    """A result, of whose text only the first `most` tokens or so are ever tokenised."""
+    """A tool result that can be cut to any length up to `most` tokens. The rest of its text is never tokenised."""
 
     def __init__(self, tokenizer: Tokenizer, content: Content, most: int) -> None:
         self._tokenizer, self._content, self._text = tokenizer, content, text_of(content)
@@ -21,7 +21,7 @@ class _Result:
         self._ids = ids
 
     def cut(self, tokens: int) -> Content:
-        """Each image that still fits stays, wherever it stands. The text's beginning gets the tokens that are left."""
+        """The result in about `tokens` tokens. Each image that fits stays, and the text's beginning gets the rest."""
         fitting = []
         for needed in self._image_tokens:
             fitting.append(needed <= tokens)

@@ -1,4 +1,4 @@
-"""Checks what an environment's `start` and `step` return."""
+"""Checks what an environment's `start` and `step` return, and the reward of an environment or an agent."""
 
 import copy
 import math
@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from chatflow.data.images import naming_images
 from chatflow.envs.calls import EpisodeFailed
-from chatflow.envs.content import Content, image_parts, naming_images
+from chatflow.envs.content import Content, image_parts
 from chatflow.envs.given_content import given_content, image_content
 from chatflow.records.scores import WITHIN_RANGE, is_out_of_range, quoted
 from chatflow.storage.jsonl import encode_rows
@@ -17,7 +18,7 @@ T = TypeVar("T")
 
 
 def read_start(result: Any) -> Prompt | None:
-    """Its images have yet to be read."""
+    """The prompt that `start` returned, if any. Its images have yet to be read. Raises `EpisodeFailed`."""
     if result is None:
         return None
     with suppress(Exception):  # a lone surrogate, or whatever an object's own methods raise
@@ -30,16 +31,24 @@ def read_start(result: Any) -> Prompt | None:
 
 
 def read_step(result: Any) -> tuple[Content | None, float]:
+    """The observation and the reward that `step` returned. Raises `EpisodeFailed`."""
     with suppress(Exception):  # whatever the result's own methods raise
-        observation, reward = result
-        reward = math.nan if reward is None else float(reward.__float__())
+        observation, given = result
         content = None if observation is None else given_content(observation)
-        if (observation is None or content is not None) and not is_out_of_range(reward):
+        if (observation is None or content is not None) and (reward := read_reward(given)) is not None:
             return content, reward
     raise EpisodeFailed(
         f"step returned {quoted(result)}; return (text, reward) to go on, or (None, reward) to end, "
         f"where the reward is {WITHIN_RANGE}. A PIL image, or a list of texts and images, may stand for the text"
     )
+
+
+def read_reward(given: Any) -> float | None:
+    """A reward as a float, where None becomes NaN. Returns None if `given` is no number, or is out of range."""
+    with suppress(Exception):  # whatever the value's own methods raise
+        reward = math.nan if given is None else float(given.__float__())  # `float` alone would take a string too
+        return None if is_out_of_range(reward) else reward
+    return None
 
 
 def _read_prompt(given: Any) -> Prompt | None:
@@ -64,6 +73,7 @@ def _read_message(message: Mapping[str, Any]) -> dict[str, Any] | None:
 
 
 def _checked_copy(value: T) -> T:
+    """A copy of `value`. Raises an error if the samples file could not hold it."""
     encode_rows([{"prompt": value}])
     return copy.deepcopy(value)
 

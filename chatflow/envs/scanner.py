@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from chatflow.envs.arguments import read_json, valid_text
+from chatflow.envs.arguments import read_json
 from chatflow.envs.call_formats import CallFormat, Cursor, Parameters, ToolCall, json_call
+from chatflow.envs.content import valid_text
 
 _MAX_BROKEN = 16  # after so many broken calls the rest of a turn is words, since each may cost a search to its end
 _OBJECT = r"""\{\s*["']"""
@@ -17,6 +18,8 @@ _CALL_HEAD = re.compile(r"""\{\s*["']name["']\s*:\s*["']([^"'\n]{1,200})["']\s*,
 
 
 class ReasoningTags(NamedTuple):
+    """The pair of tags between which a model writes its reasoning."""
+
     opener: str
     """A regular expression."""
     closer: str
@@ -25,13 +28,13 @@ class ReasoningTags(NamedTuple):
     """If so, a closer without an opener shows that all before it was reasoning."""
 
 
-def tags(opener: str, closer: str) -> ReasoningTags:
+def literal_tags(opener: str, closer: str) -> ReasoningTags:
     return ReasoningTags(re.escape(opener), closer)
 
 
 REASONING = (
-    tags("<think>", "</think>"),
-    tags("[THINK]", "[/THINK]"),  # Mistral
+    literal_tags("<think>", "</think>"),
+    literal_tags("[THINK]", "[/THINK]"),  # Mistral
     ReasoningTags(r"<\|channel>(?:thought\b)?", "<channel|>"),  # Gemma 4
     # In gpt-oss, a message of the analysis channel is reasoning even if it is addressed to a tool.
     ReasoningTags(r"(?: ?to=[^\s<]{1,200} ?)?<\|channel\|>analysis(?:<\|message\|>)?", "<|end|>", False),
@@ -40,8 +43,8 @@ REASONING = (
 )
 
 
-class Part(NamedTuple):
-    """A span of a turn. Reasoning includes its tags, and `inner` is the text between them."""
+class Span(NamedTuple):
+    """A stretch of a turn's text. One of reasoning includes its tags, and `inner` is the text between them."""
 
     kind: Literal["words", "reasoning", "calls", "broken", "framing"]
     start: int
@@ -52,21 +55,23 @@ class Part(NamedTuple):
 
 @dataclass
 class Scan:
+    """A turn's text, divided into spans."""
+
     text: str
-    parts: list[Part] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
     unclosed: ReasoningTags | None = None
     """The tags of the reasoning inside which the text ends."""
 
     @property
     def calls(self) -> list[ToolCall]:
-        return [call for part in self.parts for call in part.calls]
+        return [call for span in self.spans for call in span.calls]
 
     def has(self, *kinds: str) -> bool:
-        return any(part.kind in kinds for part in self.parts)
+        return any(span.kind in kinds for span in self.spans)
 
 
 class Scanner:
-    """A reader of some call formats and reasoning tags. A JSON object with a name and arguments is always a call."""
+    """A parser for some call formats and reasoning tags. A JSON object with a name and arguments is always a call."""
 
     def __init__(
         self, formats: Sequence[CallFormat], reasoning: Sequence[ReasoningTags] = REASONING, wrapper: Sequence[str] = ()
@@ -82,9 +87,9 @@ class Scanner:
         self._tags = {f"{kind}{at}": each for at, each in enumerate(reasoning) for kind in ("open", "close")}
         self._openers = {f"open{at}" for at in range(len(reasoning))}
         self._formats = {f"call{at}": each for at, each in enumerate(formats)}
-        self._any = _named([*thoughts, *calls, framing, ("prompted", _PROMPTED_REASONING), ("object", _OBJECT)])
-        self._no_calls = _named([*thoughts, framing])
-        self._beginnings = _named([*thoughts, *calls])
+        self._any = _any_of([*thoughts, *calls, framing, ("prompted", _PROMPTED_REASONING), ("object", _OBJECT)])
+        self._no_calls = _any_of([*thoughts, framing])
+        self._beginnings = _any_of([*thoughts, *calls])
 
     def opened_by(self, lead: str) -> ReasoningTags | None:
         """The reasoning that the last tag of `lead` opens, if nothing but space follows that tag."""
@@ -102,45 +107,50 @@ class Scanner:
 
         `is_token` tells whether a span holds a real added token, and not just the characters that spell one.
         """
-        scan, broken, last_name = Scan(text), 0, text.rfind("name")
+        scan, broken = Scan(text), 0
+        last_name = text.rfind("name")  # no JSON object after this can be a call
+        # The search goes on from `at`, and the words that are not yet in a span begin at `words`.
         at = words = self._read_reasoning(scan, opened, 0, 0, is_token) if opened else 0
         while found := (self._no_calls if parameters is None or broken >= _MAX_BROKEN else self._any).search(text, at):
-            group, (start, at), part = found.lastgroup or "", found.span(), None
+            group, (start, at), span = found.lastgroup or "", found.span(), None
             if group in self._formats:
-                part = self._read_calls(text, found, self._formats[group], parameters or {})
+                span = self._read_calls(text, found, self._formats[group], parameters or {})
             elif group == "object":
-                part = self._read_object(text, start, parameters or {}) if start < last_name else None
-                if part is None:
+                span = self._read_object(text, start, parameters or {}) if start < last_name else None
+                if span is None:
                     at = start + 1
                     continue
-                part = _with_list_marks(text, part, words)
-                start = part.start
+                span = _with_list_marks(text, span, words)
+                start = span.start
             elif group == "prompted":
                 continue
             elif group == "framing":
-                part = Part("framing", start, at)
+                span = Span("framing", start, at)
             if words < start:
-                scan.parts.append(Part("words", words, start))
-            if part:
-                scan.parts.append(part)
-                at, broken = part.end, broken + (part.kind == "broken")
+                scan.spans.append(Span("words", words, start))
+            if span:
+                scan.spans.append(span)
+                at, broken = span.end, broken + (span.kind == "broken")
             elif group in self._openers:
                 at = self._read_reasoning(scan, self._tags[group], start, at, is_token)
-            else:  # a closer alone
-                while scan.parts and scan.parts[-1].kind != "reasoning":
-                    scan.parts.pop()
-                since = scan.parts[-1].end if scan.parts else 0
-                scan.parts.append(Part("reasoning", since, at, inner=text[since:start]))
+            else:  # a closer without an opener, so all since the last reasoning was reasoning too
+                while scan.spans and scan.spans[-1].kind != "reasoning":
+                    scan.spans.pop()
+                since = scan.spans[-1].end if scan.spans else 0
+                scan.spans.append(Span("reasoning", since, at, inner=text[since:start]))
                 broken = 0 if since == 0 else broken
             words = at
         if words < len(text):
-            scan.parts.append(Part("words", words, len(text)))
+            scan.spans.append(Span("words", words, len(text)))
         return scan
 
     def _read_reasoning(
         self, scan: Scan, pair: ReasoningTags, start: int, at: int, is_token: Callable[[int, int], bool]
     ) -> int:
-        """Reasoning that a token opened is closed only by a token, since it may quote text that spells the closer."""
+        """Adds the reasoning whose opener is `text[start:at]` to `scan`, and returns where it ends.
+
+        Reasoning that a real token opened is closed only by a real token, since it may quote the closer as text.
+        """
         text, needs_token = scan.text, is_token(start, at)
         stop = text.find(pair.closer, at)
         while stop >= 0 and needs_token and not is_token(stop, stop + len(pair.closer)):
@@ -148,14 +158,14 @@ class Scanner:
         if stop < 0:
             scan.unclosed, stop = pair, len(text)
         end = min(stop + len(pair.closer), len(text))
-        scan.parts.append(Part("reasoning", start, end, inner=text[at:stop]))
+        scan.spans.append(Span("reasoning", start, end, inner=text[at:stop]))
         return end
 
-    def _read_calls(self, text: str, opener: re.Match[str], form: CallFormat, parameters: Parameters) -> Part:
+    def _read_calls(self, text: str, opener: re.Match[str], form: CallFormat, parameters: Parameters) -> Span:
         cursor = Cursor(text, opener.end(), parameters)
         try:
             calls = form.read(cursor)
-            return Part("calls", opener.start(), cursor.at, calls)
+            return Span("calls", opener.start(), cursor.at, calls)
         except ValueError as error:
             problem = str(error)
         end = self._end_of_broken(text, opener.end(), form.closer)
@@ -164,15 +174,18 @@ class Scanner:
             name = head[1]
         if not cursor.name:  # a call in JSON may stand among other things, such as a code fence
             for found in re.finditer(_OBJECT, inside[: inside.rfind("name") + 1]):
-                part = self._read_object(inside, found.start(), parameters)
-                if part and part.kind == "calls":
-                    return Part("calls", opener.start(), opener.end() + part.end, part.calls)
-                if part:
+                span = self._read_object(inside, found.start(), parameters)
+                if span and span.kind == "calls":
+                    return Span("calls", opener.start(), opener.end() + span.end, span.calls)
+                if span:
                     break
-        return Part("broken", opener.start(), end, [ToolCall(valid_text(name), {}, problem)])
+        return Span("broken", opener.start(), end, [ToolCall(valid_text(name), {}, problem)])
 
-    def _read_object(self, text: str, start: int, parameters: Parameters) -> Part | None:
-        """A JSON object outside any call's tags may just be an answer. It is broken only if it begins as a call."""
+    def _read_object(self, text: str, start: int, parameters: Parameters) -> Span | None:
+        """Reads a JSON object that stands outside any call's tags. Returns None if it is no call, such as an answer.
+
+        Invalid JSON counts as a broken call only if it begins as a call does.
+        """
         cursor, head = Cursor(text, start, parameters), _CALL_HEAD.match(text, start)
         try:
             value = cursor.read(read_json)
@@ -180,7 +193,7 @@ class Scanner:
             if not head:
                 return None
             end = self._end_of_broken(text, head.end(), f"(?={_CALL_HEAD.pattern})")
-            return Part("broken", start, end, [ToolCall(head[1], {}, str(error))])
+            return Span("broken", start, end, [ToolCall(head[1], {}, str(error))])
         name, arguments = value.get("name"), value.get("arguments", value.get("parameters"))
         known = (
             isinstance(name, str) and name in parameters and not value.keys().isdisjoint(("arguments", "parameters"))
@@ -188,24 +201,25 @@ class Scanner:
         if not known and not (isinstance(name, str) and isinstance(arguments, dict)):
             return None
         try:
-            return Part("calls", start, cursor.at, [json_call(cursor, value)])
+            return Span("calls", start, cursor.at, [json_call(cursor, value)])
         except ValueError as error:
-            return Part("broken", start, cursor.at, [ToolCall(valid_text(name), {}, str(error))])
+            return Span("broken", start, cursor.at, [ToolCall(valid_text(name), {}, str(error))])
 
     def _end_of_broken(self, text: str, at: int, closer: str) -> int:
-        """A broken call ends with its closer, or where reasoning or another call begins."""
+        """Where a broken call ends: after its closer, or where reasoning or another call begins."""
         following = self._beginnings.search(text, at)
         limit = following.start() if following else len(text)
         closed = re.compile(closer).search(text, at, limit)
         return closed.end() if closed else limit
 
 
-def _with_list_marks(text: str, part: Part, earliest: int) -> Part:
+def _with_list_marks(text: str, span: Span, earliest: int) -> Span:
     """Widens a call by the brackets and commas of the list that it stands in."""
-    before = _LIST_START.search(text, max(earliest, part.start - 20), part.start)
-    after = _LIST_GOES_ON.match(text, part.end)
-    return part._replace(start=before.start() if before else part.start, end=after.end() if after else part.end)
+    before = _LIST_START.search(text, max(earliest, span.start - 20), span.start)
+    after = _LIST_GOES_ON.match(text, span.end)
+    return span._replace(start=before.start() if before else span.start, end=after.end() if after else span.end)
 
 
-def _named(patterns: Sequence[tuple[str, str]]) -> re.Pattern[str]:
+def _any_of(patterns: Sequence[tuple[str, str]]) -> re.Pattern[str]:
+    """A pattern that matches any of `patterns`, and whose `lastgroup` is the name of the one that matched."""
     return re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in patterns))

@@ -13,6 +13,8 @@ MAX_ATTRIBUTE_BYTES = 1 << 20
 
 
 class _Bounded(io.BytesIO):
+    """A buffer that raises an error past `MAX_ATTRIBUTE_BYTES`, so that a large value is never pickled whole."""
+
     def write(self, data: Any, /) -> int:
         if self.tell() + memoryview(data).nbytes > MAX_ATTRIBUTE_BYTES:
             raise OverflowError(f"it is over {MAX_ATTRIBUTE_BYTES >> 20} MiB")
@@ -20,7 +22,7 @@ class _Bounded(io.BytesIO):
 
 
 def take_snapshot(instance: Any) -> str:
-    """The class, and each attribute that can be pickled and is small. A connection or a dataset is left out."""
+    """Pickles the class, and each attribute that is small and can be pickled. A connection is left out."""
     kept, left_out = {}, {}
     state: Any = object.__getstate__(instance)  # the instance's dict, or that and its slots
     for part in state if isinstance(state, tuple) else [state]:
@@ -37,7 +39,7 @@ def take_snapshot(instance: Any) -> str:
 
 
 def restore_snapshot(snapshot: str) -> Any:
-    """An instance of a subclass that explains a missing attribute, and whose `__del__` frees nothing a second time."""
+    """The copy of an environment. Its class is a subclass that explains a missing attribute, and has no `__del__`."""
     pickled_kind, kept, left_out = pickle.loads(base64.b64decode(snapshot))
     kind = pickle.loads(pickled_kind)
     members: dict[str, Any] = {name: _missing(name, cause) for name, cause in left_out.items()}

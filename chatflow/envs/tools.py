@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from chatflow.data.images import naming_images
 from chatflow.envs.calls import EnvCalls
-from chatflow.envs.content import Content, naming_images
+from chatflow.envs.content import Content
 from chatflow.records.errors import Refused
 
 _PARAMETER_KEYS = ("parameters", "input_schema", "inputSchema")  # OpenAI's, Anthropic's and MCP's
@@ -139,5 +140,6 @@ def _read_schema(given: Mapping[str, Any], function: Callable[..., Any]) -> dict
 
 
 def _is_argument(key: str, value: Any) -> bool:
+    """Whether an entry at the top of a schema describes an argument, and so belongs under `properties`."""
     is_keyword = key in ("additionalProperties", "unevaluatedProperties", "propertyNames", "not", "if", "then", "else")
     return not is_keyword and isinstance(value, dict) and isinstance(value.get("type"), str)

@@ -7,25 +7,36 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from chatflow.envs.call_formats import FORMATS, HERMES, LFM, LFM_UNESCAPED, Cursor, Parameters, ToolCall, json_call
-from chatflow.envs.scanner import REASONING, ReasoningTags, Scan, Scanner, tags
+from chatflow.envs.scanner import REASONING, ReasoningTags, Scan, Scanner, literal_tags
 from chatflow.tokenization.examples import common_length
 from chatflow.tokenization.repairs import REASONING_FIELDS
 from chatflow.tokenization.template import ANSWER, CALLING, QUESTION, RESULT, TOOL, ChatTemplate, Message, function_of
 from chatflow.tokenization.tokenizer import Tokenizer
 
 _MAX_CALLS = 128  # of one turn: some templates take time that grows with the square of their number
-_THOUGHT = "PONDERED"
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
-_EASY: dict[str, Any] = {"x": 17}
-_HARD: dict[str, Any] = {"x": 17, "code": " if a:\n\tb('\\n', \"c\")\n", "digits": "007", "more": [True, {"k": None}]}
-_TYPES = {"x": "integer", "code": "string", "digits": "string", "more": "array"}
+# Texts and arguments that a template is given, to find out where and how it writes them.
+_THOUGHT = "PONDERED"
+_SIMPLE_ARGUMENTS: dict[str, Any] = {"x": 17}
+_TRICKY_ARGUMENTS: dict[str, Any] = {
+    "x": 17,
+    "code": " if a:\n\tb('\\n', \"c\")\n",
+    "digits": "007",
+    "more": [True, {"k": None}],
+}
+_ARGUMENT_TYPES = {"x": "integer", "code": "string", "digits": "string", "more": "array"}
 _PROBED_TOOL: Message = {
     "type": "function",
-    "function": {"name": "CALLED", "parameters": {"properties": {key: {"type": _TYPES[key]} for key in _TYPES}}},
+    "function": {
+        "name": "CALLED",
+        "parameters": {"properties": {key: {"type": _ARGUMENT_TYPES[key]} for key in _ARGUMENT_TYPES}},
+    },
 }
 
 
 class Turn(NamedTuple):
+    """A turn of the model, as it was read."""
+
     text: str
     """The turn without special tokens, as `Env.step` gets it."""
     message: dict[str, Any]
@@ -38,7 +49,10 @@ class Turn(NamedTuple):
 
 
 class TurnReader:
-    """What one chat template shows of how its model writes a turn. `TurnReader.of` makes one for each template."""
+    """A parser of the turns of one chat template's model. `TurnReader.of` makes one for each template.
+
+    It learns the model's formats by rendering small chats, and by reading back what the template wrote.
+    """
 
     def __init__(self, template: ChatTemplate, stop_ids: tuple[int, ...]) -> None:
         self._template, self._stop_ids, hf = template, stop_ids, template.hf
@@ -47,29 +61,34 @@ class TurnReader:
         hidden = [token.content for index, token in added.items() if token.special or index in stop_ids]
         self._hidden = re.compile("|".join(map(re.escape, sorted(hidden, key=len, reverse=True))) or "(?!)")
         self.reasoning_key, reasoning = self._probe_reasoning()
-        signs = "\n".join([template.source, self._written(_EASY), *self._added.values()])
-        formats = [form for form in FORMATS if re.search(form.sign, signs)]
+        evidence = "\n".join([template.source, self._render_call(_SIMPLE_ARGUMENTS), *self._added.values()])
+        formats = [form for form in FORMATS if re.search(form.evidence, evidence)]
         unescaped = [LFM_UNESCAPED if form is LFM else form for form in formats]
         wrapper = self._probe_wrapper(Scanner(formats, reasoning))
         readers = [(Scanner(each, reasoning, wrapper), False) for each in (formats, unescaped)]
         if getattr(hf, "response_template", None):
             readers.append((readers[0][0], True))
-        # The first reader that gives back most of what the template writes.
-        scores = [[self._reads_back(each, *reader) for each in (_EASY, _HARD)] for reader in readers]
+        # Each reader is a scanner, and whether transformers parses too. The first that reads back most is used.
+        scores = [
+            [self._reads_back(each, *reader) for each in (_SIMPLE_ARGUMENTS, _TRICKY_ARGUMENTS)] for reader in readers
+        ]
         self.scanner, self._ask_tokenizer = readers[scores.index(max(scores))]
 
         self.writes_calls: bool = max(scores)[0]
         """Whether the template writes calls, in a format that is read here."""
         # LFM2's first template leaves calls to the text of a message, but its tokens tell their format.
-        known = self.writes_calls or ("CALLED" not in self._written(_EASY) and formats != [HERMES])
+        known = self.writes_calls or ("CALLED" not in self._render_call(_SIMPLE_ARGUMENTS) and formats != [HERMES])
         answered = template.probe([QUESTION, CALLING, RESULT], [TOOL], add_generation_prompt=True)
-        self.shows_tools: bool = known and "DESCRIBED" in answered
-        self.shows_results: bool = "RETURNED" in answered and (self.writes_calls or self.shows_tools)
-        self.shows_tools &= self.shows_results
+        describes_tools = known and "DESCRIBED" in answered
+        self.shows_results: bool = "RETURNED" in answered and (self.writes_calls or describes_tools)
+        """Whether messages of the role `tool` can be left to the template."""
+        self.shows_tools: bool = describes_tools and self.shows_results
+        """Whether the tools' descriptions can be left to it too."""
         self.needs_ids = self.writes_calls and any(
             template.probe(_calls_and_results(count, ids=True)) != template.probe(_calls_and_results(count, ids=False))
             for count in (1, 2)
         )
+        """Whether the template's text depends on the ids of calls."""
         both = {**CALLING, "content": "ANSWERED", self.reasoning_key or "": _THOUGHT}
         self._takes_words_and_reasoning = not self.writes_calls or bool(template.probe([QUESTION, both]))
 
@@ -97,56 +116,61 @@ class TurnReader:
             lead = tokenizer.decode(before[-64:], special=True)
             if turn := self._read_by_tokenizer(text, scan, lead, tools, tokens[-1] in tokenizer.stop_ids):
                 return turn
-        return Turn(text, self._message(text, scan), _limited(scan.calls), *self._words_and_reasoning(text, scan))
+        return Turn(
+            text, self._message(text, scan), _within_call_limit(scan.calls), *self._words_and_reasoning(text, scan)
+        )
 
     def closing_length(self, value: str) -> int | None:
-        """How many characters close a turn's calls after the last argument, a string `value`. None is unknown."""
-        written = self._written({"x": value})
-        parts = self.scanner.scan(written, {}).parts
-        last = max((at for at, part in enumerate(parts) if part.kind == "calls"), default=None)
+        """How many characters the template writes after a call's last argument, the string `value`, to close it.
+
+        Returns None if that cannot be told.
+        """
+        written = self._render_call({"x": value})
+        spans = self.scanner.scan(written, {}).spans
+        last = max((at for at, span in enumerate(spans) if span.kind == "calls"), default=None)
         if last is None or value not in written:
             return None
-        end = parts[last].end
-        for part in parts[last + 1 :]:
-            if part.kind == "framing":
-                end = part.end
-            elif written[part.start : part.end].strip():
+        end = spans[last].end
+        for span in spans[last + 1 :]:
+            if span.kind == "framing":
+                end = span.end
+            elif written[span.start : span.end].strip():
                 break
         return end - written.rindex(value) - len(value)
 
     def _message(self, text: str, scan: Scan) -> dict[str, Any]:
-        """A turn without calls keeps `text` as its content, unless the template would then write another turn."""
+        """The turn as a message. One without calls keeps `text` whole, if the template renders that the same."""
         plain = {"role": "assistant", "content": text}
         if not scan.has("reasoning", "calls", "broken", "framing"):
             return plain
         key = self.reasoning_key
         content, reasoning = self._words_and_reasoning(text, scan, apart=key is not None)
-        message = self._assembled(content, reasoning, scan.calls)
-        if scan.calls or text not in (scan.text, self._without_end(scan.text)):
+        message = self._build_message(content, reasoning, scan.calls)
+        if scan.calls or text not in (scan.text, self._without_stop_token(scan.text)):
             return message
         same = self._template.probe([QUESTION, plain]) == self._template.probe([QUESTION, message])
         return plain if same or scan.unclosed or not key else message
 
     def _words_and_reasoning(self, text: str, scan: Scan, apart: bool = True) -> tuple[str, str]:
-        """Broken calls count as words, and so does the reasoning unless it is wanted `apart`."""
+        """The turn's words and its reasoning. Broken calls count as words, and so does reasoning unless `apart`."""
         if not scan.has("reasoning", "calls", "broken", "framing"):
             return text, ""
         pieces = []
-        for part in scan.parts:
-            piece = scan.text[part.start : part.end]
-            if part.kind == "words":
+        for span in scan.spans:
+            piece = scan.text[span.start : span.end]
+            if span.kind == "words":
                 pieces.append(self._hidden.sub("", piece))
-            elif part.kind == "broken" or (part.kind == "reasoning" and not apart):
-                pieces.append(self._without_end(piece) if part is scan.parts[-1] else piece)
-        thoughts = (self._hidden.sub("", part.inner).strip() for part in scan.parts)
+            elif span.kind == "broken" or (span.kind == "reasoning" and not apart):
+                pieces.append(self._without_stop_token(piece) if span is scan.spans[-1] else piece)
+        thoughts = (self._hidden.sub("", span.inner).strip() for span in scan.spans)
         return "".join(pieces).strip(), "\n".join(filter(None, thoughts)) if apart else ""
 
-    def _without_end(self, text: str) -> str:
+    def _without_stop_token(self, text: str) -> str:
         stops = (self._added.get(index, "") for index in self._stop_ids)
         return next((text.removesuffix(stop) for stop in stops if stop and text.endswith(stop)), text)
 
-    def _assembled(self, content: str, reasoning: str, calls: Sequence[ToolCall]) -> dict[str, Any]:
-        readable = [call for call in _limited(calls) if call.error is None]
+    def _build_message(self, content: str, reasoning: str, calls: Sequence[ToolCall]) -> dict[str, Any]:
+        readable = [call for call in _within_call_limit(calls) if call.error is None]
         if readable and content and reasoning and not self._takes_words_and_reasoning:
             content, reasoning = "", f"{reasoning}\n{content}"
         message: dict[str, Any] = {"role": "assistant", "content": content}
@@ -160,7 +184,7 @@ class TurnReader:
         self, text: str, scan: Scan, lead: str, tools: Sequence[Message], finished: bool
     ) -> Turn | None:
         """Reads a turn with transformers, by the tokenizer's own `response_template`. None leaves it to `scan`."""
-        thought = [part for part in scan.parts if part.kind == "reasoning"]
+        thought = [span for span in scan.spans if span.kind == "reasoning"]
         rest = scan.text[thought[-1].end :] if thought else scan.text
         try:
             parsed = self._template.hf.parse_response(rest, prefix="" if thought else lead, tools=list(tools))
@@ -176,8 +200,8 @@ class TurnReader:
         if not calls:  # the words outside its reasoning may still hold a call in JSON
             words = Scanner([HERMES]).scan(content, _parameters(tools))
             calls, content = words.calls, self._message(content, words)["content"]
-        reasoning = "\n".join([*(part.inner.strip() for part in thought), *own])
-        return Turn(text, self._assembled(content, reasoning, calls), _limited(calls), content, reasoning)
+        reasoning = "\n".join([*(span.inner.strip() for span in thought), *own])
+        return Turn(text, self._build_message(content, reasoning, calls), _within_call_limit(calls), content, reasoning)
 
     def _token_starts(self, tokenizer: Tokenizer, tokens: Sequence[int], before: Sequence[int], text: str) -> list[int]:
         """Where in `text`, which `tokens` decode to, the tokens of markup begin. Empty if that cannot be told."""
@@ -192,13 +216,14 @@ class TurnReader:
             previous = run
         return starts if "".join(pieces) == text else []
 
-    def _written(self, arguments: dict[str, Any]) -> str:
+    def _render_call(self, arguments: dict[str, Any]) -> str:
         """What the template writes for a turn with one call."""
         calling = {**CALLING, "tool_calls": [call_entry("CALLED", arguments) | {"id": call_id(0)}]}
         return self._template.probe([QUESTION, calling]).rpartition(QUESTION["content"])[2]
 
     def _reads_back(self, arguments: dict[str, Any], scanner: Scanner, ask_tokenizer: bool) -> bool:
-        written = self._written(arguments)
+        """Whether this reader recovers a call with these arguments from what the template writes for it."""
+        written = self._render_call(arguments)
         calls = scanner.scan(written, _parameters([_PROBED_TOOL])).calls
         if ask_tokenizer:
             asked = self._template.probe([QUESTION], add_generation_prompt=True).rpartition(QUESTION["content"])[2]
@@ -209,11 +234,11 @@ class TurnReader:
 
     def _probe_wrapper(self, scanner: Scanner) -> tuple[str, ...]:
         """The pair of tags, such as `<minimax:tool_call>`, that the template writes around what `scanner` reads."""
-        written = self._written(_EASY)
-        for part in scanner.scan(written, _parameters([_PROBED_TOOL])).parts:
-            if part.kind == "calls":
-                opener = re.search(rf"({_TAG.pattern})\s*\Z", written[: part.start])
-                closer = _TAG.match(written[part.end :].lstrip())
+        written = self._render_call(_SIMPLE_ARGUMENTS)
+        for span in scanner.scan(written, _parameters([_PROBED_TOOL])).spans:
+            if span.kind == "calls":
+                opener = re.search(rf"({_TAG.pattern})\s*\Z", written[: span.start])
+                closer = _TAG.match(written[span.end :].lstrip())
                 if opener and closer and closer[0].replace("/", "") == opener[1]:
                     return opener[1], closer[0]
         return ()
@@ -223,13 +248,13 @@ class TurnReader:
         for key, turn in itertools.product(REASONING_FIELDS, (ANSWER, CALLING)):
             written = self._template.probe([QUESTION, {**turn, key: _THOUGHT}]).rpartition(QUESTION["content"])[2]
             if _THOUGHT in written:
-                known = any(_THOUGHT in part.inner for part in Scanner([HERMES]).scan(written, None).parts)
+                known = any(_THOUGHT in span.inner for span in Scanner([HERMES]).scan(written, None).spans)
                 own = re.search(rf"({_TAG.pattern})\s*{_THOUGHT}\s*({_TAG.pattern})", written)
-                return key, (*REASONING, tags(own[1], own[2])) if own and not known else REASONING
+                return key, (*REASONING, literal_tags(own[1], own[2])) if own and not known else REASONING
         return None, REASONING
 
 
-def _limited(calls: Sequence[ToolCall]) -> list[ToolCall]:
+def _within_call_limit(calls: Sequence[ToolCall]) -> list[ToolCall]:
     if len(calls) <= _MAX_CALLS:
         return list(calls)
     error = f"a turn may have {_MAX_CALLS} calls, and the {len(calls) - _MAX_CALLS} after them were not run"
@@ -247,7 +272,9 @@ def call_id(number: int) -> str:
 
 def _calls_and_results(count: int, ids: bool) -> list[Message]:
     names = [f"CALLED{at}" for at in range(count)]
-    calls = [call_entry(name, _EASY) | ({"id": call_id(at)} if ids else {}) for at, name in enumerate(names)]
+    calls = [
+        call_entry(name, _SIMPLE_ARGUMENTS) | ({"id": call_id(at)} if ids else {}) for at, name in enumerate(names)
+    ]
     results = [
         {"role": "tool", "name": name, "content": "RETURNED"} | ({"tool_call_id": call_id(at)} if ids else {})
         for at, name in enumerate(names)

@@ -1,6 +1,6 @@
 """Finds the final answer of a completion or of a worked solution.
 
-Where it stands is decided without the reference's value, so a completion gains nothing by offering several.
+The answer is found without looking at the reference's value, so a completion gains nothing by offering several.
 """
 
 import re
@@ -13,7 +13,7 @@ from chatflow.rewards.quantities import plain, quantities
 
 MAX_LENGTH = 2000  # characters of one answer
 _MAX_MARKS = 50  # of one kind, from the end
-_TITLED, _PHRASED, _BOXED, _TAGGED = range(4)  # the ranks of marks; the first may be only a heading
+_TITLED, _PHRASED, _BOXED, _TAGGED = range(4)  # the priorities of marks; the lowest may be only a heading
 
 _REASONING = re.compile(r"<(/?)(?:think|thinking|reasoning)>|\[(/?)THINK\]")
 _TAG = re.compile(r"<(answer|final_answer|solution)>((?:(?!<\1>).)*?)(?:</\1>|\Z)", re.DOTALL | re.IGNORECASE)
@@ -51,12 +51,12 @@ class Answer:
 
 @dataclass(frozen=True)
 class _Mark:
-    """An answer that the text marks as one. Of the marks with the highest rank, the last is final."""
+    """An answer that the text marks as one. Of the marks with the highest priority, the last is final."""
 
     answer: Answer
     start: int
     end: int
-    rank: int
+    priority: int
 
 
 def marked_answers(text: str, *, in_words: bool) -> list[Answer]:
@@ -72,8 +72,8 @@ def marked_answers(text: str, *, in_words: bool) -> list[Answer]:
     ]
     if not marks:
         return []
-    rank = max(mark.rank for mark in marks)
-    marks = sorted((mark for mark in marks if mark.rank == rank), key=lambda mark: mark.start)
+    priority = max(mark.priority for mark in marks)
+    marks = sorted((mark for mark in marks if mark.priority == priority), key=lambda mark: mark.start)
     final = [marks.pop()]
     while marks and _are_offered_together(text[marks[-1].end : final[0].start]):
         final.insert(0, marks.pop())
@@ -82,7 +82,7 @@ def marked_answers(text: str, *, in_words: bool) -> list[Answer]:
         other = _sentence_at(text, guess.end())
         if _starts_with_value(other) or (in_words and len(other.split()) == 1):
             answers.append(Answer(other, "start"))
-    return [inner for answer in answers for inner in (_in_tag(answer, in_words) if rank == _TAGGED else [answer])]
+    return [inner for answer in answers for inner in (_in_tag(answer, in_words) if priority == _TAGGED else [answer])]
 
 
 def final_answers(completion: str, *, in_words: bool) -> list[Answer]:
@@ -92,6 +92,7 @@ def final_answers(completion: str, *, in_words: bool) -> list[Answer]:
 
 
 def without_reasoning(text: str) -> str:
+    """`text` without what stands inside reasoning tags, or after one that is never closed."""
     kept: list[str] = []
     start: int | None = 0  # None inside reasoning
     text = text.rpartition("assistantfinal")[2]  # gpt-oss's last channel, without its special tokens
@@ -119,7 +120,7 @@ def _json_fields(text: str) -> Iterator[_Mark]:
 
 
 def _in_tag(answer: Answer, in_words: bool) -> list[Answer]:
-    """A tag holds the answer alone, or sentences that lead to it."""
+    """The answers inside an `<answer>` tag, which holds the answer alone or sentences that lead to it."""
     if marked := marked_answers(answer.text, in_words=in_words):
         return marked
     has_sentences = re.search(r"\b(?:is|are|so|therefore)\b|[^\W\d_]{2}[.!?]\s|[a-z]{3} .{0,80}\n", answer.text)
@@ -160,7 +161,7 @@ def _hash_lines(text: str, in_words: bool) -> Iterator[_Mark]:
 
 def _phrases(text: str, in_words: bool) -> Iterator[_Mark]:
     phrases = list(_PHRASE.finditer(text))[-_MAX_MARKS:]
-    rank = _PHRASED
+    priority = _PHRASED
     for phrase, following in zip(phrases, [*phrases[1:], None], strict=False):
         start = next(_BEFORE_PHRASE_VALUE.finditer(text, phrase.end())).end()
         sentence = _sentence_at(text, start)[: max(following.start() - start, 0) if following else None]
@@ -171,8 +172,8 @@ def _phrases(text: str, in_words: bool) -> Iterator[_Mark]:
         if in_words:
             yield _Mark(Answer(stated, "start"), *span, _PHRASED)
         elif _starts_with_value(stated):
-            rank = _BOXED if phrase[1] else rank  # whatever corrects a final answer is as final
-            yield _Mark(Answer(stated, "start"), *span, rank)
+            priority = _BOXED if phrase[1] else priority  # whatever corrects a final answer is as final
+            yield _Mark(Answer(stated, "start"), *span, priority)
         elif len(quantities(stated, prose=True)) == 1:  # "Answer: she has 42 apples"
             yield _Mark(Answer(stated, "start"), *span, _PHRASED)
 

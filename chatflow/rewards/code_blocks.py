@@ -47,7 +47,7 @@ def _defined_names(code: str) -> set[str]:
 
 
 def _fenced_blocks(text: str) -> Iterator[str]:
-    """Those in Python or in no stated language. The last may have been cut off before its closing fence."""
+    """The code blocks in Python or in no stated language. The last may have been cut off before its closing fence."""
     lines = iter(text.split("\n"))
     for line in lines:
         if opening := _FENCE.fullmatch(line):
@@ -70,7 +70,7 @@ def _is_answer(code: str, names: Collection[str]) -> bool:
 
 
 def _with_what_it_needs(answer: str, earlier: list[str], names: Collection[str]) -> str:
-    """An answer may be given in steps, with its imports or helpers in earlier blocks."""
+    """The answer's block, after the earlier blocks that define the imports or helpers which it uses."""
     answer = textwrap.dedent(answer)
     for block in reversed(earlier[-_MOST_STEPS:]):
         used = {*names, *re.findall(r"(?<![\w.])(\w+)[(.]", answer)} - _defined_names(answer)
@@ -81,6 +81,7 @@ def _with_what_it_needs(answer: str, earlier: list[str], names: Collection[str])
 
 
 def _without_prose(text: str) -> Iterator[str]:
+    """The text, and versions of it without the sentences before and after its code."""
     if re.match(r" (?:def|import|from|class) ", text):  # as a base model goes on after "Answer:"
         text = text[1:]
     first = CODE_START.search(text)

@@ -47,7 +47,7 @@ def main() -> None:
 
 
 def _run_solution(job: "dict[str, Any]") -> "dict[str, Any]":
-    """Beside tests it runs as a module, so that what it has under `if __name__ == "__main__"` is left out."""
+    """Runs the solution, and returns its namespace. With tests, its `if __name__ == "__main__"` does not run."""
     module = type(sys)("solution" if job["tests"] else "__main__")
     sys.modules["solution"] = sys.modules["__main__"] = module
     module.__file__, namespace = _SOLUTION, vars(module)
@@ -65,7 +65,7 @@ def _run_solution(job: "dict[str, Any]") -> "dict[str, Any]":
 
 
 def _first_that_compiles(candidates: list[str], prompt_code: str) -> "tuple[str, CodeType, bool]":
-    """Its source and code, and whether it continues the prompt, as the body of a function does."""
+    """The first candidate that compiles: its source, its code, and whether it continues the prompt's code."""
     errors = []
     for candidate in candidates:
         whole = prompt_code.rstrip("\n") + "\n" + candidate
@@ -78,7 +78,7 @@ def _first_that_compiles(candidates: list[str], prompt_code: str) -> "tuple[str,
 
 
 def _run_tests(job: "dict[str, Any]", namespace: "dict[str, Any]") -> None:
-    """Raises the first failure."""
+    """Runs all tests in the solution's namespace, and raises the first failure."""
     namespace |= {"__name__": "__main__", "__end_tests__": _end_tests, "__genuine__": _genuine, "__matches__": _matches}
     for number, source in enumerate(job["tests"]):
         try:  # noqa: SIM105 (importing contextlib would slow every start)
@@ -99,7 +99,7 @@ def _run_tests(job: "dict[str, Any]", namespace: "dict[str, Any]") -> None:
 
 
 def _run_class(kind: "Any", entry_point: str | None, namespace: "dict[str, Any]") -> None:
-    """As pytest does: in the order of their definitions, and each test on an instance of its own."""
+    """Runs a test class as pytest does: in the order of the definitions, and each test on a new instance."""
     _call_hook(kind, "setup_class", kind)
     for name in dict.fromkeys(name for each in reversed(kind.__mro__) for name in vars(each)):
         if name.startswith("test") and callable(method := getattr(kind, name)):
@@ -117,7 +117,7 @@ def _run_function(function: "Any", arguments: "dict[str, Any]", owner: object, l
 
 
 def _call_hook(owner: object, name: str, argument: object) -> None:
-    """One of pytest's functions that set up and tear down, whose argument is optional."""
+    """Calls a hook of pytest's such as `setup_method`, if `owner` has it. A hook need not take the argument."""
     if hook := getattr(owner, name, None):
         hook(*[argument][: hook.__code__.co_argcount - hasattr(hook, "__self__")])
 
@@ -181,7 +181,7 @@ def _genuine(value: "Any", depth: int = 3) -> "Any":
 
 
 def _matches(result: "Any", expected: "Any") -> bool:
-    """For cases in JSON, which has no tuples. Some datasets put each expected value in a list of one."""
+    """Whether a result equals a value from JSON, which has no tuples. Some datasets put that in a list of one."""
 
     def plain(value: "Any") -> "Any":
         return [plain(item) for item in value] if isinstance(value, list | tuple) else _genuine(value)

@@ -31,7 +31,10 @@ class ServerError(RetryAdvice):
 
 
 class JsonEndpoint:
-    """A URL that takes and gives JSON. `key` is its place in the config, and `expected` shows a reply's form."""
+    """A client of a URL that takes and gives JSON.
+
+    `key` is the URL's place in the config, and `expected` shows the form of a reply in error messages.
+    """
 
     def __init__(
         self, url: str, timeout: float, key: str, expected: str, headers: Mapping[str, str] | None = None
@@ -122,7 +125,7 @@ def _refusal(response: requests.Response, reply: bytes) -> ServerError:
 
 
 def _beginning(reply: bytes, characters: int) -> str:
-    """Secrets go before the text is cut, since half of one would not be recognised."""
+    """The beginning of a reply, without secrets. They are removed first, since half of one is not recognised."""
     return scrub(reply[:20_000].decode(errors="replace"))[:characters]
 
 

@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
 from chatflow.config.secret_text import REFERENCE
+from chatflow.data.image_values import is_pil_image
+from chatflow.data.images import IMAGE_NAME, is_parts, naming_images
 from chatflow.data.mapping import FIELD
 from chatflow.records.errors import Refused, suggest
 from chatflow.rewards.endpoint import JsonEndpoint, ServerError
@@ -22,7 +24,6 @@ _UNFINISHED = {  # by the reply's finish_reason
     "content_filter": "was stopped by its server's content filter",
     **dict.fromkeys(("error", "abort"), "was stopped by its server before the end of its reply"),
 }
-_IMAGE = "[image]"  # a judge is sent text only
 _NEEDED = {
     "base_url": "give the server's address, such as http://localhost:8000/v1",
     "model": "name a model that the server has",
@@ -72,7 +73,7 @@ class Judge:
     def __call__(self, solution_str: str, **row: Any) -> dict[str, Any]:
         """The score with the judge's reply. Without a verdict the score is None, and `failure` says why."""
         completion = _as_text(row.get("env_transcript") or solution_str)
-        messages = [{"role": "user", "content": self._filled(row | {"completion": completion})}]
+        messages = [{"role": "user", "content": self._filled_rubric(row | {"completion": completion})}]
         if instruction := self._reader.instruction(completion):
             messages.insert(0, {"role": "system", "content": instruction})
         reply, finish_reason = self._ask(messages)
@@ -83,8 +84,8 @@ class Judge:
         except NoVerdict as error:
             return {"score": None, "reason": reply, "failure": f"it {error}"}
 
-    def _filled(self, row: Mapping[str, Any]) -> str:
-        """One pass over the rubric alone, so that braces in a value stay as they are."""
+    def _filled_rubric(self, row: Mapping[str, Any]) -> str:
+        """The rubric with the row's values in its fields. Braces inside a value stay as they are."""
 
         def replace(match: re.Match[str]) -> str:
             if match[1]:
@@ -152,7 +153,7 @@ def _read_settings(params: Mapping[str, Any], key: str) -> _Settings:
 
 
 def _url(base_url: str) -> str:
-    if REFERENCE.search(base_url):  # not set, which only commands that never score accept
+    if REFERENCE.search(base_url):  # an unset ${env:NAME}, as commands that never score allow
         return "http://unset.invalid"
     try:
         parts = urlsplit(base_url.strip())
@@ -162,7 +163,7 @@ def _url(base_url: str) -> str:
 
 
 def _lookup(row: Any, name: str) -> Any:
-    """As in `data.template`, a name may have any letter case, and dots reach inside a column."""
+    """The value of a rubric's field. As in `data.template`, letter case is ignored and dots reach into a column."""
     if not isinstance(row, Mapping):
         return None
     values = {str(key).lower(): value for key, value in row.items()}
@@ -172,26 +173,21 @@ def _lookup(row: Any, name: str) -> Any:
     return _lookup(values.get(outer), inner)
 
 
-def _is_part(value: Any) -> bool:
-    """Whether this is a part of the content of a message with images."""
-    return isinstance(value, dict) and (
-        (value.get("type") == "text" and len(value) == 2 and isinstance(value.get("text"), str))
-        or (value.get("type") == "image" and value.keys() == {"type", "image"})
-    )
-
-
-def _unwritable(value: Any) -> str:
-    return _IMAGE if hasattr(value, "getpixel") else str(value)
+def _json_fallback(value: Any) -> str:
+    return IMAGE_NAME if is_pil_image(value) else str(value)
 
 
 def _as_text(value: Any) -> str:
-    """A chat has a paragraph for each message, unless it is one message. Other values that are not text are JSON."""
+    """A value as the judge reads it. An image is only named, and a value that is no text or chat is JSON.
+
+    A chat of several messages has a paragraph for each, which begins with its role.
+    """
     if isinstance(value, str):
         return value
-    if isinstance(value, list) and value and all(map(_is_part, value)):
-        return "".join(part.get("text", _IMAGE) for part in value)
+    if is_parts(value):
+        return naming_images(value)
     if not (isinstance(value, list) and value and all(isinstance(each, dict) and "role" in each for each in value)):
-        return json.dumps(value, ensure_ascii=False, default=_unwritable)
+        return json.dumps(value, ensure_ascii=False, default=_json_fallback)
     texts = [" ".join(_as_text(each[part]) for part in ("content", "tool_calls") if each.get(part)) for each in value]
     if len(value) == 1:
         return texts[0]

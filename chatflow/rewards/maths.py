@@ -42,7 +42,7 @@ def math(solution_str: str, ground_truth: Any) -> float | None:
 
 
 def reference_problem(ground_truth: Any, *, parse: bool) -> str | None:
-    """What `math` cannot read in this reference, and what follows. Parsing its LaTeX too takes milliseconds."""
+    """A warning if `math` cannot read this reference. `parse` also tries its LaTeX, which takes milliseconds."""
     references = [_read_reference(text) for text in _texts(ground_truth)]
     shown = repr(ground_truth) if len(repr(ground_truth)) <= 80 else f"{ground_truth!r:.77}..."
     advice = r"Give the answer alone, in \boxed{} or after ####."
@@ -81,7 +81,7 @@ def _read_reference(text: str) -> _Reference | None:
     choice, rest = _split_choice(answers[0]) if len(answers) == 1 else (None, answers[0])
     if not (len(written) == 1 and written.islower()):  # which may be a variable too, or Euler's number
         answers[0] = rest
-    found = [each for answer in answers for each in _meant(answer, 1)]
+    found = [each for answer in answers for each in _answer_quantities(answer, 1)]
     if found and not _is_phrase(written, found):
         return _Reference(quantities=tuple(found), choice=choice, is_guess=is_guess and _count_numbers(text) > 1)
     words = _word_items(answers)
@@ -119,7 +119,7 @@ def _is_right(completion: str, reference: _Reference) -> bool:
         answers = [rest if rest.text else answer for answer, rest in zip(answers, rests, strict=True)]
         if in_words:
             return bool(reference.words) and _word_items(answers) == reference.words
-        found = [each for answer in answers for each in _meant(answer, len(reference.quantities))]
+        found = [each for answer in answers for each in _answer_quantities(answer, len(reference.quantities))]
         if (
             found
             and _bounds_agree(found, reference.quantities, answers)
@@ -132,7 +132,7 @@ def _is_right(completion: str, reference: _Reference) -> bool:
 
 
 def _after_verb(answer: Answer) -> Answer:
-    """Of "So the day is Monday", the last word."""
+    """Keeps what follows a sentence's last verb, such as "Monday" of "So the day is Monday"."""
     if answer.part != "end" or english.HEDGES & set(answer.text.lower().split()):
         return answer
     return replace(answer, text=re.split(r"(?:\b(?:is|are|was|be|choose|pick)|'s|:) (?=.*\w)", answer.text)[-1])
@@ -153,8 +153,11 @@ def _word_items(answers: list[Answer]) -> frozenset[str]:
     return frozenset(re.sub(r"^(?:the|an?|on) (?!or\b)", "", item) for item in items if item)
 
 
-def _meant(answer: Answer, expected: int) -> list[Quantity]:
-    """The quantities that are the answer. In a sentence they are a list at one end, or else the `expected` number."""
+def _answer_quantities(answer: Answer, expected: int) -> list[Quantity]:
+    """The quantities that make up an answer.
+
+    In a sentence they are the `expected` number at its start or end, with any others that are listed with them.
+    """
     if (number := english.NUMBERS.get(plain(answer.text).strip(" .").lower())) is not None:
         return [Quantity(str(number), (), (), "prose")]
     found = quantities(answer.text, prose=answer.part != "all")

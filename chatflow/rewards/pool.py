@@ -153,7 +153,7 @@ class _Process:
         return self._keeper.poll() is None
 
     def hang_up(self) -> None:
-        """Has an idle process exit by itself."""
+        """Shuts the connection down, at which an idle process exits by itself."""
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
 

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 
 from chatflow.records.scores import is_out_of_range
 
-# Not the beginning of 7,5 or 7-8 or 1e3, which would be misread.
+# A number, but not the beginning of 7,5 or 7-8 or 1e3, which would be misread.
 _NUMBER = r"[-+\u2212]?(?:[0-9]{1,30}(?:\.[0-9]{1,30})?|\.[0-9]{1,30})(?![^\W_]|[.,_\u2013-][0-9])"
+# Markdown's emphasis and quotation marks.
 _MARKUP = r"""[*_`"']{0,3}"""
 _OPENING, _CLOSING = r"""(?:[*_`"'$\[(]|\\boxed\{){0,6}""", r"""[*_`"'$\])}]{0,6}"""
-# Nor the beginning of "7 to 8" or "3 + 5".
+# A score such as "**7**" or "7/10", but not the beginning of "7 to 8" or "3 + 5".
 _VALUE = (
     rf"{_OPENING}(?P<score>{_NUMBER})(?! (?:to|or) [0-9]| [-\u2013] [0-9.]{{1,9}}(?![0-9.]| ?\w)| ?[+=] ?[0-9])"
     rf"{_CLOSING}(?:(?: ?/ ?| out of ){_MARKUP}(?P<out_of>{_NUMBER}){_CLOSING})?"
 )
-# As in "Score: ", "**Score** (0-10): ", "Score - ", "| Score | " and "<score>".
+# What follows a label, as in "Score: ", "**Score** (0-10): ", "Score - ", "| Score | " and "<score>".
 _SEPARATOR = (
     rf"{_MARKUP}(?: ?\([^()\n]{{1,20}}\){_MARKUP})?(?:>| ?[:=\uff1a|]| [-\u2013\u2014] ){_MARKUP}[^\S\n]{{0,8}}"
 )
@@ -28,7 +29,7 @@ _NO_VALUE = rf"{_OPENING}(?:[0-9](?![.)] )|N/A)"
 _AFTER_LABEL = rf"(?:{_SEPARATOR}|{_ENDS_HEADING}){_BELOW}(?:{_VALUE}|{_NO_VALUE})"
 _OVERALL = r"overall(?: rating)?(?=[^\w\n]{1,9}[0-9][^a-z\n]{0,20}(?:\n|\Z))"  # with only a number after it
 _SCORE = re.compile(rf"(?<![a-z])(?:score|{_OVERALL}){_AFTER_LABEL}", re.IGNORECASE)
-# Wider, since a judge may tidy what it quotes.
+# A score in the judged text. It matches more than `_SCORE`, since a judge may tidy what it quotes.
 _CLAIM = re.compile(rf"score[^0-9]{{0,40}}?({_NUMBER})", re.IGNORECASE)
 _OF_THE_WHOLE = r"(?:final|overall|total)[ _]"
 _OPENS_LINE = re.compile(rf"[ \t*_#]{{0,8}}|[^a-z]{{0,12}}{_OF_THE_WHOLE}", re.IGNORECASE)
@@ -90,7 +91,7 @@ class VerdictReader:
         return score
 
     def _label(self, judged: str) -> str:
-        """For a text that holds a score, a label that it cannot hold, since the label depends on all of it."""
+        """The label that the judge is asked for. If the judged text holds a score, it has a hash of that text."""
         if not self._claims(judged):
             return "Score"
         return f"Score-{hashlib.sha256(judged.encode(errors='replace')).hexdigest()[:8]}"
@@ -108,7 +109,7 @@ class VerdictReader:
             labelled = list(re.finditer(label + _AFTER_LABEL, reply, re.IGNORECASE))
             if labelled:
                 return _candidate(labelled[-1])
-        if reply != judged.strip() and (whole := self._whole(reply)):
+        if reply != judged.strip() and (whole := self._bare_verdict(reply)):
             return whole
         if self._pattern:
             matches = [(_number(match[1]), _before(reply, match.start())) for match in self._pattern.finditer(reply)]
@@ -116,12 +117,12 @@ class VerdictReader:
         else:
             found = _labelled_scores(reply)
         if found:
-            return _chosen(found, self._claims(judged))
+            return _choose_verdict(found, self._claims(judged))
         if self._pattern or not (loose := self._unlabelled(reply)):
             raise NoVerdict("gave no score")
-        return _chosen([loose], {_number(each) for each in re.findall(_NUMBER, judged)})
+        return _choose_verdict([loose], {_number(each) for each in re.findall(_NUMBER, judged)})
 
-    def _whole(self, reply: str) -> _Candidate | None:
+    def _bare_verdict(self, reply: str) -> _Candidate | None:
         """The score of a reply that is nothing but a verdict: one match, a number, or JSON with a `score`."""
         if self._pattern:
             value = _number(match[1]) if "\n" not in reply and (match := self._pattern.fullmatch(reply)) else None
@@ -152,7 +153,7 @@ class VerdictReader:
         return _bare(first)
 
 
-def _chosen(found: list[_Candidate], claimed: set[float | None]) -> _Candidate:
+def _choose_verdict(found: list[_Candidate], claimed: set[float | None]) -> _Candidate:
     """The verdict among a reply's scores. Those that the judged text has `claimed` may be quotations."""
     own = [each for each in found if each.value not in claimed]
     on_lines = [each for each in own if each.opens_line]
@@ -229,7 +230,7 @@ def _number(text: str | None) -> float | None:
 
 
 def _after_reasoning(reply: str, judged: str) -> str:
-    """A reasoning model's drafts are no verdict. Some templates open the block in the prompt."""
+    """The reply without a reasoning model's drafts. Its template may have opened their block in the prompt."""
     for opening, closing in _REASONING.items():
         if reply.lstrip().startswith(opening) or (closing in reply and closing not in judged):
             return reply.partition(closing)[2]

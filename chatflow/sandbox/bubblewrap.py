@@ -13,8 +13,8 @@ from pathlib import Path
 from chatflow.records.errors import SandboxFailed
 from chatflow.sandbox.supervisor import FOLDER, NOBODY, WRITABLE
 
-_OF_A_PREFIX = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "pyvenv.cfg")  # a prefix may hold a project too
-_OF_THE_SYSTEM = ("/usr/include", "/usr/share", "/etc/alternatives", "/etc/ld.so.cache")
+_PREFIX_ENTRIES = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "pyvenv.cfg")  # the rest may be a user's files
+_SYSTEM_PATHS = ("/usr/include", "/usr/share", "/etc/alternatives", "/etc/ld.so.cache")
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -35,16 +35,18 @@ def runs_as_nobody() -> bool:
 
 
 def counts_own_processes() -> bool:
-    """Before Linux 5.14, RLIMIT_NPROC counts all of a user's processes on the machine, and so is of no use."""
+    """Whether RLIMIT_NPROC counts only a sandbox's processes. Before Linux 5.14 it counts all of the user's."""
     return [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 14]
 
 
 def package_folders() -> list[str]:
+    """The folders of this Python's installed packages."""
     of_the_user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []  # of `pip install --user`
     return [folder for folder in (*of_the_user, *site.getsitepackages()) if os.path.isdir(folder)]
 
 
 def environment() -> dict[str, str]:
+    """All the variables that the code in a sandbox has."""
     return {
         "PATH": f"{os.path.dirname(sys.executable)}:/usr/local/bin:/usr/bin:/bin",
         "HOME": FOLDER,
@@ -59,7 +61,7 @@ def environment() -> dict[str, str]:
 
 
 def arguments(program: str, disk_bytes: int, readable: Sequence[str]) -> list[str]:
-    """All but those that name descriptors or the command."""
+    """Bubblewrap's command line, without the arguments that name descriptors and without the command to run."""
     listed = [f"--unshare-{each}" for each in ("user", "pid", "net", "ipc", "uts", "cgroup-try")]
     listed += ["--as-pid-1", "--new-session", "--hostname", "sandbox", "--cap-drop", "ALL"]
     listed += ["--proc", "/proc", "--dev", "/dev"]
@@ -72,13 +74,13 @@ def arguments(program: str, disk_bytes: int, readable: Sequence[str]) -> list[st
 
 
 def _read_only(path: str) -> list[str]:
-    """The folders above it are made first, since those that a bind makes are closed to other users."""
+    """The arguments that bind a path read-only. Its parents are made first, since a bind makes them private."""
     return ["--dir", os.path.dirname(path), "--ro-bind", path, path]
 
 
 @cache
 def _has_size_option(program: str) -> bool:
-    """It came with version 0.7. Without it, the supervisor's measurements alone bound the files."""
+    """Whether bubblewrap has `--size`, from version 0.7. Without it, only the supervisor limits the files."""
     return b"--size" in subprocess.run([program, "--help"], capture_output=True, stdin=subprocess.DEVNULL).stdout
 
 
@@ -86,10 +88,10 @@ def _has_size_option(program: str) -> bool:
 def _installed_software() -> list[str]:
     """The arguments that show the system's programs and libraries, and this Python with its packages, read-only."""
     prefixes = {"/", "/usr", "/usr/local", sys.prefix, sys.base_prefix, sys.base_exec_prefix, *_interpreter_prefixes()}
-    paths = {os.path.join(prefix, name) for prefix in prefixes for name in _OF_A_PREFIX}
+    paths = {os.path.join(prefix, name) for prefix in prefixes for name in _PREFIX_ENTRIES}
     listed: list[str] = []
     shown: list[Path] = []
-    for path in sorted(map(Path, {*paths, *_OF_THE_SYSTEM, *package_folders(), *_library_folders()})):
+    for path in sorted(map(Path, {*paths, *_SYSTEM_PATHS, *package_folders(), *_library_folders()})):
         if path.exists() and not any(path.is_relative_to(other) for other in shown):
             shown.append(path)
             is_alias = path.parent == Path("/") and path.is_symlink()  # as /bin is of /usr/bin
@@ -98,7 +100,7 @@ def _installed_software() -> list[str]:
 
 
 def _interpreter_prefixes() -> Iterator[str]:
-    """Those of each link on the way from a virtual environment's `python` to the program itself."""
+    """The prefix of each link on the way from a virtual environment's `python` to the program itself."""
     path = sys.executable
     yield str(Path(path).resolve().parent.parent)
     while os.path.islink(path):
@@ -107,6 +109,6 @@ def _interpreter_prefixes() -> Iterator[str]:
 
 
 def _library_folders() -> list[str]:
-    """A Python from a cluster's module system finds its libraries by this variable."""
+    """The library folders in LD_LIBRARY_PATH, which a Python from a cluster's module system needs."""
     folders = [Path(each) for each in os.environ.get("LD_LIBRARY_PATH", "").split(":")]
     return [str(folder) for folder in folders if folder.is_absolute() and folder.name in ("lib", "lib64")]

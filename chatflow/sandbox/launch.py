@@ -24,7 +24,8 @@ from chatflow.sandbox import bubblewrap, supervisor
 Limit = Literal["time", "memory", "processes", "output", "files"]
 
 _MEGABYTE = 2**20
-_PATIENCE, _START_SECONDS = 30, 60.0  # a sandbox may take this many times its time limit by the clock, plus the start
+# By the wall clock, a sandbox may take this many times its time limit, plus the time to start.
+_WALL_CLOCK_FACTOR, _START_SECONDS = 30, 60.0
 _END_SECONDS = 10.0
 _BOOTSTRAP = """
 import marshal, sys
@@ -76,7 +77,10 @@ class Result:
 
 
 def launch(program: Program, limits: Limits, readable: Sequence[str] = ()) -> Result:
-    """Returns once all the sandbox's processes are gone. Raises `SandboxFailed` for what is not the program's fault."""
+    """Runs a program in a new sandbox, and returns once all its processes are gone.
+
+    Raises `SandboxFailed` for a failure that is not the program's fault.
+    """
     try:
         with ExitStack() as stack:
             return _Launch(stack, program, limits, readable).result()
@@ -85,11 +89,11 @@ def launch(program: Program, limits: Limits, readable: Sequence[str] = ()) -> Re
 
 
 class _Launch:
-    """One sandbox, from outside. `stack` ends it."""
+    """One running sandbox, as seen from outside. Leaving `stack` ends it."""
 
     def __init__(self, stack: ExitStack, program: Program, limits: Limits, readable: Sequence[str]) -> None:
         self._limits, self._supervisor = limits, 0
-        self._deadline = time.monotonic() + _START_SECONDS + _PATIENCE * limits.timeout
+        self._deadline = time.monotonic() + _START_SECONDS + _WALL_CLOCK_FACTOR * limits.timeout
         disk_bytes = int(limits.disk_mb * _MEGABYTE)
         command = bubblewrap.arguments(bubblewrap.find_bubblewrap(), disk_bytes, readable)
         as_nobody = bubblewrap.runs_as_nobody()
@@ -172,7 +176,7 @@ class _Launch:
         return outputs, False
 
     def _end(self) -> None:
-        """Bubblewrap exits after the supervisor, which the kernel lets go only after all the others."""
+        """Kills the supervisor, and waits for bubblewrap, which exits only once all the sandbox's processes have."""
         if self._bubblewrap.poll() is None:
             with suppress(ProcessLookupError):
                 os.kill(self._supervisor or -self._bubblewrap.pid, signal.SIGKILL)

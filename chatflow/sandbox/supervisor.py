@@ -37,7 +37,7 @@ _STATE, _OWN_TIME, _CHILDREN_TIME, _THREADS, _RESIDENT = 0, slice(11, 13), slice
 
 
 def main(job: "Job", report: int) -> None:
-    """`report` is a socket to the process that started the sandbox."""
+    """Runs the job in a child, and reports its end on the socket `report` to the process that started the sandbox."""
     os.closerange(3, report)
     os.closerange(report + 1, job["last_descriptor"] + 1)
     _prepare(job)
@@ -132,8 +132,8 @@ def _run_python(job: "Job") -> None:
 def _watch(child: int, job: "Job", report: int) -> tuple[int, str, float]:
     """The child's exit code, the limit that ended it or "-", and the seconds that it used.
 
-    Those are the processor time of all processes, plus the time in which all of them slept. A wait for a processor or
-    a disk does not count, so a loaded machine causes no timeout.
+    The seconds are the processor time of all processes, plus the time in which all of them slept. A wait for a
+    processor or a disk does not count, so a loaded machine causes no timeout.
     """
     os.set_blocking(report, False)
     asleep, before = 0.0, time.monotonic()
@@ -168,7 +168,7 @@ def _reap(child: int) -> int | None:
 
 
 def _read(path: str) -> bytes:
-    """Nothing, if the process has gone."""
+    """The content of a file under /proc, which is empty if its process has gone."""
     try:
         with open(f"/proc/{path}", "rb", buffering=0) as file:
             return file.read()

@@ -140,7 +140,8 @@ def play(
     config = Config(steps=1, output_dir="-", data={"train": "-", **dict(data)}, models=models, episodes=limits)
     played = Played(tokenizer)
 
-    async def sample(tokens, limit):
+    async def sample(request):
+        tokens, limit = request
         if before_turn:
             await before_turn()
         turn = turns[len(played.fed)]

@@ -11,6 +11,8 @@ from chatflow.agents.chat import ChatReply, ChatSession
 
 
 class Sampled(NamedTuple):
+    """The sampled replies to a request, and the body of the HTTP response that holds them."""
+
     replies: list[ChatReply]
     body: bytes
     content_type: str
@@ -60,7 +62,7 @@ class Answers:
                 answer.task.cancel()
 
     def _forget_if_failed(self, digest: bytes, answer: Answer) -> None:
-        """An error is no answer to the retry of an equal request, and it keeps its whole request in memory."""
+        """Drops a failed answer: a retry should not get it, and its traceback keeps the request in memory."""
         if answer.task.cancelled() or answer.task.exception():
             self._by_digest[digest].remove(answer)
             if not self._by_digest[digest]:

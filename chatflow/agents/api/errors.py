@@ -3,12 +3,13 @@
 from aiohttp import web
 
 from chatflow.agents.api.fields import Json
+from chatflow.agents.chat import CONTEXT_FULL
 
 TOO_LONG = "prompt is too long"  # LangChain and others know a full context by these words, and not by its code.
 ANTHROPIC_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 500: "api_error"}
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     """An error with another status than `BadRequest`'s. It is never 408, 409 or 429, which clients retry."""
 
     def __init__(self, status: int, message: str, code: str) -> None:
@@ -17,7 +18,7 @@ class Refusal(Exception):
 
 
 def error_response(anthropic: bool, status: int, message: str, code: str | None, param: str | None) -> web.Response:
-    if code == "context_length_exceeded" and TOO_LONG not in message:
+    if code == CONTEXT_FULL and TOO_LONG not in message:
         message = f"{TOO_LONG}: {message}"
     body: Json
     if anthropic:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from chatflow.agents.api.fields import Json
-from chatflow.agents.chat import Call, ChatReply, ChatRequest
+from chatflow.agents.chat import ChatReply, ChatRequest, ReplyCall
 
 MODEL = "policy"  # in the model list, and in the answer to a request that names no model
 
@@ -31,5 +31,5 @@ def named_event(data: Json) -> str:
     return f"event: {data['type']}\ndata: {json.dumps(data)}\n\n"
 
 
-def arguments_text(call: Call) -> str:
+def arguments_text(call: ReplyCall) -> str:
     return json.dumps(call.arguments, ensure_ascii=False)

@@ -31,7 +31,7 @@ def tool_call(call_id: str, name: str, arguments: Json) -> Json:
 
 
 def arguments_of(call: Fields) -> Json:
-    """OpenAI's APIs carry arguments as JSON text. Clients echo none as an empty text, and some echo the object."""
+    """A call's arguments. OpenAI's APIs have them as JSON text, but some clients send an object or an empty text."""
     if isinstance(arguments := call.values.get("arguments"), dict):
         return arguments
     text = (call.get("arguments", str) or "").strip()
@@ -78,7 +78,10 @@ def normalized(messages: Iterable[Message], param: str) -> list[Message]:
 
 
 def _are_one_turn(first: Message, second: Message) -> bool:
-    """A turn has one text and one reasoning, which comes first. Clients may echo each, and each call, on its own."""
+    """Whether two messages are pieces of one turn, whose reasoning, text and calls a client may send apart.
+
+    A turn has at most one reasoning, and then at most one text.
+    """
     if not first["role"] == second["role"] == "assistant" or (first["content"] and second["content"]):
         return False
     return not ("reasoning_content" in second and (first["content"] or "reasoning_content" in first))

@@ -20,6 +20,7 @@ class EncodedImage(NamedTuple):
 
 
 def require_input(part: Fields, role: str) -> None:
+    """Refuses an image in a message that is neither the user's nor a tool's."""
     if role not in ("user", "tool"):
         part.refuse("type", "an image must be in a message of the user or in a tool's result")
 

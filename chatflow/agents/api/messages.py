@@ -98,7 +98,7 @@ def _blocks(message: Fields) -> list[Fields]:
 
 
 def _inputs(role: str, blocks: list[Fields]) -> Iterator[Message]:
-    """A user's message holds the results of tools, each of which is a message of its own to a chat template."""
+    """The messages for one of the user's or the system's. Each tool result in it becomes a message of its own."""
     if not blocks:
         yield {"role": role, "content": ""}
     for are_results, run in groupby(blocks, lambda block: block.values.get("type") == "tool_result"):

@@ -76,7 +76,7 @@ def stop_strings(body: Fields, name: str) -> tuple[str, ...]:
 
 
 def openai_may_call_tools(body: Fields) -> bool:
-    """Reads `tool_choice`, whose free values are the same in both of OpenAI's APIs."""
+    """Reads `tool_choice` in either of OpenAI's APIs, and refuses one that forces a call."""
     if (choice := body.values.get("tool_choice")) not in (None, "auto", "none"):
         body.refuse("tool_choice", UNFORCED)
     return choice != "none"

@@ -71,7 +71,7 @@ class Stored(NamedTuple):
 
 
 class Responses:
-    """Reads one episode's requests, which may refer to that episode's earlier responses and to no others."""
+    """The reader of one episode's requests, with its stored responses. A request can refer to no other episode's."""
 
     def __init__(self) -> None:
         self.stored: dict[str, Stored] = {}

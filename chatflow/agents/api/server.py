@@ -12,7 +12,7 @@ from aiohttp import web
 
 from chatflow.agents.api import chat_completions, limits, messages, model_list
 from chatflow.agents.api.answers import Answers
-from chatflow.agents.api.errors import Refusal, error_response
+from chatflow.agents.api.errors import HttpError, error_response
 from chatflow.agents.api.exchange import Exchange
 from chatflow.agents.api.fields import Fields, parse_object, shown
 from chatflow.agents.api.images import read_images
@@ -39,11 +39,11 @@ class OpenEpisode:
 
     def check_open(self) -> None:
         if self.ended:
-            raise Refusal(401, "The episode ended before this request was answered.", "invalid_api_key")
+            raise HttpError(401, "The episode ended before this request was answered.", "invalid_api_key")
 
 
 class EndpointServer:
-    """Serves OpenAI's and Anthropic's APIs on the loopback. Call every method on the loop that ran `start`."""
+    """The server of OpenAI's and Anthropic's APIs, on the loopback. Call every method on the loop that ran `start`."""
 
     def __init__(self) -> None:
         self._episodes: dict[str, OpenEpisode] = {}
@@ -83,7 +83,7 @@ class EndpointServer:
             return await self._route(request, self._episode_of(request), anthropic)
         except BadRequest as error:
             return error_response(anthropic, 400, str(error), error.code, error.param)
-        except Refusal as error:
+        except HttpError as error:
             return error_response(anthropic, error.status, str(error), error.code, None)
         except Exception as error:
             _log.exception("The agents' endpoint failed to answer a request: %r", error)
@@ -95,7 +95,7 @@ class EndpointServer:
             if key in self._episodes:
                 return self._episodes[key]
         fault = "The API key is wrong, or its episode has ended. Use the key that this episode's agent was given."
-        raise Refusal(401, fault, "invalid_api_key")
+        raise HttpError(401, fault, "invalid_api_key")
 
     async def _route(self, request: web.BaseRequest, episode: OpenEpisode, anthropic: bool) -> web.StreamResponse:
         match request.method, *request.path.strip("/").split("/"):
@@ -113,13 +113,13 @@ class EndpointServer:
             case "GET", "v1", "responses", response_id:
                 if stored := episode.responses.stored.get(response_id):
                     return web.json_response(stored.response)
-                raise Refusal(404, f"This episode has stored no response {shown(response_id)}.", "not_found")
+                raise HttpError(404, f"This episode has stored no response {shown(response_id)}.", "not_found")
             case "GET", "v1", "models":
                 return web.json_response(model_list.models(anthropic))
             case "GET", "v1", "models", *name:
                 return web.json_response(model_list.model("/".join(name), anthropic))
         fault = f"There is no route {request.method} {shown(request.path)}. The endpoint serves {ROUTES}."
-        raise Refusal(404, fault, "unknown_url")
+        raise HttpError(404, fault, "unknown_url")
 
     async def _answer(
         self, request: web.BaseRequest, episode: OpenEpisode, read: Callable[[Fields], Exchange]
@@ -156,7 +156,7 @@ class EndpointServer:
 
 
 async def _body(request: web.BaseRequest, episode: OpenEpisode) -> bytes:
-    too_large = Refusal(413, f"The body is over the limit of {limits.MAX_BODY_BYTES >> 20} MiB.", "request_too_large")
+    too_large = HttpError(413, f"The body is over the limit of {limits.MAX_BODY_BYTES >> 20} MiB.", "request_too_large")
     if (request.content_length or 0) > limits.MAX_BODY_BYTES:
         raise too_large
     chunks, size = [], 0
@@ -174,7 +174,7 @@ async def _body(request: web.BaseRequest, episode: OpenEpisode) -> bytes:
 
 
 def _retry_count(request: web.BaseRequest) -> int:
-    """OpenAI's and Anthropic's clients number the attempts of a request from 0."""
+    """Which attempt at a request this is. OpenAI's and Anthropic's clients number them from 0, in a header."""
     try:
         return max(0, int(request.headers.get("x-stainless-retry-count", "0")))
     except ValueError:

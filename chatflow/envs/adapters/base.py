@@ -4,10 +4,10 @@ from chatflow.envs.env import Env
 
 
 class Adapter(Env):
-    """An environment that stands for another system's.
+    """An environment that wraps one of another system.
 
-    Its methods and tools are async, and are awaited off the episode's clock. They put what should count on it
-    themselves, through `current_calls`.
+    Its methods and tools are async, and their time does not count towards `episodes.max_seconds`. They pass what should
+    count, such as the user's code or a request to a server, to the `EnvCalls` in `current_calls`.
     """
 
     is_over = False

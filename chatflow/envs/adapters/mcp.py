@@ -75,9 +75,9 @@ class MCP(ToolServer):
         return await self._connection(calls).call(name, arguments)
 
     async def open(self, calls: EnvCalls) -> list[Tool]:
-        # Processes that start all at once would each take as long as all, on their episodes' clocks.
-        at_once = calls.shared.config.episodes.concurrency if isinstance(self.server, str) else os.cpu_count() or 1
-        async with calls.shared.servers.setdefault(("mcp starts", at_once), asyncio.Semaphore(at_once)):
+        # Starts are limited: if all processes started at once, each episode would be charged the time of all.
+        at_once = calls.host.config.episodes.concurrency if isinstance(self.server, str) else os.cpu_count() or 1
+        async with calls.host.servers.setdefault(("mcp starts", at_once), asyncio.Semaphore(at_once)):
             connection = self._connection(calls)
             schemas = {each["name"]: each for each in await calls.timed(connection.tools, connection.name)}
         for name in self.only or ():
@@ -90,11 +90,11 @@ class MCP(ToolServer):
 
         key = "mcp", repr((self.server, self.env, self.cwd, self.headers, self.shared))
         if (own := calls.resources.get(key)) is None:
-            own = calls.shared.servers.get(key) if self.shared else None
+            own = calls.host.servers.get(key) if self.shared else None
             if own is None or own.has_ended:
                 own = Connection(self.server, self.env, self.cwd, self.headers)
             if self.shared:
-                calls.shared.servers[key] = own
+                calls.host.servers[key] = own
             own.users += 1
             calls.resources[key] = own
         assert isinstance(own, Connection)

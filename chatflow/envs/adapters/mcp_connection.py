@@ -39,13 +39,13 @@ class Connection:
         self.name = f"the MCP server {server if isinstance(server, str) else shlex.join(server)}"
         self.users = 0
         self._ready: asyncio.Future[tuple[ClientSession, list[dict[str, Any]]]] = asyncio.Future()
-        self._wanted = anyio.CancelScope()
+        self._lifetime = anyio.CancelScope()
         self._cause = "it closed the connection"
         self._holder = asyncio.create_task(self._hold())
 
     @property
     def has_ended(self) -> bool:
-        return self._holder.done() or self._wanted.cancel_called
+        return self._holder.done() or self._lifetime.cancel_called
 
     async def tools(self) -> list[dict[str, Any]]:
         return (await self._started())[1]
@@ -57,7 +57,7 @@ class Connection:
         except (McpError, anyio.ClosedResourceError, anyio.BrokenResourceError) as error:
             if isinstance(error, McpError) and error.error.code not in _SESSION_LOST:
                 raise ToolFailed(error.error.message) from None
-            self._wanted.cancel()
+            self._lifetime.cancel()
             await asyncio.wait([self._holder])
             raise self._failure() from None
         content = server_content([part.model_dump(mode="json") for part in result.content])
@@ -70,7 +70,7 @@ class Connection:
     async def close(self) -> None:
         self.users -= 1
         if not self.users:
-            self._wanted.cancel()
+            self._lifetime.cancel()
             await asyncio.wait([self._holder], timeout=_CLOSE_SECONDS if isinstance(self._server, str) else None)
             self._holder.cancel()
 
@@ -82,7 +82,7 @@ class Connection:
         return self._ready.result()
 
     async def _while_held(self, request: Coroutine[Any, Any, T]) -> T:
-        """A request is never answered if the transport fails, which ends only the task that holds it."""
+        """Awaits a request, or fails when the holding task ends: if the transport fails, no answer ever comes."""
         answer = asyncio.create_task(request)
         try:
             await asyncio.wait([answer, self._holder], return_when=asyncio.FIRST_COMPLETED)
@@ -101,7 +101,7 @@ class Connection:
                 async with AsyncExitStack() as stack:
                     streams = await self._open_transport(stack, errors)
                     session = await stack.enter_async_context(ClientSession(streams[0], streams[1]))
-                    with self._wanted:  # the transport is left uncancelled, so that it ends its process or session
+                    with self._lifetime:  # the transport is left uncancelled, so that it ends its process or session
                         await session.initialize()
                         self._ready.set_result((session, await _list_tools(session)))
                         await anyio.sleep_forever()
@@ -115,8 +115,10 @@ class Connection:
 
     async def _open_transport(self, stack: AsyncExitStack, errors: Any) -> Any:
         if isinstance(self._server, str):
-            # The episode keeps the time.
-            client = httpx.AsyncClient(headers=self._headers, timeout=None, follow_redirects=True, verify=_trust())
+            # It has no timeout, since `episodes.max_seconds` limits every request.
+            client = httpx.AsyncClient(
+                headers=self._headers, timeout=None, follow_redirects=True, verify=_ssl_context()
+            )
             await stack.enter_async_context(client)
             return await stack.enter_async_context(streamable_http_client(self._server, http_client=client))
         command, *arguments = self._server
@@ -126,7 +128,7 @@ class Connection:
         return await stack.enter_async_context(stdio_client(process, errors))
 
 
-_trust = cache(httpx.create_ssl_context)  # reading the certificates for each episode would block the event loop
+_ssl_context = cache(httpx.create_ssl_context)  # reading the certificates for each episode would block the event loop
 
 
 async def _list_tools(session: ClientSession) -> list[dict[str, Any]]:

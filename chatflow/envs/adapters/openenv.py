@@ -10,9 +10,8 @@ from urllib.parse import urlsplit
 from chatflow.envs.adapters.base import Adapter
 from chatflow.envs.adapters.openenv_session import Session
 from chatflow.envs.adapters.openenv_text import ActionReader, observation_content
-from chatflow.envs.adapters.trl import appended
 from chatflow.envs.calls import EpisodeFailed, current_calls
-from chatflow.envs.content import Content, joined
+from chatflow.envs.content import Content, appended, joined
 from chatflow.envs.given_content import given_content, server_content
 from chatflow.envs.tools import Tool, ToolFailed
 from chatflow.records.errors import Refused
@@ -66,12 +65,12 @@ class _RemoteEnv(Adapter):
         settings, calls = self._settings, current_calls.get()
         self._session = calls.resources[self] = Session(settings.url, settings.headers, settings.max_wait, calls)
         self._reader = ActionReader(await self._session.action_schema())
-        arguments = await self._made_by("reset", row) if settings.reset else _sendable(row)
-        first = self._observed(await self._session.ask("reset", {"seed": self.seed} | arguments))
+        arguments = await self._call_hook("reset", row) if settings.reset else _sendable(row)
+        first = self._observation_in(await self._session.ask("reset", {"seed": self.seed} | arguments))
         if self._reader.may_be_tool_call:
             await self._list_tools()
         instruction = "" if self.tools or settings.action else self._reader.instruction
-        if not (texts := [text for text in (await self._shown(first), instruction) if text]):
+        if not (texts := [text for text in (await self._as_content(first), instruction) if text]):
             return None
         prompt = row["prompt"]
         if not isinstance(prompt, str) and prompt[-1]["role"] != "user":
@@ -82,25 +81,25 @@ class _RemoteEnv(Adapter):
     async def step(self, text: str) -> Any:
         if self.tools and not self._settings.action:
             return None, 0.0
-        action = await self._made_by("action", text) if self._settings.action else self._reader.read(text)
+        action = await self._call_hook("action", text) if self._settings.action else self._reader.read(text)
         if action is None:
             return f"Error: that is no action. {self._reader.instruction}", 0.0
         reply = await self._session.ask("step", action)
-        if problem := _invalid(reply):
+        if problem := _validation_error(reply):
             return f"Error: that is no valid action: {problem}", 0.0
-        observation = self._scored(reply)
-        return None if self.is_over else await self._shown(observation), 0.0
+        observation = self._record_step(reply)
+        return None if self.is_over else await self._as_content(observation), 0.0
 
     async def final_reward(self) -> float:
         return self._reward
 
     async def close(self) -> None:
-        """The session is among the episode's resources."""
+        """Does nothing, since the session is closed with the episode's other resources."""
 
     async def _list_tools(self) -> None:
         reply = await self._session.ask("step", {"type": "list_tools"})
-        if not _invalid(reply):
-            observation = self._observed(reply)
+        if not _validation_error(reply):
+            observation = self._observation_in(reply)
             if problem := (observation.get("metadata") or {}).get("error"):
                 raise self._session.failure(f"it could not list its tools: {problem}")
             self.tools = [Tool(each, self._caller(each["name"])) for each in observation.get("tools") or ()]
@@ -108,13 +107,13 @@ class _RemoteEnv(Adapter):
     def _caller(self, name: str) -> Callable[..., Any]:
         async def call(**arguments: Any) -> Any:
             reply = await self._session.ask("step", {"type": "call_tool", "tool_name": name, "arguments": arguments})
-            if problem := _invalid(reply):
+            if problem := _validation_error(reply):
                 raise ToolFailed(problem)
-            observation = self._scored(reply)
+            observation = self._record_step(reply)
             if error := observation.get("error"):
                 raise ToolFailed(str(error.get("message") if isinstance(error, dict) else error))
             if self._settings.observation or "result" not in observation:
-                return await self._shown(observation)
+                return await self._as_content(observation)
             result = observation["result"]
             if not (isinstance(result, dict) and isinstance(result.get("content"), list)):
                 return result
@@ -124,17 +123,17 @@ class _RemoteEnv(Adapter):
 
         return call
 
-    def _observed(self, reply: Mapping[str, Any]) -> dict[str, Any]:
+    def _observation_in(self, reply: Mapping[str, Any]) -> dict[str, Any]:
         data = reply["data"]
         if reply.get("type") != "observation":
-            raise self._session.failure(f"{_invalid(reply) or data.get('message')} ({data.get('code')})")
+            raise self._session.failure(f"{_validation_error(reply) or data.get('message')} ({data.get('code')})")
         if not isinstance(observation := data.get("observation") or {}, dict):
             raise self._session.failure(f"its observation is {quoted(observation)}, and not an object")
         return observation
 
-    def _scored(self, reply: Mapping[str, Any]) -> dict[str, Any]:
-        """The observation after a step, whose reward is added to the episode's."""
-        observation, reward = self._observed(reply), reply["data"].get("reward") or 0
+    def _record_step(self, reply: Mapping[str, Any]) -> dict[str, Any]:
+        """Adds a step's reward to the episode's, notes whether it was the last, and returns its observation."""
+        observation, reward = self._observation_in(reply), reply["data"].get("reward") or 0
         try:
             self._reward += reward
         except (TypeError, OverflowError):
@@ -142,7 +141,7 @@ class _RemoteEnv(Adapter):
         self.is_over = bool(reply["data"].get("done"))
         return observation
 
-    async def _shown(self, observation: dict[str, Any]) -> Content:
+    async def _as_content(self, observation: dict[str, Any]) -> Content:
         if self._settings.observation is None:
             return observation_content(observation)
         made = await current_calls.get().run(self._settings.observation, json.loads(json.dumps(observation)))
@@ -150,8 +149,8 @@ class _RemoteEnv(Adapter):
             raise EpisodeFailed(f"cf.OpenEnv: observation returned {quoted(made)}; return text, or texts and images")
         return content
 
-    async def _made_by(self, name: str, given: Any) -> dict[str, Any]:
-        """What the user's function `name` makes for the server."""
+    async def _call_hook(self, name: str, given: Any) -> dict[str, Any]:
+        """Calls the user's `reset` or `action` function, and returns its result as JSON for the server."""
         made = await current_calls.get().run(getattr(self._settings, name), given)
         with suppress(Exception):  # whatever the result's own methods raise
             return dict(
@@ -170,7 +169,7 @@ def _sendable(row: Mapping[str, Any]) -> dict[str, Any]:
     return columns
 
 
-def _invalid(reply: Mapping[str, Any]) -> str | None:
+def _validation_error(reply: Mapping[str, Any]) -> str | None:
     """What the server found wrong with a message, if that is its reply."""
     data = reply["data"]
     if reply.get("type") != "error" or data.get("code") != "VALIDATION_ERROR":

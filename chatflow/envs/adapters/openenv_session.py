@@ -1,4 +1,4 @@
-"""One episode's session on an OpenEnv server: its WebSocket, and the wait for a place on a server that is full."""
+"""One episode's session on an OpenEnv server: its WebSocket, and the wait for a free one on a server that is full."""
 
 import asyncio
 import json
@@ -21,11 +21,11 @@ _Message = dict[str, Any]
 
 @dataclass
 class _Server:
-    """What one replica's sessions know together of a server."""
+    """The state of one server, which all of a replica's sessions on it share."""
 
     holders: set["Session"] = field(default_factory=set)
     is_full: bool = False
-    line: asyncio.Lock = field(default_factory=asyncio.Lock)  # while it is full, one episode asks for all
+    queue: asyncio.Lock = field(default_factory=asyncio.Lock)  # while it is full, only the first one polls
     last_used: float = 0.0  # on the monotonic clock
     action_schema: _Message | None = None
 
@@ -50,7 +50,7 @@ class _Socket:
         return reply
 
     async def close(self) -> None:
-        """The server closes its end once it has freed the session."""
+        """Asks the server to free the session, and waits until it has done so and closed its end."""
         try:
             with suppress(ConnectionError):
                 await self._socket.send_json({"type": "close"})
@@ -77,7 +77,7 @@ class Session:
 
     def __init__(self, url: str, headers: Mapping[str, str], max_wait: float, calls: EnvCalls) -> None:
         self._url, self._max_wait, self._calls = url, max_wait, calls
-        self._server: _Server = calls.shared.servers.setdefault(("openenv", url), _Server())
+        self._server: _Server = calls.host.servers.setdefault(("openenv", url), _Server())
         self._http = aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(total=None))
         self._socket: _Socket | None = None
         self._history: list[tuple[_Message, _Message]] = []
@@ -89,7 +89,7 @@ class Session:
                 return dict((await response.json(content_type=None))["action"])
 
         if self._server.action_schema is None:
-            self._server.action_schema = await self._calls.timed(lambda: self._explained(fetch()), self._name)
+            self._server.action_schema = await self._calls.timed(lambda: self._translating_errors(fetch()), self._name)
         return self._server.action_schema
 
     async def ask(self, kind: str, data: _Message) -> _Message:
@@ -97,8 +97,8 @@ class Session:
         message = {"type": kind, "data": data}
         self._is_asking = True
         try:
-            socket = self._socket or await self._take_place()
-            reply: _Message = await self._calls.timed(lambda: self._explained(socket.ask(message)), self._name)
+            socket = self._socket or await self._acquire()
+            reply: _Message = await self._calls.timed(lambda: self._translating_errors(socket.ask(message)), self._name)
         finally:
             self._is_asking = False
         self._history.append((message, reply))
@@ -106,9 +106,9 @@ class Session:
 
     async def close(self) -> None:
         try:
-            await self._leave()
+            await self._disconnect()
         finally:
-            if not (self._server.holders or self._server.line.locked()):
+            if not (self._server.holders or self._server.queue.locked()):
                 self._server.is_full = False
             await self._http.close()
 
@@ -119,37 +119,38 @@ class Session:
     def _name(self) -> str:
         return f"the OpenEnv server at {self._url}"
 
-    async def _take_place(self) -> _Socket:
+    async def _acquire(self) -> _Socket:
+        """Waits for a session on the server. If the episode has given one up, it sends its messages again."""
         server, since = self._server, time.monotonic()
         while self._socket is None:
             if self._calls.is_paused:
                 await asyncio.sleep(5 * _POLL_SECONDS)
                 since = time.monotonic()
             elif not server.is_full:
-                await self._try_to_enter()
+                await self._try_to_connect()
             else:
-                async with server.line:
+                async with server.queue:
                     while self._socket is None and not self._calls.is_paused:
-                        await self._try_to_enter()
+                        await self._try_to_connect()
                         if self._socket is None:
-                            await self._make_room(since)
+                            await self._wait_for_free_session(since)
         socket = self._socket
         for message, earlier in self._history:
-            if _outcome(await self._off_the_clock(socket.ask(message))) != _outcome(earlier):
+            if _outcome(await self._untimed(socket.ask(message))) != _outcome(earlier):
                 raise self.failure(
                     "the episode gave up its session to an evaluation, and the server answered otherwise when it was "
                     "played again from its seed. Allow more sessions there (max_concurrent_envs) than episodes.max_live"
                 )
         return socket
 
-    async def _make_room(self, since: float) -> None:
+    async def _wait_for_free_session(self, since: float) -> None:
         """Waits a moment. If no session of this replica's is going to end by itself, it frees a paused one."""
         server = self._server
         paused = [each for each in server.holders if each._calls.is_paused]
         if len(paused) < len(server.holders):
             server.last_used = time.monotonic()
         elif idle := [each for each in paused if not each._is_asking]:
-            await min(idle, key=lambda each: len(each._history))._leave()
+            await min(idle, key=lambda each: len(each._history))._disconnect()
         elif time.monotonic() - max(since, server.last_used) > self._max_wait:
             raise self.failure(
                 f"it has had no free session for {self._max_wait:g} s (max_wait), since other clients hold them all. "
@@ -157,17 +158,15 @@ class Session:
             )
         await asyncio.sleep(_POLL_SECONDS)
 
-    async def _try_to_enter(self) -> None:
-        """Connects, and keeps the socket unless the server is full. Asking for the state tells, and changes nothing."""
-        connection = await self._off_the_clock(
-            self._http.ws_connect(f"{self._url}/ws", max_msg_size=_MAX_MESSAGE_BYTES)
-        )
+    async def _try_to_connect(self) -> None:
+        """Connects, and keeps the socket unless the server is full. A request for the state finds that out."""
+        connection = await self._untimed(self._http.ws_connect(f"{self._url}/ws", max_msg_size=_MAX_MESSAGE_BYTES))
         self._socket = _Socket(connection)
-        reply = await self._off_the_clock(self._socket.ask({"type": "state"}))
+        reply = await self._untimed(self._socket.ask({"type": "state"}))
         code = reply["data"].get("code") if reply.get("type") == "error" else None
         if code == "CAPACITY_REACHED":
             self._server.is_full = True
-            await self._leave()
+            await self._disconnect()
             await connection.close()
         elif code in ("FACTORY_ERROR", "SESSION_ERROR"):
             raise self.failure(f"{reply['data'].get('message')} ({code})")
@@ -175,7 +174,7 @@ class Session:
             self._server.holders.add(self)
             self._server.last_used = time.monotonic()
 
-    async def _leave(self) -> None:
+    async def _disconnect(self) -> None:
         socket, self._socket = self._socket, None
         try:
             if socket:
@@ -184,14 +183,16 @@ class Session:
             if self._socket is None:
                 self._server.holders.discard(self)
 
-    async def _off_the_clock(self, request: Awaitable[T]) -> T:
-        limit = self._calls.shared.config.episodes.max_seconds
+    async def _untimed(self, request: Awaitable[T]) -> T:
+        """Awaits a request that does not count as the episode's time, but has a limit of the same length."""
+        limit = self._calls.host.config.episodes.max_seconds
         with suppress(TimeoutError):
             async with asyncio.timeout(limit):
-                return await self._explained(request)
+                return await self._translating_errors(request)
         raise self.failure(f"it did not answer within {limit:g} s (episodes.max_seconds)")
 
-    async def _explained(self, request: Awaitable[T]) -> T:
+    async def _translating_errors(self, request: Awaitable[T]) -> T:
+        """Awaits a request, and raises `EpisodeFailed` for an error of the connection or a malformed reply."""
         try:
             return await request
         except aiohttp.ClientResponseError as error:

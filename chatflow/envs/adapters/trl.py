@@ -1,19 +1,18 @@
 """TRL's environment classes, which have `reset`, a tool for each other public method, and perhaps `get_reward`."""
 
 import inspect
-import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from chatflow.data.images import text_part
 from chatflow.envs.adapters.base import Adapter
 from chatflow.envs.calls import EpisodeFailed, current_calls
-from chatflow.envs.content import Content, joined
+from chatflow.envs.content import Content, appended
 from chatflow.envs.given_content import image_content, result_content, server_content
+from chatflow.envs.returns import read_reward
 from chatflow.envs.snapshots import take_snapshot
 from chatflow.envs.tools import Tool, function_schema
-from chatflow.records.scores import WITHIN_RANGE, is_out_of_range, quoted
+from chatflow.records.scores import WITHIN_RANGE, quoted
 
 
 def is_trl_class(kind: type) -> bool:
@@ -21,7 +20,7 @@ def is_trl_class(kind: type) -> bool:
 
 
 def tool_names(kind: type) -> list[str]:
-    """They are looked up on the class, where no property is evaluated."""
+    """The names of the methods that are tools. They are looked up on the class, where no property is evaluated."""
     names = (name for name, _ in inspect.getmembers(kind, inspect.isfunction))
     return [name for name in names if not name.startswith("_") and name not in ("reset", "get_reward")]
 
@@ -62,20 +61,19 @@ class TrlEnv(Adapter):
     async def final_reward(self) -> float:
         has_reward = callable(getattr(type(self._instance), "get_reward", None))
         reward = await current_calls.get().run(self._instance.get_reward) if has_reward else 0.0
-        try:
-            value = math.nan if reward is None else float(reward.__float__())
-        except Exception:  # whatever the result's own methods raise
-            value = math.inf
-        if is_out_of_range(value):
+        if (value := read_reward(reward)) is None:
             raise EpisodeFailed(f"get_reward returned {quoted(reward)}; return {WITHIN_RANGE}, or None")
         self._is_scored = True
         return value
 
     async def close(self) -> None:
-        await current_calls.get().run(self._let_go)
+        await current_calls.get().run(self._release)
 
-    def _let_go(self) -> None:
-        """Such a class has no `close`, so its `__del__` is what frees a connection. That runs here, on its thread."""
+    def _release(self) -> None:
+        """Takes the snapshot, and drops the instance.
+
+        Such a class has no `close`, so its `__del__` is what frees a connection. This makes that run on its thread.
+        """
         self.snapshot = take_snapshot(self._instance) if self._is_scored else ""
         self._instance = None
 
@@ -90,18 +88,6 @@ class TrlEnv(Adapter):
             return str(result)
 
         return Tool(function_schema(getattr(self._instance, name)), call)
-
-
-def appended(prompt: Any, added: Content) -> Any:
-    """The prompt with more at its end, or at the end of its last message. An image makes a text prompt a chat."""
-    if isinstance(prompt, str):
-        return prompt + added if isinstance(added, str) else [{"role": "user", "content": joined([prompt, added])}]
-    content = prompt[-1].get("content") or ""
-    if isinstance(content, str):
-        content = joined([content, added])
-    else:
-        content = [*content, *([text_part(added)] if isinstance(added, str) else added)]
-    return [*prompt[:-1], {**prompt[-1], "content": content}]
 
 
 def _is_block(part: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from chatflow.agents.api.server import EndpointServer
-from chatflow.agents.chat import Call, ChatReply
+from chatflow.agents.chat import ChatReply, ReplyCall
 
 
 def turn(content="", *calls, reasoning="", finish_reason=None, stop_string=None):
@@ -39,7 +39,8 @@ class ScriptedSession:
             raise
         content, reasoning, calls, finish_reason, stop_string = line
         calls = tuple(
-            Call(f"call_{number}_{index}", *call) for index, call in enumerate(calls[: 1 if request.one_call else None])
+            ReplyCall(f"call_{number}_{index}", *call)
+            for index, call in enumerate(calls[: 1 if request.one_call else None])
         )
         return ChatReply(f"t{number}", content, reasoning, calls, finish_reason, stop_string, 11, 5)
 
