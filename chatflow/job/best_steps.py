@@ -19,9 +19,9 @@ class BestSteps:
     def __init__(self, watched: BestConfig, rows: Iterable[Metrics]) -> None:
         self.metric, self._sign = watched.metric, 1 if watched.mode == "max" else -1
         self.values: dict[int, float] = {}
-        self.was_logged = False  # if only as null
-        self.best_evaluated: int | None = None
-        self._since_best = 0  # evaluations
+        self.was_logged = False  # also if its value was null
+        self.best_evaluated: int | None = None  # the best of the steps that were evaluated
+        self._since_best = 0  # the number of evaluations after that step
         for row in rows:
             self.observe(row)
 
@@ -34,7 +34,7 @@ class BestSteps:
                 self.best_evaluated = step
 
     def evaluations_since_best(self, row: Metrics) -> int:
-        """Up to and including `row`, which comes next. One without a value counts as no better."""
+        """The count once `row`, the next row, is included. An evaluation without a value counts as no better."""
         if not is_evaluated(row):
             return self._since_best
         value, best = row.get(self.metric), self.best_evaluated

@@ -16,7 +16,7 @@ _log = logging.getLogger("chatflow")
 
 
 def has_auto_budgets(job: JobSpec) -> bool:
-    """Whether the size of the GPUs has a say in this run."""
+    """Whether a memory budget that this run uses is at `auto`, and so depends on the size of the GPUs."""
     samplers = {node.model for node in job.graph.nodes.values() if node.method_kind is MethodKind.GENERATE}
     models = job.config.models
     return any(

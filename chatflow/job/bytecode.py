@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any, Literal
 
-# What depends on a function's layout, or on what else was compiled with it.
+# Instructions that are left out, since they depend on a function's layout, or on what else was compiled with it.
 _SILENT = {"NOP", "EXTENDED_ARG", "RESUME", "PUSH_NULL", "PRECALL", "CACHE", "NOT_TAKEN"}
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -21,7 +21,8 @@ _CHANGING_METHODS = {
     *("popitem", "popleft", "remove", "reverse", "rotate", "setdefault", "sort", "subtract", "update"),
 }
 
-Step = tuple[Literal["attribute", "item"], Any]
+Access = tuple[Literal["attribute", "item"], Any]
+"""One link of a chain such as `a.b["c"]`: an attribute's name, or a constant key."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Write:
 
     variable: str
     is_global: bool
-    steps: tuple[Step, ...]
+    accesses: tuple[Access, ...]
     rebinds: bool
     """Whether the place gets another object. Otherwise the object that is there is changed."""
 
@@ -45,7 +46,7 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 def listing(code: CodeType) -> str:
     """The instructions as a text that is free of file names, line numbers, docstrings and hash order."""
-    kept = [each for each in dis.get_instructions(code) if each.opname not in _SILENT]
+    kept = _instructions(code)
     offsets = [each.offset for each in kept]
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     lines = [repr(arguments)]
@@ -63,24 +64,24 @@ def globals_read(code: CodeType) -> list[str]:
     return sorted({each.argval for each in loads})
 
 
-def parts_read(code: CodeType, variable: str) -> set[Step] | None:
+def parts_read(code: CodeType, variable: str) -> set[Access] | None:
     """The attributes and constant keys through which alone the code uses a variable. None if it uses all of it."""
-    steps: set[Step] = set()
+    accesses: set[Access] = set()
     for part in nested(code):
-        kept = [each for each in dis.get_instructions(part) if each.opname not in _SILENT]
+        kept = _instructions(part)
         for at, each in enumerate(kept):
             if each.opname not in (*_GLOBAL_LOADS, "LOAD_DEREF", "LOAD_CLASSDEREF") or each.argval != variable:
                 continue
             first, second, third = (kept[min(at + ahead, len(kept) - 1)] for ahead in (1, 2, 3))
             if first.opname == "LOAD_CONST" and (second.opname == "BINARY_SUBSCR" or second.argrepr == "[]"):
-                steps.add(("item", first.argval))
+                accesses.add(("item", first.argval))
             elif first.opname not in _ATTRIBUTE_LOADS:
                 return None
             elif first.argval == "get" and second.opname == "LOAD_CONST" and _call_follows(third, kept[at + 4 :]):
-                steps.add(("item", second.argval))
+                accesses.add(("item", second.argval))
             else:
-                steps.add(("attribute", first.argval))
-    return steps or None
+                accesses.add(("attribute", first.argval))
+    return accesses or None
 
 
 def _call_follows(following: dis.Instruction, rest: list[dis.Instruction]) -> bool:
@@ -97,7 +98,7 @@ def names_used(code: CodeType) -> set[str]:
 def imports(code: CodeType) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Each module that the code imports, with any dots before it, and the names that it takes from it."""
     for part in nested(code):
-        kept = [each for each in dis.get_instructions(part) if each.opname not in _SILENT]
+        kept = _instructions(part)
         for level, names, each in zip(kept, kept[1:], kept[2:], strict=False):
             if each.opname == "IMPORT_NAME":
                 yield "." * level.argval + each.argval, names.argval or ()
@@ -106,8 +107,8 @@ def imports(code: CodeType) -> Iterator[tuple[str, tuple[str, ...]]]:
 def writes(code: CodeType) -> Iterator[Write]:
     """The writes that can be seen in the code itself, which leaves out those through another name for an object."""
     for part in nested(code):
-        # The instructions of `a.b[c].d` that load `a`, and each step on from it, all begin at the same column.
-        chains: dict[Any, tuple[str, bool, list[Step | None]]] = {}
+        # The instructions of `a.b[c].d` that load `a`, and each access on from it, all begin at the same column.
+        chains: dict[Any, tuple[str, bool, list[Access | None]]] = {}
         previous = None
         for each in dis.get_instructions(part):
             name, start = each.opname, each.positions and (each.positions.lineno, each.positions.col_offset)
@@ -124,24 +125,32 @@ def writes(code: CodeType) -> Iterator[Write]:
 
 
 def _continued(
-    variable: str, is_global: bool, steps: list[Step | None], each: dis.Instruction, previous: dis.Instruction | None
+    variable: str,
+    is_global: bool,
+    accesses: list[Access | None],
+    each: dis.Instruction,
+    previous: dis.Instruction | None,
 ) -> Iterator[Write]:
-    """Adds an instruction to the `steps` from a variable, in which None is a key that is not a constant."""
+    """Adds an instruction to the `accesses` from a variable, in which None is a key that is not a constant."""
     changes = each.opname in _ATTRIBUTE_LOADS and each.argval in _CHANGING_METHODS
-    step: Step | None = None
+    access: Access | None = None
     if each.opname.endswith(("_ATTR", "_METHOD")):
-        step = "attribute", each.argval
+        access = "attribute", each.argval
     elif not (each.opname.endswith("SUBSCR") or each.opname in _STORES or each.argrepr == "[]"):
         return
     elif previous and previous.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
-        step = "item", previous.argval
+        access = "item", previous.argval
     if each.opname in _STORES or changes:
         was_read = previous and previous.opname == "SWAP"  # as in `a[0] += 1`
-        path = steps if changes or was_read else [*steps, step]
+        path = accesses if changes or was_read else [*accesses, access]
         known = path[: path.index(None)] if None in path else path
         yield Write(variable, is_global, tuple(filter(None, known)), rebinds=not changes and known == path)
     else:
-        steps.append(step)
+        accesses.append(access)
+
+
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(code) if each.opname not in _SILENT]
 
 
 def _constant(value: Any) -> str:

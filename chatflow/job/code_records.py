@@ -14,6 +14,7 @@ from chatflow.config.source import load_object
 from chatflow.flow.graph import Ref
 from chatflow.flow.leaves import replace_leaves
 from chatflow.job.code_digest import file_digest
+from chatflow.job.code_origin import is_built_in
 from chatflow.job.fingerprint import masked_params
 from chatflow.job.live_code import WHOLE, describe
 
@@ -24,8 +25,8 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 """Bytecode, and so a digest, is comparable only within one version."""
 _MOST_NAMED = 5
 _IN_FLOW = "compute_flow, in "
-# A run in this process may change values in ways that its code does not show. What each then looks like, by its
-# digest, stands for what it looked like before.
+# A run in this process may change the user's values in ways that the bytecode does not show. This maps the digest
+# after such a run to the record from before it, so that a second run in the process does not take that for an edit.
 _before_a_run: dict[str, dict[str, str]] = {}
 _log = logging.getLogger("chatflow")
 
@@ -46,7 +47,7 @@ def discounting_changes(job: JobSpec, record: CodeRecord) -> Iterator[None]:
 
 
 def code_differences(stored: Mapping[str, Mapping[str, str]], now: CodeRecord) -> Iterator[str]:
-    """Names only, since a value may be a secret."""
+    """A line for each key whose code has changed. It gives names and no values, since a value may be a secret."""
     said: set[str] = set()
     for key, parts in now.items():
         if key in stored and stored[key].get(WHOLE) != parts[WHOLE]:
@@ -55,6 +56,11 @@ def code_differences(stored: Mapping[str, Mapping[str, str]], now: CodeRecord) -
                 named = ", ".join(changed[:_MOST_NAMED]) or "its code, or a value that it reads or is given,"
                 yield f"{key}: {named} {'have' if len(changed) > 1 else 'has'} changed"
             said.update(changed)
+
+
+def config_keys(record: Mapping[str, Any]) -> list[str]:
+    """The keys of a record, without those for the single nodes of a flow."""
+    return [key for key in record if not key.startswith(_IN_FLOW)]
 
 
 def _described(job: JobSpec) -> CodeRecord:
@@ -70,12 +76,12 @@ def _described(job: JobSpec) -> CodeRecord:
 def _named_code(job: JobSpec) -> Iterator[tuple[str, Any, bool]]:
     """Each key, what it names, and whether a model may read its docstrings. A FILE.py counts by its text instead."""
     config = job.config
-    if (config.compute_flow is None or _names_module(config.compute_flow)) and _is_users(job.flow):
+    if (config.compute_flow is None or _names_module(config.compute_flow)) and not is_built_in(job.flow):
         yield "compute_flow", job.flow, False
         for node in job.graph.nodes.values():
             given = {name: value for name, value in node.kwargs.items() if name != "env"}
             arguments = replace_leaves((node.args, given), Ref, lambda ref: ref.node)
-            op = (node.function, node.scope) if _is_users(node.function) else None
+            op = (node.function, node.scope) if node.function is not None and not is_built_in(node.function) else None
             yield _IN_FLOW + node.name, (op, arguments), False
             if env := node.kwargs.get("env"):
                 yield f"{_IN_FLOW}the env of {node.name}", env, True
@@ -96,7 +102,3 @@ def _named_code(job: JobSpec) -> Iterator[tuple[str, Any, bool]]:
 
 def _names_module(reference: str) -> bool:
     return ":" in reference and not is_server(reference) and not reference.rpartition(":")[0].endswith(".py")
-
-
-def _is_users(function: Any) -> bool:
-    return function is not None and not str(getattr(function, "__module__", "")).startswith("chatflow.")

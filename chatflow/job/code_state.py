@@ -17,7 +17,7 @@ _ABSENT = object()
 
 
 class CodeState:
-    """The places that some functions write to. What is there says how far they have run, and not what they are."""
+    """The places that some functions write to. Their values change as the code runs, so a digest leaves them out."""
 
     def __init__(self, functions: Iterable[FunctionType] = ()) -> None:
         self._objects: set[int] = set()  # the containers that are changed
@@ -39,9 +39,9 @@ class CodeState:
 
     def _add(self, function: FunctionType, write: Write) -> None:
         holder, key, value = _variable(function, write)
-        if value is _ABSENT and write.steps:
+        if value is _ABSENT and write.accesses:
             return self._add_of_instance(function, write)
-        for kind, name in write.steps:
+        for kind, name in write.accesses:
             holder, key = vars(value) if isinstance(value, ModuleType) else value, name
             if kind == "attribute":
                 value = inspect.getattr_static(value, name, _ABSENT)
@@ -60,8 +60,8 @@ class CodeState:
         code = function.__code__
         owner, _, method = code.co_qualname.rpartition(".")
         on_self = write.variable in ("type", *code.co_varnames[: min(code.co_argcount, 1)])
-        names = [name for kind, name in write.steps if kind == "attribute" and name != "__class__"]
-        on_class = write.variable == "type" or write.steps[0][1] == "__class__"
+        names = [name for kind, name in write.accesses if kind == "attribute" and name != "__class__"]
+        on_class = write.variable == "type" or write.accesses[0][1] == "__class__"
         if on_self and names and (on_class or method not in ("__init__", "__post_init__")):
             self._of_instances.setdefault(owner, set()).add(names[0])
 
@@ -85,4 +85,4 @@ def _variable(function: FunctionType, write: Write) -> tuple[Any, Any, Any]:
         with suppress(ValueError):  # an empty cell
             return cell, name, cell.cell_contents
         return cell, name, _ABSENT
-    return None, name, defaults(function).get(name, _ABSENT) if write.steps or not write.rebinds else _ABSENT
+    return None, name, defaults(function).get(name, _ABSENT) if write.accesses or not write.rebinds else _ABSENT

@@ -1,5 +1,6 @@
-"""What the model folders and the code that a config names held, which a resume compares beside its settings."""
+"""The contents of the model folders and of the code that a config names, which a resume compares too."""
 
+import copy
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -8,7 +9,7 @@ from typing import Any
 
 from chatflow.compiler.hub_models import HubModels
 from chatflow.compiler.preflight import JobSpec
-from chatflow.job.code_records import PYTHON, CodeRecord, code_differences, record_code
+from chatflow.job.code_records import PYTHON, CodeRecord, code_differences, config_keys, record_code
 from chatflow.job.file_records import file_differences, read_model_files
 from chatflow.job.fingerprint import FUNCTION_FLOW, differences
 from chatflow.storage.folder import Folder
@@ -45,14 +46,18 @@ class JobContents:
         if code and stored.get("python") != PYTHON:
             logging.getLogger("chatflow").warning(
                 "the run began on Python %s, so changes to the code of %s may go unnoticed this once",
-                *(stored.get("python"), ", ".join(key for key in code if "," not in key)),
+                *(stored.get("python"), ", ".join(config_keys(code))),
             )
             code = {}
-        # An identity has weaker digests of the same things, for the runs that stored nothing else.
-        covered = [f"models.{name}.path was " for name in files.keys() & self.files.keys()]
-        if "compute_flow" in code and str(before.get("compute_flow")).startswith(FUNCTION_FLOW):
-            covered += ["compute_flow was "] * now["compute_flow"].startswith(FUNCTION_FLOW)
-        yield from (change for change in differences(before, now) if not change.startswith(tuple(covered)))
+        # An identity has weaker digests of the same things, which count only where the run stored nothing else.
+        before = copy.deepcopy(before)
+        for name in files.keys() & self.files.keys():
+            if isinstance(model := before["models"].get(name), dict):
+                model["path"] = now["models"][name]["path"]
+        flows = str(before.get("compute_flow")), now["compute_flow"]
+        if "compute_flow" in code and all(flow.startswith(FUNCTION_FLOW) for flow in flows):
+            before["compute_flow"] = now["compute_flow"]
+        yield from differences(before, now)
         yield from file_differences(files, self.files)
         yield from self.hub.differences(stored.get("hub"))
         yield from code_differences(code, self.code)

@@ -47,9 +47,9 @@ class Ending:
         return bool(step and (is_due or (settings.keep_best and self.evaluates(step))))
 
     def stops_after(self, row: Callable[[], Metrics], step: int, call: StopCall | None) -> bool:
-        """Whether `step`, whose `row` is not recorded yet, turns out to be the last. `call` is the earliest so far.
+        """Whether `step`, whose `row` is not recorded yet, turns out to be the last. `call` is the first `cf.stop`.
 
-        That is stored before the step's row and its checkpoint are, so that no resume trains beyond them.
+        The decision is stored before the step's row and its checkpoint are, so that no resume trains beyond them.
         """
         config = self._config
         if step in (0, self.last_step):

@@ -73,7 +73,7 @@ def evaluate_job(
                 recovery = Recovery(executor, (), config.faults.max_restarts)
                 recovery.wait_until_idle()
                 if folder:
-                    folder.write(EVAL_RESULT, b"null\n")  # which says whose the completions are, should this fail
+                    folder.write(EVAL_RESULT, b"null\n")  # marks the folder as an evaluation's, should this fail
                     rewind_completions(folder, _STEP - 1)
                 row = _evaluate(job, execution, recovery, on_progress)
         except KeyboardInterrupt:

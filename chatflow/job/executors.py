@@ -25,7 +25,7 @@ from chatflow.storage.folder import Folder
 
 @contextmanager
 def storage_token(folder: Folder) -> Iterator[str]:
-    """A file by which workers, replacements too, know that they see the driver's folder."""
+    """Writes a file for the block, by whose name each worker checks that it sees the driver's folder."""
     for name in folder.names():
         if name.startswith(STORAGE_TOKEN):
             folder.remove(name)
@@ -40,7 +40,7 @@ def storage_token(folder: Folder) -> Iterator[str]:
 def start_executor(
     program: Program, job: JobSpec, execution: ExecutionGraph, local: bool, fork_server: ForkServer | None = None
 ) -> AbstractContextManager[Executor]:
-    """On GPUs, the workers get the budgets that suit those, where the config leaves them at `auto`."""
+    """The executor, for a `with` block. On GPUs, it first chooses the memory budgets that are at `auto`."""
     lowered = LoweredBudgets(job.config, Folder(job.config.output_dir))
     if local:
         program = replace(program, config=with_local_budgets(job, program.config))

@@ -1,4 +1,4 @@
-"""What decides a run's result. A resume compares it with what the run started from."""
+"""A run's identity: the settings that decide its result. `run.json` stores it, and a resume compares it."""
 
 import inspect
 import json
@@ -17,19 +17,23 @@ from chatflow.config.schema import CallConfig, Config, ReadingConfig, RewardFunc
 from chatflow.flow.graph import Node, Ref
 from chatflow.flow.leaves import replace_leaves
 from chatflow.job.code_digest import file_digest, functions_digest
+from chatflow.job.code_origin import is_built_in, module_of
 from chatflow.job.stored_secrets import concealed, reconciled, replacements
 from chatflow.models.weight_files import weights_digest
 from chatflow.storage.hub import model_folder
 from chatflow.storage.processor_files import image_processor_settings
 
 # Settings that change speed, length or reporting, and so may differ on a resume.
-_FREE_IN_RUN = {"steps", "output_dir", "device", "pools", "checkpoint", "faults", "eval", "models", "tracking", "debug"}
-_FREE_IN_RUN |= {"samples"}
-_FREE_IN_DATA = {"eval", *ReadingConfig.model_fields}  # the rows that they lead to count instead
-_FREE_IN_DATA |= {"epochs", "max_image_pixels"}
+_FREE_IN_RUN = {
+    *("steps", "output_dir", "device", "pools", "checkpoint", "faults", "eval", "tracking", "debug", "samples"),
+    "models",  # which `_model` adds one by one
+}
+# In place of the settings for reading, the rows that they lead to count.
+_FREE_IN_DATA = {"eval", "epochs", "max_image_pixels", *ReadingConfig.model_fields}
 _FREE_IN_FUNCTION = {"name", "timeout", "retries", "batch_size", "concurrency", "processes"}
 _FREE_IN_JUDGE = {"base_url", "api_key", "headers"}
 FUNCTION_FLOW = "a function with code "
+"""How the identity of a flow that was passed to `chatflow.run` begins. Its digest follows."""
 IMAGE_PROCESSOR = "image_processor"
 """In the identity of a model that could read images: its processor's settings, or None if it runs on text."""
 _MAPPINGS_OF_THE_USER = (
@@ -42,9 +46,9 @@ _MAPPINGS_OF_THE_USER = (
 
 
 def identify(job: JobSpec) -> dict[str, Any]:
-    """Shaped like the config. Files count by their content, since a Ray job has them in a new place each time.
+    """The job's identity, which is shaped like the config and holds no secret. `job` must have the redacted config.
 
-    The job's config is the redacted one, and the result holds no secret.
+    Files count by their content, since a Ray job has them in a new place each time.
     """
     config = job.config
     masks = masked_params(job)
@@ -102,6 +106,7 @@ def with_later_settings(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def differences(before: Any, now: Any, key: tuple[str, ...] = ()) -> Iterator[str]:
+    """A line for each setting in which two identities differ, or their parts at `key`."""
     if not (isinstance(before, dict) and isinstance(now, dict)):
         if key[:-1] == ("models",) and (before is None) != (now is None):
             yield f"{'.'.join(key)} is {'no longer used' if now is None else 'new'}"
@@ -155,7 +160,7 @@ def _flow_function(job: JobSpec, secrets: Mapping[str, str]) -> str:
     nodes = [node for node in job.graph.nodes.values() if node.function is not reward_model.margins]
     given = [each for node in nodes for each in (node.function, *node.args, node.kwargs.get("env"))]
     functions = [job.flow, *(getattr(each, "func", each) for each in given if callable(each))]
-    own = [each for each in functions if not getattr(each, "__module__", "").startswith("chatflow.")]
+    own = [each for each in functions if not is_built_in(each)]
     # Plain values only, so that a later release's graph records give the same digest.
     calls = [(node.name, replace_leaves((node.args, _keywords(node)), Ref, lambda ref: ref.node)) for node in nodes]
     constants = _to_json(calls)
@@ -170,7 +175,7 @@ def _keywords(node: Node) -> dict[str, Any]:
     Built-in flows did not pass `margin`, `dual_clip` or `importance_band` in the first release. Leaving out
     `margin`, and the others where they are unset, keeps the digests that its runs have stored.
     """
-    if not any(getattr(each, "__module__", "") == losses.__name__ for each in node.args):
+    if not any(module_of(each) == losses.__name__ for each in node.args):
         return dict(node.kwargs)
     later = {"margin", *(name for name in ("dual_clip", "importance_band") if node.kwargs.get(name) is None)}
     return {name: value for name, value in node.kwargs.items() if name not in later}

@@ -41,7 +41,7 @@ _log = logging.getLogger("chatflow")
 class Fork:
     """A job that begins at a `ForkPoint`. Making one refuses what cannot work, and writes nothing.
 
-    The job's config is the redacted one.
+    `job` must have the redacted config.
     """
 
     def __init__(self, point: ForkPoint, job: JobSpec, execution: ExecutionGraph) -> None:
@@ -90,7 +90,7 @@ class Fork:
             run.logs.metrics.file.append(encode_rows(some))
         with suppress(Missing):  # a budget decides the micro-batches, and so the rounding
             folder.write(BUDGETS, parent.read(BUDGETS))
-        stop = None if self._point.has_overrides else self._status.stopped  # a later one goes with the rewind
+        stop = None if self._point.has_overrides else self._status.stopped  # `rewind` drops a stop of another step
         run.begin_fork(ForkedFrom(run=str(parent), step=self._step), self._new_models, stop)
         folder.remove(UNFINISHED_FORK)
         self._describe()

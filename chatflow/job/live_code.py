@@ -1,16 +1,18 @@
-"""Digests of the user's functions and classes as they are in memory, with the values that they read."""
+"""Digests of the user's functions and classes as they are in memory, with the values that they read.
+
+Stored runs hold these digests, so a change to any rule here would make them refuse to resume.
+"""
 
 import dataclasses
 import enum
 import functools
 import hashlib
-import importlib.util
 import inspect
 import re
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import date, timedelta
 from numbers import Number
@@ -24,18 +26,19 @@ import torch
 
 from chatflow.flow.declare import LossSpec
 from chatflow.job import bytecode
-from chatflow.job.code_digest import file_digest, is_installed
+from chatflow.job.code_digest import file_digest
+from chatflow.job.code_origin import UsersCode
 from chatflow.job.code_state import CodeState, cells, defaults
 from chatflow.job.volatile import IN_SET_ORDER, Variation, comparable_text, variations
 
 WHOLE = ""
-"""The name under which a description has the digest of everything. The others only say where a change is."""
+"""The key of the digest of everything, in what `describe` returns. The other keys only serve to name a change."""
 
-_DEEPEST = 100
-_DISTINCT = 8  # a shorter secret may be part of any text
+_MAX_DEPTH = 100
+_SHORTEST_DISTINCT = 8  # characters. A shorter secret may occur in any text, so it must be the whole of one
 _MOST_SETTINGS = 100  # a larger container is data, which is not searched for secrets
-_STATE = "state"
-_PLAIN_BASES = ("builtins", "abc", "typing", "chatflow", "pydantic")
+_STATE = "state"  # stands for a value that the code itself changes
+_PLAIN_BASES = ("builtins", "abc", "typing", "chatflow", "pydantic")  # which add no attributes of their own that vary
 
 
 def describe(
@@ -47,33 +50,33 @@ def describe(
     With `docstrings`, those and annotations count too, since a model reads them in a tool's description.
     Each of the texts in `secrets` counts as what it maps to.
     """
-    package = str(getattr(value, "__module__", "")).partition(".")[0]
-    named = {package} - {"chatflow", *sys.stdlib_module_names}  # the user's own, wherever it is installed
-    survey = _Description(named, CodeState(), set(), docstrings, secrets)
+    users = UsersCode(value)
+    # The first walk only finds the functions, which show the second one what the code changes and which names it uses.
+    survey = _Description(users, CodeState(), set(), docstrings, secrets)
     survey.of(value)
     names = {name for function in survey.functions for name in bytecode.names_used(function.__code__)}
-    description = _Description(named, CodeState(survey.functions), names, docstrings, secrets)
+    description = _Description(users, CodeState(survey.functions), names, docstrings, secrets)
     files = {Path(function.__code__.co_filename) for function in survey.functions}
     description.folders = {str(folder) for file in files if file.is_absolute() for folder in file.parents[:-1]}
     return {WHOLE: _digest([description.of(value)])} | {name: _digest(each) for name, each in description.parts.items()}
 
 
 class _Description:
-    """One walk over the objects that a value reaches."""
+    """One walk over the objects that a value reaches, which turns each into a text that is equal in every process."""
 
     def __init__(
-        self, packages: Collection[str], state: CodeState, names: set[str], docstrings: bool, secrets: Mapping[str, str]
+        self, users: UsersCode, state: CodeState, names: set[str], docstrings: bool, secrets: Mapping[str, str]
     ) -> None:
         """`names` are those that the code uses, to which the walk adds."""
-        self._packages, self._state, self._names, self._docstrings = packages, state, names, docstrings
+        self._users, self._state, self._names, self._docstrings = users, state, names, docstrings
         self._secrets = secrets
         self.functions: list[FunctionType] = []
         self.folders: set[str] = set()  # those that hold the code, and so change when it is moved
-        self.parts: dict[str, list[str]] = {}
+        self.parts: dict[str, list[str]] = {}  # the texts of each function and variable, by its name in a refusal
         self._seen: dict[int, tuple[Any, str]] = {}  # it holds each object, so that no other gets its id
         self._variations: dict[int, Mapping[str, Variation]] = {}
         self._depth = 0
-        self._in_data = False
+        self._in_data = False  # inside a container of over `_MOST_SETTINGS` entries
 
     def of(self, value: Any, name: str = "") -> str:
         """A text that stands for `value`, which is held under `name`."""
@@ -83,7 +86,7 @@ class _Description:
             return "a folder of the code"
         if isinstance(value, str):
             for secret, masked in self._secrets.items():
-                if secret == value or len(secret) >= _DISTINCT:
+                if secret == value or len(secret) >= _SHORTEST_DISTINCT:
                     value = value.replace(secret, masked)
             return repr(comparable_text(value, name) if name and not self._in_data else str(value))
         if type(value) is int:
@@ -92,8 +95,8 @@ class _Description:
             return repr(value)
         if self._state.is_changed(value):
             return _STATE
-        if id(value) not in self._seen and self._depth < _DEEPEST:
-            self._seen[id(value)] = value, _name(value)  # what a cycle finds
+        if id(value) not in self._seen and self._depth < _MAX_DEPTH:
+            self._seen[id(value)] = value, _name(value)  # a reference back to it, in a cycle, gets only its name
             outer = self._depth, self._in_data
             self._depth += 1
             self._in_data |= isinstance(value, dict | list | tuple | set | frozenset) and len(value) > _MOST_SETTINGS
@@ -125,19 +128,21 @@ class _Description:
     def _has_own_attributes(self, value: Any) -> bool:
         if (kind := type(value)) in (dict, list, tuple) or isinstance(value, type):
             return False
-        return kind in (SimpleNamespace, Namespace) or self._is_users(kind)
+        return kind in (SimpleNamespace, Namespace) or self._users.has_class(kind)
 
-    def _narrowed(self, value: Any, code: CodeType | None, variable: str) -> Any:
-        """The entries of some settings that `code` reads, so that it does not depend on the others, such as `steps`."""
+    def _entries_read(self, value: Any, code: CodeType | None, variable: str) -> Any:
+        """Only the entries of `value` that `code` reads, if it reads fixed ones, as in `args.scale`. Else `value`."""
         is_mapping = type(value) is dict
         if code is None or not (is_mapping or self._has_own_attributes(value)) or self._state.is_changed(value):
             return value
-        entries, steps = value if is_mapping else getattr(value, "__dict__", {}), bytecode.parts_read(code, variable)
-        if not steps or not all(
-            kind == "item" if is_mapping else kind != "item" and key in entries for kind, key in steps
+        entries, accesses = value if is_mapping else getattr(value, "__dict__", {}), bytecode.parts_read(code, variable)
+        if not accesses or not all(
+            kind == "item" if is_mapping else kind != "item" and key in entries for kind, key in accesses
         ):
             return value
-        keys = {key for _, key in steps if not self._state.is_rebound(value, key)} - self._state.attributes(type(value))
+        keys = {key for _, key in accesses if not self._state.is_rebound(value, key)} - self._state.attributes(
+            type(value)
+        )
         return {key: entries[key] for key in keys if key in entries}
 
     def _array(self, value: Any) -> Iterator[str]:
@@ -152,11 +157,10 @@ class _Description:
         code, namespace, label = function.__code__, function.__globals__, function.__code__.co_qualname
         if isinstance(spec := vars(function).get("loss_spec"), LossSpec):
             yield f"{spec.scope} {spec.per}"
-        module = str(namespace.get("__name__"))
-        if not self._is_users_module(module, namespace.get("__file__")):
+        if not self._users.has_globals(namespace):
             if "__wrapped__" in vars(function):
                 yield self.of(vars(function)["__wrapped__"])
-            elif not module.startswith("chatflow."):  # one that a library made from the user's arguments
+            elif not str(namespace.get("__name__")).startswith("chatflow."):  # a library made it from the user's values
                 yield from self._closure(function, label)
             return
         self.functions.append(function)
@@ -169,22 +173,22 @@ class _Description:
         yield from self._globals(namespace, bytecode.globals_read(code), used, (), code)
         yield from self._attributes(function, vars(function), label)
         for imported, taken in bytecode.imports(code):
-            for file in self._users_files(imported, taken, namespace.get("__package__")):
+            for file in self._users.imported_files(imported, taken, namespace.get("__package__")):
                 yield self._part(f"the module {imported}", file_digest(file))
 
     def _closure(self, function: FunctionType, label: str) -> Iterator[str]:
         used = bytecode.names_used(function.__code__)
         namespace, scopes = function.__globals__, label.split("<locals>.")[:-1]
-        is_users = self._is_users_module(str(namespace.get("__name__")), namespace.get("__file__"))
+        is_users = self._users.has_globals(namespace)
         for name, cell in cells(function).items():
             try:
                 value = cell.cell_contents
             except ValueError:  # it has no value yet
                 continue
             for depth in range(len(scopes) if is_users else 0):
-                value = self._steady(value, namespace, "<locals>.".join([*scopes[: depth + 1], name]))
+                value = self._without_variation(value, namespace, "<locals>.".join([*scopes[: depth + 1], name]))
             yield self._variable(
-                f"the value of {name} in {label}", cell, name, self._narrowed(value, function.__code__, name), used
+                f"the value of {name} in {label}", cell, name, self._entries_read(value, function.__code__, name), used
             )
 
     def _globals(
@@ -198,13 +202,13 @@ class _Description:
         for name in names:
             if name not in namespace or name.startswith("__") or self._state.is_changed(value := namespace[name]):
                 continue
-            value = self._steady(value, namespace, name)
+            value = self._without_variation(value, namespace, name)
             yield self._variable(
-                f"the value of {name}", namespace, name, self._narrowed(value, code, name), used, within
+                f"the value of {name}", namespace, name, self._entries_read(value, code, name), used, within
             )
 
-    def _steady(self, value: Any, namespace: dict[str, Any], name: str) -> Any:
-        """What counts of the variable with this qualified name, if its value differs from one process to the next."""
+    def _without_variation(self, value: Any, namespace: dict[str, Any], name: str) -> Any:
+        """`value`, or what stands for it if it differs between processes, as the time does. `name` is qualified."""
         if id(namespace) not in self._variations:
             self._variations[id(namespace)] = variations(namespace)
         if not (variation := self._variations[id(namespace)].get(name)) or self._state.is_changed(value):
@@ -220,18 +224,20 @@ class _Description:
     def _variable(
         self, label: str, holder: Any, name: str, value: Any, used: set[str], within: tuple[ModuleType, ...] = ()
     ) -> str:
-        """`used` are the names in the code that reads it, and `within` the modules through which that is reached."""
+        """The text of the variable `name` of `holder`, which a refusal calls `label`.
+
+        Of a module of the user's, only the `used` names count. `within` are the modules that have led to it.
+        """
         if self._state.is_rebound(holder, name):
             return _STATE
-        is_module = isinstance(value, ModuleType) and value not in within
-        if is_module and self._is_users_module(value.__name__, vars(value).get("__file__") or _first_folder(value)):
+        if isinstance(value, ModuleType) and value not in within and self._users.has_module(value):
             return _digest(self._globals(vars(value), sorted(used), used, (*within, value)))
         text = f"{name} {self.of(value, name)}"
         is_definition = getattr(inspect.unwrap(value), "__name__", None) == name if inspect.isroutine(value) else False
         return text if is_definition or isinstance(value, type) else self._part(label, text)
 
     def _class(self, kind: type) -> Iterator[str]:
-        if self._is_users(kind):
+        if self._users.has_class(kind):
             yield from map(self.of, kind.__bases__)
             generated = dataclasses.is_dataclass(kind)
             members = {
@@ -249,8 +255,8 @@ class _Description:
             if inspect.ismemberdescriptor(slot) and not name.startswith("__"):
                 with suppress(AttributeError):
                     attributes[name] = slot.__get__(value)
-        bases = [base.__module__.partition(".")[0] for base in kind.__mro__[1:] if not self._is_users(base)]
-        if self._is_users(kind) and not set(bases) <= {*_PLAIN_BASES}:  # the others are the library's own business
+        bases = [base.__module__.partition(".")[0] for base in kind.__mro__[1:] if not self._users.has_class(base)]
+        if self._users.has_class(kind) and not set(bases) <= {*_PLAIN_BASES}:  # a library's base class adds its own
             attributes = {name: each for name, each in attributes.items() if name in self._names}
         if isinstance(value, torch.nn.Module):
             yield self.of(dict(value.named_parameters()))
@@ -264,37 +270,14 @@ class _Description:
             is_cached = isinstance(inspect.getattr_static(kind, name, None), functools.cached_property)
             is_state = name in changed or (is_cached and holder is not kind) or self._state.is_rebound(holder, name)
             if not (is_pythons or is_state or name in ("loss_spec", "method_spec")):
-                for base in filter(self._is_users, kind.__mro__):
+                for base in filter(self._users.has_class, kind.__mro__):
                     if module := sys.modules.get(base.__module__):
-                        value = self._steady(value, vars(module), f"{base.__qualname__}.{name}")
+                        value = self._without_variation(value, vars(module), f"{base.__qualname__}.{name}")
                 yield self._variable(f"the value of {owner}.{name}", holder, name, value, set())
 
     def _part(self, label: str, text: str) -> str:
         self.parts.setdefault(label, []).append(text)
         return text
-
-    def _is_users(self, kind: type) -> bool:
-        module = sys.modules.get(kind.__module__)
-        return self._is_users_module(kind.__module__, getattr(module, "__file__", None))
-
-    def _is_users_module(self, name: str, file: str | None) -> bool:
-        package = name.partition(".")[0]
-        if package in self._packages:
-            return True
-        if file is None:  # a notebook's, or one that is built into Python or an extension
-            return package not in sys.stdlib_module_names and not _is_library(package)
-        return package != "chatflow" and not is_installed(file)
-
-    def _users_files(self, module: str, taken: Iterable[str], package: str | None) -> Iterator[Path]:
-        """The user's files that an import inside a function reads. No library is imported to find out."""
-        with suppress(ImportError, ValueError, AttributeError):
-            module = importlib.util.resolve_name(module, package)
-            top = importlib.util.find_spec(module.partition(".")[0])
-            place = top and (top.origin or next(iter(top.submodule_search_locations or ()), None))
-            if top and place and Path(place).exists() and self._is_users_module(top.name, place):
-                for name in (module, *(f"{module}.{each}" for each in taken)):
-                    if (spec := importlib.util.find_spec(name)) and str(spec.origin).endswith(".py"):
-                        yield Path(str(spec.origin))
 
 
 def _wrapped(value: Any) -> list[Any]:
@@ -341,16 +324,6 @@ def _annotations(function: FunctionType) -> str:
 def _is_generated(method: FunctionType) -> bool:
     """Whether `dataclass` wrote it."""
     return "__create_fn__" in inspect.unwrap(method).__code__.co_qualname
-
-
-def _is_library(package: str) -> bool:
-    file = getattr(sys.modules.get(package), "__file__", None)
-    return package != "__main__" and bool(file) and is_installed(str(file))
-
-
-def _first_folder(module: ModuleType) -> str | None:
-    """Where a package without an `__init__.py` lies."""
-    return next(iter(vars(module).get("__path__", ())), None)
 
 
 def _digest(texts: Iterable[str]) -> str:

@@ -43,7 +43,7 @@ class Recovery:
             raise RollBack from None
 
     def wait_until_idle(self) -> None:
-        """Waits until every worker is up and idle. What ends meanwhile is of an abandoned pass."""
+        """Waits until every worker is up and idle. The results of tasks that end meanwhile are dropped."""
         while self.executor.busy:
             try:
                 self.executor.wait(POLL_SECONDS)
@@ -76,13 +76,13 @@ class Recovery:
         self._incident.clear()
 
     def checkpoint_committed(self) -> None:
-        """The run has got further for good, so earlier losses no longer count."""
+        """Resets the count of restarts, which `faults.max_restarts` limits between two checkpoints."""
         self._restarts = 0
 
     def _replace(self, lost: WorkerLost) -> None:
-        if isinstance(lost, OutOfMemory):  # it has lowered a budget, which cannot go on for ever
+        if isinstance(lost, OutOfMemory):  # no restart is counted, since a budget can be halved only so often
             self._incident.add((lost.group_id, lost.starting, ()))  # its partner in a sync may be lost with it
-        elif isinstance(lost, RestoredDamage):  # the next checkpoint is an older one, so this ends too
+        elif isinstance(lost, RestoredDamage):  # nor here, since each attempt takes an older checkpoint
             self._damage = self._damage or str(lost)
         else:
             self._count_restart(lost)

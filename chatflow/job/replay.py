@@ -30,7 +30,7 @@ class Replay:
     """One recorded node of a run, ready to run again with the weights of the checkpoint before it."""
 
     def __init__(self, config: Config, run: Folder, name: str, step: int | None, *, debugging: bool) -> None:
-        """Without a `step`, the last that was recorded."""
+        """Without a `step`, it takes the last one in which the node `name` was recorded."""
         self.step = _choose_step(run, name, step)
         self._recordings = read_recordings(run, self.step, name)
         self._job = preflight(_for_one_process(config, debugging), run=run)

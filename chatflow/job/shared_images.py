@@ -16,9 +16,10 @@ from chatflow.storage.folder import Folder
 
 @contextmanager
 def sharing_images(job: JobSpec, folder: Folder, token: str, local: bool) -> Iterator[None]:
-    """For the block, `folder` has a copy of them if workers may be on other machines. Without a `token` it is not ours.
+    """Keeps a copy of the images in `folder` during the block, if the workers may be on other machines.
 
-    The copies' names begin with the token, so the next job removes those that a killed one has left.
+    An empty `token` means that the job may not write there. The copies' names begin with the token, so the next job
+    removes those that a killed one has left.
     """
     with ExitStack() as stack:
         for number, store in enumerate(_stores(job)):

@@ -15,6 +15,7 @@ from chatflow.config.schema import Config, ReleasedDataConfig
 from chatflow.config.source import load_object, module_name
 from chatflow.flow.graph import Graph
 from chatflow.job.code_digest import code_files, file_digest
+from chatflow.job.code_origin import module_of
 from chatflow.job.node_checks import check_node
 from chatflow.job.shared_images import images_to_try
 from chatflow.runtime.messages import Program
@@ -22,7 +23,7 @@ from chatflow.storage.folder import Folder
 
 
 def portable(config: Config) -> Config:
-    """Each node has a job's working directory in a place of its own, and a worker starts inside it."""
+    """`config` with its paths relative to the Ray job's working directory, which lies elsewhere on each node."""
     if (root := job_directory()) is None:
         return config
 
@@ -49,7 +50,7 @@ def build_program(job: JobSpec, config: Config, graph: Graph, folder: Folder, to
     elif job.config.compute_flow is None:
         functions = [job.flow, *(node.function for node in job.graph.nodes.values())]
         functions += [arg for node in job.graph.nodes.values() for arg in node.args if callable(arg)]
-        by_value = sorted({name for each in functions if is_users_module(name := getattr(each, "__module__", ""))})
+        by_value = sorted({name for each in functions if is_users_module(name := module_of(each))})
     places = zip(code_files(job.config), code_files(config), strict=True)
     code = {there: file_digest(Path(here)) for here, there in places}
     preamble = partial(check_node, folder, token, code, job.hub.pins, images_to_try(job))

@@ -17,7 +17,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.requested = False
-        self.can_save = False  # until then there is nothing to wait for
+        self.can_save = False  # while this is False, a signal stops the run at once
 
     def listen(self) -> None:
         """Call it again after connecting to Ray, which sets a handler of its own."""

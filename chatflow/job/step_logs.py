@@ -36,7 +36,7 @@ class StepLogs:
         return rows[-count:]
 
     def first_and_latest_metrics(self, first: int, latest: int) -> list[Metrics]:
-        """So many rows of each end, without reading what lies between."""
+        """The `first` rows and the `latest` rows, without reading those between."""
         end = self.latest_metrics(first + latest)
         return end if len(end) < first + latest else [*islice(self.metrics.rows(), first), *end[first:]]
 

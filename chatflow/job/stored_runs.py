@@ -17,7 +17,7 @@ from chatflow.storage.checkpoints import Checkpoint, Checkpoints, Damaged
 from chatflow.storage.folder import Folder
 
 Step = int | Literal["best"] | None
-"""None is the newest."""
+"""A checkpoint as `--step` names it. None means the newest."""
 _MOST_LISTED = 20
 
 

@@ -35,7 +35,7 @@ class Streak:
 
 
 class UnscoredWatch:
-    """The judge of whether a step had any reward.
+    """The count of the steps in a row in which no sample got a reward.
 
     Where the flow returns a `reward` that it computed, that decides. Otherwise a step is wholly unscored only if no
     reward model and no environment scored a sample, since each may be meant for some prompts only.
@@ -74,7 +74,7 @@ class UnscoredWatch:
         )
 
     def observe(self, step: int, record: StepRecord) -> None:
-        """Takes the record of a step whose training has ended."""
+        """Extends or ends the streak by a step whose training has ended, and warns of unscored samples."""
         tallies = {node.name: tally for node in self._nodes for tally in self._tally(node, record) if tally.samples}
         if not tallies:
             return

@@ -43,7 +43,7 @@ def comparable_text(text: str, name: str) -> str:
 
 
 class Variation(NamedTuple):
-    """What stands for a value that is not all that its source says."""
+    """What counts in place of a value that differs between two processes which run the same source."""
 
     source: str
     """A digest of the expression that gave it, or `IN_SET_ORDER`."""

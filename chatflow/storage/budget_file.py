@@ -24,7 +24,7 @@ _FILE = TypeAdapter(StoredBudgets)
 
 
 def read_budgets(folder: Folder) -> StoredBudgets | None:
-    """Empty where there is no file, and None if it is damaged."""
+    """The stored budgets, which are empty where there is no file. None if the file is damaged."""
     try:
         return _FILE.validate_json(folder.read(BUDGETS))
     except Missing:
@@ -34,7 +34,7 @@ def read_budgets(folder: Folder) -> StoredBudgets | None:
 
 
 def write_budgets(folder: Folder, budgets: StoredBudgets) -> None:
-    """Without any, there is no file."""
+    """Removes the file if there are no `budgets`."""
     if budgets:
         folder.write(BUDGETS, _FILE.dump_json(budgets, indent=1))
     else:

@@ -7,7 +7,7 @@ from chatflow.storage.folder import Folder
 
 @dataclass(frozen=True)
 class ByteRange:
-    """Reading it takes one request to an object store."""
+    """`length` bytes of the file `name`, from `start` on. In an object store, reading them takes one request."""
 
     folder: Folder
     name: str

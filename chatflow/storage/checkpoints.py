@@ -22,7 +22,7 @@ from typing import Any
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.records.writes import WrittenFiles
 from chatflow.storage.disk import BLOCK_BYTES
-from chatflow.storage.folder import FileRecord, Folder, Missing
+from chatflow.storage.folder import FileRecord, Folder, Missing, record_of
 from chatflow.storage.threads import in_parallel, stop_if_cancelled
 
 FORMAT = 2
@@ -200,7 +200,10 @@ class Checkpoints:
         return manifest
 
     def _load(self, step: int, *, read: bool, tensors: bool = False) -> Checkpoint:
-        """`read` checks the files that their readers will not. `tensors` checks the others too."""
+        """Checks the manifest and each file's size, and raises `Damaged`.
+
+        `read` adds the checksums of the files that no reader checks, and `tensors` those of all files.
+        """
         try:
             if step in self._found:
                 raise Damaged(self._found[step])
@@ -231,6 +234,7 @@ class Checkpoints:
             _log.warning("older checkpoints stay for now: %s", error)
 
     def _prune(self, newest: int, attempt: str | None) -> None:
+        """Keeps `keep` whole checkpoints up to the step `newest`, whose files are in `attempt`, and the best one."""
         kept, removed = 1, {newest}
         best = self.best_of([step for step in self.steps() if step <= newest])
         for step in self.steps():
@@ -251,7 +255,7 @@ def list_files(model: Folder, ranks: Sequence[WrittenFiles]) -> dict[str, FileRe
     """Completes a model's folder once all its ranks have written, and returns the records that `commit` takes."""
     model.write(FILES, data := json.dumps([rank.headers for rank in ranks], separators=(",", ":")).encode())
     records = {name: record for rank in ranks for name, record in rank.records.items()}
-    return records | {FILES: {"size": len(data), "crc32": zlib.crc32(data)}}
+    return records | {FILES: record_of(data)}
 
 
 def has_manifest(run: Folder) -> bool:

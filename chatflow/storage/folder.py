@@ -36,6 +36,10 @@ class FileRecord(TypedDict):
     crc32: int
 
 
+def record_of(data: bytes) -> FileRecord:
+    return {"size": len(data), "crc32": zlib.crc32(data)}
+
+
 def no_progress() -> None:
     """The default of every `on_progress`."""
 
@@ -158,7 +162,7 @@ class Folder:
             os.truncate(path, size)
 
     def ride_out(self, attempt: Callable[[], _Result], patience: float | None = None) -> _Result:
-        """Calls `attempt`, and in an outage repeats all of it, where otherwise each request is repeated alone."""
+        """Calls `attempt`. In an outage it repeats the whole call, and not only the request that failed."""
         return self._store.ride_out(attempt, patience) if self._store else attempt()
 
     def set_fence(self, fence: Fence | None) -> None:
@@ -191,11 +195,8 @@ class Folder:
             time.sleep(pauses.uniform(0, 0.02 * 2 ** min(attempt, 6)))
 
     def append(self, name: str, data: bytes) -> None:
-        """Adds to a file, which a failed write leaves as it was. An object store rewrites the file."""
-        if self._store:
-            with suppress(Missing):
-                data = self.read(name) + data
-            return self.write(name, data)
+        """Adds to a local file, which a failed write leaves as it was. `AppendLog` does this in any storage."""
+        assert self.is_local, "object stores cannot append"
         with self._at(name, "write") as path:
             disk.append_file(Path(path), data)
 

@@ -1,7 +1,6 @@
 """One rank's share of a role's state, copied to host memory, and the files that it becomes."""
 
 import json
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from chatflow.records.writes import WrittenFiles
 from chatflow.storage.checkpoints import ITEMS
-from chatflow.storage.folder import Folder
+from chatflow.storage.folder import Folder, record_of
 from chatflow.storage.piece_files import write_pieces
 from chatflow.storage.pieces import Distribution, Piece, ShardedTensor, whole_box
 from chatflow.storage.tensors import SHARD_BYTES, as_tensor, checking_item, copy_json
@@ -38,7 +37,7 @@ class HostCopy:
     pieces: list[Piece] = field(default_factory=list)
 
     def write(self, folder: Folder, on_progress: Callable[[], object]) -> WrittenFiles:
-        """Gives up the pieces, file by file."""
+        """Writes the rank's files, and frees the pieces of each once it is written."""
         written, waiting, self.pieces = WrittenFiles(), deque(self.pieces), []
         for number in count():
             if not waiting:
@@ -48,7 +47,7 @@ class HostCopy:
             written.records[name], written.headers[name] = dict(record), list(header)
         if self.rank == 0:
             folder.write(ITEMS, data := json.dumps(self.items, separators=(",", ":")).encode(), on_progress)
-            written.records[ITEMS] = {"size": len(data), "crc32": zlib.crc32(data)}
+            written.records[ITEMS] = dict(record_of(data))
         return written
 
 
@@ -75,10 +74,10 @@ def copy_to_host(
         kind = "numpy" if isinstance(value, np.ndarray) else "torch"
         copy.items[key] = {kind: [str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]}
         copy.shapes[key] = list(tensor.shape)
-        is_steady = isinstance(value, ShardedTensor) and (borrow or tensor.is_copy)
+        stays_unchanged = isinstance(value, ShardedTensor) and (borrow or tensor.is_copy)
         for box, values in tensor.own():
             for piece in _as_stored(Piece(key, box, values), tensor):
-                if is_steady and values.is_cpu and values.dtype == tensor.dtype:
+                if stays_unchanged and values.is_cpu and values.dtype == tensor.dtype:
                     copy.pieces.append(piece)
                 else:
                     on_host = torch.empty(piece.values.shape, dtype=tensor.dtype, device="cpu")

@@ -30,7 +30,7 @@ def first_problem(error: ValidationError) -> str:
 
 
 class RowReader:
-    """Parses the lines of one file, and warns once of each that is damaged."""
+    """A parser for the lines of one file, which warns once of each line that is damaged."""
 
     def __init__(self, file: object, warn: Callable[[str], object] = _log.warning) -> None:
         self._file, self._warn = file, warn

@@ -169,7 +169,7 @@ class Lease:
 
 
 class _WorkerFence:
-    """Keeps a worker from changing a run folder whose lease its job has lost."""
+    """A worker's `Fence`, which keeps it from changing a run folder whose lease its job has lost."""
 
     def __init__(self, run: Folder, ids: Container[str | None], lease_seconds: float) -> None:
         self._run, self._ids, self._fresh_seconds = run, ids, lease_seconds / _BEATS_PER_LEASE

@@ -57,7 +57,7 @@ def listing(folder: Path) -> list[str]:
 
 
 def json_object(file: Path) -> dict[str, Any]:
-    """Empty if the file holds anything else, which whatever loads it will say."""
+    """The JSON object in `file`. If it holds anything else, this is empty, and the file's loader reports the error."""
     with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(file.read_text(encoding="utf-8-sig")), dict):
             return value

@@ -57,7 +57,7 @@ def write_pieces(
     shapes: Mapping[str, Sequence[int]],
     on_progress: Callable[[], object],
 ) -> tuple[FileRecord, HeaderRecord]:
-    """The pieces are on the CPU. One that is less than its tensor is named as `KEY[0:8,16:32]`."""
+    """Writes pieces from host memory as one file. One that is only a part of its tensor is named `KEY[0:8,16:32]`."""
     pieces = sorted(pieces, key=lambda piece: -piece.values.itemsize)  # which keeps each aligned
     contents = [_bytes_of(piece.values) for piece in pieces]
     entries: dict[str, Any] = {}

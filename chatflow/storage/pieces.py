@@ -28,12 +28,12 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Distribution:
-    """How a rank gets at a tensor that is divided among the ranks."""
+    """A tensor that is divided among the ranks, as one rank sees it: its own pieces, and a way to gather the whole."""
 
     shape: torch.Size
     dtype: torch.dtype
     own: Callable[[], Iterable[tuple[Box, Tensor]]]
-    """What this rank saves, and no other. It is no collective, and need not copy."""
+    """Gives the pieces that this rank alone saves. It is not a collective, and may give views."""
     gather: Callable[[], Tensor]
     """A copy of the whole tensor. A collective."""
     cut_along: int | None = None
@@ -82,12 +82,12 @@ def size_of(box: Box) -> int:
 
 
 def overlap(first: Box, second: Box) -> Box:
-    """It has no elements if the two are apart."""
+    """The intersection of two boxes, which has no elements if they are apart."""
     return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
 
 
 def within(part: Box, box: Box) -> tuple[slice, ...]:
-    """What selects `part` from the values of `box`."""
+    """The index that selects `part` from the values of `box`."""
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(part, box, strict=True))
 
 

@@ -45,7 +45,7 @@ def read_thumbnails(samples: Folder, name: str) -> dict[str, str]:
 
 
 def files_by_step(samples: Folder) -> dict[int, list[str]]:
-    """In the order of the steps."""
+    """The names of each step's files, in the order of the steps."""
     files = defaultdict(list)
     for name in samples.names():
         if found := _NAME.fullmatch(name):

@@ -1,4 +1,4 @@
-"""Hands out the `ShardedTensor`s of a save, and keeps what a role's own code does with them from spoiling it."""
+"""Hands out the stand-ins (`ShardedTensor`) of a save, and checks that a role's code treats them alike on all ranks."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

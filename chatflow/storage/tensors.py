@@ -4,7 +4,6 @@ Recordings are stored in this way, and so are the models of a checkpoint in form
 """
 
 import json
-import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
@@ -15,7 +14,7 @@ import torch
 
 from chatflow.records.errors import RunFailed
 from chatflow.storage.disk import BLOCK_BYTES
-from chatflow.storage.folder import FileRecord, Folder, no_progress
+from chatflow.storage.folder import FileRecord, Folder, no_progress, record_of
 from chatflow.storage.threads import THREADS
 
 SHARD_BYTES = 128 << 20
@@ -42,7 +41,7 @@ DTYPES = {
 
 
 class ShardWriter:
-    """Collects a stream of tensors into shards of at most `max_bytes`, and passes each full one to `write`.
+    """A buffer that gathers tensors into shards of at most `max_bytes`, and passes each full one to `write`.
 
     A larger tensor gets a shard to itself. With `copy`, the caller may change a tensor once `add` returns.
     """
@@ -91,7 +90,7 @@ def write_state(
 
     def write(name: str, data: bytes) -> None:
         folder.write(name, data, on_progress)
-        records[name] = {"size": len(data), "crc32": zlib.crc32(data)}
+        records[name] = record_of(data)
 
     def write_shard(tensors: dict[str, torch.Tensor]) -> None:
         write(_shard_name(len(records)), safetensors.torch.save(tensors))
@@ -180,7 +179,7 @@ class StoredState(Mapping[str, Any]):
 
 
 def read_state(folder: Folder, on_progress: Callable[[], object] = no_progress) -> StoredState:
-    """The state in `folder`, in the order written. `Checkpoints.latest` verifies checksums; this does not."""
+    """The state in `folder`, in the order written. It verifies no checksum, which `Checkpoints` does."""
     return StoredState(folder, on_progress)
 
 

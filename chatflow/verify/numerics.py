@@ -66,7 +66,7 @@ def compare_outputs(
     expected: Sequence[Tensor] | None = None,
     causes: str = _FORWARD,
 ) -> Comparison:
-    """`expected` are the plain network's outputs in float32, if they are known already."""
+    """The run's outputs against the plain network's, which are `expected` if they are known in float32 already."""
     kind, tolerance = network.kind, TOLERANCES[network.dtype].outputs
     recorded = list(map(_by_value, recorded))
     rows, actual = [each.row for each in recorded], [each.output for each in recorded]

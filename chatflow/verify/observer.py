@@ -108,7 +108,7 @@ class RoleObserver:
         if self._in_engine:  # it may fuse and repack weights, so they are read on their way in
             return self._sketching(weights)
         if mix == 1 and self._model and not self._model.train_backend:
-            # One update leaves many bfloat16 weights as they were. Spoiled first, any that the sync misses shows.
+            # One update leaves many bfloat16 weights as they were, so all are spoiled first to show any that is missed.
             self._model.backend.onload()
             for parameter in self._model.network.parameters():
                 parameter.data.mul_(1.25).add_(0.01)

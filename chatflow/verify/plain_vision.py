@@ -13,7 +13,7 @@ from chatflow.storage.processor_files import image_processor_folder
 
 
 class PlainVision:
-    """transformers places the features, and makes the positions and the masks."""
+    """The vision side of a `PlainNetwork`. transformers itself places the image features, positions and masks."""
 
     def __init__(self, model: Any, path: str, folder: str, config: Any, settings: VisionSettings) -> None:
         """A `model` of a text-only class gains its tower. `config` is the whole one of `folder`.

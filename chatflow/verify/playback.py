@@ -59,7 +59,7 @@ class Playback:
         return model
 
     def rewind(self, observations: Sequence[Observation]) -> None:
-        """Begins a call of which the ranks observed this."""
+        """Prepares to play one call back, from what each rank observed in it."""
         self._inferred = _Outputs((each for seen in observations for each in seen.outputs), self._device)
         self._playing = self._inferred
         self._recorded: Iterator[tuple[ObservedUpdate, ...]] = zip(

@@ -64,7 +64,7 @@ class _ReferenceRank(NamedTuple):
 
 
 class Reference:
-    """One rank with every model of the run.
+    """The plain side of the comparison: one rank with every model of the run.
 
     `nodes` are those that ran, in order, each with the node of the flow that it serves.
     """
@@ -136,7 +136,7 @@ class Reference:
         return list(map(loss_gradient, apart.updates, together.updates))
 
     def _check_state(self, step: int, model: str, ranks: Sequence[Snapshot]) -> Iterator[Comparison]:
-        """For a role of the user's own, which then goes on from the run's state."""
+        """Compares the state of a user's own role after a writing method, and then gives it the run's state."""
         role, stored = self._rank(model, _APART).worker.role, read_state(ranks[0].folder)
         assert role
         with running(Call(model, step)):
@@ -233,6 +233,6 @@ def _smallest_chunks(node: Node, rows: Sequence[RowId]) -> Chunks:
 
 
 def _repeats(call: Callable[[], list[Batch]], tolerance: float, took_seconds: float | None) -> bool:
-    """Whether two calls give the same, from the same state. Without a time, they cannot be forked."""
+    """Whether two calls give the same result. With `took_seconds`, each runs in a forked process."""
     first, second = (call() if took_seconds is None else in_a_fork(call, 30 + 10 * took_seconds) for _ in range(2))
     return first is None or second is None or batch_distance(first, second) <= tolerance

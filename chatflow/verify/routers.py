@@ -18,7 +18,7 @@ from chatflow.parallel.forwards import Forward, Replacer, current_forward, repla
 
 
 class PlainRouters:
-    """Those of a transformers model that runs rows padded on the right. A dense model has none."""
+    """The routers of a transformers model that runs rows padded on the right. A dense model has none."""
 
     def __init__(self, model: Any, device: torch.device) -> None:
         config = model.config.get_text_config()

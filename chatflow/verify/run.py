@@ -1,7 +1,6 @@
 """Verifies a checked job: records a short run in a temporary folder, and hands it to the reference."""
 
 import logging
-import os
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,6 +19,7 @@ from chatflow.job.shared_images import sharing_images
 from chatflow.job.shipping import build_program, portable
 from chatflow.records.errors import Refused
 from chatflow.roles.call_sampling import call_token_limit
+from chatflow.runtime.fork_server import joins_cluster
 from chatflow.runtime.gpus import local_device
 from chatflow.storage.folder import Folder
 from chatflow.storage.hub import Pins, remember_pins
@@ -37,7 +37,7 @@ def verify_job(
 ) -> Verdict:
     """`given` are the keys that the command line sets. `scratch` is where to make the temporary folder."""
     require_weights(job.config, job.model_info)
-    on_cluster = not local and os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+    on_cluster = not local and joins_cluster()
     with _temporary_folder(scratch, job.config, on_cluster) as temporary, ExitStack() as stack:
         job, notes = with_cut_models(shortened(job, temporary, given), temporary, layers)
         config, folder = job.config if local else portable(job.config), Folder(str(temporary))
@@ -79,7 +79,7 @@ def _served(routed: Sequence[Node], flow: Graph) -> list[tuple[Node, Node]]:
 
 @contextmanager
 def _temporary_folder(parent: str | None, config: Config, on_cluster: bool) -> Iterator[Path]:
-    """On a cluster all nodes must see it, so it lies beside `output_dir`, which they do."""
+    """A temporary folder in `parent`. On a cluster the default is beside `output_dir`, which every node sees."""
     if parent is None and on_cluster and Folder(config.output_dir).is_local:
         parent = str(next(each for each in Path(config.output_dir).absolute().parents if each.is_dir()))
     try:

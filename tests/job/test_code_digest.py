@@ -2,6 +2,7 @@
 
 import pytest
 
+import chatflow as cf
 from chatflow.compiler.flows import find_flow
 from chatflow.compiler.preflight import preflight
 from chatflow.config.load import load_config
@@ -58,3 +59,17 @@ def test_a_built_in_flow_passed_as_a_function_has_the_digest_that_released_runs_
         config["models"] = {"reward": shelf.policy(lr=1) | {"role": "reward"}}
     job = preflight(load_config(config), find_flow(flow))
     assert identify(job)["compute_flow"] == f"a function with code {stored}"
+
+
+@cf.op(scope="row")
+def formatted(prompt, write):
+    return write(prompt)
+
+
+def test_a_flow_may_pass_a_method_that_belongs_to_no_module(shelf, tmp_path):
+    def flow(models, batch):
+        formatted(batch.prompt, "Q: {}".format)
+        find_flow("grpo")(models, batch)
+
+    job = preflight(load_config(shelf.grpo(tmp_path / "run", compute_flow=None, params=None)), flow)
+    assert identify(job)["compute_flow"].startswith("a function with code ")

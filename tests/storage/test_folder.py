@@ -64,10 +64,10 @@ def test_a_missing_file_is_told_from_other_failures(any_folder):
         any_folder.read("nothing")
 
 
-def test_append_makes_and_extends_a_file(any_folder):
-    any_folder.append("logs/metrics.jsonl", b"1\n")
-    any_folder.append("logs/metrics.jsonl", b"2\n")
-    assert any_folder.read("logs/metrics.jsonl") == b"1\n2\n"
+def test_append_makes_and_extends_a_file(tmp_path):
+    Folder(tmp_path).append("logs/metrics.jsonl", b"1\n")
+    Folder(tmp_path).append("logs/metrics.jsonl", b"2\n")
+    assert (tmp_path / "logs/metrics.jsonl").read_bytes() == b"1\n2\n"
 
 
 def test_a_used_handle_pickles(any_folder):

@@ -175,7 +175,7 @@ def test_every_request_is_repeated_after_a_failure_that_may_pass(through_proxy, 
             return fault
 
     proxy.fault = first_time
-    folder.append("file", b" and new")
+    folder.write("file", folder.read("file") + b" and new")
     folder.write("a/large", large)
     assert folder.read("file") == b"old and new" and folder.read("a/large") == large
     assert folder.sizes() == {"a/large": len(large), "file": 11}

@@ -1,13 +1,19 @@
 """Planted faults, each of which must be laid at the right node."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+from chatflow.compiler.preflight import preflight
+from chatflow.config.load import load_config
 from chatflow.models.packed import attention, packing
 from chatflow.models.top_tokens import TopTokens
 from chatflow.rollout.builtin import eager_attention
 from chatflow.training.deepspeed.backend import DeepSpeedBackend
 from chatflow.training.weights import Weights
+from chatflow.verify.run import verify_job
 from scripts.harness.runs import merge
 from scripts.harness.tiny import save_biased_qwen2
 from tests.verify.verdicts import row, verify, with_flow
@@ -222,3 +228,17 @@ def test_rows_that_leak_into_each_other_in_a_pack(shelf, tmp_path, monkeypatch, 
     verdict = verify(config, tmp_path)
     assert verdict["first_difference"] == "ref.logprobs"
     assert [row(verdict, name)["status"] for name in ("actor.generate", "actor.train")] == ["agrees", "differs"]
+
+
+def test_a_ray_that_was_started_earlier_counts_as_a_cluster(shelf, tmp_path, monkeypatch):
+    """Its other nodes would not see this machine's folder for temporary files."""
+
+    def stop_at(job, scratch, given):
+        raise LookupError(scratch)
+
+    job = preflight(load_config(shelf.grpo(tmp_path / "run")))
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(is_initialized=lambda: True))
+    monkeypatch.setattr("chatflow.verify.run.shortened", stop_at)
+    with pytest.raises(LookupError) as stopped:
+        verify_job(job, local=False)
+    assert stopped.value.args[0].parent == tmp_path.resolve()

@@ -4,6 +4,7 @@ import io
 import json
 from contextlib import redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 import yaml
 
@@ -15,7 +16,8 @@ def verify(config, folder, *arguments, local=True):
     if isinstance(config, dict):
         (path := Path(folder, "verified.yaml")).write_text(yaml.safe_dump(config))
         config = path
-    with redirect_stdout(io.StringIO()) as output:
+    # The tests' shared Ray stands for an embedded one, so that the reference needs no process of its own.
+    with redirect_stdout(io.StringIO()) as output, patch("chatflow.verify.run.joins_cluster", lambda: False):
         status = main(["verify", str(config), "--json", *arguments, *["--local"] * local])
     verdict = json.loads(output.getvalue())
     assert status == (verdict["first_difference"] is not None)
