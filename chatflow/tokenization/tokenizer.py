@@ -18,12 +18,11 @@ from chatflow.tokenization.image_layouts import ImageLayout
 from chatflow.tokenization.image_marks import mark_of, outside_marks
 from chatflow.tokenization.loading import load_hf_tokenizer, load_image_layout
 from chatflow.tokenization.plain_text import ESCAPE, ControlTokens
-from chatflow.tokenization.template import QUESTION, ChatTemplate
+from chatflow.tokenization.template import QUESTION, VISION_FAMILIES, ChatTemplate
 from chatflow.tokenization.template import Messages as Messages
 from chatflow.tokenization.template import Tools as Tools
 
 Prompt = str | Messages
-_SEEING = "a SmolVLM, Qwen2.5-VL, Qwen3-VL, Qwen3.5 or Gemma 3"
 _CALL_CHARACTERS = 1 << 18  # of a rendered chat, in one call of the tokenizer
 
 
@@ -43,7 +42,8 @@ class Tokenizer:
     ) -> None:
         """`data` has the run's settings for the chat template. Without an `image_layout`, images are refused."""
         self.hf, self.image_layout = hf, image_layout
-        self.why_no_images = None if image_layout else f"{hf.name_or_path} does not run with vision, as {_SEEING} can"
+        without_vision = f"{hf.name_or_path} does not run with vision, as a {VISION_FAMILIES} can"
+        self.why_no_images = None if image_layout else without_vision
         """Why it refuses images, or None if it takes them. The reason can follow "because"."""
         variables, date = (data.chat_template_kwargs, data.template_date) if data else (None, None)
         self.template = ChatTemplate(hf, variables, date, image_layout.template_token if image_layout else None)
