@@ -21,7 +21,7 @@ from chatflow.storage.folder import Folder
 class ExecutionGraph:
     """The traced flow, plus the nodes that the job adds: weight syncs, samples, evaluation, checkpoints and export.
 
-    `config` is the job's as the workers must read it, and `folder` is the run's.
+    `config` is the one that the workers are sent, and `folder` is the run's.
     """
 
     def __init__(self, job: JobSpec, config: Config, folder: Folder) -> None:

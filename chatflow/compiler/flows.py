@@ -9,6 +9,7 @@ import chatflow.algorithms
 from chatflow.config.source import load_object
 from chatflow.flow.graph import BATCH, READING_TOKENS, Graph, MethodKind, Node
 from chatflow.records.errors import Refused, suggest
+from chatflow.roles import call_sampling
 
 Flow = Callable[..., Any]
 
@@ -49,7 +50,7 @@ def takes_the_data(node: Node | None) -> bool:
 
 
 def plays_episodes(node: Node) -> bool:
-    return node.method_kind is MethodKind.GENERATE and any(node.kwargs.get(key) is not None for key in ("env", "agent"))
+    return node.method_kind is MethodKind.GENERATE and call_sampling.plays_episodes(node)
 
 
 def argument_key(node: Node, argument: str, value: Any, params: Mapping[str, Any]) -> str:

@@ -122,6 +122,7 @@ def _checked(
     pool_warnings = check_elastic_pools(config)
     tokenizers = _load_tokenizers(paths, config, used)
     models.check_vocabularies(graph, model_info, tokenizers)
+    models.check_token_ids(config, graph, model_info)
     models.check_syncs(graph, model_info)
     agent_warnings = check_agents(config, graph, tokenizers)
     config = with_prompt_limit(config, graph, model_info)

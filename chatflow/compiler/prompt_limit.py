@@ -24,10 +24,6 @@ class _Room(NamedTuple):
 def with_prompt_limit(config: Config, graph: Graph, model_info: Mapping[str, ModelInfo]) -> Config:
     """`config` with `data.max_prompt_tokens` set so that every sequence fits every model that reads it."""
     samplers = [node for node in calls(graph, MethodKind.GENERATE) if node.model in model_info]
-    for node in samplers:
-        size = model_info[str(node.model)].vocabulary
-        if size and any(stop >= size for stop in config.sampling.stop_ids or ()):
-            raise Refused(f"sampling.stop_ids: {node.model} has only the ids 0 to {size - 1}; remove the others")
     pairs, rooms = token_readers(graph, model_info), []
     for name in {str(node.model) for node in samplers} | {model for pair in pairs for model in pair}:
         if context := model_info[name].context:

@@ -11,7 +11,6 @@ from chatflow.config.schema import Config, ReleasedDataConfig
 from chatflow.data.dataset import Dataset, read_dataset
 from chatflow.flow.graph import Graph
 from chatflow.records.errors import Refused, RunFailed
-from chatflow.records.run_files import RELEASED_TOKENIZATION
 from chatflow.report.logs import metrics_log, silently
 from chatflow.storage.folder import Folder
 from chatflow.storage.run_status import read_status
@@ -23,7 +22,7 @@ def as_released(config: Config, run: str | Folder) -> tuple[Config, Dataset] | N
     with suppress(Refused, RunFailed, ValueError, KeyError, TypeError, AttributeError):
         folder = Folder(run) if isinstance(run, str) else run
         stored = read_status(folder)
-        if stored and stored.tokenization == RELEASED_TOKENIZATION and has_trained(folder):
+        if stored and stored.has_released_tokenization and has_trained(folder):
             data = ReleasedDataConfig.of(config.data)
             train = read_dataset(data, "train")
             if stored.identity["data"]["train"] == f"rows {train.fingerprint}":

@@ -6,11 +6,10 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing, contextmanager
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -37,7 +36,7 @@ def check_rows(survey: Survey) -> Findings:
     return findings
 
 
-def _read(survey: Survey) -> Any:
+def _read(survey: Survey) -> Generator[tuple[int, Findings], None, None]:
     """Yields how many rows are done, with the findings of the newest."""
     rows = len(survey.dataset)
     warm, timed = min(rows, _FIRST_ROWS // 2), min(rows, _FIRST_ROWS)

@@ -52,7 +52,7 @@ class ByName(NamedTuple):
         return merged
 
 
-def log_headline(seqs: Batch, reward: Any, ref: Any) -> None:
+def _log_headline(seqs: Batch, reward: Any, ref: Any) -> None:
     """Logs the reward, the KL and the tokens. `reward` and `ref` are columns, or None where the flow has none."""
     log("reward", _plain(reward, len(seqs)))
     _log_tokens(seqs, ref)
@@ -67,7 +67,7 @@ def _log_tokens(seqs: Batch, ref: Any) -> None:
 
 def record_samples(seqs: Batch, reward: Any, ref: Any, returned: Mapping[str, Any], file: SamplesFile) -> None:
     """Logs the headline of all rows, and writes the step's samples file, if it is due, with the `returned` columns."""
-    log_headline(seqs, reward, ref)
+    _log_headline(seqs, reward, ref)
     step = current_call().step
     if not file.settings.is_due(step, file.last_step):
         return
@@ -81,7 +81,7 @@ def record_completions(
     """Logs a held-out set's headline and writes its completions. Returns the scores, if each sample has just one."""
     if file.folder:
         _write(file.folder, file.suffix, _rows(seqs, reward, returned, len(seqs)), returned)
-    log_headline(seqs, reward, ref)
+    _log_headline(seqs, reward, ref)
     rewards = _plain(reward, len(seqs))
     if not all(each is None or isinstance(each, Real) for each in rewards):
         return None

@@ -1,12 +1,11 @@
 """Turns a batch of prompts into rollouts for a sampling engine, and finished rollouts into a batch of sequences."""
 
-import logging
 import math
 import zlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,13 +24,12 @@ from chatflow.envs.context import EpisodeContext
 from chatflow.envs.episode import Episode, EpisodeResult
 from chatflow.envs.instance import EnvSource
 from chatflow.flow.call import current_call, log, show_progress
-from chatflow.flow.leaves import replace_leaves
 from chatflow.parallel.mesh import Axis
-from chatflow.records.errors import Refused
 from chatflow.records.header import RowId
 from chatflow.roles.branches import branched_record
 from chatflow.roles.call_sampling import check_call_settings
 from chatflow.roles.episodes import episode_fields, warn_of_failures
+from chatflow.roles.prompts import PromptEncoder
 from chatflow.roles.routing import routed_records
 from chatflow.roles.sequences import sample_ids, sequence_record
 from chatflow.roles.trainer import Counters
@@ -39,7 +37,7 @@ from chatflow.rollout.engine import Rollout, SamplingEngine
 from chatflow.rollout.queue import RolloutQueue
 from chatflow.rollout.request import SampleRequest, SamplingParams
 from chatflow.rollout.stop_strings import StopStrings, TokenBytes
-from chatflow.tokenization.tokenizer import FarTooLong, Prompt, Tokenizer
+from chatflow.tokenization.tokenizer import Tokenizer
 
 _STOP_SETS_KEPT = 1024
 
@@ -52,7 +50,7 @@ class _Queued:
     sources: list[dict[str, Any]]
     n: int
     rollouts: list[Rollout]
-    truncated: list[bool]  # for each prompt that the flow built and that could be truncated, whether it was
+    encoder: PromptEncoder
 
 
 class Generator:
@@ -72,9 +70,10 @@ class Generator:
         counters: Counters,
         replicas: int = 1,
     ) -> None:
-        """`tokenizer` is first called to sample. `replica` is the CPU group of the ranks that sample together.
+        """`tokenizer` is called only once there is something to sample.
 
-        It is one of so many `replicas`, which divide `episodes.max_live` among them.
+        `replica` is the CPU group of the ranks that sample together. The model has so many data-parallel `replicas`,
+        which divide `episodes.max_live` among them.
         """
         self.run_config, self.engine = run, engine
         self._name, self._get_tokenizer, self._replica, self._counters = name, tokenizer, replica, counters
@@ -200,65 +199,28 @@ class Generator:
         temperature = run.eval.temperature if call.is_evaluated and temperature is None else temperature
         params = self.sampling_params(temperature, **settings)
         rows = [without_placed_images(without_routing(row)) for row in records_of(batch)]
-        prompts = prompt if "prompt" in call.columns else [prompt] * len(rows)
-        if prompt is not None and self._tokenizer.image_layout:
-            prompts = [self._with_image_refs(each) for each in prompts]
-        sources = [row if prompt is None else row | {"prompt": each} for row, each in zip(rows, prompts, strict=True)]
+        encoder = PromptEncoder(self._name, run.data, self._tokenizer, self.engine.context, params.max_new_tokens)
+        sources, built = rows, prompt is not None
+        if built:
+            prompts = encoder.with_image_refs(prompt if "prompt" in call.columns else [prompt] * len(rows))
+            sources = [row | {"prompt": each} for row, each in zip(rows, prompts, strict=True)]
         rollouts: list[Rollout] = []
-        truncated: list[bool] = []
         episodes, caller = dict[Rollout, PlayedEpisode](), zlib.crc32(call.name.encode())
         for row, source, row_id in zip(rows, sources, ids_of(batch), strict=True):
-            ids, was_cut = self._encode_prompt(row, source["prompt"], prompt is not None, params.max_new_tokens)
+            ids = encoder.encode(row, source["prompt"], built)
             tokens, images = np.array(ids, dtype=np.int64), placed_images(ids) if self._tokenizer.image_layout else ()
-            truncated += [] if was_cut is None else [was_cut]
             seed = (run.seed, call.step, caller, source["_epoch"], source["prompt_index"], *row_id[1:])
-            moved = {} if is_sequence(source) else aside(source, ["sample_index"])
             for index in range(n):
-                rollouts.append(Rollout(SampleRequest(tokens, (*seed, index), images), params, queue.engine))
-                if env is None and agent is None:
-                    continue
-                given = {moved.get(name, name): value for name, value in without_branches(source).items()}
-                given = {name: value for name, value in given.items() if name != "_epoch"} | {"sample_index": index}
+                rollouts.append(rollout := Rollout(SampleRequest(tokens, (*seed, index), images), params, queue.engine))
                 if agent is not None:
-                    episodes[rollouts[-1]] = AgentEpisode(self._agent_host, agent, given, call)
+                    episodes[rollout] = AgentEpisode(self._agent_host, agent, _episode_row(source, index), call)
                 elif env is not None:
-                    env_seed, built_from = zlib.crc32(repr(seed).encode()), None if prompt is None else row
-                    episodes[rollouts[-1]] = Episode(self._episode_context, env, given, env_seed, call, built_from)
+                    given, env_seed = _episode_row(source, index), zlib.crc32(repr(seed).encode())
+                    episodes[rollout] = Episode(
+                        self._episode_context, env, given, env_seed, call, row if built else None
+                    )
         queue.add(key, rollouts, episodes)
-        return _Queued(ids_of(batch), sources, n, rollouts, truncated)
-
-    def _with_image_refs(self, prompt: Prompt) -> Prompt:
-        """A prompt that the flow built, with a reference in place of each PIL image."""
-        from PIL.Image import Image
-
-        from chatflow.data.image_decoding import BadImage
-        from chatflow.data.image_files import inline_image
-
-        to_ref = partial(inline_image, max_pixels=self.run_config.data.max_image_pixels)
-        try:
-            with_refs: Prompt = replace_leaves(prompt, Image, to_ref)
-        except BadImage as error:
-            raise Refused(f"{self._name}: an image in a prompt that the flow built cannot be used: {error}") from None
-        return with_refs
-
-    def _encode_prompt(
-        self, row: Mapping[str, Any], prompt: Prompt, built: bool, new_tokens: int
-    ) -> tuple[list[int], bool | None]:
-        """The prompt's ids, and whether it was truncated, if the flow `built` it and it could be.
-
-        Such a prompt, as a judge's, is plain text, is not offered the row's tools, and is bounded only by the context.
-        """
-        data, tokenizer = self.run_config.data, self._tokenizer.for_row(row, tools=not built)
-        limit = data.max_prompt_tokens if data.long_prompts == "truncate" else None
-        prompt = tokenizer.plain_prompt(prompt, row) if built and prompt else prompt
-        was_cut = None
-        if built and data.long_prompts == "truncate":
-            limit = tokenizer.built_prompt_limit(prompt, self.engine.context, new_tokens)
-            was_cut = limit is not None
-        try:
-            return tokenizer.encode_prompt(prompt, limit, context=self.engine.context), was_cut
-        except FarTooLong as error:
-            raise Refused(f"{self._name}: {error}; shorten it, or set data.long_prompts to truncate") from None
+        return _Queued(ids_of(batch), sources, n, rollouts, encoder)
 
     def _sequences(self, queued: _Queued, results: Mapping[Rollout, EpisodeResult]) -> Batch:
         records = [
@@ -268,21 +230,11 @@ class Generator:
         if self.run_config.models[self._name].routing_replay:
             records = routed_records(records, queued.rollouts, results, self._replica)
         warn_of_failures(records)
-        self._report_truncation(queued.truncated)
+        queued.encoder.report_truncation(warns=self._replica.index == 0)
         if results:
             by_agents = any(isinstance(result, BranchedResult) for result in results.values())
             (self._agent_host if by_agents else self._episode_context).abandoned.report()
         return from_records(sample_ids(queued.ids, queued.n), records)
-
-    def _report_truncation(self, truncated: list[bool]) -> None:
-        if truncated:
-            log("prompts_truncated", truncated, reduce="sum")
-        if any(truncated) and self._replica.index == 0:
-            logging.getLogger("chatflow").warning(
-                "%s: %d of %d prompts that the flow built did not fit the model's context of %d tokens in step %d, "
-                "and were truncated (data.long_prompts). Shorten them in the flow, where you choose what is lost.",
-                *(self._name, sum(truncated), len(truncated), self.engine.context, current_call().step),
-            )
 
     def _record(
         self, source: Mapping[str, Any], index: int, row: Rollout, result: EpisodeResult | None
@@ -305,3 +257,10 @@ class Generator:
         log("completion_length", len(record["logprobs"]))
         log("cut_off", record["finish_reason"] == "length")
         return record
+
+
+def _episode_row(source: Mapping[str, Any], sample_index: int) -> dict[str, Any]:
+    """The row as an environment or an agent gets it. A data column named `sample_index` moves to another name."""
+    moved = {} if is_sequence(source) else aside(source, ["sample_index"])
+    row = {moved.get(name, name): value for name, value in without_branches(source).items() if name != "_epoch"}
+    return row | {"sample_index": sample_index}

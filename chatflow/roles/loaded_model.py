@@ -158,9 +158,9 @@ class LoadedModel:
         batches: Sequence[Sequence[int]],
         under_way: Sequence[int],
     ) -> Shortage:
-        """The work to blame if memory runs out while these of the `micro_batches` of `rows` are under way.
+        """The work to blame if memory runs out. `batches` divide `rows`, and `under_way` indexes the running ones.
 
-        A pipeline has several at once. Of those, it is the largest that a lower budget would divide, if there is one.
+        A pipeline runs several at once. Of those, it is the largest that a lower budget would divide, if there is one.
         """
         found = []
         for batch in (batches[index] for index in under_way):
@@ -280,6 +280,6 @@ def _with_owners(rows: Sequence[TokenRow]) -> tuple[list[TokenRow], list[int]]:
 
 
 def _branch_lengths(row: TokenRow, length: int) -> list[int]:
-    """How a row's `length` values, of which each scored token has as many, fall to its branches."""
+    """How many of a row's `length` values belong to each branch. Every scored token has the same number of them."""
     scored = [int(branch.mask.sum()) for branch in row.branches]
     return [length * count // sum(scored) for count in scored] or [length]

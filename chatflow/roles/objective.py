@@ -25,7 +25,7 @@ Counts = Mapping[str, float]
 
 
 class Rows:
-    """How a micro-batch's flat tokens fall into rows, and its rows into groups.
+    """The layout of a micro-batch: which row each of its flat tokens belongs to, and which group each row.
 
     A loss gets one by declaring an argument named `rows`.
     """

@@ -34,7 +34,7 @@ def _choices(row: Rollout, result: EpisodeResult | None) -> tuple[NDArray[Any], 
 
 
 def _choice(row: Rollout, length: int) -> NDArray[Any]:
-    """That of the positions before the last sampled token among the row's first `length`."""
+    """The experts at each position before the last sampled token, in the row's first `length` tokens."""
     sampled = np.flatnonzero(row.sampled[: length - len(row.prompt)])
     needed = len(row.prompt) + int(sampled[-1]) if len(sampled) else 0
     if row.routing.length < needed:

@@ -39,9 +39,9 @@ def split_large(
     dummy: MicroBatch,
     at_fault: AtFault,
 ) -> tuple[list[MicroBatch], AtFault]:
-    """The micro-batches, with each that `has_branches` and is over the budget as several. All ranks call it together.
+    """Replaces each micro-batch that `has_branches` and is over the budget by several. All ranks call it together.
 
-    In an evaluation those are left out, since their loss has then been computed and logged.
+    In an evaluation nothing takes its place, since its loss has by then been computed and logged.
     """
     rows: list[TokenRow] = []  # of all that are split
     kept, split = list[int](), list[tuple[MicroBatch, range, list[list[int]]]]()

@@ -26,7 +26,7 @@ from chatflow.training.rates import learning_rate
 
 @dataclass
 class Counters:
-    """How far a model's training has come."""
+    """The counts of a model's training so far, which its trainer and its generator share."""
 
     version: int = 0
     """The steps in which it was trained. A sampled token records the version that sampled it."""
@@ -50,7 +50,7 @@ class RowMicroBatch:
 
 
 class _MicroBatches(NamedTuple):
-    """One mini-batch, divided."""
+    """The micro-batches of one mini-batch, with the dummy that a rank runs when it has too few."""
 
     batches: Sequence[MicroBatch]
     dummy: RowMicroBatch

@@ -12,12 +12,12 @@ from chatflow.parallel.mesh import Axis
 
 
 def choice_dtype(experts: int) -> torch.dtype:
-    """The smallest that can name each of so many experts."""
+    """The smallest dtype that can hold the index of each of so many experts."""
     return torch.uint8 if experts <= 256 else torch.int16
 
 
 class RoutingLog:
-    """The choice at a rollout's first positions, as [positions, layers, k].
+    """The experts that were chosen at a rollout's positions so far, as [positions, layers, k].
 
     A position keeps the choice that it first had. The token after it was drawn with that one, whatever a later
     computation of the cache chooses, after a preemption or with newer weights.
@@ -34,12 +34,12 @@ class RoutingLog:
             self.length += len(choice)
 
     def truncate(self, positions: int) -> None:
-        """Forgets those after so many."""
+        """Keeps only the first `positions`."""
         if positions < self.length:
             self._chunks, self.length = [self.first(positions)], positions
 
     def first(self, positions: int) -> NDArray[Any]:
-        """Those of so many positions that it has."""
+        """The choice at the first `positions`, or at as many of them as it has."""
         if len(self._chunks) > 1:
             self._chunks = [np.concatenate(self._chunks)]
         return self._chunks[0][:positions] if self._chunks else np.zeros((0, 0, 0), np.uint8)

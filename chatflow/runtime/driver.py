@@ -32,7 +32,7 @@ class _Running:
 
 
 class StopCall(NamedTuple):
-    """A call of `cf.stop`. Of several, the least counts, which does not depend on the order in which tasks end."""
+    """A call of `cf.stop`. Of several, the one that sorts first counts, whatever the order in which tasks end."""
 
     step: int
     reason: str

@@ -85,27 +85,36 @@ class Worker:
         self.role: Role | None = None
         self._observer: Observer | None = None
         if group_id:
-            name, config = group_id.model, program.config
-            self._settings = _with_lower(settings_of(config, group_id), budgets or {})
-            seen = config.model_copy(update={"models": config.models | {name: self._settings}})
-            longest = model_token_limit(config, program.nodes.values(), name)
-            serves_generate = own_engine(config, group_id) is not None
-            check = file_check(program.model_files.get(name), str(config.models[name].path), name, progress)
-            check()
-            samples = any(n.model == name and n.task_kind is TaskKind.GENERATE for n in program.nodes.values())
-            context = RankContext(name, seen, self._mesh, serves_generate, model, longest, loading_with, check)
-            context = replace(context, samples=samples)
-            self.role = role_class(name, config.models[name])(context)
-            self._reseed(0, name, ())
-            with self._calling(Call("setup", 0, progress=progress)):
-                self.role.setup()
-                for held in vars(self.role).values():  # a custom role's own networks
-                    if isinstance(held, torch.nn.Module):
-                        own_mapped([*held.parameters(), *held.buffers()])
-                check()  # a file may have been written while it was read
-                self._observer = program.observe(group_id, self.role) if program.observe else None
-                if self._on_gpu:
-                    gc.collect()  # or what loading left in reference cycles would keep its memory
+            self._settings = _with_lower(settings_of(program.config, group_id), budgets or {})
+            self._start_role(group_id, model, loading_with)
+
+    def _start_role(self, group_id: GroupId, model: LoadedModel | None, loading_with: int) -> None:
+        program, name, config = self._program, group_id.model, self._program.config
+        nodes = program.nodes.values()
+        check_files = file_check(program.model_files.get(name), str(config.models[name].path), name, self._progress)
+        check_files()
+        context = RankContext(
+            name,
+            config.model_copy(update={"models": config.models | {name: self._settings}}),
+            self._mesh,
+            serves_generate=own_engine(config, group_id) is not None,
+            model=model,
+            max_new_tokens=model_token_limit(config, nodes, name),
+            loading_with=loading_with,
+            check_files=check_files,
+            samples=any(node.model == name and node.task_kind is TaskKind.GENERATE for node in nodes),
+        )
+        self.role = role_class(name, config.models[name])(context)
+        self._reseed(0, name, ())
+        with self._calling(Call("setup", 0, progress=self._progress)):
+            self.role.setup()
+            for held in vars(self.role).values():  # a custom role's own networks
+                if isinstance(held, torch.nn.Module):
+                    own_mapped([*held.parameters(), *held.buffers()])
+            check_files()  # a file may have been written while it was read
+            self._observer = program.observe(group_id, self.role) if program.observe else None
+            if self._on_gpu:
+                gc.collect()  # or what loading left in reference cycles would keep its memory
 
     def run(self, request: Request, payloads: Sequence[Batch]) -> tuple[Header, Batch]:
         self.ensure(TaskKind.ONLOAD)
@@ -168,9 +177,8 @@ class Worker:
         )
         name, mini_batches = node.seeded_as or node.name, tuple(map(tuple, request.mini_batches))
         call = Call(name, step, node.evaluating, mini_batches, columns, self._progress, is_evaluated=node.is_evaluated)
-        reasons: list[str] | None = (
-            None if node.sliced or (node.slow and node.evaluating) else []
-        )  # see `nodes_that_may_stop`
+        may_stop = not (node.sliced or (node.slow and node.evaluating))  # as `nodes_that_may_stop` assumes
+        reasons: list[str] | None = [] if may_stop else None
         call = replace(call, lower_budget=partial(self._lower_budget, request.task), stop_reasons=reasons)
         ids = [row for part in request.mini_batches for row in part]
         reseed = partial(self._reseed, step, name) if node.seeded else lambda _: None

@@ -1,4 +1,4 @@
-"""Decides which rank of one group sends weights to which ranks of another."""
+"""Decides which rank of one worker group sends weights to which ranks of another."""
 
 import heapq
 from collections import defaultdict
@@ -10,7 +10,7 @@ Spot = tuple[str, str]  # a rank's node and device
 
 @dataclass(frozen=True)
 class Route:
-    """One broadcast group."""
+    """One sending rank of a weight sync, and the receiving ranks that it broadcasts to."""
 
     sender: int
     receivers: tuple[int, ...]

@@ -53,23 +53,24 @@ class Scheduler:
         self._changed = False
         self._count_needs()
         taken = set[str]().union(*(devices for _, devices in self._running.values()))
-        for_long = set[str]().union(*(devices for task, devices in self._running.values() if task.form == "whole"))
-        closed = set(taken)  # the devices that no time slice may take
+        # A "whole" task may hold its devices for long, and a time slice only for a moment.
+        held_whole = set[str]().union(*(devices for task, devices in self._running.values() if task.form == "whole"))
+        no_slices = set(taken)  # the devices that no time slice may take
         started = []
         for entry in self._pop_candidates():
             task = self._waiting[entry[-1]]
             devices = task.devices or frozenset([name for name in self._op_workers if name not in taken][:1])
             if task.form == "open":
                 devices = frozenset()
-            if task.form == "open" or (devices and devices.isdisjoint(closed if task.form == "slice" else taken)):
+            if task.form == "open" or (devices and devices.isdisjoint(no_slices if task.form == "slice" else taken)):
                 self._running[task.id] = (self._waiting.pop(task.id), devices)
                 started.append((task, devices))
-                closed |= devices
-                for_long |= devices if task.form == "whole" else set()
+                no_slices |= devices
+                held_whole |= devices if task.form == "whole" else set()
             else:
                 self._make_ready(entry)
-                if task.urgent or devices.isdisjoint(for_long):
-                    closed |= devices
+                if task.urgent or devices.isdisjoint(held_whole):
+                    no_slices |= devices
             # A blocked task reserves its devices, or a stream of narrower tasks could starve it.
             # Slices may use them for as long as it waits for more than slices.
             taken |= devices

@@ -68,7 +68,7 @@ class Lowering:
     ) -> None:
         """`may_stop` are the nodes whose end may show that their step is the run's last."""
         self._nodes, self._devices, self._may_stop = graph.nodes, devices, may_stop
-        self._deciding: list[TaskId] = []  # the tasks of those nodes
+        self._stop_tasks: list[TaskId] = []  # the tasks of those nodes, in the steps that are in flight
         self._schedule = schedule
         self._level = {name: level for level, names in enumerate(graph.levels) for name in names}
         self._order = {name: index for index, name in enumerate(graph.nodes)}
@@ -76,7 +76,7 @@ class Lowering:
         self._synced: dict[GroupId, list[TaskId]] = defaultdict(list)  # the write that a rollout replica has received
         self._reads: dict[GroupId, list[TaskId]] = defaultdict(list)
         self._as_of: dict[GroupId, Moment] = defaultdict(lambda: _START)  # when each group's weights were computed
-        self._followers = {node.group for node in graph.nodes.values() if node.updates_replica}
+        self._rollout_replicas = {node.group for node in graph.nodes.values() if node.updates_replica}
         self._restored: set[GroupId] = set()
         self._writes: dict[GroupId, list[tuple[Moment, TaskId]]] = defaultdict(list)
         # Each sync of a rollout replica, with the tasks that use the weights that it replaces.
@@ -91,8 +91,8 @@ class Lowering:
                 continue
             sizes[node.name] = max((sizes.get(name, 0) for name in node.inputs), default=0)
             waits = {task.id for name in node.after for task in made.get(name, [])} | self._conflicts(step, node)
-            if _leaves_a_trace(node):
-                waits |= {task for task in self._deciding if task.step < step}
+            if _has_side_effects(node):
+                waits |= {task for task in self._stop_tasks if task.step < step}
             devices = frozenset(device for group_id in node.access for device in self._devices[group_id])
             made[node.name] = [
                 Task(
@@ -106,12 +106,12 @@ class Lowering:
                 for chunk, groups in enumerate(self._split(node, sizes[node.name]))
             ]
             self._record(step, node, [task.id for task in made[node.name]])
-        self._deciding += [task.id for name in made if name in self._may_stop for task in made[name]]
+        self._stop_tasks += [task.id for name in made if name in self._may_stop for task in made[name]]
         return [task for tasks in made.values() for task in tasks]
 
     def forget(self, step: int) -> None:
         """Drops the reads and writes of steps up to `step`, which have ended."""
-        self._deciding = [task for task in self._deciding if task.step > step]
+        self._stop_tasks = [task for task in self._stop_tasks if task.step > step]
         for group_id, writes in self._writes.items():
             self._writes[group_id] = [(moment, write) for moment, write in writes if write.step > step]
         for group_id, reads in self._reads.items():
@@ -121,7 +121,7 @@ class Lowering:
 
     def is_outdated(self, group_id: GroupId, is_unfinished: Callable[[TaskId], bool]) -> bool:
         """Whether a worker group is a rollout replica whose weights nothing will use before a sync replaces them."""
-        if group_id not in self._followers or self._schedule.max_staleness:  # a stale call waits for no new sync
+        if group_id not in self._rollout_replicas or self._schedule.max_staleness:  # a stale call waits for no new sync
             return False
         for sync, users in self._syncs[group_id]:
             if is_unfinished(sync):
@@ -173,6 +173,7 @@ class Lowering:
         return _START if source in self._restored and not self._synced[write.group] else self._as_of[source]
 
     def _record(self, step: int, node: Node, ids: list[TaskId]) -> None:
+        """Notes which models the node's tasks read and write, for the tasks that follow."""
         if node.updates_replica:
             self._syncs[node.group].append((ids[0], self._last_write[node.group] + self._reads[node.group]))
         for group_id, writes in node.access.items():
@@ -204,22 +205,19 @@ def repeat(tasks: Sequence[Task], number: int, prompts: int) -> list[Task]:
     ]
 
 
-def _leaves_a_trace(node: Node) -> bool:
+def _has_side_effects(node: Node) -> bool:
     """Whether the node changes a model or writes to the run's folder, which no step after the last may do."""
     return not node.updates_replica if node.writes else node.kind == "system" and not node.slow
 
 
 def _producers(node: Node, groups: range | None, made: Mapping[str, list[Task]]) -> set[TaskId]:
+    """The tasks that make the node's inputs for these `groups`."""
     return {task.id for name in node.inputs for task in _overlapping(made.get(name, []), groups)}
 
 
 def _overlapping(chunks: list[Task], groups: range | None) -> list[Task]:
     """Those of a node's chunks, which are in the order of their prompts, that have any of `groups`."""
     if groups is None or len(chunks) < 2:
-        return [task for task in chunks if overlap(task.groups, groups)]
+        return chunks  # a lone chunk has all the prompts
     first = bisect_right(chunks, groups.start, key=lambda task: (task.groups or groups).stop)
     return chunks[first : bisect_left(chunks, groups.stop, key=lambda task: (task.groups or groups).start)]
-
-
-def overlap(first: range | None, second: range | None) -> bool:
-    return first is None or second is None or (first.start < second.stop and second.start < first.stop)

@@ -1,13 +1,16 @@
 """Methods on other devices, weight syncs, offload, and refilled steps."""
 
 import json
+from dataclasses import replace
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import chatflow as cf
 from chatflow import losses, ops
+from chatflow.compiler.checks.models import check_syncs
 from chatflow.compiler.preflight import preflight
 from chatflow.compiler.routing import route
 from chatflow.config.load import load_config
@@ -64,6 +67,13 @@ def test_a_sync_between_models_of_two_shapes_is_refused_by_check(shelf, tmp_path
     config = shelf.grpo(tmp_path / "run", params=None, models={"ref": {"path": save_tiny_lm(tmp_path / "lm", **sizes)}})
     with pytest.raises(cf.Refused, match=f"test_routing.py.*cf.sync needs two models of one shape.*{named}"):
         preflight(load_config(config), train_and_sync(1.0))
+
+
+def test_a_sync_into_weights_that_stay_quantized_is_refused_by_check(shelf, tmp_path):
+    job = preflight(load_config(shelf.grpo(tmp_path, params=None)), train_and_sync(1.0))
+    quantized = replace(job.model_info["ref"], quantization=SimpleNamespace(method="gptq", dequantizes=False))
+    with pytest.raises(cf.Refused, match="needs plain weights, and ref is quantized with gptq"):
+        check_syncs(job.graph, {**job.model_info, "ref": quantized})
 
 
 @pytest.mark.needs("peft")

@@ -13,7 +13,8 @@ from chatflow.rollout.builtin.engine import BuiltinEngine
 from chatflow.rollout.request import SamplingParams
 from chatflow.rollout.stop_strings import StopStrings, TokenBytes
 from chatflow.rollout.vllm.arguments import vllm_arguments
-from chatflow.rollout.vllm.engine import Peer, VllmEngine
+from chatflow.rollout.vllm.child import Peer
+from chatflow.rollout.vllm.engine import VllmEngine
 from chatflow.tokenization.tokenizer import Tokenizer
 from scripts.harness.tiny import EOS
 from tests.engines import (

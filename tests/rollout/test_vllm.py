@@ -22,7 +22,8 @@ from chatflow.records.errors import Refused, RunFailed
 from chatflow.roles.policy import Policy
 from chatflow.rollout.request import SamplingParams
 from chatflow.rollout.vllm.arguments import vllm_arguments
-from chatflow.rollout.vllm.engine import PYTHON, Peer, VllmEngine
+from chatflow.rollout.vllm.child import PYTHON, Peer
+from chatflow.rollout.vllm.engine import VllmEngine
 from chatflow.runtime.failures import describe_failure
 from scripts.harness.ranks import run_ranks
 from scripts.harness.runs import metrics, samples

@@ -15,7 +15,8 @@ from chatflow.parallel.direct import Offer, libraries
 from chatflow.records.errors import Refused
 from chatflow.rollout.engine import EngineSetup, Rollout
 from chatflow.rollout.vllm.arguments import vllm_arguments, with_tower
-from chatflow.rollout.vllm.engine import PYTHON, VllmEngine
+from chatflow.rollout.vllm.child import PYTHON, ChildProcess
+from chatflow.rollout.vllm.engine import VllmEngine
 from chatflow.rollout.vllm.stored_layout import read_sync_names
 from scripts.harness.families import load_plain
 from scripts.harness.runs import weights
@@ -31,10 +32,14 @@ FROZEN, TRAINED = VisionSettings(), VisionSettings(trained=True)
 class Recorded(VllmEngine):
     """It records the commands that go to the child process."""
 
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.commands, self._child.send = [], self._send
+
     def _send(self, message):
         if isinstance(message, tuple):
-            vars(self).setdefault("commands", []).append(message)
-        super()._send(message)
+            self.commands.append(message)
+        ChildProcess.send(self._child, message)
 
     def sent(self, command):
         return [arguments for name, arguments in self.commands if name == command]
@@ -82,8 +87,8 @@ def test_a_frozen_tower_outlasts_a_sleep_after_a_sync_that_broke_off(vision_mode
         offer = Offer(("127.0.0.1", 0), "unused", 2, 1, libraries(torch.device("cpu")), {}, None)
         engine.direct_receiver().prepare(offer)
         engine.sleep()
-        engine._log.seek(0)
-        assert b"asleep at level 1" in engine._log.read()
+        engine._child._log.seek(0)
+        assert b"asleep at level 1" in engine._child._log.read()
 
 
 @pytest.mark.parametrize(

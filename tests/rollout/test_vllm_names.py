@@ -11,7 +11,8 @@ from chatflow.models.language import LanguageModel
 from chatflow.records.errors import RunFailed
 from chatflow.rollout.request import SamplingParams
 from chatflow.rollout.vllm.arguments import vllm_arguments
-from chatflow.rollout.vllm.engine import PYTHON, Peer, VllmEngine
+from chatflow.rollout.vllm.child import PYTHON, Peer
+from chatflow.rollout.vllm.engine import VllmEngine
 from chatflow.rollout.vllm.reads import parts_read
 from chatflow.rollout.vllm.stored_layout import read_sync_names
 from scripts.harness.families import save_family

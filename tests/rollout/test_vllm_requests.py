@@ -16,7 +16,8 @@ from chatflow.rollout.queue import RolloutQueue
 from chatflow.rollout.request import SamplingParams
 from chatflow.rollout.stop_strings import StopStrings, TokenBytes
 from chatflow.rollout.vllm.arguments import vllm_arguments
-from chatflow.rollout.vllm.engine import PYTHON, Peer, VllmEngine
+from chatflow.rollout.vllm.child import PYTHON, ChildProcess, Peer
+from chatflow.rollout.vllm.engine import VllmEngine
 from chatflow.tokenization.tokenizer import Tokenizer
 from tests.engines import (
     INSTANT,
@@ -41,11 +42,15 @@ class Recorded(VllmEngine):
 
     submitted = aborted = None
 
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self._child.send = self._send
+
     def _send(self, message):
         if isinstance(message, tuple) and message[0] in ("step", "drain"):
             self.aborted += message[1][0]
             self.submitted += message[1][1] if message[0] == "step" else []
-        super()._send(message)
+        ChildProcess.send(self._child, message)
 
     def lengths(self):
         return [len(request["tokens"]) for request in self.submitted]

@@ -11,7 +11,8 @@ from chatflow.parallel.parts import Region
 from chatflow.records.errors import ProcessDied, RunFailed
 from chatflow.rollout.request import SamplingParams
 from chatflow.rollout.vllm.arguments import vllm_arguments
-from chatflow.rollout.vllm.engine import PYTHON, Peer, VllmEngine
+from chatflow.rollout.vllm.child import PYTHON, ChildProcess, Peer
+from chatflow.rollout.vllm.engine import VllmEngine
 from chatflow.rollout.vllm.reads import parts_read
 from tests.engines import requests, through_one_buffer, vllm_config
 from tests.waiting import wait_until
@@ -51,15 +52,19 @@ class Damaging(VllmEngine):
 
     places = ()
 
-    def _ask(self, message, computing_counts=False):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self._child.ask = self._ask
+
+    def _ask(self, message):
         if message and message[0] in ("device", "host"):
             self.places += (message[0],)
             if len(self.places) == 3:
                 self._device_buffer[3] ^= 0x40
-                answer = super()._ask(message)
+                answer = ChildProcess.ask(self._child, message)
                 self._device_buffer[3] ^= 0x40
                 return answer
-        return super()._ask(message, computing_counts)
+        return ChildProcess.ask(self._child, message)
 
 
 def test_a_damaged_chunk_comes_again_through_the_host_and_released_weights_never_sample(shelf, stand_in, caplog):
@@ -104,7 +109,7 @@ def test_a_process_that_was_killed_while_idle_is_noticed_before_it_is_sent_weigh
     arguments = vllm_arguments(config, config.models["actor"], "cpu", 1)
     engine = VllmEngine(arguments, key="k", peer=Peer(), env=stand_in, on_progress=int)
     engine.check_alive()
-    engine._process.kill()
-    wait_until(lambda: engine._process.poll() is not None)
+    engine._child._process.kill()
+    wait_until(lambda: engine._child._process.poll() is not None)
     with pytest.raises(ProcessDied, match="ended with status -9"):
         engine.check_alive()

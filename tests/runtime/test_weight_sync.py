@@ -17,7 +17,7 @@ from chatflow.parallel.rendezvous import Rendezvous
 from chatflow.records.groups import GroupId
 from chatflow.roles.policy import Policy
 from chatflow.rollout.request import SamplingParams
-from chatflow.rollout.vllm.engine import PYTHON, VllmEngine
+from chatflow.rollout.vllm.child import PYTHON, ChildProcess
 from chatflow.runtime import weight_sync
 from chatflow.runtime.failures import describe_failure
 from chatflow.runtime.messages import Program
@@ -72,7 +72,7 @@ class Rank:
         logging.getLogger("chatflow").addFilter(lambda record: self.warnings.append(record.getMessage()))
         weight_sync.BUCKET_BYTES = direct.BUCKET_BYTES = BUCKET
         broadcast, hand_over, send_bucket = Link.broadcast, direct.DirectSender._hand_over, weight_sync.send_bucket
-        to_child, self.leg = VllmEngine._send, "network"
+        to_child, self.leg = ChildProcess.send, "network"
 
         def counted_broadcast(link, data):
             broadcast(link, self.carry(self.leg, data, link._size - 1) if self.sends and len(data) > 1 else data)
@@ -82,12 +82,12 @@ class Rank:
             send_bucket(link, bucket)
             self.leg = "network"
 
-        def counted_to_child(engine, message):
+        def counted_to_child(child, message):
             if isinstance(message, tuple) and isinstance(message[0], list):  # a bucket's entries, and its size
                 self.legs["worker to vLLM"] += message[1]
-            to_child(engine, message)
+            to_child(child, message)
 
-        Link.broadcast, weight_sync.send_bucket, VllmEngine._send = counted_broadcast, counted_plain, counted_to_child
+        Link.broadcast, weight_sync.send_bucket, ChildProcess.send = counted_broadcast, counted_plain, counted_to_child
         direct.DirectSender._hand_over = lambda end, data, buffer: hand_over(end, self.carry("shared", data, 1), buffer)
 
     def carry(self, leg, data, receivers):

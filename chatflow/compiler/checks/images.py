@@ -31,12 +31,12 @@ def with_checked_images(
     if not any(dataset.has_images for dataset in datasets):
         return list(datasets)
     readers = [name for name in _prompt_readers(graph) if name in model_info and not issubclass(roles[name], Reward)]
-    blind = [name for name in readers if model_info[name].why_no_images]
+    text_only = [name for name in readers if model_info[name].why_no_images]
     classifiers = [name for name in _prompt_readers(graph) if name in model_info and name not in readers]
     cause = None
-    if blind:
-        path, why = config.models[blind[0]].path, model_info[blind[0]].why_no_images
-        cause = f"models.{blind[0]} ({path}) reads none, because {why}"
+    if text_only:
+        path, why = config.models[text_only[0]].path, model_info[text_only[0]].why_no_images
+        cause = f"models.{text_only[0]} ({path}) reads none, because {why}"
     elif classifiers and not readers:
         cause = f"models.{classifiers[0]} is a reward's classifier, which reads only text"
     checked: list[Dataset] = []
@@ -45,7 +45,7 @@ def with_checked_images(
             where = dataset.where(dataset.images.first_row)
             columns = list(dict.fromkeys(name for each in dataset.image_readers for name in each.columns))
             are_named = any(each.are_named for each in dataset.image_readers) or not columns
-            if are_named or blind != readers or unnamed_columns(config, graph, roles, columns):
+            if are_named or text_only != readers or unnamed_columns(config, graph, roles, columns):
                 remove = "remove the images" if are_named else f"set data.columns: {{{columns[0]}: null}}"
                 raise Refused(
                     f"{where}: this row has an image, but {cause}. Use a model that reads images or, to train on the "

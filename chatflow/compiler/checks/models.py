@@ -103,6 +103,14 @@ def check_vocabularies(graph: Graph, model_info: Mapping[str, ModelInfo], tokeni
                 f"models.{reader}.path: its vocabulary is not that of {writer}, whose token ids it reads; "
                 "use a model of the same family"
             )
+
+
+def check_token_ids(config: Config, graph: Graph, model_info: Mapping[str, ModelInfo]) -> None:
+    """Refuses stop ids, and a `k` of `top_logprobs`, that lie beyond a model's vocabulary."""
+    for node in calls(graph, MethodKind.GENERATE):
+        size = model_info[node.owner].vocabulary if node.owner in model_info else None
+        if size and any(stop >= size for stop in config.sampling.stop_ids or ()):
+            raise Refused(f"sampling.stop_ids: {node.owner} has only the ids 0 to {size - 1}; remove the others")
     for node in calls(graph, MethodKind.TOP_LOGPROBS):
         k, info = node.kwargs.get("k", node.args[-1] if node.args else None), model_info.get(node.owner)
         if info and isinstance(k, int) and k > info.predicted_ids:
@@ -110,16 +118,23 @@ def check_vocabularies(graph: Graph, model_info: Mapping[str, ModelInfo], tokeni
 
 
 def check_syncs(graph: Graph, model_info: Mapping[str, ModelInfo]) -> None:
-    """Refuses a `cf.sync` between two models whose weights have other shapes."""
+    """Refuses a `cf.sync` between two models whose weights do not correspond."""
     for node in graph.nodes.values():
-        if node.source in model_info and node.model in model_info:
-            source, target = asdict(model_info[node.source].shape), asdict(model_info[node.model].shape)
-            # How many experts a token takes is the only size that changes no weight.
-            if size := next((key for key in source if source[key] != target[key] and key != "active_experts"), None):
+        if not (node.source and node.model and {node.source, node.model} <= model_info.keys()):
+            continue
+        for name in (node.source, node.model):
+            if (quantization := model_info[name].quantization) and not quantization.dequantizes:
                 raise Refused(
-                    f"{node.where}: cf.sync needs two models of one shape, and {node.source} and {node.model} differ "
-                    f"({size.replace('_', ' ')}: {source[size]} and {target[size]}); give both the same architecture"
+                    f"{node.where}: cf.sync needs plain weights, and {name} is quantized with {quantization.method}; "
+                    f"set models.{name}.path to the model without quantization"
                 )
+        source, target = asdict(model_info[node.source].shape), asdict(model_info[node.model].shape)
+        # How many experts a token takes is the only size that changes no weight.
+        if size := next((key for key in source if source[key] != target[key] and key != "active_experts"), None):
+            raise Refused(
+                f"{node.where}: cf.sync needs two models of one shape, and {node.source} and {node.model} differ "
+                f"({size.replace('_', ' ')}: {source[size]} and {target[size]}); give both the same architecture"
+            )
 
 
 def idle_models(config: Config, graph: Graph, used: Mapping[str, type[Role]]) -> list[str]:

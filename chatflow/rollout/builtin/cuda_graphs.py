@@ -21,7 +21,7 @@ def graphed_rows(rows: int) -> int:
 
 
 class CudaRecorder:
-    """Records work on a GPU as graphs, which share their memory because only one runs at a time.
+    """A recorder of CUDA graphs, which share their memory because only one runs at a time.
 
     Its stream is its own and lasts as long as the model. Graphs hold the address of their stream's cuBLAS workspace,
     which torch 2.11 never frees, and which torch 2.13 frees as soon as any graph of that stream is destroyed.

@@ -18,7 +18,7 @@ from chatflow.rollout.builtin.layout import PassLayout, Span, upload
 
 
 class SpanImages:
-    """Gives a pass its images' features, RoPE positions and attention. It is reset with the KV cache."""
+    """The source of a pass's image features, RoPE positions and attention. It is reset with the KV cache."""
 
     def __init__(self, vision: Vision, tower_changes: bool) -> None:
         """A frozen tower keeps its features itself. Those of one that changes are kept here."""

@@ -19,7 +19,7 @@ RawPlaces = tuple[str, int, list[bool]]
 
 
 class SentImages:
-    """Tracks the images in vLLM's process. Each is sent once, and stays there until its rows have finished."""
+    """The record of the images in vLLM's process. Each is sent once, and stays there until its rows have finished."""
 
     def __init__(self, processor: ImageProcessor, family: VisionFamily, dtype: torch.dtype) -> None:
         self._processor, self.family, self._dtype = processor, family, dtype

@@ -112,7 +112,10 @@ class RayExecutor:
         task.send()
 
     def _go_on_loading(self) -> None:
-        """Some group is at work for as long as any has yet to load, so the executor stays busy."""
+        """Starts the loads and offloads that can start, and sends the tasks that they no longer hold back.
+
+        Some group is at work for as long as any has yet to load, so the executor stays busy.
+        """
         for action, group_id in self._loads.advance([name for name, group in self._groups.items() if group.is_idle]):
             if action == "load":
                 if group_id in self._relocated:

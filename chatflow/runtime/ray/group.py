@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
 from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, RayError, RayTaskError
@@ -15,6 +15,7 @@ from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, Ray
 from chatflow.config.timeouts import collective_seconds, heartbeat_seconds
 from chatflow.records.errors import Refused, RestoredDamage, RunFailed, TaskFailed, WorkerLost
 from chatflow.records.groups import GroupId
+from chatflow.roles.call_sampling import plays_episodes
 from chatflow.runtime.failures import memory_advice
 from chatflow.runtime.lowered_budgets import BUDGETED_TASKS, LoweredBudgets
 from chatflow.runtime.messages import Failure, Program, RankOutput, RankRequest
@@ -76,14 +77,11 @@ class ActorGroup:
         self.id = keys[0]
         self._queued: deque[Callable[[], None]] = deque()
         self._partner: GroupId | None = None  # the other worker group of a weight sync under way
-        self._orphaned: GroupId | None = None
+        self._lost_partner: GroupId | None = None  # that one, once it has been lost
         self._call: _Call | None = None
         self._addresses: dict[int, Any] = {}  # by the first rank of each world
         self._unloaded = set(range(len(keys)))
-        self._plays_episodes = any(
-            node.model == spec.model and any(node.kwargs.get(name) is not None for name in ("env", "agent"))
-            for node in program.nodes.values()
-        )
+        self._plays_episodes = any(node.model == spec.model and plays_episodes(node) for node in program.nodes.values())
         self._begin("start-up", [self._start(rank) for rank in range(len(keys))])
 
     @property
@@ -105,7 +103,7 @@ class ActorGroup:
         """Gives some replicas new workers, and drops the task. The others finish their part, which is discarded."""
         call, self.id = self._call, uuid.uuid4().hex
         self._queued.clear()
-        self._partner = self._orphaned = None
+        self._partner = self._lost_partner = None
         for rank in ranks:
             ray.kill(self._actors[rank])
             self._watch.renew(rank, key := uuid.uuid4().hex)
@@ -201,7 +199,7 @@ class ActorGroup:
     def notice_loss(self, lost: GroupId) -> None:
         """Another worker group was lost. An idle group is checked now, since a dead node takes several with it."""
         if self._call and self._partner == lost:
-            self._orphaned = lost
+            self._lost_partner = lost
         self.ping_ranks()
 
     def ping_ranks(self) -> None:
@@ -258,6 +256,7 @@ class ActorGroup:
             self._partner = None
 
     def _get(self, call: _Call, ref: Any, rank: int) -> Any:
+        """A rank's answer. An error of Ray's is raised as the one that tells the job how to recover."""
         name = self._spec.id
         try:
             return log_warnings(ray.get(ref), call.warnings)
@@ -279,7 +278,8 @@ class ActorGroup:
                 raise WorkerLost(message, name, ranks=ranks, starting=call.task is None, advice=advice) from None
             raise RunFailed(f"{call.what} failed on {who}:\n{error}") from None
 
-    def _fail(self, call: _Call, failure: Failure, rank: int) -> None:
+    def _fail(self, call: _Call, failure: Failure, rank: int) -> NoReturn:
+        """Raises the error for a failure that a rank has reported itself."""
         name = self._spec.id
         if failure.kind == "refused" and call.task is None:
             raise Refused(f"{name} {failure.where}: {failure.message}")
@@ -313,12 +313,13 @@ class ActorGroup:
                     self._fail(call, answer, call.waiting[ref])
 
     def check_health(self) -> None:
+        """Raises `WorkerLost` if a rank has not started or has hung in the present call, by its heartbeats."""
         call, watch, faults = self._call, self._watch, self._config.faults
         if call is None:
             return
         name = self._spec.id
-        if self._orphaned:
-            raise WorkerLost(f"{name} lost {self._orphaned} in the middle of {call.what}", name)
+        if self._lost_partner:
+            raise WorkerLost(f"{name} lost {self._lost_partner} in the middle of {call.what}", name)
         if not watch.look():
             return
         if absent := watch.silent_ranks(faults.placement_seconds, started=False):
