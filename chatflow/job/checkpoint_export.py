@@ -57,7 +57,7 @@ def export_checkpoint(
 
 def _exported_roles(config: Config, checkpoint: Checkpoint) -> Mapping[str, type[Role]]:
     """A network without an optimizer is in a checkpoint only as the target of `cf.sync`, and a run exports none."""
-    saved = checkpoint.folder.names()
+    saved = checkpoint.models()
     roles = {name: role_class(name, model) for name, model in config.models.items() if name in saved}
     return {
         name: role

@@ -61,7 +61,7 @@ class Fork:
                 f"{length}: the fork begins after step {self._step}, and would end with step {job.config.steps}; "
                 f"raise {length}, which counts the parent's too"
             )
-        saved, written = set(self._checkpoint.folder.names()), [node.owner for node in execution.restore]
+        saved, written = self._checkpoint.models(), [node.owner for node in execution.restore]
         misfits = [line for name in job.roles if name in saved for line in self._misfits(name, name in written)]
         if misfits:
             listed = "".join(f"  {line}\n" for line in misfits)

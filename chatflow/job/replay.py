@@ -46,6 +46,8 @@ class Replay:
         self._checkpoint = (
             Checkpoints(run, config.checkpoint.keep).before(self.step, tensors=True) if self._restore else None
         )
+        # A model that a fork has added is not in the checkpoint from which the fork began.
+        self._is_saved = self._checkpoint is not None and node.model in self._checkpoint.models()
 
     @property
     def weights(self) -> str:
@@ -56,7 +58,7 @@ class Replay:
         if self._restore is None:
             return f"{node.model} is frozen, so it has the weights that the recorded call had."
         has = f"{node.model} has " + (
-            f"the checkpoint of step {checkpoint.step}" if checkpoint else "its first weights"
+            f"the checkpoint of step {checkpoint.step}" if checkpoint and self._is_saved else "its first weights"
         )
         if writers := self._writers_since(checkpoint):
             return f"{has}. The recorded call had later ones: {writers[0]} had run since."
@@ -93,7 +95,7 @@ class Replay:
                 "experts afresh. The result may differ from the recorded call's.",
                 model,
             )
-        if self._restore and self._checkpoint:
+        if self._restore and self._checkpoint and self._is_saved:
             task = TaskId(self._checkpoint.step, self._restore.name)
             carry_out(Request(task, [], [], {"folder": self._checkpoint.folder}), [])
         with closing(executor):

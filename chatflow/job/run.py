@@ -69,7 +69,8 @@ def run_job(
                 run.tidy_finished()
                 _log.info("%s", _already_complete(run, config))
                 return run.metrics()
-        checkpoint = run.resume_point()
+        if checkpoint := run.resume_point():
+            run.refuse_unsaved(checkpoint, [node.owner for node in execution.restore])
         if has_begun:
             require_trackers(job.config, has_begun=True)
         if checkpoint:  # a new run's folder stays empty until the run has begun

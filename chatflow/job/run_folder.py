@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -139,6 +140,16 @@ class RunFolder:
                 *(committed, place, checkpoint.step),
             )
         return checkpoint
+
+    def refuse_unsaved(self, checkpoint: Checkpoint, changed: Sequence[str]) -> None:
+        """Refuses a job whose flow changes a model that `checkpoint` lacks. Only a fork may add one."""
+        known = {*checkpoint.models(), *self.models_not_in(checkpoint)}
+        if unsaved := [model for model in changed if model not in known]:
+            raise Refused(
+                f"models.{unsaved[0]}: the flow now changes this model, and the checkpoint of step {checkpoint.step} "
+                f"does not hold it. To add it to the run, use: chatflow fork {shlex.quote(str(self.folder))} "
+                "output_dir=NEW, with your changes."
+            )
 
     def pass_over(self, checkpoint: Checkpoint, damage: str, exported: Sequence[str]) -> None:
         """Has `resume_point` skip a checkpoint in which the workers met damage. Refuses if it was to be exported."""

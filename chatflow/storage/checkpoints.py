@@ -47,6 +47,10 @@ class Checkpoint:
     """Holds a sub-folder for each model."""
     state: dict[str, Any]
 
+    def models(self) -> list[str]:
+        """The names of the models whose state it holds."""
+        return [name for name in self.folder.names() if name != _MANIFEST]
+
 
 class Damaged(RunFailed):
     """A checkpoint's files differ from what was committed. Storage that cannot be reached is another error."""

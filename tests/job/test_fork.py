@@ -88,8 +88,10 @@ def test_another_flow_sees_the_same_samples_and_its_new_model_survives_a_rollbac
     shelf, parent, tmp_path, monkeypatch, capsys
 ):
     ppo = "compute_flow=ppo", f"models.critic={json.dumps(shelf.policy(lr=0.05) | {'role': 'critic'})}"
-    assert fork(parent, tmp_path / "ppo", *ppo) == 0
+    assert fork(parent, tmp_path / "ppo", *ppo, "debug.record=critic.values") == 0
     assert "models.critic is new\n" in capsys.readouterr().out
+    assert main(["replay", str(tmp_path / "ppo"), "critic.values", "--step", "2"]) == 0
+    assert "critic has its first weights, as the recorded call had" in capsys.readouterr().out
     assert samples(tmp_path / "ppo", 2) == samples(parent, 2)
     ours, theirs = ([row["prompt_index"] for row in samples(run, 3)] for run in (tmp_path / "ppo", parent))
     assert ours == theirs

@@ -329,3 +329,15 @@ def test_on_ray_a_rank_dies_in_its_write_and_the_checkpoint_before_is_damaged(tm
     cf.run(config, lambda models, batch: models.total.add(batch))
     assert re.search(r"(?s)total rank 0 .*died in .*step-3 is damaged", capsys.readouterr().err)
     assert saved(run) == {1: 1, 2: 3, 3: 6, 4: 10} and len(os.listdir(run / "checkpoints")) == 4
+
+
+def test_a_resume_that_changes_a_model_which_was_never_saved_is_refused(train, run):
+    def adding_twice(models, batch):
+        models.total.add(batch)
+        models.other.add(batch)
+
+    train(steps=2)
+    saved_before, models = saved(run), {name: {"role": f"{__name__}:Total"} for name in ("total", "other")}
+    with pytest.raises(cf.Refused, match=r"models\.other: .* step 2 does not hold it.*chatflow fork"):
+        train(steps=3, flow=adding_twice, models=models)
+    assert saved(run) == saved_before
