@@ -130,8 +130,8 @@ def environment_of(row: Row) -> Any:
 def ground_truth(row: Row) -> Any:
     """A row's reference answer: verl's `reward_model.ground_truth`, or one of the usual columns."""
     nested = row.get("reward_model")
-    if isinstance(nested, Mapping) and row.get("ground_truth") is None:
-        return nested.get("ground_truth")
+    if isinstance(nested, Mapping) and nested.get("ground_truth") is not None and row.get("ground_truth") is None:
+        return nested["ground_truth"]
     return next((row[name] for name in _REFERENCE_COLUMNS if row.get(name) is not None), None)
 
 

@@ -457,3 +457,13 @@ def test_a_malformed_proxy_is_reported_without_its_password(server, closed_port,
 def test_a_batch_size_for_a_function_of_one_sample_is_warned_of(rewards, code, settings, warning):
     warnings = rewards(code, **settings).warnings
     assert [warning in each for each in warnings] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize(
+    "code", ["def f(solution_str, ground_truth): return ground_truth", "def f(queries, prompts, labels): return labels"]
+)
+def test_a_reward_model_without_a_ground_truth_does_not_hide_the_answer(rewards, code):
+    """As in a mixed table, whose rows all have every column and key."""
+    nested = [{"style": "model"}, {"ground_truth": None}, {"ground_truth": 0}]
+    rows = [sampled(index, "a", reward_model=each, answer=7) for index, each in enumerate(nested)]
+    assert rewards(code).score(rows).total == [7, 7, 0]
