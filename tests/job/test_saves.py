@@ -13,6 +13,7 @@ import torch
 
 import chatflow as cf
 from chatflow.flow.call import running_call
+from chatflow.job.recovery import Recovery
 from chatflow.job.saves import BackgroundSaves
 from chatflow.records.errors import WorkerLost
 from chatflow.records.groups import GroupId
@@ -341,3 +342,11 @@ def test_a_resume_that_changes_a_model_which_was_never_saved_is_refused(train, r
     with pytest.raises(cf.Refused, match=r"models\.other: .* step 2 does not hold it.*chatflow fork"):
         train(steps=3, flow=adding_twice, models=models)
     assert saved(run) == saved_before
+
+
+def test_a_pool_grows_at_a_checkpoint_and_no_step_runs_twice(train, monkeypatch):
+    happened = []
+    monkeypatch.setattr(Recovery, "can_grow", lambda recovery: "resize" not in happened)
+    monkeypatch.setattr(Recovery, "resize", lambda recovery: happened.append("resize"))
+    assert train(in_step=happened.append) == [1, 3, 6, 10]
+    assert happened == [1, 2, "resize", 3, 4]
