@@ -91,7 +91,9 @@ class _Adviser:
             yield f"Give its pool more devices, or more rows at once by a higher {now('schedule.max_staleness')}."
         else:
             yield f"The trainer waits for it: {_OVERLAP}."
-        if self.run.series(f"{self.owner}/turns"):
+        if self.run.series(f"{self.owner}/branches"):  # which only an agent's episodes log
+            yield "This includes the time that the agents spend between their requests."
+        elif self.run.series(f"{self.owner}/turns"):
             yield f"This includes waiting for environments, of which {now('episodes.concurrency')} run at once."
         if self.settings.get("schedule.chunks", 1) != 1 and not self.is_stale:
             yield f"Each chunk waits for its own longest row, so a lower {now('schedule.chunks')} may sample faster."

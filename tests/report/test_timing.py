@@ -140,6 +140,12 @@ def test_slow_episodes_point_to_their_environments(tmp_path):
     assert "`episodes.concurrency`" in bottlenecks(run, measure(run.tasks))[0].advice
 
 
+def test_slow_agents_do_not_point_to_a_setting_of_environments(tmp_path):
+    run = write_run(tmp_path, [{"actor/turns": 2, "actor/branches": 1}], [task(1, "actor.generate", "main:0", 0, 1)])
+    advice = bottlenecks(run, measure(run.tasks))[0].advice
+    assert "agents" in advice and "episodes.concurrency" not in advice
+
+
 def test_idle_devices_point_to_the_planner(tmp_path):
     said = findings(tmp_path, [task(1, "actor.generate", "gen:0", 0, 1), task(1, "actor.train", "main:0", 1, 2)])
     assert said[-1].startswith("The devices are idle 50% of the time. `chatflow plan`")
