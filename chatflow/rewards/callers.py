@@ -8,13 +8,14 @@ from typing import Any, Protocol
 
 from chatflow.flow.call import add_metrics, stop
 from chatflow.records.errors import RunFailed
+from chatflow.rewards.call_runner import CallRunner, RunsOn
 from chatflow.rewards.kinds import RewardFunction
 from chatflow.rewards.main_thread import MathVerifyRunner
 from chatflow.rewards.pool import ProcessPool
 from chatflow.rewards.pool_process import Reply, Request
 from chatflow.rewards.results import BadResult, CallLog, RowScore, read_result
 from chatflow.rewards.signatures import Getter, Row, argument_values
-from chatflow.user_code import AbandonedThreads, CallRunner, EventLoop, RunsOn
+from chatflow.user_code import AbandonedThreads, EventLoop
 
 Outcome = list[RowScore] | BaseException
 """How a call ended: with a score for each of its rows, or with the error of its last attempt."""

@@ -17,7 +17,7 @@ from chatflow.config.scrubbing import scrub
 from chatflow.config.secret_rules import mask
 from chatflow.config.timeouts import LONGEST_WAIT
 from chatflow.records.errors import Refused
-from chatflow.user_code import RetryAdvice
+from chatflow.rewards.call_runner import RetryAdvice
 
 MAX_RETRY_AFTER = 900  # seconds
 _MAX_REPLY = 64 << 20  # bytes

@@ -13,7 +13,8 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from chatflow.user_code import CallResult, CallRunner, Job
+from chatflow.rewards.call_runner import CallResult, CallRunner
+from chatflow.user_code import Job
 
 _active: list["MathVerifyRunner"] = []  # those whose calls are running off the main thread
 
