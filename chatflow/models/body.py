@@ -33,8 +33,6 @@ from chatflow.parallel.forwards import Replacer, current_forward, replaced_forwa
 from chatflow.parallel.mesh import Axis
 from chatflow.records.errors import Refused
 
-__all__ = ["Body", "layers", "pad", "rope_switch"]
-
 
 def layers(model: nn.Module) -> list[nn.Module]:
     """The modules that activation checkpointing recomputes."""

@@ -16,7 +16,7 @@ from chatflow.models.adapter_export import save_adapter
 from chatflow.models.body import Body
 from chatflow.models.export_format import ExportFormat, Pairs
 from chatflow.models.file_maps import note_mapped
-from chatflow.models.info import context_length, read_config
+from chatflow.models.info import context_length
 from chatflow.models.lora import merged
 from chatflow.models.quiet import quietly
 from chatflow.models.routers import Routers
@@ -33,8 +33,6 @@ from chatflow.parallel.forwards import Replacer, replace_forward
 from chatflow.parallel.mesh import Mesh
 from chatflow.parallel.pipeline import Stage
 from chatflow.storage.adapter_folder import AdapterFolder
-
-__all__ = ["Pretrained", "quietly", "read_config"]
 
 
 def _is_lookup_table(embedding: nn.Module) -> bool:

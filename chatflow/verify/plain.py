@@ -16,11 +16,12 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.pytorch_utils import Conv1D
 
 from chatflow.config.schema import ModelConfig
-from chatflow.models.body import rope_switch
 from chatflow.models.classes import causal_class, classifier_class
+from chatflow.models.info import read_config
 from chatflow.models.merging import plain_folder
-from chatflow.models.pretrained import quietly, read_config
+from chatflow.models.packed.support import rope_switch
 from chatflow.models.quantization import dequantizing
+from chatflow.models.quiet import quietly
 from chatflow.models.rows import TokenRow
 from chatflow.models.vision.families import VisionSettings, why_no_images
 from chatflow.storage.hub import model_folder

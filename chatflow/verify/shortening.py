@@ -109,7 +109,8 @@ def _fitting_layers(model_info: ModelInfo) -> int:
 def _write_cut_model(path: str, model_info: ModelInfo, layers: int, folder: Path) -> Path:
     from transformers import AutoModelForImageTextToText, AutoModelForSequenceClassification, GenerationConfig
 
-    from chatflow.models.pretrained import quietly, read_config
+    from chatflow.models.info import read_config
+    from chatflow.models.quiet import quietly
 
     config = read_config(path)
     text = config.get_text_config()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chatflow.models.body import rope_switch
+from chatflow.models.packed.support import rope_switch
 from chatflow.models.precision import float32_output
 from chatflow.models.probe import agree, is_device_failure, probe_rows
 from chatflow.models.routers import Routers
