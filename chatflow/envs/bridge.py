@@ -58,7 +58,7 @@ class SampledRow(Protocol):
 R = TypeVar("R", bound=SampledRow)
 
 
-class EnvBridge(Generic[R]):
+class EpisodeBridge(Generic[R]):
     """The link between a replica's rollouts and their episodes. Only the sampling thread calls its methods.
 
     Episodes run on an event loop in another thread, and send events: a request for a turn, or their result. They

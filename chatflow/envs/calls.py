@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from chatflow.config.source import user_traceback
-from chatflow.envs.context import EpisodeContext
+from chatflow.envs.host import EnvHost
 from chatflow.records.errors import SandboxFailed
 from chatflow.user_code import OwnThread, Raised, TimedOut, with_timeout
 
@@ -38,7 +38,7 @@ class Resource(Protocol):
 class EnvCalls:
     """The caller of one environment. All of its sync code runs on one thread, as sqlite and others require."""
 
-    def __init__(self, host: EpisodeContext) -> None:
+    def __init__(self, host: EnvHost) -> None:
         self.host, self._number = host, host.next_number()
         self.resources: dict[Hashable, Resource] = {}
         """These are closed after the environment."""

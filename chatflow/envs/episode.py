@@ -11,8 +11,8 @@ from chatflow.config.scrubbing import scrub
 from chatflow.data.images import images_in
 from chatflow.envs.calls import EnvCalls, EpisodeFailed, OutOfTime, current_calls
 from chatflow.envs.content import Content, valid_text
-from chatflow.envs.context import EpisodeContext
 from chatflow.envs.conversation import Conversation, begin_conversation
+from chatflow.envs.host import EnvHost
 from chatflow.envs.instance import EnvInstance, EnvSource
 from chatflow.envs.results import cut_results
 from chatflow.flow.call import Call, log, running
@@ -68,7 +68,7 @@ class Episode:
 
     def __init__(
         self,
-        host: EpisodeContext,
+        host: EnvHost,
         make: EnvSource,
         row: Mapping[str, Any],
         seed: int,

@@ -20,8 +20,8 @@ from chatflow.data.names import aside, is_sequence
 from chatflow.data.routing import without_routing
 from chatflow.envs.branches import BranchedResult
 from chatflow.envs.bridge import PlayedEpisode
-from chatflow.envs.context import EpisodeContext
 from chatflow.envs.episode import Episode, EpisodeResult
+from chatflow.envs.host import EnvHost
 from chatflow.envs.instance import EnvSource
 from chatflow.flow.call import current_call, log, show_progress
 from chatflow.parallel.mesh import Axis
@@ -85,7 +85,7 @@ class Generator:
     def generate(self, *args: Any, **kwargs: Any) -> Batch:
         """Takes the arguments of `Policy.generate`."""
         if self._has_episodes:
-            self._episode_context.pause()
+            self._env_host.pause()
         with closing(self._new_queue()) as queue:
             queued = self._enqueue(queue, None, *args, **kwargs)
             queue.advance(math.inf, self._counters.version)
@@ -98,7 +98,7 @@ class Generator:
     def advance(self, seconds: float) -> None:
         if seconds > 0:
             if self._has_episodes:
-                self._episode_context.resume()
+                self._env_host.resume()
             self._partial = self._partial or self._new_queue()
             self._partial.advance(seconds, self._counters.version)
 
@@ -117,7 +117,7 @@ class Generator:
     def close(self) -> None:
         """At the run's end, ends the episodes that are left and waits for their environments to close."""
         if self._has_episodes:
-            self._episode_context.close()
+            self._env_host.close()
         if "_agent_host" in vars(self):
             self._agent_host.close()
 
@@ -170,12 +170,12 @@ class Generator:
         return RolloutQueue(self.engine.for_queue(), self._replica, show_progress, self._max_live, self._stop)
 
     @cached_property
-    def _episode_context(self) -> EpisodeContext:
-        return EpisodeContext(self.run_config, self._tokenizer)
+    def _env_host(self) -> EnvHost:
+        return EnvHost(self.run_config, self._tokenizer)
 
     @property
     def _has_episodes(self) -> bool:
-        return "_episode_context" in vars(self)
+        return "_env_host" in vars(self)
 
     @cached_property
     def _agent_host(self) -> AgentHost:
@@ -216,9 +216,7 @@ class Generator:
                     episodes[rollout] = AgentEpisode(self._agent_host, agent, _episode_row(source, index), call)
                 elif env is not None:
                     given, env_seed = _episode_row(source, index), zlib.crc32(repr(seed).encode())
-                    episodes[rollout] = Episode(
-                        self._episode_context, env, given, env_seed, call, row if built else None
-                    )
+                    episodes[rollout] = Episode(self._env_host, env, given, env_seed, call, row if built else None)
         queue.add(key, rollouts, episodes)
         return _Queued(ids_of(batch), sources, n, rollouts, encoder)
 
@@ -233,7 +231,7 @@ class Generator:
         queued.encoder.report_truncation(warns=self._replica.index == 0)
         if results:
             by_agents = any(isinstance(result, BranchedResult) for result in results.values())
-            (self._agent_host if by_agents else self._episode_context).abandoned.report()
+            (self._agent_host if by_agents else self._env_host).abandoned.report()
         return from_records(sample_ids(queued.ids, queued.n), records)
 
     def _record(

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from chatflow.envs.branches import BranchTurn
-from chatflow.envs.bridge import EnvBridge, EpisodeEvent, PlayedEpisode
+from chatflow.envs.bridge import EpisodeBridge, EpisodeEvent, PlayedEpisode
 from chatflow.envs.episode import EpisodeResult
 from chatflow.parallel.mesh import Axis
 from chatflow.rollout.engine import Rollout, SamplingEngine, longest_first
@@ -38,7 +38,7 @@ class RolloutQueue:
         self.engine, self._replica, self._on_progress = engine, replica, on_progress
         self._stop_strings = stop_strings
         self._batches: dict[Hashable, list[Rollout]] = {}
-        self._bridge = EnvBridge[Rollout](engine.context, max_live, lambda row, number: row.branches[number])
+        self._bridge = EpisodeBridge[Rollout](engine.context, max_live, lambda row, number: row.branches[number])
         self._results: dict[Rollout, EpisodeResult] = {}
 
     def add(self, key: Hashable, rows: Sequence[Rollout], episodes: Mapping[Rollout, PlayedEpisode]) -> None:

@@ -7,8 +7,8 @@ from functools import cache
 
 import chatflow as cf
 from chatflow.config.schema import Config
-from chatflow.envs.context import EpisodeContext
 from chatflow.envs.episode import Episode, SampledTurn
+from chatflow.envs.host import EnvHost
 from chatflow.flow.call import Call
 from chatflow.tokenization.tokenizer import Tokenizer
 from tests.chats import chat_tokenizer, message
@@ -150,7 +150,7 @@ def play(
         played.sampled.append(ids)
         return SampledTurn(ids, ids[-1] in tokenizer.stop_ids)
 
-    shared = EpisodeContext(config, tokenizer)
-    episode = Episode(shared, env, {"prompt": QUESTION, **dict(row)}, 0, Call("it", 1), built_from)
+    host = EnvHost(config, tokenizer)
+    episode = Episode(host, env, {"prompt": QUESTION, **dict(row)}, 0, Call("it", 1), built_from)
     played.result = asyncio.run(episode.play(sample, context, max_new_tokens))
     return played

@@ -1,4 +1,4 @@
-"""What the episodes of one replica share, and how those that are left at the run's end are ended."""
+"""What the environments of one replica share, and how those that are left at the run's end are ended."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ CLOSE_SECONDS = 10.0
 """How long the end of a run waits for its environments to close."""
 
 
-class EpisodeContext:
+class EnvHost:
     """The `EpisodeHost` of a replica's environments: their config, tokenizer, event loop and limits on threads."""
 
     code_owner = "an environment's"
