@@ -181,6 +181,9 @@ def test_a_tool_environments_calls_give_rewards_and_may_end_the_episode():
         (["code"], "007", {"code": "007"}),
         (["code"], 'x = {"code": 1, "other": 2}', {"code": 'x = {"code": 1, "other": 2}'}),
         (["code"], '<think>{"code": "a"}</think>b', {"code": "b"}),
+        (["code"], '[THINK]{"code": "a"}[/THINK] b', {"code": "b"}),
+        (["code"], '\n<think>Perhaps {"code": "a"}, or', None),
+        (["code"], 'print("<think>")', {"code": 'print("<think>")'}),
         (
             ["code", "at"],
             '{"code": "a"}? No:\n```json\n{"code": "b", "at": {"at": 1}}\n```',
