@@ -1,4 +1,4 @@
-"""Sends each of a flow's calls to the workers that serve it, and adds the weight syncs that this takes."""
+"""Assigns each of a flow's calls to the workers that serve it, and adds the weight syncs that this takes."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,24 +13,24 @@ from chatflow.roles.reward import FunctionScorer
 from chatflow.schedule.placement import pool_of, worker_group_of
 
 
-def route(
+def assign_calls(
     nodes: Sequence[Node], config: Config, roles: Mapping[str, type[Role]], written: Collection[str]
 ) -> list[Node]:
     """The nodes that run for `nodes`, in order. `written` names the models that the flow changes."""
-    routed: list[Node] = []
+    assigned: list[Node] = []
     for node in nodes:
         if node.kind == "keep":  # it repeats the calls before it, with the calls that were split off them
-            parts = [each.name for each in routed if each.part_of and each.kind == "call"]
-            routed.append(as_gate(replace(node, after=(*node.after, *parts))))
+            parts = [each.name for each in assigned if each.part_of and each.kind == "call"]
+            assigned.append(as_gate(replace(node, after=(*node.after, *parts))))
             continue
         for part in _split_reward(node, config):
             if part.kind != "call":
-                routed.append(part)
+                assigned.append(part)
             elif host := _adapter_host(nodes, part.group.model, config, roles, written):
-                routed.append(replace(part, model=host, method=AdapterHost.base_logprobs.__name__))
+                assigned.append(replace(part, model=host, method=AdapterHost.base_logprobs.__name__))
             else:
-                routed += _placed(part, config, roles[part.group.model], part.model in written)
-    return routed
+                assigned += _placed(part, config, roles[part.group.model], part.model in written)
+    return assigned
 
 
 def _placed(call: Node, config: Config, role: type[Role], is_trained: bool) -> Iterator[Node]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from chatflow.compiler.assignment import assign_calls
 from chatflow.compiler.flows import calls, origin
 from chatflow.compiler.held_out import HeldOutSet, held_out_sets
 from chatflow.compiler.held_out_columns import columns_read, source_columns
-from chatflow.compiler.routing import route
 from chatflow.compiler.sample_sources import SampleSource, sample_sources
 from chatflow.compiler.samples import CompletionsFile
 from chatflow.compiler.splits import DataSplit
@@ -47,10 +47,12 @@ def plan_evaluation(job: "JobSpec", config: Config, folder: Folder | None, writt
     """Completions go into the run's `folder`, if there is one. `written` names the models that the flow changes."""
     if not job.eval:
         return Evaluation(config.eval)
-    routed = route([_twin(node) for node in evaluated_nodes(job)], config, job.roles, written)
+    assigned = assign_calls([_twin(node) for node in evaluated_nodes(job)], config, job.roles, written)
     sets = held_out_sets(config, job.eval)
     completions = folder / COMPLETIONS if folder and config.eval.write_completions else None
-    return Evaluation(config.eval, job.eval, sets, [[_for_set(n, each, completions) for n in routed] for each in sets])
+    return Evaluation(
+        config.eval, job.eval, sets, [[_for_set(n, each, completions) for n in assigned] for each in sets]
+    )
 
 
 def evaluated_nodes(job: "JobSpec") -> list[Node]:
@@ -144,7 +146,7 @@ def _twin(node: Node) -> Node:
 
 
 def _for_set(twin: Node, held_out: HeldOutSet, completions: Folder | None) -> Node:
-    """A set's copy of a routed twin. All copies share its reward functions, and with them any pool of processes."""
+    """A set's copy of an assigned twin. All copies share its reward functions, and with them any pool of processes."""
 
     def renamed(name: str) -> str:
         return held_out.prefix + name.removeprefix(EVAL)

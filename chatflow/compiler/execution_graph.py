@@ -4,9 +4,9 @@ from collections.abc import Callable
 from copy import copy
 
 from chatflow.compiler import system_tasks
+from chatflow.compiler.assignment import assign_calls
 from chatflow.compiler.evaluation import plan_evaluation
 from chatflow.compiler.preflight import JobSpec
-from chatflow.compiler.routing import route
 from chatflow.compiler.sample_sources import sample_sources
 from chatflow.config.schema import Config
 from chatflow.flow.graph import Graph, Node
@@ -34,7 +34,7 @@ class ExecutionGraph:
 
         self.sample_writers = list(zip(writers, sources, strict=True))
         self.restore = [_system_task(TaskKind.RESTORE, system_tasks.restore, name) for name in written]
-        self.train = route([*flow.nodes.values(), *writers], config, job.roles, written)
+        self.train = assign_calls([*flow.nodes.values(), *writers], config, job.roles, written)
         self.evaluation = plan_evaluation(job, config, folder, written)
         self.evaluate = self.evaluation.nodes
         self.save = [_system_task(TaskKind.SAVE, system_tasks.save, name) for name in written]

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from chatflow.compiler.assignment import has_functions
 from chatflow.compiler.flows import calls, origin, training_samplers
-from chatflow.compiler.routing import has_functions
 from chatflow.compiler.samples import (
     ByName,
     CompletionsFile,

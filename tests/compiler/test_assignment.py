@@ -10,9 +10,9 @@ import torch
 
 import chatflow as cf
 from chatflow import losses, ops
+from chatflow.compiler.assignment import assign_calls
 from chatflow.compiler.checks.models import check_syncs
 from chatflow.compiler.preflight import preflight
-from chatflow.compiler.routing import route
 from chatflow.config.load import load_config
 from scripts.harness.runs import assert_identical_run, assert_same_run, merge, metrics, read_rows, samples, weights
 from scripts.harness.tiny import save_tiny_lm
@@ -65,7 +65,7 @@ def test_a_periodic_sync_makes_the_reference_the_actor(shelf, tmp_path):
 )
 def test_a_sync_between_models_of_two_shapes_is_refused_by_check(shelf, tmp_path, sizes, named):
     config = shelf.grpo(tmp_path / "run", params=None, models={"ref": {"path": save_tiny_lm(tmp_path / "lm", **sizes)}})
-    with pytest.raises(cf.Refused, match=f"test_routing.py.*cf.sync needs two models of one shape.*{named}"):
+    with pytest.raises(cf.Refused, match=f"test_assignment.py.*cf.sync needs two models of one shape.*{named}"):
         preflight(load_config(config), train_and_sync(1.0))
 
 
@@ -85,8 +85,8 @@ def test_a_lora_actor_stands_in_only_for_a_reference_of_its_own_revision(shelf, 
     revisions = {"actor": "v1", "ref": revision}
     models = {name: job.config.models[name].model_copy(update={"revision": at}) for name, at in revisions.items()}
     config = job.config.model_copy(update={"models": job.config.models | models})
-    routed = route(list(job.graph.nodes.values()), config, job.roles, ["actor"])
-    assert [node.model for node in routed if node.name == "ref.logprobs"] == [served_by]
+    assigned = assign_calls(list(job.graph.nodes.values()), config, job.roles, ["actor"])
+    assert [node.model for node in assigned if node.name == "ref.logprobs"] == [served_by]
 
 
 def test_a_moving_average_reference_is_saved_and_resumed(shelf, tmp_path):

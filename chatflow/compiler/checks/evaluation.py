@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from chatflow.compiler.assignment import has_functions
 from chatflow.compiler.evaluation import evaluated_nodes
 from chatflow.compiler.held_out import held_out_sets
 from chatflow.compiler.held_out_columns import columns_read, source_columns
 from chatflow.compiler.reward_data import episode_columns
-from chatflow.compiler.routing import has_functions
 from chatflow.compiler.sample_sources import sample_sources
 from chatflow.compiler.unread_columns import TRUTHS, unread_columns
 from chatflow.flow.graph import EVAL, Graph, Node
