@@ -4,4 +4,6 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 scripts/install.sh test
+# The tests start hundreds of processes, and with PYTHONDONTWRITEBYTECODE each would compile what it imports.
+.venv/bin/python -m compileall -q chatflow scripts tests
 PATH="$PWD/.venv/bin:$PATH" exec .venv/bin/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder "$@"

@@ -1,6 +1,10 @@
+import gc
 import importlib.util
 import os
+import sys
+from contextlib import nullcontext
 from functools import cache
+from pathlib import Path
 
 # Before any import reads them: no test may reach a hub, a metadata address or a usage server.
 os.environ.update(
@@ -8,13 +12,18 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-    RAY_worker_niceness="0",  # or the other process of the tests would starve Ray's workers
+    RAY_worker_niceness="0",  # or the other processes of the tests would starve Ray's workers
     TOKENIZERS_PARALLELISM="false",
+    OMP_WAIT_POLICY="PASSIVE",  # with more threads than cores, one that spins holds up the one that it waits for
 )
 os.environ.pop("RAY_ADDRESS", None)
 # DeepSpeed serves one kind of device in a process, and takes a GPU as soon as `save_pretrained` imports it.
 # This process trains the references on the CPU, so a test that trains on a GPU starts another.
 os.environ["DS_ACCELERATOR"] = "cpu"
+# For the `sitecustomize.py` there.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).parent / "startup")])
+)
 
 import pytest
 import torch
@@ -50,6 +59,14 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason=f"not installed: {', '.join(missing)}"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Hides the libraries and the collected tests from the garbage collector, which takes half a second over them."""
+    if gc.get_freeze_count():  # only then is it quick. A sharded optimizer's start unfreezes everything
+        gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def large_disk(monkeypatch):
     """So that whether `check` warns of a large model does not depend on this machine's disk."""
@@ -64,9 +81,13 @@ def shelf(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_ray():
+    """An embedded Ray whose workers are forked, as a run's own are. `runtime/test_cluster.py` has new processes."""
     from chatflow.runtime.ray.embedded import embedded
+    from scripts.harness.faults import running_fork_server
 
-    with embedded(num_cpus=8, num_gpus=0):
+    # A worker imports the module of a test that defines a role or an op.
+    forking = running_fork_server("pytest", "scripts.harness.runs") if sys.platform == "linux" else nullcontext()
+    with forking as fork_server, embedded(fork_server, num_cpus=8, num_gpus=0):
         yield
 
 

@@ -21,7 +21,14 @@ PATIENCE_SECONDS = 240
 PRELOADS = [
     *("chatflow.runtime.worker", "chatflow.models.language", "chatflow.models.scoring"),
     *("transformers.models.auto.tokenization_auto", "chatflow.training.backends:preload_for_cpus"),
+    *("chatflow.roles.policy", "chatflow.rollout.builtin.engine", "transformers.models.llama.modeling_llama"),
 ]
+
+
+def running_fork_server(*more_preloads):
+    """A context with a fork server for the CPU workers of any run of tiny models."""
+    settings = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    return closing(ForkServer([*PRELOADS, *more_preloads], settings))
 
 
 class Nodes:
@@ -82,8 +89,7 @@ def running_nodes(count, forking=False):
         with ExitStack() as stack:
             token = os.environ.get("RAY_AUTH_TOKEN", uuid.uuid4().hex)
             stack.enter_context(mock.patch.dict(os.environ, RAY_AUTH_TOKEN=token))
-            settings = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-            yield Nodes(count, stack.enter_context(closing(ForkServer(PRELOADS, settings))) if forking else None)
+            yield Nodes(count, stack.enter_context(running_fork_server()) if forking else None)
     finally:
         for child in set(psutil.Process().children()) - before:
             with suppress(psutil.Error):

@@ -16,8 +16,10 @@ import itertools
 import multiprocessing
 import os
 import pickle
+import sys
 import time
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import wait
 
 PRELOADED = [
@@ -151,6 +153,10 @@ def _collect(ranks, timeout):
 def _serve(pipe, rank, size, gpu, timeout, call):
     if gpu is not None:  # before torch or DeepSpeed is imported
         os.environ.update(CUDA_VISIBLE_DEVICES=gpu, DS_ACCELERATOR="cuda")
+    elif sys.platform == "linux":
+        # Gloo's network thread would preempt the thread that holds its lock, and then spin until it gets that lock.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gc.disable()  # a full collection walks all that was preloaded, and each engine's start brings one on
     faulthandler.enable()
     faulthandler.dump_traceback_later(0.9 * timeout)  # shows where a rank hangs
