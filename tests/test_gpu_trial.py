@@ -1,4 +1,5 @@
 import json
+import pkgutil
 import shutil
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from scripts.gpu_trial.flops import training_flops
 from scripts.gpu_trial.gpu_tests import gpu_tests
 from scripts.gpu_trial.resume import logprob_difference
 from scripts.gpu_trial.stages import STAGES, Stage
-from scripts.gpu_trial.trial import Failed, Skipped, Trial
+from scripts.gpu_trial.trial import RESULT, Failed, Skipped, Trial
 from scripts.gpu_trial.weights import make_model, save_model
 from scripts.gpu_trial.workloads import LLAMA, QWEN, sized
 
@@ -42,13 +43,31 @@ def raises(trial):
 def passes(trial):
     return (trial.folder.parent / "trial.json").read_text()
 """
+# These stages import the libraries both in their own process and in one that they start, so here they share this one.
+IN_THIS_PROCESS = ("verify-images", "verify-lora", "verify-hybrid", "speed-qwen", "speed-llama")
+
+
+@pytest.fixture
+def run_here(tmp_path, monkeypatch):
+    """Runs a stage of the small trial in this process, and gives its figures. A stage that fails raises."""
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+    def run(name):
+        (stage,) = (stage for stage in STAGES if stage.name == name)
+        (folder := tmp_path / name).mkdir()
+        assert pkgutil.resolve_name(stage.function)(Trial(folder, small=True))
+        return json.loads((folder / RESULT).read_text())["figures"]
+
+    return run
 
 
 def test_the_small_trial_runs_its_stages(tmp_path):
     """`verify-grpo` is `verify-ppo` with another flow, and `families` has a test of its own."""
-    names = [stage.name for stage in STAGES if stage.name not in ("verify-grpo", "families")]
+    names = [stage.name for stage in STAGES if stage.name not in ("verify-grpo", "families", *IN_THIS_PROCESS)]
+    save_model(qwen := sized(QWEN, small=True), "cpu", tmp_path / "models" / qwen.name)  # `resume` makes its own
     command = [sys.executable, "-m", "scripts.gpu_trial", "--small", "--limit", "900", "-o", tmp_path / "trial.json"]
-    subprocess.run([*command, "--stages", *names], cwd=ROOT, check=True)
+    subprocess.run([*command, "--work", tmp_path, "--stages", *names], cwd=ROOT, check=True)
     report = json.loads((tmp_path / "trial.json").read_text())
     stages = {stage["name"]: stage for stage in report["stages"]}
     expected = dict.fromkeys(names, "passed") | {"gpu-tests": "skipped"}
@@ -56,13 +75,21 @@ def test_the_small_trial_runs_its_stages(tmp_path):
     assert "critic.train" in [node["name"] for node in stages["verify-ppo"]["figures"]["verify"]["nodes"]]
     resume = stages["resume"]["figures"]
     assert resume["checkpoint_step"] < resume["killed_after_step"] and resume["logprob_differences"] == [0, 0]
-    for name in ("speed-qwen", "speed-llama"):
-        figures = stages[name]["figures"]
-        for lengths in (figures["rows"]["prompt_tokens"], figures["rows"]["completion_tokens"]):
-            assert lengths["min"] < lengths["median"] < lengths["max"]
-        sampled = sum(row["completion_tokens"] for row in figures["metrics"][1:])
-        for side in (figures[work][who] for work in ("sampling", "training") for who in ("chatflow", "transformers")):
-            assert side["tokens_per_second"] * sum(side["seconds"]) == pytest.approx(sampled)
+
+
+@pytest.mark.parametrize("name", [name for name in IN_THIS_PROCESS if name.startswith("verify")])
+def test_a_small_verify_stage_passes(run_here, name):
+    assert "actor.train" in [node["name"] for node in run_here(name)["verify"]["nodes"]]
+
+
+@pytest.mark.parametrize("name", [name for name in IN_THIS_PROCESS if name.startswith("speed")])
+def test_a_small_speed_stage_times_both_sides_on_the_same_tokens(run_here, name):
+    figures = run_here(name)
+    for lengths in (figures["rows"]["prompt_tokens"], figures["rows"]["completion_tokens"]):
+        assert lengths["min"] < lengths["median"] < lengths["max"]
+    sampled = sum(row["completion_tokens"] for row in figures["metrics"][1:])
+    for side in (figures[work][who] for work in ("sampling", "training") for who in ("chatflow", "transformers")):
+        assert side["tokens_per_second"] * sum(side["seconds"]) == pytest.approx(sampled)
 
 
 def test_a_crash_a_hang_or_an_error_ends_only_its_stage(tmp_path, monkeypatch):

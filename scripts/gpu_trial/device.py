@@ -53,7 +53,7 @@ def peak_memory(device: str) -> dict[str, int]:
 
 def peak_rate(device: str) -> dict[str, Any]:
     """The device's bfloat16 TFLOP/s: by its data sheet if the planner has one, or else by a large matrix product."""
-    size = 512 if device == "cpu" else 8192
+    size = 256 if device == "cpu" else 8192
     left, right = torch.randn(2, size, size, device=device, dtype=torch.bfloat16)
     seconds = [timed(device, lambda: left @ right) for _ in range(13)][3:]
     measured = 2 * size**3 / statistics.median(seconds) / 1e12
