@@ -123,7 +123,7 @@ def _checked(
     tokenizers = _load_tokenizers(paths, config, used)
     models.check_vocabularies(graph, model_info, tokenizers)
     models.check_token_ids(config, graph, model_info)
-    models.check_syncs(graph, model_info)
+    models.check_syncs(graph, used, model_info)
     agent_warnings = check_agents(config, graph, tokenizers)
     config = with_prompt_limit(config, graph, model_info)
     splits = [check_split(dataset, config, graph, tokenizers, model_info) for dataset in datasets]

@@ -14,6 +14,7 @@ from chatflow.compiler.assignment import assign_calls
 from chatflow.compiler.checks.models import check_syncs
 from chatflow.compiler.preflight import preflight
 from chatflow.config.load import load_config
+from chatflow.roles.policy import Policy
 from scripts.harness.runs import assert_identical_run, assert_same_run, merge, metrics, read_rows, samples, weights
 from scripts.harness.tiny import save_tiny_lm
 from tests import plain
@@ -69,11 +70,31 @@ def test_a_sync_between_models_of_two_shapes_is_refused_by_check(shelf, tmp_path
         preflight(load_config(config), train_and_sync(1.0))
 
 
+@pytest.mark.parametrize(
+    ("arch", "other"), [("llama", {"hidden_act": "gelu"}), ("xglm", {"max_position_embeddings": 99})]
+)
+def test_a_sync_works_between_configs_that_differ_in_no_weight(shelf, tmp_path, arch, other):
+    paths = {"actor": save_tiny_lm(tmp_path / "a", arch), "ref": save_tiny_lm(tmp_path / "b", arch, seed=1, **other)}
+    config = shelf.grpo(tmp_path / "run", params=None, models={name: {"path": path} for name, path in paths.items()})
+    assert "ref.sync" in preflight(load_config(config), train_and_sync(1.0)).graph.nodes
+
+
+class FirstLayers(Policy):
+    def load_weights(self, weights, mix=1.0):
+        super().load_weights(((name, weight) for name, weight in weights if ".layers.1." not in name), mix)
+
+
+def test_a_role_that_loads_the_weights_itself_may_have_another_shape(shelf, tmp_path):
+    ref = {"role": f"{__name__}:FirstLayers", "path": save_tiny_lm(tmp_path / "lm", num_hidden_layers=1)}
+    config = shelf.grpo(tmp_path / "run", params=None, steps=1, models={"ref": ref})
+    assert cf.run(config, train_and_sync(1.0), local=True)[-1]["step"] == 1
+
+
 def test_a_sync_into_weights_that_stay_quantized_is_refused_by_check(shelf, tmp_path):
     job = preflight(load_config(shelf.grpo(tmp_path, params=None)), train_and_sync(1.0))
     quantized = replace(job.model_info["ref"], quantization=SimpleNamespace(method="gptq", dequantizes=False))
     with pytest.raises(cf.Refused, match="needs plain weights, and ref is quantized with gptq"):
-        check_syncs(job.graph, {**job.model_info, "ref": quantized})
+        check_syncs(job.graph, job.roles, {**job.model_info, "ref": quantized})
 
 
 @pytest.mark.needs("peft")

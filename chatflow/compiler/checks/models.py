@@ -17,10 +17,13 @@ from chatflow.models.weight_files import weight_files
 from chatflow.records.errors import Refused, suggest
 from chatflow.roles.base import NetworkRole
 from chatflow.roles.policy import Policy
-from chatflow.roles.protocols import Offloadable
+from chatflow.roles.protocols import Offloadable, WeightSync
 from chatflow.roles.registry import BUILT_IN
 from chatflow.roles.reward import Reward
 from chatflow.tokenization.tokenizer import Tokenizer
+
+# Of a `Shape`, for `cf.sync`. The first changes no weight, and the others are guesses that need not stand for any.
+_MAY_DIFFER = ("active_experts", "gated", "positions")
 
 
 def check_settings(config: Config, name: str, role: type[Role]) -> None:
@@ -117,10 +120,12 @@ def check_token_ids(config: Config, graph: Graph, model_info: Mapping[str, Model
             raise Refused(f"{node.where}: k is {k:,}, and {node.owner} has {info.predicted_ids:,} ids; lower k")
 
 
-def check_syncs(graph: Graph, model_info: Mapping[str, ModelInfo]) -> None:
-    """Refuses a `cf.sync` between two models whose weights do not correspond."""
+def check_syncs(graph: Graph, roles: Mapping[str, type[Role]], model_info: Mapping[str, ModelInfo]) -> None:
+    """Refuses a `cf.sync` between two models whose weights do not correspond, unless a role converts them."""
     for node in graph.nodes.values():
         if not (node.source and node.model and {node.source, node.model} <= model_info.keys()):
+            continue
+        if any(_converts_weights(roles[name]) for name in (node.source, node.model)):
             continue
         for name in (node.source, node.model):
             if (quantization := model_info[name].quantization) and not quantization.dequantizes:
@@ -129,12 +134,17 @@ def check_syncs(graph: Graph, model_info: Mapping[str, ModelInfo]) -> None:
                     f"set models.{name}.path to the model without quantization"
                 )
         source, target = asdict(model_info[node.source].shape), asdict(model_info[node.model].shape)
-        # How many experts a token takes is the only size that changes no weight.
-        if size := next((key for key in source if source[key] != target[key] and key != "active_experts"), None):
+        if size := next((key for key in source if source[key] != target[key] and key not in _MAY_DIFFER), None):
             raise Refused(
                 f"{node.where}: cf.sync needs two models of one shape, and {node.source} and {node.model} differ "
                 f"({size.replace('_', ' ')}: {source[size]} and {target[size]}); give both the same architecture"
             )
+
+
+def _converts_weights(role: type[Role]) -> bool:
+    """Whether the role has its own way to send or take the weights of a sync."""
+    methods = (getattr(role, method.__name__) for method in (WeightSync.named_weights, WeightSync.load_weights))
+    return not {*methods} <= {NetworkRole.named_weights, NetworkRole.load_weights, Policy.load_weights}
 
 
 def idle_models(config: Config, graph: Graph, used: Mapping[str, type[Role]]) -> list[str]:
