@@ -17,7 +17,10 @@ class ColumnMapping:
 
     def __init__(self, source: ReadingConfig) -> None:
         self.columns, self._template = source.columns or {}, source.template
-        self._removed = {name for name, old in self.columns.items() if not old}
+        self._not_yet_found = {name for name, old in self.columns.items() if not old}
+        """The columns to remove that no row has had under their exact names."""
+        self._removed_for: dict[str, str] = {}
+        """The columns that were removed for such a name in another letter case, each with that name."""
         template = self._template or ()
         self._texts = [template] if isinstance(template, str) else [v for m in template for v in m.values()]
         self.fields = [match[2].lower() for text in self._texts for match in FIELD.finditer(text) if match[2]]
@@ -47,9 +50,8 @@ class ColumnMapping:
         """The first release removed a column only under its exact name, and so reads without `removes_any_case`."""
         if self.columns:
             made = {new: _lookup(row, old, "columns") for new, old in self.columns.items() if old}
-            if removes_any_case and not row.keys() >= self._removed:
-                absent = {name.strip().lower() for name in self._removed if name not in row}
-                row = {name: value for name, value in row.items() if name.strip().lower() not in absent}
+            if removes_any_case and (self._not_yet_found or self._removed_for):
+                row = self._without_other_cases(row)
             row = {name: value for name, value in row.items() if name not in self.columns} | made
         if "prompt_index" in row:
             raise BadRow(
@@ -61,6 +63,20 @@ class ColumnMapping:
         elif self._template:
             row["prompt"] = [{k: _fill(v, row) for k, v in message.items()} for message in self._template]
         return row
+
+    def _without_other_cases(self, row: DataRow) -> DataRow:
+        """Removes columns in any letter case until a row has the exact name. Later rows may merely lack that column."""
+        for other, name in self._removed_for.items():
+            if other in row and name in row:
+                raise BadRow(
+                    f'this row has both "{name}" and "{other}", and data.columns took "{other}" in earlier rows for '
+                    f'the "{name}" that it removes; rename one of the two, or give the first row a "{name}"'
+                )
+        self._not_yet_found -= row.keys()
+        wanted = {name.strip().lower(): name for name in self._not_yet_found}
+        found = {other: wanted[low] for other in row if (low := other.strip().lower()) in wanted}
+        self._removed_for |= found
+        return {name: value for name, value in row.items() if name not in self._removed_for}
 
 
 def _lookup(row: DataRow, name: str, setting: str) -> Any:

@@ -264,6 +264,14 @@ def test_a_column_is_removed_in_any_letter_case_unless_one_has_the_exact_name(re
     assert everything(read(name, text, columns={removed: None})) == [row]
 
 
+def test_a_row_that_lacks_a_removed_column_does_not_lose_its_namesake(read):
+    both, one = '{"prompt": "q", "answer": 1, "Answer": "old"}\n', '{"prompt": "r", "answer": 2}\n'
+    rows = everything(read("a.jsonl", both + one, columns={"Answer": None}))
+    assert rows == [{"prompt": "q", "answer": 1}, {"prompt": "r", "answer": 2}]
+    with pytest.raises(Refused, match=r'b\.jsonl:2: this row has both "Answer" and "answer"'):
+        read("b.jsonl", one + both, columns={"Answer": None})
+
+
 def test_the_first_release_kept_a_column_that_was_removed_in_another_case(read):
     text = "Prompt,Notes\nq,n\n"
     assert read("a.csv", text, columns={"Notes": None}).released_fingerprint == read("a.csv", text).fingerprint
