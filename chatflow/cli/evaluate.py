@@ -37,7 +37,7 @@ def execute(args: argparse.Namespace) -> None:
             from chatflow.compiler.preflight import preflight
             from chatflow.job.evaluate import evaluate_job
 
-            job = preflight(config, to_run=True)
+            job = preflight(config, to_run=True, trains=False)
         warn(*job.warnings)
         with _progress_bar() as on_progress:
             row = evaluate_job(job, local=args.local, on_progress=on_progress, fork_server=fork_server)

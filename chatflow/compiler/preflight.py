@@ -59,18 +59,21 @@ class JobSpec:
     hub: HubModels
 
 
-def preflight(config: Config, flow: Flow | None = None, run: Folder | None = None, *, to_run: bool = False) -> JobSpec:
+def preflight(
+    config: Config, flow: Flow | None = None, run: Folder | None = None, *, to_run: bool = False, trains: bool = True
+) -> JobSpec:
     """`run` is the folder of the config's stored run, if that is not its `output_dir`.
 
     `to_run` says that the job is about to start from this machine. Only then is an `output_dir` on an object store
-    asked for the commits of its hub models, and only then does a lack of GPUs here refuse anything.
+    asked for the commits of its hub models, and only then does a lack of GPUs here refuse anything. Unless
+    the job `trains`, its sampling engines need not be able to take new weights.
     """
 
     def stored_run() -> Folder | None:
         return run or (Folder(config.output_dir) if to_run or "://" not in config.output_dir else None)
 
     try:
-        return _checked(config, flow, None, stored_run, to_run)
+        return _checked(config, flow, None, stored_run, to_run, trains)
     except Refused as error:
         if (released := as_released(config, run or config.output_dir)) is None:
             raise
@@ -78,12 +81,17 @@ def preflight(config: Config, flow: Flow | None = None, run: Folder | None = Non
             "the first release began this run, on data that is now refused, so its rows are still read and encoded "
             f"as that release did. A new run would be refused: {error}"
         )
-    job = _checked(released[0], flow, released[1], stored_run, to_run)
+    job = _checked(released[0], flow, released[1], stored_run, to_run, trains)
     return replace(job, warnings=[warning, *job.warnings])
 
 
 def _checked(
-    config: Config, flow: Flow | None, released_train: Dataset | None, run: Callable[[], Folder | None], to_run: bool
+    config: Config,
+    flow: Flow | None,
+    released_train: Dataset | None,
+    run: Callable[[], Folder | None],
+    to_run: bool,
+    trains: bool,
 ) -> JobSpec:
     check_trackers(config)
     check_variables(config.data.chat_template_kwargs, "data.chat_template_kwargs")
@@ -127,7 +135,7 @@ def _checked(
     agent_warnings = check_agents(config, graph, tokenizers)
     config = with_prompt_limit(config, graph, model_info)
     splits = [check_split(dataset, config, graph, tokenizers, model_info) for dataset in datasets]
-    engine_warnings = check_engines(config, graph, model_info, splits, to_run)
+    engine_warnings = check_engines(config, graph, model_info, splits, to_run, trains)
     config = with_steps(config, graph, splits[0])
 
     warnings = models.idle_models(config, graph, used) + [note for split in splits for note in split.notes]

@@ -33,10 +33,10 @@ def given(**engine_args):
 def checked(shelf, tmp_path, monkeypatch):
     monkeypatch.setattr("chatflow.compiler.checks.engines.joins_cluster", lambda: False)
 
-    def warnings(path, actor=None, flow=trains, to_run=False, **changes):
+    def warnings(path, actor=None, flow=trains, to_run=False, trains=True, **changes):
         models = {"actor": merge(shelf.policy(0.05, path) | VLLM, actor or {})}
         config = shelf.grpo(tmp_path / "run", params=None, **changes) | {"models": models}
-        return "\n".join(preflight(load_config(config), flow, to_run=to_run).warnings)
+        return "\n".join(preflight(load_config(config), flow, to_run=to_run, trains=trains).warnings)
 
     return warnings
 
@@ -46,6 +46,7 @@ def test_gpt_oss_is_refused_only_if_vllm_would_be_sent_its_weights(checked, tmp_
     with pytest.raises(cf.Refused, match=r"generate\.engine: vLLM drops the attention sinks .* engine: builtin"):
         checked(path, device="cuda")
     checked(path, flow=only_samples)
+    checked(path, trains=False)  # as `chatflow eval` asks
     checked(path, {"calls": None})
 
 

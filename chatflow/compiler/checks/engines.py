@@ -18,14 +18,19 @@ from chatflow.runtime.fork_server import joins_cluster
 
 
 def check_engines(
-    config: Config, graph: Graph, model_info: Mapping[str, ModelInfo], splits: Sequence[DataSplit], to_run: bool
+    config: Config,
+    graph: Graph,
+    model_info: Mapping[str, ModelInfo],
+    splits: Sequence[DataSplit],
+    to_run: bool,
+    trains: bool,
 ) -> list[str]:
     """Returns warnings.
 
     With `device: auto` on a machine without GPUs, what an engine cannot do on CPUs is refused only in a job that is
     about `to_run` there. Any other may be meant for another machine, and gets a warning.
     """
-    written = {node.model for node in graph.nodes.values() if node.writes}
+    written = {node.model for node in graph.nodes.values() if node.writes and trains}
     samplers, warnings = calls(graph, MethodKind.GENERATE), []
     for name in dict.fromkeys(node.owner for node in samplers if node.owner in model_info):
         model = config.models[name]
