@@ -143,7 +143,7 @@ class ChildProcess:
         if reason == "No module named 'vllm'":
             raise Refused(
                 f"{self._key}.engine: {self._python} has no vLLM; install it in an environment of its own "
-                f"(pip install vllm==0.32.0) and set {PYTHON} to that one's Python, or beside chatflow "
+                f"(pip install vllm==0.32.0) and set {PYTHON} to that one's Python, or in this environment "
                 "(pip install vllm==0.30.0)"
             )
         if kind == "refused" and "AuxOutput Connector requires Model Runner V2" in str(reason):
