@@ -6,4 +6,5 @@ cd "$(dirname "$0")/.."
 scripts/install.sh test
 # The tests start hundreds of processes, and with PYTHONDONTWRITEBYTECODE each would compile what it imports.
 .venv/bin/python -m compileall -q chatflow scripts tests
-PATH="$PWD/.venv/bin:$PATH" exec .venv/bin/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder "$@"
+# Three processes keep two cores busy, since many tests wait for a server, a timeout or the disk.
+PATH="$PWD/.venv/bin:$PATH" exec .venv/bin/python -m pytest -n 3 --dist loadgroup --no-loadscope-reorder "$@"

@@ -20,7 +20,7 @@ os.environ.pop("RAY_ADDRESS", None)
 # DeepSpeed serves one kind of device in a process, and takes a GPU as soon as `save_pretrained` imports it.
 # This process trains the references on the CPU, so a test that trains on a GPU starts another.
 os.environ["DS_ACCELERATOR"] = "cpu"
-# For the `sitecustomize.py` there.
+# Each process that a test starts then runs `startup/sitecustomize.py`.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).parent / "startup")])
 )
