@@ -107,8 +107,8 @@ def public_names():
 
 def test_the_public_names_are_those_on_record():
     recorded, present = set((RELEASED / "names.txt").read_text().splitlines()), public_names()
-    assert not recorded - present, "these were released, and must keep working"
-    assert not present - recorded, "these become a promise: add them to tests/released/names.txt"
+    assert not sorted(recorded - present), "these were released, and must keep working"
+    assert not sorted(present - recorded), "these become a promise: add them to tests/released/names.txt"
 
 
 def test_a_program_that_reads_every_documented_attribute_and_field_runs(shelf, tmp_path):
