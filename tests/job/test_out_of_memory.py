@@ -1,5 +1,6 @@
 """Runs that run out of memory, against undisturbed ones. The errors are simulated, since no test fills a device."""
 
+import gc
 import itertools
 import json
 import logging
@@ -29,6 +30,12 @@ NO_RESTARTS = {"faults": {"max_restarts": 0}}
 
 def cramped(role, limit, *phases, **params):
     return {"role": f"{ROLES}:{role}", "params": {"limit": limit, "phases": phases, **params}}
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Each retry collects garbage, and a run in bfloat16 undoes `frozen_heap`."""
+    gc.freeze()
 
 
 @pytest.fixture
