@@ -5,6 +5,6 @@ cd "$(dirname "$0")/.."
 
 scripts/install.sh test
 # The tests start hundreds of processes, and with PYTHONDONTWRITEBYTECODE each would compile what it imports.
-.venv/bin/python -m compileall -q chatflow scripts tests
+.venv/bin/python -m compileall -q -x tests/released chatflow scripts tests
 # Three processes keep two cores busy, since many tests wait for a server, a timeout or the disk.
 PATH="$PWD/.venv/bin:$PATH" exec .venv/bin/python -m pytest -n 3 --dist loadgroup --no-loadscope-reorder "$@"
