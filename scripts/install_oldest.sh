@@ -22,5 +22,6 @@ extras = project["optional-dependencies"]
 for line in project["dependencies"] + extras["lora"] + extras["test"]:
     if not re.match(r"(ray|chatflow)\b", line):
         print(re.sub(r"^(accelerate|torch|transformers)>=([\d.]+).*", r"\1==\2.*", line))
+print("torchvision==0.26.*")  # that of torch 2.11. Without it, transformers 5.17 loads no image processor of SmolVLM
 PYTHON
 "$1/bin/python" -m pip --quiet --disable-pip-version-check install -r "$1/requirements.txt"
