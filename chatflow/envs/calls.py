@@ -78,8 +78,8 @@ class EnvCalls:
         finally:
             self._seconds_left -= time.monotonic() - started
 
-    def restart_clock(self) -> None:
-        self._seconds_left = self._max_seconds
+    def restart_clock(self, least_seconds: float = 0.0) -> None:
+        self._seconds_left = max(self._max_seconds, least_seconds)
 
     @property
     def is_busy(self) -> bool:

@@ -10,7 +10,7 @@ from chatflow.data.image_values import held_image, is_embedded, is_image_part, i
 from chatflow.envs.content import Content, Part, joined
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_PART_KEYS = {"type", "image", "image_url", "file_id", "detail", "source", "data", "mimeType", "annotations", "meta"}
+_PART_KEYS = {"type", "image", "image_url", "file_id", "detail", "source", "data", "mimeType", "annotations", "_meta"}
 _IMAGE_MARKER = uuid.uuid4().hex  # stands for an image in JSON text, and no text can guess it
 _PART_IN_JSON = re.compile(r'"type": "(image|image_url|input_image|resource)"')
 
@@ -108,5 +108,5 @@ def _one_content(value: Any) -> Content | None:
 
 def _as_mapping(value: Any) -> Any:
     """Converts a block of the mcp package, which is a pydantic model, to a dict. Other values stay as they are."""
-    is_block = type(value).__module__.startswith("mcp.") and hasattr(value, "model_dump")
-    return value.model_dump(mode="json") if is_block else value
+    is_block = type(value).__module__.startswith(("mcp.", "mcp_types.")) and hasattr(value, "model_dump")
+    return value.model_dump(mode="json", by_alias=True) if is_block else value

@@ -27,6 +27,7 @@ from chatflow.tokenization.tokenizer import Messages, Prompt
 EnvSource = Callable[[], Any] | Mapping[str, Callable[[], Any]]
 """What `generate` takes as `env`: a class or a factory, or a dict of those by a row's `environment` column."""
 _OVERDUE_SECONDS = 5.0  # how long an ended episode waits for a call that has timed out, so that `close` can follow it
+_RESOURCE_SECONDS = 10.0  # the least time to close a resource, since an MCP server's process may have to be killed
 
 
 class EnvInstance:
@@ -178,12 +179,12 @@ class EnvInstance:
         if env is not None and (closer := _closer(env)):
             await self._try_to_close(self._call(closer))
         for resource in self.calls.resources.values():
-            await self._try_to_close(self.calls.run(resource.close))
+            await self._try_to_close(self.calls.run(resource.close), _RESOURCE_SECONDS)
         self.snapshot = env.snapshot if isinstance(env, Adapter) else None
         self.calls.release_thread()
 
-    async def _try_to_close(self, closing: Awaitable[Any]) -> None:
-        self.calls.restart_clock()
+    async def _try_to_close(self, closing: Awaitable[Any], least_seconds: float = 0.0) -> None:
+        self.calls.restart_clock(least_seconds)
         try:
             await closing
         except EpisodeFailed as failure:

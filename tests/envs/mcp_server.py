@@ -3,19 +3,25 @@
 import asyncio
 import os
 import sys
-import weakref
+from collections import Counter
+from importlib.metadata import version
 
-from mcp.server.fastmcp import Context, FastMCP
+if version("mcp").startswith("1."):
+    from mcp.server.fastmcp import Context, FastMCP
+else:
+    from mcp.server.mcpserver import Context
+    from mcp.server.mcpserver import MCPServer as FastMCP
 
 
 def new_server():
-    server, counts = FastMCP("counter", log_level="CRITICAL"), weakref.WeakKeyDictionary()
+    server, counts = FastMCP("counter", log_level="CRITICAL"), Counter()
 
     @server.tool()
     def add(step: int, context: Context) -> int:
         """Adds to the count."""
-        counts[context.session] = counts.get(context.session, 0) + step
-        return counts[context.session]
+        request = context.request_context.request  # None over stdio, where a process has one session
+        counts[session := request and request.headers["mcp-session-id"]] += step
+        return counts[session]
 
     @server.tool()
     def whoami() -> str:

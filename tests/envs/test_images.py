@@ -161,8 +161,9 @@ def test_a_class_for_trl_adds_images_to_the_prompt_and_returns_them_from_tools(t
 
 @pytest.mark.needs("mcp")
 def test_an_mcp_server_s_images_reach_the_model_also_with_an_error(tokenizer):
-    from mcp.server.fastmcp import FastMCP
     from mcp.types import CallToolResult, ImageContent, TextContent
+
+    from tests.envs.mcp_server import FastMCP
 
     server, failures = FastMCP("screen", log_level="CRITICAL"), iter([False, True, False])
     blocks = [

@@ -49,7 +49,7 @@ class MCP(ToolServer):
         if (env or cwd) if is_url else headers:
             raise Refused("cf.MCP: env and cwd are for a command, and headers are for an address")
         if importlib.util.find_spec("mcp") is None:
-            raise Refused("cf.MCP needs: pip install 'mcp<2'") from ModuleNotFoundError(name="mcp")
+            raise Refused("cf.MCP needs: pip install 'mcp<3'") from ModuleNotFoundError(name="mcp")
         self.server = server if isinstance(server, str) else [os.fspath(each) for each in server]
         self.only, self.shared = [only] if isinstance(only, str) else None if only is None else list(only), shared
         self.env, self.cwd, self.headers = dict(env or {}), os.fspath(cwd) if cwd else None, dict(headers or {})

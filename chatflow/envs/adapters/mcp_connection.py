@@ -8,22 +8,36 @@ import tempfile
 from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import cache
-from typing import Any, TypeVar
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
-import httpx
-from mcp import ClientSession, McpError, StdioServerParameters, stdio_client, types
+from mcp import ClientSession, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
+from pydantic import BaseModel
 
 from chatflow.envs.calls import EpisodeFailed
 from chatflow.envs.content import Content
 from chatflow.envs.given_content import server_content
 from chatflow.envs.tools import ToolFailed
 
+# Both major releases are needed: OpenEnv's package requires mcp 1, and vLLM requires mcp 2.
+if TYPE_CHECKING or version("mcp").startswith("1."):
+    import httpx
+    from mcp import McpError
+
+    _SESSION_ERRORS: tuple[type[Exception], ...] = ()
+else:
+    import httpx2 as httpx
+    from mcp import MCPError as McpError
+    from mcp import SessionNotFoundError
+
+    _SESSION_ERRORS = (SessionNotFoundError,)
+
 T = TypeVar("T")
 _SHOWN_BYTES = 1000  # of what a process that has failed last wrote to its standard error
 _CLOSE_SECONDS = 5.0  # over HTTP
-_SESSION_LOST = (types.CONNECTION_CLOSED, 32600)  # the second is what the client gives for a session that is unknown
+_SESSION_LOST = (types.CONNECTION_CLOSED, 32600)  # the second is what mcp 1 gives for a session that is unknown
 
 
 class Connection:
@@ -53,17 +67,17 @@ class Connection:
     async def call(self, name: str, arguments: dict[str, Any]) -> Content:
         session, _ = await self._started()
         try:
-            result = await self._while_held(session.call_tool(name, arguments))
+            result = _as_sent(await self._while_held(session.call_tool(name, arguments)))
         except (McpError, anyio.ClosedResourceError, anyio.BrokenResourceError) as error:
-            if isinstance(error, McpError) and error.error.code not in _SESSION_LOST:
+            if isinstance(error, McpError) and not _is_session_lost(error):
                 raise ToolFailed(error.error.message) from None
             self._lifetime.cancel()
             await asyncio.wait([self._holder])
             raise self._failure() from None
-        content = server_content([part.model_dump(mode="json") for part in result.content])
-        if not result.content and result.structuredContent is not None:
-            content = json.dumps(result.structuredContent, ensure_ascii=False)
-        if result.isError:
+        content = server_content(result["content"])
+        if not result["content"] and result["structuredContent"] is not None:
+            content = json.dumps(result["structuredContent"], ensure_ascii=False)
+        if result["isError"]:
             raise ToolFailed(content)
         return content
 
@@ -131,8 +145,18 @@ class Connection:
 _ssl_context = cache(httpx.create_ssl_context)  # reading the certificates for each episode would block the event loop
 
 
+def _as_sent(message: BaseModel) -> dict[str, Any]:
+    """A message with the protocol's own keys. The names of its attributes differ between the package's releases."""
+    return message.model_dump(mode="json", by_alias=True)
+
+
+def _is_session_lost(error: McpError) -> bool:
+    return error.error.code in _SESSION_LOST or isinstance(error, _SESSION_ERRORS)
+
+
 async def _list_tools(session: ClientSession) -> list[dict[str, Any]]:
-    pages = [await session.list_tools()]
-    while cursor := pages[-1].nextCursor:
-        pages.append(await session.list_tools(params=types.PaginatedRequestParams(cursor=cursor)))
-    return [tool.model_dump(include={"name", "description", "inputSchema"}) for page in pages for tool in page.tools]
+    pages = [_as_sent(await session.list_tools())]
+    while cursor := pages[-1]["nextCursor"]:
+        pages.append(_as_sent(await session.list_tools(params=types.PaginatedRequestParams(cursor=cursor))))
+    tools = [tool for page in pages for tool in page["tools"]]
+    return [{key: tool[key] for key in ("name", "description", "inputSchema")} for tool in tools]
