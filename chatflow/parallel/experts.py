@@ -25,7 +25,8 @@ def is_experts(module: nn.Module) -> bool:
     It is called with states, and with each token's choice of experts and their weights. Its own weights are stacked
     along their first dimension.
     """
-    return hasattr(module, "_is_expert_parallel") and hasattr(module, "down_proj")
+    # transformers' `use_experts_implementation` sets this attribute, in every supported release.
+    return hasattr(module, "is_concatenated") and hasattr(module, "down_proj")
 
 
 def divisible_weights(decoder: nn.Module, ranks: int, name: str) -> list[nn.Parameter]:

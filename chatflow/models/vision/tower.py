@@ -60,7 +60,9 @@ class Tower:
         output = self.encoder.get_image_features(**inputs, return_dict=True)
         depths = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         show_progress()
-        return torch.stack([torch.cat([part.flatten(0, -2) for part in parts]) for parts in depths], 1)
+        # A depth is one tensor, or one for each image, depending on the family and on the release of transformers.
+        in_parts = [[each] if isinstance(each, Tensor) else each for each in depths]
+        return torch.stack([torch.cat([part.flatten(0, -2) for part in parts]) for parts in in_parts], 1)
 
 
 class FrozenTower(Tower):
