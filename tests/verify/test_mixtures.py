@@ -92,7 +92,7 @@ def test_the_choice_reaches_no_reward_no_samples_file_and_no_recording(shelf, tm
     assert metrics["reward"] == 0 and metrics["logprob_gap"] < 1e-5
     assert metrics["actor/router_loss"] > 1.9 and metrics["actor/expert_load_max"] >= metrics["actor/expert_load"] > 1
     assert "routing" not in str(samples(tmp_path / "run")).lower()
-    assert main(["replay", str(tmp_path / "run"), "actor.train", "models.reward.functions=[math]"]) == 0
+    assert main(["replay", str(tmp_path / "run"), "actor.train", f"models.reward.functions={shelf.letters}"]) == 0
     assert "its routers choose their experts afresh" in "".join(capsys.readouterr())
 
 
