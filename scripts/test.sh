@@ -4,6 +4,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 scripts/install.sh test
+# OpenEnv needs mcp 1 and vLLM needs mcp 2. So that all extras install together, it is in none of them.
+.venv/bin/python -m pip install --quiet -c constraints.txt openenv
 # The tests start hundreds of processes, and with PYTHONDONTWRITEBYTECODE each would compile what it imports.
 .venv/bin/python -m compileall -q -x tests/released chatflow scripts tests
 # Three processes keep two cores busy, since many tests wait for a server, a timeout or the disk.

@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+import transformers
 
 import chatflow as cf
 from chatflow import losses
@@ -112,6 +113,8 @@ def on_one_rank(folder, case):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_samples_metrics_and_updates_match_one_rank(folder, layout):
+    if layout == "ep2-tp2" and transformers.__version__.startswith("5.17."):
+        pytest.skip("transformers 5.17 declares no tensor-parallel plan for gpt-oss")
     size, degrees, runs = LAYOUTS[layout]
     by_run = zip(*run_ranks(each_run, size, folder, layout, **degrees), strict=True)
     for (case, *_), reports in zip(runs, by_run, strict=True):

@@ -29,6 +29,7 @@ def row(verdict, name):
 
 
 def assert_agrees(verdict):
+    print(*map(json.dumps, verdict["nodes"]), sep="\n")  # with `pytest -s`, for the figures of the docs
     assert [each for each in verdict["nodes"] if each["status"] != "agrees"] == []
     assert verdict["nodes"] and verdict["first_difference"] is None
 
