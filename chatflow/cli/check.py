@@ -17,7 +17,7 @@ from chatflow.flow.graph import MethodKind
 from chatflow.planner.disk_space import disk_estimate, disk_warning, free_bytes
 from chatflow.planner.display import device_range, disk_size, gigabytes
 from chatflow.planner.estimator import Load
-from chatflow.planner.workloads import memory_estimate
+from chatflow.planner.from_job import memory_estimate
 from chatflow.records.groups import GroupId
 from chatflow.records.text import as_text
 from chatflow.schedule.placement import Device, pool_of, settings_of

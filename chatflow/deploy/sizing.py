@@ -14,8 +14,8 @@ from chatflow.models.info import ModelInfo
 from chatflow.planner import hosts, memory
 from chatflow.planner.devices import DATA_SHEETS, GB, Cluster
 from chatflow.planner.estimator import Estimator
+from chatflow.planner.from_job import allocate, budgeted, lacking, workload_of
 from chatflow.planner.network import NetworkShare
-from chatflow.planner.workloads import allocate, budgeted, lacking, workload_of
 from chatflow.records.groups import GroupId
 from chatflow.schedule.placement import WorkerGroupSpec, own_engine, place, settings_of
 from chatflow.schedule.shrinking import smallest

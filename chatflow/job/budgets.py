@@ -9,7 +9,7 @@ from chatflow.planner.budgets import choose_budgets, used_budgets
 from chatflow.planner.devices import Cluster
 from chatflow.planner.display import gigabytes
 from chatflow.planner.estimator import Estimator
-from chatflow.planner.workloads import allocate, in_process_allocations, workload_of
+from chatflow.planner.from_job import allocate, in_process_allocations, workload_of
 from chatflow.runtime.gpus import gpu_memory
 
 _log = logging.getLogger("chatflow")

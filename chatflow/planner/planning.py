@@ -12,10 +12,10 @@ from chatflow.planner import calibration
 from chatflow.planner.allocations import configured
 from chatflow.planner.devices import Cluster, Speeds, data_sheet
 from chatflow.planner.estimator import Estimator, Load
+from chatflow.planner.from_job import AllocatedJob, allocate, budgeted, lacking, workload_of
 from chatflow.planner.local import local_speeds, this_machine
 from chatflow.planner.search import Search, smallest_cluster
 from chatflow.planner.workload import Workload
-from chatflow.planner.workloads import AllocatedJob, allocate, budgeted, lacking, workload_of
 from chatflow.records.errors import Refused
 from chatflow.records.events import TaskEvent
 from chatflow.runtime.allocator import BOUNDED_CACHES, TUNABLES

@@ -116,7 +116,7 @@ def test_vllms_cache_takes_the_gpu_unless_its_arguments_size_it(tmp_path):
 @pytest.mark.parametrize("actor", [{}, VLLM | {"kv_cache_tokens": 1000}], ids=["builtin", "vllm"])
 def test_a_calls_own_limit_takes_the_memory_that_the_runs_would(tmp_path, actor):
     from chatflow.job.budgets import with_budgets
-    from chatflow.planner.workloads import memory_estimate
+    from chatflow.planner.from_job import memory_estimate
 
     def sizes(run, call):
         def flow(models, batch):

@@ -11,7 +11,7 @@ from chatflow.compiler.preflight import preflight
 from chatflow.config.load import load_config
 from chatflow.config.schema import ModelConfig, SamplingConfig
 from chatflow.flow.trace import trace_flow
-from chatflow.planner.workloads import workload_of
+from chatflow.planner.from_job import workload_of
 from chatflow.rollout.engine import SamplingEngine
 from scripts.harness.driven_roles import DrivenRole
 from scripts.harness.ranks import as_if_large, run_ranks
