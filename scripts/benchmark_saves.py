@@ -9,9 +9,11 @@ step and in every step, where the storage is never free and so sets the pace.
 """
 
 import argparse
+import io
 import tempfile
 import time
 from collections.abc import Iterable
+from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -53,7 +55,8 @@ def main() -> int:
             models = {"actor": {"path": model, "optimizer": {"name": "adamw", "lr": 1e-6}}, "ref": {"path": model}}
             settings = {"params": {"samples_per_prompt": 6}, "sampling": {"max_new_tokens": 32, "stop_ids": None}}
             config = shelf.grpo(Path(scratch, name), steps=WARM_UP + steps + 1, models=models, **settings)
-            return list(cf.run(config | {"checkpoint": {"every": every}}, local=True)[WARM_UP:-1])
+            with redirect_stdout(io.StringIO()):
+                return list(cf.run(config | {"checkpoint": {"every": every}}, local=True)[WARM_UP:-1])
 
         ratios, report = [], []
         for index in range(rounds):

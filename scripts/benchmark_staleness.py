@@ -36,26 +36,27 @@ def run(config, *overrides, local=False):
     return rows, tasks, samples * sum(row.get("actor/completion_length", 0) for row in rows) / seconds
 
 
+def stand_in_config(steps, staleness, **placement):
+    return {
+        "compute_flow": "grpo",
+        "params": {"samples_per_prompt": 4, "kl_coef": 0},
+        "steps": steps,
+        "data": {"train": str(RECIPE.parent / "sentiment/train.jsonl"), "prompts_per_step": 16},
+        "sampling": {"max_new_tokens": 400},
+        "pools": {"main": {"devices": 4}},
+        "models": {
+            "actor": {"role": f"{STAND_INS}:SleepingPolicy", "pool": "main", "optimizer": {"lr": 0}, **placement},
+            "reward": {"role": "reward", "functions": [f"{STAND_INS}:long_tailed_reward"]},
+        },
+        "schedule": {"max_staleness": staleness, "op_workers": 2},
+    }
+
+
 @embedded(num_cpus=4, num_gpus=0)
 def stand_ins():
-    def config(steps, staleness, **placement):
-        return {
-            "compute_flow": "grpo",
-            "params": {"samples_per_prompt": 4, "kl_coef": 0},
-            "steps": steps,
-            "data": {"train": str(RECIPE.parent / "sentiment/train.jsonl"), "prompts_per_step": 16},
-            "sampling": {"max_new_tokens": 400},
-            "pools": {"main": {"devices": 4}},
-            "models": {
-                "actor": {"role": f"{STAND_INS}:SleepingPolicy", "pool": "main", "optimizer": {"lr": 0}, **placement},
-                "reward": {"role": "reward", "functions": [f"{STAND_INS}:long_tailed_reward"]},
-            },
-            "schedule": {"max_staleness": staleness, "op_workers": 2},
-        }
-
     apart = {"devices": [0, 1], "calls": {"generate": {"devices": [1, 4]}}}
-    together, split = run(config(6, 0))[2], run(config(6, 0, **apart))[2]
-    _, tasks, stale = run(config(36, 8, **apart))
+    together, split = run(stand_in_config(6, 0))[2], run(stand_in_config(6, 0, **apart))[2]
+    _, tasks, stale = run(stand_in_config(36, 8, **apart))
     print("Stand-ins that sleep, on 4 devices. Tokens a second:")
     print(f"synchronous: {together:.0f} colocated, {split:.0f} with 1 trainer and 3 samplers")
     print(f"staleness 8: {stale:.0f}, or {stale / max(together, split):.2f} times the better of those")

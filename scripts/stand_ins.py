@@ -3,12 +3,15 @@
 import time
 
 import numpy as np
+import tokenizers
 import torch
+from transformers import PreTrainedTokenizerFast
 
 import chatflow as cf
 from chatflow.roles.generator import Generator
 from chatflow.roles.trainer import Counters
 from chatflow.rollout.engine import SamplingEngine
+from chatflow.tokenization.tokenizer import Tokenizer
 
 SLOTS, PASS_SECONDS = 16, 0.06  # a replica decodes so many rows at once, and a pass takes the same for fewer
 TRAIN_SECONDS = 0.002  # a token, on one device
@@ -16,14 +19,10 @@ MEDIAN_TOKENS, MEDIAN_REWARD_SECONDS = 24, 0.2  # both log-normal, with a sigma 
 END = 0
 
 
-class Letters:
-    stop_ids = (END,)
-
-    def encode_prompt(self, prompt, limit):
-        return [1]
-
-    def decode(self, tokens, **options):
-        return "a" * len(tokens)
+def two_token_tokenizer():
+    """Reads any text as the one token 1, and ends a completion at `END`."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": END, "a": 1}, unk_token="a"))
+    return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>"))
 
 
 class SleepingEngine(SamplingEngine):
@@ -38,8 +37,10 @@ class SleepingPolicy(cf.Role):
     """The built-in policy's generator, without a model. It implements `Interruptible` and `WeightSync`."""
 
     def setup(self):
-        self.counters, replica = Counters(), self.mesh.replica_cpu
-        self.generator = Generator(self.name, self.run_config, Letters, SleepingEngine(), replica, self.counters)
+        self.counters, replica, tokenizer = Counters(), self.mesh.replica_cpu, two_token_tokenizer()
+        self.generator = Generator(
+            self.name, self.run_config, lambda: tokenizer, SleepingEngine(), replica, self.counters
+        )
 
     @cf.method
     def generate(self, batch, n=1):
