@@ -149,7 +149,7 @@ def test_a_stop_string_cuts_a_row_and_ends_the_work_on_it(engine, path, monkeypa
     assert gap(path, requests(), completions, 0.6) < TOLERANCE
 
     shortest, passes = min(range(len(free)), key=lambda at: len(expected[at][0])), []
-    monkeypatch.setattr(engine, "_on_progress", lambda: passes.append(1))
+    monkeypatch.setattr(getattr(engine, "_child", engine), "_on_progress", lambda: passes.append(1))
     (ids,) = tokens(engine.sample([requests()[shortest]], params))
     assert ids == expected[shortest][0]
     assert len(ids) <= len(passes) <= len(ids) + 3 < 20  # vLLM runs a step ahead, and reports its end too
