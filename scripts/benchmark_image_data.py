@@ -8,7 +8,6 @@ Each image is a different JPEG of 640 × 480 pixels. Each form is read in a new 
 import argparse
 import base64
 import io
-import json
 import tempfile
 import time
 from itertools import islice
@@ -19,7 +18,7 @@ from PIL import Image
 
 from chatflow.config.schema import DataConfig
 from chatflow.data.dataset import read_dataset
-from scripts.measure import in_new_process, peak_mib
+from scripts.measure import in_new_process, peak_mib, write_json_lines
 
 PROMPT = [{"role": "user", "content": "<image>What is this?"}]
 GROUP_ROWS = 100  # as the datasets library writes images
@@ -33,8 +32,7 @@ def files(count):
 
 
 def write_lines(path, images):
-    with open(path, "w") as file:
-        file.writelines(json.dumps({"prompt": PROMPT, "images": [image]}) + "\n" for image in images)
+    write_json_lines(path, ({"prompt": PROMPT, "images": [image]} for image in images))
 
 
 def write_paths(path, count):

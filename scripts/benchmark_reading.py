@@ -7,14 +7,13 @@ Each row is a prompt of about 100 characters and an answer. Each format is read 
 
 import argparse
 import csv
-import json
 import tempfile
 import time
 from pathlib import Path
 
 from chatflow.config.schema import DataConfig
 from chatflow.data.dataset import read_dataset
-from scripts.measure import in_new_process, peak_mib
+from scripts.measure import in_new_process, peak_mib, write_json_lines
 
 
 def rows(count):
@@ -26,14 +25,12 @@ def rows(count):
 
 
 def write_text_prompts(path, count):
-    with open(path, "w") as file:
-        file.writelines(json.dumps(row) + "\n" for row in rows(count))
+    write_json_lines(path, rows(count))
 
 
 def write_chat_prompts(path, count):
     chats = (row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows(count))
-    with open(path, "w") as file:
-        file.writelines(json.dumps(row) + "\n" for row in chats)
+    write_json_lines(path, chats)
 
 
 def write_csv(path, count):

@@ -34,6 +34,12 @@ class Result:
         return self.tokens / self.seconds
 
 
+def write_json_lines(path, rows):
+    """Writes one row at a time, since a benchmark's input may be gigabytes."""
+    with open(path, "w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
 def in_new_process(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()

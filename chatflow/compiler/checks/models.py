@@ -22,7 +22,8 @@ from chatflow.roles.registry import BUILT_IN
 from chatflow.roles.reward import Reward
 from chatflow.tokenization.tokenizer import Tokenizer
 
-# Of a `Shape`, for `cf.sync`. The first changes no weight, and the others are guesses that need not stand for any.
+# The fields of `Shape` in which the two models of a `cf.sync` may differ. `active_experts` changes no weight, and the
+# other two are inferred from the config, so they can differ where the weights match.
 _MAY_DIFFER = ("active_experts", "gated", "positions")
 
 
