@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from chatflow.agents.chat import Message
+from chatflow.data.messages import REASONING_FIELDS
 from chatflow.envs.content import joined
 from chatflow.envs.turns import call_entry, call_id
-from chatflow.tokenization.repairs import REASONING_FIELDS
 from chatflow.tokenization.template import ANSWER, QUESTION, ChatTemplate
 
 _SYSTEM = {"role": "system", "content": "INSTRUCTED"}

@@ -65,7 +65,8 @@ def _unreadable_references(dataset: Dataset) -> Iterator[str]:
 
 def _unusable_tests(dataset: Dataset, is_only_reward: bool) -> Iterator[str]:
     """Parsing tests takes a millisecond for each row, so only the first rows are read, up to one that has tests."""
-    from chatflow.rewards.code_tests import TEST_COLUMNS, BadTests, read_tests
+    from chatflow.rewards.code_tests import TEST_COLUMNS, read_tests
+    from chatflow.rewards.python_tests import BadTests
 
     problems: dict[int, str] = {}
     usable = without = 0

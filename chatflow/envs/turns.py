@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from chatflow.data.messages import REASONING_FIELDS
 from chatflow.envs.call_formats import FORMATS, HERMES, LFM, LFM_UNESCAPED, Cursor, Parameters, ToolCall, json_call
 from chatflow.envs.scanner import REASONING, ReasoningTags, Scan, Scanner, literal_tags
 from chatflow.tokenization.examples import common_length
-from chatflow.tokenization.repairs import REASONING_FIELDS
 from chatflow.tokenization.template import ANSWER, CALLING, QUESTION, RESULT, TOOL, ChatTemplate, Message, function_of
 from chatflow.tokenization.tokenizer import Tokenizer
 

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from chatflow.rewards.python_tests import USABLE_FORMS, PythonTests, prepare_tests, python_literal
-from chatflow.rewards.python_tests import BadTests as BadTests
+from chatflow.rewards.python_tests import USABLE_FORMS, BadTests, PythonTests, prepare_tests, python_literal
 from chatflow.rewards.signatures import ground_truth
 
 TEST_COLUMNS = (

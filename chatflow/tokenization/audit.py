@@ -9,11 +9,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from chatflow.data.messages import REASONING_FIELDS
 from chatflow.data.values import is_empty
 from chatflow.records.errors import Refused
 from chatflow.tokenization import image_marks
 from chatflow.tokenization.examples import Chat, as_chat, build_chat, common_length, must_spell_tools
-from chatflow.tokenization.repairs import END_THINK, REASONING_FIELDS, reasoning_field
+from chatflow.tokenization.repairs import END_THINK, reasoning_field
 from chatflow.tokenization.template import Message, Messages, function_of, parsed_arguments
 from chatflow.tokenization.tokenizer import Prompt, Tokenizer
 

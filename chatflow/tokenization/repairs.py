@@ -1,6 +1,6 @@
 """Keeps a trained turn's calls and reasoning in an example, where the chat template would silently drop them."""
 
-from chatflow.data.messages import REASONING_FIELDS as REASONING_FIELDS
+from chatflow.data.messages import REASONING_FIELDS
 from chatflow.tokenization.template import ANSWER, CALL, CALLING, QUESTION, ChatTemplate, Message, Messages
 
 THINK, END_THINK = "<think>", "</think>"

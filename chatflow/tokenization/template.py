@@ -17,7 +17,7 @@ Message = Mapping[str, Any]
 Messages = Sequence[Message]
 Tools = Sequence[Mapping[str, Any]] | None
 T = TypeVar("T")
-VISION_FAMILIES = "SmolVLM, Qwen2.5-VL, Qwen3-VL, Qwen3.5 or Gemma 3"
+VISION_FAMILY_NAMES = "SmolVLM, Qwen2.5-VL, Qwen3-VL, Qwen3.5 or Gemma 3"
 """How messages name the families of `image_layouts.LAYOUTS`."""
 
 # `apply_chat_template` takes these for its own arguments, so they never reach the template as variables.
@@ -90,7 +90,7 @@ class ChatTemplate:
         if self._image_token is None:
             raise Refused(
                 f"a message has an image, and {self.hf.name_or_path} reads none here; remove the image, or use "
-                f"{VISION_FAMILIES} as a policy"
+                f"{VISION_FAMILY_NAMES} as a policy"
             )
         return render_marks(partial(self._render, options=options), messages, tools or self._tools, self._image_token)
 

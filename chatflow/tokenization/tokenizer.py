@@ -18,7 +18,7 @@ from chatflow.tokenization.image_layouts import ImageLayout
 from chatflow.tokenization.image_marks import mark_of, outside_marks
 from chatflow.tokenization.loading import load_hf_tokenizer, load_image_layout
 from chatflow.tokenization.plain_text import ESCAPE, ControlTokens
-from chatflow.tokenization.template import QUESTION, VISION_FAMILIES, ChatTemplate
+from chatflow.tokenization.template import QUESTION, VISION_FAMILY_NAMES, ChatTemplate
 from chatflow.tokenization.template import Messages as Messages
 from chatflow.tokenization.template import Tools as Tools
 
@@ -42,7 +42,7 @@ class Tokenizer:
     ) -> None:
         """`data` has the run's settings for the chat template. Without an `image_layout`, images are refused."""
         self.hf, self.image_layout = hf, image_layout
-        without_vision = f"{hf.name_or_path} does not run with vision, as a {VISION_FAMILIES} can"
+        without_vision = f"{hf.name_or_path} does not run with vision, as a {VISION_FAMILY_NAMES} can"
         self.why_no_images = None if image_layout else without_vision
         """Why it refuses images, or None if it takes them. The reason can follow "because"."""
         variables, date = (data.chat_template_kwargs, data.template_date) if data else (None, None)

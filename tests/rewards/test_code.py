@@ -8,8 +8,9 @@ import chatflow as cf
 from chatflow.compiler.reward_data import _unusable_tests
 from chatflow.config.schema import DataConfig, ModelConfig
 from chatflow.data.dataset import read_dataset
-from chatflow.rewards.code_tests import BadTests, read_tests
+from chatflow.rewards.code_tests import read_tests
 from chatflow.rewards.functions import RewardFunctions
+from chatflow.rewards.python_tests import BadTests
 from chatflow.sandbox import sandbox
 from scripts import write_code_tasks
 from tests.rewards.rows import sampled
