@@ -3,6 +3,7 @@
 It uses the code and the allocator settings that two worker groups have, without Ray.
 """
 
+import argparse
 import ctypes
 import multiprocessing
 import os
@@ -65,7 +66,9 @@ def member(index, address):
 
 
 if __name__ == "__main__":
-    os.environ["GLIBC_TUNABLES"] = TUNABLES
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--glibc-defaults", action="store_true", help="leave out the allocator settings")
+    os.environ["GLIBC_TUNABLES"] = "" if parser.parse_args().glibc_defaults else TUNABLES
     rendezvous = Rendezvous.open("127.0.0.1", 1, 60)
     with multiprocessing.get_context("spawn").Pool(2) as pool:
         pool.starmap(member, [(index, rendezvous.address) for index in range(2)], chunksize=1)

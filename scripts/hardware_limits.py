@@ -7,6 +7,7 @@ import itertools
 import platform
 import re
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -18,6 +19,7 @@ from transformers import AutoTokenizer
 from chatflow.kernels.cpu_matmul import has_onednn
 from chatflow.models.language import LanguageModel
 from chatflow.rollout.builtin.engine import BuiltinEngine
+from chatflow.rollout.builtin.prepacked import prepacked_linear
 from chatflow.rollout.request import SampleRequest, SamplingParams
 from chatflow.runtime.allocator import keep_freed_memory
 
@@ -65,9 +67,21 @@ def matrix_rates():
     return {name: 2 * size**3 / seconds for name, seconds in shortest_seconds(kernels).items()}
 
 
+@torch.no_grad()
+def decode_rates(rows):
+    """FLOP/s of a product with as few rows as a decode step has, and more weights than a CPU's cache holds."""
+    linear, inputs = torch.nn.Linear(768, 2**16, bias=False), torch.randn(rows, 768)
+    layers = {"torch's BLAS": linear, "the sampling engine's kernel": prepacked_linear([linear], rows)}
+    times = shortest_seconds({name: partial(layer, inputs) for name, layer in layers.items()})
+    return {name: 2 * rows * linear.weight.numel() / seconds for name, seconds in times.items()}
+
+
+def by_kernel(rates):
+    return "; ".join(f"{rate / 1e9:,.0f} by {kernel}" for kernel, rate in rates.items())
+
+
 def describe(rates):
-    by_kernel = "; ".join(f"{rate / 1e9:,.0f} by {kernel}" for kernel, rate in rates.items())
-    return f"{processor()}\nGFLOP/s of a large product: {by_kernel}"
+    return f"{processor()}\nGFLOP/s of a large product: {by_kernel(rates)}"
 
 
 def read_bandwidth():
@@ -96,3 +110,7 @@ def decode_seconds(workload):
 
 if __name__ == "__main__":
     print(describe(matrix_rates()))
+    if not ON_GPU and has_onednn():
+        keep_freed_memory()  # as a worker does
+        for rows in (16, 32):
+            print(f"GFLOP/s with {rows} rows: {by_kernel(decode_rates(rows))}")

@@ -19,11 +19,12 @@ from scripts.gpu_trial.__main__ import run_stages
 from scripts.gpu_trial.baseline import Baseline
 from scripts.gpu_trial.flops import training_flops
 from scripts.gpu_trial.gpu_tests import gpu_tests
-from scripts.gpu_trial.resume import logprob_difference
+from scripts.gpu_trial.resume import LARGEST_DIFFERENCE, logprob_difference
 from scripts.gpu_trial.stages import STAGES, Stage
 from scripts.gpu_trial.trial import RESULT, Failed, Skipped, Trial
 from scripts.gpu_trial.weights import make_model, save_model
 from scripts.gpu_trial.workloads import LLAMA, QWEN, sized
+from scripts.trial_thresholds import logprob_gaps, resume_differences
 
 ROOT = Path(__file__).parent.parent
 FAULTY_STAGES = """
@@ -193,6 +194,16 @@ def test_repeated_samples_are_compared_for_as_long_as_they_agree():
     for other, words in ((rows([9], [-1]), "another token"), (rows([1], [-1], prompt=2), "prompts differ")):
         with pytest.raises(Failed, match=words):
             logprob_difference(first, other)
+
+
+def test_a_sampler_that_rounds_its_scores_shows_in_the_gap_of_the_qwen_model(tmp_path):
+    sound, faulty = logprob_gaps(tmp_path, sized(QWEN, small=True))
+    assert 0 < 10 * sound < faulty
+
+
+def test_the_threshold_of_a_resume_allows_noise_and_catches_a_lost_optimizer_state(tmp_path):
+    noisy, faulty = resume_differences(tmp_path)
+    assert 0 < noisy < LARGEST_DIFFERENCE < faulty
 
 
 def test_a_checkout_that_was_never_installed_has_its_version_and_recipes(tmp_path):

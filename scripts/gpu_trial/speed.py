@@ -22,7 +22,7 @@ from scripts.gpu_trial.trial import Trial, require
 from scripts.gpu_trial.workloads import LLAMA, QWEN, Workload, sized
 
 _WARM_UP, _TIMED = 1, (2, 3)  # steps
-_LARGEST_GAP = 0.05  # the logprob_gap above which any run warns
+LARGEST_GAP = 0.05  # the logprob_gap above which any run warns
 
 
 def qwen(trial: Trial) -> str:
@@ -65,7 +65,7 @@ def _measure(trial: Trial, workload: Workload) -> str:
     trial.record(training=training, peak=peak)
 
     summary, gap = _summarise(trial.figures), max(trial.figures["logprob_gaps"])
-    require(gap <= _LARGEST_GAP, f"the sampler and the trainer disagree: logprob_gap is over {_LARGEST_GAP}\n{summary}")
+    require(gap <= LARGEST_GAP, f"the sampler and the trainer disagree: logprob_gap is over {LARGEST_GAP}\n{summary}")
     require(all(row["actor/grad_norm"] for row in logged), f"an update was skipped, or had no gradient\n{summary}")
     return summary
 
