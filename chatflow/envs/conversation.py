@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from chatflow.data.images import images_in
+from chatflow.envs.call_formats import HERMES
 from chatflow.envs.chat_encoder import ChatEncoder, WrittenTurn
 from chatflow.envs.content import Content, outlined
+from chatflow.envs.scanner import Scanner
 from chatflow.envs.turns import Turn, call_id
 from chatflow.records.errors import Refused
 from chatflow.tokenization.examples import as_chat
 from chatflow.tokenization.template import QUESTION, Message, Messages
 from chatflow.tokenization.tokenizer import Prompt, Tokenizer
+
+_TEXT_SCANNER = Scanner([HERMES])  # for turns without a chat template, from which nothing more can be learnt
 
 
 class Conversation(Protocol):
@@ -54,7 +58,9 @@ class _TextConversation:
 
     def read_turn(self, tokens: list[int], before: list[int]) -> Turn:
         text = self._tokenizer.decode(tokens, after=before)
-        return Turn(text, {"role": "assistant", "content": text}, [], text)
+        opened = _TEXT_SCANNER.opened_by(self._tokenizer.decode(before[-64:]))
+        conclusion = _TEXT_SCANNER.scan(text, None, opened).conclusion()
+        return Turn(text, {"role": "assistant", "content": text}, [], text, conclusion)
 
     def result_message(self, index: int, content: Content) -> dict[str, Any]:
         raise IndexError("a turn after a text prompt has no calls")

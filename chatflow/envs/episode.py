@@ -127,7 +127,7 @@ class Episode:
             result.text = turn.text
             transcript.append(turn.message)
             if not turn.calls:
-                observation, reward = await env.step(turn.text)
+                observation, reward = await env.step(turn)
                 self._add_reward(reward)
                 if observation is None:
                     return "stop" if stopped else "length"

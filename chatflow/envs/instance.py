@@ -19,6 +19,7 @@ from chatflow.envs.given_content import image_content, result_content
 from chatflow.envs.image_reader import UnusableImage
 from chatflow.envs.returns import read_start, read_step
 from chatflow.envs.tools import Tool, ToolFailed, ToolServer, describe, entries_of, functions_of
+from chatflow.envs.turns import Turn
 from chatflow.flow.call import log
 from chatflow.flow.leaves import replace_leaves
 from chatflow.records.errors import Refused, suggest
@@ -63,8 +64,10 @@ class EnvInstance:
     def describe_tools(self) -> list[dict[str, Any]]:
         return describe(self._tools())
 
-    async def step(self, text: str) -> tuple[Content | None, float]:
-        observation, reward = read_step(await self._call(self._env.step, text))
+    async def step(self, turn: Turn) -> tuple[Content | None, float]:
+        if isinstance(self._env, Adapter):
+            self._env.conclusion = turn.conclusion
+        observation, reward = read_step(await self._call(self._env.step, turn.text))
         return observation and await self._readable(observation, "an observation"), reward
 
     async def use_tool(self, call: ToolCall) -> Content:

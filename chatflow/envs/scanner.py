@@ -69,6 +69,24 @@ class Scan:
     def has(self, *kinds: str) -> bool:
         return any(span.kind in kinds for span in self.spans)
 
+    def conclusion(self, visible: Callable[[str], str] = str) -> str | None:
+        """The text after the last reasoning, or None if the turn was cut off before it got there.
+
+        `visible` removes special tokens, and framing that has any is left out whole. An opener that follows words
+        and is never closed counts as text, as in `print("<think>")`.
+        """
+        conclusion = ""
+        for span in self.spans:
+            written = self.text[span.start : span.end]
+            is_cut_off = self.unclosed and span is self.spans[-1]
+            if is_cut_off and not conclusion.strip():
+                return None
+            if span.kind == "reasoning" and not is_cut_off:
+                conclusion = ""
+            elif span.kind != "framing" or visible(written) == written:
+                conclusion += visible(written)
+        return conclusion.strip()
+
 
 class Scanner:
     """A parser for some call formats and reasoning tags. A JSON object with a name and arguments is always a call."""

@@ -4,6 +4,7 @@ import bisect
 import itertools
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from chatflow.data.messages import REASONING_FIELDS
@@ -45,6 +46,8 @@ class Turn(NamedTuple):
     """All its calls in order, including broken ones."""
     words: str
     """What it says outside its reasoning and its readable calls."""
+    conclusion: str | None
+    """What follows its last reasoning, or None if it was cut off while reasoning. See `Scan.conclusion`."""
     reasoning: str = ""
 
 
@@ -116,9 +119,10 @@ class TurnReader:
             lead = tokenizer.decode(before[-64:], special=True)
             if turn := self._read_by_tokenizer(text, scan, lead, tools, tokens[-1] in tokenizer.stop_ids):
                 return turn
-        return Turn(
-            text, self._message(text, scan), _within_call_limit(scan.calls), *self._words_and_reasoning(text, scan)
-        )
+        words, reasoning = self._words_and_reasoning(text, scan)
+        visible = partial(self._hidden.sub, "")
+        conclusion = scan.conclusion(visible) if scan.has("reasoning", "framing") else text.strip()
+        return Turn(text, self._message(text, scan), _within_call_limit(scan.calls), words, conclusion, reasoning)
 
     def closing_length(self, value: str) -> int | None:
         """How many characters the template writes after a call's last argument, the string `value`, to close it.
@@ -192,7 +196,7 @@ class TurnReader:
             if calls and not finished:  # transformers would take the beginning of a call for all of it
                 raise ValueError("the turn was cut off")
         except Exception as error:  # a response template's parsers may raise anything
-            return Turn(text, {"role": "assistant", "content": text}, [ToolCall("", {}, str(error)[:200])], text)
+            return Turn(text, {"role": "assistant", "content": text}, [ToolCall("", {}, str(error)[:200])], text, text)
         own = [str(parsed[key]) for key in REASONING_FIELDS if parsed.get(key)]
         if not calls and not own:
             return None
@@ -201,7 +205,8 @@ class TurnReader:
             words = Scanner([HERMES]).scan(content, _parameters(tools))
             calls, content = words.calls, self._message(content, words)["content"]
         reasoning = "\n".join([*(span.inner.strip() for span in thought), *own])
-        return Turn(text, self._build_message(content, reasoning, calls), _within_call_limit(calls), content, reasoning)
+        message = self._build_message(content, reasoning, calls)
+        return Turn(text, message, _within_call_limit(calls), content, content, reasoning)
 
     def _token_starts(self, tokenizer: Tokenizer, tokens: Sequence[int], before: Sequence[int], text: str) -> list[int]:
         """Where in `text`, which `tokens` decode to, the tokens of markup begin. Empty if that cannot be told."""

@@ -14,7 +14,7 @@ import chatflow as cf
 from chatflow.envs.adapters.openenv_text import ActionReader
 from tests.chats import message
 from tests.engines import prompts
-from tests.envs.playing import call, play
+from tests.envs.playing import QUESTION, call, play
 from tests.envs.serving import refusing, serving
 from tests.envs.test_episodes import scripted
 
@@ -63,6 +63,59 @@ def test_turns_become_actions_and_rewards_add_up(game):
     first, invalid, second = (each["content"] for each in played.result.transcript[1::2])
     assert (first, second) == ("No, 1.", "No, 2.") and "number: Input should be a valid integer" in invalid
     assert (played.result.reward, played.result.finish_reason) == (0.75, "stop")
+
+
+@pytest.fixture(scope="module")
+def recorder():
+    """A server that keeps the actions that it gets."""
+    from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
+
+    class Code(Action):
+        code: str
+
+    class Recorder(Environment):
+        state, actions = State(), []
+
+        def reset(self):
+            return Observation()
+
+        def step(self, action):
+            self.actions.append(action.code)
+            return Observation(done=True)
+
+    with serving(create_fastapi_app(Recorder, Code, Observation)) as Recorder.url:
+        yield Recorder
+
+
+DRAFT = 'Perhaps {"code": "a"}, or'
+ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt", "turn", "actions"),
+    [
+        ("qwen3", None, f"<think>{DRAFT}</think>b<|im_end|>", ["b"]),
+        ("qwen3", None, f"\n<think>{DRAFT}", []),
+        ("qwen3", None, f"<think>a</think>\n<think>{DRAFT}", []),
+        ("qwen3", None, 'print("<think>")<|im_end|>', ['print("<think>")']),
+        ("qwen3", None, "<think>a</think><tool_call>b</tool_call><|im_end|>", ["<tool_call>b</tool_call>"]),
+        ("qwen3_5_think", None, DRAFT, []),
+        ("qwen3_5_think", None, f"{DRAFT}</think>\n\nb<|im_end|>", ["b"]),
+        ("qwen2_5", [*QUESTION, message("assistant", "<think>Well.")], DRAFT, []),
+        ("mistral_medium_3_5", None, f"[THINK]{DRAFT}[/THINK] b</s>", ["b"]),
+        ("mistral_medium_3_5", None, f"[THINK]{DRAFT}", []),
+        ("gptoss", None, f"{ANALYSIS}{DRAFT}<|end|><|start|>assistant{FINAL}b<|return|>", ["b"]),
+        ("gptoss", None, f"{FINAL}b<|return|>", ["b"]),
+        ("gptoss", None, f"{ANALYSIS}{DRAFT}", []),
+        ("qwen3", "Go.", f"<think>{DRAFT}</think> b<|im_end|>", ["b"]),
+        ("qwen3", "Go. <think>", DRAFT, []),
+        ("qwen3", "Go. <think>", f"{DRAFT}</think>b<|im_end|>", ["b"]),
+    ],
+)
+def test_an_action_is_read_only_from_what_follows_reasoning(recorder, template, prompt, turn, actions):
+    recorder.actions.clear()
+    result = play(template, turn, env=cf.OpenEnv(recorder.url), row={"prompt": prompt or QUESTION}).result
+    assert (recorder.actions, result.error) == (actions, None)
 
 
 def test_functions_replace_the_defaults(game):
@@ -180,10 +233,6 @@ def test_a_tool_environments_calls_give_rewards_and_may_end_the_episode():
     [
         (["code"], "007", {"code": "007"}),
         (["code"], 'x = {"code": 1, "other": 2}', {"code": 'x = {"code": 1, "other": 2}'}),
-        (["code"], '<think>{"code": "a"}</think>b', {"code": "b"}),
-        (["code"], '[THINK]{"code": "a"}[/THINK] b', {"code": "b"}),
-        (["code"], '\n<think>Perhaps {"code": "a"}, or', None),
-        (["code"], 'print("<think>")', {"code": 'print("<think>")'}),
         (
             ["code", "at"],
             '{"code": "a"}? No:\n```json\n{"code": "b", "at": {"at": 1}}\n```',

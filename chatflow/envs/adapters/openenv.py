@@ -81,7 +81,10 @@ class _RemoteEnv(Adapter):
     async def step(self, text: str) -> Any:
         if self.tools and not self._settings.action:
             return None, 0.0
-        action = await self._call_hook("action", text) if self._settings.action else self._reader.read(text)
+        if self._settings.action:
+            action: dict[str, Any] | None = await self._call_hook("action", text)
+        else:  # an action inside reasoning is only a draft
+            action = None if self.conclusion is None else self._reader.read(self.conclusion)
         if action is None:
             return f"Error: that is no action. {self._reader.instruction}", 0.0
         reply = await self._session.ask("step", action)

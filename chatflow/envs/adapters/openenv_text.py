@@ -4,16 +4,14 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import islice
-from re import finditer, match
+from re import finditer
 from typing import Any
 
 from chatflow.envs.arguments import parse_unquoted, read_json, storable
 from chatflow.envs.content import Content, joined
 from chatflow.envs.given_content import given_content, is_image_text, json_content
-from chatflow.envs.scanner import REASONING
 
 _MOST_OBJECTS = 100  # openings that are tried in one turn
-_REASONING_TAGS = [tags for tags in REASONING if tags.closes_only_reasoning]
 
 
 class ActionReader:
@@ -41,10 +39,6 @@ class ActionReader:
 
     def read(self, text: str) -> dict[str, Any] | None:
         """The turn's last JSON object with a field of the action, or else the turn as the only required field."""
-        for tags in _REASONING_TAGS:
-            text = text.rpartition(tags.closer)[2].strip()
-        if any(match(tags.opener, text) for tags in _REASONING_TAGS):
-            return None  # the turn was cut off inside its reasoning, where an action is only a draft
         action, end = None, 0
         for opening in islice(finditer(r'\{\s*["}]', text), _MOST_OBJECTS):
             with suppress(ValueError):
