@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 from chatflow.agents.command import Command
 from chatflow.compiler.flows import calls
 from chatflow.config.schema import Config
-from chatflow.config.source import load_object
 from chatflow.data.dataset import Dataset
 from chatflow.flow.graph import Graph, MethodKind
 from chatflow.flow.role import Role
-from chatflow.rewards.judge import rubric_fields
+from chatflow.rewards.kinds import kind_of
 from chatflow.roles.registry import BUILT_IN
 
 if TYPE_CHECKING:
@@ -43,23 +42,9 @@ def unnamed_columns(
     names |= {column for node in calls(graph, MethodKind.ENCODE) for column in node.args[1:] or ["completion"]}
     code = list(_user_code(graph, roles))
     for entry in (entry for name in roles for entry in config.models[name].functions):
-        if entry.function == "judge":
-            fields = {name.lower().partition(".")[0] for name in rubric_fields(entry.params["rubric"])}
-            names |= {column for column in columns if column.lower() in fields}
-            names |= references if "ground_truth" in fields else set()
-            continue
-        if entry.function == "code":
-            from chatflow.rewards.code_tests import COLUMNS
-
-            names |= {*COLUMNS}
-        if "://" in entry.function or ":" not in entry.function:  # a server, or a built-in function
-            names |= references
-            continue
-        code.append(function := load_object(entry.function, "functions"))
-        arguments = {*inspect.signature(function).parameters}
-        arguments |= {name.removesuffix("s") for name in arguments - {"completions"}}  # as verl names a batch's
-        names |= {column for column in columns if column.lower() in arguments or column in arguments}
-        names |= references if arguments & {"ground_truth", "label"} else set()
+        reads = kind_of(entry).reads(entry, columns)
+        names |= reads.columns | (references if reads.reference else set())
+        code += [reads.code] if reads.code else []
     source = "\n".join(map(_source, code))
     return [
         column

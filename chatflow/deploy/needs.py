@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from chatflow.config.addresses import is_uri
-from chatflow.config.schema import Config
+from chatflow.config.schema import Config, RewardFunctionConfig
 from chatflow.config.secret_rules import MASK
 from chatflow.deploy.config_map import IN_THE_IMAGE, SANDBOX_NEEDS
 from chatflow.deploy.kuberay_options import Options
+from chatflow.rewards.kinds import kind_of
 
 _TRACKER_VARIABLES = {"wandb": "WANDB_API_KEY", "mlflow": "MLFLOW_TRACKING_URI"}
 
@@ -34,25 +35,32 @@ def needs(config: Config, options: Options) -> Iterator[str]:
             yield f"tracking.trackers: {tracker} needs {variable} in {secret}"
     if config.checkpoint.every is None:
         yield "checkpoint.every: without checkpoints, a retry has nothing to resume from"
-    references = [("compute_flow", config.compute_flow or "")]
+    yield from _module_needs("compute_flow", config.compute_flow or "")
     for name, model in config.models.items():
-        references.append((f"models.{name}.role", model.role))
-        references += [(f"models.{name}.functions", entry.function) for entry in model.functions]
-        judges = [str(entry.params.get("base_url")) for entry in model.functions if entry.function == "judge"]
-        references += [(f"models.{name}.functions", url) for url in judges if "://" in url]
-    for key, reference in references:
-        module = reference.rpartition(":")[0]
-        if "://" in reference:
-            yield f"{key}: the pods must be able to reach {reference}"
-        elif reference == "code":
-            yield f"{key}: the code reward uses the sandbox, and {SANDBOX_NEEDS}"
-        elif module and not module.endswith(".py") and module.partition(".")[0] not in IN_THE_IMAGE:
-            yield f"{key}: the image must provide the module {module}; a FILE.py:NAME would travel instead"
+        yield from _module_needs(f"models.{name}.role", model.role)
+        for entry in model.functions:
+            yield from _reward_needs(f"models.{name}.functions", entry)
     if options.rdma:
         yield (
             "--rdma: the workers need the capability IPC_LOCK, and they and the head run as root, so these pods cannot "
             "meet the restricted Pod Security level, nor the baseline one; use a namespace at the privileged level"
         )
+
+
+def _reward_needs(key: str, entry: RewardFunctionConfig) -> Iterator[str]:
+    kind = kind_of(entry)
+    for address in kind.addresses(entry):
+        yield f"{key}: the pods must be able to reach {address}"
+    if kind.uses_sandbox:
+        yield f"{key}: the {entry.function} reward uses the sandbox, and {SANDBOX_NEEDS}"
+    if not kind.is_remote:
+        yield from _module_needs(key, entry.function)
+
+
+def _module_needs(key: str, reference: str) -> Iterator[str]:
+    module = reference.rpartition(":")[0]
+    if module and not module.endswith(".py") and module.partition(".")[0] not in IN_THE_IMAGE:
+        yield f"{key}: the image must provide the module {module}; a FILE.py:NAME would travel instead"
 
 
 def _own_engines(config: Config) -> dict[str, str]:

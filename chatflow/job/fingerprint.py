@@ -20,6 +20,7 @@ from chatflow.job.code_digest import file_digest, functions_digest
 from chatflow.job.code_origin import is_built_in, module_of
 from chatflow.job.stored_secrets import concealed, reconciled, replacements
 from chatflow.models.weight_files import weights_digest
+from chatflow.rewards.kinds import kind_of
 from chatflow.storage.hub import model_folder
 from chatflow.storage.processor_files import image_processor_settings
 
@@ -31,7 +32,6 @@ _FREE_IN_RUN = {
 # In place of the settings for reading, the rows that they lead to count.
 _FREE_IN_DATA = {"eval", "epochs", "max_image_pixels", *ReadingConfig.model_fields}
 _FREE_IN_FUNCTION = {"name", "timeout", "retries", "batch_size", "concurrency", "processes"}
-_FREE_IN_JUDGE = {"base_url", "api_key", "headers"}
 FUNCTION_FLOW = "a function with code "
 """How the identity of a flow that was passed to `chatflow.run` begins. Its digest follows."""
 IMAGE_PROCESSOR = "image_processor"
@@ -141,8 +141,8 @@ def _vision(job: JobSpec, name: str) -> dict[str, Any]:
 def _function(entry: RewardFunctionConfig) -> dict[str, Any]:
     settings = entry.model_dump(mode="json", exclude=_FREE_IN_FUNCTION)
     settings["function"] = _by_content(entry.function)
-    if entry.function == "judge":  # as for any server, how it is reached may change
-        settings["params"] = {name: value for name, value in settings["params"].items() if name not in _FREE_IN_JUDGE}
+    free = kind_of(entry).connection_params
+    settings["params"] = {name: value for name, value in settings["params"].items() if name not in free}
     return settings
 
 

@@ -1,11 +1,12 @@
 """Scores sampled rows by a model's reward functions, and sums the parts by weight."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 from chatflow.config.schema import FaultConfig, ModelConfig
+from chatflow.data.dataset import Dataset
 from chatflow.data.names import aside
 from chatflow.records.errors import Refused, RunFailed
 from chatflow.records.scores import WITHIN_RANGE, is_out_of_range
@@ -87,6 +88,11 @@ class RewardFunctions:
         names = data_columns([renames.get(name, name) for name in columns])
         for function in self._functions.values():
             function.check(names)
+
+    def check_rows(self, dataset: Dataset, is_only_reward: bool) -> Iterator[str]:
+        """The warnings of each function's `RewardFunction.check_rows`."""
+        for function in self._functions.values():
+            yield from function.check_rows(dataset, is_only_reward)
 
     def score(
         self,

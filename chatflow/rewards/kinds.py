@@ -1,6 +1,7 @@
 """The kinds of reward function that an entry of `functions` can name: a user's own, a server, or a built-in one.
 
-To add a built-in one, write a subclass of `RewardFunction` and give it a row in `_BUILT_IN`.
+To add a built-in one, write a subclass of `RewardFunction` and give it a row in `_BUILT_IN`. No other package knows a
+kind by its name: each asks the class that `kind_of` returns.
 """
 
 import importlib.util
@@ -8,16 +9,17 @@ import inspect
 import logging
 import os
 import pickle
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from chatflow.config.objects import is_in_memory
 from chatflow.config.pickling import pickle_whole
 from chatflow.config.schema import RewardFunctionConfig
 from chatflow.config.source import load_object
+from chatflow.data.dataset import Dataset
 from chatflow.records.errors import Refused
-from chatflow.rewards import maths
-from chatflow.rewards.judge import Judge
+from chatflow.rewards import maths, row_checks
+from chatflow.rewards.judge import Judge, rubric_fields
 from chatflow.rewards.pool_process import Setup
 from chatflow.rewards.server import RewardServer
 from chatflow.rewards.signatures import Getter, Row, Signature
@@ -26,6 +28,16 @@ _SERVER_TIMEOUT, _SERVER_RETRIES = 60.0, 2
 _JUDGE_TIMEOUT, _JUDGE_RETRIES, _JUDGE_CONCURRENCY = 120.0, 6, 16
 _ASYNC_CONCURRENCY, _CODE_CONCURRENCY = 32, 16
 _REFERENCE_WARNINGS = 5  # from one worker, so that a dataset full of them does not flood the log
+
+
+class Reads(NamedTuple):
+    """What a reward function reads of a row."""
+
+    columns: set[str]
+    reference: bool
+    """Whether it asks for the reference answer, which may stand in one of several columns."""
+    code: Callable[..., Any] | None = None
+    """The user's function, whose source may name more columns."""
 
 
 class RewardFunction:
@@ -38,6 +50,10 @@ class RewardFunction:
     """Whether a call is an HTTP request, which has a timeout of its own and so ends by itself."""
     none_is_failure = False
     """Whether a score of None leaves the whole row unscored. Otherwise only this part drops out of the row's sum."""
+    uses_sandbox = False
+    """Whether it runs a completion's code, for which a machine or an image needs the sandbox."""
+    connection_params: frozenset[str] = frozenset()
+    """The `params` that only say how a server is reached. They may change when a run resumes."""
 
     def __init__(
         self, entry: RewardFunctionConfig, key: str, call: Any, name: str, params: Mapping[str, Any], label: str = ""
@@ -54,9 +70,29 @@ class RewardFunction:
         self.timeout, self.retries = entry.timeout, entry.retries or 0
         self.concurrency = entry.concurrency or (_ASYNC_CONCURRENCY if self.is_async else 1)
 
+    @classmethod
+    def addresses(cls, entry: RewardFunctionConfig) -> list[str]:
+        """The URLs that the op workers must be able to reach."""
+        return []
+
+    @classmethod
+    def reads(cls, entry: RewardFunctionConfig, columns: Sequence[str]) -> Reads:
+        """Which of the data's `columns` the function asks for."""
+        if "://" in entry.function or ":" not in entry.function:  # a server, or a built-in function
+            return Reads(set(), reference=True)
+        function = load_object(entry.function, "functions")
+        arguments = {*inspect.signature(function).parameters}
+        arguments |= {name.removesuffix("s") for name in arguments - {"completions"}}  # as verl names a batch's
+        named = {column for column in columns if column.lower() in arguments or column in arguments}
+        return Reads(named, reference=bool(arguments & {"ground_truth", "label"}), code=function)
+
     def check(self, columns: Mapping[str, str]) -> None:
         """Refuses data that lacks something which the function needs. `columns` is from `data_columns`."""
         self.signature.bind(columns)
+
+    def check_rows(self, dataset: Dataset, is_only_reward: bool) -> Iterable[str]:
+        """Warnings about rows that the function cannot score. It may refuse data in which it can score none."""
+        return ()
 
     def unused_setting(self) -> str | None:
         """A warning about a setting of the entry that has no effect, if there is one."""
@@ -109,11 +145,16 @@ class _ServerFunction(_RemoteFunction):
         super().__init__(entry, key, server, "server", entry.params, server.address)
         self.timeout, self.retries = timeout, _SERVER_RETRIES if entry.retries is None else entry.retries
 
+    @classmethod
+    def addresses(cls, entry: RewardFunctionConfig) -> list[str]:
+        return [entry.function]
+
 
 class _JudgeFunction(_RemoteFunction):
     """The built-in `judge`."""
 
     none_is_failure = True  # if only its part dropped out, the sum would count a reply without a verdict as 0
+    connection_params = frozenset({"base_url", "api_key", "headers"})
 
     def __init__(self, entry: RewardFunctionConfig, key: str) -> None:
         timeout = entry.timeout or _JUDGE_TIMEOUT
@@ -122,12 +163,24 @@ class _JudgeFunction(_RemoteFunction):
         self.timeout, self.retries = timeout, _JUDGE_RETRIES if entry.retries is None else entry.retries
         self.concurrency = entry.concurrency or _JUDGE_CONCURRENCY
 
+    @classmethod
+    def addresses(cls, entry: RewardFunctionConfig) -> list[str]:
+        url = str(entry.params.get("base_url"))
+        return [url] if "://" in url else []
+
+    @classmethod
+    def reads(cls, entry: RewardFunctionConfig, columns: Sequence[str]) -> Reads:
+        fields = {name.lower().partition(".")[0] for name in rubric_fields(entry.params["rubric"])}
+        return Reads({column for column in columns if column.lower() in fields}, reference="ground_truth" in fields)
+
     def check(self, columns: Mapping[str, str]) -> None:
         self._judge.check_rubric(self.signature.bind(columns))
 
 
 class _CodeFunction(RewardFunction):
     """The built-in `code`."""
+
+    uses_sandbox = True
 
     def __init__(self, entry: RewardFunctionConfig, key: str) -> None:
         from chatflow.rewards.code import CodeReward  # with the sandbox, which other runs need not load
@@ -136,6 +189,15 @@ class _CodeFunction(RewardFunction):
         super().__init__(entry, key, CodeReward(limits, key), "code", {})
         self.timeout = None  # the sandbox enforces it, since a timeout is the completion's failure and scores 0
         self.concurrency = entry.concurrency or min(len(os.sched_getaffinity(0)), _CODE_CONCURRENCY)
+
+    @classmethod
+    def reads(cls, entry: RewardFunctionConfig, columns: Sequence[str]) -> Reads:
+        from chatflow.rewards.code_tests import COLUMNS
+
+        return Reads({*COLUMNS}, reference=True)
+
+    def check_rows(self, dataset: Dataset, is_only_reward: bool) -> Iterable[str]:
+        return row_checks.unusable_tests(dataset, is_only_reward)
 
     def unused_setting(self) -> str | None:
         if self.entry.timeout and self.entry.params.get("timeout", self.entry.timeout) != self.entry.timeout:
@@ -156,6 +218,9 @@ class _MathFunction(RewardFunction):
         super().__init__(entry, key, maths.math, "math", entry.params)
         self._warned: set[int] = set()  # by `prompt_index`
 
+    def check_rows(self, dataset: Dataset, is_only_reward: bool) -> Iterable[str]:
+        return () if "ground_truth" in self.entry.params else row_checks.unreadable_references(dataset)
+
     def pool_setup(self) -> Setup:
         return super().pool_setup()._replace(reference=f"{maths.__name__}:math", uses_math_verify=True)
 
@@ -170,18 +235,22 @@ class _MathFunction(RewardFunction):
                 logging.getLogger("chatflow").warning("%s, at prompt_index %d, %s%s", self.label, index, problem, more)
 
 
-_BUILT_IN: dict[str, Callable[[RewardFunctionConfig, str], RewardFunction]] = {
-    "judge": _JudgeFunction,
-    "code": _CodeFunction,
-    "math": _MathFunction,
-}
+_NamedKind = type[_ServerFunction | _JudgeFunction | _CodeFunction | _MathFunction]
+_BUILT_IN: dict[str, _NamedKind] = {"judge": _JudgeFunction, "code": _CodeFunction, "math": _MathFunction}
+
+
+def kind_of(entry: RewardFunctionConfig) -> type[RewardFunction]:
+    """The class that serves an entry, for what can be known without loading it."""
+    return _named_kind(entry) or RewardFunction
 
 
 def load_function(entry: RewardFunctionConfig, key: str) -> RewardFunction:
     """Loads what an entry names. `key` is the entry's place in the config."""
-    if "://" in entry.function:
-        return _ServerFunction(entry, key)
-    if entry.function in _BUILT_IN:
-        return _BUILT_IN[entry.function](entry, key)
+    if kind := _named_kind(entry):
+        return kind(entry, key)
     name = entry.function.rpartition(":")[2]
     return RewardFunction(entry, key, load_object(entry.function, key), name, entry.params)
+
+
+def _named_kind(entry: RewardFunctionConfig) -> _NamedKind | None:
+    return _ServerFunction if "://" in entry.function else _BUILT_IN.get(entry.function)

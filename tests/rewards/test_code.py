@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 
 import chatflow as cf
-from chatflow.compiler.reward_data import _unusable_tests
 from chatflow.config.schema import DataConfig, ModelConfig
 from chatflow.data.dataset import read_dataset
 from chatflow.rewards.code_tests import read_tests
 from chatflow.rewards.functions import RewardFunctions
 from chatflow.rewards.python_tests import BadTests
+from chatflow.rewards.row_checks import unusable_tests
 from chatflow.sandbox import sandbox
 from scripts import write_code_tasks
 from tests.rewards.rows import sampled
@@ -245,7 +245,7 @@ def test_data_is_checked_before_the_run(tmp_path):
     def warnings(*tests):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.jsonl"
         path.write_text("".join(json.dumps({"prompt": "p", "tests": each}) + "\n" for each in tests))
-        return list(_unusable_tests(read_dataset(DataConfig(train=str(path)), "train"), is_only_reward=True))
+        return list(unusable_tests(read_dataset(DataConfig(train=str(path)), "train"), is_only_reward=True))
 
     assert warnings(ASSERTS[0]) == []
     bad, absent = warnings(ASSERTS[0], "assert (", None)

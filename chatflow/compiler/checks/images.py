@@ -11,6 +11,7 @@ from chatflow.flow.graph import BATCH, Graph, MethodKind, Node
 from chatflow.flow.role import Role
 from chatflow.models.info import ModelInfo
 from chatflow.records.errors import Refused
+from chatflow.rewards.kinds import kind_of
 from chatflow.roles.reward import Reward
 
 _SPLITS: tuple[Literal["train", "eval"], ...] = ("train", "eval")
@@ -67,8 +68,8 @@ def with_checked_images(
 
 def _remote(config: Config, models: Iterable[str]) -> list[str]:
     """Those of `models` that have a judge or a reward server."""
-    entries = ((name, entry.function) for name in models for entry in config.models[name].functions)
-    return list(dict.fromkeys(name for name, function in entries if function == "judge" or is_server(function)))
+    entries = ((name, entry) for name in models for entry in config.models[name].functions)
+    return list(dict.fromkeys(name for name, entry in entries if kind_of(entry).is_remote or is_server(entry.function)))
 
 
 def _prompt_readers(graph: Graph) -> list[str]:
