@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from chatflow.data.images import images_in
-from chatflow.envs.call_formats import HERMES
+from chatflow.envs.call_formats import FORMATS
 from chatflow.envs.chat_encoder import ChatEncoder, WrittenTurn
 from chatflow.envs.content import Content, outlined
+from chatflow.envs.markup import Markup
 from chatflow.envs.scanner import Scanner
 from chatflow.envs.turns import Turn, call_id
 from chatflow.records.errors import Refused
@@ -14,7 +15,7 @@ from chatflow.tokenization.examples import as_chat
 from chatflow.tokenization.template import QUESTION, Message, Messages
 from chatflow.tokenization.tokenizer import Prompt, Tokenizer
 
-_TEXT_SCANNER = Scanner([HERMES])  # for turns without a chat template, from which nothing more can be learnt
+_TEXT_SCANNER = Scanner(FORMATS)  # without a chat template, any model's framing may occur
 
 
 class Conversation(Protocol):
@@ -55,11 +56,12 @@ class _TextConversation:
 
     def __init__(self, tokenizer: Tokenizer, prompt: str, limit: int | None, context: int | None) -> None:
         self._tokenizer, self.prompt_ids = tokenizer, tokenizer.encode_prompt(prompt, limit, context=context)
+        self._opened = _TEXT_SCANNER.opened_by(tokenizer.decode(self.prompt_ids[-64:], special=True))
 
     def read_turn(self, tokens: list[int], before: list[int]) -> Turn:
-        text = self._tokenizer.decode(tokens, after=before)
-        opened = _TEXT_SCANNER.opened_by(self._tokenizer.decode(before[-64:]))
-        conclusion = _TEXT_SCANNER.scan(text, None, opened).conclusion()
+        tokenizer, opened, self._opened = self._tokenizer, self._opened, None
+        text, marked = tokenizer.decode(tokens, after=before), Markup.of(tokenizer).mark(tokenizer, tokens, before)
+        conclusion = _TEXT_SCANNER.scan(marked.text, None, opened, marked.is_token).conclusion(marked.visible)
         return Turn(text, {"role": "assistant", "content": text}, [], text, conclusion)
 
     def result_message(self, index: int, content: Content) -> dict[str, Any]:

@@ -69,23 +69,26 @@ class Scan:
     def has(self, *kinds: str) -> bool:
         return any(span.kind in kinds for span in self.spans)
 
-    def conclusion(self, visible: Callable[[str], str] = str) -> str | None:
-        """The text after the last reasoning, or None if the turn was cut off before it got there.
+    def conclusion(self, visible: Callable[[int, int], str]) -> str | None:
+        """The text after the last reasoning, or None if the turn ends inside reasoning.
 
-        `visible` removes special tokens, and framing that has any is left out whole. An opener that follows words
-        and is never closed counts as text, as in `print("<think>")`.
+        `visible` gives a stretch of the text without its special tokens. Framing that has any is left out whole. An
+        opener that has none, follows words and is never closed counts as text, as in `print("<think>")`.
         """
-        conclusion = ""
+
+        def has_special(start: int, end: int) -> bool:
+            return visible(start, end) != self.text[start:end]
+
+        pieces: list[str] = []
         for span in self.spans:
-            written = self.text[span.start : span.end]
-            is_cut_off = self.unclosed and span is self.spans[-1]
-            if is_cut_off and not conclusion.strip():
+            is_open = self.unclosed and span is self.spans[-1]
+            if is_open and (not "".join(pieces).strip() or has_special(span.start, span.end - len(span.inner))):
                 return None
-            if span.kind == "reasoning" and not is_cut_off:
-                conclusion = ""
-            elif span.kind != "framing" or visible(written) == written:
-                conclusion += visible(written)
-        return conclusion.strip()
+            if span.kind == "reasoning" and not is_open:
+                pieces.clear()
+            elif span.kind != "framing" or not has_special(span.start, span.end):
+                pieces.append(visible(span.start, span.end))
+        return "".join(pieces).strip()
 
 
 class Scanner:

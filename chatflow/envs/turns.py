@@ -1,21 +1,19 @@
 """Reads a model's sampled turn as a chat message, in the format that its chat template writes."""
 
-import bisect
 import itertools
 import re
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from chatflow.data.messages import REASONING_FIELDS
 from chatflow.envs.call_formats import FORMATS, HERMES, LFM, LFM_UNESCAPED, Cursor, Parameters, ToolCall, json_call
+from chatflow.envs.markup import TAG, Markup
 from chatflow.envs.scanner import REASONING, ReasoningTags, Scan, Scanner, literal_tags
 from chatflow.tokenization.examples import common_length
 from chatflow.tokenization.template import ANSWER, CALLING, QUESTION, RESULT, TOOL, ChatTemplate, Message, function_of
 from chatflow.tokenization.tokenizer import Tokenizer
 
 _MAX_CALLS = 128  # of one turn: some templates take time that grows with the square of their number
-_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 # Texts and arguments that a template is given, to find out where and how it writes them.
 _THOUGHT = "PONDERED"
 _SIMPLE_ARGUMENTS: dict[str, Any] = {"x": 17}
@@ -47,7 +45,7 @@ class Turn(NamedTuple):
     words: str
     """What it says outside its reasoning and its readable calls."""
     conclusion: str | None
-    """What follows its last reasoning, or None if it was cut off while reasoning. See `Scan.conclusion`."""
+    """What follows its last reasoning, or None if it ends inside reasoning. See `Scan.conclusion`."""
     reasoning: str = ""
 
 
@@ -59,10 +57,8 @@ class TurnReader:
 
     def __init__(self, template: ChatTemplate, stop_ids: tuple[int, ...]) -> None:
         self._template, self._stop_ids, hf = template, stop_ids, template.hf
-        added = hf.added_tokens_decoder
-        self._added: dict[int, str] = {index: token.content for index, token in added.items() if token.content.strip()}
-        hidden = [token.content for index, token in added.items() if token.special or index in stop_ids]
-        self._hidden = re.compile("|".join(map(re.escape, sorted(hidden, key=len, reverse=True))) or "(?!)")
+        self._markup = markup = template.learn(Markup, stop_ids)
+        self._added, self._hidden = markup.added, markup.hidden
         self.reasoning_key, reasoning = self._probe_reasoning()
         evidence = "\n".join([template.source, self._render_call(_SIMPLE_ARGUMENTS), *self._added.values()])
         formats = [form for form in FORMATS if re.search(form.evidence, evidence)]
@@ -108,20 +104,14 @@ class TurnReader:
         opened: ReasoningTags | None,
     ) -> Turn:
         """Reads the turn `tokens`, which follows the tokens `before`, inside the reasoning `opened` if any."""
-        text, marked = (tokenizer.decode(tokens, special, before) for special in (False, True))
-        starts = self._token_starts(tokenizer, tokens, before, marked)
-
-        def is_token(start: int, end: int) -> bool:
-            return bisect.bisect_left(starts, start) < bisect.bisect_left(starts, end)
-
-        scan = self.scanner.scan(marked, _parameters(tools) if tools else None, opened, is_token)
+        text, marked = tokenizer.decode(tokens, after=before), self._markup.mark(tokenizer, tokens, before)
+        scan = self.scanner.scan(marked.text, _parameters(tools) if tools else None, opened, marked.is_token)
         if self._ask_tokenizer and tools and not scan.unclosed:
             lead = tokenizer.decode(before[-64:], special=True)
             if turn := self._read_by_tokenizer(text, scan, lead, tools, tokens[-1] in tokenizer.stop_ids):
                 return turn
         words, reasoning = self._words_and_reasoning(text, scan)
-        visible = partial(self._hidden.sub, "")
-        conclusion = scan.conclusion(visible) if scan.has("reasoning", "framing") else text.strip()
+        conclusion = scan.conclusion(marked.visible)
         return Turn(text, self._message(text, scan), _within_call_limit(scan.calls), words, conclusion, reasoning)
 
     def closing_length(self, value: str) -> int | None:
@@ -208,19 +198,6 @@ class TurnReader:
         message = self._build_message(content, reasoning, calls)
         return Turn(text, message, _within_call_limit(calls), content, content, reasoning)
 
-    def _token_starts(self, tokenizer: Tokenizer, tokens: Sequence[int], before: Sequence[int], text: str) -> list[int]:
-        """Where in `text`, which `tokens` decode to, the tokens of markup begin. Empty if that cannot be told."""
-        starts, pieces, size, previous = [], [], 0, before
-        for is_added, group in itertools.groupby(tokens, self._added.__contains__):
-            run = list(group)
-            for piece in [self._added[token] for token in run] if is_added else [tokenizer.decode(run, True, previous)]:
-                if is_added and _TAG.fullmatch(piece):
-                    starts.append(size)
-                pieces.append(piece)
-                size += len(piece)
-            previous = run
-        return starts if "".join(pieces) == text else []
-
     def _render_call(self, arguments: dict[str, Any]) -> str:
         """What the template writes for a turn with one call."""
         calling = {**CALLING, "tool_calls": [call_entry("CALLED", arguments) | {"id": call_id(0)}]}
@@ -242,8 +219,8 @@ class TurnReader:
         written = self._render_call(_SIMPLE_ARGUMENTS)
         for span in scanner.scan(written, _parameters([_PROBED_TOOL])).spans:
             if span.kind == "calls":
-                opener = re.search(rf"({_TAG.pattern})\s*\Z", written[: span.start])
-                closer = _TAG.match(written[span.end :].lstrip())
+                opener = re.search(rf"({TAG.pattern})\s*\Z", written[: span.start])
+                closer = TAG.match(written[span.end :].lstrip())
                 if opener and closer and closer[0].replace("/", "") == opener[1]:
                     return opener[1], closer[0]
         return ()
@@ -254,7 +231,7 @@ class TurnReader:
             written = self._template.probe([QUESTION, {**turn, key: _THOUGHT}]).rpartition(QUESTION["content"])[2]
             if _THOUGHT in written:
                 known = any(_THOUGHT in span.inner for span in Scanner([HERMES]).scan(written, None).spans)
-                own = re.search(rf"({_TAG.pattern})\s*{_THOUGHT}\s*({_TAG.pattern})", written)
+                own = re.search(rf"({TAG.pattern})\s*{_THOUGHT}\s*({TAG.pattern})", written)
                 return key, (*REASONING, literal_tags(own[1], own[2])) if own and not known else REASONING
         return None, REASONING
 

@@ -14,7 +14,7 @@ import chatflow as cf
 from chatflow.envs.adapters.openenv_text import ActionReader
 from tests.chats import message
 from tests.engines import prompts
-from tests.envs.playing import QUESTION, call, play
+from tests.envs.playing import QUESTION, call, play, tokenizer_for
 from tests.envs.serving import refusing, serving
 from tests.envs.test_episodes import scripted
 
@@ -109,6 +109,11 @@ ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>
         ("gptoss", None, f"{ANALYSIS}{DRAFT}", []),
         ("qwen3", "Go.", f"<think>{DRAFT}</think> b<|im_end|>", ["b"]),
         ("qwen3", "Go. <think>", DRAFT, []),
+        ("qwen3_5_think", None, f"{DRAFT}<|im_end|>", []),
+        ("mistral_medium_3_5", None, f"Hm. [THINK]{DRAFT}", []),
+        ("mistral_medium_3_5", "Go.", f"[THINK]{DRAFT}[/THINK]b</s>", ["b"]),
+        ("mistral_medium_3_5", "Go. [THINK]", DRAFT, []),
+        ("gptoss", "Go.", f"{ANALYSIS}{DRAFT}<|end|><|start|>assistant{FINAL}b<|return|>", ["b"]),
         ("qwen3", "Go. <think>", f"{DRAFT}</think>b<|im_end|>", ["b"]),
     ],
 )
@@ -116,6 +121,26 @@ def test_an_action_is_read_only_from_what_follows_reasoning(recorder, template, 
     recorder.actions.clear()
     result = play(template, turn, env=cf.OpenEnv(recorder.url), row={"prompt": prompt or QUESTION}).result
     assert (recorder.actions, result.error) == (actions, None)
+
+
+@pytest.mark.parametrize("prompt", [QUESTION, "Go."])
+def test_an_action_keeps_ordinary_tokens_that_spell_a_special_one(recorder, prompt):
+    hf, action = tokenizer_for("mistral_medium_3_5").hf, 'html = "<s>old</s>"'
+    pieces = ["[THINK]a[/THINK]", *action, "</s>"]
+    turn = [token for piece in pieces for token in hf.encode(piece, add_special_tokens=False)]
+    recorder.actions.clear()
+    play("mistral_medium_3_5", turn, env=cf.OpenEnv(recorder.url), row={"prompt": prompt})
+    assert recorder.actions == [action]
+
+
+def test_the_model_reads_that_it_has_not_ended_its_reasoning(game):
+    played = play("qwen3_5_think", *said("5", "</think>5"), env=cf.OpenEnv(game.url))
+    assert "ended inside its reasoning" in played.observation() and played.result.reward == 1
+
+
+def test_an_observation_that_ends_in_an_opener_begins_no_reasoning(game):
+    env = cf.OpenEnv(game.url, observation=lambda fields: "<think>" * fields["hint"].startswith("No") or "Guess.")
+    assert play("qwen3", *said("1", "5"), env=env, row={"prompt": "Go."}).result.reward == 1
 
 
 def test_functions_replace_the_defaults(game):
