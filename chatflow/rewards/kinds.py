@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from chatflow.config.objects import is_in_memory
 from chatflow.config.pickling import pickle_whole
+from chatflow.config.redaction import is_server
 from chatflow.config.schema import RewardFunctionConfig
 from chatflow.config.source import load_object
 from chatflow.data.dataset import Dataset
@@ -78,7 +79,7 @@ class RewardFunction:
     @classmethod
     def reads(cls, entry: RewardFunctionConfig, columns: Sequence[str]) -> Reads:
         """Which of the data's `columns` the function asks for."""
-        if "://" in entry.function or ":" not in entry.function:  # a server, or a built-in function
+        if is_server(entry.function) or ":" not in entry.function:  # a server, or a built-in function
             return Reads(set(), reference=True)
         function = load_object(entry.function, "functions")
         arguments = {*inspect.signature(function).parameters}
@@ -240,8 +241,8 @@ _BUILT_IN: dict[str, _NamedKind] = {"judge": _JudgeFunction, "code": _CodeFuncti
 
 
 def kind_of(entry: RewardFunctionConfig) -> type[RewardFunction]:
-    """The class that serves an entry, for what can be known without loading it."""
-    return _named_kind(entry) or RewardFunction
+    """The class that serves an entry, for what can be known without loading it. Its secrets may be masked."""
+    return _ServerFunction if is_server(entry.function) else _named_kind(entry) or RewardFunction
 
 
 def load_function(entry: RewardFunctionConfig, key: str) -> RewardFunction:

@@ -185,6 +185,24 @@ def test_an_object_store_needs_no_volume_and_its_credentials_stay_out(project, t
     assert not re.search("hidden|KEYID", text + str(warnings))
 
 
+@pytest.mark.parametrize(
+    ("entry", "address"),
+    [
+        ("'http://127.0.0.1:1/score'", "http://127.0.0.1:1/score"),
+        ("'${env:SCORER}'", "${env:SCORER}"),
+        (
+            "{function: judge, params: {base_url: 'http://127.0.0.1:1/v1', model: m, rubric: '{completion}'}}",
+            "http://127.0.0.1:1/v1",
+        ),
+    ],
+)
+def test_a_rewards_server_must_be_reachable_and_is_no_module(project, monkeypatch, entry, address):
+    monkeypatch.setenv("SCORER", "http://127.0.0.1:1/score")
+    _, warnings = manifest(f"models.reward.functions=[{entry}]")
+    assert f"models.reward.functions: the pods must be able to reach {address}" in warnings
+    assert not any("provide the module" in warning for warning in warnings)
+
+
 def test_what_cannot_travel_is_warned_of(project, shelf, tmp_path):
     shutil.copytree(shelf.lm, project / "model")
     (project / "large.jsonl").write_bytes(bytes(1 << 20))

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 from chatflow.compiler.unread_columns import unnamed_columns
-from chatflow.config.redaction import is_server
 from chatflow.config.schema import Config
 from chatflow.data.dataset import Dataset, read_rows
 from chatflow.flow.graph import BATCH, Graph, MethodKind, Node
@@ -69,7 +68,7 @@ def with_checked_images(
 def _remote(config: Config, models: Iterable[str]) -> list[str]:
     """Those of `models` that have a judge or a reward server."""
     entries = ((name, entry) for name in models for entry in config.models[name].functions)
-    return list(dict.fromkeys(name for name, entry in entries if kind_of(entry).is_remote or is_server(entry.function)))
+    return list(dict.fromkeys(name for name, entry in entries if kind_of(entry).is_remote))
 
 
 def _prompt_readers(graph: Graph) -> list[str]:
