@@ -43,7 +43,7 @@ def unnamed_columns(
     code = list(_user_code(graph, roles))
     for entry in (entry for name in roles for entry in config.models[name].functions):
         reads = kind_of(entry).reads(entry, columns)
-        names |= reads.columns | (references if reads.reference else set())
+        names |= reads.columns | (references if reads.ground_truth else set())
         code += [reads.code] if reads.code else []
     source = "\n".join(map(_source, code))
     return [

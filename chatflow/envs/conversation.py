@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from chatflow.data.images import images_in
+from chatflow.envs.added_tokens import AddedTokens
 from chatflow.envs.call_formats import FORMATS
 from chatflow.envs.chat_encoder import ChatEncoder, WrittenTurn
 from chatflow.envs.content import Content, outlined
-from chatflow.envs.markup import Markup
 from chatflow.envs.scanner import Scanner
 from chatflow.envs.turns import Turn, call_id
 from chatflow.records.errors import Refused
@@ -59,10 +59,12 @@ class _TextConversation:
         self._opened = _TEXT_SCANNER.opened_by(tokenizer.decode(self.prompt_ids[-64:], special=True))
 
     def read_turn(self, tokens: list[int], before: list[int]) -> Turn:
-        tokenizer, opened, self._opened = self._tokenizer, self._opened, None
-        text, marked = tokenizer.decode(tokens, after=before), Markup.of(tokenizer).mark(tokenizer, tokens, before)
-        conclusion = _TEXT_SCANNER.scan(marked.text, None, opened, marked.is_token).conclusion(marked.visible)
-        return Turn(text, {"role": "assistant", "content": text}, [], text, conclusion)
+        text = self._tokenizer.decode(tokens, after=before)
+        decoded = AddedTokens.of(self._tokenizer).decode(self._tokenizer, tokens, before)
+        scan = _TEXT_SCANNER.scan(decoded.text, None, self._opened, decoded.is_token)
+        self._opened = None  # only the prompt opens reasoning, and no observation does
+        message = {"role": "assistant", "content": text}
+        return Turn(text, message, [], text, scan.after_reasoning(decoded.without_special))
 
     def result_message(self, index: int, content: Content) -> dict[str, Any]:
         raise IndexError("a turn after a text prompt has no calls")

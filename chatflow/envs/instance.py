@@ -66,7 +66,7 @@ class EnvInstance:
 
     async def step(self, turn: Turn) -> tuple[Content | None, float]:
         if isinstance(self._env, Adapter):
-            self._env.conclusion = turn.conclusion
+            self._env.after_reasoning = turn.after_reasoning
         observation, reward = read_step(await self._call(self._env.step, turn.text))
         return observation and await self._readable(observation, "an observation"), reward
 

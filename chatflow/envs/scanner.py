@@ -69,15 +69,16 @@ class Scan:
     def has(self, *kinds: str) -> bool:
         return any(span.kind in kinds for span in self.spans)
 
-    def conclusion(self, visible: Callable[[int, int], str]) -> str | None:
+    def after_reasoning(self, without_special: Callable[[int, int], str]) -> str | None:
         """The text after the last reasoning, or None if the turn ends inside reasoning.
 
-        `visible` gives a stretch of the text without its special tokens. Framing that has any is left out whole. An
-        opener that has none, follows words and is never closed counts as text, as in `print("<think>")`.
+        `without_special(start, end)` is that slice of the text without special tokens. Framing that has one, such as
+        gpt-oss's channel header, is left out whole. An unclosed opener counts as text if it follows words and is no
+        special token, as in `print("<think>")`.
         """
 
         def has_special(start: int, end: int) -> bool:
-            return visible(start, end) != self.text[start:end]
+            return without_special(start, end) != self.text[start:end]
 
         pieces: list[str] = []
         for span in self.spans:
@@ -87,7 +88,7 @@ class Scan:
             if span.kind == "reasoning" and not is_open:
                 pieces.clear()
             elif span.kind != "framing" or not has_special(span.start, span.end):
-                pieces.append(visible(span.start, span.end))
+                pieces.append(without_special(span.start, span.end))
         return "".join(pieces).strip()
 
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from chatflow.data.messages import REASONING_FIELDS
+from chatflow.envs.added_tokens import TAG, AddedTokens
 from chatflow.envs.call_formats import FORMATS, HERMES, LFM, LFM_UNESCAPED, Cursor, Parameters, ToolCall, json_call
-from chatflow.envs.markup import TAG, Markup
 from chatflow.envs.scanner import REASONING, ReasoningTags, Scan, Scanner, literal_tags
 from chatflow.tokenization.examples import common_length
 from chatflow.tokenization.template import ANSWER, CALLING, QUESTION, RESULT, TOOL, ChatTemplate, Message, function_of
@@ -44,8 +44,8 @@ class Turn(NamedTuple):
     """All its calls in order, including broken ones."""
     words: str
     """What it says outside its reasoning and its readable calls."""
-    conclusion: str | None
-    """What follows its last reasoning, or None if it ends inside reasoning. See `Scan.conclusion`."""
+    after_reasoning: str | None
+    """What follows its last reasoning, or None if it ends inside reasoning. See `Scan.after_reasoning`."""
     reasoning: str = ""
 
 
@@ -57,10 +57,9 @@ class TurnReader:
 
     def __init__(self, template: ChatTemplate, stop_ids: tuple[int, ...]) -> None:
         self._template, self._stop_ids, hf = template, stop_ids, template.hf
-        self._markup = markup = template.learn(Markup, stop_ids)
-        self._added, self._hidden = markup.added, markup.hidden
+        self._added = template.learn(AddedTokens, stop_ids)
         self.reasoning_key, reasoning = self._probe_reasoning()
-        evidence = "\n".join([template.source, self._render_call(_SIMPLE_ARGUMENTS), *self._added.values()])
+        evidence = "\n".join([template.source, self._render_call(_SIMPLE_ARGUMENTS), *self._added.texts.values()])
         formats = [form for form in FORMATS if re.search(form.evidence, evidence)]
         unescaped = [LFM_UNESCAPED if form is LFM else form for form in formats]
         wrapper = self._probe_wrapper(Scanner(formats, reasoning))
@@ -104,15 +103,15 @@ class TurnReader:
         opened: ReasoningTags | None,
     ) -> Turn:
         """Reads the turn `tokens`, which follows the tokens `before`, inside the reasoning `opened` if any."""
-        text, marked = tokenizer.decode(tokens, after=before), self._markup.mark(tokenizer, tokens, before)
-        scan = self.scanner.scan(marked.text, _parameters(tools) if tools else None, opened, marked.is_token)
+        text, decoded = tokenizer.decode(tokens, after=before), self._added.decode(tokenizer, tokens, before)
+        scan = self.scanner.scan(decoded.text, _parameters(tools) if tools else None, opened, decoded.is_token)
         if self._ask_tokenizer and tools and not scan.unclosed:
             lead = tokenizer.decode(before[-64:], special=True)
             if turn := self._read_by_tokenizer(text, scan, lead, tools, tokens[-1] in tokenizer.stop_ids):
                 return turn
-        words, reasoning = self._words_and_reasoning(text, scan)
-        conclusion = scan.conclusion(marked.visible)
-        return Turn(text, self._message(text, scan), _within_call_limit(scan.calls), words, conclusion, reasoning)
+        message, (words, reasoning) = self._message(text, scan), self._words_and_reasoning(text, scan)
+        after_reasoning = scan.after_reasoning(decoded.without_special)
+        return Turn(text, message, _within_call_limit(scan.calls), words, after_reasoning, reasoning)
 
     def closing_length(self, value: str) -> int | None:
         """How many characters the template writes after a call's last argument, the string `value`, to close it.
@@ -153,14 +152,14 @@ class TurnReader:
         for span in scan.spans:
             piece = scan.text[span.start : span.end]
             if span.kind == "words":
-                pieces.append(self._hidden.sub("", piece))
+                pieces.append(self._added.hidden.sub("", piece))
             elif span.kind == "broken" or (span.kind == "reasoning" and not apart):
                 pieces.append(self._without_stop_token(piece) if span is scan.spans[-1] else piece)
-        thoughts = (self._hidden.sub("", span.inner).strip() for span in scan.spans)
+        thoughts = (self._added.hidden.sub("", span.inner).strip() for span in scan.spans)
         return "".join(pieces).strip(), "\n".join(filter(None, thoughts)) if apart else ""
 
     def _without_stop_token(self, text: str) -> str:
-        stops = (self._added.get(index, "") for index in self._stop_ids)
+        stops = (self._added.texts.get(index, "") for index in self._stop_ids)
         return next((text.removesuffix(stop) for stop in stops if stop and text.endswith(stop)), text)
 
     def _build_message(self, content: str, reasoning: str, calls: Sequence[ToolCall]) -> dict[str, Any]:

@@ -35,8 +35,8 @@ class Reads(NamedTuple):
     """What a reward function reads of a row."""
 
     columns: set[str]
-    reference: bool
-    """Whether it asks for the reference answer, which may stand in one of several columns."""
+    ground_truth: bool
+    """Whether it asks for the ground truth, which may stand in one of several columns."""
     code: Callable[..., Any] | None = None
     """The user's function, whose source may name more columns."""
 
@@ -80,12 +80,12 @@ class RewardFunction:
     def reads(cls, entry: RewardFunctionConfig, columns: Sequence[str]) -> Reads:
         """Which of the data's `columns` the function asks for."""
         if is_server(entry.function) or ":" not in entry.function:  # a server, or a built-in function
-            return Reads(set(), reference=True)
+            return Reads(set(), ground_truth=True)
         function = load_object(entry.function, "functions")
         arguments = {*inspect.signature(function).parameters}
         arguments |= {name.removesuffix("s") for name in arguments - {"completions"}}  # as verl names a batch's
         named = {column for column in columns if column.lower() in arguments or column in arguments}
-        return Reads(named, reference=bool(arguments & {"ground_truth", "label"}), code=function)
+        return Reads(named, ground_truth=bool(arguments & {"ground_truth", "label"}), code=function)
 
     def check(self, columns: Mapping[str, str]) -> None:
         """Refuses data that lacks something which the function needs. `columns` is from `data_columns`."""
@@ -172,7 +172,7 @@ class _JudgeFunction(_RemoteFunction):
     @classmethod
     def reads(cls, entry: RewardFunctionConfig, columns: Sequence[str]) -> Reads:
         fields = {name.lower().partition(".")[0] for name in rubric_fields(entry.params["rubric"])}
-        return Reads({column for column in columns if column.lower() in fields}, reference="ground_truth" in fields)
+        return Reads({column for column in columns if column.lower() in fields}, ground_truth="ground_truth" in fields)
 
     def check(self, columns: Mapping[str, str]) -> None:
         self._judge.check_rubric(self.signature.bind(columns))
@@ -195,7 +195,7 @@ class _CodeFunction(RewardFunction):
     def reads(cls, entry: RewardFunctionConfig, columns: Sequence[str]) -> Reads:
         from chatflow.rewards.code_tests import COLUMNS
 
-        return Reads({*COLUMNS}, reference=True)
+        return Reads({*COLUMNS}, ground_truth=True)
 
     def check_rows(self, dataset: Dataset, is_only_reward: bool) -> Iterable[str]:
         return row_checks.unusable_tests(dataset, is_only_reward)
@@ -236,22 +236,23 @@ class _MathFunction(RewardFunction):
                 logging.getLogger("chatflow").warning("%s, at prompt_index %d, %s%s", self.label, index, problem, more)
 
 
-_NamedKind = type[_ServerFunction | _JudgeFunction | _CodeFunction | _MathFunction]
-_BUILT_IN: dict[str, _NamedKind] = {"judge": _JudgeFunction, "code": _CodeFunction, "math": _MathFunction}
+_BUILT_IN: dict[str, type[_JudgeFunction | _CodeFunction | _MathFunction]] = {
+    "judge": _JudgeFunction,
+    "code": _CodeFunction,
+    "math": _MathFunction,
+}
 
 
 def kind_of(entry: RewardFunctionConfig) -> type[RewardFunction]:
     """The class that serves an entry, for what can be known without loading it. Its secrets may be masked."""
-    return _ServerFunction if is_server(entry.function) else _named_kind(entry) or RewardFunction
+    return _ServerFunction if is_server(entry.function) else _BUILT_IN.get(entry.function, RewardFunction)
 
 
 def load_function(entry: RewardFunctionConfig, key: str) -> RewardFunction:
     """Loads what an entry names. `key` is the entry's place in the config."""
-    if kind := _named_kind(entry):
-        return kind(entry, key)
+    if "://" in entry.function:
+        return _ServerFunction(entry, key)
+    if entry.function in _BUILT_IN:
+        return _BUILT_IN[entry.function](entry, key)
     name = entry.function.rpartition(":")[2]
     return RewardFunction(entry, key, load_object(entry.function, key), name, entry.params)
-
-
-def _named_kind(entry: RewardFunctionConfig) -> _NamedKind | None:
-    return _ServerFunction if "://" in entry.function else _BUILT_IN.get(entry.function)

@@ -12,7 +12,7 @@ class Adapter(Env):
 
     is_over = False
     """Whether a tool call has ended the episode."""
-    conclusion: str | None = None
+    after_reasoning: str | None = None
     """During `step`, what follows the turn's reasoning. It is None if the turn ended inside reasoning."""
     snapshot: str | None = None
     """After `close`, what reward functions get as `environments`. It is empty if the episode failed."""

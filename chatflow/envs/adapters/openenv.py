@@ -83,10 +83,10 @@ class _RemoteEnv(Adapter):
             return None, 0.0
         if self._settings.action:
             action: dict[str, Any] | None = await self._call_hook("action", text)
-        elif self.conclusion is None:  # an action inside reasoning is only a draft
+        elif self.after_reasoning is None:  # an action inside reasoning is only a draft
             return "Error: that is no action, since the turn ended inside its reasoning. End that first.", 0.0
         else:
-            action = self._reader.read(self.conclusion)
+            action = self._reader.read(self.after_reasoning)
         if action is None:
             return f"Error: that is no action. {self._reader.instruction}", 0.0
         reply = await self._session.ask("step", action)
