@@ -14,8 +14,8 @@ from contextlib import contextmanager
 
 import pytest
 
+from chatflow.runtime.ports import reserved_port
 from chatflow.storage.folder import Folder
-from scripts.harness.s3 import free_ports
 from tests.proxy import Proxy
 
 STORES = ["s3", "gcs", "azure"]
@@ -48,7 +48,7 @@ def gcs_port(tmp_path_factory):
     """Starts gcp-storage-emulator with the bucket `runs`."""
     if importlib.util.find_spec("gcp_storage_emulator") is None:
         pytest.skip("not installed: gcp-storage-emulator")
-    (port,) = free_ports(1)
+    port = reserved_port()
     flags = ["--host=127.0.0.1", f"--port={port}", "--default-bucket=runs", "--in-memory", "--quiet"]
     with _serving(
         [sys.executable, "-m", "gcp_storage_emulator", "start", *flags], port, tmp_path_factory.mktemp("gcs")
@@ -63,7 +63,7 @@ def azure_port(tmp_path_factory):
 
     if (azurite := shutil.which("azurite-blob")) is None:
         pytest.skip("needs Azurite's `azurite-blob` on PATH (npm has it)")
-    (port,) = free_ports(1)
+    port = reserved_port()
     flags = ["--disableTelemetry", "--inMemoryPersistence", "--skipApiVersionCheck", "--silent"]
     command = [azurite, "--blobHost", "127.0.0.1", "--blobPort", str(port), *flags]
     with (

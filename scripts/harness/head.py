@@ -1,7 +1,6 @@
 """A real Ray head with its job server, and further nodes, all on the loopback and contacting no one."""
 
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -11,18 +10,15 @@ from pathlib import Path
 
 import psutil
 
+from chatflow.runtime.ports import reserved_port
+
 BIN = Path(sys.executable).parent
 STORE_BYTES = 100_000_000
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 class Head:
     def __init__(self, home):
-        self.home, self.port, self.jobs_port = Path(home), free_port(), free_port()
+        self.home, self.port, self.jobs_port = Path(home), reserved_port(), reserved_port()
         # The dashboard asks the cloud metadata addresses where it runs, unless its home has a cluster config.
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")
         self.env = os.environ | {
@@ -42,7 +38,7 @@ class Head:
     def start(self):
         """The head has no CPU and no GPU, as on Kubernetes."""
         ports = {"port": self.port, "dashboard-port": self.jobs_port}
-        ports |= {"ray-client-server-port": free_port(), "dashboard-agent-listen-port": free_port()}
+        ports |= {"ray-client-server-port": reserved_port(), "dashboard-agent-listen-port": reserved_port()}
         options = [f"--{name}={port}" for name, port in ports.items()]
         options += ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={STORE_BYTES}"]
         done = self.ray("start", "--head", "--disable-usage-stats", *options, timeout=120)
@@ -52,7 +48,7 @@ class Head:
         # `ray start --address` refuses to run while Ray is held to the loopback.
         params = {"gcs_address": f"127.0.0.1:{self.port}", "object_store_memory": STORE_BYTES, **resources}
         params |= {"node_manager_port": 0, "min_worker_port": 0, "max_worker_port": 0}
-        params |= {"dashboard_agent_listen_port": free_port(), "include_log_monitor": False}
+        params |= {"dashboard_agent_listen_port": reserved_port(), "include_log_monitor": False}
         code = (
             "from ray._private.node import Node; from ray._private.parameter import RayParams; "
             f"Node(RayParams(**{params}), head=False, shutdown_at_exit=False, spawn_reaper=False)"

@@ -10,14 +10,10 @@ from pathlib import Path
 from unittest import mock
 
 from chatflow.records.errors import RunFailed
+from chatflow.runtime.ports import reserved_port
 from chatflow.storage.folder import Folder
 
 ACCESS_KEY, SECRET_KEY = "MADEUPACCESSKEY", "made/up+secret"
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def options_for(port):
@@ -46,7 +42,7 @@ def running_s3(home):
     user = {"name": "tests", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
     (home / "s3.json").write_text(json.dumps({"identities": [user]}))
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
-    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    ports = {name: reserved_port() for name in names}
     flags = {
         **ports,
         "dir": home,

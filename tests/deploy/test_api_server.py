@@ -17,7 +17,7 @@ from tenacity import Retrying, stop_after_delay, wait_fixed
 
 from chatflow.cli.recipes import recipe_names, write_recipe
 from chatflow.deploy.kuberay import rayjob
-from scripts.harness.head import free_port
+from chatflow.runtime.ports import reserved_port
 from tests.rayjob import pod_specs
 
 SCHEMAS = os.environ.get("CHATFLOW_KUBERAY_SCHEMAS")
@@ -40,7 +40,7 @@ EVERY_FLAG = {
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
     folder, token = tmp_path_factory.mktemp("kubernetes"), uuid.uuid4().hex
-    store, peers, port = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}", free_port()
+    store, peers, port = f"http://127.0.0.1:{reserved_port()}", f"http://127.0.0.1:{reserved_port()}", reserved_port()
     (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
     subprocess.run(["openssl", "genrsa", "-out", folder / "key.pem"], check=True, capture_output=True)
     etcd = f"etcd --data-dir=etcd --listen-client-urls={store} --advertise-client-urls={store} "

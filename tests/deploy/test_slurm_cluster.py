@@ -18,7 +18,7 @@ from tenacity import Retrying, retry_if_not_result, stop_after_delay, wait_fixed
 
 import chatflow as cf
 from chatflow.deploy.slurm import sbatch_script
-from scripts.harness.head import free_port
+from chatflow.runtime.ports import reserved_port
 from scripts.harness.runs import assert_same_run, metrics
 from tests.plans import saved
 
@@ -100,7 +100,7 @@ def slurm(logs):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm", dir="/tmp")))
         folder.chmod(0o755)
-        host, ports = socket.gethostname().partition(".")[0], [free_port() for _ in range(3)]
+        host, ports = socket.gethostname().partition(".")[0], [reserved_port() for _ in range(3)]
         (folder / "slurm.conf").write_text(SETTINGS.format(host=host, ports=ports, folder=folder))
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(128))

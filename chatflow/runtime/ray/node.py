@@ -18,7 +18,7 @@ import socket
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port  # type: ignore[attr-defined]
 
+from chatflow.runtime.ports import reserved_port
 from chatflow.runtime.ray.cluster import NODE_GROUP
 
 # Ray's own limits are too short where many nodes import Python's packages from one shared disk.
@@ -36,6 +37,7 @@ _PATIENCE = {
     "RAY_worker_register_timeout_seconds": "300",
 }
 _PORTS = ("node_manager_port", "min_worker_port", "max_worker_port")
+# These are chosen beforehand, so that the raylet need not wait for the agents to start and choose their own.
 _AGENT_PORTS = ("dashboard_agent_listen_port", "metrics_agent_port", "metrics_export_port", "runtime_env_agent_port")
 
 
@@ -103,17 +105,9 @@ def _start(args: argparse.Namespace, folder: str) -> Node:
         temp_dir=folder,
         no_monitor=True,  # a fixed cluster needs no autoscaler
         include_dashboard=False,
-        **dict.fromkeys(_PORTS, 0) | _agent_ports(),  # type: ignore[arg-type]
+        **dict.fromkeys(_PORTS, 0) | {name: reserved_port() for name in _AGENT_PORTS},  # type: ignore[arg-type]
     )
     return _NodeWithoutDashboard(settings, head=is_head, shutdown_at_exit=False, spawn_reaper=True)
-
-
-def _agent_ports() -> dict[str, int]:
-    """Free ports for the agents, so that the raylet need not wait for them to start and choose their own."""
-    with ExitStack() as stack:
-        return {
-            name: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for name in _AGENT_PORTS
-        }
 
 
 def _is_closed(address: str) -> bool:
