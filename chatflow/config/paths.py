@@ -76,13 +76,12 @@ def _inputs(config: Config) -> Iterator[tuple[Key, str, Kind]]:
 
 
 def _resolve(value: str, kind: Kind, folder: Path, must_exist: bool) -> str:
-    """`value` as an absolute path or glob. A hub name, a module, a built-in name or a server's URL stays as it is."""
+    """`value` as an absolute path or glob. A hub name, a module or a built-in name stays as it is."""
     if not value.strip():
         raise Refused("is empty; give it a value or remove it")
     if "://" in value:
-        if kind == "code":
-            return value
-        raise Refused(f"{value} is a URL; download it, or give a hub name such as owner/name")
+        instead = "and write FILE.py:NAME" if kind == "code" else "or give a hub name such as owner/name"
+        raise Refused(f"{value} is a URL; download it, {instead}")
     if REFERENCE.search(value) and not os.path.exists(folder / value):
         raise Refused(
             "a variable can stand only in env, params, engine_args, output_dir and a server's URL; "

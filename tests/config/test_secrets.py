@@ -189,6 +189,8 @@ def test_each_secret_can_be_given_a_variable(config, monkeypatch):
         (f"models.reward.functions.0.params={{api_key: {CANARY}", "not valid YAML"),
         (f"models.reward=[{{env: {{OWN: {CANARY}}}}}]", "must be a mapping"),
         (f"data.train=https://host/{CANARY}/rows.jsonl?sig={CANARY}", "is a URL"),
+        (f"compute_flow=https://host/flow.py:flow?sig={CANARY}", "is a URL; download it, and write FILE.py:NAME"),
+        (f"models.reward.role=s3://me:{CANARY}@bucket/role.py:Role", "is a URL; download it, and write FILE.py:NAME"),
         (f"steps=http://me:{CANARY}@host", "a whole number"),
         ("params={token: ${env:A}}", "needs quotes"),
         ("params.token=${env:A-B}", "write a reference as"),
