@@ -101,9 +101,9 @@ class ContextBuilder:
         return self._texts[turn]
 
     def _reasoning_left_open(self, encoder: ChatEncoder, turn: Node) -> ReasoningTags | None:
-        scanner, decode = encoder.reader.scanner, self._tokenizer.decode
-        opened = turn.context.opened or scanner.opened_by(decode(turn.context.added[-64:], special=True))
-        return scanner.scan(decode(turn.written.tokens, special=True), None, opened).unclosed
+        scanner, tokenizer = encoder.reader.scanner, self._tokenizer
+        opened = turn.context.opened or scanner.opened_by(tokenizer, turn.context.added)
+        return scanner.scan(tokenizer.decode(turn.written.tokens, special=True), None, opened).unclosed
 
     def _shown(self, messages: Sequence[Message], begins_chat: bool) -> list[Message]:
         """The messages as the model reads them."""

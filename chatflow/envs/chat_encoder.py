@@ -58,7 +58,7 @@ class ChatEncoder:
         self, tokens: list[int], before: list[int], opened: ReasoningTags | None, may_call: bool = True
     ) -> Turn:
         """Reads the turn that follows the tokens `before`, inside the reasoning that they or `opened` have begun."""
-        opened = opened or self.reader.scanner.opened_by(self._tokenizer.decode(before[-64:], special=True))
+        opened = opened or self.reader.scanner.opened_by(self._tokenizer, before)
         return self.reader.read(self._tokenizer, tokens, before, self._tools if may_call else (), opened)
 
     def encode_after(self, outline: Messages, turn: WrittenTurn, replies: Messages, room: int | None) -> list[int]:

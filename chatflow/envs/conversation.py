@@ -56,7 +56,7 @@ class _TextConversation:
 
     def __init__(self, tokenizer: Tokenizer, prompt: str, limit: int | None, context: int | None) -> None:
         self._tokenizer, self.prompt_ids = tokenizer, tokenizer.encode_prompt(prompt, limit, context=context)
-        self._opened = _TEXT_SCANNER.opened_by(tokenizer.decode(self.prompt_ids[-64:], special=True))
+        self._opened = _TEXT_SCANNER.opened_by(tokenizer, self.prompt_ids)
 
     def read_turn(self, tokens: list[int], before: list[int]) -> Turn:
         text = self._tokenizer.decode(tokens, after=before)
@@ -64,7 +64,7 @@ class _TextConversation:
         scan = _TEXT_SCANNER.scan(decoded.text, None, self._opened, decoded.is_token)
         self._opened = None  # only the prompt opens reasoning, and no observation does
         message = {"role": "assistant", "content": text}
-        return Turn(text, message, [], text, scan.after_reasoning(decoded.without_special))
+        return Turn(text, message, [], text, scan.after_reasoning(decoded))
 
     def result_message(self, index: int, content: Content) -> dict[str, Any]:
         raise IndexError("a turn after a text prompt has no calls")

@@ -115,6 +115,11 @@ ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>
         ("mistral_medium_3_5", "Go. [THINK]", DRAFT, []),
         ("gptoss", "Go.", f"{ANALYSIS}{DRAFT}<|end|><|start|>assistant{FINAL}b<|return|>", ["b"]),
         ("qwen3", "Go. <think>", f"{DRAFT}</think>b<|im_end|>", ["b"]),
+        ("qwen3", None, f'x = "{ANALYSIS}a<|end|>"<|im_end|>', [f'x = "{ANALYSIS}a<|end|>"']),
+        ("qwen3", "Go.", f'<think>a</think>{{"code": "{ANALYSIS}a<|end|>"}}<|im_end|>', [f"{ANALYSIS}a<|end|>"]),
+        ("qwen3", None, f"{ANALYSIS}b<|im_end|>", [f"{ANALYSIS}b"]),
+        ("qwen3", None, "send(to=self<|message|>a<|eom|>)<|im_end|>", ["send(to=self<|message|>a<|eom|>)"]),
+        ("gptoss", f"Go.{ANALYSIS}", DRAFT, []),
     ],
 )
 def test_an_action_is_read_only_from_what_follows_reasoning(recorder, template, prompt, turn, actions):
