@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any, Generic, Protocol, TypeVar
 
 from chatflow.config.schema import Config
@@ -73,7 +73,8 @@ class EpisodeBridge(Generic[R]):
         # The future for each turn in progress, by its episode's row and, if that may fork, its rollout's number.
         self._turns: dict[tuple[R, int | None], Future[SampledTurn]] = {}
         # A request with the future for its tokens, or None with the future of an episode that has ended.
-        self._events: SimpleQueue[tuple[R, TurnRequest | BranchTurn | None, Future[Any]]] = SimpleQueue()
+        # Before Python 3.13, a SimpleQueue waits for ever if its thread is held up in `get` until after the timeout.
+        self._events: Queue[tuple[R, TurnRequest | BranchTurn | None, Future[Any]]] = Queue()
         self._watches: dict[EpisodeHost, _LoopWatch] = {}
 
     def add(self, row: R, episode: PlayedEpisode) -> None:
