@@ -89,7 +89,7 @@ def extended(tmp_path):
     def run(command, config, *arguments):
         (tmp_path / "config.yaml").write_text(json.dumps(config))
         line = [sys.executable, "-m", "chatflow", command, "config.yaml", *arguments]
-        environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])}
         done = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout

@@ -22,11 +22,12 @@ import traceback
 from contextlib import suppress
 from multiprocessing.connection import wait
 
+# DeepSpeed imports these only as a sharded engine starts, which takes each rank a second.
+LATE_IMPORTS = ["deepspeed.runtime.zero.muon.muon_optimizer", "deepspeed.module_inject.auto_ep_layer"]
 PRELOADED = [
     "torch",
     "deepspeed",
-    "deepspeed.runtime.zero.muon.muon_optimizer",  # every sharded engine imports it, and it takes a second
-    "deepspeed.module_inject.auto_ep_layer",
+    *LATE_IMPORTS,
     "transformers.models.gpt2.modeling_gpt2",
     "transformers.models.llama.modeling_llama",
     "chatflow.parallel.rendezvous",
