@@ -147,9 +147,9 @@ def run(nodes, executor, schedule, meanwhile=lambda driver: None):
 
 def updates_before(nodes, model, step, node):
     """In a run of one call after another."""
-    moments = [(s, nodes.index(n)) for s in range(1, STEPS + 1) for n in nodes if n.when.includes(s)]
-    writes = [(s, at) for s, at in moments if nodes[at].writes and nodes[at].group == GroupId(model)]
-    return sum(moment < (step, nodes.index(node)) for moment in writes)
+    writers = [(at, each) for at, each in enumerate(nodes) if each.writes and each.group == GroupId(model)]
+    now = step, nodes.index(node)
+    return sum((s, at) < now for s in range(1, STEPS + 1) for at, each in writers if each.when.includes(s))
 
 
 def groups_of(step):
