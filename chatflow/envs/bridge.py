@@ -1,10 +1,12 @@
 """Passes turns between the thread that samples and the event loop on which episodes run."""
 
 import asyncio
+import threading
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from queue import Empty, Queue
+from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 from chatflow.config.schema import Config
@@ -56,6 +58,7 @@ class SampledRow(Protocol):
 
 
 R = TypeVar("R", bound=SampledRow)
+T = TypeVar("T")
 
 
 class EpisodeBridge(Generic[R]):
@@ -73,15 +76,14 @@ class EpisodeBridge(Generic[R]):
         # The future for each turn in progress, by its episode's row and, if that may fork, its rollout's number.
         self._turns: dict[tuple[R, int | None], Future[SampledTurn]] = {}
         # A request with the future for its tokens, or None with the future of an episode that has ended.
-        # Before Python 3.13, a SimpleQueue waits for ever if its thread is held up in `get` until after the timeout.
-        self._events: Queue[tuple[R, TurnRequest | BranchTurn | None, Future[Any]]] = Queue()
+        self._events = _Mailbox[tuple[R, TurnRequest | BranchTurn | None, Future[Any]]]()
         self._watches: dict[EpisodeHost, _LoopWatch] = {}
 
     def add(self, row: R, episode: PlayedEpisode) -> None:
         self._unstarted[row] = episode
 
     def has_events(self) -> bool:
-        return not self._events.empty()
+        return self._events.has_items()
 
     def take_events(self, seconds: float) -> list[tuple[R, EpisodeEvent]]:
         """Starts new episodes, and returns all pending events. If there are none, it waits up to `seconds`."""
@@ -89,10 +91,9 @@ class EpisodeBridge(Generic[R]):
         while True:
             while self._unstarted and len(self._playing) != self._max_live:
                 self._start(row := next(iter(self._unstarted)), self._unstarted.pop(row))
-            try:
-                row, turn, future = self._events.get(timeout=_BURST_SECONDS if events else seconds)
-            except Empty:
+            if (event := self._events.take(_BURST_SECONDS if events else seconds)) is None:
                 return events
+            row, turn, future = event
             if turn is None:
                 self._turns = {key: waiting for key, waiting in self._turns.items() if key[0] is not row}
             elif future.set_running_or_notify_cancel():  # the turn is sampled even if nothing waits for it any more
@@ -129,6 +130,34 @@ class EpisodeBridge(Generic[R]):
         self._watches.setdefault(host, _LoopWatch(host))
         self._playing[row] = host.loop.submit(lambda: episode.play(sample, self._context, row.max_new_tokens))
         self._playing[row].add_done_callback(lambda future: self._events.put((row, None, future)))
+
+
+class _Mailbox(Generic[T]):
+    """A queue that any thread puts items in, and one thread takes them from.
+
+    Neither of Python's will do. Before 3.13, `SimpleQueue.get` waits for ever if its thread is held up until after the
+    timeout. Ctrl-C in `Queue.get` can leave its mutex locked, and then no episode can end.
+    """
+
+    def __init__(self) -> None:
+        self._items: deque[T] = deque()
+        self._wake_up = threading.Lock()  # each `put` releases it
+
+    def has_items(self) -> bool:
+        return bool(self._items)
+
+    def put(self, item: T) -> None:
+        self._items.append(item)
+        with suppress(RuntimeError):  # it is released already
+            self._wake_up.release()
+
+    def take(self, seconds: float) -> T | None:
+        """The oldest item, or None if none comes within `seconds`."""
+        deadline = time.monotonic() + seconds
+        while not self._items:
+            if not self._wake_up.acquire(timeout=max(0.0, deadline - time.monotonic())):
+                return None
+        return self._items.popleft()
 
 
 class _LoopWatch:

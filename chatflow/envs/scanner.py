@@ -5,11 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from chatflow.envs.added_tokens import DecodedTurn
 from chatflow.envs.arguments import read_json
 from chatflow.envs.call_formats import CallFormat, Cursor, Parameters, ToolCall, json_call
 from chatflow.envs.content import valid_text
-from chatflow.tokenization.tokenizer import Tokenizer
 
 _MAX_BROKEN = 16  # after so many broken calls the rest of a turn is words, since each may cost a search to its end
 _OBJECT = r"""\{\s*["']"""
@@ -53,8 +51,6 @@ class Span(NamedTuple):
     end: int
     calls: Sequence[ToolCall] = ()
     inner: str = ""
-    may_be_quoted: bool = False
-    """Whether this reasoning's opener was no added token, although the models that use it have one for it."""
 
 
 @dataclass
@@ -73,27 +69,26 @@ class Scan:
     def has(self, *kinds: str) -> bool:
         return any(span.kind in kinds for span in self.spans)
 
-    def after_reasoning(self, turn: DecodedTurn) -> str | None:
-        """The text after the last reasoning, without special tokens, or None if `turn` ends inside reasoning.
+    def after_reasoning(self, without_special: Callable[[int, int], str]) -> str | None:
+        """The text after the last reasoning, or None if the turn ends inside reasoning.
 
-        Framing that has a special token, such as gpt-oss's channel header, is left out whole. An unclosed opener
-        counts as text if it follows words and is no special token, as in `print("<think>")`. So does a channel that
-        ordinary tokens spell.
+        `without_special(start, end)` is that slice of the text without special tokens. Framing that has one, such as
+        gpt-oss's channel header, is left out whole. An unclosed opener counts as text if it follows words and is no
+        special token, as in `print("<think>")`.
         """
 
         def has_special(start: int, end: int) -> bool:
-            return turn.without_special(start, end) != self.text[start:end]
+            return without_special(start, end) != self.text[start:end]
 
         pieces: list[str] = []
         for span in self.spans:
-            is_reasoning = span.kind == "reasoning" and not (span.may_be_quoted and turn.starts is not None)
-            is_open = is_reasoning and self.unclosed and span is self.spans[-1]
+            is_open = self.unclosed and span is self.spans[-1]
             if is_open and (not "".join(pieces).strip() or has_special(span.start, span.end - len(span.inner))):
                 return None
-            if is_reasoning and not is_open:
+            if span.kind == "reasoning" and not is_open:
                 pieces.clear()
             elif span.kind != "framing" or not has_special(span.start, span.end):
-                pieces.append(turn.without_special(span.start, span.end))
+                pieces.append(without_special(span.start, span.end))
         return "".join(pieces).strip()
 
 
@@ -118,9 +113,9 @@ class Scanner:
         self._no_calls = _any_of([*thoughts, framing])
         self._beginnings = _any_of([*thoughts, *calls])
 
-    def opened_by(self, tokenizer: Tokenizer, before: Sequence[int]) -> ReasoningTags | None:
-        """The reasoning that the last tag of the tokens `before` opens, if nothing but space follows that tag."""
-        tail = tokenizer.decode(before[-64:], special=True).rstrip()[-100:]
+    def opened_by(self, lead: str) -> ReasoningTags | None:
+        """The reasoning that the last tag of `lead` opens, if nothing but space follows that tag."""
+        tail = lead.rstrip()[-100:]
         return next((each for each in self._reasoning if re.search(f"(?:{each.opener})$", tail)), None)
 
     def scan(
@@ -185,8 +180,7 @@ class Scanner:
         if stop < 0:
             scan.unclosed, stop = pair, len(text)
         end = min(stop + len(pair.closer), len(text))
-        may_be_quoted = start < at and not needs_token and not pair.closes_only_reasoning
-        scan.spans.append(Span("reasoning", start, end, inner=text[at:stop], may_be_quoted=may_be_quoted))
+        scan.spans.append(Span("reasoning", start, end, inner=text[at:stop]))
         return end
 
     def _read_calls(self, text: str, opener: re.Match[str], form: CallFormat, parameters: Parameters) -> Span:
