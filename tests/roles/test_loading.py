@@ -73,16 +73,19 @@ class Allocations(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.peak, self._live = 0, {}
+        self.peak, self._live, self._total = 0, {}, 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.untyped_storage().resizable():
-                self._live[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
-        if sum(self._live.values()) > self.peak:
+                storage, size = StorageWeakRef(tensor.untyped_storage()), tensor.untyped_storage().nbytes()
+                self._total += size - self._live.get(storage, 0)
+                self._live[storage] = size
+        if self._total > self.peak:
             self._live = {storage: size for storage, size in self._live.items() if not storage.expired()}
-            self.peak = max(self.peak, sum(self._live.values()))
+            self._total = sum(self._live.values())
+            self.peak = max(self.peak, self._total)
         return result
 
 
