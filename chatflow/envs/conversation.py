@@ -64,7 +64,7 @@ class _TextConversation:
         scan = _TEXT_SCANNER.scan(decoded.text, None, self._opened, decoded.is_token)
         self._opened = None  # only the prompt opens reasoning, and no observation does
         message = {"role": "assistant", "content": text}
-        return Turn(text, message, [], text, scan.after_reasoning(decoded))
+        return Turn(text, message, [], text, scan.after_reasoning(decoded.without_special))
 
     def result_message(self, index: int, content: Content) -> dict[str, Any]:
         raise IndexError("a turn after a text prompt has no calls")

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from chatflow.envs.arguments import read_json
 from chatflow.envs.call_formats import CallFormat, Cursor, Parameters, ToolCall, json_call
 from chatflow.envs.content import valid_text
+from chatflow.tokenization.tokenizer import Tokenizer
 
 _MAX_BROKEN = 16  # after so many broken calls the rest of a turn is words, since each may cost a search to its end
 _OBJECT = r"""\{\s*["']"""
@@ -113,9 +114,9 @@ class Scanner:
         self._no_calls = _any_of([*thoughts, framing])
         self._beginnings = _any_of([*thoughts, *calls])
 
-    def opened_by(self, lead: str) -> ReasoningTags | None:
-        """The reasoning that the last tag of `lead` opens, if nothing but space follows that tag."""
-        tail = lead.rstrip()[-100:]
+    def opened_by(self, tokenizer: Tokenizer, before: Sequence[int]) -> ReasoningTags | None:
+        """The reasoning that the last tag of the tokens `before` opens, if nothing but space follows that tag."""
+        tail = tokenizer.decode(before[-64:], special=True).rstrip()[-100:]
         return next((each for each in self._reasoning if re.search(f"(?:{each.opener})$", tail)), None)
 
     def scan(

@@ -110,7 +110,7 @@ class TurnReader:
             if turn := self._read_by_tokenizer(text, scan, lead, tools, tokens[-1] in tokenizer.stop_ids):
                 return turn
         message, (words, reasoning) = self._message(text, scan), self._words_and_reasoning(text, scan)
-        after_reasoning = scan.after_reasoning(decoded)
+        after_reasoning = scan.after_reasoning(decoded.without_special)
         return Turn(text, message, _within_call_limit(scan.calls), words, after_reasoning, reasoning)
 
     def closing_length(self, value: str) -> int | None:

@@ -115,10 +115,9 @@ ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>
         ("mistral_medium_3_5", "Go. [THINK]", DRAFT, []),
         ("gptoss", "Go.", f"{ANALYSIS}{DRAFT}<|end|><|start|>assistant{FINAL}b<|return|>", ["b"]),
         ("qwen3", "Go. <think>", f"{DRAFT}</think>b<|im_end|>", ["b"]),
-        ("qwen3", None, f'x = "{ANALYSIS}a<|end|>"<|im_end|>', [f'x = "{ANALYSIS}a<|end|>"']),
-        ("qwen3", "Go.", f'<think>a</think>{{"code": "{ANALYSIS}a<|end|>"}}<|im_end|>', [f"{ANALYSIS}a<|end|>"]),
-        ("qwen3", None, f"{ANALYSIS}b<|im_end|>", [f"{ANALYSIS}b"]),
-        ("qwen3", None, "send(to=self<|message|>a<|eom|>)<|im_end|>", ["send(to=self<|message|>a<|eom|>)"]),
+        ("qwen3", None, f"{ANALYSIS}{DRAFT}<|end|>b<|im_end|>", ["b"]),
+        ("qwen3", None, f"{ANALYSIS} <think>{DRAFT}", []),
+        ("qwen3", None, f"<think>a</think>{ANALYSIS}<think>{DRAFT}", []),
         ("gptoss", f"Go.{ANALYSIS}", DRAFT, []),
     ],
 )
