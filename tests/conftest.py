@@ -28,7 +28,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 import pytest
 import torch
 
-from scripts.harness.ranks import LATE_IMPORTS
+from scripts.harness.ranks import DEEPSPEED_LAZY_IMPORTS
 from scripts.harness.runs import Shelf
 
 pytest_plugins = ["tests.hub", "tests.s3", "tests.stores"]
@@ -49,9 +49,10 @@ def pytest_collection_modifyitems(config, items):
         return bool(item.get_closest_marker("ray")) or "shared_ray" in item.fixturenames
 
     # Ray's tests are the longest, so one process begins with them. Those that share a Ray run together.
-    # Another begins with the GPU trial's, which near the end would leave it working alone for minutes.
-    items.sort(key=lambda item: item.path.stem != "test_gpu_trial")
-    items.sort(key=lambda item: (not starts_ray(item), "shared_ray" in item.fixturenames))
+    # The GPU trial's tests come next, since at the end they would keep one process busy for minutes after the others.
+    items.sort(
+        key=lambda item: (not starts_ray(item), "shared_ray" in item.fixturenames, item.path.stem != "test_gpu_trial")
+    )
     for item in items:
         if config.pluginmanager.hasplugin("xdist"):
             item.add_marker(pytest.mark.xdist_group("ray" if starts_ray(item) else item.path.stem))
@@ -89,7 +90,7 @@ def shared_ray():
     from scripts.harness.faults import running_fork_server
 
     # A worker imports the module of a test that defines a role or an op.
-    preloads = ["pytest", "scripts.harness.runs", *LATE_IMPORTS]
+    preloads = ["pytest", "scripts.harness.runs", *DEEPSPEED_LAZY_IMPORTS]
     forking = running_fork_server(*preloads) if sys.platform == "linux" else nullcontext()
     with forking as fork_server, embedded(fork_server, num_cpus=8, num_gpus=0):
         yield

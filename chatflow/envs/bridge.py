@@ -76,7 +76,7 @@ class EpisodeBridge(Generic[R]):
         # The future for each turn in progress, by its episode's row and, if that may fork, its rollout's number.
         self._turns: dict[tuple[R, int | None], Future[SampledTurn]] = {}
         # A request with the future for its tokens, or None with the future of an episode that has ended.
-        self._events = _Mailbox[tuple[R, TurnRequest | BranchTurn | None, Future[Any]]]()
+        self._events = _EventQueue[tuple[R, TurnRequest | BranchTurn | None, Future[Any]]]()
         self._watches: dict[EpisodeHost, _LoopWatch] = {}
 
     def add(self, row: R, episode: PlayedEpisode) -> None:
@@ -91,7 +91,7 @@ class EpisodeBridge(Generic[R]):
         while True:
             while self._unstarted and len(self._playing) != self._max_live:
                 self._start(row := next(iter(self._unstarted)), self._unstarted.pop(row))
-            if (event := self._events.take(_BURST_SECONDS if events else seconds)) is None:
+            if (event := self._events.get(_BURST_SECONDS if events else seconds)) is None:
                 return events
             row, turn, future = event
             if turn is None:
@@ -132,16 +132,16 @@ class EpisodeBridge(Generic[R]):
         self._playing[row].add_done_callback(lambda future: self._events.put((row, None, future)))
 
 
-class _Mailbox(Generic[T]):
-    """A queue that any thread puts items in, and one thread takes them from.
+class _EventQueue(Generic[T]):
+    """A FIFO queue with many producer threads and one consumer.
 
-    Neither of Python's will do. Before 3.13, `SimpleQueue.get` waits for ever if its thread is held up until after the
-    timeout. Ctrl-C in `Queue.get` can leave its mutex locked, and then no episode can end.
+    The standard library's queues can hang here. Before Python 3.13, `SimpleQueue.get` blocks for ever if its thread is
+    preempted until after the timeout. Ctrl-C in `Queue.get` can leave its mutex locked, and then no episode can end.
     """
 
     def __init__(self) -> None:
         self._items: deque[T] = deque()
-        self._wake_up = threading.Lock()  # each `put` releases it
+        self._wake_up = threading.Lock()  # used as a binary semaphore: `put` releases it, and `get` waits for that
 
     def has_items(self) -> bool:
         return bool(self._items)
@@ -151,7 +151,7 @@ class _Mailbox(Generic[T]):
         with suppress(RuntimeError):  # it is released already
             self._wake_up.release()
 
-    def take(self, seconds: float) -> T | None:
+    def get(self, seconds: float) -> T | None:
         """The oldest item, or None if none comes within `seconds`."""
         deadline = time.monotonic() + seconds
         while not self._items:

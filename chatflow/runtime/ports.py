@@ -6,7 +6,7 @@ _reservations: list[socket.socket] = []
 
 
 def reserved_port() -> int:
-    """A TCP port that Linux gives to no other socket by chance for as long as this process lives.
+    """A TCP port that Linux will not assign as an ephemeral port for as long as this process lives.
 
     A port that is merely free now can go to anyone's connection or listener before the server is up. So a socket
     stays bound to it and never listens. A server that sets SO_REUSEADDR, as those of Ray, Go and Node.js do, can

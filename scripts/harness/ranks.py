@@ -22,12 +22,12 @@ import traceback
 from contextlib import suppress
 from multiprocessing.connection import wait
 
-# DeepSpeed imports these only as a sharded engine starts, which takes each rank a second.
-LATE_IMPORTS = ["deepspeed.runtime.zero.muon.muon_optimizer", "deepspeed.module_inject.auto_ep_layer"]
+# DeepSpeed imports these only in `deepspeed.initialize`, which under ZeRO costs each rank a second.
+DEEPSPEED_LAZY_IMPORTS = ["deepspeed.runtime.zero.muon.muon_optimizer", "deepspeed.module_inject.auto_ep_layer"]
 PRELOADED = [
     "torch",
     "deepspeed",
-    *LATE_IMPORTS,
+    *DEEPSPEED_LAZY_IMPORTS,
     "transformers.models.gpt2.modeling_gpt2",
     "transformers.models.llama.modeling_llama",
     "chatflow.parallel.rendezvous",

@@ -12,7 +12,7 @@ from chatflow.user_code import EventLoop
 
 
 def test_a_wait_for_events_ends_although_its_thread_was_held_up_past_the_deadline():
-    """A slow signal handler stands for the loss of the core, which no test can time. The next alarm ends a hang."""
+    """A slow signal handler stands in for preemption, which no test can time. A second alarm ends a hang."""
     alarms = []
 
     def hold_up(number, frame):
@@ -41,7 +41,7 @@ class Endless:
 
 
 def is_interrupted(call, moment):
-    """Raises KeyboardInterrupt at that call, line or return of `call`, and says whether it had so many."""
+    """Runs `call`, and raises KeyboardInterrupt at its trace event number `moment`. False if it ends before that."""
     moments, before = itertools.count(), sys.gettrace()
 
     def trace(frame, event, argument):
